@@ -1,0 +1,37 @@
+use std::time::Duration;
+
+use http::HeaderName;
+
+/// How one route's replies are cached: the route's settings laid over the provider's.
+#[derive(Clone, Debug, Default)]
+pub struct CacheRule {
+    /// Freshness for a 200 that states none.
+    pub ttl: Option<Duration>,
+    /// Ask the provider every time, conditionally.
+    pub revalidate: bool,
+    /// Request headers to leave out of the key, beside the neutral ones.
+    pub ignore_headers: Vec<HeaderName>,
+    /// How far past its freshness a copy may stand in for a refusal.
+    pub stale_when_limited: Option<Duration>,
+    /// The provider's validators cover the body alone, so a 304 does not vouch for `Link`.
+    pub unvalidated_links: bool,
+}
+
+impl CacheRule {
+    /// Request headers that carry a credential or choose whose data is returned. They are part
+    /// of the key whatever the policy says.
+    pub fn is_credential(name: &HeaderName) -> bool {
+        const NAMES: [&str; 7] = [
+            "cookie",
+            "sudo",
+            "stripe-account",
+            "stripe-context",
+            "openai-organization",
+            "openai-project",
+            "x-goog-user-project",
+        ];
+        const WORDS: [&str; 8] =
+            ["auth", "token", "api-key", "apikey", "api_key", "secret", "password", "session"];
+        NAMES.contains(&name.as_str()) || WORDS.iter().any(|word| name.as_str().contains(word))
+    }
+}

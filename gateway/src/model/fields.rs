@@ -1,0 +1,100 @@
+use std::fmt;
+use std::str::FromStr;
+
+use super::Name;
+
+/// A place in a JSON document: `usage.total_tokens`, `errors[].type`, `[0].errorCode`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct JsonPath(Vec<Step>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Step {
+    Key(Name),
+    Index(usize),
+    /// `[]`: every element.
+    Each,
+}
+
+/// What stood at a [`JsonPath`]. A `null` counts as absent.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    /// A string, or a number or boolean as it was written.
+    Text(String),
+    Array {
+        length: usize,
+    },
+    Object,
+}
+
+/// The values that a body held at the paths that were asked for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Fields(Vec<(JsonPath, Vec<Value>)>);
+
+impl JsonPath {
+    pub fn steps(&self) -> &[Step] {
+        &self.0
+    }
+}
+
+impl FromStr for JsonPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<JsonPath, String> {
+        let invalid = || format!("`{text}` is no JSON path; write it like `errors[].type`");
+        let mut steps = Vec::new();
+        for part in text.trim().trim_start_matches("$.").split('.') {
+            let mut pieces = part.split('[');
+            let key = pieces.next().unwrap_or_default();
+            if part.is_empty() || key.contains(']') {
+                return Err(invalid());
+            }
+            if !key.is_empty() {
+                steps.push(Step::Key(key.into()));
+            }
+            for piece in pieces {
+                steps.push(match piece.strip_suffix(']').ok_or_else(invalid)? {
+                    "" | "*" => Step::Each,
+                    index => Step::Index(index.parse().map_err(|_| invalid())?),
+                });
+            }
+        }
+        Ok(JsonPath(steps))
+    }
+}
+
+impl fmt::Display for JsonPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (position, step) in self.0.iter().enumerate() {
+            match step {
+                Step::Key(key) if position == 0 => write!(f, "{key}")?,
+                Step::Key(key) => write!(f, ".{key}")?,
+                Step::Index(index) => write!(f, "[{index}]")?,
+                Step::Each => f.write_str("[]")?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Value {
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Value::Text(text) => Some(text),
+            Value::Array { .. } | Value::Object => None,
+        }
+    }
+}
+
+impl Fields {
+    pub const NONE: &'static Fields = &Fields(Vec::new());
+
+    pub fn get(&self, path: &JsonPath) -> &[Value] {
+        self.0.iter().find(|(known, _)| known == path).map_or(&[], |(_, values)| values)
+    }
+
+    /// Replaces what an earlier event of a stream gave for `path`.
+    pub fn set(&mut self, path: &JsonPath, values: Vec<Value>) {
+        self.0.retain(|(known, _)| known != path);
+        self.0.push((path.clone(), values));
+    }
+}

@@ -1,0 +1,32 @@
+use ring::hmac;
+
+use super::Name;
+
+/// What is derived from `server.secret`. Each use has a key of its own.
+#[derive(Clone)]
+pub struct Keys {
+    root: hmac::Key,
+    labels: hmac::Key,
+}
+
+impl Keys {
+    pub fn new(secret: &[u8]) -> Keys {
+        let root = hmac::Key::new(hmac::HMAC_SHA256, secret);
+        let labels = hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&root, b"labels").as_ref());
+        Keys { root, labels }
+    }
+
+    /// A short keyed hash that stands for a value that may be a credential.
+    pub fn conceal(&self, value: &[u8]) -> Name {
+        const DIGITS: &[u8; 16] = b"0123456789abcdef";
+        let tag = hmac::sign(&self.labels, value);
+        let nibbles = tag.as_ref().iter().take(6).flat_map(|byte| [byte >> 4, byte & 15]);
+        nibbles.map(|nibble| char::from(DIGITS[usize::from(nibble)])).collect()
+    }
+
+    /// Key material for one `purpose`.
+    pub fn derive(&self, purpose: &str) -> [u8; 32] {
+        let tag = hmac::sign(&self.root, purpose.as_bytes());
+        tag.as_ref().first_chunk().copied().unwrap_or_default()
+    }
+}

@@ -1,0 +1,132 @@
+//! How a policy points at parts of a provider's reply.
+
+use http::{HeaderMap, HeaderName, StatusCode};
+
+use super::{Fields, JsonPath, Name, Value};
+
+/// A provider's reply, with as much of its body as was asked for and has passed.
+#[derive(Clone, Copy)]
+pub struct Reply<'a> {
+    pub status: StatusCode,
+    pub headers: &'a HeaderMap,
+    pub fields: &'a Fields,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Header(HeaderName),
+    /// One `name=value` member of a header, such as `api-usage` in `api-usage=18/5000`.
+    Member(HeaderName, Name),
+    Json(JsonPath),
+}
+
+/// Holds if some value at `source` fits some pattern.
+#[derive(Clone, Debug)]
+pub struct Condition {
+    pub source: Source,
+    pub any_of: Vec<Pattern>,
+}
+
+/// Text in which `*` stands for anything. Letter case is ignored.
+#[derive(Clone, Debug)]
+pub struct Pattern(String);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TimeFormat {
+    #[default]
+    Seconds,
+    Milliseconds,
+    /// Seconds since 1970.
+    Epoch,
+    EpochMilliseconds,
+    Rfc3339,
+    HttpDate,
+    /// Such as `1m30s` or `6ms`.
+    Duration,
+}
+
+/// Where a provider states its own count of a limit.
+#[derive(Clone, Debug)]
+pub struct Observe {
+    /// A number. With `used` set, it is what was used, or `used/total`.
+    pub count: Source,
+    pub used: bool,
+    pub reset: Option<Source>,
+    pub format: TimeFormat,
+    /// All must hold for the count to be about this limit.
+    pub when: Vec<Condition>,
+}
+
+impl Source {
+    /// Every text that `reply` has here.
+    pub fn texts<'a>(&self, reply: Reply<'a>) -> Vec<&'a str> {
+        let lines = |name| reply.headers.get_all(name).iter().filter_map(|line| line.to_str().ok());
+        match self {
+            Source::Header(name) => lines(name).map(str::trim).collect(),
+            Source::Member(name, member) => lines(name)
+                .flat_map(|line| line.split([',', ';']))
+                .filter_map(|pair| pair.split_once('='))
+                .filter(|(key, _)| key.trim().eq_ignore_ascii_case(member))
+                .map(|(_, value)| value.trim())
+                .collect(),
+            Source::Json(path) => reply.fields.get(path).iter().filter_map(Value::text).collect(),
+        }
+    }
+
+    /// The first number that `reply` has here.
+    pub fn number(&self, reply: Reply<'_>) -> Option<f64> {
+        self.texts(reply).into_iter().find_map(Source::parse_number)
+    }
+
+    /// Reads `12`, `1.5` and `1,200.00`. A negative number means "unknown" to those who send one.
+    pub fn parse_number(text: &str) -> Option<f64> {
+        let number: f64 = text.trim().replace(',', "").parse().ok()?;
+        (number.is_finite() && number >= 0.0).then_some(number)
+    }
+
+    pub fn json_path(&self) -> Option<&JsonPath> {
+        match self {
+            Source::Json(path) => Some(path),
+            Source::Header(_) | Source::Member(..) => None,
+        }
+    }
+}
+
+impl Condition {
+    pub fn holds(&self, reply: Reply<'_>) -> bool {
+        let fits = |text: &str| self.any_of.iter().any(|pattern| pattern.fits(text));
+        self.source.texts(reply).into_iter().any(fits)
+    }
+}
+
+impl Observe {
+    pub fn json_paths(&self) -> impl Iterator<Item = &JsonPath> {
+        let conditions = self.when.iter().map(|condition| &condition.source);
+        let sources = [&self.count].into_iter().chain(&self.reset).chain(conditions);
+        sources.filter_map(Source::json_path)
+    }
+}
+
+impl Pattern {
+    pub fn new(text: &str) -> Pattern {
+        Pattern(text.to_lowercase())
+    }
+
+    pub fn fits(&self, text: &str) -> bool {
+        let text = text.to_lowercase();
+        let mut parts = self.0.split('*');
+        let Some(mut rest) = parts.next().and_then(|first| text.strip_prefix(first)) else {
+            return false;
+        };
+        let Some(last) = parts.next_back() else {
+            return rest.is_empty();
+        };
+        for part in parts {
+            match rest.split_once(part) {
+                Some((_, after)) => rest = after,
+                None => return false,
+            }
+        }
+        rest.ends_with(last)
+    }
+}

@@ -1,0 +1,67 @@
+//! A provider's ways of saying stop, as its policy describes them.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{Condition, Name, Source, TimeFormat};
+
+#[derive(Clone, Debug)]
+pub struct Throttling {
+    /// Tried in order. A reply that none matches pauses if it is a 429, or a 503 with
+    /// `Retry-After`.
+    pub rules: Vec<Rule>,
+    /// The names of the scope to pause, sorted, where a rule gives none.
+    pub pause: Vec<Name>,
+    /// The policy states `pause`; otherwise it is assumed.
+    pub pause_declared: bool,
+    pub backoff: Backoff,
+    pub ramp: Duration,
+    pub unreadable: Unreadable,
+}
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    pub name: Name,
+    /// Empty for any status.
+    pub statuses: Vec<RangeInclusive<u16>>,
+    /// Empty for any route.
+    pub routes: Vec<Name>,
+    /// All must hold.
+    pub conditions: Vec<Condition>,
+    pub outcome: Outcome,
+    pub pause: Option<Vec<Name>>,
+    /// The first that gives a wait is used. `Retry-After` always counts too: the longer wins.
+    pub wait: Vec<WaitSource>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Throttled,
+    /// Refuse at once, and try one call after each `probe`, or after the stated wait.
+    Exhausted {
+        probe: Duration,
+    },
+    Ignore,
+}
+
+#[derive(Clone, Debug)]
+pub enum WaitSource {
+    Reply(Source, TimeFormat),
+    /// Until this limit of the call starts afresh: its period's end, or one whole window.
+    Reset(Name),
+    /// Only if the reply states no wait at all.
+    Fixed(Duration),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Backoff {
+    pub first: Duration,
+    pub max: Duration,
+}
+
+/// What a `Retry-After` that is malformed or out of range does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    Backoff,
+    Hold,
+}

@@ -1,0 +1,98 @@
+use std::ops::{Add, Sub};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+/// Microseconds since the Unix epoch. Arithmetic saturates.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Time(i64);
+
+impl Time {
+    pub const ZERO: Time = Time(0);
+    /// Later than any real time, yet exact in the doubles that Redis scripts count in.
+    pub const NEVER: Time = Time(9_000_000_000_000_000);
+
+    pub const fn from_micros(micros: i64) -> Time {
+        Time(micros)
+    }
+
+    pub const fn micros(self) -> i64 {
+        self.0
+    }
+
+    pub fn timestamp(self) -> jiff::Timestamp {
+        jiff::Timestamp::from_microsecond(self.0).unwrap_or(jiff::Timestamp::MAX)
+    }
+}
+
+impl From<SystemTime> for Time {
+    fn from(time: SystemTime) -> Time {
+        Time::ZERO + time.duration_since(UNIX_EPOCH).unwrap_or_default()
+    }
+}
+
+impl From<jiff::Timestamp> for Time {
+    fn from(time: jiff::Timestamp) -> Time {
+        Time(time.as_microsecond()).clamp(Time::ZERO, Time::NEVER)
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Time;
+
+    fn add(self, span: Duration) -> Time {
+        Time(self.0.saturating_add(micros(span))).min(Time::NEVER)
+    }
+}
+
+impl Sub<Duration> for Time {
+    type Output = Time;
+
+    fn sub(self, span: Duration) -> Time {
+        Time(self.0.saturating_sub(micros(span))).max(Time::ZERO)
+    }
+}
+
+impl Sub for Time {
+    type Output = Duration;
+
+    /// Zero if `earlier` is in fact later.
+    fn sub(self, earlier: Time) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
+    }
+}
+
+fn micros(span: Duration) -> i64 {
+    i64::try_from(span.as_micros()).unwrap_or(i64::MAX)
+}
+
+/// The wall clock as it stood at the start, advanced by the monotonic clock.
+///
+/// A wall clock that jumps therefore neither creates budget nor ends a pause. Under Tokio's
+/// paused time this is the virtual clock that tests and the planner run on.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    start: Time,
+    started: Instant,
+}
+
+impl Clock {
+    pub fn system() -> Clock {
+        Clock::starting_at(SystemTime::now().into())
+    }
+
+    pub fn starting_at(start: Time) -> Clock {
+        Clock { start, started: Instant::now() }
+    }
+
+    pub fn now(&self) -> Time {
+        self.start + self.started.elapsed()
+    }
+
+    pub async fn sleep_until(&self, time: Time) {
+        tokio::time::sleep_until(self.started + (time - self.start)).await;
+    }
+}
