@@ -19,6 +19,8 @@ pub struct Ask {
     pub queue: Scope,
     /// The longest that the provider can take to count the call: connecting, then `margin`.
     pub reach: Duration,
+    /// The provider counts a call within this long of being handed it.
+    pub margin: Duration,
     pub max_scopes: usize,
 }
 

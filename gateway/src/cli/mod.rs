@@ -1,0 +1,56 @@
+//! The command line.
+
+mod check;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::policy::{self, Policy};
+
+const DEFAULT_POLICIES: [&str; 2] = ["outpace.yaml", "config/outpace.yaml"];
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check a policy without starting anything
+    Check(check::Args),
+}
+
+#[derive(clap::Args)]
+pub struct PolicyFile {
+    /// The policy [default: outpace.yaml, else config/outpace.yaml]
+    #[arg(long, short, env = "OUTPACE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Check(args) => check::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl PolicyFile {
+    pub fn path(&self) -> &Path {
+        let present = || DEFAULT_POLICIES.into_iter().map(Path::new).find(|path| path.exists());
+        self.config.as_deref().or_else(present).unwrap_or(Path::new(DEFAULT_POLICIES[0]))
+    }
+
+    pub fn load(&self) -> anyhow::Result<Policy> {
+        Ok(policy::load(self.path())?)
+    }
+}
