@@ -1,7 +1,20 @@
 //! End-to-end tests: the real binary over real sockets, judged by what a mock provider receives.
 //! One module for each topic, in one binary so that it is linked once.
 
+// clippy.toml allows it in a test's own body; this extends that to the tests' functions.
+#![allow(clippy::unwrap_used)]
+
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod admission;
+mod clients;
+mod commands;
+mod guards;
 mod mock_provider;
+mod operating;
+mod pauses;
+mod replies;
+mod streaming;
+mod upstream;
+mod ways_in;

@@ -1,0 +1,125 @@
+//! Real clients, set up by nothing but `outpace env`.
+
+use std::fs;
+
+use crate::support::*;
+
+const CURL: &str = "curl --silent --show-error --fail-with-body";
+const REQUESTS: &str = r#""$PYTHON" "$CLIENTS/with_requests.py""#;
+const URLLIB: &str = r#""$PYTHON" "$CLIENTS/with_urllib.py""#;
+const JAVA: &str = r#"java "$CLIENTS/WithHttpClient.java""#;
+
+/// A gateway, and a policy file beside it that states the port it took.
+async fn start(policy: Policy) -> Gateway {
+    let gateway = Gateway::start(&policy).await;
+    let policy = policy.with(&format!("server: {{ listen: '{}' }}", gateway.address));
+    fs::write(gateway.path("fixed.yaml"), policy.text()).unwrap();
+    fs::create_dir(gateway.path("it's my home")).unwrap();
+    gateway
+}
+
+/// Runs `script` in a shell after `eval "$(outpace env FLAGS)"`.
+fn shell(gateway: &Gateway, flags: &str, script: &str) -> Program {
+    let script = format!(r#"set -e; vars=$("$OUTPACE" env {flags}); eval "$vars"; {script}"#);
+    Program::new("sh")
+        .args(["-c", &script])
+        .env("OUTPACE", env!("CARGO_BIN_EXE_outpace"))
+        .env("OUTPACE_CONFIG", gateway.path("fixed.yaml"))
+        .env("HOME", gateway.path("it's my home"))
+        .env("PYTHON", project_path("target/tools/python/bin/python"))
+        .env("CLIENTS", project_path("tests/clients"))
+}
+
+#[tokio::test]
+async fn every_client_spends_one_budget() {
+    let mock = Mock::ok(Wire::Tls).await;
+    let (url, plain_url) = (mock.url("/"), format!("http://{}/", mock.host()));
+    let gateway = start(Policy::api(&mock, "limits: { hour: { rate: 8, per: 1h } }")).await;
+    let version = "--write-out ' %{http_version}'";
+    let clients = [
+        (format!("{CURL} --http1.1 {version} {url}"), "ok 1.1"),
+        (format!("{CURL} --http2 {version} {url}"), "ok 2"),
+        (format!("{REQUESTS} {url}"), "ok"),
+        (format!("{URLLIB} {url}"), "ok"),
+        (format!("wget --no-verbose --output-document - {url}"), "ok"),
+        (format!("{JAVA} {url}"), "ok"),
+        (format!("{CURL} {plain_url}"), "ok"),
+        (format!("{CURL} http://{}/api/", gateway.address), "ok"),
+    ];
+
+    for (client, output) in &clients {
+        assert_eq!(shell(&gateway, "", client).run().await.assert_ok().stdout, *output, "{client}");
+    }
+    for (client, _) in &clients {
+        let ran = shell(&gateway, "", client).run().await;
+        assert!(ran.code != Some(0) && format!("{ran:?}").contains("429"), "{client}: {ran:#?}");
+    }
+    assert_eq!(mock.count(), 8);
+}
+
+#[tokio::test]
+async fn the_bundle_keeps_the_systems_roots() {
+    let (provider, other) = (Mock::ok(Wire::Tls).await, Mock::ok(Wire::Tls).await);
+    let private = "server: { allow_private: [127.0.0.0/8, '::1/128'] }";
+    let gateway = start(Policy::api(&provider, "").with(private)).await;
+
+    // The mocks' CA stands in for the system's roots. requests trusts the bundle and nothing else.
+    let script = format!("{REQUESTS} {}; {REQUESTS} {}", provider.url("/"), other.url("/"));
+    let both = shell(&gateway, "", &script).env("SSL_CERT_FILE", gateway.path("mock-ca.pem"));
+
+    assert_eq!(both.run().await.assert_ok().stdout, "okok");
+}
+
+#[tokio::test]
+async fn a_callers_password_survives_the_shell_and_the_url() {
+    let password = r#"p@ss:w/rd '"`echo` #%41 ü"#;
+    let mock = Mock::ok(Wire::Tls).await;
+    let callers = serde_json::json!({ "callers": { "orders": { "password": password } } });
+    let gateway = start(Policy::api(&mock, "").with(&callers.to_string())).await;
+    let script = format!("{CURL} {url}; {URLLIB} {url}", url = mock.url("/"));
+
+    let caller = || shell(&gateway, "--caller orders", &script);
+    assert_eq!(caller().env("OUTPACE_PASSWORD", password).run().await.assert_ok().stdout, "okok");
+    caller().env("OUTPACE_PASSWORD", "wrong").run().await.assert_failed(&["orders", "password"]);
+    shell(&gateway, "", &script).run().await.assert_failed(&["--caller"]);
+}
+
+#[tokio::test]
+async fn a_gateway_elsewhere_gives_its_ca_on_the_admin_port() {
+    let mock = Mock::ok(Wire::Tls).await;
+    let gateway = start(Policy::api(&mock, "")).await;
+    fs::remove_file(gateway.path("fixed.yaml")).unwrap();
+
+    let flags =
+        format!("--gateway {} --admin {} --no-proxy ''", gateway.address, gateway.admin_address);
+    let ran = shell(&gateway, &flags, &format!("{CURL} {}", mock.url("/"))).run().await.assert_ok();
+
+    assert_eq!(ran.stdout, "ok");
+    assert!(ran.stderr.contains("SHA-256"), "{ran:#?}");
+}
+
+#[tokio::test]
+async fn env_keeps_present_settings_and_can_be_run_twice() {
+    let gateway = start(Policy::new("")).await;
+
+    let twice = shell(&gateway, "", r#""$OUTPACE" env --json"#);
+    let ran = twice.env("NO_PROXY", ".corp.example").env("JAVA_TOOL_OPTIONS", "-Xmx1g").run().await;
+
+    let variables = ran.assert_ok().json();
+    let java = variables["JAVA_TOOL_OPTIONS"].as_str().unwrap();
+    assert_eq!(variables["https_proxy"], format!("http://{}", gateway.address));
+    assert_eq!(variables["no_proxy"], ".corp.example,localhost,127.0.0.1,::1");
+    assert!(java.starts_with("-Xmx1g -D"), "{java}");
+    assert_eq!(java.matches("-Dhttps.proxyHost").count(), 1);
+    let bundle = fs::read_to_string(variables["SSL_CERT_FILE"].as_str().unwrap()).unwrap();
+    let ca = fs::read_to_string(gateway.ca_path()).unwrap();
+    assert_eq!(bundle.matches(&ca).count(), 1);
+}
+
+#[tokio::test]
+async fn env_says_so_when_there_is_no_ca_yet() {
+    let setup = Setup::new(&Policy::new("server: { listen: '127.0.0.1:8080' }"));
+
+    let ran = setup.command(&["env"]).run().await.assert_failed(&["no CA", "outpace run"]);
+    assert_eq!(ran.stdout, "");
+}
