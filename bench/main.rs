@@ -1,0 +1,66 @@
+//! The benchmarks, which `bench/run` starts. `docs/benchmarks.md` gives each one's method.
+
+#[path = "../tests/support/mod.rs"]
+pub mod support;
+
+mod allowance;
+mod load;
+mod report;
+mod transfer;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use futures_util::future::LocalBoxFuture;
+
+use report::Report;
+
+type Benchmark = (&'static str, fn(&mut Report) -> LocalBoxFuture<'_, ()>);
+
+/// A benchmark is a module with a function `async fn run(&mut Report)`.
+macro_rules! benchmarks {
+    ($($name:ident,)*) => { &[$((stringify!($name), |report| Box::pin($name::run(report))),)*] };
+}
+
+const BENCHMARKS: &[Benchmark] = benchmarks! {
+    allowance,
+    transfer,
+};
+
+#[derive(Parser)]
+#[command(bin_name = "bench/run")]
+struct Args {
+    /// The benchmarks to run [default: all]
+    #[arg(value_parser = BENCHMARKS.iter().map(|(name, _)| *name).collect::<Vec<_>>())]
+    names: Vec<String>,
+    /// Name the benchmarks
+    #[arg(long)]
+    list: bool,
+    /// Given by `cargo bench`, and not by `cargo test --all-targets`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<ExitCode> {
+    let args = Args::parse();
+    let chosen = |name: &str| args.names.is_empty() || args.names.iter().any(|n| n == name);
+    let mut reports = Vec::new();
+    for (name, run) in BENCHMARKS.iter().filter(|(name, _)| chosen(name)) {
+        if args.list || !args.bench {
+            println!("{name}");
+            continue;
+        }
+        let mut report = Report::new(name);
+        run(&mut report).await;
+        report.save()?;
+        reports.push(report);
+    }
+    reports.iter().for_each(Report::print);
+    let missed: usize = reports.iter().map(Report::missed).sum();
+    if missed > 0 {
+        eprintln!("\nTargets missed: {missed}");
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::SUCCESS)
+}
