@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# Installs what is missing from the package lists. Sourced from the project's root.
+
+tools=$PWD/target/tools
+export PATH=$tools/python/bin:$PATH
+
+# need_debian LIST: each line is a package, then a command that succeeds where it is present.
+need_debian() {
+    local package probe missing=() as_root=()
+    while read -r package probe; do
+        [[ -z $package || $package == \#* ]] && continue
+        bash -c "$probe" </dev/null &>/dev/null || missing+=("$package")
+    done <"$1"
+    ((${#missing[@]})) || return 0
+
+    if ! command -v apt-get >/dev/null; then
+        echo "Install your system's equivalent of these Debian packages: ${missing[*]}" >&2
+        return 1
+    fi
+    echo "Installing Debian packages: ${missing[*]}"
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+# need_python LIST: a requirements file, installed into a virtual environment under target/.
+need_python() {
+    local installed=$tools/python/installed-${1//\//-}
+    cmp -s "$1" "$installed" && return 0
+    echo "Installing into target/tools/python: $(sed '/^#/d' "$1" | xargs)"
+    [[ -x $tools/python/bin/pip ]] || python3 -m venv "$tools/python"
+    "$tools/python/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
+    cp "$1" "$installed"
+}
+
+if ! command -v cargo >/dev/null; then
+    echo "Install Rust first: https://rustup.rs" >&2
+    exit 1
+fi
