@@ -17,6 +17,8 @@ pub struct Limit {
     pub observe: Option<Observe>,
     /// Off: the limit counts and reports, but stops nothing.
     pub enforce: bool,
+    /// The operator chose this amount; it is not one of the provider's limits.
+    pub own_budget: bool,
     /// A 304 costs nothing.
     pub free_not_modified: bool,
     /// A call that the provider throttled costs nothing.
@@ -56,6 +58,7 @@ impl Limit {
             reserves: Vec::new(),
             observe: None,
             enforce: true,
+            own_budget: false,
             free_not_modified: false,
             free_throttled: false,
         }

@@ -1,37 +1,56 @@
 //! The policy: YAML turned into checked types, and the matching of requests against them.
 //! It reads the policy's own files and nothing else, and has no clock.
+//!
+//! `read` turns text into the types of `raw`, and `check` turns those into a [`Policy`]. The other
+//! modules match requests.
 
+mod call;
+mod callers;
+mod check;
+mod cost;
+mod error;
+mod hosts;
+mod limits;
+mod load;
+mod path;
+mod places;
+mod provider;
+mod raw;
+mod read;
+mod routes;
+mod scopes;
+
+use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName, Method};
 use ipnet::IpNet;
 
-use crate::model::{
-    Amount, Ask, CacheRule, Fields, JsonPath, Keys, Label, Limit, Name, Origin, Priority, Refusal,
-    Reply, Scope, Throttling,
-};
+pub use call::{Call, Request, RequestBody, Routed};
+pub use callers::Caller;
+pub use error::PolicyError;
+pub use load::{STARTER, load, merged_text, preset_names, preset_text, schema};
+pub use path::{escapes_root, normal_path};
+pub use provider::{BaseUrl, Docs, Provider, Retry, Route};
 
-/// Its `Display` gives file, line and cause.
-#[derive(Debug, thiserror::Error)]
-#[error("not written")]
-pub struct PolicyError;
-
-pub fn load(_file: &Path) -> Result<Policy, PolicyError> {
-    todo!()
-}
+use crate::model::Name;
 
 pub struct Policy {
     /// A short hash of the policy's text, before variables are filled in.
     pub revision: Name,
     pub server: Server,
     pub deny_unmatched: bool,
+    /// In order of name.
     pub providers: Vec<Arc<Provider>>,
     /// The policy file and every `${file:...}` it reads.
     pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
+    callers: callers::Callers,
+    /// Without `callers`, the names of callers that the policy mentions.
+    caller_labels: HashSet<Name>,
+    hosts: hosts::HostTable,
 }
 
 /// Paths are absolute.
@@ -62,17 +81,6 @@ pub struct CaFiles {
     pub key: PathBuf,
 }
 
-/// Who makes a call. Without `callers`, any name stands for itself, and may pick any priority.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    pub name: Label,
-    pub group: Option<Name>,
-    pub priority: Priority,
-    /// The most that `Egress-Priority` can give.
-    pub top_priority: Priority,
-    pub max_wait: Option<Duration>,
-}
-
 pub struct HostMatch<'a> {
     pub provider: &'a Arc<Provider>,
     /// The policy names this very host and port, so it may be a private address.
@@ -80,168 +88,20 @@ pub struct HostMatch<'a> {
 }
 
 impl Policy {
-    /// `credentials` are a name and a password. `None` means that the call gets a 407.
-    pub fn caller(&self, _credentials: Option<(&str, &str)>) -> Option<Caller> {
-        todo!()
+    /// `host` is normalised, as in an `Origin`.
+    pub fn provider_for(&self, host: &str, port: u16, caller: &Caller) -> Option<HostMatch<'_>> {
+        let (index, exact) = self.hosts.find(host, port, &caller.name.text)?;
+        Some(HostMatch { provider: self.providers.get(index)?, exact })
     }
 
-    /// A caller that was authenticated earlier, as it stands in this policy.
-    pub fn caller_named(&self, _name: &str) -> Option<Caller> {
-        todo!()
-    }
-
-    pub fn has_callers(&self) -> bool {
-        todo!()
-    }
-
-    pub fn provider_for(&self, _host: &str, _port: u16, _caller: &Caller) -> Option<HostMatch<'_>> {
-        todo!()
-    }
-
-    pub fn provider(&self, _name: &str) -> Option<&Arc<Provider>> {
-        todo!()
+    pub fn provider(&self, name: &str) -> Option<&Arc<Provider>> {
+        let found = self.providers.binary_search_by(|provider| provider.name.as_str().cmp(name));
+        self.providers.get(found.ok()?)
     }
 }
 
-pub struct Provider {
-    pub name: Name,
-    pub base_url: Option<BaseUrl>,
-    /// Every limit as declared, before overrides.
-    pub limits: Vec<Arc<Limit>>,
-    pub max_wait: Duration,
-    pub max_queue: usize,
-    pub connect_timeout: Duration,
-    pub idle_timeout: Duration,
-    pub margin: Duration,
-    /// Take steady latency off the time for which a unit stays counted.
-    pub latency_credit: bool,
-    pub retry: Retry,
-    pub throttling: Throttling,
-    /// Also send `X-RateLimit-*` copies of our fields.
-    pub x_ratelimit: bool,
-}
-
-pub struct BaseUrl {
-    pub origin: Origin,
-    /// Empty, or with a leading slash and no trailing one.
-    pub path: String,
-}
-
-pub struct Retry {
-    pub attempts: u32,
-    /// Retries as a fraction of recent calls.
-    pub budget: f64,
-    /// The provider makes a call with this header safe to repeat.
-    pub idempotency_header: Option<HeaderName>,
-}
-
-pub struct Route {
-    pub name: Name,
-    /// As in `GET /items/{id}`.
-    pub template: String,
-}
-
-/// A request as the provider will receive it.
-#[derive(Clone, Copy)]
-pub struct Request<'a> {
-    pub method: &'a Method,
-    pub origin: &'a Origin,
-    /// Not yet normalised.
-    pub path: &'a str,
-    pub query: Option<&'a str>,
-    pub headers: &'a HeaderMap,
-    pub caller: &'a Caller,
-    pub priority: Priority,
-}
-
-/// What was read of a request's body.
-#[derive(Default)]
-pub struct RequestBody {
-    pub size: u64,
-    pub fields: Fields,
-}
-
-/// A request whose route is known, before its body is read.
-pub struct Routed<'a> {
-    request: Request<'a>,
-}
-
-/// A request, with all that the policy says of it.
-pub struct Call {
-    pub provider: Arc<Provider>,
-    pub route: Option<Arc<Route>>,
-    pub account: Label,
-    pub ask: Arc<Ask>,
-    /// Safe to send twice: by its method, its route or an idempotency header.
-    pub idempotent: bool,
-}
-
-impl Provider {
-    pub fn serves(&self, _caller: &Caller) -> bool {
-        todo!()
-    }
-
-    pub fn route<'a>(self: &'a Arc<Self>, _request: Request<'a>) -> Routed<'a> {
-        todo!()
-    }
-
-    /// The limit of this name as it applies to `scope`, with overrides and account plans.
-    pub fn limit_for(&self, _name: &str, _scope: &Scope) -> Option<&Arc<Limit>> {
-        todo!()
-    }
-
-    /// Whether the policy names every value in `scope`.
-    pub fn lists(&self, _scope: &Scope) -> bool {
-        todo!()
-    }
-}
-
-impl Routed<'_> {
-    /// The JSON fields of the request's body that `call` needs.
-    pub fn body_fields(&self) -> &[JsonPath] {
-        todo!()
-    }
-
-    /// Whether `call` needs the size of the request's body.
-    pub fn needs_body_size(&self) -> bool {
-        todo!()
-    }
-
-    /// Refuses an account that is denied, and a cost that can never fit.
-    pub fn call(self, _body: &RequestBody, _keys: &Keys) -> Result<Call, Refusal> {
-        todo!()
-    }
-}
-
-impl Call {
-    /// `None` where the cache is off.
-    pub fn cache_rule(&self) -> Option<&CacheRule> {
-        todo!()
-    }
-
-    /// This call's values for the sorted `names` of one of the provider's pause scopes.
-    pub fn scope(&self, _names: &[Name]) -> Scope {
-        todo!()
-    }
-
-    /// The JSON fields of the reply that settle this call's costs.
-    pub fn cost_fields(&self) -> &[JsonPath] {
-        todo!()
-    }
-
-    /// What the claim at `index` really cost, if the policy reads that from the reply and the
-    /// reply says.
-    pub fn settled_cost(&self, _index: usize, _reply: Reply<'_>) -> Option<Amount> {
-        todo!()
-    }
-}
-
-/// `path` as routes see it: unreserved characters decoded, and dot segments resolved.
-pub fn normal_path(_path: &str) -> std::borrow::Cow<'_, str> {
-    todo!()
-}
-
-/// Whether `path`, however a server decodes it, could climb above its own root.
-pub fn escapes_root(_path: &str) -> bool {
-    todo!()
+/// Twelve hex digits. It has no key, so it is not for secrets.
+fn short_hash(text: &str) -> Name {
+    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+    digest.as_ref().iter().take(6).map(|byte| format!("{byte:02x}")).collect()
 }

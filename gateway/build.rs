@@ -1,0 +1,21 @@
+//! Builds every file of `config/presets/` into the binary, as a table of names and texts.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let folder = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?).join("config/presets");
+    println!("cargo::rerun-if-changed=config/presets");
+    let mut rows = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let file = entry?.file_name().to_string_lossy().into_owned();
+        if let Some(name) = file.strip_suffix(".yaml") {
+            let path = format!(r#"concat!(env!("CARGO_MANIFEST_DIR"), "/config/presets/{file}")"#);
+            rows.push(format!("({name:?}, include_str!({path}))"));
+        }
+    }
+    rows.sort();
+    let table = PathBuf::from(env::var("OUT_DIR")?).join("presets.rs");
+    Ok(fs::write(table, format!("&[{}]", rows.join(", ")))?)
+}

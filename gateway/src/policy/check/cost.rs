@@ -1,0 +1,120 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::scopes::Scopes;
+use super::throttle::source;
+use super::{each, each_named, limit};
+use crate::model::{JsonPath, Name, Unit};
+use crate::policy::cost::{Cost, Quantity, Term};
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::limits::ScopedLimit;
+use crate::policy::raw::{self, Either, Flag};
+
+/// By the name of their unit.
+pub type Costs = HashMap<Name, Arc<Cost>>;
+
+pub fn costs(
+    raw: &raw::Named<raw::Cost>,
+    limits: &[ScopedLimit],
+    scopes: &mut Scopes<'_, '_>,
+) -> Checked<Costs> {
+    let units = || limits.iter().map(|limit| &limit.declared.limit.unit);
+    let costs = each_named(raw, |name, written| {
+        let unit = limit::unit(name)?;
+        let uncounted = "`requests` counts each call once; give the limit another `unit`, \
+                         or `except_routes`";
+        ensure(unit != Unit::Requests, uncounted)?;
+        if !units().any(|known| *known == unit) {
+            let priced = units().filter(|unit| **unit != Unit::Requests).map(Unit::name);
+            return Err(Mistake::unknown("unit of a limit", name, priced));
+        }
+        let cost = cost(written, scopes)?;
+        let timed = "seconds are settled from the time spent upstream";
+        ensure(unit != Unit::Seconds || cost.terms().1.is_empty(), timed).at("settle")?;
+        Ok((unit.name().into(), Arc::new(cost)))
+    });
+    Ok(costs.at("cost")?.into_iter().collect())
+}
+
+fn cost(raw: &raw::Cost, scopes: &mut Scopes<'_, '_>) -> Checked<Cost> {
+    let raw = match raw {
+        Either::Short(number) => return Ok(Cost::Fixed(number.amount())),
+        Either::Long(metered) => metered,
+    };
+    ensure(raw.estimate.len() + raw.settle.len() > 0, "it needs `estimate` or `settle`")?;
+    let mut estimate = sum(&raw.estimate, |term| request_term(term, scopes)).at("estimate")?;
+    if estimate.is_empty() {
+        estimate.push(Term::constant(1.0));
+    }
+    let settle = sum(&raw.settle, |term| reply_term(term, scopes)).at("settle")?;
+    let reads = raw.settle.iter().any(|term| matches!(term, Either::Long(_)));
+    ensure(reads || settle.is_empty(), "it must read something from the reply").at("settle")?;
+    Ok(Cost::Metered { estimate, settle })
+}
+
+fn sum<T>(
+    terms: &[Either<raw::Number, T>],
+    mut read: impl FnMut(&T) -> Checked<Term>,
+) -> Checked<Vec<Term>> {
+    each(terms, |term| match term {
+        Either::Short(number) => Ok(Term::constant(number.0)),
+        Either::Long(term) => read(term),
+    })
+}
+
+fn request_term(raw: &raw::RequestTerm, scopes: &mut Scopes<'_, '_>) -> Checked<Term> {
+    let size = Flag::or(&raw.size, false).then_some(Quantity::RequestSize);
+    let quantity = quantity(&raw.json, &raw.length, "size", size)?;
+    term(quantity, &raw.default, &raw.weight, scopes)
+}
+
+fn reply_term(raw: &raw::ReplyTerm, scopes: &mut Scopes<'_, '_>) -> Checked<Term> {
+    let head = match (&raw.header, &raw.member) {
+        (None, None) => None,
+        (header, member) => Some(source((header.as_ref(), member.as_ref(), None))?),
+    };
+    let quantity = quantity(&raw.json, &raw.length, "header", head.map(Quantity::ReplyHead))?;
+    term(quantity, &raw.default, &raw.weight, scopes)
+}
+
+fn quantity(
+    json: &[raw::Field],
+    length: &[raw::Field],
+    other_key: &str,
+    other: Option<Quantity>,
+) -> Checked<Quantity> {
+    let paths =
+        |fields: &[raw::Field]| fields.iter().map(|f| f.0.clone()).collect::<Vec<JsonPath>>();
+    match (json, length, other) {
+        ([_, ..], [], None) => Ok(Quantity::Number(paths(json))),
+        ([], [_, ..], None) => Ok(Quantity::Length(paths(length))),
+        ([], [], Some(other)) => Ok(other),
+        _ => Err(Mistake::new(format!("a term has one of `json`, `length` and `{other_key}`"))),
+    }
+}
+
+fn term(
+    quantity: Quantity,
+    default: &Option<raw::Number>,
+    weight: &Option<Either<raw::Number, raw::Weights>>,
+    scopes: &mut Scopes<'_, '_>,
+) -> Checked<Term> {
+    let (weight, weights) = match weight {
+        None => (1.0, None),
+        Some(Either::Short(weight)) => (weight.0, None),
+        Some(Either::Long(table)) => (table.default.0, Some(weights(table, scopes).at("weight")?)),
+    };
+    Ok(Term { quantity, default: default.as_ref().map(|number| number.0), weight, weights })
+}
+
+fn weights(
+    raw: &raw::Weights,
+    scopes: &mut Scopes<'_, '_>,
+) -> Checked<(usize, HashMap<Name, f64>)> {
+    let by = scopes.dimension(&raw.by.0).at("by")?;
+    let weights = raw
+        .values
+        .iter()
+        .map(|(value, weight)| scopes.list(by, value).map(|value| (value, weight.0)).at(value));
+    Ok((by, weights.collect::<Checked<_>>().at("values")?))
+}

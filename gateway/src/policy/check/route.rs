@@ -1,0 +1,203 @@
+//! Routes, and what is worked out for each ahead of time.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::cost::{Costs, costs};
+use super::scopes::Scopes;
+use super::{each, each_named};
+use crate::model::{Amount, CacheRule, JsonPath, Unit};
+use crate::policy::cost::{Cost, Quantity, Term};
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::limits::ScopedLimit;
+use crate::policy::places::{Place, Places};
+use crate::policy::provider::{Matcher, Treatment};
+use crate::policy::raw::{self, Either};
+use crate::policy::routes::{RoutePattern, RouteTree};
+use crate::policy::scopes::{Dimension, Shape};
+use crate::policy::{Provider, Route};
+
+pub fn patterns(raw: &raw::Route) -> Checked<Vec<RoutePattern>> {
+    ensure(!raw.patterns.is_empty(), "a route needs `match`")?;
+    let parse = |raw::Text(text): &raw::Text| {
+        RoutePattern::parse(text).map_err(|why| Mistake::new(format!("`{text}`: {why}")))
+    };
+    each(&raw.patterns, parse).at("match")
+}
+
+/// `patterns` and `treatments` are in step with the provider's routes.
+pub fn matchers(
+    raw: &raw::Provider,
+    patterns: Vec<Vec<RoutePattern>>,
+    treatments: Vec<Arc<Treatment>>,
+) -> Checked<(RouteTree, Vec<Matcher>)> {
+    let mut tree = RouteTree::default();
+    let mut matchers: Vec<Matcher> = Vec::new();
+    for (((name, route), patterns), treatment) in raw.routes.iter().zip(patterns).zip(treatments) {
+        for (raw::Text(text), pattern) in route.patterns.iter().zip(patterns) {
+            tree.insert(&pattern, matchers.len()).map_err(|other| {
+                let other = matchers.get(other).map_or(name.as_str(), |other| &other.route.name);
+                let cause = format!("`{text}` ties with a pattern of the route `{other}`");
+                Mistake::new(cause).at("match").at(name)
+            })?;
+            let route = Arc::new(Route { name: name.into(), template: text.to_string() });
+            matchers.push(Matcher { pattern, route, treatment: treatment.clone() });
+        }
+    }
+    Ok((tree, matchers))
+}
+
+/// Warns of a route that was probably written as if it began where `base_url` ends.
+pub fn unreachable(provider: &Provider) -> impl Iterator<Item = Mistake> {
+    let root = provider.base_url.as_ref().map_or("", |base| &base.path);
+    let routes = provider.patterns.chunk_by(|one, next| one.route.name == next.route.name);
+    let outside = routes.filter(|all| !all.iter().any(|one| one.pattern.reaches_below(root)));
+    outside.filter_map(<[Matcher]>::first).map(|matcher| {
+        let cause = "no call through `base_url` can match: a pattern has the provider's whole path";
+        Mistake::new(cause).at(&matcher.route.name).at("routes")
+    })
+}
+
+pub struct Treatments {
+    /// In step with the provider's routes.
+    pub routed: Vec<Arc<Treatment>>,
+    pub unrouted: Arc<Treatment>,
+}
+
+impl Treatments {
+    /// `always` are the scopes that every call has, whatever its limits.
+    pub fn new<'a>(
+        raw: &raw::Provider,
+        limits: &[ScopedLimit],
+        always: impl Iterator<Item = &'a Shape>,
+        scopes: &mut Scopes<'_, '_>,
+    ) -> Checked<Treatments> {
+        let defaults = costs(&raw.cost, limits, scopes)?;
+        let own = each_named(&raw.routes, |_, route| costs(&route.cost, limits, scopes));
+        let own = own.at("routes")?;
+        let shared = Shared {
+            limits: limits.iter().zip(raw.limits.values().map(Reach::of)).collect(),
+            dimensions: &scopes.dimensions,
+            always: always.flat_map(Shape::dimensions).collect(),
+            cache: cache(Some(CacheRule::default()), &raw.cache, &scopes.dimensions).at("cache")?,
+            defaults,
+        };
+        let mut routed = Vec::new();
+        for ((name, route), costs) in raw.routes.iter().zip(&own) {
+            let idempotent = route.idempotent.as_ref().map(|flag| flag.0);
+            let cache = cache(shared.cache.clone(), &route.cache, shared.dimensions);
+            let cache = cache.at("cache").at(name).at("routes")?;
+            let cache = cache.filter(|_| idempotent != Some(false));
+            routed.push(Arc::new(Treatment { cache, idempotent, ..shared.treat(name, costs) }));
+        }
+        Ok(Treatments { routed, unrouted: Arc::new(shared.treat("", &Costs::new())) })
+    }
+}
+
+/// What all of a provider's routes have in common.
+struct Shared<'a> {
+    limits: Vec<(&'a ScopedLimit, Reach<'a>)>,
+    dimensions: &'a [Dimension],
+    always: Vec<usize>,
+    cache: Option<CacheRule>,
+    defaults: Costs,
+}
+
+/// The routes that a limit applies to.
+enum Reach<'a> {
+    Only(HashSet<&'a str>),
+    Except(HashSet<&'a str>),
+}
+
+impl<'a> Reach<'a> {
+    fn of(limit: &'a raw::Limit) -> Reach<'a> {
+        let set = |routes: &'a [raw::Text]| routes.iter().map(|route| route.0.as_str()).collect();
+        match &limit.routes {
+            Some(routes) => Reach::Only(set(routes)),
+            None => Reach::Except(set(&limit.except_routes)),
+        }
+    }
+
+    fn covers(&self, route: &str) -> bool {
+        match self {
+            Reach::Only(routes) => routes.contains(route),
+            Reach::Except(routes) => !routes.contains(route),
+        }
+    }
+}
+
+impl Shared<'_> {
+    fn treat(&self, route: &str, own: &Costs) -> Treatment {
+        let reached = self.limits.iter().enumerate().filter(|(_, (_, reach))| reach.covers(route));
+        let charges: Vec<_> = reached
+            .filter_map(|(index, (limit, _))| Some((index, self.cost(limit, own)?)))
+            .collect();
+        let estimates = || charges.iter().flat_map(|(_, cost)| cost.terms().0);
+        let settlements = || charges.iter().flat_map(|(_, cost)| cost.terms().1);
+
+        let mut needs = vec![false; self.dimensions.len()];
+        let counted = charges.iter().flat_map(|(index, _)| self.limits[*index].0.by.dimensions());
+        let weighed = estimates().chain(settlements()).filter_map(|term| term.weights.as_ref());
+        for index in counted.chain(weighed.map(|(by, _)| *by)).chain(self.always.iter().copied()) {
+            needs[index] = true;
+        }
+        let needed = self.dimensions.iter().zip(&needs).filter(|(_, needed)| **needed);
+        let values = needed.filter_map(|(needed, _)| needed.places()).flat_map(Places::json_paths);
+        Treatment {
+            body_fields: distinct(values.chain(estimates().flat_map(Term::json_paths))),
+            needs_body_size: estimates().any(|term| matches!(term.quantity, Quantity::RequestSize)),
+            cost_fields: distinct(settlements().flat_map(Term::json_paths)),
+            cache: self.cache.clone(),
+            idempotent: None,
+            charges,
+            needs,
+        }
+    }
+
+    /// `None` for a call that is free, which therefore needs nothing of the limit.
+    fn cost(&self, limit: &ScopedLimit, own: &Costs) -> Option<Arc<Cost>> {
+        let unit = &limit.declared.limit.unit;
+        let priced = own.get(unit.name()).or(self.defaults.get(unit.name()));
+        let fixed = |amount| Some(Arc::new(Cost::Fixed(amount)));
+        match (unit, priced.map(|cost| &**cost)) {
+            (Unit::Seconds, None | Some(Cost::Fixed(Amount::ZERO))) => fixed(Amount::LEAST),
+            (_, None) => fixed(Amount::ONE),
+            (_, Some(Cost::Fixed(Amount::ZERO))) => None,
+            (_, Some(_)) => priced.cloned(),
+        }
+    }
+}
+
+fn distinct<'a>(paths: impl Iterator<Item = &'a JsonPath>) -> Vec<JsonPath> {
+    let mut seen = HashSet::new();
+    paths.filter(|path| seen.insert(*path)).cloned().collect()
+}
+
+/// `raw` laid over `base`. `None` is a cache that is off.
+fn cache(
+    base: Option<CacheRule>,
+    raw: &Option<Either<raw::Flag, raw::Cache>>,
+    dimensions: &[Dimension],
+) -> Checked<Option<CacheRule>> {
+    let raw = match raw {
+        None => return Ok(base),
+        Some(Either::Short(on)) => return Ok(on.0.then(|| base.unwrap_or_default())),
+        Some(Either::Long(raw)) => raw,
+    };
+    let base = base.unwrap_or_default();
+    let account = dimensions.first().and_then(Dimension::places);
+    let neutral = |raw::Header(name): &raw::Header| {
+        let selects = account.is_some_and(|at| at.places.contains(&Place::Header(name.clone())));
+        let cause = "this header says whose data a reply holds, so it stays in the cache's key";
+        ensure(!selects && !CacheRule::is_credential(name), cause).map(|()| name.clone())
+    };
+    let ignored = raw.ignore_headers.as_ref().map(|headers| each(headers, neutral));
+    let span = |span: &Option<raw::Span>| span.as_ref().map(|span| span.0);
+    Ok(Some(CacheRule {
+        ttl: span(&raw.ttl).or(base.ttl),
+        revalidate: raw::Flag::or(&raw.revalidate, base.revalidate),
+        ignore_headers: ignored.transpose().at("ignore_headers")?.unwrap_or(base.ignore_headers),
+        stale_when_limited: span(&raw.stale_when_limited).or(base.stale_when_limited),
+        unvalidated_links: raw::Flag::or(&raw.unvalidated_links, base.unvalidated_links),
+    }))
+}

@@ -1,0 +1,212 @@
+//! Accounts, declared values, and the names and values that scopes refer to.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+
+use super::provider::Hosts;
+use super::{Context, each, each_named};
+use crate::model::{CacheRule, Name, Origin, Pattern};
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::places::{Credential, Place, Places};
+use crate::policy::raw::{self, Flag, Unlisted};
+use crate::policy::routes::RoutePattern;
+use crate::policy::scopes::{
+    ANONYMOUS, Accounts, DEFAULT, Declared, Dimension, NONE, Reader, SHARED, Shape,
+};
+
+const BUILT_IN: [&str; 5] = ["account", "caller", "group", "route", "host"];
+
+/// Gathers one provider's dimensions as its scopes name them.
+pub struct Scopes<'a, 'c> {
+    pub dimensions: Vec<Dimension>,
+    pub context: &'a mut Context<'c>,
+    raw: &'a raw::Provider,
+    captures: HashSet<Name>,
+    exact_hosts: Vec<Name>,
+}
+
+impl<'a, 'c> Scopes<'a, 'c> {
+    pub fn new<'p>(
+        raw: &'a raw::Provider,
+        hosts: &Hosts,
+        patterns: impl Iterator<Item = &'p RoutePattern>,
+        context: &'a mut Context<'c>,
+    ) -> Checked<Self> {
+        let captures = patterns.flat_map(RoutePattern::captures).cloned().collect();
+        let exact_hosts = hosts.iter().filter_map(|(_, host)| host.exact_host()).cloned().collect();
+        let mut scopes = Scopes { dimensions: Vec::new(), context, raw, captures, exact_hosts };
+        let account = scopes.account(hosts.iter().any(|(_, host)| host.is_every_host()))?;
+        let values = each_named(&raw.values, |name, value| scopes.declared(name, value));
+        scopes.dimensions = [account].into_iter().chain(values.at("values")?).collect();
+        Ok(scopes)
+    }
+
+    pub fn account_shape() -> Shape {
+        Shape(vec![("account".into(), 0)])
+    }
+
+    /// A `by` or a `pause`.
+    pub fn shape(&mut self, names: Option<&[raw::Text]>) -> Checked<Shape> {
+        let Some(names) = names else {
+            return Ok(Scopes::account_shape());
+        };
+        let indexes = each(names, |name| self.dimension(&name.0))?;
+        let named = indexes.into_iter().map(|index| (self.dimensions[index].name.clone(), index));
+        let mut names: Vec<_> = named.collect();
+        names.sort();
+        names.dedup();
+        Ok(Shape(names))
+    }
+
+    /// The index of the dimension of this name, which is added if it is new.
+    pub fn dimension(&mut self, written: &str) -> Checked<usize> {
+        let built_in = BUILT_IN.into_iter().find(|name| name.eq_ignore_ascii_case(written));
+        let name = built_in.unwrap_or(written);
+        if let Some(index) = self.dimensions.iter().position(|known| known.name == name) {
+            return Ok(index);
+        }
+        let captured = self.captures.contains(name);
+        if captured && built_in.is_some() {
+            let cause = format!("`{written}` is built in, and also a capture; rename the capture");
+            return Err(Mistake::new(cause));
+        }
+        let value = |place| {
+            Reader::Value(Declared { places: Places::one(place), show: false, aliases: Vec::new() })
+        };
+        let callers = self.context.callers.values().map(|(caller, _)| caller);
+        let (reader, listed, lacking): (_, Vec<Name>, _) = match name {
+            "caller" => (Reader::Caller, callers.map(|c| c.name.text.clone()).collect(), ANONYMOUS),
+            "group" => (Reader::Group, callers.filter_map(|c| c.group.clone()).collect(), NONE),
+            "route" => (Reader::Route, self.raw.routes.keys().map(Name::from).collect(), NONE),
+            "host" => (value(Place::Host), self.exact_hosts.clone(), NONE),
+            _ if captured => (value(Place::Capture(name.into())), Vec::new(), NONE),
+            _ => {
+                let values = self.raw.values.keys().map(String::as_str);
+                let known = values.chain(self.captures.iter().map(Name::as_str)).chain(BUILT_IN);
+                return Err(Mistake::unknown("scope name", written, known));
+            }
+        };
+        let listed = listed.into_iter().chain([lacking]).collect();
+        self.dimensions.push(Dimension { name: name.into(), reader, listed });
+        Ok(self.dimensions.len() - 1)
+    }
+
+    /// Takes note of a value that an override or a weight names, and gives it as calls will have it.
+    pub fn list(&mut self, dimension: usize, value: &str) -> Checked<Name> {
+        let Dimension { name, reader, listed } = &mut self.dimensions[dimension];
+        let host = |places: &Places| {
+            let origin =
+                Origin::parse(value, true).filter(|_| places.places.contains(&Place::Host));
+            origin.filter(|origin| origin.port == 443).map(|origin| origin.host)
+        };
+        let found = match reader {
+            _ if listed.contains(value) => Some(value.into()),
+            Reader::Caller => Some(self.context.caller(value)?),
+            Reader::Account(accounts) => host(&accounts.places),
+            Reader::Value(declared) if declared.places.places == [Place::Host] => {
+                host(&declared.places)
+            }
+            Reader::Value(_) => Some(value.into()),
+            Reader::Group | Reader::Route => None,
+        };
+        let unknown = || Mistake::unknown(name, value, listed.iter().map(Name::as_str));
+        let value: Name = found.ok_or_else(unknown)?;
+        listed.insert(value.clone());
+        Ok(value)
+    }
+
+    fn account(&mut self, every_host: bool) -> Checked<Dimension> {
+        let places = match &self.raw.account {
+            Some(account) => self.places(account.places()).at("account")?,
+            None if every_host => Places::one(Place::Host),
+            None => Places::default(),
+        };
+        let unlisted = self.raw.account.as_ref().and_then(|account| account.unlisted);
+        let unlisted = unlisted.unwrap_or_default();
+        let mut listed =
+            HashSet::from([if places.places.is_empty() { DEFAULT } else { ANONYMOUS }]);
+        listed.extend((unlisted == Unlisted::Shared).then_some(SHARED));
+        let mut accounts = Accounts { places, unlisted, ..Accounts::default() };
+        each_named(&self.raw.accounts, |name, account| {
+            let reached = !account.keys.is_empty() || !account.callers.is_empty();
+            ensure(reached || listed.contains(name), "an account needs `keys` or `callers`")?;
+            listed.insert(name.into());
+            each(&account.keys, |key| add_key(&mut accounts, &key.0, name)).at("keys")?;
+            let callers = each(&account.callers, |caller| {
+                assign(&mut accounts.by_caller, self.context.caller(&caller.0)?, name)
+            });
+            callers.at("callers")
+        })
+        .at("accounts")?;
+        Ok(Dimension { name: "account".into(), reader: Reader::Account(accounts), listed })
+    }
+
+    fn declared(&self, name: &str, raw: &raw::Value) -> Checked<Dimension> {
+        ensure(!BUILT_IN.contains(&name.to_lowercase().as_str()), "this name is built in")?;
+        let places = self.places(raw.places())?;
+        let show = Flag::or(&raw.show, false);
+        let credential =
+            |place: &Place| matches!(place, Place::Header(name) if CacheRule::is_credential(name));
+        let secret = places.jwt_claims.is_empty() && places.places.iter().any(credential);
+        ensure(!(show && secret), "a header that holds a credential cannot be shown").at("show")?;
+
+        let patterns = raw
+            .aliases
+            .iter()
+            .flat_map(|(alias, patterns)| patterns.iter().map(move |pattern| (&pattern.0, alias)));
+        let mut patterns: Vec<_> = patterns.collect();
+        patterns.sort_by_key(|(pattern, _)| Reverse(pattern.len()));
+        let aliases = patterns.into_iter().map(|(text, alias)| (Pattern::new(text), alias.into()));
+        let listed = each_named(&raw.aliases, |alias, _| Ok(alias.into())).at("aliases")?;
+        Ok(Dimension {
+            name: name.into(),
+            reader: Reader::Value(Declared { places, show, aliases: aliases.collect() }),
+            listed: listed.into_iter().chain([NONE]).collect(),
+        })
+    }
+
+    fn places(&self, raw: raw::Places<'_>) -> Checked<Places> {
+        let mut places: Vec<_> = raw.header.iter().map(|h| Place::Header(h.0.clone())).collect();
+        places.extend(raw.query.iter().map(|name| Place::Query(name.0.clone())));
+        if let Some(raw::Text(name)) = raw.path {
+            if !self.captures.contains(name) {
+                let known = self.captures.iter().map(Name::as_str);
+                return Err(Mistake::unknown("capture", name, known)).at("path");
+            }
+            places.push(Place::Capture(name.clone()));
+        }
+        places.extend(raw.json.iter().map(|field| Place::Json(field.0.clone())));
+        places.extend(raw.host.then_some(Place::Host));
+        if places.is_empty() {
+            ensure(
+                !raw.jwt.is_empty(),
+                "it needs `header`, `query`, `path`, `json`, `host` or `jwt`",
+            )?;
+            places.push(Place::Header(http::header::AUTHORIZATION));
+        }
+        Ok(Places { places, jwt_claims: raw.jwt.iter().map(|claim| claim.0.clone()).collect() })
+    }
+}
+
+/// A key is listed in each form that the account's places would give for it.
+fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
+    let Accounts { places: Places { places, .. }, by_key, .. } = accounts;
+    ensure(!places.is_empty(), "keys need `account`, to say where a call has its key")?;
+    places.iter().try_for_each(|place| {
+        let form = match place {
+            Place::Header(_) => Credential::parse(key).key().to_owned(),
+            Place::Host => Origin::parse(key, true).map_or(key.to_owned(), |url| url.host.into()),
+            Place::Query(_) | Place::Capture(_) | Place::Json(_) => key.to_owned(),
+        };
+        assign(by_key, form, account)
+    })
+}
+
+fn assign<K: Eq + std::hash::Hash>(
+    owners: &mut HashMap<K, Name>,
+    member: K,
+    account: &str,
+) -> Checked<()> {
+    let owner = owners.entry(member).or_insert_with(|| account.into());
+    ensure(*owner == account, &format!("the account `{owner}` has this one too"))
+}

@@ -1,0 +1,71 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::{at_least_one, each, narrowing};
+use crate::model::Origin;
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::{CaFiles, Server, raw};
+
+const MAX_THREADS: usize = 1024;
+
+pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Server> {
+    let address = |given: &Option<raw::Address>, port| {
+        given.as_ref().map_or((Ipv4Addr::LOCALHOST, port).into(), |address| address.0)
+    };
+    let secret = |given: &Option<raw::Secret>| given.as_ref().map(|secret| secret.0.clone());
+    let path = |text: &raw::Text| folder.join(&text.0);
+    let host = |name: &raw::Text| {
+        let invalid = || Mistake::new(format!("`{}` is not a host name", name.0));
+        Origin::parse(&name.0, false).map(|origin| origin.host).ok_or_else(invalid)
+    };
+    let server = Server {
+        listen: address(&raw.listen, 8080),
+        admin: address(&raw.admin, 8081),
+        admin_token: secret(&raw.admin_token),
+        admin_read_token: secret(&raw.admin_read_token),
+        allow_from: networks(narrowing(&raw.allow_from).at("allow_from")?.unwrap_or_default()),
+        allow_private: networks(&raw.allow_private),
+        names: each(&raw.names, host).at("names")?,
+        state_dir: raw.state_dir.as_ref().map_or_else(|| folder.join(".outpace"), path),
+        secret: secret(&raw.secret),
+        ca: raw.ca.as_ref().map(|ca| CaFiles { cert: path(&ca.cert), key: path(&ca.key) }),
+        upstream_ca: raw.upstream_ca.as_ref().map(path),
+        drain: raw::Span::or(&raw.drain, Duration::from_secs(30)),
+        threads: at_least_one(&raw.threads).at("threads")?,
+        cache_size: raw.cache_size.as_ref().map_or(256 << 20, |size| size.0),
+        max_connections: at_least_one(&raw.max_connections)
+            .at("max_connections")?
+            .unwrap_or(50_000),
+    };
+    let too_many = format!("it can be at most {MAX_THREADS}");
+    ensure(server.threads <= Some(MAX_THREADS), &too_many).at("threads")?;
+    check_doors(&server, has_callers)?;
+    Ok(server)
+}
+
+fn check_doors(server: &Server, has_callers: bool) -> Checked<()> {
+    let local = |address: SocketAddr| address.ip().to_canonical().is_loopback();
+    ensure(
+        local(server.listen) || has_callers || !server.allow_from.is_empty(),
+        "an address other than loopback needs `callers` or `server.allow_from`, \
+         or anyone could use the gateway",
+    )
+    .at("listen")?;
+    ensure(
+        local(server.admin) || server.admin_token.is_some(),
+        "an address other than loopback needs `server.admin_token`",
+    )
+    .at("admin")?;
+    let apart = server.listen != server.admin || server.listen.port() == 0;
+    ensure(apart, "`listen` and `admin` cannot be the same address").at("admin")?;
+    let (full, read) = (&server.admin_token, &server.admin_read_token);
+    let sound = read.is_none() || (full.is_some() && full != read);
+    ensure(sound, "it needs an `admin_token`, and one that differs").at("admin_read_token")
+}
+
+fn networks(list: &[raw::Network]) -> Vec<IpNet> {
+    list.iter().map(|network| network.0.trunc()).collect()
+}

@@ -1,0 +1,120 @@
+use std::time::Duration;
+
+use compact_str::format_compact;
+
+use super::scopes::Scopes;
+use super::{each, known, lasting, named, narrowing};
+use crate::model::{
+    Backoff, Condition, Outcome, Pattern, Rule, Source, Throttling, Unreadable, WaitSource,
+};
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::raw::{self, Either, Span};
+use crate::policy::scopes::Shape;
+
+/// With every scope that a pause can have.
+pub fn throttling(
+    provider: &raw::Provider,
+    scopes: &mut Scopes<'_, '_>,
+) -> Checked<(Throttling, Vec<Shape>)> {
+    let raw = &provider.throttle;
+    let mut gates = vec![Shape::default(), Scopes::account_shape()];
+    let mut gate = |names: Option<&[raw::Text]>| -> Checked<_> {
+        let shape = scopes.shape(names).at("pause")?;
+        if !gates.contains(&shape) {
+            gates.push(shape.clone());
+        }
+        Ok(shape.names())
+    };
+    let pause = gate(raw.pause.as_deref())?;
+    let mut number = 0;
+    let rules = each(&raw.rules, |written| {
+        number += 1;
+        let pause = written.pause.as_deref().map(|names| gate(Some(names))).transpose()?;
+        Ok(Rule { pause, ..rule(written, number, provider)? })
+    });
+    let throttling = Throttling {
+        rules: rules.at("rules")?,
+        pause,
+        pause_declared: raw.pause.is_some(),
+        backoff: backoff(&raw.backoff).at("backoff")?,
+        ramp: Span::or(&raw.ramp, Duration::from_secs(3)),
+        unreadable: match raw.unreadable {
+            Some(raw::Unreadable::Hold) => Unreadable::Hold,
+            Some(raw::Unreadable::Backoff) | None => Unreadable::Backoff,
+        },
+    };
+    Ok((throttling, gates))
+}
+
+pub fn source(place: raw::Place<'_>) -> Checked<Source> {
+    match place {
+        (Some(header), None, None) => Ok(Source::Header(header.0.clone())),
+        (Some(header), Some(member), None) => {
+            Ok(Source::Member(header.0.clone(), member.0.clone()))
+        }
+        (None, None, Some(field)) => Ok(Source::Json(field.0.clone())),
+        _ => Err(Mistake::new("it needs either `header` (with an optional `member`) or `json`")),
+    }
+}
+
+pub fn condition(raw: &raw::Condition) -> Checked<Condition> {
+    let any_of = match narrowing(&raw.matches).at("matches")? {
+        Some(patterns) => patterns.iter().map(|pattern| Pattern::new(&pattern.0)).collect(),
+        None => vec![Pattern::new("*")],
+    };
+    Ok(Condition { source: source(raw.place())?, any_of })
+}
+
+/// A default gives way to the one bound that is stated.
+fn backoff(raw: &raw::Backoff) -> Checked<Backoff> {
+    let first = Span::or(&raw.first, Span::or(&raw.max, Duration::MAX).min(Duration::from_secs(1)));
+    let max = Span::or(&raw.max, first.max(Duration::from_secs(60)));
+    ensure(first <= max, "it is less than `first`").at("max")?;
+    Ok(Backoff { max: lasting(max).at("max")?, first: lasting(first).at("first")? })
+}
+
+fn rule(raw: &raw::Rule, number: usize, provider: &raw::Provider) -> Checked<Rule> {
+    ensure(raw.status.len() + raw.when.len() > 0, "a rule needs `status` or `when`")?;
+    let outcome = match raw.outcome {
+        Some(raw::Outcome::Throttled) | None => Outcome::Throttled,
+        Some(raw::Outcome::Ignore) => Outcome::Ignore,
+        Some(raw::Outcome::Exhausted) => Outcome::Exhausted {
+            probe: lasting(Span::or(&raw.probe, Duration::from_secs(300))).at("probe")?,
+        },
+    };
+    let probes = matches!(outcome, Outcome::Exhausted { .. });
+    ensure(probes || raw.probe.is_none(), "it needs `outcome: exhausted`").at("probe")?;
+    if outcome == Outcome::Ignore {
+        let idle = "a rule that ignores a reply pauses nothing";
+        ensure(raw.pause.is_none(), idle).at("pause")?;
+        ensure(raw.wait.is_empty(), idle).at("wait")?;
+    }
+    let name = raw.name.as_ref().map(|name| named(&name.0)).transpose().at("name")?;
+    let routes = narrowing(&raw.routes).at("routes")?.unwrap_or_default();
+    Ok(Rule {
+        name: name.unwrap_or_else(|| format_compact!("rule-{number}")),
+        statuses: raw.status.iter().map(|statuses| statuses.0.clone()).collect(),
+        routes: each(routes, |name| known("route", &name.0, &provider.routes)).at("routes")?,
+        conditions: each(&raw.when, condition).at("when")?,
+        outcome,
+        pause: None,
+        wait: each(&raw.wait, |written| wait(written, provider)).at("wait")?,
+    })
+}
+
+fn wait(raw: &Either<Span, raw::Wait>, provider: &raw::Provider) -> Checked<WaitSource> {
+    let raw = match raw {
+        Either::Short(span) => return Ok(WaitSource::Fixed(span.0)),
+        Either::Long(raw) => raw,
+    };
+    let Some(raw::Text(limit)) = &raw.reset else {
+        let format = raw.format.map(Into::into).unwrap_or_default();
+        return Ok(WaitSource::Reply(source(raw.place())?, format));
+    };
+    let alone = matches!(raw.place(), (None, None, None)) && raw.format.is_none();
+    ensure(alone, "`reset` stands alone; list the other sources apart")?;
+    let resets =
+        provider.limits.get(limit.as_str()).is_none_or(|limit| limit.concurrency.is_none());
+    ensure(resets, "a limit on concurrency never resets").at("reset")?;
+    known("limit", limit, &provider.limits).map(WaitSource::Reset).at("reset")
+}

@@ -1,0 +1,113 @@
+//! What a call costs in one unit: estimated from its request, and settled from its reply.
+
+use std::collections::HashMap;
+
+use super::RequestBody;
+use crate::model::{Amount, Fields, JsonPath, Label, Name, Reply, Source, Value};
+
+pub(super) enum Cost {
+    Fixed(Amount),
+    /// Two sums. An empty `settle` keeps the estimate.
+    Metered {
+        estimate: Vec<Term>,
+        settle: Vec<Term>,
+    },
+}
+
+pub(super) struct Term {
+    pub quantity: Quantity,
+    /// For when the call lacks the quantity.
+    pub default: Option<f64>,
+    pub weight: f64,
+    /// The index of a dimension, and the weights for its values that replace `weight`.
+    pub weights: Option<(usize, HashMap<Name, f64>)>,
+}
+
+/// Of several paths, the first that the body has is used.
+pub(super) enum Quantity {
+    Constant(f64),
+    Number(Vec<JsonPath>),
+    Length(Vec<JsonPath>),
+    RequestSize,
+    ReplyHead(Source),
+}
+
+impl Cost {
+    pub fn estimate(&self, body: &RequestBody, values: &[Label]) -> Amount {
+        let terms = match self {
+            Cost::Fixed(amount) => return *amount,
+            Cost::Metered { estimate, .. } => estimate,
+        };
+        let weighed = terms.iter().map(|term| {
+            let read = match &term.quantity {
+                Quantity::Constant(number) => Some(*number),
+                Quantity::RequestSize => Some(body.size as f64),
+                other => other.in_body(&body.fields),
+            };
+            read.or(term.default).unwrap_or(0.0) * term.weight(values)
+        });
+        // Never nothing, or the call would pass a budget that has run out.
+        Amount::from_f64(weighed.sum()).max(Amount::LEAST)
+    }
+
+    /// `None` unless the reply states some term, and every term that has no default.
+    pub fn settle(&self, reply: Reply<'_>, values: &[Label]) -> Option<Amount> {
+        let (mut sum, mut stated) = (0.0, false);
+        for term in self.terms().1 {
+            let read = match &term.quantity {
+                Quantity::Constant(number) => {
+                    sum += number;
+                    continue;
+                }
+                Quantity::ReplyHead(source) => source.number(reply),
+                other => other.in_body(reply.fields),
+            };
+            stated |= read.is_some();
+            sum += read.or(term.default)? * term.weight(values);
+        }
+        stated.then(|| Amount::from_f64(sum))
+    }
+
+    /// Those of the estimate, and those that settle it.
+    pub fn terms(&self) -> (&[Term], &[Term]) {
+        match self {
+            Cost::Fixed(_) => (&[], &[]),
+            Cost::Metered { estimate, settle } => (estimate, settle),
+        }
+    }
+}
+
+impl Term {
+    pub fn constant(number: f64) -> Term {
+        Term { quantity: Quantity::Constant(number), default: None, weight: 1.0, weights: None }
+    }
+
+    pub fn json_paths(&self) -> &[JsonPath] {
+        match &self.quantity {
+            Quantity::Number(paths) | Quantity::Length(paths) => paths,
+            Quantity::Constant(_) | Quantity::RequestSize | Quantity::ReplyHead(_) => &[],
+        }
+    }
+
+    fn weight(&self, values: &[Label]) -> f64 {
+        let own = self.weights.as_ref().and_then(|(by, weights)| weights.get(&values[*by].text));
+        *own.unwrap_or(&self.weight)
+    }
+}
+
+impl Quantity {
+    /// A path with `[]` gives the sum over the elements.
+    fn in_body(&self, fields: &Fields) -> Option<f64> {
+        let (paths, measure): (_, fn(&Value) -> Option<f64>) = match self {
+            Quantity::Number(paths) => (paths, |value| Source::parse_number(value.text()?)),
+            Quantity::Length(paths) => (paths, |value| match value {
+                Value::Array { length } => Some(*length as f64),
+                Value::Text(_) | Value::Object => Some(1.0),
+            }),
+            Quantity::Constant(_) | Quantity::RequestSize | Quantity::ReplyHead(_) => return None,
+        };
+        let total = |path| fields.get(path).iter().filter_map(measure).reduce(|sum, n| sum + n);
+        // Bounded, so that a weight of zero cannot turn the whole sum into NaN.
+        paths.iter().find_map(total).map(|total| total.min(f64::MAX))
+    }
+}

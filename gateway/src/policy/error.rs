@@ -1,0 +1,106 @@
+use std::fmt;
+use std::path::PathBuf;
+
+/// Why a policy was refused. Its `Display` gives file, line and cause.
+#[derive(Debug, thiserror::Error)]
+pub struct PolicyError {
+    pub file: PathBuf,
+    pub line: Option<usize>,
+    pub cause: String,
+}
+
+/// A fault, and the keys that lead to it from the top of the policy.
+///
+/// A cause quotes a value whole and between backticks, or not at all. That is how a value which
+/// came from a variable is found again and taken out.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Mistake {
+    pub path: Vec<String>,
+    /// Known only before there is a tree in which to follow `path`.
+    pub line: Option<usize>,
+    pub cause: String,
+}
+
+pub(super) type Checked<T> = Result<T, Mistake>;
+
+pub(super) trait At {
+    /// Says that the mistake lies under `key`.
+    fn at(self, key: impl fmt::Display) -> Self;
+}
+
+impl fmt::Display for PolicyError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.line {
+            Some(line) => write!(f, "{}:{line}: {}", self.file.display(), self.cause),
+            None => write!(f, "{}: {}", self.file.display(), self.cause),
+        }
+    }
+}
+
+impl Mistake {
+    pub fn new(cause: impl Into<String>) -> Mistake {
+        Mistake { path: Vec::new(), line: None, cause: cause.into() }
+    }
+
+    pub fn on_line(line: usize, cause: impl Into<String>) -> Mistake {
+        Mistake { line: Some(line), ..Mistake::new(cause) }
+    }
+
+    /// `name` is no `thing`. Names the nearest of `known`, and all of them if none is near.
+    pub fn unknown<'a>(
+        thing: &str,
+        name: &str,
+        known: impl IntoIterator<Item = &'a str>,
+    ) -> Mistake {
+        const MOST_LISTED: usize = 24;
+        let typed: String = name.to_lowercase().chars().take(100).collect();
+        let distance = |known: &str| strsim::osa_distance(&typed, &known.to_lowercase());
+        let mut known: Vec<&str> = known.into_iter().collect();
+        known.sort_unstable();
+        known.dedup();
+        let hint = match known.iter().min_by_key(|known| distance(known)) {
+            None => "there is none".to_owned(),
+            Some(nearest) if distance(nearest) <= 2 || known.len() > MOST_LISTED => {
+                format!("did you mean `{nearest}`?")
+            }
+            Some(nearest) => format!("the nearest is `{nearest}` (of {})", known.join(", ")),
+        };
+        Mistake::new(format!("unknown {thing} `{name}`; {hint}"))
+    }
+}
+
+impl At for Mistake {
+    fn at(mut self, key: impl fmt::Display) -> Mistake {
+        self.path.insert(0, key.to_string());
+        self
+    }
+}
+
+impl<T> At for Checked<T> {
+    fn at(self, key: impl fmt::Display) -> Checked<T> {
+        self.map_err(|mistake| mistake.at(key))
+    }
+}
+
+impl serde::de::Error for Mistake {
+    fn custom<T: fmt::Display>(cause: T) -> Mistake {
+        Mistake::new(cause.to_string())
+    }
+
+    fn unknown_field(key: &str, known: &'static [&'static str]) -> Mistake {
+        Mistake::unknown("key", key, known.iter().copied())
+    }
+
+    fn unknown_variant(word: &str, known: &'static [&'static str]) -> Mistake {
+        Mistake::unknown("value", word, known.iter().copied())
+    }
+
+    fn missing_field(key: &'static str) -> Mistake {
+        Mistake::new(format!("`{key}` is required"))
+    }
+}
+
+pub(super) fn ensure(holds: bool, cause: &str) -> Checked<()> {
+    if holds { Ok(()) } else { Err(Mistake::new(cause)) }
+}

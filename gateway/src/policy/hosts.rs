@@ -1,0 +1,83 @@
+//! Which provider a host belongs to.
+
+use std::collections::HashMap;
+
+use crate::model::{Name, Origin};
+
+const ANY_PORT: u16 = 0;
+
+/// One entry of `hosts`.
+pub(super) struct HostPattern {
+    /// `api.example`; or `.example` for `*.example`; or empty for `*`.
+    key: Name,
+    ports: Vec<u16>,
+}
+
+/// Holds each provider as its index in the policy.
+#[derive(Default)]
+pub(super) struct HostTable(HashMap<Name, HashMap<u16, Owners>>);
+
+#[derive(Default)]
+struct Owners {
+    for_everyone: Option<usize>,
+    for_caller: HashMap<Name, usize>,
+}
+
+impl HostPattern {
+    pub fn parse(text: &str) -> Option<HostPattern> {
+        if text == "*" {
+            return Some(HostPattern { key: Name::default(), ports: vec![ANY_PORT] });
+        }
+        let wild = text.starts_with("*.") || text.starts_with("*:");
+        // With a letter in place of the star, a wildcard is checked like any other host.
+        let authority = if wild { text.replacen('*', "x", 1) } else { text.to_owned() };
+        let (plain, tls) = (Origin::parse(&authority, false)?, Origin::parse(&authority, true)?);
+        let key = plain.host.get(usize::from(wild)..)?.into();
+        Some(HostPattern { key, ports: vec![plain.port, tls.port] })
+    }
+
+    pub fn exact_host(&self) -> Option<&Name> {
+        Some(&self.key).filter(|key| !key.is_empty() && !key.starts_with('.'))
+    }
+
+    pub fn is_every_host(&self) -> bool {
+        self.key.is_empty()
+    }
+}
+
+impl HostTable {
+    /// A tie gives back the provider that has the host already.
+    pub fn insert(
+        &mut self,
+        pattern: &HostPattern,
+        callers: Option<&[Name]>,
+        provider: usize,
+    ) -> Result<(), usize> {
+        let claim = |owner: usize| if owner == provider { Ok(()) } else { Err(owner) };
+        for port in &pattern.ports {
+            let owners = self.0.entry(pattern.key.clone()).or_default().entry(*port).or_default();
+            let Some(callers) = callers else {
+                claim(*owners.for_everyone.get_or_insert(provider))?;
+                continue;
+            };
+            for caller in callers {
+                claim(*owners.for_caller.entry(caller.clone()).or_insert(provider))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The provider, and whether it names this very host. `host` must be normalised.
+    pub fn find(&self, host: &str, port: u16, caller: &str) -> Option<(usize, bool)> {
+        let owner = |key: &str, port: u16| {
+            let owners = self.0.get(key)?.get(&port)?;
+            owners.for_caller.get(caller).copied().or(owners.for_everyone)
+        };
+        if let Some(provider) = owner(host, port) {
+            return Some((provider, true));
+        }
+        let mut domains = host.match_indices('.').map(|(dot, _)| &host[dot..]).chain([""]);
+        let provider = domains.find_map(|domain| owner(domain, port));
+        provider.or_else(|| owner("", ANY_PORT)).map(|provider| (provider, false))
+    }
+}

@@ -1,0 +1,127 @@
+//! Request paths, as routes and `base_url` see them.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode;
+
+/// `path` as routes see it: unreserved characters decoded, and dot segments resolved.
+pub fn normal_path(path: &str) -> Cow<'_, str> {
+    if !path.contains('%') && !path.contains("/.") {
+        return Cow::Borrowed(path);
+    }
+    let decoded = decode_unreserved(path);
+    let Some(relative) = decoded.strip_prefix('/') else {
+        return Cow::Owned(decoded);
+    };
+    let mut kept = Vec::new();
+    for segment in relative.split('/') {
+        match segment {
+            "." => {}
+            ".." => drop(kept.pop()),
+            _ => kept.push(segment),
+        }
+    }
+    if decoded.ends_with("/.") || decoded.ends_with("/..") {
+        kept.push("");
+    }
+    Cow::Owned(format!("/{}", kept.join("/")))
+}
+
+/// Whether `path`, however a server decodes it, could climb above its own root.
+pub fn escapes_root(path: &str) -> bool {
+    const MOST_DECODINGS: usize = 4;
+    if !path.contains('%') && !path.contains("..") {
+        return false;
+    }
+    let mut depth = 0_usize;
+    for segment in path.split('/') {
+        let mut bytes = segment.as_bytes().to_vec();
+        for _ in 0..MOST_DECODINGS {
+            bytes = percent_decode(&bytes).collect();
+        }
+        if percent_decode(&bytes).count() != bytes.len() {
+            return true;
+        }
+        // Some servers split on a hidden slash or a backslash and some do not, so such a segment
+        // climbs as often as it could, and descends only once.
+        let parts = bytes.split(|byte| matches!(byte, b'/' | b'\\')).map(without_parameters);
+        let climbs = parts.clone().filter(|part| *part == b"..").count();
+        let descends = climbs == 0 && parts.clone().any(|part| !matches!(part, b"" | b"."));
+        match depth.checked_sub(climbs) {
+            Some(left) => depth = left + usize::from(descends),
+            None => return true,
+        }
+    }
+    false
+}
+
+/// Servlet containers read `..;x` as `..`, and others stop at a NUL or trim spaces.
+fn without_parameters(segment: &[u8]) -> &[u8] {
+    segment.split(|byte| matches!(byte, b';' | 0)).next().unwrap_or_default().trim_ascii()
+}
+
+fn decode_unreserved(path: &str) -> String {
+    let mut pieces = path.split('%');
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let hex = |(digits, _): &(&str, &str)| digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let (digits, rest) = piece.split_at_checked(2).filter(hex).unwrap_or(("", piece));
+        match u8::from_str_radix(digits, 16) {
+            Ok(byte) if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => {
+                text.push(char::from(byte));
+            }
+            _ => {
+                text.push('%');
+                text.push_str(&digits.to_ascii_uppercase());
+            }
+        }
+        text.push_str(rest);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_one_path_read_the_same() {
+        for (path, normal) in [
+            ("/a/b", "/a/b"),
+            ("/%61/%7e", "/a/~"),
+            ("/a/./b/../c", "/a/c"),
+            ("/a/%2e%2E/b", "/b"),
+            ("/../../a", "/a"),
+            ("/a/b/..", "/a/"),
+            ("/a%2fb", "/a%2Fb"),
+            ("/%252e%252e/a", "/%252e%252e/a"),
+            ("/%/%4/%zz/%+1/%aé", "/%/%4/%zz/%+1/%aé"),
+            ("/.well-known/x", "/.well-known/x"),
+        ] {
+            assert_eq!(normal_path(path), normal);
+        }
+    }
+
+    #[test]
+    fn a_path_that_any_server_would_read_as_climbing_out_escapes() {
+        let escaping = [
+            "/..",
+            "/a/../..",
+            "/%2e%2e/x",
+            "/%252e%252e/x",
+            "/..%2fx",
+            "/..\\x",
+            "/..;/x",
+            "//../x",
+            "/./../x",
+            "/a%2fb/../..",
+            "/%25252525252e",
+        ];
+        for path in escaping {
+            assert!(escapes_root(path), "{path}");
+        }
+        for path in ["", "/", "/a/..", "/a/../b", "/a..b", "/...", "/group%2Fproject/x", "/100%"] {
+            assert!(!escapes_root(path), "{path}");
+        }
+    }
+}

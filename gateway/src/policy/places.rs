@@ -1,0 +1,164 @@
+//! Reads the values that a policy points at in a request.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::alphabet::{Alphabet, STANDARD, URL_SAFE};
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use http::HeaderName;
+use percent_encoding::percent_decode_str;
+
+use super::Request;
+use super::routes::RoutePattern;
+use crate::model::{Fields, JsonPath, Name, Reason, Refusal, Value};
+
+/// Where a value may stand. The first place that has one is used.
+#[derive(Default)]
+pub(super) struct Places {
+    pub places: Vec<Place>,
+    pub jwt_claims: Vec<Name>,
+}
+
+#[derive(PartialEq)]
+pub(super) enum Place {
+    Header(HeaderName),
+    Query(Name),
+    Capture(Name),
+    Json(JsonPath),
+    Host,
+}
+
+/// All of a request that a place can point at.
+pub(super) struct Parts<'a> {
+    pub request: Request<'a>,
+    /// Normalised.
+    pub path: &'a str,
+    pub pattern: Option<&'a RoutePattern>,
+    pub fields: &'a Fields,
+}
+
+impl Places {
+    pub fn one(place: Place) -> Places {
+        Places { places: vec![place], jwt_claims: Vec::new() }
+    }
+
+    pub fn read<'a>(&self, parts: &Parts<'a>) -> Result<Option<(&Place, Cow<'a, str>)>, Refusal> {
+        for place in &self.places {
+            if let Some(value) = place.read(parts)?.filter(|value| !value.is_empty()) {
+                return Ok(Some((place, value)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The claims that stand for `token`, if it is a JWT that has any of them.
+    pub fn claims_of(&self, token: &str) -> Option<String> {
+        if self.jwt_claims.is_empty() {
+            return None;
+        }
+        let payload = decode(&URL_SAFE, token.split('.').nth(1)?)?;
+        let payload: serde_json::Value = serde_json::from_str(&payload).ok()?;
+        let claims = self.jwt_claims.iter().filter_map(|name| payload.get(name.as_str()));
+        let texts: Vec<String> = claims
+            .filter(|claim| !claim.is_null())
+            .map(|claim| claim.as_str().map_or_else(|| claim.to_string(), str::to_owned))
+            .collect();
+        (!texts.is_empty()).then(|| texts.join("/"))
+    }
+
+    pub fn json_paths(&self) -> impl Iterator<Item = &JsonPath> {
+        self.places.iter().filter_map(|place| match place {
+            Place::Json(path) => Some(path),
+            _ => None,
+        })
+    }
+}
+
+impl Place {
+    fn read<'a>(&self, parts: &Parts<'a>) -> Result<Option<Cow<'a, str>>, Refusal> {
+        let Request { headers, query, origin, .. } = parts.request;
+        match self {
+            Place::Header(name) => {
+                let lines = headers.get_all(name).iter().map(|line| line.as_bytes().trim_ascii());
+                only(lines.map(String::from_utf8_lossy), "header", name.as_str())
+            }
+            Place::Query(name) => {
+                let pairs = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
+                let values = pairs.filter(|(key, _)| name == key).map(|(_, value)| value);
+                only(values, "query parameter", name)
+            }
+            Place::Capture(name) => {
+                let text = parts.pattern.and_then(|pattern| pattern.capture(name, parts.path));
+                Ok(text.map(|text| percent_decode_str(text).decode_utf8_lossy()))
+            }
+            Place::Json(path) => {
+                Ok(parts.fields.get(path).iter().find_map(Value::text).map(Cow::from))
+            }
+            Place::Host => Ok(Some(origin.host.as_str().into())),
+        }
+    }
+}
+
+/// With two values, there is no telling which the provider would charge.
+fn only<'a>(
+    mut values: impl Iterator<Item = Cow<'a, str>>,
+    kind: &str,
+    name: &str,
+) -> Result<Option<Cow<'a, str>>, Refusal> {
+    let first = values.next();
+    if values.any(|other| Some(&other) != first.as_ref()) {
+        let detail = format!("The {kind} {name} is given twice, with different values.");
+        return Err(Refusal::new(Reason::BadRequest, detail));
+    }
+    Ok(first)
+}
+
+/// A key, with its scheme word or its Basic wrapping taken off.
+pub(super) enum Credential<'a> {
+    Bare(&'a str),
+    /// `user:password`.
+    Basic(String),
+}
+
+impl Credential<'_> {
+    pub fn parse(value: &str) -> Credential<'_> {
+        let is_word =
+            |word: &str| word.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+        match value.split_once([' ', '\t']) {
+            Some((scheme, rest)) if is_word(scheme) => {
+                let basic = scheme.eq_ignore_ascii_case("basic");
+                let pair = basic.then(|| decode(&STANDARD, rest.trim())).flatten();
+                pair.map_or(Credential::Bare(rest.trim()), Credential::Basic)
+            }
+            _ => Credential::Bare(value),
+        }
+    }
+
+    /// In Basic the key is the password, unless that only fills the gap beside a key as user.
+    pub fn key(&self) -> &str {
+        const FILLERS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
+        match self {
+            Credential::Bare(key) => key,
+            Credential::Basic(pair) => {
+                let (user, password) = pair.split_once(':').unwrap_or((pair, ""));
+                let filler = FILLERS.iter().any(|filler| filler.eq_ignore_ascii_case(password));
+                if filler { user } else { password }
+            }
+        }
+    }
+
+    /// Every form in which a policy may list it.
+    pub fn forms(&self) -> impl Iterator<Item = &str> {
+        let others = match self {
+            Credential::Bare(_) => None,
+            Credential::Basic(pair) => pair.split_once(':').map(|(user, _)| [pair.as_str(), user]),
+        };
+        [self.key()].into_iter().chain(others.into_iter().flatten())
+    }
+}
+
+fn decode(alphabet: &Alphabet, text: &str) -> Option<String> {
+    let config =
+        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
+    String::from_utf8(GeneralPurpose::new(alphabet, config).decode(text).ok()?).ok()
+}

@@ -1,0 +1,190 @@
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    Condition, Either, Field, Flag, Header, List, Named, Number, Part, Source, Text, TimeFormat,
+    Zone,
+};
+
+/// Declares a struct that has the keys which can differ from one scope to the next, and others.
+macro_rules! with_terms {
+    ($(#[$meta:meta])* $name:ident { $($rest:tt)* }) => {
+        $(#[$meta])*
+        #[derive(Default, Deserialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            /// At most this much in any interval of length per.
+            pub rate: Option<Number>,
+            /// A token bucket of this size, which gains refill every per.
+            pub bucket: Option<Number>,
+            /// At most this much in each calendar period.
+            pub quota: Option<Number>,
+            /// At most this many calls in flight.
+            pub concurrency: Option<Number>,
+            /// A duration; for a quota, one of minute, hour, day, week and month.
+            pub per: Option<Text>,
+            /// What a bucket gains every per.
+            pub refill: Option<Number>,
+            /// Space a rate's calls evenly. Default: false.
+            pub spread: Option<Flag>,
+            /// A quota's time zone. Default: UTC.
+            pub timezone: Option<Zone>,
+            /// A weekly quota's first weekday (default monday), or a monthly one's day (default 1).
+            pub start_day: Option<Text>,
+            /// Amounts that only that caller may spend, and spends first.
+            pub reserve: Option<Named<Part>>,
+            pub headroom: Option<Headroom>,
+            /// With false, the limit counts and reports but stops nothing. Default: true.
+            pub enforce: Option<Flag>,
+            $($rest)*
+        }
+
+        impl $name {
+            pub fn terms(&self) -> Terms<'_> {
+                Terms {
+                    amounts: [&self.rate, &self.bucket, &self.quota, &self.concurrency]
+                        .map(Option::as_ref),
+                    per: self.per.as_ref(),
+                    refill: self.refill.as_ref(),
+                    spread: self.spread.as_ref(),
+                    timezone: self.timezone.as_ref(),
+                    start_day: self.start_day.as_ref(),
+                    reserve: self.reserve.as_ref(),
+                    headroom: self.headroom.as_ref(),
+                    enforce: self.enforce.as_ref(),
+                }
+            }
+        }
+    };
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Terms<'a> {
+    /// Of rate, bucket, quota and concurrency.
+    pub amounts: [Option<&'a Number>; 4],
+    pub per: Option<&'a Text>,
+    pub refill: Option<&'a Number>,
+    pub spread: Option<&'a Flag>,
+    pub timezone: Option<&'a Zone>,
+    pub start_day: Option<&'a Text>,
+    pub reserve: Option<&'a Named<Part>>,
+    pub headroom: Option<&'a Headroom>,
+    pub enforce: Option<&'a Flag>,
+}
+
+with_terms! {
+    /// It has one of rate, bucket, quota and concurrency.
+    Limit {
+        /// requests (the default), seconds spent upstream, or any name that cost prices.
+        pub unit: Option<Text>,
+        /// The scope that it is counted in. Default: [account]; [] is the whole provider.
+        pub by: Option<List<Text>>,
+        /// It applies to these routes alone.
+        pub routes: Option<List<Text>>,
+        /// It applies to every call but those of these routes.
+        pub except_routes: List<Text>,
+        /// Other amounts for named values of the scope.
+        pub overrides: Named<Plan>,
+        pub observe: Option<Observe>,
+        /// Replies whose cost is given back.
+        pub refund: List<Refund>,
+        /// Labels it as our own budget, not one of the provider's limits. Default: false.
+        pub own_budget: Option<Flag>,
+    }
+}
+
+with_terms! {
+    /// The keys of the limit that differ here.
+    Changes {}
+}
+
+/// Another amount, or other terms.
+pub type Plan = Either<Number, Changes>;
+
+/// The last part of the shared amount, which calls of that priority or below may not take.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Headroom {
+    pub low: Option<Part>,
+    pub normal: Option<Part>,
+    pub high: Option<Part>,
+}
+
+#[derive(PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Refund {
+    NotModified,
+    Throttled,
+}
+
+/// Where the provider states its own count. A plain name is a header's.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Observe {
+    /// What is left.
+    pub remaining: Option<Either<Header, Source>>,
+    /// What was used, as 32 or as 32/40.
+    pub used: Option<Either<Header, Source>>,
+    /// When the count starts afresh.
+    pub reset: Option<Either<Header, Source>>,
+    /// How reset is written. Default: seconds.
+    pub format: Option<TimeFormat>,
+    /// All must hold for the count to be about this limit.
+    pub when: List<Condition>,
+}
+
+pub type Cost = Either<Number, Metered>;
+
+/// A cost that is read from the call. Each part is a sum of terms.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metered {
+    /// From the request: reserved on admission. Default: 1.
+    pub estimate: List<Either<Number, RequestTerm>>,
+    /// From the reply: replaces the estimate.
+    pub settle: List<Either<Number, ReplyTerm>>,
+}
+
+/// One of json, length and size, times a weight.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RequestTerm {
+    /// The number in the first of these fields that the body has.
+    pub json: List<Field>,
+    /// The length of the first of these arrays that the body has.
+    pub length: List<Field>,
+    /// The body's size in bytes.
+    pub size: Option<Flag>,
+    /// Stands in for a field that is absent. Default: 0.
+    pub default: Option<Number>,
+    /// Default: 1.
+    pub weight: Option<Either<Number, Weights>>,
+}
+
+/// One of header, json and length, times a weight.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ReplyTerm {
+    pub header: Option<Header>,
+    /// One name=value member of the header.
+    pub member: Option<Text>,
+    /// The number in the first of these fields that the body, or its last event with one, has.
+    pub json: List<Field>,
+    /// The length of the first of these arrays that the body has.
+    pub length: List<Field>,
+    /// Stands in for a value that is absent. Without it, such a reply keeps the estimate.
+    pub default: Option<Number>,
+    /// Default: 1.
+    pub weight: Option<Either<Number, Weights>>,
+}
+
+/// A weight that differs by a value of the call.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Weights {
+    /// A declared value, or any other name that a scope can have.
+    pub by: Text,
+    pub values: Named<Number>,
+    /// For every other value.
+    pub default: Number,
+}

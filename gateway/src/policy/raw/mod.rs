@@ -1,0 +1,160 @@
+//! The policy as it is written. The doc comments here become the JSON Schema's descriptions.
+
+mod limit;
+mod provider;
+mod scalar;
+mod throttle;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ops::Deref;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::Deserialize;
+
+pub use limit::*;
+pub use provider::*;
+pub use scalar::*;
+pub use throttle::*;
+
+use crate::model;
+
+/// An Outpace policy.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// The version of the policy language: 1.
+    pub version: Option<Count>,
+    pub server: Server,
+    /// What happens to calls to hosts of no provider. Default: pass.
+    pub unmatched: Option<Unmatched>,
+    /// Who may call. With these, every call needs a caller's name and password.
+    pub callers: Named<Caller>,
+    /// The APIs whose limits are kept.
+    pub providers: Named<Provider>,
+}
+
+#[derive(PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Unmatched {
+    Pass,
+    Deny,
+}
+
+/// The gateway's own settings. Paths are relative to the policy's file.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Server {
+    /// Where callers connect. Default: 127.0.0.1:8080.
+    pub listen: Option<Address>,
+    /// The admin port. Default: 127.0.0.1:8081.
+    pub admin: Option<Address>,
+    /// The admin port's bearer token. Required unless that port is on loopback.
+    pub admin_token: Option<Secret>,
+    /// A second token, which only reads.
+    pub admin_read_token: Option<Secret>,
+    /// Who may connect. Default: anyone who can reach the port.
+    pub allow_from: Option<List<Network>>,
+    /// Private destinations that hosts not named exactly may resolve to.
+    pub allow_private: List<Network>,
+    /// Host names by which the gateway itself is addressed.
+    pub names: List<Text>,
+    /// Default: .outpace.
+    pub state_dir: Option<Text>,
+    /// Keys the hashes and the encryption. Default: made in state_dir.
+    pub secret: Option<Secret>,
+    /// Default: made in state_dir.
+    pub ca: Option<Ca>,
+    /// A PEM file of roots, added to the system's.
+    pub upstream_ca: Option<Text>,
+    /// How long calls in flight get after SIGTERM. Default: 30s.
+    pub drain: Option<Span>,
+    /// Default: the cores available.
+    pub threads: Option<Count>,
+    /// Default: 256MiB.
+    pub cache_size: Option<Size>,
+    /// Callers' connections that may be open at once. Default: 50000.
+    pub max_connections: Option<Count>,
+}
+
+/// The CA that signs certificates for providers' hosts, as two PEM files.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Ca {
+    pub cert: Text,
+    pub key: Text,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Caller {
+    pub password: Secret,
+    /// Also the most that Egress-Priority can give. Default: normal.
+    pub priority: Option<Priority>,
+    /// A team, for limits that are counted by group.
+    pub group: Option<Text>,
+    /// Replaces the provider's queue.max_wait.
+    pub max_wait: Option<Span>,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    Low,
+    Normal,
+    High,
+}
+
+pub type Named<T> = BTreeMap<String, T>;
+
+// `Long` for a map and `Short` for anything else.
+#[derive(Deserialize, JsonSchema)]
+#[schemars(untagged, inline)]
+pub enum Either<S, L> {
+    Short(S),
+    Long(L),
+}
+
+/// A list, or one item alone.
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub struct List<T>(Vec<T>);
+
+impl<T> Default for List<T> {
+    fn default() -> List<T> {
+        List(Vec::new())
+    }
+}
+
+impl<T> Deref for List<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for List<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        format!("List of {}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let item = generator.subschema_for::<T>();
+        json_schema!({ "anyOf": [{ "type": "array", "items": item }, item] })
+    }
+}
+
+impl From<Priority> for model::Priority {
+    fn from(priority: Priority) -> model::Priority {
+        match priority {
+            Priority::Low => model::Priority::Low,
+            Priority::Normal => model::Priority::Normal,
+            Priority::High => model::Priority::High,
+        }
+    }
+}

@@ -1,0 +1,195 @@
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    Cost, Count, Date, Either, Field, Flag, Header, Limit, List, Named, Percent, Plan, Secret,
+    Span, Text, Throttle,
+};
+
+/// One API. It needs hosts, a base_url or a preset.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Provider {
+    /// A built-in description of a provider, over which the other keys are laid.
+    pub preset: Option<Text>,
+    /// Such as api.example, "*.example:8443" or "*". No port means 80 and 443.
+    pub hosts: List<Text>,
+    /// Where calls to /NAME/... on the gateway go.
+    pub base_url: Option<Text>,
+    pub docs: Option<Docs>,
+    /// The provider applies to these callers alone.
+    pub callers: Option<List<Text>>,
+    /// Whose budget a call spends. Default: the whole provider is one account.
+    pub account: Option<Account>,
+    /// Accounts with a readable name, several keys or a plan of their own.
+    pub accounts: Named<NamedAccount>,
+    /// Values of a request, such as a model, that scopes and weights can name.
+    pub values: Named<Value>,
+    /// The most specific match wins, whatever the order.
+    #[schemars(with = "Named<Option<Route>>")]
+    pub routes: Named<Route>,
+    /// A call takes from all its limits at once, or from none.
+    #[schemars(with = "Named<Option<Limit>>")]
+    pub limits: Named<Limit>,
+    /// What a call costs in each unit, where its route does not say.
+    #[schemars(with = "Named<Option<Cost>>")]
+    pub cost: Named<Cost>,
+    pub cache: Option<Either<Flag, Cache>>,
+    pub queue: Queue,
+    pub timeout: Timeout,
+    /// The longest that the provider takes to count a request once it is sent. Default: 100ms.
+    pub margin: Option<Span>,
+    /// Take steady latency off the time for which a unit stays counted. Default: true.
+    pub latency_credit: Option<Flag>,
+    /// Scopes past this many share one. Default: 100000.
+    pub max_scopes: Option<Count>,
+    pub retry: Retry,
+    pub throttle: Throttle,
+    /// Also send X-RateLimit-* copies of the RateLimit-* fields. Default: false.
+    pub x_ratelimit_headers: Option<Flag>,
+}
+
+/// Where the provider states its limits, and when that was last read.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Docs {
+    pub url: Option<Text>,
+    pub reviewed: Option<Date>,
+}
+
+/// Declares a struct that has the keys which point at a part of a request, and others.
+macro_rules! with_request_places {
+    ($(#[$meta:meta])* $name:ident { $($rest:tt)* }) => {
+        $(#[$meta])*
+        #[derive(Default, Deserialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            /// Request headers.
+            pub header: List<Header>,
+            /// Query parameters.
+            pub query: List<Text>,
+            /// A capture of the route, such as shop in /shops/{shop}.
+            pub path: Option<Text>,
+            /// Fields of the request's JSON body.
+            pub json: List<Field>,
+            /// The request's host.
+            pub host: Option<Flag>,
+            /// Claims to take from the value if it is a JWT. Its signature is not checked.
+            pub jwt: List<Text>,
+            $($rest)*
+        }
+
+        impl $name {
+            pub fn places(&self) -> Places<'_> {
+                let $name { header, query, path, json, host, jwt, .. } = self;
+                Places { header, query, path: path.as_ref(), json, host: Flag::or(host, false), jwt }
+            }
+        }
+    };
+}
+
+pub struct Places<'a> {
+    pub header: &'a [Header],
+    pub query: &'a [Text],
+    pub path: Option<&'a Text>,
+    pub json: &'a [Field],
+    pub host: bool,
+    pub jwt: &'a [Text],
+}
+
+with_request_places! {
+    /// The first of header, query, path, json and host that the request has.
+    Account {
+        /// What becomes of a value that is not in accounts. Default: separate.
+        pub unlisted: Option<Unlisted>,
+    }
+}
+
+with_request_places! {
+    /// The first of header, query, path, json and host that the request has.
+    Value {
+        /// The value is no secret: show it as it is, not as a hash. Default: false.
+        pub show: Option<Flag>,
+        /// Names that stand for every value that fits their patterns, in which * is anything.
+        pub aliases: Named<List<Text>>,
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Unlisted {
+    #[default]
+    Separate,
+    Shared,
+    Deny,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NamedAccount {
+    /// Found bare, after any scheme word, or inside Basic.
+    pub keys: List<Secret>,
+    /// Their calls belong here when no key matches.
+    pub callers: List<Text>,
+    /// How this account's limits differ.
+    pub limits: Named<Plan>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Route {
+    /// Such as "GET /items/{id}", "PUT|DELETE /items/*" or "/search/**".
+    #[serde(rename = "match")]
+    pub patterns: List<Text>,
+    /// What a call costs in each unit.
+    #[schemars(with = "Named<Option<Cost>>")]
+    pub cost: Named<Cost>,
+    pub cache: Option<Either<Flag, Cache>>,
+    /// Whether a call is safe to send twice. Default: as its method says.
+    pub idempotent: Option<Flag>,
+}
+
+/// A route's settings are laid over the provider's.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cache {
+    /// Freshness for a 200 that states none.
+    pub ttl: Option<Span>,
+    /// Ask the provider every time, conditionally.
+    pub revalidate: Option<Flag>,
+    /// Request headers to leave out of the key. Never a credential.
+    pub ignore_headers: Option<List<Header>>,
+    /// How far past its freshness a copy may stand in for a refusal.
+    pub stale_when_limited: Option<Span>,
+    /// The provider's validators cover the body alone, so a 304 does not vouch for Link.
+    pub unvalidated_links: Option<Flag>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Queue {
+    /// All of a call's waiting. Default: 10s.
+    pub max_wait: Option<Span>,
+    /// Calls waiting for this provider on one node. Default: 10000.
+    pub max_size: Option<Count>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeout {
+    /// Default: 10s.
+    pub connect: Option<Span>,
+    /// The longest silence from the provider. Default: 10m.
+    pub idle: Option<Span>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retry {
+    /// Attempts in all. Default: 1, which is no retry.
+    pub attempts: Option<Count>,
+    /// Retries as a share of recent calls. Default: 10%.
+    pub budget: Option<Percent>,
+    /// The provider makes a call with this header safe to repeat.
+    pub idempotency_header: Option<Header>,
+}

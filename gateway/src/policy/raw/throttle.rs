@@ -1,0 +1,142 @@
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Either, Field, Header, List, Span, Statuses, Text};
+use crate::model;
+
+/// How the provider says stop, and how calls come back.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Throttle {
+    /// The scope that a throttle pauses. Default: [account].
+    pub pause: Option<List<Text>>,
+    pub backoff: Backoff,
+    /// How long the pace takes to climb back after a pause. Default: 3s.
+    pub ramp: Option<Span>,
+    /// What a Retry-After that cannot be read does. Default: backoff.
+    pub unreadable: Option<Unreadable>,
+    /// The first that matches a reply decides.
+    pub rules: List<Rule>,
+}
+
+/// The least pause, which doubles with each throttled probe.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Backoff {
+    /// Default: 1s.
+    pub first: Option<Span>,
+    /// Default: 60s.
+    pub max: Option<Span>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Unreadable {
+    Backoff,
+    Hold,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rule {
+    /// Shown in incidents. Default: rule-1, rule-2 and so on.
+    pub name: Option<Text>,
+    /// Default: any.
+    pub status: List<Statuses>,
+    /// Default: any.
+    pub routes: Option<List<Text>>,
+    /// All must hold.
+    pub when: List<Condition>,
+    /// Default: throttled.
+    pub outcome: Option<Outcome>,
+    /// How often an exhausted scope is tried. Default: 5m.
+    pub probe: Option<Span>,
+    /// Default: throttle.pause.
+    pub pause: Option<List<Text>>,
+    /// The first that gives a wait is used. A duration is for a reply that states none.
+    pub wait: List<Either<Span, Wait>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Throttled,
+    Exhausted,
+    Ignore,
+}
+
+/// Declares a struct that has the keys which point at a part of a reply, and others.
+macro_rules! with_reply_place {
+    ($(#[$meta:meta])* $name:ident { $($rest:tt)* }) => {
+        $(#[$meta])*
+        #[derive(Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            /// A header of the reply.
+            pub header: Option<Header>,
+            /// One name=value member of that header.
+            pub member: Option<Text>,
+            /// A field of the reply's JSON body.
+            pub json: Option<Field>,
+            $($rest)*
+        }
+
+        impl $name {
+            pub fn place(&self) -> Place<'_> {
+                (self.header.as_ref(), self.member.as_ref(), self.json.as_ref())
+            }
+        }
+    };
+}
+
+/// A header, its member, and a JSON field.
+pub type Place<'a> = (Option<&'a Header>, Option<&'a Text>, Option<&'a Field>);
+
+with_reply_place! {
+    /// A header, a member of one, or a JSON field.
+    Source {}
+}
+
+with_reply_place! {
+    /// Holds if the reply has a value there that fits.
+    Condition {
+        /// Patterns in which * is anything and letter case is ignored. Default: any value.
+        pub matches: Option<List<Text>>,
+    }
+}
+
+with_reply_place! {
+    /// A wait that the reply states, or a limit's reset.
+    Wait {
+        /// Default: seconds.
+        pub format: Option<TimeFormat>,
+        /// Wait until the limit of this name starts afresh.
+        pub reset: Option<Text>,
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeFormat {
+    Seconds,
+    Milliseconds,
+    Epoch,
+    EpochMilliseconds,
+    Rfc3339,
+    HttpDate,
+    Duration,
+}
+
+impl From<TimeFormat> for model::TimeFormat {
+    fn from(format: TimeFormat) -> model::TimeFormat {
+        match format {
+            TimeFormat::Seconds => model::TimeFormat::Seconds,
+            TimeFormat::Milliseconds => model::TimeFormat::Milliseconds,
+            TimeFormat::Epoch => model::TimeFormat::Epoch,
+            TimeFormat::EpochMilliseconds => model::TimeFormat::EpochMilliseconds,
+            TimeFormat::Rfc3339 => model::TimeFormat::Rfc3339,
+            TimeFormat::HttpDate => model::TimeFormat::HttpDate,
+            TimeFormat::Duration => model::TimeFormat::Duration,
+        }
+    }
+}

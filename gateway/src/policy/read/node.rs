@@ -1,0 +1,97 @@
+/// A YAML value. Scalars stay text until the key that holds them says what they are, so a
+/// password of `007` keeps its zeros and a variable can stand for a number.
+#[derive(Clone, Default)]
+pub struct Node {
+    /// Of its key, if it has one. `None` for what came from a preset.
+    pub line: Option<usize>,
+    pub value: Content,
+}
+
+#[derive(Clone, Default)]
+pub enum Content {
+    #[default]
+    Null,
+    Text(String),
+    List(Vec<Node>),
+    Map(Vec<(String, Node)>),
+}
+
+impl Node {
+    pub fn is_null(&self) -> bool {
+        matches!(self.value, Content::Null)
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match &self.value {
+            Content::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn entries(&self) -> &[(String, Node)] {
+        match &self.value {
+            Content::Map(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    pub fn entries_mut(&mut self) -> &mut [(String, Node)] {
+        match &mut self.value {
+            Content::Map(entries) => entries,
+            _ => &mut [],
+        }
+    }
+
+    /// A list's items. Anything else stands for a list of one.
+    pub fn items(&self) -> &[Node] {
+        match &self.value {
+            Content::Null => &[],
+            Content::List(items) => items,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    pub fn items_mut(&mut self) -> &mut [Node] {
+        match self.value {
+            Content::Null => &mut [],
+            Content::List(ref mut items) => items,
+            _ => std::slice::from_mut(self),
+        }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        self.position(key).map(|index| &self.entries()[index].1)
+    }
+
+    pub fn get_mut(&mut self, key: &str) -> Option<&mut Node> {
+        self.position(key).map(|index| &mut self.entries_mut()[index].1)
+    }
+
+    pub fn remove(&mut self, key: &str) -> Option<Node> {
+        match (self.position(key), &mut self.value) {
+            (Some(index), Content::Map(entries)) => Some(entries.remove(index).1),
+            _ => None,
+        }
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&str, &Node) -> bool) {
+        if let Content::Map(entries) = &mut self.value {
+            entries.retain(|(key, node)| keep(key, node));
+        }
+    }
+
+    /// The last line that the policy's own file has on the way along `path`.
+    pub fn line_of(&self, path: &[String]) -> Option<usize> {
+        let Some((step, rest)) = path.split_first() else {
+            return self.line;
+        };
+        let item = || self.items().get(step.parse::<usize>().ok()?);
+        self.get(step).or_else(item).and_then(|child| child.line_of(rest)).or(self.line)
+    }
+
+    fn position(&self, key: &str) -> Option<usize> {
+        let keys = || self.entries().iter().map(|(known, _)| known);
+        let exact = keys().position(|known| known == key);
+        exact.or_else(|| keys().position(|known| known.eq_ignore_ascii_case(key)))
+    }
+}

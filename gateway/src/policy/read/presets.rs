@@ -1,0 +1,149 @@
+//! Lays each provider's own keys over its preset.
+
+use std::collections::HashMap;
+
+use super::node::{Content, Node};
+use super::yaml;
+use crate::policy::error::{At, Checked, Mistake};
+
+/// Names and YAML texts.
+pub type Presets<'a> = &'a [(&'a str, &'a str)];
+
+pub const BUILT_IN: Presets<'static> = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
+
+const KINDS: [&str; 4] = ["rate", "bucket", "quota", "concurrency"];
+
+pub fn merge(policy: &mut Node, presets: Presets<'_>) -> Checked<()> {
+    let mut parsed = HashMap::new();
+    for (name, provider) in entries_of(policy, "providers") {
+        let Some(wanted) = provider.get("preset").and_then(Node::text) else { continue };
+        if !parsed.contains_key(wanted) {
+            let preset = parse(wanted, presets).at("preset").at(&name).at("providers")?;
+            parsed.insert(wanted.to_owned(), preset);
+        }
+        let preset = parsed[wanted].clone();
+        *provider = merge_provider(preset, provider.clone()).at(name).at("providers")?;
+    }
+    Ok(())
+}
+
+pub fn preset_text<'a>(wanted: &str, presets: Presets<'a>) -> Checked<&'a str> {
+    let found = presets.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted.trim()));
+    let unknown = || Mistake::unknown("preset", wanted, presets.iter().map(|(name, _)| *name));
+    Ok(found.ok_or_else(unknown)?.1)
+}
+
+fn parse(wanted: &str, presets: Presets<'_>) -> Checked<Node> {
+    let mut preset = yaml::parse(preset_text(wanted, presets)?)
+        .map_err(|mistake| Mistake::new(format!("the preset is broken: {mistake}")))?;
+    forget_lines(&mut preset);
+    Ok(preset)
+}
+
+fn forget_lines(node: &mut Node) {
+    node.line = None;
+    match &mut node.value {
+        Content::List(items) => items.iter_mut().for_each(forget_lines),
+        Content::Map(entries) => entries.iter_mut().for_each(|(_, child)| forget_lines(child)),
+        Content::Null | Content::Text(_) => {}
+    }
+}
+
+fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
+    own.remove("preset");
+    if own.get("hosts").is_some() {
+        preset.remove("base_url");
+    }
+    for section in ["limits", "routes"] {
+        check_removals(preset.get(section), own.get(section)).at(section)?;
+    }
+    let kind = |limit: &Node| KINDS.into_iter().find(|kind| is_set(limit, kind));
+    for (name, limit) in entries_of(&mut own, "limits") {
+        if let Some(theirs) = preset.get_mut("limits").and_then(|limits| limits.get_mut(name))
+            && kind(theirs).zip(kind(limit)).is_some_and(|(old, new)| old != new)
+        {
+            *theirs = Node::default();
+        }
+    }
+    if let (Some(first), Some(then)) = (rules_of(&mut own), rules_of(&mut preset))
+        && !first.is_null()
+    {
+        first.value = Content::List([first.items(), then.items()].concat());
+    }
+    lay_over(&mut preset, own);
+    if let Some(limits) = preset.get_mut("limits") {
+        // A preset leaves out an amount that depends on the plan. Until it is given, no limit.
+        limits.retain(|_, limit| limit.line.is_some() || kind(limit).is_some());
+    }
+    drop_what_lost_its_limit(&mut preset);
+    Ok(preset)
+}
+
+/// A `null` that removes nothing is a misspelt name.
+fn check_removals(preset: Option<&Node>, own: Option<&Node>) -> Checked<()> {
+    for (name, node) in own.map_or(&[][..], Node::entries) {
+        if node.is_null() && preset.and_then(|preset| preset.get(name)).is_none() {
+            let known = preset.into_iter().flat_map(Node::entries).map(|(name, _)| name.as_str());
+            return Err(Mistake::unknown("name to remove", name, known)).at(name);
+        }
+    }
+    Ok(())
+}
+
+fn lay_over(base: &mut Node, own: Node) {
+    base.line = own.line;
+    let entries = match (&base.value, own.value) {
+        (Content::Map(_), Content::Map(entries)) => entries,
+        (_, value) => return base.value = value,
+    };
+    for (key, node) in entries {
+        match base.get_mut(&key) {
+            Some(_) if node.is_null() => drop(base.remove(&key)),
+            Some(theirs) => lay_over(theirs, node),
+            None => {
+                if let Content::Map(entries) = &mut base.value {
+                    entries.push((key, node));
+                }
+            }
+        }
+    }
+}
+
+/// The preset's costs and waits are no mistake of the user's when their limit is not there.
+fn drop_what_lost_its_limit(provider: &mut Node) {
+    let limits = provider.get("limits").cloned().unwrap_or_default();
+    let counted = |unit: &str| {
+        let mut units = limits.entries().iter().filter_map(|(_, limit)| limit.get("unit")?.text());
+        units.any(|known| known.eq_ignore_ascii_case(unit))
+    };
+    let drop_costs = |owner: &mut Node| {
+        if let Some(costs) = owner.get_mut("cost") {
+            costs.retain(|unit, cost| cost.line.is_some() || counted(unit));
+        }
+    };
+    drop_costs(provider);
+    entries_of(provider, "routes").iter_mut().for_each(|(_, route)| drop_costs(route));
+
+    let lost = |wait: &Node| {
+        let limit = wait.get("reset").and_then(Node::text);
+        wait.line.is_none() && limit.is_some_and(|name| limits.get(name).is_none())
+    };
+    for rule in rules_of(provider).into_iter().flat_map(Node::items_mut) {
+        if let Some(waits) = rule.get_mut("wait") {
+            let kept = waits.items().iter().filter(|wait| !lost(wait));
+            waits.value = Content::List(kept.cloned().collect());
+        }
+    }
+}
+
+fn is_set(node: &Node, key: &str) -> bool {
+    node.get(key).is_some_and(|value| !value.is_null())
+}
+
+fn entries_of<'a>(node: &'a mut Node, key: &str) -> &'a mut [(String, Node)] {
+    node.get_mut(key).map(Node::entries_mut).unwrap_or_default()
+}
+
+fn rules_of(provider: &mut Node) -> Option<&mut Node> {
+    provider.get_mut("throttle")?.get_mut("rules")
+}

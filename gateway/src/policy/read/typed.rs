@@ -1,0 +1,158 @@
+//! Reads the raw types from [`Node`]s, and notes the path to a mistake.
+//!
+//! Keys and fixed words may be in any letter case, a key set to `null` counts as absent, and a
+//! lone value stands for a list of one.
+
+use serde::de::value::StrDeserializer;
+use serde::de::{
+    DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
+};
+
+use super::node::{Content, Node};
+use crate::policy::error::{At, Checked, Mistake};
+
+type Words = &'static [&'static str];
+
+impl<'de> Deserializer<'de> for &Node {
+    type Error = Mistake;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Checked<V::Value> {
+        visitor.visit_str(self.text().ok_or_else(|| self.not("a single value"))?)
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Checked<V::Value> {
+        if self.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Checked<V::Value> {
+        visitor.visit_seq(Items(self.items().iter().enumerate()))
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Checked<V::Value> {
+        self.deserialize_struct("", &[], visitor)
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        keys: Words,
+        visitor: V,
+    ) -> Checked<V::Value> {
+        match self.value {
+            Content::Map(_) | Content::Null => {
+                visitor.visit_map(Entries { rest: self.entries(), keys })
+            }
+            _ if keys.is_empty() => Err(self.not("a map")),
+            _ => Err(self.not(&format!("a map with keys from {}", keys.join(", ")))),
+        }
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        words: Words,
+        visitor: V,
+    ) -> Checked<V::Value> {
+        let word = match (words, &self.value) {
+            // `raw::Either`, whose form goes by the node's shape.
+            ([_, long @ "Long"], Content::Map(_)) => long,
+            ([short, "Long"], _) => short,
+            (_, Content::Text(text)) => {
+                spelled(text.trim(), words).ok_or_else(|| Mistake::unknown_variant(text, words))?
+            }
+            _ => return Err(self.not(&format!("one of {}", words.join(", ")))),
+        };
+        visitor.visit_enum(Variant(word, self))
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit unit_struct
+        newtype_struct tuple tuple_struct identifier ignored_any
+    }
+}
+
+impl Node {
+    fn not(&self, expected: &str) -> Mistake {
+        let found = match self.value {
+            Content::Null => "nothing",
+            Content::Text(_) => "a single value",
+            Content::List(_) => "a list",
+            Content::Map(_) => "a map",
+        };
+        Mistake::new(format!("expected {expected}, but found {found}"))
+    }
+}
+
+fn spelled(word: &str, known: Words) -> Option<&'static str> {
+    known.iter().copied().find(|known| known.eq_ignore_ascii_case(word))
+}
+
+struct Items<'a>(std::iter::Enumerate<std::slice::Iter<'a, Node>>);
+
+impl<'de> SeqAccess<'de> for Items<'_> {
+    type Error = Mistake;
+
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Checked<Option<T::Value>> {
+        self.0.next().map(|(index, item)| seed.deserialize(item).at(index)).transpose()
+    }
+}
+
+struct Entries<'a> {
+    rest: &'a [(String, Node)],
+    /// Empty where the keys are names of the user's choosing.
+    keys: Words,
+}
+
+impl<'de> MapAccess<'de> for Entries<'_> {
+    type Error = Mistake;
+
+    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Checked<Option<K::Value>> {
+        while let Some(((key, node), rest)) = self.rest.split_first() {
+            let known = spelled(key, self.keys);
+            if known.is_none() || !node.is_null() {
+                return seed
+                    .deserialize(StrDeserializer::new(known.unwrap_or(key)))
+                    .map(Some)
+                    .at(key);
+            }
+            self.rest = rest;
+        }
+        Ok(None)
+    }
+
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Checked<V::Value> {
+        let (key, node) = self.rest.split_off_first().ok_or_else(|| Mistake::new("no value"))?;
+        seed.deserialize(node).at(key)
+    }
+}
+
+struct Variant<'a>(&'static str, &'a Node);
+
+impl<'de> EnumAccess<'de> for Variant<'_> {
+    type Error = Mistake;
+    type Variant = Self;
+
+    fn variant_seed<V: DeserializeSeed<'de>>(self, seed: V) -> Checked<(V::Value, Self)> {
+        Ok((seed.deserialize(StrDeserializer::<Mistake>::new(self.0))?, self))
+    }
+}
+
+impl<'de> VariantAccess<'de> for Variant<'_> {
+    type Error = Mistake;
+
+    fn unit_variant(self) -> Checked<()> {
+        Ok(())
+    }
+
+    fn newtype_variant_seed<T: DeserializeSeed<'de>>(self, seed: T) -> Checked<T::Value> {
+        seed.deserialize(self.1)
+    }
+
+    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Checked<V::Value> {
+        self.1.deserialize_seq(visitor)
+    }
+
+    fn struct_variant<V: Visitor<'de>>(self, keys: Words, visitor: V) -> Checked<V::Value> {
+        self.1.deserialize_struct("", keys, visitor)
+    }
+}

@@ -1,0 +1,196 @@
+//! Which route a method and path belong to: a trie of path segments.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use http::Method;
+
+use super::normal_path;
+use crate::model::Name;
+
+const MAX_SEGMENTS: usize = 64;
+
+/// One entry of a route's `match`.
+pub(super) struct RoutePattern {
+    /// Empty for any.
+    methods: Vec<Method>,
+    segments: Vec<Segment>,
+    /// It ends in `**`.
+    open: bool,
+}
+
+enum Segment {
+    Literal(Name),
+    /// `*` or `{capture}`, with the text around it.
+    Variable {
+        before: Name,
+        capture: Option<Name>,
+        after: Name,
+    },
+}
+
+/// Holds each pattern as a number of the caller's choosing.
+#[derive(Default)]
+pub(super) struct RouteTree {
+    literals: HashMap<Name, RouteTree>,
+    /// Keyed by the text around the variable part. The most text comes first.
+    variables: BTreeMap<Reverse<Frame>, HashMap<Name, RouteTree>>,
+    ending: Methods,
+    open: Methods,
+}
+
+/// How many bytes of a segment are fixed: in all, and before its variable part.
+type Frame = (usize, usize);
+
+#[derive(Default)]
+struct Methods(Vec<(Option<Method>, usize)>);
+
+impl RoutePattern {
+    pub fn parse(text: &str) -> Result<RoutePattern, &'static str> {
+        let start = text.find('/').ok_or("write it like \"GET /items/{id}\"")?;
+        let (methods, path) = text.split_at(start);
+        if methods.ends_with(|last: char| !last.is_whitespace()) {
+            return Err("its path must begin with a slash, and name no host");
+        }
+        if path.contains(['?', '#', ' ']) {
+            return Err("a route matches a path, with no query and no spaces");
+        }
+        let words = methods.split(['|', ',', ' ', '\t']).filter(|word| !matches!(*word, "" | "*"));
+        let methods = words.map(method).collect::<Result<_, _>>()?;
+        let path = normal_path(path);
+        let mut parts: Vec<&str> = segments(&path).collect();
+        let open = parts.pop_if(|last| *last == "**").is_some();
+        if parts.len() > MAX_SEGMENTS {
+            return Err("it has more than 64 segments");
+        }
+        let segments = parts.into_iter().map(Segment::parse).collect::<Result<_, _>>()?;
+        let pattern = RoutePattern { methods, segments, open };
+        let twice = |name| pattern.captures().filter(|other| *other == name).count() > 1;
+        if pattern.captures().any(twice) {
+            return Err("two of its captures have one name");
+        }
+        Ok(pattern)
+    }
+
+    pub fn captures(&self) -> impl Iterator<Item = &Name> {
+        self.segments.iter().filter_map(|segment| match segment {
+            Segment::Variable { capture, .. } => capture.as_ref(),
+            Segment::Literal(_) => None,
+        })
+    }
+
+    /// What stands for `{name}` in a normalised `path` that this pattern matched.
+    pub fn capture<'a>(&self, name: &str, path: &'a str) -> Option<&'a str> {
+        self.segments.iter().zip(segments(path)).find_map(|(segment, text)| match segment {
+            Segment::Variable { before, capture: Some(capture), after } if capture == name => {
+                text.strip_prefix(before.as_str())?.strip_suffix(after.as_str())
+            }
+            _ => None,
+        })
+    }
+
+    /// Whether some path below `root` could match.
+    pub fn reaches_below(&self, root: &str) -> bool {
+        segments(root).enumerate().all(|(index, text)| match self.segments.get(index) {
+            Some(Segment::Literal(literal)) => literal == text,
+            Some(Segment::Variable { .. }) => true,
+            None => self.open,
+        })
+    }
+}
+
+/// A misspelt method would never match, so only those in real use are taken.
+fn method(word: &str) -> Result<Method, &'static str> {
+    const KNOWN: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY MERGE PURGE SEARCH \
+        REPORT PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK LINK UNLINK";
+    let known = KNOWN.split(' ').find(|known| known.eq_ignore_ascii_case(word));
+    known.and_then(|known| known.parse().ok()).ok_or("its method is unknown")
+}
+
+/// Empty segments are skipped, as many servers skip them, so `//search/` costs what `/search` does.
+fn segments(path: &str) -> impl Iterator<Item = &str> {
+    path.split('/').filter(|segment| !segment.is_empty())
+}
+
+impl Segment {
+    fn parse(text: &str) -> Result<Segment, &'static str> {
+        const MARKS: [char; 3] = ['*', '{', '}'];
+        if !text.contains(MARKS) {
+            return Ok(Segment::Literal(text.into()));
+        }
+        if text.contains("**") {
+            return Err("** can only be the whole of the last segment");
+        }
+        let starred = text.split_once('*').map(|(before, after)| (before, None, after));
+        let braced = text.split_once('{').and_then(|(before, rest)| {
+            let (name, after) = rest.split_once('}')?;
+            super::check::is_name(name).then(|| (before, Some(name.into()), after))
+        });
+        match starred.or(braced) {
+            Some((before, capture, after)) if !before.contains(MARKS) && !after.contains(MARKS) => {
+                Ok(Segment::Variable { before: before.into(), capture, after: after.into() })
+            }
+            _ => Err("a segment can have one * or one {name}"),
+        }
+    }
+}
+
+impl RouteTree {
+    /// A tie gives back the number of the pattern that matches the same calls.
+    pub fn insert(&mut self, pattern: &RoutePattern, number: usize) -> Result<(), usize> {
+        let end = pattern.segments.iter().fold(self, |tree, segment| match segment {
+            Segment::Literal(text) => tree.literals.entry(text.clone()).or_default(),
+            Segment::Variable { before, after, .. } => {
+                let frame = Reverse((before.len() + after.len(), before.len()));
+                tree.variables.entry(frame).or_default().entry(before.clone() + after).or_default()
+            }
+        });
+        let slot = if pattern.open { &mut end.open } else { &mut end.ending };
+        if pattern.methods.is_empty() {
+            return slot.insert(None, number);
+        }
+        pattern.methods.iter().try_for_each(|method| slot.insert(Some(method.clone()), number))
+    }
+
+    /// The most specific pattern for a normalised `path`, judged from its left.
+    pub fn find(&self, method: &Method, path: &str) -> Option<usize> {
+        let path = path.trim_start_matches('/');
+        let deeper = if path.is_empty() {
+            self.ending.find(method)
+        } else {
+            let (segment, rest) = path.split_once('/').unwrap_or((path, ""));
+            let variables =
+                self.variables.iter().filter_map(|(Reverse((fixed, before)), trees)| {
+                    let varies = segment.len().checked_sub(*fixed).filter(|bytes| *bytes > 0)?;
+                    trees.get(
+                        &(Name::new(segment.get(..*before)?) + segment.get(before + varies..)?),
+                    )
+                });
+            let mut candidates = self.literals.get(segment).into_iter().chain(variables);
+            candidates.find_map(|tree| tree.find(method, rest))
+        };
+        deeper.or_else(|| self.open.find(method))
+    }
+}
+
+impl Methods {
+    fn insert(&mut self, method: Option<Method>, number: usize) -> Result<(), usize> {
+        match self.get(method.as_ref()) {
+            Some(other) => Err(other),
+            None => {
+                self.0.push((method, number));
+                Ok(())
+            }
+        }
+    }
+
+    /// Providers count a HEAD as they count the GET.
+    fn find(&self, method: &Method) -> Option<usize> {
+        let as_get = || (method == Method::HEAD).then(|| self.get(Some(&Method::GET)))?;
+        self.get(Some(method)).or_else(as_get).or_else(|| self.get(None))
+    }
+
+    fn get(&self, method: Option<&Method>) -> Option<usize> {
+        self.0.iter().find(|(known, _)| known.as_ref() == method).map(|(_, number)| *number)
+    }
+}
