@@ -1,6 +1,10 @@
 //! The command line.
 
 mod check;
+mod demo;
+mod env;
+mod fetch;
+mod init;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -22,6 +26,12 @@ struct Cli {
 enum Command {
     /// Check a policy without starting anything
     Check(check::Args),
+    /// Write a commented starter policy
+    Init(init::Args),
+    /// Print the variables that send a shell's HTTP clients through the gateway
+    Env(env::Args),
+    /// Overload a mock API on this machine, directly and then through the gateway
+    Demo(demo::Args),
 }
 
 #[derive(clap::Args)]
@@ -34,6 +44,9 @@ pub struct PolicyFile {
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Check(args) => check::run(args),
+        Command::Init(args) => init::run(args),
+        Command::Env(args) => env::run(args),
+        Command::Demo(args) => demo::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

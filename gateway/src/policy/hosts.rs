@@ -67,6 +67,10 @@ impl HostTable {
         Ok(())
     }
 
+    pub fn names(&self, host: &str) -> bool {
+        !host.starts_with('.') && self.0.contains_key(host)
+    }
+
     /// The provider, and whether it names this very host. `host` must be normalised.
     pub fn find(&self, host: &str, port: u16, caller: &str) -> Option<(usize, bool)> {
         let owner = |key: &str, port: u16| {

@@ -94,6 +94,11 @@ impl Policy {
         Some(HostMatch { provider: self.providers.get(index)?, exact })
     }
 
+    /// Whether some provider lists this very host, on any port. `host` is normalised.
+    pub fn names_host(&self, host: &str) -> bool {
+        self.hosts.names(host)
+    }
+
     pub fn provider(&self, name: &str) -> Option<&Arc<Provider>> {
         let found = self.providers.binary_search_by(|provider| provider.name.as_str().cmp(name));
         self.providers.get(found.ok()?)

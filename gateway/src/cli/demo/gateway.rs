@@ -1,0 +1,63 @@
+//! The demo's gateway: this very program, run as a user would run it.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+const SERVER: &str = "server: { listen: '127.0.0.1:0', admin: '127.0.0.1:0' }\n";
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Ends when dropped, and leaves no file behind.
+pub struct Gateway {
+    pub address: SocketAddr,
+    _process: Process,
+    _dir: TempDir,
+}
+
+struct Process(Child);
+
+/// The log line that gives the port.
+#[derive(Deserialize)]
+struct Listening {
+    listen: SocketAddr,
+}
+
+impl Gateway {
+    pub async fn start(providers: &str) -> anyhow::Result<Gateway> {
+        let dir =
+            TempDir::with_prefix("outpace-demo-").context("cannot make a temporary folder")?;
+        let (policy, log) = (dir.path().join("outpace.yaml"), dir.path().join("gateway.log"));
+        fs::write(&policy, format!("{SERVER}{providers}"))?;
+        let child = Command::new(std::env::current_exe()?)
+            .args(["run", "--log-format", "json", "--log-level", "info", "--config"])
+            .arg(policy)
+            .stdout(Stdio::null())
+            .stderr(File::create(&log)?)
+            .spawn();
+        let mut process = Process(child.context("cannot start the gateway")?);
+
+        let start = Instant::now();
+        loop {
+            let running = process.0.try_wait()?.is_none() && start.elapsed() < START_TIMEOUT;
+            let log = fs::read_to_string(&log)?;
+            ensure!(running, "the gateway did not start:\n{log}");
+            if let Some(Listening { listen }) =
+                log.lines().find_map(|line| serde_json::from_str(line).ok())
+            {
+                return Ok(Gateway { address: listen, _process: process, _dir: dir });
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
+    }
+}

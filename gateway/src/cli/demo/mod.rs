@@ -1,0 +1,136 @@
+//! `outpace demo`: one overload on a strict mock API, first directly and then through the gateway.
+
+mod api;
+mod gateway;
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use http::{Request, StatusCode};
+use serde::Serialize;
+use tokio::task::JoinSet;
+
+use super::fetch::fetch;
+use api::{Api, Counted};
+use gateway::Gateway;
+
+/// What the API allows in any second.
+const LIMIT: usize = 20;
+const CALLS: u32 = 120;
+const CALLS_A_SECOND: u32 = 100;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Round {
+    #[serde(flatten)]
+    api: Counted,
+    failed_for_callers: usize,
+    seconds: f64,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (direct, through) = runtime.block_on(async {
+        // Returning, rather than dying of the signal, lets the gateway and its folder be removed.
+        tokio::select! {
+            rounds = both_rounds() => rounds,
+            _ = tokio::signal::ctrl_c() => bail!("interrupted"),
+        }
+    })?;
+    if args.json {
+        println!("{:#}", serde_json::json!({ "direct": direct, "through_gateway": through }));
+    } else {
+        print_table(&direct, &through);
+    }
+    ensure!(through.failed_for_callers == 0, "some calls through the gateway failed");
+    Ok(())
+}
+
+async fn both_rounds() -> anyhow::Result<(Round, Round)> {
+    eprintln!("A mock API on this machine allows {LIMIT} calls in any second.");
+    eprintln!("A job sends it {CALLS} calls, at {CALLS_A_SECOND} a second.\n");
+
+    eprintln!("1. Directly:");
+    let api = Api::start(LIMIT).await?;
+    let direct = overload(&api, api.address).await?;
+
+    let api = Api::start(LIMIT).await?;
+    let provider = format!(
+        "providers:
+  demo:
+    hosts: [\"{}\"]
+    limits:
+      second: {{ rate: {LIMIT}, per: 1s }}
+",
+        api.address
+    );
+    let gateway = Gateway::start(&provider).await?;
+    eprintln!("\n2. With HTTP_PROXY=http://{}, where Outpace runs this policy:\n", gateway.address);
+    for line in provider.lines() {
+        eprintln!("     {line}");
+    }
+    eprintln!();
+    Ok((direct, overload(&api, gateway.address).await?))
+}
+
+/// Sends the job's calls for `api` to `peer`, which is the API itself or a proxy.
+async fn overload(api: &Api, peer: SocketAddr) -> anyhow::Result<Round> {
+    let start = Instant::now();
+    let mut calls = JoinSet::new();
+    for number in 0..CALLS {
+        let request = Request::get(format!("http://{}/orders/{number}", api.address))
+            .header("host", api.address.to_string())
+            .body(Default::default())?;
+        calls.spawn(async move {
+            tokio::time::sleep(Duration::from_secs(1) * number / CALLS_A_SECOND).await;
+            fetch(&peer.to_string(), request).await
+        });
+    }
+    let mut answers = Vec::new();
+    while let Some(reply) = calls.join_next().await {
+        answers.push(reply?.is_ok_and(|reply| reply.status() == StatusCode::OK));
+        show_progress(&answers);
+    }
+    Ok(Round {
+        api: api.counted(),
+        failed_for_callers: answers.iter().filter(|served| !**served).count(),
+        seconds: start.elapsed().as_secs_f64(),
+    })
+}
+
+/// A bar that is redrawn on a terminal, and a line now and then elsewhere.
+fn show_progress(answers: &[bool]) {
+    const CALLS_A_MARK: usize = 3;
+    let served = answers.iter().filter(|served| **served).count();
+    let marks =
+        answers.chunks(CALLS_A_MARK).map(|calls| if calls.contains(&false) { 'x' } else { '#' });
+    let (bar, width) = (marks.collect::<String>(), CALLS as usize / CALLS_A_MARK);
+    let line = format!("   [{bar:width$}] {served:3} served, {:3} failed", answers.len() - served);
+    if std::io::stderr().is_terminal() {
+        eprint!("\r{line}{}", if answers.len() == CALLS as usize { "\n" } else { "" });
+    } else if answers.len().is_multiple_of(LIMIT) {
+        eprintln!("{line}");
+    }
+}
+
+fn print_table(direct: &Round, through: &Round) {
+    let row = |title: &str, cell: fn(&Round) -> String| {
+        println!("{title:32}{:>10}{:>18}", cell(direct), cell(through));
+    };
+    println!("\n{:32}{:>10}{:>18}", "What the API counted", "directly", "through Outpace");
+    row("  calls received", |round| round.api.received.to_string());
+    row("  served", |round| round.api.served.to_string());
+    row("  rejected with 429", |round| round.api.rejected.to_string());
+    row("  most received in any second", |round| round.api.busiest_second.to_string());
+    println!("What the job saw");
+    row("  calls that failed", |round| round.failed_for_callers.to_string());
+    row("  time taken", |round| format!("{:.1} s", round.seconds));
+}

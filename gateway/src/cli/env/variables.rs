@@ -1,0 +1,125 @@
+//! Which variable each client reads.
+
+use std::env;
+use std::path::Path;
+
+use anyhow::ensure;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::Endpoint;
+use super::trust::{Trust, WGETRC};
+
+/// curl, git and wget read only some of these in upper case, and others prefer it.
+const PROXY: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+const BYPASS: [&str; 2] = ["NO_PROXY", "no_proxy"];
+const BUNDLE: [&str; 6] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "AWS_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+];
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub struct Proxy {
+    pub gateway: Endpoint,
+    /// The caller's name and password.
+    pub login: Option<(String, String)>,
+    pub bypass: Vec<String>,
+}
+
+pub fn all(proxy: &Proxy, trust: &Trust) -> anyhow::Result<Vec<(&'static str, String)>> {
+    let mut variables = Vec::new();
+    variables.extend(PROXY.map(|name| (name, proxy.url())));
+    variables.extend(BYPASS.map(|name| (name, proxy.bypass.join(","))));
+    variables.extend(BUNDLE.map(|name| (name, trust.bundle.clone())));
+    variables.push(("NODE_USE_ENV_PROXY", "1".into()));
+    variables.push(("JAVA_TOOL_OPTIONS", java_options(proxy, trust)?));
+    if proxy.login.is_some() {
+        // Or git waits for a 407, which never comes when the name is only a label.
+        variables.push(("GIT_HTTP_PROXY_AUTHMETHOD", "basic".into()));
+    }
+    if has_own_wgetrc() {
+        eprintln!("note: for wget, add to your own wgetrc: ca_certificate = {}", trust.bundle);
+    } else {
+        variables.push(("WGETRC", trust.wgetrc.clone()));
+    }
+    Ok(variables)
+}
+
+impl Proxy {
+    fn url(&self) -> String {
+        let encode = |text| utf8_percent_encode(text, RESERVED);
+        let login = self.login.as_ref();
+        let login = login.map(|(name, password)| format!("{}:{}@", encode(name), encode(password)));
+        format!("http://{}{}", login.unwrap_or_default(), self.gateway.authority())
+    }
+}
+
+/// Java ignores the proxy variables. Options that are set already stay, ahead of ours, which win.
+fn java_options(proxy: &Proxy, trust: &Trust) -> anyhow::Result<String> {
+    let (host, port) = (proxy.gateway.bare_host(), proxy.gateway.port.to_string());
+    let bypass: Vec<_> = proxy.bypass.iter().flat_map(|host| java_patterns(host)).collect();
+    let bypass = bypass.join("|");
+    let mut properties = vec![
+        ("http.proxyHost", host),
+        ("http.proxyPort", &port),
+        ("https.proxyHost", host),
+        ("https.proxyPort", &port),
+        ("http.nonProxyHosts", &bypass),
+        ("javax.net.ssl.trustStore", &trust.java_store),
+    ];
+    if proxy.login.is_some() {
+        properties.push(("jdk.http.auth.tunneling.disabledSchemes", ""));
+    }
+    let options =
+        properties.iter().map(|(name, value)| Ok(format!("-D{name}={}", java_quote(value)?)));
+    let ours = options.collect::<anyhow::Result<Vec<_>>>()?.join(" ");
+    let present = env::var("JAVA_TOOL_OPTIONS").unwrap_or_default().replace(&ours, "");
+    Ok(format!("{} {ours}", present.trim()).trim_start().to_owned())
+}
+
+/// A `NO_PROXY` entry as Java spells it. A name there covers its subdomains too.
+fn java_patterns(host: &str) -> Vec<String> {
+    let name = host.trim_start_matches(['*', '.']);
+    match name.parse() {
+        Ok(std::net::IpAddr::V6(_)) => vec![format!("[{name}]")],
+        Err(_) if name.contains('.') && !name.contains('/') => {
+            vec![name.into(), format!("*.{name}")]
+        }
+        _ => vec![host.into()],
+    }
+}
+
+/// The JVM knows both quotes, and no escapes.
+fn java_quote(value: &str) -> anyhow::Result<String> {
+    if !value.contains(|c: char| c.is_whitespace() || c == '"' || c == '\'') {
+        return Ok(value.to_owned());
+    }
+    let quote = if value.contains('"') { '\'' } else { '"' };
+    ensure!(!value.contains(quote), "Java cannot be given a value with both quotes: {value}");
+    Ok(format!("{quote}{value}{quote}"))
+}
+
+/// wget takes its CA from one file of settings, and ours would hide the user's.
+fn has_own_wgetrc() -> bool {
+    match env::var_os("WGETRC") {
+        Some(file) => !Path::new(&file).ends_with(WGETRC),
+        None => env::home_dir().is_some_and(|home| home.join(".wgetrc").exists()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bypassed_hosts_are_respelled_for_java() {
+        assert_eq!(java_patterns(".corp.example"), ["corp.example", "*.corp.example"]);
+        assert_eq!(java_patterns("::1"), ["[::1]"]);
+        assert_eq!(java_patterns("127.0.0.1"), ["127.0.0.1"]);
+        assert_eq!(java_patterns("localhost"), ["localhost"]);
+    }
+}
