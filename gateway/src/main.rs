@@ -1,6 +1,7 @@
 //! Outpace: an egress gateway that keeps calls to third-party APIs inside their limits.
 //! `docs/architecture.md` maps the modules.
 
+mod cache;
 mod cli;
 mod model;
 mod policy;

@@ -1,0 +1,40 @@
+//! Lists whose validator covers the body alone, as GitHub's does. When an item is added after a
+//! full last page, that page's body stays the same and only its `Link` changes.
+
+use std::io::{BufReader, Read};
+
+use flate2::read::GzDecoder;
+use http::HeaderValue;
+use serde::de::IgnoredAny;
+
+const DEFAULT_PAGE_SIZE: usize = 30;
+/// Each list cuts `per_page` down to one of these.
+const PAGE_SIZE_CAPS: [usize; 2] = [50, 100];
+const MAX_DECODED_BYTES: u64 = 16 << 20;
+
+/// Whether `body` may be a JSON array with no room for another item.
+pub fn may_be_full(target: &str, encoding: Option<&HeaderValue>, body: &[u8]) -> bool {
+    match encoding.map(HeaderValue::as_bytes) {
+        None | Some(b"identity") => is_full(target, body),
+        Some(b"gzip") => is_full(target, GzDecoder::new(body)),
+        Some(_) => true,
+    }
+}
+
+pub fn names_next_page(link: &HeaderValue) -> bool {
+    let parameters = link.to_str().unwrap_or_default().split([';', ',']);
+    let mut relations = parameters.filter_map(|parameter| parameter.trim().strip_prefix("rel="));
+    relations.any(|names| names.trim_matches('"').split(' ').any(|name| name == "next"))
+}
+
+fn is_full(target: &str, body: impl Read) -> bool {
+    let query = target.split_once('?').map_or("", |(_, query)| query);
+    let asked = query.rsplit('&').find_map(|pair| pair.strip_prefix("per_page=")?.parse().ok());
+    let size = asked.filter(|size| *size > 0).unwrap_or(DEFAULT_PAGE_SIZE);
+    let body = BufReader::new(body.take(MAX_DECODED_BYTES));
+    match serde_json::from_reader::<_, Vec<IgnoredAny>>(body) {
+        Ok(items) => items.len() >= size || PAGE_SIZE_CAPS.contains(&items.len()),
+        // A list inside an object comes with a total, which the validator covers.
+        Err(error) => error.is_eof() || error.is_io(),
+    }
+}

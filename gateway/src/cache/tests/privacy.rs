@@ -1,0 +1,120 @@
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+#[test]
+fn neutral_headers_and_the_order_of_headers_make_no_difference() {
+    let call = get("/").under(|rule| rule.ignore_headers = vec!["x-job".parse().unwrap()]);
+    let rig = Rig::holding(&call.with("a: 1 | b: 2 | user-agent: x | x-job: 1"), FRESH, "x");
+    assert!(rig.has(&call.with("b: 2 | a: 1 | traceparent: t | egress-priority: low | x-job: 2")));
+}
+
+#[test]
+fn any_other_difference_is_a_miss() {
+    let call = get("/a?b").with("x-a: 1 | x-a: 2");
+    let rig = Rig::holding(&call, FRESH, "x");
+    let on =
+        |authority, tls| Call { origin: Origin::parse(authority, tls).unwrap(), ..call.clone() };
+    for other in [
+        on("api.example:443", false),
+        on("api.example:444", true),
+        on("www.example", true),
+        Call { target: "/%61?b".into(), ..call.clone() },
+        Call { provider: "erp", ..call.clone() },
+        call.with("x-a: 2 | x-a: 1"),
+        call.with("x-a: 12"),
+        call.with("x-a: 1 | x-a: 2 | x-b:"),
+    ] {
+        assert!(!rig.has(&other));
+    }
+    assert!(rig.has(&call));
+}
+
+#[test]
+fn a_header_that_is_no_longer_ignored_does_not_expose_what_was_kept() {
+    let ignoring = get("/").under(|rule| rule.ignore_headers = vec!["x-tenant".parse().unwrap()]);
+    assert!(!Rig::holding(&ignoring.with("x-tenant: a"), FRESH, "a's").has(&get("/")));
+}
+
+/// A call, and the credentials that it bears.
+fn caller() -> impl Strategy<Value = (Call, String)> {
+    const PLACES: &[&str] =
+        &["authorization", "cookie", "x-api-key", "x-b3-token", "x-unheard-of", "?key", "?k"];
+    const NOISE: &[&str] = &["", "user-agent: a", "cache-control: max-stale", "range: bytes=0-"];
+    let credentials =
+        prop::collection::btree_map(select(PLACES), select(&["", "a", "b", "a,b"][..]), 0..3);
+    (credentials, select(NOISE)).prop_map(|(credentials, noise)| {
+        let (mut target, mut head) = ("/me?".to_owned(), noise.to_owned());
+        for (place, value) in &credentials {
+            match place.strip_prefix('?') {
+                Some(name) => target += &format!("{name}={value}&"),
+                None => head += &format!("| {place}: {value}"),
+            }
+        }
+        (get(&target).with(&head), format!("{credentials:?}"))
+    })
+}
+
+fn reply_head() -> impl Strategy<Value = String> {
+    const DIRECTIVES: &[&str] = &[
+        "public",
+        "private",
+        "max-age=9",
+        "s-maxage=9",
+        "must-revalidate",
+        "no-cache",
+        "stale-while-revalidate=99",
+        "stale-if-error=99",
+        "immutable",
+    ];
+    const OTHERS: &[&str] = &["", "etag: \"same\"", "vary: authorization", "vary: user-agent"];
+    (prop::collection::vec(select(DIRECTIVES), 0..4), select(OTHERS)).prop_map(
+        |(directives, other)| format!("cache-control: {} | {other}", directives.join(",")),
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(5), ..Default::default() })]
+
+    #[test]
+    fn no_caller_sees_anothers_reply(
+        callers in prop::collection::vec(caller(), 2..6),
+        rounds in prop::collection::vec((reply_head(), any::<bool>()), 2..8),
+        revalidate: bool,
+    ) {
+        let rig = Rig::new();
+        let rule = |rule: &mut CacheRule| {
+            rule.revalidate = revalidate;
+            rule.ttl = Some(Duration::from_secs(6));
+            rule.stale_when_limited = Some(Duration::from_secs(60));
+            rule.ignore_headers = vec![header::AUTHORIZATION, header::COOKIE];
+        };
+        for (round, (head, unchanged)) in (0..).zip(&rounds) {
+            let (mut seen, mut fetches, mut followers) = (Vec::new(), Vec::new(), Vec::new());
+            for (call, owner) in callers.iter().chain(&callers) {
+                let call = call.under(rule).at(round * 4);
+                match rig.lookup(&call) {
+                    Lookup::Hit(answer) | Lookup::HitAndRefresh(answer) => seen.push((Some(answer), owner)),
+                    Lookup::Fetch(fetch) => fetches.push((call, fetch, owner)),
+                    Lookup::Follow(follower) => followers.push((call, follower, owner)),
+                    Lookup::Bypass | Lookup::NotCached => prop_assert!(false, "nothing here bypasses"),
+                }
+            }
+            for (call, fetch, owner) in fetches {
+                seen.push((fetch.stand_in(&call.request(), Trouble::Limited(None), time(call.at)), owner));
+                let status = if *unchanged && fetch.condition(&call.request()).is_some() { 304 } else { 200 };
+                seen.push((call.at(call.at + 1).reply(fetch, status, head, owner.as_bytes()), owner));
+            }
+            for (call, follower, owner) in followers {
+                if let Followed::Answer(answer) = follower.outcome(&call.request(), time(call.at + 1)) {
+                    seen.push((Some(answer), owner));
+                }
+            }
+            for (answer, owner) in seen {
+                prop_assert!(answer.is_none_or(|answer| answer.body == *owner));
+            }
+        }
+    }
+}
