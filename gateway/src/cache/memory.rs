@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-const MAX_BODY_BYTES: usize = 32 << 20;
+const MAX_BODY_BYTES: usize = 8 << 20;
 /// What [`Bytes::from_owner`] allocates beside the bytes.
 const OWNER_BYTES: usize = 64;
 
