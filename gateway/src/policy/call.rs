@@ -6,9 +6,10 @@ use std::sync::Arc;
 use http::{HeaderMap, Method};
 use smallvec::SmallVec;
 
+use super::path::routing_path;
 use super::places::Parts;
 use super::provider::{Matcher, Treatment};
-use super::{Caller, Provider, Route, normal_path};
+use super::{Caller, Provider, Route};
 use crate::model::{
     Amount, Ask, CacheRule, Claim, Fields, JsonPath, Keys, Label, Name, Origin, Priority, Reason,
     Refusal, Reply, Scope,
@@ -58,7 +59,7 @@ pub struct Call {
 
 impl Provider {
     pub fn route<'a>(self: &'a Arc<Self>, request: Request<'a>) -> Routed<'a> {
-        let path = normal_path(request.path);
+        let path = routing_path(request.path);
         let matcher = self.tree.find(request.method, &path).map(|index| &self.patterns[index]);
         let treatment = matcher.map_or(&self.unrouted, |matcher| &matcher.treatment);
         Routed { request, provider: self, path, matcher, treatment }

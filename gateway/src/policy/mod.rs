@@ -19,6 +19,8 @@ mod raw;
 mod read;
 mod routes;
 mod scopes;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use percent_encoding::percent_decode;
+use percent_encoding::{percent_decode, percent_decode_str};
 
-/// `path` as routes see it: unreserved characters decoded, and dot segments resolved.
+/// `path` with unreserved characters decoded, and dot segments resolved.
 pub fn normal_path(path: &str) -> Cow<'_, str> {
     if !path.contains('%') && !path.contains("/.") {
         return Cow::Borrowed(path);
@@ -25,6 +25,17 @@ pub fn normal_path(path: &str) -> Cow<'_, str> {
         kept.push("");
     }
     Cow::Owned(format!("/{}", kept.join("/")))
+}
+
+/// `path` as routes see it: normalised, and decoded as a server's router would have it, so that
+/// `/%24batch` is `/$batch`. An encoded slash or percent sign stays as it is.
+pub(super) fn routing_path(path: &str) -> Cow<'_, str> {
+    let path = normal_path(path);
+    if !path.contains('%') {
+        return path;
+    }
+    let shielded = path.replace("%25", "%2525").replace("%2F", "%252F");
+    Cow::Owned(percent_decode_str(&shielded).decode_utf8_lossy().into_owned())
 }
 
 /// Whether `path`, however a server decodes it, could climb above its own root.

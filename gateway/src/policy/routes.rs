@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use http::Method;
 
-use super::normal_path;
+use super::path::routing_path;
 use crate::model::Name;
 
 const MAX_SEGMENTS: usize = 64;
@@ -57,7 +57,7 @@ impl RoutePattern {
         }
         let words = methods.split(['|', ',', ' ', '\t']).filter(|word| !matches!(*word, "" | "*"));
         let methods = words.map(method).collect::<Result<_, _>>()?;
-        let path = normal_path(path);
+        let path = routing_path(path);
         let mut parts: Vec<&str> = segments(&path).collect();
         let open = parts.pop_if(|last| *last == "**").is_some();
         if parts.len() > MAX_SEGMENTS {

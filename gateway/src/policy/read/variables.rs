@@ -47,7 +47,10 @@ impl<'a> Variables<'a> {
     /// `cause`, with each quoted value that came from a variable put back as it was written.
     pub fn conceal(&self, cause: &str) -> String {
         self.filled.iter().fold(cause.to_owned(), |cause, (filled, written)| {
-            cause.replace(&format!("`{filled}`"), &format!("`{written}`"))
+            let written = format!("`{written}`");
+            cause
+                .replace(&format!("`{filled}`"), &written)
+                .replace(&format!("`{}`", filled.trim()), &written)
         })
     }
 

@@ -106,13 +106,11 @@ impl Serialize for Node {
     fn serialize<S: Serializer>(&self, yaml: S) -> Result<S::Ok, S::Error> {
         match &self.value {
             Content::Null => yaml.serialize_unit(),
-            Content::Text(text) => match serde_yaml::from_str(text) {
-                Ok(serde_yaml::Value::Number(number)) if number.to_string() == *text => {
-                    number.serialize(yaml)
-                }
-                Ok(serde_yaml::Value::Bool(flag)) if flag.to_string() == *text => {
-                    flag.serialize(yaml)
-                }
+            // Without quotes wherever that reads back as the same text.
+            Content::Text(text) => match (text.parse::<serde_yaml::Number>(), text.parse::<bool>())
+            {
+                (Ok(number), _) if number.to_string() == *text => number.serialize(yaml),
+                (_, Ok(flag)) => flag.serialize(yaml),
                 _ => text.serialize(yaml),
             },
             Content::List(items) => items.serialize(yaml),
