@@ -2,9 +2,18 @@
 //! `docs/architecture.md` maps the modules.
 
 mod cache;
+mod admission;
+mod budget;
 mod cli;
+mod dial;
 mod model;
 mod policy;
+mod scan;
+mod store;
+mod telemetry;
+#[cfg(test)]
+mod testing;
+mod throttle;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

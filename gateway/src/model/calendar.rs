@@ -29,6 +29,16 @@ impl Calendar {
         self.next_boundary(time).unwrap_or(Time::NEVER)
     }
 
+    pub(super) fn fingerprint(&self) -> u32 {
+        let start = match self.period {
+            Period::Week(day) => day.to_monday_one_offset(),
+            Period::Month(day) => day,
+            Period::Minute | Period::Hour | Period::Day => 0,
+        };
+        let text = self.period.name().bytes().chain(self.zone.iana_name().unwrap_or("").bytes());
+        text.fold(start as u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()))
+    }
+
     fn next_boundary(&self, time: Time) -> Result<Time, jiff::Error> {
         let today = || self.zone.to_datetime(time.timestamp()).date();
         let first_day = match self.period {

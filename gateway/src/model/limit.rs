@@ -74,6 +74,17 @@ impl Limit {
         }
     }
 
+    /// Differs between limits whose units end differently. It is stored with spend, so it must
+    /// stay the same in every release.
+    pub fn shape(&self) -> i64 {
+        match &self.kind {
+            Kind::Rate { window, .. } => window.as_micros() as i64,
+            Kind::Bucket { .. } => -1,
+            Kind::Concurrency => -2,
+            Kind::Quota(calendar) => -3 - i64::from(calendar.fingerprint()),
+        }
+    }
+
     /// How long the whole capacity takes to come back.
     pub fn window(&self) -> Option<Duration> {
         match &self.kind {

@@ -1,0 +1,212 @@
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::Denial;
+use super::room::Room;
+use crate::budget::{Change, Hold, Observation, Order, Outlook, Pass, Resource};
+use crate::model::{Amount, Ask, Kind, Scope, Time, Unit};
+use crate::store::Grant;
+
+/// An admitted call's hold on its limits. It is told how the call goes, and dropping it settles
+/// the account: a call that was never handed over costs nothing.
+pub struct Permit {
+    room: Arc<Room>,
+    ask: Arc<Ask>,
+    grant: Grant,
+    /// When the store was asked, on our clock. Times are carried over to the store's clock from
+    /// here, which can only make them late.
+    asked: Time,
+    replans: u64,
+    handed: Option<Time>,
+    /// What each claim has been charged so far.
+    charged: SmallVec<[Amount; 2]>,
+    /// Not yet sent to the store.
+    changes: SmallVec<[(usize, Change); 2]>,
+    orders: Vec<(usize, Order)>,
+}
+
+impl Permit {
+    pub(super) fn new(room: Arc<Room>, ask: Arc<Ask>, grant: Grant, asked: Time) -> Permit {
+        room.in_flight.fetch_add(1, Ordering::Relaxed);
+        Permit {
+            replans: room.replans.load(Ordering::SeqCst),
+            charged: ask.claims.iter().map(|claim| claim.cost).collect(),
+            room,
+            ask,
+            grant,
+            asked,
+            handed: None,
+            changes: SmallVec::new(),
+            orders: Vec::new(),
+        }
+    }
+
+    pub(super) async fn recorded(mut self) -> Result<Permit, Denial> {
+        if self.grant.receipt.is_pending() {
+            self.grant.receipt.recorded().await?;
+        }
+        Ok(self)
+    }
+
+    /// Where the call stood with its limits once admitted.
+    pub fn outlook(&self) -> &Outlook {
+        &self.grant.outlook
+    }
+
+    /// The request is about to be written to a connected upstream.
+    pub fn handed(&mut self) {
+        let now = self.room.clock.now();
+        self.handed = Some(now);
+        self.counted_by(now + self.ask.margin, |_, end| end);
+        // No end has come sooner than those who wait were told.
+        self.send();
+    }
+
+    /// The reply's head has come. Returns how long that took.
+    pub fn replied(&mut self, credit_steady_latency: bool) -> Duration {
+        let now = self.room.clock.now();
+        let latency = now - self.handed.unwrap_or(now);
+        let mut pulse = self.room.pulse.lock();
+        pulse.beat(now);
+        let credit = credit_steady_latency.then(|| pulse.floor.credit(latency));
+        drop(pulse);
+        self.counted_by(now - credit.unwrap_or_default(), Time::min);
+        latency
+    }
+
+    /// The reply has shown the provider's count of the claim at `at`, or will not.
+    pub fn observed(&mut self, at: usize, observation: Option<Observation>) {
+        let admitted = self.grant.at;
+        let change = self.change(at);
+        change.to.flight = None;
+        change.observation = observation.map(|observation| Observation { admitted, ..observation });
+    }
+
+    /// The claim at `at` turned out to cost this much.
+    pub fn settle(&mut self, at: usize, cost: Amount) {
+        let charged = std::mem::replace(&mut self.charged[at], cost);
+        if cost > charged {
+            let end = self.ask.claims[at].limit.end_of(self.store_time(self.room.clock.now()));
+            let change = self.change(at);
+            let earlier = change.debt.map_or(Amount::ZERO, |(amount, _)| amount);
+            change.debt = Some((earlier + cost - charged, end));
+        } else if cost < charged {
+            let change = self.change(at);
+            change.to = change.to.reduced_to(cost);
+        }
+    }
+
+    /// What each claim has cost, with the time spent upstream so far.
+    pub fn costs(&self) -> impl Iterator<Item = Amount> {
+        let spent = self.handed.map(|handed| self.room.clock.now() - handed);
+        self.ask.claims.iter().zip(&self.charged).map(move |(claim, charged)| match spent {
+            None => Amount::ZERO,
+            Some(spent) if claim.limit.unit == Unit::Seconds && *charged == claim.cost => {
+                Amount::from_f64(spent.as_secs_f64())
+            }
+            Some(_) => *charged,
+        })
+    }
+
+    /// The reply was no throttle, which ends any pause that this call was probing.
+    pub fn cleared(&mut self, ramp: Duration) {
+        let passes = self.grant.passes.drain(..);
+        self.orders.extend(passes.map(|(at, pass)| (at, Order::Answered { pass, ramp })));
+    }
+
+    /// The call's part in the recovery of `scope`, for the throttle that its reply turned out to be.
+    pub fn take_pass(&mut self, scope: &Scope) -> Option<Pass> {
+        let at = self.grant.passes.iter().position(|(at, _)| self.ask.gates[*at] == *scope)?;
+        Some(self.grant.passes.remove(at).1)
+    }
+
+    /// Tells the store what has been learned, and wakes the calls that may go because of it.
+    pub fn commit(&mut self) {
+        let limits: SmallVec<[usize; 2]> = self.changes.iter().map(|(at, _)| *at).collect();
+        let gates: Vec<usize> = self.orders.iter().map(|(at, _)| *at).collect();
+        self.send();
+        let (ask, overflowed) = (&self.ask, self.grant.overflowed);
+        let changed = |resource: &Resource| match resource {
+            Resource::Limit(name, scope) => limits
+                .iter()
+                .map(|at| &ask.claims[*at])
+                .any(|claim| claim.limit.name == *name && (overflowed || claim.scope == *scope)),
+            Resource::Gate(scope) => gates.iter().any(|at| ask.gates[*at] == *scope),
+        };
+        let replanned = self.replans != self.room.replans.load(Ordering::SeqCst);
+        // Each of these can hold up lines other than the call's own.
+        if !gates.is_empty() || overflowed || replanned {
+            self.room.unblock_all(changed);
+        } else if !limits.is_empty() {
+            self.room.unblock(&ask.queue, changed);
+        }
+    }
+
+    fn send(&mut self) {
+        if self.changes.is_empty() && self.orders.is_empty() {
+            return;
+        }
+        self.grant.receipt.revise(&self.ask, &self.changes, &self.orders);
+        self.orders.clear();
+        for (at, change) in self.changes.drain(..) {
+            self.grant.holds[at] = change.to;
+        }
+    }
+
+    /// `pick` chooses between a hold's present end and the one that `counted` gives.
+    fn counted_by(&mut self, counted: Time, pick: fn(Time, Time) -> Time) {
+        let counted = self.store_time(counted);
+        for at in 0..self.ask.claims.len() {
+            let (limit, present) = (&self.ask.claims[at].limit, self.grant.holds[at].end);
+            if limit.kind == Kind::Concurrency {
+                continue;
+            }
+            let end = pick(present, limit.end_of(counted));
+            if end != present {
+                self.change(at).to.end = end;
+            }
+        }
+    }
+
+    fn change(&mut self, at: usize) -> &mut Change {
+        let position =
+            self.changes.iter().position(|(claim, _)| *claim == at).unwrap_or_else(|| {
+                let hold: Hold = self.grant.holds[at];
+                self.changes
+                    .push((at, Change { from: hold, to: hold, debt: None, observation: None }));
+                self.changes.len() - 1
+            });
+        &mut self.changes[position].1
+    }
+
+    fn store_time(&self, time: Time) -> Time {
+        self.grant.at + (time - self.asked)
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let costs: SmallVec<[Amount; 2]> = self.costs().collect();
+        for (at, cost) in costs.into_iter().enumerate() {
+            let limit = &self.ask.claims[at].limit;
+            let (slot, timed) = (limit.kind == Kind::Concurrency, limit.unit == Unit::Seconds);
+            if slot || timed {
+                // Time is counted when it has been spent, not from when it was estimated.
+                self.settle(at, Amount::ZERO);
+            }
+            if !slot {
+                self.settle(at, cost);
+            }
+            if self.grant.holds[at].flight.is_some() {
+                self.change(at).to.flight = None;
+            }
+        }
+        let passes = self.grant.passes.drain(..);
+        self.orders.extend(passes.map(|(at, pass)| (at, Order::Lost(pass))));
+        self.room.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.commit();
+    }
+}

@@ -1,0 +1,230 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::Terms;
+use super::line::{self, Line, Turn};
+use crate::budget::{LatencyFloor, Resource, Ticket};
+use crate::model::{Ask, Clock, Name, Reason, Scope, Time};
+use crate::store::Store;
+
+/// One provider's calls on this node: those that wait, and a count of those in flight.
+pub struct Room {
+    pub store: Arc<dyn Store>,
+    pub clock: Clock,
+    lines: Mutex<Lines>,
+    /// Lets calls skip the lock on `lines` while there are none.
+    has_lines: AtomicBool,
+    serial: AtomicU64,
+    /// Counts reloads, after which a call in flight may no longer know which line it holds up.
+    pub replans: AtomicU64,
+    pub in_flight: AtomicUsize,
+    pub pulse: Mutex<Pulse>,
+}
+
+#[derive(Default)]
+pub struct Lines {
+    pub by_scope: HashMap<Scope, Line>,
+    waiting: usize,
+}
+
+/// What replies show of the provider.
+#[derive(Default)]
+pub struct Pulse {
+    pub floor: LatencyFloor,
+    second: i64,
+    this_second: u32,
+    last_second: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub in_flight: usize,
+    pub calls_per_second: f64,
+    pub waiting: usize,
+    pub oldest: Duration,
+}
+
+/// One caller's calls in one queue.
+#[derive(Clone, Debug)]
+pub struct Waiting {
+    pub queue: Scope,
+    pub caller: Name,
+    pub count: usize,
+    pub oldest: Duration,
+}
+
+/// A call's place in a line. Dropping it leaves the line.
+pub struct Place {
+    room: Arc<Room>,
+    queue: Scope,
+    ticket: Ticket,
+    turn: oneshot::Receiver<Turn>,
+}
+
+impl Room {
+    pub fn new(store: Arc<dyn Store>, clock: Clock) -> Room {
+        let (lines, has_lines, serial, replans, in_flight, pulse) = Default::default();
+        Room { store, clock, lines, has_lines, serial, replans, in_flight, pulse }
+    }
+
+    pub fn next_serial(&self) -> u64 {
+        self.serial.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn with_lines<R>(&self, change: impl FnOnce(&mut Lines) -> R) -> R {
+        let mut lines = self.lines.lock();
+        let result = change(&mut lines);
+        self.has_lines.store(!lines.by_scope.is_empty(), Ordering::SeqCst);
+        result
+    }
+
+    fn with_any_lines<R: Default>(&self, change: impl FnOnce(&mut Lines) -> R) -> R {
+        if self.has_lines.load(Ordering::SeqCst) { self.with_lines(change) } else { R::default() }
+    }
+
+    /// Whether going now could take what a waiting call is due.
+    pub fn is_contested(&self, ask: &Ask) -> bool {
+        self.with_any_lines(|lines| {
+            lines.by_scope.get(&ask.queue).is_some_and(|line| line.contests(ask))
+        })
+    }
+
+    pub fn join(self: &Arc<Self>, ticket: Ticket, ask: &Arc<Ask>, terms: Terms) -> Place {
+        let (sender, turn) = oneshot::channel();
+        let shed = self.with_lines(|lines| {
+            if !lines.by_scope.contains_key(&ask.queue) {
+                let line = line::start(self.clone(), ask.queue.clone());
+                lines.by_scope.insert(ask.queue.clone(), line);
+            }
+            // Before the line's task can ask the store, so that no change after that is missed.
+            self.has_lines.store(true, Ordering::SeqCst);
+            lines.edit(&ask.queue, |line| {
+                line.queue.push(ticket, ask.clone(), self.clock.now() + terms.patience, sender);
+                line.wake();
+            });
+            (lines.waiting > terms.max_queue).then(|| lines.shed())?
+        });
+        if let Some(shed) = shed {
+            let _ = shed.send(Turn::Refused(Reason::QueueFull));
+        }
+        Place { room: self.clone(), queue: ask.queue.clone(), ticket, turn }
+    }
+
+    pub fn unblock(&self, queue: &Scope, changed: impl Fn(&Resource) -> bool) {
+        self.with_any_lines(|lines| {
+            lines.edit(queue, |line| line.unblock(changed));
+        });
+    }
+
+    pub fn unblock_all(&self, changed: impl Fn(&Resource) -> bool) {
+        self.with_any_lines(|lines| {
+            lines.by_scope.values_mut().for_each(|line| line.unblock(&changed));
+        });
+    }
+
+    /// Has every call that needs `gate` tried again, whatever it is blocked on, so that a long
+    /// pause refuses it at once.
+    pub fn reconsider(&self, gate: &Scope) {
+        let gate = Resource::Gate(gate.clone());
+        self.with_any_lines(|lines| {
+            lines.by_scope.values_mut().for_each(|line| line.reconsider(&gate));
+        });
+    }
+
+    pub fn replan(&self) {
+        self.replans.fetch_add(1, Ordering::SeqCst);
+        let waiters: Vec<_> = self.with_lines(|lines| {
+            lines.waiting = 0;
+            lines.by_scope.values_mut().flat_map(Line::drain).collect()
+        });
+        waiters.into_iter().for_each(|waiter| drop(waiter.send(Turn::Replan)));
+    }
+
+    pub fn load(&self) -> Load {
+        let waiting = self.waiting();
+        Load {
+            in_flight: self.in_flight.load(Ordering::Relaxed),
+            calls_per_second: self.pulse.lock().rate(self.clock.now()),
+            waiting: waiting.iter().map(|waiting| waiting.count).sum(),
+            oldest: waiting.iter().map(|waiting| waiting.oldest).max().unwrap_or_default(),
+        }
+    }
+
+    pub fn waiting(&self) -> Vec<Waiting> {
+        let now = self.clock.now();
+        let lines = self.lines.lock();
+        let mut found = HashMap::new();
+        for (ticket, ask) in lines.by_scope.values().flat_map(|line| line.queue.waiting()) {
+            let (count, oldest) = found.entry((&ask.queue, &ask.caller)).or_insert((0, now));
+            (*count, *oldest) = (*count + 1, ticket.arrived.min(*oldest));
+        }
+        let found = found.into_iter().map(|((queue, caller), (count, oldest))| Waiting {
+            queue: queue.clone(),
+            caller: caller.clone(),
+            count,
+            oldest: now - oldest,
+        });
+        found.collect()
+    }
+}
+
+impl Lines {
+    /// Any change to how many wait in a line goes through here.
+    pub fn edit<R>(&mut self, scope: &Scope, change: impl FnOnce(&mut Line) -> R) -> Option<R> {
+        let line = self.by_scope.get_mut(scope)?;
+        let before = line.queue.len();
+        let result = change(line);
+        self.waiting = self.waiting + line.queue.len() - before;
+        Some(result)
+    }
+
+    fn shed(&mut self) -> Option<oneshot::Sender<Turn>> {
+        let longest = self.by_scope.values().map(|line| line.queue.len()).max()?;
+        let lines = self.by_scope.iter().filter(|(_, line)| line.queue.len() == longest);
+        let crowded = lines.filter_map(|(scope, line)| Some((line.queue.most_crowded()?, scope)));
+        let ((_, ticket), scope) = crowded.max()?;
+        self.edit(&scope.clone(), |line| line.leave(ticket))?
+    }
+}
+
+impl Pulse {
+    pub fn beat(&mut self, now: Time) {
+        self.turn_to(now);
+        self.this_second = self.this_second.saturating_add(1);
+    }
+
+    /// Replies over the last second, taking the second before this one to have been even.
+    fn rate(&mut self, now: Time) -> f64 {
+        self.turn_to(now);
+        let gone = (now.micros() % 1_000_000) as f64 / 1e6;
+        (f64::from(self.this_second) + f64::from(self.last_second) * (1.0 - gone)).round()
+    }
+
+    fn turn_to(&mut self, now: Time) {
+        let second = now.micros() / 1_000_000;
+        if second > self.second {
+            self.last_second = if second == self.second + 1 { self.this_second } else { 0 };
+            (self.second, self.this_second) = (second, 0);
+        }
+    }
+}
+
+impl Place {
+    pub async fn turn(mut self) -> Turn {
+        // The sender goes only with the runtime.
+        (&mut self.turn).await.unwrap_or(Turn::Replan)
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        if !self.turn.is_terminated() {
+            self.room.with_lines(|lines| lines.edit(&self.queue, |line| line.leave(self.ticket)));
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A JSON reader that keeps only the values it was asked for. Parsers from crates hold each
+//! string whole, and replies carry strings of many megabytes. It does not validate.
+
+use crate::model::{Fields, JsonPath, Step, Value};
+
+/// A longer string is cut off here.
+const MAX_TOKEN: usize = 4096;
+const MAX_VALUES_PER_PATH: usize = 64;
+/// Containers deeper than this are counted, not looked into.
+const MAX_DEPTH: usize = 32;
+
+pub struct Json {
+    /// Each with its values in the document that is being read.
+    wanted: Vec<(JsonPath, Vec<Value>)>,
+    fields: Fields,
+    containers: Vec<Container>,
+    too_deep: usize,
+    state: State,
+    token: Vec<u8>,
+}
+
+enum Container {
+    Object { key: Option<String> },
+    Array { length: usize },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Between,
+    String,
+    Escape,
+    Literal,
+}
+
+impl Json {
+    pub fn new(paths: Vec<JsonPath>) -> Json {
+        Json {
+            wanted: paths.into_iter().map(|path| (path, Vec::new())).collect(),
+            fields: Fields::default(),
+            containers: Vec::new(),
+            too_deep: 0,
+            state: State::Between,
+            token: Vec::new(),
+        }
+    }
+
+    pub fn fields(&self) -> &Fields {
+        &self.fields
+    }
+
+    /// Forgets a document that did not end.
+    pub fn start_afresh(&mut self) {
+        self.containers.clear();
+        self.wanted.iter_mut().for_each(|(_, values)| values.clear());
+        (self.too_deep, self.state) = (0, State::Between);
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            match (self.state, byte) {
+                (State::String, b'"') => self.end_string(),
+                (State::String, b'\\') => self.keep(byte, State::Escape),
+                (State::String | State::Escape, _) => self.keep(byte, State::String),
+                (_, b'{' | b'[' | b'}' | b']' | b',' | b':' | b'"' | ..=b' ') => {
+                    if self.state == State::Literal {
+                        self.end_literal();
+                    }
+                    self.punctuation(byte);
+                }
+                (State::Between, _) => {
+                    self.token.clear();
+                    self.keep(byte, State::Literal);
+                }
+                (State::Literal, _) => self.keep(byte, State::Literal),
+            }
+        }
+    }
+
+    fn keep(&mut self, byte: u8, state: State) {
+        if self.token.len() < MAX_TOKEN {
+            self.token.push(byte);
+        }
+        self.state = state;
+    }
+
+    fn punctuation(&mut self, byte: u8) {
+        match byte {
+            b'"' => {
+                self.token.clear();
+                self.state = State::String;
+            }
+            b'{' | b'[' if self.containers.len() == MAX_DEPTH => self.too_deep += 1,
+            b'}' | b']' if self.too_deep > 0 => self.too_deep -= 1,
+            b'{' => self.containers.push(Container::Object { key: None }),
+            b'[' => self.containers.push(Container::Array { length: 0 }),
+            b'}' | b']' => match self.containers.pop() {
+                Some(Container::Object { .. }) => self.end_value(|_| Some(Value::Object)),
+                Some(Container::Array { length }) => {
+                    self.end_value(|_| Some(Value::Array { length }));
+                }
+                None => {}
+            },
+            _ => {}
+        }
+    }
+
+    fn end_string(&mut self) {
+        self.state = State::Between;
+        match self.containers.last_mut() {
+            Some(Container::Object { key: key @ None }) => *key = Some(unescape(&self.token)),
+            _ => self.end_value(|token| Some(Value::Text(unescape(token)))),
+        }
+    }
+
+    fn end_literal(&mut self) {
+        self.state = State::Between;
+        self.end_value(|token| {
+            (token != b"null").then(|| Value::Text(String::from_utf8_lossy(token).into_owned()))
+        });
+    }
+
+    fn end_value(&mut self, value: impl Fn(&[u8]) -> Option<Value>) {
+        for (path, values) in &mut self.wanted {
+            if self.too_deep == 0 && leads_to(path, &self.containers) {
+                // Of a key given twice, servers read the last.
+                if !path.steps().contains(&Step::Each) {
+                    values.clear();
+                } else if values.len() == MAX_VALUES_PER_PATH {
+                    values.pop();
+                }
+                values.extend(value(&self.token));
+            }
+        }
+        match self.containers.last_mut() {
+            Some(Container::Object { key }) => *key = None,
+            Some(Container::Array { length }) => *length += 1,
+            None => {
+                for (path, values) in self.wanted.iter_mut().filter(|(_, found)| !found.is_empty())
+                {
+                    self.fields.set(path, std::mem::take(values));
+                }
+            }
+        }
+    }
+}
+
+fn leads_to(path: &JsonPath, containers: &[Container]) -> bool {
+    path.steps().len() == containers.len()
+        && path.steps().iter().zip(containers).all(|pair| match pair {
+            (Step::Key(wanted), Container::Object { key }) => key.as_deref() == Some(wanted),
+            (Step::Index(wanted), Container::Array { length }) => wanted == length,
+            (Step::Each, Container::Array { .. }) => true,
+            _ => false,
+        })
+}
+
+/// A string that was cut off inside an escape stays as it was written.
+fn unescape(token: &[u8]) -> String {
+    let text = String::from_utf8_lossy(token);
+    let unescaped = text.contains('\\').then(|| serde_json::from_str(&format!("\"{text}\"")).ok());
+    unescaped.flatten().unwrap_or_else(|| text.into_owned())
+}

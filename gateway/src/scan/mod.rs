@@ -1,0 +1,115 @@
+//! Picks JSON fields out of a body as it passes, in bounded memory. The body may be one document,
+//! several in a row or an event stream, and may be compressed.
+
+mod events;
+mod json;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Write};
+
+use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+
+use self::events::Events;
+use self::json::Json;
+use crate::model::{Fields, JsonPath};
+
+/// A compressed body is read no further than this.
+pub const MAX_DECOMPRESSED: usize = 64 << 20;
+/// 8 MiB, the most that HTTP allows a zstd window.
+const MAX_ZSTD_WINDOW_LOG: u32 = 23;
+const BROTLI_BUFFER: usize = 4096;
+
+pub struct Scanner {
+    decoder: Decoder,
+    failed: bool,
+}
+
+enum Decoder {
+    Plain(Text),
+    Gzip(MultiGzDecoder<Text>),
+    Deflate(ZlibDecoder<Text>),
+    Brotli(Box<brotli::DecompressorWriter<Text>>),
+    Zstd(zstd::stream::write::Decoder<'static, Text>),
+}
+
+/// Where the decoded body goes.
+struct Text {
+    json: Json,
+    events: Option<Events>,
+    allowance: usize,
+}
+
+impl Scanner {
+    /// `None` if the body's encoding is not one that can be read.
+    pub fn new(paths: Vec<JsonPath>, headers: &HeaderMap) -> Option<Scanner> {
+        let header = |name| headers.get(name).map(|value| value.as_bytes().to_ascii_lowercase());
+        let streams = header(CONTENT_TYPE).is_some_and(|is| is.starts_with(b"text/event-stream"));
+        let events = streams.then(Events::default);
+        let text = Text { json: Json::new(paths), events, allowance: MAX_DECOMPRESSED };
+        let decoder = match header(CONTENT_ENCODING).as_deref() {
+            None | Some(b"" | b"identity") => {
+                Decoder::Plain(Text { allowance: usize::MAX, ..text })
+            }
+            Some(b"gzip" | b"x-gzip") => Decoder::Gzip(MultiGzDecoder::new(text)),
+            Some(b"deflate") => Decoder::Deflate(ZlibDecoder::new(text)),
+            Some(b"br") => {
+                Decoder::Brotli(Box::new(brotli::DecompressorWriter::new(text, BROTLI_BUFFER)))
+            }
+            Some(b"zstd") => {
+                let mut decoder = zstd::stream::write::Decoder::new(text).ok()?;
+                decoder.window_log_max(MAX_ZSTD_WINDOW_LOG).ok()?;
+                Decoder::Zstd(decoder)
+            }
+            Some(_) => return None,
+        };
+        Some(Scanner { decoder, failed: false })
+    }
+
+    pub fn push(&mut self, chunk: &[u8]) {
+        let decoder: &mut dyn Write = match &mut self.decoder {
+            Decoder::Plain(text) => text,
+            Decoder::Gzip(decoder) => decoder,
+            Decoder::Deflate(decoder) => decoder,
+            Decoder::Brotli(decoder) => decoder,
+            Decoder::Zstd(decoder) => decoder,
+        };
+        self.failed =
+            self.failed || decoder.write_all(chunk).and_then(|()| decoder.flush()).is_err();
+    }
+
+    /// Whether the body could not be decoded, or grew past [`MAX_DECOMPRESSED`].
+    pub fn failed(&self) -> bool {
+        self.failed
+    }
+
+    /// For each path, the values in the last whole document or event that had any.
+    pub fn fields(&self) -> &Fields {
+        let text = match &self.decoder {
+            Decoder::Plain(text) => text,
+            Decoder::Gzip(decoder) => decoder.get_ref(),
+            Decoder::Deflate(decoder) => decoder.get_ref(),
+            Decoder::Brotli(decoder) => decoder.get_ref(),
+            Decoder::Zstd(decoder) => decoder.get_ref(),
+        };
+        text.json.fields()
+    }
+}
+
+impl Write for Text {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let left = self.allowance.checked_sub(bytes.len());
+        self.allowance = left.ok_or(io::ErrorKind::FileTooLarge)?;
+        match &mut self.events {
+            Some(events) => events.push(bytes, &mut self.json),
+            None => self.json.push(bytes),
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

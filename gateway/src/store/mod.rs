@@ -1,0 +1,96 @@
+//! Where spend, pauses and incidents are kept. A store makes the steps of `budget` atomic and
+//! lasting; it decides nothing itself.
+
+mod embedded;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use smallvec::SmallVec;
+
+pub use embedded::Embedded;
+
+use crate::budget::{Change, Gate, Hold, Meter, Order, Outlook, Pass};
+use crate::model::{Ask, Incident, Name, Scope, Time};
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Takes from all the call's limits, or from none.
+    async fn take(&self, ask: &Arc<Ask>) -> Result<Verdict, StoreError>;
+
+    /// Where the call stands. Spends nothing.
+    async fn peek(&self, ask: &Ask) -> Result<Outlook, StoreError>;
+
+    /// Returns the gate as it then stands, once that would outlast a crash.
+    async fn order(&self, provider: &Name, scope: &Scope, order: Order)
+    -> Result<Gate, StoreError>;
+
+    /// Every gate that still matters, with its provider and scope.
+    async fn gates(&self) -> Result<Vec<(Name, Scope, Gate)>, StoreError>;
+
+    /// Shows `visit` every meter of one limit, or only those of the `only` scopes.
+    async fn meters(
+        &self,
+        provider: &Name,
+        limit: &Name,
+        only: Option<&[Scope]>,
+        visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
+    ) -> Result<(), StoreError>;
+
+    /// The time on the store's clock, which is the one that meters and gates are in.
+    fn now(&self) -> Time;
+
+    /// Off the caller's path.
+    fn record(&self, incident: Incident);
+
+    /// Newest first, starting after the id `before`.
+    async fn incidents(
+        &self,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<Incident>, StoreError>;
+
+    /// What is wrong with the store now, if anything.
+    fn trouble(&self) -> Option<String>;
+
+    /// Writes out all state, so that the next start forfeits nothing.
+    async fn close(&self) -> Result<(), StoreError>;
+}
+
+/// The store's side of one admitted call.
+#[async_trait]
+pub trait Receipt: Send + Sync {
+    /// Whether [`Receipt::recorded`] has anything to wait for.
+    fn is_pending(&self) -> bool;
+
+    /// Waits until the spend would outlast a crash.
+    async fn recorded(&mut self) -> Result<(), StoreError>;
+
+    /// Applies `changes` to claims and `orders` to gates, each by its place in the ask. It never
+    /// waits; if it is lost, more stays counted than need be.
+    fn revise(&mut self, ask: &Ask, changes: &[(usize, Change)], orders: &[(usize, Order)]);
+}
+
+#[expect(clippy::large_enum_variant, reason = "boxing would cost every call an allocation")]
+pub enum Verdict {
+    Granted(Grant),
+    Blocked(Outlook),
+}
+
+pub struct Grant {
+    /// On the store's clock.
+    pub at: Time,
+    /// One for each claim.
+    pub holds: SmallVec<[Hold; 2]>,
+    /// The gates at which the call is part of a recovery.
+    pub passes: Vec<(usize, Pass)>,
+    /// After the take. A wait in it is that of a limit which is not enforced.
+    pub outlook: Outlook,
+    /// Some claim went to the meter that the scopes past `max_scopes` share.
+    pub overflowed: bool,
+    pub receipt: Box<dyn Receipt>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct StoreError(pub String);

@@ -1,0 +1,45 @@
+use dashmap::DashMap;
+
+use crate::model::{Label, Name};
+
+/// How many values that the policy does not name get a label of their own, for each provider and
+/// dimension.
+const UNLISTED_VALUES: usize = 10;
+pub const OTHER: &str = "other";
+
+/// Keeps the number of metric series bounded, whatever callers send.
+#[derive(Default)]
+pub struct Labels {
+    admitted: DashMap<(Name, Dimension), Vec<Name>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dimension {
+    Account,
+    Caller,
+    Scope,
+}
+
+impl Labels {
+    pub fn bound<'a>(&self, provider: &Name, dimension: Dimension, label: &'a Label) -> &'a str {
+        if label.listed || label.text.is_empty() || self.admit(provider, dimension, &label.text) {
+            &label.text
+        } else {
+            OTHER
+        }
+    }
+
+    fn admit(&self, provider: &Name, dimension: Dimension, value: &Name) -> bool {
+        let key = (provider.clone(), dimension);
+        if let Some(admitted) = self.admitted.get(&key)
+            && (admitted.contains(value) || admitted.len() == UNLISTED_VALUES)
+        {
+            return admitted.contains(value);
+        }
+        let mut admitted = self.admitted.entry(key).or_default();
+        if admitted.len() < UNLISTED_VALUES && !admitted.contains(value) {
+            admitted.push(value.clone());
+        }
+        admitted.contains(value)
+    }
+}

@@ -1,0 +1,137 @@
+use std::time::Duration;
+
+use http::StatusCode;
+use prometheus::core::Collector;
+use prometheus::{
+    CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry,
+};
+
+use super::{CallRecord, Dimension, Labels};
+use crate::model::{Amount, Hint, Name};
+
+const SECONDS_BUCKETS: [f64; 13] =
+    [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0];
+
+/// Counts of what has happened. The gauges of the present state are read when they are scraped.
+pub struct Metrics {
+    pub registry: Registry,
+    pub labels: Labels,
+    requests: IntCounterVec,
+    attempts: IntCounterVec,
+    retries: IntCounterVec,
+    throttles: IntCounterVec,
+    spent: CounterVec,
+    unenforced: IntCounterVec,
+    queue_wait: HistogramVec,
+    upstream: HistogramVec,
+    reloads: IntCounterVec,
+    reload_failed: IntGauge,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Metrics> {
+        let registry = Registry::new_custom(Some("outpace".into()), None)?;
+        let counter = |name, help, labels: &[&str]| {
+            register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
+        let histogram = |name, help, labels: &[&str]| {
+            let options = HistogramOpts::new(name, help).buckets(SECONDS_BUCKETS.into());
+            register(&registry, HistogramVec::new(options, labels))
+        };
+        let spent = Opts::new("spent_total", "Units spent, by limit and caller");
+        let failed = IntGauge::new("reload_failed", "1 while the policy on disk is not in force");
+        Ok(Metrics {
+            requests: counter(
+                "requests_total",
+                "Calls, by how they ended",
+                &["provider", "account", "caller", "route", "outcome"],
+            )?,
+            attempts: counter(
+                "upstream_attempts_total",
+                "Calls that providers received, by the status of their reply",
+                &["provider", "account", "status"],
+            )?,
+            retries: counter("retries_total", "Calls sent again", &["provider", "account"])?,
+            throttles: counter(
+                "throttles_total",
+                "Replies that said stop, by how Retry-After was read",
+                &["provider", "account", "hint"],
+            )?,
+            spent: register(
+                &registry,
+                CounterVec::new(spent, &["provider", "account", "caller", "limit"]),
+            )?,
+            unenforced: counter(
+                "unenforced_total",
+                "Calls that a limit with `enforce: false` would have held back",
+                &["provider", "account", "limit"],
+            )?,
+            queue_wait: histogram("queue_wait_seconds", "Waiting, for each call", &["provider"])?,
+            upstream: histogram("upstream_seconds", "Time to a reply's head", &["provider"])?,
+            reloads: counter("reloads_total", "Reloads of the policy", &["result"])?,
+            reload_failed: register(&registry, failed)?,
+            labels: Labels::default(),
+            registry,
+        })
+    }
+
+    pub fn call_ended(&self, call: &CallRecord) {
+        let (provider, account) = self.whose(call);
+        let labels = [provider, account, self.caller(call), &call.route, call.outcome.name()];
+        self.requests.with_label_values(&labels).inc();
+        if !provider.is_empty() {
+            self.queue_wait.with_label_values(&[provider]).observe(call.waited.as_secs_f64());
+        }
+    }
+
+    /// `reply` is the status of the reply and how long its head took, if one came.
+    pub fn attempted(&self, call: &CallRecord, reply: Option<(StatusCode, Duration)>) {
+        let (provider, account) = self.whose(call);
+        let status = reply.as_ref().map_or("none", |(status, _)| status.as_str());
+        self.attempts.with_label_values(&[provider, account, status]).inc();
+        if call.attempts > 1 {
+            self.retries.with_label_values(&[provider, account]).inc();
+        }
+        if let Some((_, latency)) = reply {
+            self.upstream.with_label_values(&[provider]).observe(latency.as_secs_f64());
+        }
+    }
+
+    pub fn throttled(&self, call: &CallRecord, hint: Hint) {
+        let (provider, account) = self.whose(call);
+        self.throttles.with_label_values(&[provider, account, hint.name()]).inc();
+    }
+
+    pub fn spent(&self, call: &CallRecord, limit: &Name, amount: Amount) {
+        let (provider, account) = self.whose(call);
+        let labels = [provider, account, self.caller(call), limit];
+        self.spent.with_label_values(&labels).inc_by(amount.as_f64());
+    }
+
+    pub fn unenforced(&self, call: &CallRecord, limit: &Name) {
+        let (provider, account) = self.whose(call);
+        self.unenforced.with_label_values(&[provider, account, limit]).inc();
+    }
+
+    pub fn reloaded(&self, succeeded: bool) {
+        self.reloads.with_label_values(&[if succeeded { "ok" } else { "failed" }]).inc();
+        self.reload_failed.set((!succeeded).into());
+    }
+
+    fn whose<'a>(&self, call: &'a CallRecord) -> (&'a str, &'a str) {
+        (&call.provider, self.labels.bound(&call.provider, Dimension::Account, &call.account))
+    }
+
+    fn caller<'a>(&self, call: &'a CallRecord) -> &'a str {
+        self.labels.bound(&call.provider, Dimension::Caller, &call.caller)
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    collector: prometheus::Result<C>,
+) -> prometheus::Result<C> {
+    let collector = collector?;
+    registry.register(Box::new(collector.clone()))?;
+    Ok(collector)
+}

@@ -1,0 +1,65 @@
+//! What the unit tests of several modules share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::model::{Amount, Ask, Claim, Kind, Lane, Limit, Priority, Scope, Time};
+
+/// Tue, 05 Jan 2027 11:00:00 GMT.
+pub const START: Time = Time::from_micros(1_799_146_800_000_000);
+pub const MARGIN: Duration = Duration::from_millis(100);
+
+/// The same cases on every run, unless `PROPTEST_RNG_SEED` or `PROPTEST_CASES` asks for others.
+pub fn seeded(cases: u32) -> Config {
+    let config = Config::default();
+    let set = |name| std::env::var_os(name).is_some();
+    Config {
+        cases: if set("PROPTEST_CASES") { config.cases } else { cases },
+        rng_seed: if set("PROPTEST_RNG_SEED") { config.rng_seed } else { RngSeed::Fixed(1) },
+        failure_persistence: None,
+        ..config
+    }
+}
+
+pub fn millis(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub fn rate(name: &str, amount: i64, window_millis: u64) -> Limit {
+    let kind = Kind::Rate { window: millis(window_millis), spread: false };
+    Limit::new(name, kind, Amount::whole(amount))
+}
+
+pub fn account(name: &str) -> Scope {
+    Scope::new([("account", name)])
+}
+
+pub fn claim(limit: &Arc<Limit>, cost: i64) -> Claim {
+    Claim {
+        limit: limit.clone(),
+        scope: account("a"),
+        listed: false,
+        cost: Amount::whole(cost),
+        lane: Lane::SHARED,
+        headroom: Amount::ZERO,
+    }
+}
+
+/// A call on the account of its first claim. `claims` must be in order of name.
+pub fn ask(claims: impl IntoIterator<Item = Claim>) -> Ask {
+    let claims: smallvec::SmallVec<[Claim; 2]> = claims.into_iter().collect();
+    let scope = claims.first().map_or(account("a"), |claim| claim.scope.clone());
+    Ask {
+        provider: "api".into(),
+        caller: "app".into(),
+        priority: Priority::Normal,
+        claims,
+        gates: [Scope::PROVIDER, scope.clone()].into_iter().collect(),
+        queue: scope,
+        reach: Duration::from_secs(10) + MARGIN,
+        margin: MARGIN,
+        max_scopes: 1000,
+    }
+}
