@@ -1,13 +1,16 @@
 //! Outpace: an egress gateway that keeps calls to third-party APIs inside their limits.
 //! `docs/architecture.md` maps the modules.
 
-mod cache;
+mod admin;
 mod admission;
 mod budget;
+mod cache;
 mod cli;
 mod dial;
+mod entry;
 mod model;
 mod policy;
+mod proxy;
 mod scan;
 mod store;
 mod telemetry;

@@ -5,6 +5,7 @@ mod demo;
 mod env;
 mod fetch;
 mod init;
+mod run;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -24,6 +25,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the gateway
+    Run(run::Args),
     /// Check a policy without starting anything
     Check(check::Args),
     /// Write a commented starter policy
@@ -43,6 +46,7 @@ pub struct PolicyFile {
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Init(args) => init::run(args),
         Command::Env(args) => env::run(args),

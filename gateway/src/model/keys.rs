@@ -24,6 +24,11 @@ impl Keys {
         nibbles.map(|nibble| char::from(DIGITS[usize::from(nibble)])).collect()
     }
 
+    /// Tells one secret from another without giving it away.
+    pub fn id(&self) -> Name {
+        self.conceal(b"the secret's id")
+    }
+
     /// Key material for one `purpose`.
     pub fn derive(&self, purpose: &str) -> [u8; 32] {
         let tag = hmac::sign(&self.root, purpose.as_bytes());

@@ -23,7 +23,7 @@ mod scopes;
 mod tests;
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -87,6 +87,13 @@ pub struct HostMatch<'a> {
     pub provider: &'a Arc<Provider>,
     /// The policy names this very host and port, so it may be a private address.
     pub exact: bool,
+}
+
+impl Server {
+    pub fn admits(&self, peer: IpAddr) -> bool {
+        let peer = peer.to_canonical();
+        self.allow_from.is_empty() || self.allow_from.iter().any(|net| net.contains(&peer))
+    }
 }
 
 impl Policy {

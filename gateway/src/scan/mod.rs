@@ -42,14 +42,19 @@ struct Text {
     allowance: usize,
 }
 
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    let essence =
+        headers.get(CONTENT_TYPE).and_then(|is| is.as_bytes().split(|b| *b == b';').next());
+    essence.is_some_and(|is| is.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
+}
+
 impl Scanner {
     /// `None` if the body's encoding is not one that can be read.
     pub fn new(paths: Vec<JsonPath>, headers: &HeaderMap) -> Option<Scanner> {
-        let header = |name| headers.get(name).map(|value| value.as_bytes().to_ascii_lowercase());
-        let streams = header(CONTENT_TYPE).is_some_and(|is| is.starts_with(b"text/event-stream"));
-        let events = streams.then(Events::default);
+        let encoding = headers.get(CONTENT_ENCODING).map(|is| is.as_bytes().to_ascii_lowercase());
+        let events = is_event_stream(headers).then(Events::default);
         let text = Text { json: Json::new(paths), events, allowance: MAX_DECOMPRESSED };
-        let decoder = match header(CONTENT_ENCODING).as_deref() {
+        let decoder = match encoding.as_deref() {
             None | Some(b"" | b"identity") => {
                 Decoder::Plain(Text { allowance: usize::MAX, ..text })
             }

@@ -1,0 +1,130 @@
+//! `outpace run`: puts the parts together, and takes them down in order.
+
+mod reload;
+mod state;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tracing::level_filters::LevelFilter;
+
+use self::reload::Reloader;
+use self::state::State;
+use super::PolicyFile;
+use crate::admin::Admin;
+use crate::dial::Dialer;
+use crate::entry::Entry;
+use crate::model::Clock;
+use crate::policy::Policy;
+use crate::proxy::Gateway;
+use crate::telemetry::{AccessLog, LogFormat, start_logs};
+
+const BACKLOG: u32 = 8192;
+/// After `drain`, calls that still wait get this long to be told that they were not sent.
+const LAST_ANSWERS: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyFile,
+    /// How to write the log, which goes to standard error
+    #[arg(long, value_enum, default_value = "text", env = "OUTPACE_LOG_FORMAT")]
+    log_format: LogFormat,
+    /// error, warn, info or debug
+    #[arg(long, default_value = "info", env = "OUTPACE_LOG_LEVEL", value_name = "LEVEL")]
+    log_level: LevelFilter,
+    /// Append a line of JSON for each call to this file, or with - to standard output
+    #[arg(long, env = "OUTPACE_ACCESS_LOG", value_name = "FILE")]
+    access_log: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    start_logs(args.log_format, args.log_level);
+    let reloader = Reloader::new(args.policy.path());
+    let policy = args.policy.load()?;
+    policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    // Each call that waits holds a descriptor, and the usual soft limit is 1,024.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    let mut runtime = match policy.server.threads {
+        Some(1) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    if let Some(threads) = policy.server.threads {
+        runtime.worker_threads(threads);
+    }
+    let runtime = runtime.enable_all().build().context("cannot start the gateway's threads")?;
+    let result = runtime.block_on(serve(args, policy, reloader));
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let hangup = signal(SignalKind::hangup())?;
+    let server = &policy.server;
+    let (port, admin_port) = (bind(server.listen, "listen")?, bind(server.admin, "admin")?);
+    let (listen, admin) = (port.local_addr()?, admin_port.local_addr()?);
+    let dialer = Dialer::new(server.upstream_ca.as_deref(), vec![listen, admin])?;
+    let access_log = args.access_log.as_deref().map(|path| {
+        AccessLog::open(path)
+            .with_context(|| format!("cannot open the access log {}", path.display()))
+    });
+    let access_log = access_log.transpose()?;
+    let clock = Clock::system();
+    let State { store, keys, authority } = State::open(&policy, clock).await?;
+    let revision = policy.revision.clone();
+    let gateway = Gateway::new(policy, clock, keys, store.clone(), dialer, access_log)?;
+
+    let (stop, stopping) = watch::channel(false);
+    let ca_pem = authority.as_ref().map(|authority| authority.certificate_pem.clone());
+    tokio::spawn(
+        Admin { gateway: gateway.clone(), ca_pem, stopping: stopping.clone() }.serve(admin_port),
+    );
+    let mut entry =
+        tokio::spawn(Entry { gateway: gateway.clone(), authority, stopping }.serve(port));
+    tokio::spawn(reloader.watch(gateway.clone(), hangup));
+    tracing::info!(%listen, %admin, %revision, version = env!("CARGO_PKG_VERSION"), "listening");
+
+    let mut told_to_stop = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    told_to_stop().await;
+    stop.send_replace(true);
+    let drain = gateway.policy().server.drain;
+    tracing::info!(seconds = drain.as_secs_f64(), "draining");
+    let drained = tokio::select! {
+        drained = timeout(drain, &mut entry) => drained.is_ok(),
+        () = told_to_stop() => false,
+    };
+    gateway.close();
+    if !drained {
+        tracing::warn!("calls that are still in flight are cut off");
+        let _ = timeout(LAST_ANSWERS, entry).await;
+    }
+    gateway.access_log.iter().for_each(AccessLog::flush);
+    store.close().await?;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn bind(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // So that a caller that vanishes without a word is noticed in the end, in a tunnel too.
+        socket.set_keepalive(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().with_context(|| format!("cannot listen on {address} (server.{key})"))
+}

@@ -1,0 +1,95 @@
+//! CONNECT: interception for a provider's host, and a blind tunnel for any other.
+
+use std::sync::Arc;
+
+use bytes::Buf;
+use http::Method;
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::connection::Connection;
+use super::head::Connect;
+use super::http1::{self, HEAD_TIMEOUT};
+use super::{Entry, http2};
+use crate::model::{Origin, Reason, Refusal};
+use crate::proxy::{self, Tunnel};
+use crate::telemetry::{CallRecord, Outcome};
+
+pub const TLS_HANDSHAKE: u8 = 0x16;
+const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
+
+pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: Connect) {
+    connection.unread.advance(connect.length);
+    let (arrived, host) = (entry.gateway.clock.now(), connect.origin.host.clone());
+    let mut record = CallRecord { arrived, host, method: Method::CONNECT, ..CallRecord::default() };
+    let upstream = match Box::pin(choose(&entry, &connect, &mut record)).await {
+        Ok(upstream) => upstream,
+        Err(refusal) => return Box::pin(entry.refuse(connection, refusal, record)).await,
+    };
+    if connection.write_all(ESTABLISHED).await.is_err() || connection.flush().await.is_err() {
+        return;
+    }
+    match upstream {
+        Some(mut upstream) => {
+            let outcome = Outcome::Tunneled;
+            entry.gateway.call_ended(&CallRecord { outcome, status: Some(200), ..record });
+            let _ = copy_bidirectional(&mut connection, &mut upstream).await;
+        }
+        None => drop(intercept(&entry, connection, connect).await),
+    }
+}
+
+/// The other end of a blind tunnel, or `None` to intercept.
+async fn choose(
+    entry: &Entry,
+    connect: &Connect,
+    record: &mut CallRecord,
+) -> Result<Option<TcpStream>, Refusal> {
+    let policy = entry.gateway.policy();
+    let caller = proxy::identify(&policy, connect.credentials.as_ref())?;
+    record.caller = caller.name.clone();
+    match proxy::provider_of(&policy, &connect.origin, &caller)? {
+        // The answer to CONNECT is the only place to give the reason; port 80 will not carry TLS.
+        (Some(_), _) if entry.authority.is_none() && connect.origin.port != 80 => {
+            let detail =
+                "nodes that share a store need server.ca to end TLS; `outpace ca DIR` makes one";
+            Err(Refusal::new(Reason::NoCa, detail))
+        }
+        (Some(_), _) => Ok(None),
+        (None, _) => {
+            let to = proxy::destination(&policy, &connect.origin, None, false);
+            entry.gateway.dialer.tcp(&to).await.map(Some)
+        }
+    }
+}
+
+async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Connect) -> Option<()> {
+    http1::await_bytes(entry, &mut connection).await?;
+    let tls = connection.unread.first() == Some(&TLS_HANDSHAKE);
+    let tunnel =
+        Tunnel { origin: Origin { tls, ..connect.origin }, credentials: connect.credentials };
+    if tls {
+        connection = Box::pin(end_tls(entry, connection, &tunnel.origin)).await?;
+    }
+    if connection.speaks_h2 {
+        Box::pin(http2::serve(entry, connection, tunnel)).await;
+    } else {
+        http1::serve(entry, connection, Some(&tunnel)).await;
+    }
+    Some(())
+}
+
+async fn end_tls(
+    entry: &Entry,
+    connection: Box<Connection>,
+    origin: &Origin,
+) -> Option<Box<Connection>> {
+    let host = origin.host.as_str();
+    let acceptor = entry.authority.as_ref()?.acceptor(&origin.host);
+    let acceptor =
+        acceptor.inspect_err(|error| tracing::error!(host, %error, "cannot make a certificate"));
+    let accepted = timeout(HEAD_TIMEOUT, connection.accept_tls(acceptor.ok()?)).await.ok()?;
+    let hint = "a caller's TLS handshake failed; does it trust the gateway's CA?";
+    accepted.inspect_err(|error| tracing::info!(host, %error, "{hint}")).ok()
+}

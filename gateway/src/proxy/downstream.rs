@@ -1,0 +1,240 @@
+//! The caller's side of a call.
+
+use std::future::pending;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http::header::{CONTENT_LENGTH, EXPECT};
+use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::protocols::http::{HttpTask, ReusableHttpStream, ServerSession};
+use tokio::time::timeout;
+
+use super::request_body::{BufferPool, MAX_BUFFERED, MAX_REPLAYED, RequestBody};
+use super::{Failure, heads};
+use crate::model::Reason;
+
+/// How long a caller may leave a body unsent, or a reply unread.
+const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the rest of a refused request's body is read, so that the caller gets to the answer.
+const LINGER: Duration = Duration::from_secs(5);
+const SOCKET_CHECK_EVERY: Duration = Duration::from_secs(1);
+const TCP_ESTABLISHED: u8 = 1;
+
+pub struct Downstream {
+    /// `None` for a call that nobody waits for. What is sent to it is dropped.
+    session: Option<Box<ServerSession>>,
+    pub body: RequestBody,
+    has_body: bool,
+    status: Option<u16>,
+}
+
+impl Downstream {
+    pub fn new(mut session: Box<ServerSession>, pool: BufferPool) -> Downstream {
+        session.set_read_timeout(None);
+        session.set_write_timeout(Some(CALLER_TIMEOUT));
+        session.set_total_drain_timeout(Some(LINGER));
+        let has_body = !session.is_body_empty();
+        Downstream { session: Some(session), body: RequestBody::new(pool), has_body, status: None }
+    }
+
+    pub fn detached(content: Bytes) -> Downstream {
+        let has_body = !content.is_empty();
+        let mut body = RequestBody::default();
+        body.push(content);
+        Downstream { session: None, body, has_body, status: None }
+    }
+
+    pub fn request(&self) -> Option<&RequestHeader> {
+        self.session.as_deref().map(ServerSession::req_header)
+    }
+
+    pub fn has_body(&self) -> bool {
+        self.has_body
+    }
+
+    /// Whether all that was sent of the body is still held, and the rest is not too long.
+    pub fn can_replay(&self) -> bool {
+        let length = self.session.as_deref().and_then(declared_length);
+        self.body.is_replayable() && length.is_none_or(|length| length <= MAX_REPLAYED)
+    }
+
+    pub fn status(&self) -> Option<u16> {
+        self.status
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.status.is_some()
+    }
+
+    /// Runs `work` unless the caller leaves first.
+    pub async fn unless_left<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            () = self.left() => Err(Failure::CallerLeft),
+        }
+    }
+
+    /// Ends when the caller is seen to have left.
+    ///
+    /// On HTTP/1.1 the sign of that comes after the body, so a short body is read ahead. Behind a
+    /// long one only the socket's state can tell, and only if the whole body was sent.
+    pub async fn left(&mut self) {
+        let Some(session) = &mut self.session else { return pending().await };
+        if let Some(reset) = session.watch_h2_stream_close() {
+            return drop(reset.await);
+        }
+        let short = declared_length(session).is_none_or(|length| length <= MAX_REPLAYED);
+        while !session.is_body_done() {
+            if short && self.body.held() <= MAX_REPLAYED && self.body.pool_has_room() {
+                match session.read_request_body().await {
+                    Ok(piece) => piece.into_iter().for_each(|piece| self.body.push(piece)),
+                    Err(_) => return,
+                }
+            } else if is_disconnected(session) {
+                return;
+            } else {
+                tokio::time::sleep(SOCKET_CHECK_EVERY).await;
+            }
+        }
+        let _ = session.read_body_or_idle(true).await;
+    }
+
+    /// Reads all of the body into [`Downstream::body`].
+    pub async fn read_whole_body(&mut self) -> Result<(), Failure> {
+        let Some(session) = &mut self.session else { return Ok(()) };
+        let too_large = || {
+            let detail =
+                format!("a body that the gateway must read may have {} MiB", MAX_BUFFERED >> 20);
+            Failure::refused(Reason::BodyTooLarge, detail)
+        };
+        if declared_length(session).is_some_and(|length| length > MAX_BUFFERED) {
+            return Err(too_large());
+        }
+        if awaits_continue(session) {
+            session.write_continue_response().await.map_err(|_| Failure::CallerLeft)?;
+        }
+        while let Some(piece) = read_piece(session, true).await? {
+            self.body.push(piece);
+            if self.body.held() > MAX_BUFFERED {
+                return Err(too_large());
+            }
+            if !self.body.pool_has_room() {
+                let detail = "the gateway holds as many request bodies as it can";
+                return Err(Failure::refused(Reason::Overloaded, detail));
+            }
+        }
+        Ok(())
+    }
+
+    /// The next piece of the body for the present attempt, or `None` at its end.
+    pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Failure> {
+        if let Some(piece) = self.body.next_to_send() {
+            return Ok(Some(piece));
+        }
+        let Some(session) = &mut self.session else { return Ok(None) };
+        // A WebSocket or a gRPC stream may be silent for as long as the provider allows.
+        let open_ended =
+            session.was_upgraded() || (session.is_http2() && declared_length(session).is_none());
+        let Some(piece) = read_piece(session, !open_ended).await? else { return Ok(None) };
+        self.body.push(piece);
+        Ok(self.body.next_to_send())
+    }
+
+    /// Passes on the provider's `100 Continue`, if the caller waits for one.
+    pub async fn send_continue(&mut self) -> Result<(), Failure> {
+        match &mut self.session {
+            Some(session) => match awaits_continue(session) {
+                true => sent(session.write_continue_response().await),
+                false => Ok(()),
+            },
+            None => Ok(()),
+        }
+    }
+
+    pub async fn send_head(&mut self, mut head: ResponseHeader, end: bool) -> Result<(), Failure> {
+        self.status = Some(head.status.as_u16());
+        let Some(session) = &mut self.session else { return Ok(()) };
+        heads::frame(&mut head, session.req_header());
+        // What is left of the body is read after the reply, unless it may never be sent.
+        let unsent = awaits_continue(session);
+        session.set_close_on_response_before_downstream_finish(unsent);
+        if end && session.is_http2() {
+            // gRPC reads a head that ends the stream differently from one followed by nothing.
+            return sent(
+                session.response_duplex_vec(vec![HttpTask::Header(head.into(), true)]).await,
+            );
+        }
+        sent(session.write_response_header(head.into()).await)
+    }
+
+    pub async fn send_chunk(&mut self, chunk: Bytes, end: bool) -> Result<(), Failure> {
+        let Some(session) = &mut self.session else { return Ok(()) };
+        sent(session.write_response_body(chunk, end).await)
+    }
+
+    /// Only h2 callers get them.
+    pub async fn send_trailers(&mut self, trailers: HeaderMap) -> Result<(), Failure> {
+        let Some(session) = &mut self.session else { return Ok(()) };
+        sent(session.write_response_trailers(trailers).await)
+    }
+
+    /// A reply that is all in hand. For a HEAD request, `body` is left out.
+    pub async fn send_whole(&mut self, head: ResponseHeader, body: Bytes) -> Result<(), Failure> {
+        let bodiless =
+            body.is_empty() || self.request().is_some_and(|r| r.method == http::Method::HEAD);
+        self.send_head(head, bodiless).await?;
+        if bodiless { Ok(()) } else { self.send_chunk(body, true).await }
+    }
+
+    /// A reply that is not `whole` ends so that the caller can tell.
+    pub async fn finish(self, whole: bool) -> Option<ReusableHttpStream> {
+        let mut session = self.session?;
+        if !whole {
+            session.shutdown().await;
+            return None;
+        }
+        if !session.is_http2() && !session.is_body_done() && !session.was_upgraded() {
+            // Closing with bytes unread would reset the connection, and the reply with it.
+            session.finish_body().await.ok()?;
+            session.drain_request_body().await.ok()?;
+        }
+        session.finish().await.ok()?
+    }
+}
+
+async fn read_piece(session: &mut ServerSession, timed: bool) -> Result<Option<Bytes>, Failure> {
+    if session.is_body_done() {
+        return Ok(None);
+    }
+    let patience = if timed { CALLER_TIMEOUT } else { Duration::MAX };
+    match timeout(patience, session.read_request_body()).await {
+        Ok(piece) => piece.map_err(|_| Failure::CallerLeft),
+        Err(_) => Err(Failure::refused(Reason::CallerTimeout, "the request's body stopped coming")),
+    }
+}
+
+fn declared_length(session: &ServerSession) -> Option<usize> {
+    session.get_header(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+fn awaits_continue(session: &mut ServerSession) -> bool {
+    session.response_written().is_none()
+        && !session.is_body_done()
+        && heads::has_token(&session.req_header().headers, EXPECT, "100-continue")
+}
+
+fn is_disconnected(session: &ServerSession) -> bool {
+    let socket = session.digest().and_then(|digest| digest.socket_digest.as_ref());
+    #[cfg(target_os = "linux")]
+    return socket
+        .and_then(|socket| socket.tcp_info())
+        .is_some_and(|info| info.tcpi_state != TCP_ESTABLISHED);
+    #[cfg(not(target_os = "linux"))]
+    false
+}
+
+fn sent<T>(result: pingora::Result<T>) -> Result<(), Failure> {
+    result.map(drop).map_err(|_| Failure::CallerLeft)
+}

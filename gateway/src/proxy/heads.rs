@@ -1,0 +1,184 @@
+//! What changes in a head as it crosses the gateway.
+
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, COOKIE, HOST, LINK, LOCATION, TE, TRANSFER_ENCODING, UPGRADE,
+};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
+use pingora::http::{RequestHeader, ResponseHeader};
+use smallvec::SmallVec;
+
+use crate::model::{Origin, Reason, Refusal};
+use crate::policy::BaseUrl;
+
+pub const EGRESS_CALLER: HeaderName = HeaderName::from_static("egress-caller");
+const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
+
+/// The caller's request without what was meant for this hop. `Egress-*` stays until [`for_attempt`].
+pub fn for_upstream(
+    request: &RequestHeader,
+    path: &str,
+    host: &str,
+) -> Result<RequestHeader, Refusal> {
+    let mut head = request.clone();
+    for name in hop_by_hop(&request.headers) {
+        head.remove_header(&name);
+    }
+    let mut edit = || -> pingora::Result<()> {
+        match path.starts_with(['/', '*']) {
+            true if request.uri.authority().is_none() && request.raw_path() == path.as_bytes() => {}
+            true => head.set_raw_path(path.as_bytes())?,
+            false => head.set_raw_path(format!("/{path}").as_bytes())?,
+        }
+        if head.headers.get(HOST).is_none_or(|present| present != host) {
+            head.insert_header(HOST, host)?;
+        }
+        if request.version == Version::HTTP_11 && has_token(&request.headers, UPGRADE, "websocket")
+        {
+            head.insert_header(CONNECTION, "Upgrade")?;
+            head.insert_header(UPGRADE, "websocket")?;
+        }
+        if request.version == Version::HTTP_2 {
+            let crumbs: Vec<_> =
+                request.headers.get_all(COOKIE).iter().map(|c| c.as_bytes()).collect();
+            if crumbs.len() > 1 {
+                head.insert_header(COOKIE, crumbs.join(&b"; "[..]))?;
+            }
+            // gRPC servers insist on it.
+            if has_token(&request.headers, TE, "trailers") {
+                head.insert_header(TE, "trailers")?;
+            }
+        }
+        Ok(())
+    };
+    edit().map_err(|_| Refusal::new(Reason::BadRequest, "the URL is not valid"))?;
+    head.set_version(Version::HTTP_11);
+    Ok(head)
+}
+
+/// `head` as it goes on a connection of this kind.
+pub fn for_attempt(
+    head: &RequestHeader,
+    origin: &Origin,
+    http2: bool,
+    has_body: bool,
+) -> pingora::Result<RequestHeader> {
+    let mut sent = head.clone();
+    for name in head.headers.keys().filter(|name| name.as_str().starts_with("egress-")) {
+        sent.remove_header(name);
+    }
+    if http2 {
+        let host = sent.remove_header(&HOST).unwrap_or(HeaderValue::from_static(""));
+        let uri = Uri::builder().scheme(origin.scheme()).authority(host.as_bytes());
+        let uri = uri.path_and_query(head.raw_path()).build();
+        sent.set_uri(pingora::OrErr::or_err(uri, pingora::InvalidHTTPHeader, "not valid in h2")?);
+    } else if !head.headers.contains_key(CONTENT_LENGTH) {
+        if has_body {
+            sent.insert_header(TRANSFER_ENCODING, CHUNKED)?;
+        } else if [Method::POST, Method::PUT, Method::PATCH].contains(&head.method) {
+            sent.insert_header(CONTENT_LENGTH, "0")?;
+        }
+    }
+    Ok(sent)
+}
+
+/// Drops what the provider meant for this hop.
+pub fn from_upstream(head: &mut ResponseHeader) {
+    let upgraded = head.status == StatusCode::SWITCHING_PROTOCOLS;
+    for name in hop_by_hop(&head.headers) {
+        if !(upgraded && (name == CONNECTION || name == UPGRADE)) {
+            head.remove_header(&name);
+        }
+    }
+}
+
+/// Frames a reply of unknown length for a caller that speaks `version`.
+pub fn frame(head: &mut ResponseHeader, request: &RequestHeader) {
+    let bodiless = request.method == Method::HEAD
+        || head.status.is_informational()
+        || matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+    if request.version == Version::HTTP_11
+        && !bodiless
+        && !head.headers.contains_key(CONTENT_LENGTH)
+    {
+        let _ = head.insert_header(TRANSFER_ENCODING, CHUNKED);
+    }
+    head.set_version(Version::HTTP_11);
+}
+
+/// Rewrites the URLs under `base` in `Location` and `Link`, so that they lead back to `called_as`.
+pub fn keep_on_gateway(head: &mut ResponseHeader, base: &BaseUrl, called_as: &str) {
+    let rewrite = |url: &str| rewritten(url, base, called_as).unwrap_or_else(|| url.to_owned());
+    let rewrite_links = |links: &str| {
+        let parts = links.split('<').map(|part| match part.split_once('>') {
+            Some((url, rest)) => format!("{}>{rest}", rewrite(url)),
+            None => part.to_owned(),
+        });
+        parts.collect::<Vec<_>>().join("<")
+    };
+    for (name, edit) in [(LOCATION, &rewrite as &dyn Fn(&str) -> String), (LINK, &rewrite_links)] {
+        let lines: Vec<_> = head.headers.get_all(&name).iter().cloned().collect();
+        head.remove_header(&name);
+        for line in lines {
+            let edited = line.to_str().ok().and_then(|text| edit(text).try_into().ok());
+            let _ = head.append_header(&name, edited.unwrap_or(line));
+        }
+    }
+}
+
+fn rewritten(url: &str, base: &BaseUrl, called_as: &str) -> Option<String> {
+    let path = match url.split_once("//").filter(|(scheme, _)| !scheme.contains(['/', '?', '#'])) {
+        Some((scheme, rest)) => {
+            let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+            let tls =
+                scheme.eq_ignore_ascii_case("https:") || (scheme.is_empty() && base.origin.tls);
+            (Origin::parse(authority, tls)? == base.origin).then_some(path)?
+        }
+        None => url.starts_with('/').then_some(url)?,
+    };
+    let rest = path.strip_prefix(&base.path)?;
+    (rest.is_empty() || rest.starts_with(['/', '?', '#'])).then(|| format!("{called_as}{rest}"))
+}
+
+fn hop_by_hop(headers: &HeaderMap) -> SmallVec<[HeaderName; 4]> {
+    let lists = headers.contains_key(CONNECTION);
+    let is_for_hop = |name: &&HeaderName| match name.as_str() {
+        "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade" | "http2-settings" => {
+            true
+        }
+        "proxy-authorization" | "proxy-authenticate" | "proxy-authentication-info" => true,
+        "proxy-connection" | "egress-caller" => true,
+        // No list may take away how the message is framed or where it goes.
+        "content-length" | "host" => false,
+        other => lists && has_token(headers, CONNECTION, other),
+    };
+    headers.keys().filter(is_for_hop).cloned().collect()
+}
+
+pub fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
+    let lines = headers.get_all(name).iter();
+    let mut tokens = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    tokens.any(|found| found.trim_ascii().eq_ignore_ascii_case(token.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_urls_under_the_base_url_are_rewritten() {
+        let origin = Origin::parse("api.example", true).unwrap();
+        let base = BaseUrl { origin, path: "/v1".into() };
+        for (url, expected) in [
+            ("https://api.example/v1/items?page=2", Some("http://gw/crm/items?page=2")),
+            ("HTTPS://API.example:443/v1", Some("http://gw/crm")),
+            ("//api.example/v1/a", Some("http://gw/crm/a")),
+            ("/v1/a?next=http://b", Some("http://gw/crm/a?next=http://b")),
+            ("https://api.example/v10", None),
+            ("https://api.example.evil/v1/a", None),
+            ("http://api.example/v1/a", None),
+            ("items/3", None),
+        ] {
+            assert_eq!(rewritten(url, &base, "http://gw/crm").as_deref(), expected, "{url}");
+        }
+    }
+}

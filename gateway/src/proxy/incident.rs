@@ -1,0 +1,98 @@
+use http::HeaderValue;
+use http::header::{DATE, RETRY_AFTER};
+use pingora::http::ResponseHeader;
+
+use super::exchange::{Exchange, path_and_query};
+use crate::admission::Load;
+use crate::model::{Decided, Decision, Incident, Observed, Scope, Time};
+use crate::policy::Call;
+use crate::throttle::Finding;
+
+/// Bounds on what one incident keeps of a request or a reply.
+const MAX_TEXTS: usize = 16;
+const MAX_TEXT_CHARS: usize = 128;
+
+/// How things stood when a throttle came, and what was done about it.
+pub struct Handling {
+    pub received: Time,
+    pub load: Load,
+    pub scope: Scope,
+    /// `None` while the scope is held for an operator.
+    pub resume_at: Option<Time>,
+    pub retry: bool,
+}
+
+pub fn record(
+    exchange: &Exchange,
+    call: &Call,
+    head: &ResponseHeader,
+    finding: Finding,
+    handling: Handling,
+) {
+    let Handling { received, load, scope, resume_at, retry } = handling;
+    let text = |value: &HeaderValue| bounded(&String::from_utf8_lossy(value.as_bytes()));
+    let review = finding.hint.needs_review();
+    let decision = match () {
+        () if finding.exhausted => Decision::Stop,
+        () if retry => Decision::Retry,
+        () if review => Decision::Review,
+        () => Decision::Defer,
+    };
+    // A part without `=` may be a bare token.
+    let pairs = path_and_query(&exchange.head).1.into_iter().flat_map(|query| query.split('&'));
+    let named = pairs
+        .filter_map(|pair| pair.split_once('='))
+        .filter(|(_, value)| !value.trim_matches('=').is_empty());
+    let incident = Incident {
+        id: Incident::new_id(received),
+        received_at: received.timestamp(),
+        policy_revision: exchange.policy.revision.to_string(),
+        provider: call.provider.name.to_string(),
+        account: call.account.text.to_string(),
+        caller: exchange.record.caller.text.to_string(),
+        method: bounded(exchange.head.method.as_str()),
+        route: call.route.as_ref().map(|route| route.template.clone()),
+        query: named.take(MAX_TEXTS).map(|(name, _)| bounded(name)).collect(),
+        observed: Observed {
+            status: head.status.as_u16(),
+            retry_after: head
+                .headers
+                .get_all(RETRY_AFTER)
+                .iter()
+                .take(MAX_TEXTS)
+                .map(text)
+                .collect(),
+            read_as: finding.hint,
+            wait_seconds: finding.stated.map(|wait| wait.as_secs_f64()),
+            date: head.headers.get(DATE).map(text),
+            calls_per_second: load.calls_per_second,
+            in_flight: load.in_flight as u64,
+            queue_oldest_seconds: load.oldest.as_secs_f64(),
+        },
+        decided: Decided {
+            rule: finding.rule.map(String::from),
+            exhausted: finding.exhausted,
+            scope: scope.to_string(),
+            scope_declared: finding.scope_declared,
+            decision,
+            review,
+            resume_at: resume_at.map(Time::timestamp),
+        },
+    };
+    tracing::warn!(
+        incident = incident.id,
+        provider = incident.provider,
+        scope = incident.decided.scope,
+        route = incident.route,
+        status = incident.observed.status,
+        read_as = finding.hint.name(),
+        exhausted = finding.exhausted,
+        resume_at = incident.decided.resume_at.map(tracing::field::display),
+        "throttled"
+    );
+    exchange.gateway.admission.store().record(incident);
+}
+
+fn bounded(text: &str) -> String {
+    text.chars().take(MAX_TEXT_CHARS).collect()
+}

@@ -1,0 +1,203 @@
+//! A request's way through the gateway, on Pingora's sessions and connectors:
+//!
+//! `target` (where it goes, for whom) → `exchange` (what the policy says) → `cached` → `fetch`
+//! (wait, send, try again) → `settlement` (what the reply means) → `answer` (back to the caller).
+
+mod answer;
+mod cached;
+mod downstream;
+mod exchange;
+mod fetch;
+mod heads;
+mod incident;
+mod problem;
+mod ratelimit;
+mod request_body;
+mod retries;
+mod settlement;
+mod site;
+mod target;
+mod upstream;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arc_swap::ArcSwap;
+use pingora::protocols::http::{ReusableHttpStream, ServerSession};
+
+pub use problem::{raw_refusal, refuse_unread};
+pub use site::refuse_other_sites;
+pub use target::{Credentials, Tunnel, destination, identify, provider_of};
+
+use self::downstream::Downstream;
+use self::exchange::{Exchange, Wishes};
+use self::request_body::BufferPool;
+use self::retries::RetryBudgets;
+use crate::admission::{Admission, Denial, Refused};
+use crate::dial::Dialer;
+use crate::model::{Clock, Keys, Reason, Refusal};
+use crate::policy::Policy;
+use crate::store::Store;
+use crate::telemetry::{AccessLog, CallRecord, Metrics, Outcome};
+
+/// All that calls share.
+pub struct Gateway {
+    policy: ArcSwap<Policy>,
+    pub clock: Clock,
+    pub keys: Keys,
+    pub admission: Arc<Admission>,
+    pub dialer: Dialer,
+    pub metrics: Metrics,
+    pub access_log: Option<AccessLog>,
+    buffers: BufferPool,
+    retries: RetryBudgets,
+    closed: AtomicBool,
+}
+
+/// Why a call did not end in a whole reply.
+pub enum Failure {
+    Refused(Box<Refused>),
+    /// The policy changed while the call waited, so it starts over.
+    Replan,
+    CallerLeft,
+    /// The reply broke off after its head was passed on.
+    Truncated,
+}
+
+impl Gateway {
+    pub fn new(
+        policy: Policy,
+        clock: Clock,
+        keys: Keys,
+        store: Arc<dyn Store>,
+        dialer: Dialer,
+        access_log: Option<AccessLog>,
+    ) -> anyhow::Result<Arc<Gateway>> {
+        Ok(Arc::new(Gateway {
+            policy: ArcSwap::from_pointee(policy),
+            clock,
+            keys,
+            admission: Admission::new(store, clock),
+            dialer,
+            metrics: Metrics::new()?,
+            access_log,
+            buffers: BufferPool::default(),
+            retries: RetryBudgets::default(),
+            closed: AtomicBool::new(false),
+        }))
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.load_full()
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        self.policy.store(Arc::new(policy));
+        self.admission.replan();
+    }
+
+    /// Refuses the calls that still wait, and any that come.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::SeqCst);
+        self.admission.replan();
+    }
+
+    pub fn call_ended(&self, record: &CallRecord) {
+        self.metrics.call_ended(record);
+        if let Some(log) = &self.access_log {
+            log.record(record);
+        }
+        tracing::debug!(
+            method = %record.method,
+            host = %record.host,
+            provider = %record.provider,
+            account = %record.account.text,
+            route = %record.route,
+            outcome = record.outcome.name(),
+            status = record.status,
+            "call"
+        );
+    }
+}
+
+/// Answers the request that `session` has read. Returns the connection if it can carry another.
+pub async fn serve(
+    gateway: &Arc<Gateway>,
+    session: Box<ServerSession>,
+    tunnel: Option<&Tunnel>,
+) -> Option<ReusableHttpStream> {
+    let method = session.req_header().method.clone();
+    let mut record = CallRecord { arrived: gateway.clock.now(), method, ..CallRecord::default() };
+    let mut downstream = Downstream::new(session, gateway.buffers.clone());
+    let result = loop {
+        match carry(gateway, &mut downstream, tunnel, &mut record).await {
+            Err(Failure::Replan) => {}
+            result => break result,
+        }
+    };
+    let whole = matches!(result, Ok(()) | Err(Failure::Refused(_)));
+    match result {
+        Ok(()) | Err(Failure::Replan) => {}
+        Err(Failure::Refused(refused)) => {
+            record.outcome = Outcome::Refused(refused.refusal.reason);
+            // A refusal from before the call was planned has no limits to report.
+            if !downstream.has_answered() {
+                let _ = Box::pin(problem::send(&mut downstream, &refused, None, &record)).await;
+            }
+        }
+        Err(Failure::CallerLeft) if record.attempts == 0 => {
+            record.outcome = Outcome::CancelledBeforeSending;
+        }
+        Err(Failure::CallerLeft) => record.outcome = Outcome::CancelledAfterSending,
+        Err(Failure::Truncated) => record.outcome = Outcome::Truncated,
+    }
+    record.status = downstream.status();
+    gateway.call_ended(&record);
+    downstream.finish(whole).await
+}
+
+/// One pass under one policy.
+async fn carry(
+    gateway: &Arc<Gateway>,
+    downstream: &mut Downstream,
+    tunnel: Option<&Tunnel>,
+    record: &mut CallRecord,
+) -> Result<(), Failure> {
+    let generation = gateway.admission.generation();
+    let policy = gateway.policy();
+    let request = downstream.request().ok_or(Failure::CallerLeft)?;
+    let (target, head) = target::resolve(&policy, request, tunnel, record)?;
+    let wishes = Wishes::of(&head.headers)?;
+    let mut exchange = Exchange::new(gateway.clone(), policy, generation, target, head, wishes);
+    std::mem::swap(&mut exchange.record, record);
+    let result = match exchange.plan(downstream).await {
+        Ok(()) => cached::serve(&mut exchange, downstream).await,
+        Err(failure) => Err(failure),
+    };
+    std::mem::swap(&mut exchange.record, record);
+    if let Err(Failure::Refused(refused)) = &result {
+        let _ = Box::pin(problem::send(downstream, refused, exchange.call.as_ref(), record)).await;
+    }
+    result
+}
+
+impl Failure {
+    fn refused(reason: Reason, detail: impl Into<String>) -> Failure {
+        Refusal::new(reason, detail).into()
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Failure {
+        Failure::Refused(Box::new(refusal.into()))
+    }
+}
+
+impl From<Denial> for Failure {
+    fn from(denial: Denial) -> Failure {
+        match denial {
+            Denial::Refused(refused) => Failure::Refused(refused),
+            Denial::Replan => Failure::Replan,
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The gateway's own answers (RFC 9457), with the members that SDKs print.
+
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use pingora::http::ResponseHeader;
+use pingora::protocols::http::ServerSession;
+use serde_json::json;
+
+use super::downstream::Downstream;
+use super::ratelimit::{self, whole_seconds};
+use super::{Failure, Gateway};
+use crate::admission::Refused;
+use crate::model::{Reason, Refusal};
+use crate::policy::Call;
+use crate::telemetry::{CallRecord, Outcome};
+
+const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+/// Some SDKs sleep for as long as they are told, even for days.
+const LONGEST_SDK_WAIT: Duration = Duration::from_secs(60);
+
+pub async fn send(
+    downstream: &mut Downstream,
+    refused: &Refused,
+    call: Option<&Call>,
+    record: &CallRecord,
+) -> Result<(), Failure> {
+    let (mut head, body) = answer(&refused.refusal, record).map_err(|_| Failure::CallerLeft)?;
+    if let Some(call) = call {
+        ratelimit::add(&mut head, call, &refused.outlook, record.waited);
+    }
+    downstream.send_whole(head, body).await
+}
+
+/// For a request that `session` could not read.
+pub async fn refuse_unread(gateway: &Gateway, mut session: Box<ServerSession>, refusal: Refusal) {
+    let (outcome, status) =
+        (Outcome::Refused(refusal.reason), Some(refusal.reason.status().as_u16()));
+    let record =
+        CallRecord { arrived: gateway.clock.now(), outcome, status, ..CallRecord::default() };
+    gateway.call_ended(&record);
+    if let Ok((head, body)) = answer(&refusal, &record) {
+        let _ = session.write_error_response(head, body).await;
+    }
+    session.shutdown().await;
+}
+
+/// The whole of an HTTP/1.1 answer that closes its connection, for where there is no session.
+pub fn raw_refusal(refusal: &Refusal) -> Vec<u8> {
+    let mut raw =
+        format!("HTTP/1.1 {}\r\nConnection: close\r\n", refusal.reason.status()).into_bytes();
+    let answer = answer(refusal, &CallRecord::default()).ok();
+    answer.iter().for_each(|(head, _)| head.header_to_h1_wire(&mut raw));
+    raw.put_slice(b"\r\n");
+    answer.iter().for_each(|(_, body)| raw.put_slice(body));
+    raw
+}
+
+fn answer(refusal: &Refusal, record: &CallRecord) -> pingora::Result<(ResponseHeader, Bytes)> {
+    let (reason, status) = (refusal.reason, refusal.reason.status());
+    let retry_after = refusal.retry_after.map(whole_seconds);
+    let message = match retry_after {
+        Some(seconds) => format!("Outpace: {}; try again in {seconds} s", refusal.detail),
+        None if status.is_server_error() && refusal.sent => {
+            format!("Outpace: {}; the call was sent", refusal.detail)
+        }
+        None if status.is_server_error() => {
+            format!("Outpace: {}; the call was not sent", refusal.detail)
+        }
+        None => format!("Outpace: {}", refusal.detail),
+    };
+    let known = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    let body = json!({
+        "type": if reason.is_limited() { QUOTA_EXCEEDED } else { "about:blank" },
+        "title": status.canonical_reason(),
+        "status": status.as_u16(),
+        "detail": refusal.detail,
+        "reason": reason.name(),
+        "provider": known(&record.provider),
+        "account": known(&record.account.text),
+        "violated-policies": refusal.violated,
+        "sent": refusal.sent,
+        "message": message,
+        "error": { "type": reason.name(), "code": reason.name(), "message": message },
+    });
+    let body = Bytes::from(format!("{body}\n"));
+
+    let mut head = ResponseHeader::build(status, Some(12))?;
+    head.insert_header("Content-Type", "application/problem+json")?;
+    head.insert_header("Content-Length", body.len())?;
+    head.insert_header("Cache-Control", "no-store")?;
+    let proxy_status =
+        format!("outpace; error={}; details=\"{}\"", reason.proxy_error(), reason.name());
+    head.insert_header("Proxy-Status", proxy_status)?;
+    if let Some(seconds) = retry_after {
+        head.insert_header("Retry-After", seconds)?;
+    }
+    if refusal.retry_after > Some(LONGEST_SDK_WAIT) {
+        head.insert_header("x-should-retry", "false")?;
+    }
+    if reason == Reason::Unauthenticated {
+        head.insert_header("Proxy-Authenticate", "Basic realm=\"outpace\"")?;
+    }
+    Ok((head, body))
+}

@@ -1,0 +1,88 @@
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bytes::Bytes;
+
+/// A longer body is not kept for another attempt, nor read ahead while its call waits.
+pub const MAX_REPLAYED: usize = 1 << 20;
+/// The most that is read of a body before its call is admitted.
+pub const MAX_BUFFERED: usize = 32 << 20;
+/// For all calls together.
+const MAX_BUFFERED_IN_ALL: usize = 256 << 20;
+/// What holding a piece costs beside its bytes, so that a body of tiny chunks is bounded too.
+const PIECE_OVERHEAD: usize = 64;
+
+/// Counts the bytes that all request bodies hold.
+#[derive(Clone, Default)]
+pub struct BufferPool(Arc<AtomicUsize>);
+
+/// The part of a request's body that has been read from the caller and is still held.
+#[derive(Default)]
+pub struct RequestBody {
+    pieces: VecDeque<Bytes>,
+    held: usize,
+    /// How many of `pieces` the present attempt has been given.
+    sent: usize,
+    /// Pieces stay after they are sent.
+    keeping: bool,
+    lost_some: bool,
+    pool: BufferPool,
+}
+
+impl RequestBody {
+    pub fn new(pool: BufferPool) -> RequestBody {
+        let mut body = RequestBody::default();
+        body.pool = pool;
+        body
+    }
+
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    pub fn pieces(&self) -> impl Iterator<Item = &Bytes> {
+        self.pieces.iter()
+    }
+
+    pub fn pool_has_room(&self) -> bool {
+        self.pool.0.load(Ordering::Relaxed) < MAX_BUFFERED_IN_ALL
+    }
+
+    pub fn push(&mut self, piece: Bytes) {
+        self.held += piece.len();
+        self.pool.0.fetch_add(piece.len() + PIECE_OVERHEAD, Ordering::Relaxed);
+        self.pieces.push_back(piece);
+    }
+
+    /// Starts an attempt. With `keep`, a short body stays for the next.
+    pub fn rewind(&mut self, keep: bool) {
+        (self.sent, self.keeping) = (0, keep);
+    }
+
+    pub fn is_replayable(&self) -> bool {
+        !self.lost_some && self.held <= MAX_REPLAYED
+    }
+
+    pub fn next_to_send(&mut self) -> Option<Bytes> {
+        let piece = self.pieces.get(self.sent)?.clone();
+        self.sent += 1;
+        if !(self.keeping && self.is_replayable() && self.pool_has_room()) {
+            let freed: usize = self.pieces.drain(..self.sent).map(|piece| piece.len()).sum();
+            self.held -= freed;
+            self.pool.0.fetch_sub(freed + self.sent * PIECE_OVERHEAD, Ordering::Relaxed);
+            (self.sent, self.lost_some) = (0, true);
+        }
+        Some(piece)
+    }
+}
+
+impl Drop for RequestBody {
+    fn drop(&mut self) {
+        if !self.pieces.is_empty() {
+            self.pool
+                .0
+                .fetch_sub(self.held + self.pieces.len() * PIECE_OVERHEAD, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! What one attempt's reply means for the budgets: its cost, the provider's count, and any pause.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use pingora::http::ResponseHeader;
+
+use super::exchange::Exchange;
+use super::incident;
+use crate::admission::Permit;
+use crate::budget::{Gate, Observation, Order, Throttle};
+use crate::model::{Amount, Fields, JsonPath, Kind, Limit, Observe, Reply, Scope, Time};
+use crate::policy::Call;
+use crate::scan::{self, Scanner};
+use crate::throttle::{Finding, Judge, providers_count};
+
+pub struct Settlement {
+    permit: Box<Permit>,
+    handed: Time,
+    scanner: Option<Box<Scanner>>,
+    verdict: Verdict,
+}
+
+#[derive(PartialEq)]
+enum Verdict {
+    Open,
+    /// This scope was paused on the head alone, and the body may yet say otherwise.
+    Provisional(Scope),
+    Clear,
+    Throttle,
+}
+
+impl Settlement {
+    pub fn handed(mut permit: Box<Permit>, exchange: &Exchange) -> Settlement {
+        permit.handed();
+        Settlement {
+            permit,
+            handed: exchange.gateway.clock.now(),
+            scanner: None,
+            verdict: Verdict::Open,
+        }
+    }
+
+    pub fn is_throttle(&self) -> bool {
+        matches!(self.verdict, Verdict::Throttle | Verdict::Provisional(_))
+    }
+
+    /// Takes in the reply's head. Returns whether the throttle rules need its body.
+    pub fn replied(&mut self, exchange: &Exchange, head: &ResponseHeader) -> bool {
+        let Some(call) = &exchange.call else { return false };
+        let latency = self.permit.replied(call.provider.latency_credit);
+        exchange.gateway.metrics.attempted(&exchange.record, Some((head.status, latency)));
+        let reply = Reply { status: head.status, headers: &head.headers, fields: Fields::NONE };
+        let mut wanted = judge(call).body_fields(reply);
+        let rules_need_body = !wanted.is_empty();
+        wanted.extend(call.cost_fields());
+        let observed = call.ask.claims.iter().filter_map(|claim| claim.limit.observe.as_ref());
+        wanted.extend(observed.flat_map(Observe::json_paths));
+        if !wanted.is_empty() {
+            let mut paths: Vec<JsonPath> = Vec::new();
+            for path in wanted {
+                paths.extend((!paths.contains(path)).then(|| path.clone()));
+            }
+            self.scanner = Scanner::new(paths, &head.headers).map(Box::new);
+        }
+        read_accounts(&mut self.permit, call, reply, false, exchange.gateway.clock.now());
+        rules_need_body
+    }
+
+    /// Leaves the verdict on a success to the end of its body.
+    pub fn await_body(&mut self, exchange: &Exchange, head: &ResponseHeader) {
+        // A stream may run for minutes, and no other call could go while it is the probe.
+        if let Some(call) = exchange.call.as_ref().filter(|_| scan::is_event_stream(&head.headers))
+        {
+            self.permit.cleared(call.provider.throttling.ramp);
+        }
+        self.permit.commit();
+    }
+
+    pub fn scan(&mut self, chunk: &Bytes) {
+        if let Some(scanner) = &mut self.scanner {
+            scanner.push(chunk);
+        }
+    }
+
+    pub async fn pause_on_head(&mut self, exchange: &Exchange, head: &ResponseHeader) {
+        let Some(call) = &exchange.call else { return };
+        let reply = Reply { status: head.status, headers: &head.headers, fields: Fields::NONE };
+        if let Some(finding) = judge(call).judge(reply, exchange.gateway.clock.now()) {
+            let scope = call.scope(&finding.pause);
+            self.pause(exchange, call, &scope, &finding).await;
+            self.verdict = Verdict::Provisional(scope);
+        }
+        self.permit.commit();
+    }
+
+    /// Judges the reply on what has been read of it. Returns whether the call is to be tried again.
+    pub async fn conclude(
+        &mut self,
+        exchange: &Exchange,
+        head: &ResponseHeader,
+        may_retry: bool,
+    ) -> bool {
+        let Some(call) = &exchange.call else { return false };
+        let gateway = &exchange.gateway;
+        let finding = judge(call).judge(reply(head, &self.scanner), gateway.clock.now());
+        let finding = finding.map(|finding| (call.scope(&finding.pause), finding));
+        if let Verdict::Provisional(paused) = &self.verdict
+            && finding.as_ref().is_none_or(|(scope, _)| scope != paused)
+        {
+            let retract = gateway.admission.order(&call.provider.name, paused, Order::Retract);
+            let _ = Box::pin(retract).await;
+        }
+        let retry = match finding {
+            Some((scope, finding)) => {
+                Box::pin(self.throttled(exchange, call, head, (scope, finding), may_retry)).await
+            }
+            None => {
+                self.verdict = Verdict::Clear;
+                self.permit.cleared(call.provider.throttling.ramp);
+                false
+            }
+        };
+        // Only now, or waiting calls could be let go before the pause stands.
+        self.permit.commit();
+        retry
+    }
+
+    async fn throttled(
+        &mut self,
+        exchange: &Exchange,
+        call: &Call,
+        head: &ResponseHeader,
+        (scope, finding): (Scope, Finding),
+        may_retry: bool,
+    ) -> bool {
+        let (gateway, provider) = (&exchange.gateway, &call.provider);
+        self.verdict = Verdict::Throttle;
+        let load = gateway.admission.load(&provider.name);
+        let received = gateway.clock.now();
+        let gate = self.pause(exchange, call, &scope, &finding).await;
+        let wait = match gate.as_ref().and_then(|gate| gate.pause.as_ref()) {
+            Some(pause) if pause.held => None,
+            Some(pause) => Some(pause.until - gateway.admission.store().now()),
+            None => Some(finding.wait.max(provider.throttling.backoff.first)),
+        };
+        let retry = may_retry
+            && gate.is_some()
+            && !finding.exhausted
+            && wait.is_some_and(|wait| wait <= exchange.patience())
+            && gateway.retries.take_retry(&provider.name, provider.retry.budget, received);
+        give_back(&mut self.permit, call, |limit| limit.free_throttled);
+        gateway.metrics.throttled(&exchange.record, finding.hint);
+        let resume_at = wait.map(|wait| gateway.clock.now() + wait);
+        let handling = incident::Handling { received, load, scope, resume_at, retry };
+        incident::record(exchange, call, head, finding, handling);
+        retry
+    }
+
+    async fn pause(
+        &mut self,
+        exchange: &Exchange,
+        call: &Call,
+        scope: &Scope,
+        finding: &Finding,
+    ) -> Option<Gate> {
+        let throttle = Throttle {
+            wait: finding.wait,
+            backoff: call.provider.throttling.backoff,
+            exhausted: finding.exhausted,
+            hold: finding.hold,
+            jitter: fastrand::f64(),
+        };
+        let order = Order::Throttle(throttle, self.permit.take_pass(scope));
+        let gate = exchange.gateway.admission.order(&call.provider.name, scope, order).await;
+        gate.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
+    }
+
+    /// The reply's body has ended. One that is not `whole` keeps its estimates.
+    pub async fn ended(&mut self, exchange: &Exchange, head: &ResponseHeader, whole: bool) {
+        let Some(call) = &exchange.call else { return };
+        if whole && self.scanner.is_some() {
+            let now = exchange.gateway.clock.now();
+            read_accounts(&mut self.permit, call, reply(head, &self.scanner), true, now);
+        }
+        match self.verdict {
+            Verdict::Clear => {}
+            Verdict::Throttle => give_back(&mut self.permit, call, |limit| limit.free_throttled),
+            Verdict::Open if !whole && head.status.is_success() => {}
+            Verdict::Open | Verdict::Provisional(_) => {
+                Box::pin(self.conclude(exchange, head, false)).await;
+            }
+        }
+    }
+
+    /// Gives back the call's slots, and notes what the attempt cost.
+    pub fn close(self, exchange: &mut Exchange) {
+        let Exchange { gateway, call: Some(call), record, .. } = exchange else { return };
+        record.upstream += gateway.clock.now() - self.handed;
+        for (claim, cost) in call.ask.claims.iter().zip(self.permit.costs()) {
+            if claim.limit.kind != Kind::Concurrency {
+                gateway.metrics.spent(record, &claim.limit.name, cost);
+                record.add_spend(&claim.limit.name, cost);
+            }
+        }
+    }
+}
+
+fn judge(call: &Call) -> Judge<'_> {
+    let route = call.route.as_ref().map(|route| route.name.as_str());
+    Judge { throttling: &call.provider.throttling, route, claims: &call.ask.claims }
+}
+
+fn reply<'a>(head: &'a ResponseHeader, scanner: &'a Option<Box<Scanner>>) -> Reply<'a> {
+    let fields = scanner.as_ref().map_or(Fields::NONE, |scanner| scanner.fields());
+    Reply { status: head.status, headers: &head.headers, fields }
+}
+
+/// Settles costs and follows counts: those that the head shows, or those that take the body.
+fn read_accounts(permit: &mut Permit, call: &Call, reply: Reply<'_>, from_body: bool, now: Time) {
+    for (at, claim) in call.ask.claims.iter().enumerate() {
+        if let Some(cost) = call.settled_cost(at, reply) {
+            permit.settle(at, cost);
+        }
+        let limit = &claim.limit;
+        let Some(observe) = &limit.observe else { continue };
+        if observe.json_paths().next().is_some() == from_body {
+            let observation =
+                providers_count(observe, limit.capacity, reply, now).map(|count| Observation {
+                    remaining: count.remaining,
+                    lasts: count.lasts.unwrap_or_else(|| until_reset(limit, now)),
+                    resets_at: count.resets_at.unwrap_or_default(),
+                    dated: count.dated.unwrap_or_default(),
+                    admitted: Time::ZERO,
+                });
+            permit.observed(at, observation);
+        }
+    }
+    if reply.status == StatusCode::NOT_MODIFIED {
+        give_back(permit, call, |limit| limit.free_not_modified);
+    }
+}
+
+fn until_reset(limit: &Limit, now: Time) -> Duration {
+    match limit.kind {
+        Kind::Quota(_) => limit.end_of(now) - now,
+        _ => limit.window().unwrap_or_default(),
+    }
+}
+
+fn give_back(permit: &mut Permit, call: &Call, is_free: impl Fn(&Limit) -> bool) {
+    for (at, claim) in call.ask.claims.iter().enumerate() {
+        if is_free(&claim.limit) && claim.limit.kind != Kind::Concurrency {
+            permit.settle(at, Amount::ZERO);
+        }
+    }
+}

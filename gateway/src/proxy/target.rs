@@ -1,0 +1,197 @@
+//! Where a request goes, and on whose behalf, whichever way it came in.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::{HeaderMap, Method};
+use pingora::http::RequestHeader;
+
+use super::{heads, site};
+use crate::dial::Destination;
+use crate::model::{Origin, Reason, Refusal};
+use crate::policy::{Caller, Policy, Provider, escapes_root};
+use crate::telemetry::CallRecord;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Target {
+    pub origin: Origin,
+    pub caller: Caller,
+    /// `None` for a host of no provider.
+    pub provider: Option<Arc<Provider>>,
+    /// The policy names this very host and port.
+    pub named: bool,
+    /// For a call to a base URL, that URL: `http://gateway:8080/crm`.
+    pub called_as: Option<String>,
+}
+
+/// An intercepted CONNECT. Its credentials are checked again for each request inside, since the
+/// policy may have changed.
+pub struct Tunnel {
+    pub origin: Origin,
+    pub credentials: Option<Credentials>,
+}
+
+/// A caller's `name:password`.
+pub struct Credentials(String);
+
+impl Credentials {
+    pub fn from_proxy_authorization(value: &[u8]) -> Option<Credentials> {
+        let (scheme, encoded) = str::from_utf8(value).ok()?.trim().split_once(' ')?;
+        let decoded = STANDARD.decode(encoded.trim()).ok()?;
+        scheme
+            .eq_ignore_ascii_case("basic")
+            .then_some(Credentials(String::from_utf8(decoded).ok()?))
+    }
+
+    fn of(headers: &HeaderMap) -> Option<Credentials> {
+        let basic = headers.get(PROXY_AUTHORIZATION);
+        let basic = basic.and_then(|value| Credentials::from_proxy_authorization(value.as_bytes()));
+        let plain = || str::from_utf8(headers.get(heads::EGRESS_CALLER)?.as_bytes()).ok();
+        basic.or_else(|| Some(Credentials(plain()?.into())))
+    }
+}
+
+pub fn identify(policy: &Policy, credentials: Option<&Credentials>) -> Result<Caller, Refusal> {
+    let pair = credentials.map(|Credentials(text)| text.split_once(':').unwrap_or((text, "")));
+    policy.caller(pair).ok_or_else(|| {
+        let detail = match pair {
+            Some(_) => "the caller's name or password is wrong",
+            None => "the gateway needs a caller's name and password",
+        };
+        Refusal::new(Reason::Unauthenticated, detail)
+    })
+}
+
+/// The provider whose host this is, and whether the policy names the host exactly.
+pub fn provider_of(
+    policy: &Policy,
+    origin: &Origin,
+    caller: &Caller,
+) -> Result<(Option<Arc<Provider>>, bool), Refusal> {
+    match policy.provider_for(&origin.host, origin.port, caller) {
+        Some(found) => Ok((Some(found.provider.clone()), found.exact)),
+        None if policy.deny_unmatched => {
+            let detail = format!("the policy has no provider for {}", origin.host_and_port());
+            Err(Refusal::new(Reason::Denied, detail))
+        }
+        None => Ok((None, false)),
+    }
+}
+
+pub fn destination<'a>(
+    policy: &'a Policy,
+    origin: &'a Origin,
+    provider: Option<&Provider>,
+    named: bool,
+) -> Destination<'a> {
+    let timeout = provider.map_or(CONNECT_TIMEOUT, |provider| provider.connect_timeout);
+    Destination { origin, named, allow_private: &policy.server.allow_private, timeout }
+}
+
+/// Also gives the request as it goes upstream: in origin form, with its `Host`.
+pub fn resolve(
+    policy: &Policy,
+    request: &RequestHeader,
+    tunnel: Option<&Tunnel>,
+    record: &mut CallRecord,
+) -> Result<(Target, RequestHeader), Refusal> {
+    if request.method == Method::CONNECT {
+        return Err(bad("a tunnel cannot be opened inside another"));
+    }
+    let raw = str::from_utf8(request.raw_path()).map_err(|_| bad("the URL is not UTF-8"))?;
+    let (absolute, path) = split_target(raw)?;
+    let own = Credentials::of(&request.headers);
+    let caller = identify(policy, tunnel.and_then(|t| t.credentials.as_ref()).or(own.as_ref()))?;
+    record.caller = caller.name.clone();
+
+    let host = request.headers.get(HOST).map(|host| host.to_str().unwrap_or_default());
+    let host = absolute.map(|(_, authority)| authority).or(host);
+    let host = host.or(request.uri.authority().map(|authority| authority.as_str()));
+    let parse = |authority, tls| Origin::parse(authority, tls).ok_or_else(|| bad("invalid host"));
+    let origin = match (tunnel, absolute) {
+        (Some(tunnel), _) => {
+            let named = host.map(|host| parse(host, tunnel.origin.tls)).transpose()?;
+            if named.is_some_and(|named| named != tunnel.origin) {
+                return Err(bad("a request in a tunnel must name the tunnel's host and port"));
+            }
+            tunnel.origin.clone()
+        }
+        (None, Some((tls, authority))) => parse(authority, tls)?,
+        (None, None) => {
+            site::refuse_other_sites(&request.headers, &policy.server, policy.has_callers())?;
+            return to_base_url(policy, request, path, host.unwrap_or_default(), caller);
+        }
+    };
+    record.host = origin.host.clone();
+    let (provider, named) = provider_of(policy, &origin, &caller)?;
+    let mut target = Target { origin, caller, provider, named, called_as: None };
+    let host = match host.filter(|_| !target.upgrade_to_tls()) {
+        Some(host) => host,
+        None => &target.origin.authority(),
+    };
+    let head = heads::for_upstream(request, path, host)?;
+    Ok((target, head))
+}
+
+fn to_base_url(
+    policy: &Policy,
+    request: &RequestHeader,
+    path: &str,
+    gateway: &str,
+    caller: Caller,
+) -> Result<(Target, RequestHeader), Refusal> {
+    let path = path.strip_prefix('/').unwrap_or(path);
+    let (name, rest) = path.split_at(path.find(['/', '?']).unwrap_or(path.len()));
+    let provider = policy.provider(name).filter(|provider| provider.serves(&caller));
+    let Some((provider, base)) = provider.and_then(|found| Some((found, found.base_url.as_ref()?)))
+    else {
+        let detail = "the path does not start with the name of a provider that has a base_url";
+        return Err(Refusal::new(Reason::NotFound, detail));
+    };
+    if escapes_root(rest.split('?').next().unwrap_or_default()) {
+        return Err(bad("the path leaves the provider's base_url"));
+    }
+    let head =
+        heads::for_upstream(request, &format!("{}{rest}", base.path), &base.origin.authority())?;
+    let called_as = Some(format!("http://{gateway}/{name}"));
+    let provider = Some(provider.clone());
+    Ok((Target { origin: base.origin.clone(), caller, provider, named: true, called_as }, head))
+}
+
+impl Target {
+    /// A key must not cross the network in the clear to a provider that is known to speak TLS.
+    fn upgrade_to_tls(&mut self) -> bool {
+        let base = self.provider.as_ref().and_then(|provider| provider.base_url.as_ref());
+        let secure = base.map(|base| &base.origin).filter(|base| {
+            let ours = &self.origin;
+            base.tls && !ours.tls && base.host == ours.host && [80, base.port].contains(&ours.port)
+        });
+        secure.map(|base| (self.origin, self.named) = (base.clone(), true)).is_some()
+    }
+}
+
+/// Whether an absolute URL is https, and its authority.
+type Absolute<'a> = (bool, &'a str);
+
+/// Separates the scheme and authority, if the target has them, from its path and query.
+fn split_target(target: &str) -> Result<(Option<Absolute<'_>>, &str), Refusal> {
+    if target.starts_with('/') || target == "*" {
+        return Ok((None, target));
+    }
+    let (tls, rest) = match target.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),
+        _ => return Err(bad("the URL must start with http://, https:// or /")),
+    };
+    let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    Ok((Some((tls, authority)), path))
+}
+
+fn bad(detail: &str) -> Refusal {
+    Refusal::new(Reason::BadRequest, detail)
+}

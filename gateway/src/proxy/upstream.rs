@@ -1,0 +1,260 @@
+//! The provider's side of one attempt. The request's body goes up while the reply comes down.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::header::CONTENT_LENGTH;
+use http::{HeaderMap, StatusCode};
+use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::protocols::http::client::HttpSession;
+use pingora::{Error, ErrorType, RetryType};
+
+use super::downstream::Downstream;
+use super::{Failure, heads};
+use crate::dial::{Dialer, Link};
+use crate::model::{Origin, Reason, Refusal};
+
+/// A reply that is always ready lets the upload go first once in this many reads.
+const UPLOAD_TURN: u32 = 16;
+
+pub struct Upstream {
+    link: Link,
+    upload: Upload,
+    reads: u32,
+    /// Of a declared length, how much has not come.
+    outstanding: Option<usize>,
+    ended: bool,
+    pub trailers: Option<HeaderMap>,
+}
+
+/// Why an attempt broke off.
+pub enum Break {
+    Caller(Failure),
+    Provider(Box<Error>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Upload {
+    Running,
+    Done,
+    /// The provider stopped reading. It may still have answered.
+    Refused,
+}
+
+impl Upstream {
+    pub fn new(mut link: Link, idle: Duration) -> Upstream {
+        link.session.set_read_timeout(Some(idle));
+        link.session.set_write_timeout(Some(idle));
+        Upstream {
+            link,
+            upload: Upload::Done,
+            reads: 0,
+            outstanding: None,
+            ended: false,
+            trailers: None,
+        }
+    }
+
+    pub fn prepare(
+        &self,
+        head: &RequestHeader,
+        origin: &Origin,
+        downstream: &Downstream,
+    ) -> Result<Box<RequestHeader>, Refusal> {
+        let http2 = self.link.session.as_http2().is_some();
+        let head = heads::for_attempt(head, origin, http2, downstream.has_body());
+        head.map(Box::new).map_err(|_| Refusal::new(Reason::BadRequest, "the URL is not valid"))
+    }
+
+    /// Sends the request, and returns the head of the final reply.
+    pub async fn send(
+        &mut self,
+        head: Box<RequestHeader>,
+        downstream: &mut Downstream,
+    ) -> Result<ResponseHeader, Break> {
+        let has_body = downstream.has_body();
+        self.upload = if has_body { Upload::Running } else { Upload::Done };
+        match &mut self.link.session {
+            HttpSession::H2(session) => session.write_request_header(head, !has_body)?,
+            session => session.write_request_header(head).await?,
+        }
+        loop {
+            self.while_uploading(downstream, Read::Head).await?;
+            let head = self.link.session.response_header();
+            let mut head = head.ok_or_else(|| Error::new(ErrorType::InvalidHTTPHeader))?.clone();
+            match (head.status, &mut self.link.session) {
+                (StatusCode::SWITCHING_PROTOCOLS, HttpSession::H1(session))
+                    if session.was_upgraded() =>
+                {
+                    session.maybe_upgrade_body_writer();
+                    self.upload = Upload::Running;
+                    downstream.body.rewind(false);
+                }
+                (StatusCode::SWITCHING_PROTOCOLS, _) | (_, HttpSession::H2(_))
+                    if head.status.is_informational() =>
+                {
+                    return Err(Error::new(ErrorType::InvalidHTTPHeader).into());
+                }
+                (StatusCode::CONTINUE, _) => {
+                    downstream.send_continue().await.map_err(Break::Caller)?;
+                    continue;
+                }
+                (status, _) if status.is_informational() => continue,
+                _ => {}
+            }
+            let length = head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
+            self.outstanding = length.and_then(|length| length.parse().ok());
+            self.note_end()?;
+            heads::from_upstream(&mut head);
+            return Ok(head);
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// The next chunk of the reply's body. The last may be empty.
+    pub async fn next_chunk(&mut self, downstream: &mut Downstream) -> Result<Bytes, Break> {
+        let chunk = self.while_uploading(downstream, Read::Body).await?;
+        self.note_chunk(chunk.as_ref())?;
+        // h2 may mark the end apart from the last byte, at which the caller takes itself as done.
+        while self.outstanding == Some(0) && !self.ended {
+            let nothing = self.while_uploading(downstream, Read::Body).await?;
+            self.note_chunk(nothing.as_ref())?;
+        }
+        Ok(chunk.unwrap_or_default())
+    }
+
+    /// Like [`Upstream::next_chunk`], but sends nothing, and so may be given up at any point.
+    pub async fn read_chunk(&mut self) -> Result<Bytes, Break> {
+        let chunk = read(&mut self.link.session, Read::Body, &mut self.trailers).await?;
+        self.note_chunk(chunk.as_ref())?;
+        Ok(chunk.unwrap_or_default())
+    }
+
+    /// Keeps the connection for another call if this one left it clean.
+    pub async fn release(mut self, dialer: &Dialer) {
+        if self.link.session.as_http2().is_some() || (self.ended && self.upload == Upload::Done) {
+            if let HttpSession::H2(session) = &mut self.link.session {
+                session.shutdown();
+            }
+            dialer.release(self.link).await;
+        }
+    }
+
+    /// Whether `error` is what a connection gives that was dead or unfit before this call.
+    pub fn was_stale(&self, error: &Error, dialer: &Dialer) -> bool {
+        use ErrorType::{ConnectionClosed, H2Downgrade, H2Error, InvalidH2, ReadError, WriteError};
+        if matches!(error.etype(), H2Downgrade | InvalidH2) {
+            dialer.prefer_http1(&self.link);
+        }
+        error.retry == RetryType::Decided(true)
+            || self.link.reused
+                && matches!(error.etype(), ConnectionClosed | ReadError | WriteError | H2Error)
+    }
+
+    fn note_chunk(&mut self, chunk: Option<&Bytes>) -> Result<(), Box<Error>> {
+        let Some(chunk) = chunk else {
+            self.ended = true;
+            return Ok(());
+        };
+        self.outstanding = self.outstanding.map(|bytes| bytes.saturating_sub(chunk.len()));
+        self.note_end()
+    }
+
+    fn note_end(&mut self) -> Result<(), Box<Error>> {
+        self.ended = match &mut self.link.session {
+            HttpSession::H2(session) => session.check_response_end_or_error()?,
+            session => session.response_done(),
+        };
+        Ok(())
+    }
+
+    async fn while_uploading(
+        &mut self,
+        downstream: &mut Downstream,
+        what: Read,
+    ) -> Result<Option<Bytes>, Break> {
+        self.reads = self.reads.wrapping_add(1);
+        if self.upload == Upload::Running
+            && self.reads.is_multiple_of(UPLOAD_TURN)
+            && let Some(piece) = downstream.next_piece().now_or_never()
+        {
+            self.forward(piece.map_err(Break::Caller)?).await?;
+        }
+        loop {
+            let uploading = self.upload == Upload::Running;
+            let from_caller = async {
+                if uploading {
+                    return downstream.next_piece().await;
+                }
+                downstream.left().await;
+                Err(Failure::CallerLeft)
+            };
+            let piece = tokio::select! {
+                biased;
+                read = read(&mut self.link.session, what, &mut self.trailers) => return Ok(read?),
+                piece = from_caller => piece.map_err(Break::Caller)?,
+            };
+            Box::pin(self.forward(piece)).await?;
+        }
+    }
+
+    async fn forward(&mut self, piece: Option<Bytes>) -> Result<(), Box<Error>> {
+        let session = &mut self.link.session;
+        let written = match piece {
+            // An empty chunk would end a chunked body.
+            Some(piece) if piece.is_empty() => Ok(Upload::Running),
+            Some(piece) => session.write_request_body(piece, false).await.map(|()| Upload::Running),
+            None => session.finish_request_body().await.map(|()| Upload::Done),
+        };
+        match written {
+            Err(error) if error.etype() == &ErrorType::WriteTimedout => return Err(error),
+            written => self.upload = written.unwrap_or(Upload::Refused),
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Read {
+    Head,
+    Body,
+}
+
+async fn read(
+    session: &mut HttpSession,
+    what: Read,
+    trailers: &mut Option<HeaderMap>,
+) -> Result<Option<Bytes>, Box<Error>> {
+    if let Read::Head = what {
+        return session.read_response_header().await.map(|()| None);
+    }
+    let chunk = session.read_response_body().await?;
+    if let (None, HttpSession::H2(session)) = (&chunk, session) {
+        *trailers = session.read_trailers().await?;
+    }
+    Ok(chunk)
+}
+
+/// The error's own text stays out: it can quote what was on the wire.
+pub fn refusal(error: &Error, origin: &Origin) -> Refusal {
+    let (reason, what) = match error.etype() {
+        ErrorType::ReadTimedout | ErrorType::WriteTimedout => {
+            (Reason::UpstreamTimeout, "was silent for longer than timeout.idle")
+        }
+        ErrorType::InvalidHTTPHeader | ErrorType::InvalidH2 => {
+            (Reason::UpstreamFailed, "sent something that is not a valid reply")
+        }
+        _ => (Reason::UpstreamFailed, "broke the connection before its reply was whole"),
+    };
+    Refusal::new(reason, format!("{} {what}", origin.host_and_port()))
+}
+
+impl From<Box<Error>> for Break {
+    fn from(error: Box<Error>) -> Break {
+        Break::Provider(error)
+    }
+}
