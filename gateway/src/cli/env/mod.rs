@@ -17,6 +17,7 @@ use variables::Proxy;
 
 const PROXY_PORT: u16 = 8080;
 const ADMIN_PORT: u16 = 8081;
+const THIS_MACHINE: &str = "localhost,127.0.0.1,::1";
 
 #[derive(clap::Args)]
 #[command(after_help = "Use it as: eval \"$(outpace env)\"")]
@@ -68,7 +69,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let login = args.login(policy)?;
     let trust = Trust::write(&args.ca_pem(&gateway, policy)?, args.dir.as_deref())?;
     let bypass = args.bypass(&gateway, policy);
-    let variables = variables::all(&Proxy { gateway, login, bypass }, &trust)?;
+    let local_provider = args.no_proxy.is_none()
+        && THIS_MACHINE.split(',').any(|own| !bypass.iter().any(|host| host == own));
+    let variables = variables::all(&Proxy { gateway, login, bypass, local_provider }, &trust)?;
 
     if args.json {
         println!("{:#}", serde_json::Value::from_iter(variables));
@@ -131,14 +134,7 @@ impl Args {
             None => {
                 let present =
                     ["no_proxy", "NO_PROXY"].map(|name| env::var(name).unwrap_or_default());
-                (
-                    format!(
-                        "{},localhost,127.0.0.1,::1,{}",
-                        present.join(","),
-                        gateway.bare_host()
-                    ),
-                    policy,
-                )
+                (format!("{},{THIS_MACHINE},{}", present.join(","), gateway.bare_host()), policy)
             }
         };
         let mut hosts: Vec<String> = Vec::new();

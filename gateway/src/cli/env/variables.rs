@@ -28,6 +28,8 @@ pub struct Proxy {
     /// The caller's name and password.
     pub login: Option<(String, String)>,
     pub bypass: Vec<String>,
+    /// A provider is on this machine.
+    pub local_provider: bool,
 }
 
 pub fn all(proxy: &Proxy, trust: &Trust) -> anyhow::Result<Vec<(&'static str, String)>> {
@@ -62,7 +64,8 @@ impl Proxy {
 fn java_options(proxy: &Proxy, trust: &Trust) -> anyhow::Result<String> {
     let (host, port) = (proxy.gateway.bare_host(), proxy.gateway.port.to_string());
     let bypass: Vec<_> = proxy.bypass.iter().flat_map(|host| java_patterns(host)).collect();
-    let bypass = bypass.join("|");
+    // Java adds this machine to any list but the empty one.
+    let bypass = if proxy.local_provider { String::new() } else { bypass.join("|") };
     let mut properties = vec![
         ("http.proxyHost", host),
         ("http.proxyPort", &port),
