@@ -1,6 +1,7 @@
 //! The admin port: health, metrics, the CA's certificate and the JSON API.
 
 mod access;
+mod cache;
 mod gauges;
 mod incidents;
 
@@ -10,7 +11,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use serde_json::json;
@@ -37,6 +38,7 @@ impl Admin {
         let admin = Arc::new(self);
         let guarded = Router::new()
             .route("/metrics", get(metrics))
+            .route("/v1/cache/purge", post(cache::purge))
             .route("/v1/incidents", get(incidents::list))
             .fallback(async || Problem(StatusCode::NOT_FOUND, "there is no such page".into()))
             .layer(middleware::from_fn_with_state(admin.clone(), access::check));
@@ -67,6 +69,7 @@ async fn ca(State(admin): Shared) -> Result<Response, Problem> {
 async fn metrics(State(admin): Shared) -> Result<Response, Problem> {
     let mut families = admin.gateway.metrics.registry.gather();
     families.extend(gauges::gather(&admin.gateway).await?);
+    families.extend(cache::gather(&admin.gateway.cache)?);
     let text = TextEncoder::new().encode_to_string(&families)?;
     Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response())
 }

@@ -49,6 +49,9 @@ pub struct Fill<'c> {
     pieces: Vec<Buffer>,
     length: usize,
     announced: Option<usize>,
+    is_head: bool,
+    /// Set where a full last page cannot be validated.
+    page_size: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,9 +116,12 @@ impl<'c> Fetch<'c> {
             .then(|| Answer::new(entry, request, status, now))
     }
 
-    /// The provider failed. Followers would fail one after another if they took turns to lead.
-    pub fn fail(mut self) {
-        self.land(Landing::Unshared);
+    /// Ends without a reply for the cache. After a failure the followers do not take turns to
+    /// lead, since each could take a whole timeout to fail.
+    pub fn abandon(mut self, trouble: Option<Trouble>) {
+        if matches!(trouble, Some(Trouble::Failed(_))) {
+            self.land(Landing::Unshared);
+        }
     }
 
     /// `request` is the caller's own, without [`Fetch::condition`].
@@ -139,13 +145,17 @@ impl<'c> Fetch<'c> {
             if !entry.is_shareable(request.rule) {
                 self.land(Landing::Unshared);
             }
-            let (entry, pieces) = (Some(entry), Vec::new());
             return Verdict::Store(Box::new(Fill {
                 fetch: self,
-                entry,
-                pieces,
+                entry: Some(entry),
+                pieces: Vec::new(),
                 length: 0,
                 announced,
+                is_head: request.method == Method::HEAD,
+                page_size: request
+                    .rule
+                    .unvalidated_links
+                    .then(|| paging::page_size(request.target)),
             }));
         }
         match reply.status.as_u16() {
@@ -223,21 +233,21 @@ impl Fill<'_> {
     }
 
     /// The body was whole, and no throttle.
-    pub fn finish(mut self, request: &Request<'_>, now: Time) {
+    pub fn finish(&mut self, now: Time) {
         let whole = self.announced.is_none_or(|length| length == self.length);
         let Some(mut entry) = self.entry.take().filter(|_| whole) else {
             return;
         };
-        if request.method != Method::HEAD {
+        if !self.is_head {
             let Some(body) = self.join() else {
                 return self.fetch.give_up();
             };
             entry.body = Some(body);
         }
-        entry.full_page = request.rule.unvalidated_links
-            && entry.body.as_ref().is_none_or(|body| {
-                paging::may_be_full(request.target, entry.header(header::CONTENT_ENCODING), body)
-            });
+        let encoding = entry.header(header::CONTENT_ENCODING);
+        entry.full_page = self.page_size.is_some_and(|size| {
+            entry.body.as_ref().is_none_or(|body| paging::may_be_full(size, encoding, body))
+        });
         self.fetch.store(entry, now);
     }
 

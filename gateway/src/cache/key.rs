@@ -150,54 +150,37 @@ impl Vary {
 /// Whether the request bears something known to be a credential.
 pub fn is_authenticated(request: &Request<'_>) -> bool {
     let query = request.target.split_once('?').map_or("", |(_, query)| query);
-    let mut parameters = query.split('&').filter_map(|pair| pair.split_once('='));
-    let credential =
-        |name: &HeaderName| is_keyed(name, request.rule) && CacheRule::is_credential(name);
-    request.headers.keys().any(credential)
-        || parameters
-            .any(|(name, _)| name == "key" || name.parse().is_ok_and(|name| credential(&name)))
+    let parameters = query.split('&').filter_map(|pair| Some(pair.split_once('=')?.0));
+    let headers = request.headers.keys().filter(|name| is_keyed(name, request.rule));
+    headers.map(HeaderName::as_str).chain(parameters).any(|name| {
+        name == "key"
+            || is_account_field(name, request.rule)
+            || name.parse().is_ok_and(|name| CacheRule::is_credential(&name))
+    })
 }
 
+fn is_account_field(name: &str, rule: &CacheRule) -> bool {
+    rule.account_fields.iter().any(|field| field == name)
+}
+
+#[rustfmt::skip]
 fn is_keyed(name: &HeaderName, rule: &CacheRule) -> bool {
     match name.as_str() {
+        text if is_account_field(text, rule) => true,
         // These never reach the provider as the caller wrote them.
-        "host"
-        | "connection"
-        | "keep-alive"
-        | "te"
-        | "content-length"
-        | "proxy-connection"
+        "host" | "connection" | "keep-alive" | "te" | "content-length" | "proxy-connection"
         | "proxy-authorization" => false,
         // The cache itself acts on these.
         "cache-control" | "pragma" | "if-none-match" | "if-modified-since" | "if-range"
         | "range" => false,
         // These describe the client or trace the call.
-        "user-agent"
-        | "via"
-        | "priority"
-        | "traceparent"
-        | "tracestate"
-        | "baggage"
-        | "b3"
-        | "request-id"
-        | "x-request-id"
-        | "x-correlation-id"
-        | "x-amzn-trace-id"
-        | "x-cloud-trace-context"
-        | "sentry-trace"
-        | "uber-trace-id"
-        | "newrelic"
-        | "amz-sdk-invocation-id"
-        | "amz-sdk-request"
-        | "x-ms-client-request-id"
-        | "x-goog-api-client"
-        | "x-stripe-client-user-agent"
-        | "x-stripe-client-telemetry"
-        | "x-datadog-trace-id"
-        | "x-datadog-parent-id"
-        | "x-datadog-sampling-priority"
-        | "x-datadog-origin"
-        | "x-datadog-tags" => false,
+        "user-agent" | "via" | "priority" | "traceparent" | "tracestate" | "baggage" | "b3"
+        | "request-id" | "x-request-id" | "x-correlation-id" | "x-amzn-trace-id"
+        | "x-cloud-trace-context" | "sentry-trace" | "uber-trace-id" | "newrelic"
+        | "amz-sdk-invocation-id" | "amz-sdk-request" | "x-ms-client-request-id"
+        | "x-goog-api-client" | "x-stripe-client-user-agent" | "x-stripe-client-telemetry"
+        | "x-datadog-trace-id" | "x-datadog-parent-id" | "x-datadog-sampling-priority"
+        | "x-datadog-origin" | "x-datadog-tags" => false,
         text if text.starts_with("egress-") => false,
         text => {
             let ignored = text.starts_with("x-b3-")

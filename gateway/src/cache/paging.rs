@@ -12,11 +12,17 @@ const DEFAULT_PAGE_SIZE: usize = 30;
 const PAGE_SIZE_CAPS: [usize; 2] = [50, 100];
 const MAX_DECODED_BYTES: u64 = 16 << 20;
 
+pub fn page_size(target: &str) -> usize {
+    let query = target.split_once('?').map_or("", |(_, query)| query);
+    let asked = query.rsplit('&').find_map(|pair| pair.strip_prefix("per_page=")?.parse().ok());
+    asked.filter(|size| *size > 0).unwrap_or(DEFAULT_PAGE_SIZE)
+}
+
 /// Whether `body` may be a JSON array with no room for another item.
-pub fn may_be_full(target: &str, encoding: Option<&HeaderValue>, body: &[u8]) -> bool {
+pub fn may_be_full(size: usize, encoding: Option<&HeaderValue>, body: &[u8]) -> bool {
     match encoding.map(HeaderValue::as_bytes) {
-        None | Some(b"identity") => is_full(target, body),
-        Some(b"gzip") => is_full(target, GzDecoder::new(body)),
+        None | Some(b"identity") => is_full(size, body),
+        Some(b"gzip") => is_full(size, GzDecoder::new(body)),
         Some(_) => true,
     }
 }
@@ -27,10 +33,7 @@ pub fn names_next_page(link: &HeaderValue) -> bool {
     relations.any(|names| names.trim_matches('"').split(' ').any(|name| name == "next"))
 }
 
-fn is_full(target: &str, body: impl Read) -> bool {
-    let query = target.split_once('?').map_or("", |(_, query)| query);
-    let asked = query.rsplit('&').find_map(|pair| pair.strip_prefix("per_page=")?.parse().ok());
-    let size = asked.filter(|size| *size > 0).unwrap_or(DEFAULT_PAGE_SIZE);
+fn is_full(size: usize, body: impl Read) -> bool {
     let body = BufReader::new(body.take(MAX_DECODED_BYTES));
     match serde_json::from_reader::<_, Vec<IgnoredAny>>(body) {
         Ok(items) => items.len() >= size || PAGE_SIZE_CAPS.contains(&items.len()),

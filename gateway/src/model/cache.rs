@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use http::HeaderName;
 
+use super::Name;
+
 /// How one route's replies are cached: the route's settings laid over the provider's.
 #[derive(Clone, Debug, Default)]
 pub struct CacheRule {
@@ -15,6 +17,8 @@ pub struct CacheRule {
     pub stale_when_limited: Option<Duration>,
     /// The provider's validators cover the body alone, so a 304 does not vouch for `Link`.
     pub unvalidated_links: bool,
+    /// The headers and query parameters that the account is read from.
+    pub account_fields: Vec<Name>,
 }
 
 impl CacheRule {

@@ -9,7 +9,8 @@ use super::downstream::Downstream;
 use super::target::Target;
 use super::{Failure, Gateway, heads, ratelimit};
 use crate::budget::Outlook;
-use crate::model::{Fields, JsonPath, Priority, Reason, Refusal, Source};
+use crate::cache::Departure;
+use crate::model::{Fields, JsonPath, Priority, Reason, Refusal, Source, Time};
 use crate::policy::{Call, Policy, Request, RequestBody};
 use crate::scan::Scanner;
 use crate::telemetry::CallRecord;
@@ -29,6 +30,10 @@ pub struct Exchange {
     /// Where the call stood with its limits when it was last admitted or looked at.
     pub outlook: Outlook,
     pub record: CallRecord,
+    /// When the last attempt was handed to the provider.
+    pub sent: Time,
+    /// Set if equal calls may be waiting for this one.
+    pub departure: Option<Departure>,
 }
 
 /// What the caller asks for in `Egress-*` headers.
@@ -78,8 +83,20 @@ impl Exchange {
         head: RequestHeader,
         wishes: Wishes,
     ) -> Exchange {
-        let (call, outlook, record) = Default::default();
-        Exchange { gateway, policy, generation, target, head, wishes, call, outlook, record }
+        let (call, outlook, record, sent, departure) = Default::default();
+        Exchange {
+            gateway,
+            policy,
+            generation,
+            target,
+            head,
+            wishes,
+            call,
+            outlook,
+            record,
+            sent,
+            departure,
+        }
     }
 
     /// Matches the call against its provider's policy, reading its body if that takes it.

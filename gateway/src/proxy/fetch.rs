@@ -45,7 +45,9 @@ impl Exchange {
         }
         let mut resends = 0;
         loop {
+            self.departure.iter().for_each(|departure| departure.set(false));
             let permit = self.admit(downstream).await?;
+            self.departure.iter().for_each(|departure| departure.set(true));
             // Boxed, so that a call holds no memory for sending while it waits.
             let mut answer = match Box::pin(self.attempt(permit, downstream)).await? {
                 Attempt::Answered(answer) => answer,
@@ -105,6 +107,7 @@ impl Exchange {
 
         downstream.body.rewind(self.can_repeat(downstream));
         self.record.attempts += 1;
+        self.sent = self.gateway.clock.now();
         let settlement = permit.map(|permit| Settlement::handed(permit, self));
         let broke = match upstream.send(head, downstream).await {
             Ok(head) => return Ok(Attempt::Answered(Answer::new(head, upstream, settlement))),

@@ -34,6 +34,7 @@ use self::exchange::{Exchange, Wishes};
 use self::request_body::BufferPool;
 use self::retries::RetryBudgets;
 use crate::admission::{Admission, Denial, Refused};
+use crate::cache::Cache;
 use crate::dial::Dialer;
 use crate::model::{Clock, Keys, Reason, Refusal};
 use crate::policy::Policy;
@@ -46,6 +47,7 @@ pub struct Gateway {
     pub clock: Clock,
     pub keys: Keys,
     pub admission: Arc<Admission>,
+    pub cache: Cache,
     pub dialer: Dialer,
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
@@ -74,6 +76,7 @@ impl Gateway {
         access_log: Option<AccessLog>,
     ) -> anyhow::Result<Arc<Gateway>> {
         Ok(Arc::new(Gateway {
+            cache: Cache::new(policy.server.cache_size),
             policy: ArcSwap::from_pointee(policy),
             clock,
             keys,
@@ -92,6 +95,7 @@ impl Gateway {
     }
 
     pub fn set_policy(&self, policy: Policy) {
+        self.cache.resize(policy.server.cache_size);
         self.policy.store(Arc::new(policy));
         self.admission.replan();
     }

@@ -6,6 +6,7 @@ use prometheus::{
     CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry,
 };
 
+use super::cache::CacheMetrics;
 use super::{CallRecord, Dimension, Labels};
 use crate::model::{Amount, Hint, Name};
 
@@ -16,6 +17,7 @@ const SECONDS_BUCKETS: [f64; 13] =
 pub struct Metrics {
     pub registry: Registry,
     pub labels: Labels,
+    pub cache: CacheMetrics,
     requests: IntCounterVec,
     attempts: IntCounterVec,
     retries: IntCounterVec,
@@ -71,6 +73,7 @@ impl Metrics {
             reloads: counter("reloads_total", "Reloads of the policy", &["result"])?,
             reload_failed: register(&registry, failed)?,
             labels: Labels::default(),
+            cache: CacheMetrics::new(&registry)?,
             registry,
         })
     }
@@ -127,7 +130,7 @@ impl Metrics {
     }
 }
 
-fn register<C: Collector + Clone + 'static>(
+pub(super) fn register<C: Collector + Clone + 'static>(
     registry: &Registry,
     collector: prometheus::Result<C>,
 ) -> prometheus::Result<C> {

@@ -2,6 +2,7 @@
 //! module is already safe to show.
 
 mod access;
+mod cache;
 mod labels;
 mod logs;
 mod metrics;
@@ -12,6 +13,7 @@ use http::Method;
 use smallvec::SmallVec;
 
 pub use access::AccessLog;
+pub use cache::CacheResult;
 pub use labels::{Dimension, Labels};
 pub use logs::{LogFormat, start_logs};
 pub use metrics::Metrics;

@@ -51,13 +51,13 @@ proptest! {
             if let Verdict::Store(mut fill) = calls[n].head(rig.fetch(&calls[n]), 200, &head) {
                 body(n).chunks(3000).for_each(|chunk| fill.push(chunk));
                 match at_once {
-                    true => fill.finish(&calls[n].request(), time(0)),
-                    false => open.push((n, fill)),
+                    true => fill.finish(time(0)),
+                    false => open.push(fill),
                 }
             }
             prop_assert!(rig.cache.usage().bytes <= CAPACITY);
         }
-        open.into_iter().for_each(|(n, fill)| fill.finish(&calls[n].request(), time(0)));
+        open.into_iter().for_each(|mut fill| fill.finish(time(0)));
 
         let mut held = 0;
         for (n, answer) in calls.iter().enumerate().filter_map(|(n, call)| Some((n, rig.hit(call)?))) {

@@ -93,7 +93,7 @@ impl Call {
             Verdict::Validated(answer) => return Some(answer),
             Verdict::Store(mut fill) => {
                 body.chunks(1000).for_each(|chunk| fill.push(chunk));
-                fill.finish(&self.request(), time(self.at));
+                fill.finish(time(self.at));
             }
             Verdict::Pass => {}
         }

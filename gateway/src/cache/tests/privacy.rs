@@ -38,6 +38,13 @@ fn a_header_that_is_no_longer_ignored_does_not_expose_what_was_kept() {
     assert!(!Rig::holding(&ignoring.with("x-tenant: a"), FRESH, "a's").has(&get("/")));
 }
 
+#[test]
+fn whatever_names_the_account_is_a_credential() {
+    let call = get("/").under(|rule| rule.account_fields = vec!["user-agent".into()]);
+    let rig = Rig::holding(&call.with("user-agent: a"), "cache-control: private, max-age=9", "x");
+    assert!(rig.has(&call.with("user-agent: a")) && !rig.has(&call.with("user-agent: b")));
+}
+
 /// A call, and the credentials that it bears.
 fn caller() -> impl Strategy<Value = (Call, String)> {
     const PLACES: &[&str] =

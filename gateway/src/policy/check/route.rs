@@ -179,13 +179,19 @@ fn cache(
     raw: &Option<Either<raw::Flag, raw::Cache>>,
     dimensions: &[Dimension],
 ) -> Checked<Option<CacheRule>> {
+    let account = dimensions.first().and_then(Dimension::places);
+    let fields = account.iter().flat_map(|at| &at.places).filter_map(|place| match place {
+        Place::Header(name) => Some(name.as_str().into()),
+        Place::Query(name) => Some(name.clone()),
+        Place::Capture(_) | Place::Json(_) | Place::Host => None,
+    });
+    let was_on = base.is_some();
+    let base = CacheRule { account_fields: fields.collect(), ..base.unwrap_or_default() };
     let raw = match raw {
-        None => return Ok(base),
-        Some(Either::Short(on)) => return Ok(on.0.then(|| base.unwrap_or_default())),
+        None => return Ok(was_on.then_some(base)),
+        Some(Either::Short(on)) => return Ok(on.0.then_some(base)),
         Some(Either::Long(raw)) => raw,
     };
-    let base = base.unwrap_or_default();
-    let account = dimensions.first().and_then(Dimension::places);
     let neutral = |raw::Header(name): &raw::Header| {
         let selects = account.is_some_and(|at| at.places.contains(&Place::Header(name.clone())));
         let cause = "this header says whose data a reply holds, so it stays in the cache's key";
@@ -199,5 +205,6 @@ fn cache(
         ignore_headers: ignored.transpose().at("ignore_headers")?.unwrap_or(base.ignore_headers),
         stale_when_limited: span(&raw.stale_when_limited).or(base.stale_when_limited),
         unvalidated_links: raw::Flag::or(&raw.unvalidated_links, base.unvalidated_links),
+        account_fields: base.account_fields,
     }))
 }
