@@ -8,6 +8,8 @@
 pub mod support;
 
 mod admission;
+mod cache;
+mod cache_sharing;
 mod clients;
 mod commands;
 mod guards;
