@@ -4,6 +4,8 @@
 pub mod support;
 
 mod allowance;
+mod cache_memory;
+mod cache_suite;
 mod load;
 mod report;
 mod transfer;
@@ -24,6 +26,8 @@ macro_rules! benchmarks {
 
 const BENCHMARKS: &[Benchmark] = benchmarks! {
     allowance,
+    cache_memory,
+    cache_suite,
     transfer,
 };
 
