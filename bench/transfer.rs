@@ -41,6 +41,7 @@ async fn measure(report: &mut Report, way: Way, wire: Wire, transfer: impl Async
     .await;
     let gateway = Gateway::before(&mock, "limits: { second: { rate: 10, per: 1s } }").await;
 
+    let idle = gateway.memory("VmRSS") as f64 / MIB;
     let start = Instant::now();
     let arrived = transfer(gateway.client(way, &mock)).await as f64;
     let seconds = start.elapsed().saturating_sub(STALL).as_secs_f64();
@@ -48,6 +49,7 @@ async fn measure(report: &mut Report, way: Way, wire: Wire, transfer: impl Async
     let peak = gateway.memory("VmHWM") as f64 / MIB;
     report.check("arrived", arrived / MIB, "MiB", Target::Exactly(SIZE as f64 / MIB));
     report.check("peak resident memory", peak, "MiB", Target::Under(50.0));
+    report.note("resident memory before", idle, "MiB");
     report.note("speed", (arrived / MIB / seconds).round(), "MiB/s");
 }
 
