@@ -1,0 +1,89 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::{Permit, Rig, on_virtual_clock};
+use crate::budget::Observation;
+use crate::model::{Amount, Ask, Kind, Limit, Observe, Source, Time, TimeFormat};
+use crate::testing::{START, ask, claim, millis, rate};
+
+fn observed(limit: Limit) -> Ask {
+    let count = Source::Header(http::header::WARNING);
+    let observe =
+        Observe { count, used: false, reset: None, format: TimeFormat::Seconds, when: Vec::new() };
+    ask([claim(&Arc::new(Limit { observe: Some(observe), ..limit }), 1)])
+}
+
+impl Rig {
+    async fn sent(&self, ask: &Ask) -> Permit {
+        let mut permit = self.admit(ask, Duration::ZERO).await.unwrap();
+        permit.handed();
+        permit
+    }
+
+    /// The provider's window ends `resets` milliseconds after the start.
+    async fn reply(&self, mut permit: Permit, remaining: i64, resets: u64) {
+        sleep(millis(1)).await;
+        let resets_at = START + millis(resets);
+        let (remaining, lasts) = (Amount::whole(remaining), resets_at - self.clock.now());
+        permit.replied(false);
+        permit.observed(
+            0,
+            Some(Observation {
+                remaining,
+                lasts,
+                resets_at,
+                dated: Time::ZERO,
+                admitted: Time::ZERO,
+            }),
+        );
+    }
+}
+
+#[test]
+fn a_lower_count_wins_until_its_reset_less_the_calls_in_flight() {
+    on_virtual_clock(async |rig| {
+        let ask = observed(rate("a", 100, 60_000));
+        let (first, _second, _third) =
+            (rig.sent(&ask).await, rig.sent(&ask).await, rig.sent(&ask).await);
+        rig.reply(first, 10, 5000).await;
+        assert_eq!(rig.spend_all(&ask).await, 8);
+        sleep(millis(5000)).await;
+        assert_eq!(rig.spend_all(&ask).await, 100 - 3 - 8);
+    });
+}
+
+#[test]
+fn a_count_never_raises_a_limit() {
+    on_virtual_clock(async |rig| {
+        let ask = observed(rate("a", 5, 60_000));
+        rig.reply(rig.sent(&ask).await, 1000, 5000).await;
+        assert_eq!(rig.spend_all(&ask).await, 4);
+    });
+}
+
+#[test]
+fn an_older_reply_never_overrides_a_newer_one() {
+    for (newer, older, left) in [((3, 9000), (50, 9000), 3), ((50, 9000), (0, 4000), 50)] {
+        on_virtual_clock(async |rig| {
+            let ask = observed(rate("a", 100, 60_000));
+            let (slow, fast) = (rig.sent(&ask).await, rig.sent(&ask).await);
+            rig.reply(fast, newer.0, newer.1).await;
+            rig.reply(slow, older.0, older.1).await;
+            assert_eq!(rig.spend_all(&ask).await, left);
+        });
+    }
+}
+
+#[test]
+fn in_a_bucket_a_count_lowers_the_level_and_the_refill_goes_on() {
+    on_virtual_clock(async |rig| {
+        let kind = Kind::Bucket { refill: Amount::whole(2), per: millis(1000) };
+        let ask = observed(Limit::new("a", kind, Amount::whole(40)));
+        rig.reply(rig.sent(&ask).await, 3, 60_000).await;
+        assert_eq!(rig.spend_all(&ask).await, 3);
+        sleep(millis(2001)).await;
+        assert_eq!(rig.spend_all(&ask).await, 4);
+    });
+}
