@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 
-const STARTER: &str = include_str!("../../../config/outpace.yaml");
+use crate::policy::STARTER;
 
 #[derive(clap::Args)]
 pub struct Args {
