@@ -42,6 +42,7 @@ async fn an_overload_is_served_whole_with_no_429_from_a_strict_provider() {
     let provider = "
         account: { header: Authorization }
         margin: 10s
+        latency_credit: false
         queue: { max_wait: 5m }
         limits:
           short: { rate: 4, per: 300ms }

@@ -69,6 +69,8 @@ async fn both_rounds() -> anyhow::Result<(Round, Round)> {
     hosts: [\"{}\"]
     limits:
       second: {{ rate: {LIMIT}, per: 1s }}
+    margin: 10s            # the mock shares this machine, so it may count late
+    latency_credit: false  # or answer unevenly
 ",
         api.address
     );
