@@ -5,6 +5,7 @@ mod demo;
 mod env;
 mod fetch;
 mod init;
+mod preset;
 mod run;
 
 use std::path::{Path, PathBuf};
@@ -29,6 +30,8 @@ enum Command {
     Run(run::Args),
     /// Check a policy without starting anything
     Check(check::Args),
+    /// List the built-in presets, or print one
+    Preset(preset::Args),
     /// Write a commented starter policy
     Init(init::Args),
     /// Print the variables that send a shell's HTTP clients through the gateway
@@ -48,6 +51,7 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
+        Command::Preset(args) => preset::run(args),
         Command::Init(args) => init::run(args),
         Command::Env(args) => env::run(args),
         Command::Demo(args) => demo::run(args),
