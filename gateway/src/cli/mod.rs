@@ -7,6 +7,7 @@ mod fetch;
 mod init;
 mod preset;
 mod run;
+mod table;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
