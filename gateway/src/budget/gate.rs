@@ -140,7 +140,9 @@ impl Gate {
             Order::Throttle(throttle, pass) => self.throttle(throttle, pass, now),
             Order::Retract => drop(self.pause.take_if(|pause| pause.replies == 1)),
             Order::Answered { pass: Pass::Probe(probe), ramp } => {
-                if self.pause.take_if(|pause| pause.probe == Some(probe)).is_some() {
+                // A replaced probe counts too, or replies slower than the lease would never end
+                // a pause. Any throttle since it went out has moved `until` past it.
+                if self.pause.take_if(|pause| probe >= pause.until).is_some() {
                     let until = now + ramp;
                     self.ramp =
                         Some(Ramp { since: now, until, next_turn: now, sent: 0, answered: 0 });
@@ -266,5 +268,46 @@ impl Ramp {
 impl Stop {
     fn until(why: Why, end: Time, now: Time) -> Stop {
         Stop { why, wait: Wait::AtLeast(end - now) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::START;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// A gate whose first probe has been replaced, with that probe's pass and the time.
+    fn with_a_slow_probe() -> (Gate, Pass, Time) {
+        let mut gate = Gate::default();
+        gate.apply(&throttle(), START);
+        let slow = gate.admit(None, START + SECOND).unwrap();
+        let now = START + SECOND + PROBE_LEASE;
+        assert_eq!(gate.stop(None, now), None);
+        gate.admit(None, now);
+        (gate, slow, now)
+    }
+
+    fn throttle() -> Order {
+        let backoff = Backoff { first: SECOND, max: SECOND };
+        let throttle =
+            Throttle { wait: Duration::ZERO, backoff, exhausted: false, hold: false, jitter: 0.0 };
+        Order::Throttle(throttle, None)
+    }
+
+    #[test]
+    fn a_probe_that_is_slower_than_its_lease_still_ends_the_pause() {
+        let (mut gate, pass, now) = with_a_slow_probe();
+        gate.apply(&Order::Answered { pass, ramp: SECOND }, now);
+        assert_eq!(gate.pause, None);
+    }
+
+    #[test]
+    fn a_slow_probe_does_not_end_a_pause_that_was_renewed_meanwhile() {
+        let (mut gate, pass, now) = with_a_slow_probe();
+        gate.apply(&throttle(), now);
+        gate.apply(&Order::Answered { pass, ramp: SECOND }, now + 2 * SECOND);
+        assert!(gate.pause.is_some());
     }
 }
