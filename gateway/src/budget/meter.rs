@@ -81,7 +81,9 @@ impl Meter {
             self.watch = None;
         }
         if let Some(watch) = &mut self.watch {
-            watch.advance(now);
+            let ours = limit.capacity - self.log.usage().total();
+            let low = ours.min(Amount::from_micros(limit.capacity.micros() / 2));
+            watch.advance(low, now);
         }
         reshaped
     }
@@ -111,6 +113,11 @@ impl Meter {
             && theirs < ours
         {
             wait = wait.max(Some(Wait::AtLeast(lasts)));
+        }
+        if !matches!(claim.limit.kind, Kind::Bucket { .. })
+            && let Some(lease) = self.watch.as_ref().and_then(|watch| watch.scouting(now))
+        {
+            wait = wait.max(Some(Wait::Unknown(Some(lease))));
         }
         let (remaining, reset) = self.remaining(claim, now);
         Standing { remaining, reset, wait }

@@ -8,6 +8,8 @@ use crate::model::{Amount, Lane, Time};
 /// A call still without a reply after this long is taken to be in the provider's count.
 const LONGEST_FLIGHT: Duration = Duration::from_secs(60);
 const FLIGHT_GRAIN: i64 = 1_000_000;
+/// The longest that other calls wait for a scout's reply.
+const SCOUT_LEASE: Duration = Duration::from_secs(1);
 
 /// The provider's own count, from one reply.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,6 +32,13 @@ pub struct Watch {
     /// Calls whose replies have not come, which the provider's count may not show yet.
     flying: Log,
     seen: Option<Seen>,
+    /// A count that had run low has lapsed, and others may already have spent from the new window.
+    /// So the next call goes alone, as a scout.
+    #[serde(default)]
+    wants_scout: bool,
+    /// Until when calls wait for the count that the scout brings.
+    #[serde(default)]
+    scouting_until: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,9 +51,18 @@ pub struct Seen {
 }
 
 impl Watch {
-    pub fn advance(&mut self, now: Time) {
+    /// A count that lapses with less than `low` left calls for a scout.
+    pub fn advance(&mut self, low: Amount, now: Time) {
         while self.flying.pop_ended(now).is_some() {}
-        self.seen.take_if(|seen| seen.until <= now);
+        let ran_low = self.ceiling().is_some_and(|left| left < low);
+        if self.seen.take_if(|seen| seen.until <= now).is_some() {
+            self.wants_scout = ran_low;
+        }
+    }
+
+    /// How much longer calls wait for a scout, at most.
+    pub fn scouting(&self, now: Time) -> Option<Duration> {
+        (now < self.scouting_until).then(|| self.scouting_until - now)
     }
 
     pub fn seen(&self) -> Option<Seen> {
@@ -62,6 +80,9 @@ impl Watch {
 
     /// Returns what [`Watch::land`] needs.
     pub fn take_off(&mut self, amount: Amount, now: Time) -> Time {
+        if std::mem::take(&mut self.wants_scout) {
+            self.scouting_until = now + SCOUT_LEASE;
+        }
         let end = now + LONGEST_FLIGHT;
         self.flying.add(Entry { end, lane: Lane::SHARED, amount }, FLIGHT_GRAIN);
         end
@@ -99,6 +120,7 @@ impl Watch {
         }
         let Observation { remaining, resets_at, dated, .. } = new;
         self.seen = Some(Seen { remaining, until, received: now, resets_at, dated });
+        (self.wants_scout, self.scouting_until) = (false, Time::ZERO);
         true
     }
 }

@@ -50,7 +50,34 @@ fn a_lower_count_wins_until_its_reset_less_the_calls_in_flight() {
         rig.reply(first, 10, 5000).await;
         assert_eq!(rig.spend_all(&ask).await, 8);
         sleep(millis(5000)).await;
-        assert_eq!(rig.spend_all(&ask).await, 100 - 3 - 8);
+        assert_eq!(rig.spend_all(&ask).await, 1, "a scout, which brings no count");
+        sleep(millis(1000)).await;
+        assert_eq!(rig.spend_all(&ask).await, 100 - 3 - 8 - 1);
+    });
+}
+
+#[test]
+fn a_queue_does_not_outrun_the_first_count_of_a_new_window() {
+    on_virtual_clock(async |rig| {
+        let ask = observed(rate("a", 100, 60_000));
+        rig.reply(rig.sent(&ask).await, 0, 5000).await;
+        sleep(millis(5000)).await;
+        let scout = rig.sent(&ask).await;
+        rig.flood("waiting", &ask, 90).await;
+        assert_eq!(rig.count("waiting"), 0);
+        rig.reply(scout, 59, 10_000).await;
+        sleep(millis(1)).await;
+        assert_eq!(rig.count("waiting"), 59);
+    });
+}
+
+#[test]
+fn a_count_that_never_ran_low_calls_for_no_scout() {
+    on_virtual_clock(async |rig| {
+        let ask = observed(rate("a", 100, 60_000));
+        rig.reply(rig.sent(&ask).await, 70, 5000).await;
+        sleep(millis(5000)).await;
+        assert_eq!(rig.spend_all(&ask).await, 99);
     });
 }
 
