@@ -6,9 +6,19 @@ pub mod support;
 mod allowance;
 mod cache_memory;
 mod cache_suite;
+mod contest;
+mod cpu;
+mod credit;
+mod daemon;
+mod hammer;
 mod load;
+mod peers;
+mod publish;
 mod report;
+mod scale;
+mod threads;
 mod transfer;
+mod waiting;
 
 use std::process::ExitCode;
 
@@ -28,7 +38,13 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     allowance,
     cache_memory,
     cache_suite,
+    contest,
+    cpu,
+    credit,
+    scale,
+    threads,
     transfer,
+    waiting,
 };
 
 #[derive(Parser)]
@@ -40,6 +56,9 @@ struct Args {
     /// Name the benchmarks
     #[arg(long)]
     list: bool,
+    /// Also write the tables and plots into docs/benchmarks.md
+    #[arg(long)]
+    publish: bool,
     /// Given by `cargo bench`, and not by `cargo test --all-targets`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -48,6 +67,7 @@ struct Args {
 #[tokio::main]
 async fn main() -> anyhow::Result<ExitCode> {
     let args = Args::parse();
+    rlimit::increase_nofile_limit(u64::MAX)?;
     let chosen = |name: &str| args.names.is_empty() || args.names.iter().any(|n| n == name);
     let mut reports = Vec::new();
     for (name, run) in BENCHMARKS.iter().filter(|(name, _)| chosen(name)) {
@@ -58,6 +78,9 @@ async fn main() -> anyhow::Result<ExitCode> {
         let mut report = Report::new(name);
         run(&mut report).await;
         report.save()?;
+        if args.publish {
+            publish::publish(&report)?;
+        }
         reports.push(report);
     }
     reports.iter().for_each(Report::print);

@@ -44,7 +44,7 @@ struct Test {
 type Results = BTreeMap<String, Value>;
 
 pub async fn run(report: &mut Report) {
-    let installed = Command::new(project_path("bench/cache_suite/install")).status().await;
+    let installed = Command::new(project_path("bench/install")).arg("cache_suite").status().await;
     assert!(installed.expect("bash").success(), "the suite or a cache is not installed");
     let groups: Vec<Group> = json(node().args(["--input-type=module", "-e", GROUPS])).await;
     let tests = groups.into_iter().flat_map(|group| group.tests);

@@ -221,13 +221,18 @@ impl Gateway {
         (self.process, self.address, self.admin_address) = self.setup.spawn().await;
     }
 
-    /// A line of Linux's `/proc/PID/status` in bytes: `VmRSS` now, or `VmHWM` at its peak.
+    /// See [`memory_of`].
     pub fn memory(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("Linux");
-        let line = status.lines().find(|line| line.starts_with(field)).expect("a known field");
-        let kib = line.split_whitespace().nth(1).and_then(|kib| kib.parse::<u64>().ok());
-        kib.expect("a size") * 1024
+        memory_of(self.pid(), field)
     }
+}
+
+/// A line of Linux's `/proc/PID/status` in bytes: `VmRSS` now, or `VmHWM` at its peak.
+pub fn memory_of(pid: u32, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("Linux");
+    let line = status.lines().find(|line| line.starts_with(field)).expect("a known field");
+    let kib = line.split_whitespace().nth(1).and_then(|kib| kib.parse::<u64>().ok());
+    kib.expect("a size") * 1024
 }
 
 impl Drop for Gateway {

@@ -20,13 +20,13 @@ mod program;
 mod raw;
 mod reply;
 mod strict;
-mod tls;
+pub mod tls;
 mod wait;
 
 pub use answer::Answer;
 pub use body::{Body, Feed};
 pub use client::{Call, Client, Way};
-pub use gateway::{Gateway, Setup};
+pub use gateway::{Gateway, Setup, memory_of};
 pub use metrics::Metrics;
 pub use mock::{Arrival, Mock, Wire};
 pub use policy::Policy;

@@ -8,9 +8,9 @@ use tokio::net::TcpStream;
 
 use super::{Error, Reply, patiently, tls};
 
-pub struct Raw(pub(super) Box<dyn Socket>);
+pub struct Raw(pub Box<dyn Socket>);
 
-pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 impl Raw {

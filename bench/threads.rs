@@ -1,0 +1,26 @@
+//! How the admission code scales from one thread to two.
+
+use crate::peers::program;
+use crate::report::{ROUNDS, Report, Target, median};
+use crate::support::Program;
+
+pub async fn run(report: &mut Report) {
+    for (name, accounts) in [("One account", "1"), ("10,000 accounts", "10000")] {
+        report.case(name);
+        let mut millions = [Vec::new(), Vec::new()];
+        for _ in 0..ROUNDS {
+            for (threads, rates) in ["1", "2"].into_iter().zip(&mut millions) {
+                let ran = Program::new(program("admissions")).args([threads, accounts]).run().await;
+                rates.push(ran.assert_ok().stdout.trim().parse::<f64>().expect("a rate") / 1e6);
+            }
+        }
+        report.rounds("One thread", &millions[0], "M/s", None);
+        report.rounds("Two threads", &millions[1], "M/s", None);
+        report.check(
+            "Gain",
+            median(&millions[1]) / median(&millions[0]),
+            "×",
+            Target::AtLeast(1.0),
+        );
+    }
+}
