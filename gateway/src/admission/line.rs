@@ -105,6 +105,9 @@ async fn serve(room: Arc<Room>, scope: Scope, notify: Arc<Notify>) {
     loop {
         let now = room.clock.now();
         let step = room.with_lines(|lines| {
+            if let Some(until) = lines.regrouping(now) {
+                return Some(Step::Sleep(until));
+            }
             let step =
                 lines.edit(&scope, |line| (!line.queue.is_empty()).then(|| line.step(now)))?;
             if step.is_none() {

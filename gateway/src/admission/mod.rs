@@ -78,6 +78,7 @@ impl Admission {
         if let Some(block) = outlook.block(ask)
             && (block.outlasts(terms.patience) || terms.patience.is_zero())
         {
+            room.turned_away(terms.arrived);
             return Err(Refused::new(ask, block.reason, outlook).into());
         }
         Box::pin(self.wait(room, ask, terms)).await

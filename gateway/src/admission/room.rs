@@ -12,6 +12,9 @@ use crate::budget::{LatencyFloor, Resource, Ticket};
 use crate::model::{Ask, Clock, Name, Reason, Scope, Time};
 use crate::store::Store;
 
+/// The longest that lines stand still for calls that a reload has sent away. Not all come back.
+const REGROUPING: Duration = Duration::from_millis(500);
+
 /// One provider's calls on this node: those that wait, and a count of those in flight.
 pub struct Room {
     pub store: Arc<dyn Store>,
@@ -30,6 +33,10 @@ pub struct Room {
 pub struct Lines {
     pub by_scope: HashMap<Scope, Line>,
     waiting: usize,
+    /// How many calls of each arrival time are being matched against a new policy. They come back
+    /// in any order, so none is served before all have, or until `regrouped_by`.
+    away: HashMap<Time, usize>,
+    regrouped_by: Time,
 }
 
 /// What replies show of the provider.
@@ -79,7 +86,8 @@ impl Room {
     pub fn with_lines<R>(&self, change: impl FnOnce(&mut Lines) -> R) -> R {
         let mut lines = self.lines.lock();
         let result = change(&mut lines);
-        self.has_lines.store(!lines.by_scope.is_empty(), Ordering::SeqCst);
+        self.has_lines
+            .store(!(lines.by_scope.is_empty() && lines.away.is_empty()), Ordering::SeqCst);
         result
     }
 
@@ -90,8 +98,14 @@ impl Room {
     /// Whether going now could take what a waiting call is due.
     pub fn is_contested(&self, ask: &Ask) -> bool {
         self.with_any_lines(|lines| {
-            lines.by_scope.get(&ask.queue).is_some_and(|line| line.contests(ask))
+            lines.regrouping(self.clock.now()).is_some()
+                || lines.by_scope.get(&ask.queue).is_some_and(|line| line.contests(ask))
         })
+    }
+
+    /// The call that arrived then will not join a line.
+    pub fn turned_away(&self, arrived: Time) {
+        self.with_any_lines(|lines| lines.came_back(arrived));
     }
 
     pub fn join(self: &Arc<Self>, ticket: Ticket, ask: &Arc<Ask>, terms: Terms) -> Place {
@@ -107,6 +121,7 @@ impl Room {
                 line.queue.push(ticket, ask.clone(), self.clock.now() + terms.patience, sender);
                 line.wake();
             });
+            lines.came_back(ticket.arrived);
             (lines.waiting > terms.max_queue).then(|| lines.shed())?
         });
         if let Some(shed) = shed {
@@ -140,6 +155,10 @@ impl Room {
         self.replans.fetch_add(1, Ordering::SeqCst);
         let waiters: Vec<_> = self.with_lines(|lines| {
             lines.waiting = 0;
+            for (ticket, _) in lines.by_scope.values().flat_map(|line| line.queue.waiting()) {
+                *lines.away.entry(ticket.arrived).or_default() += 1;
+                lines.regrouped_by = self.clock.now() + REGROUPING;
+            }
             lines.by_scope.values_mut().flat_map(Line::drain).collect()
         });
         waiters.into_iter().for_each(|waiter| drop(waiter.send(Turn::Replan)));
@@ -181,6 +200,25 @@ impl Lines {
         let result = change(line);
         self.waiting = self.waiting + line.queue.len() - before;
         Some(result)
+    }
+
+    /// Until when no call is to be served, at the latest.
+    pub fn regrouping(&mut self, now: Time) -> Option<Time> {
+        if now >= self.regrouped_by {
+            self.away.clear();
+        }
+        (!self.away.is_empty()).then_some(self.regrouped_by)
+    }
+
+    fn came_back(&mut self, arrived: Time) {
+        let Some(count) = self.away.get_mut(&arrived) else { return };
+        *count -= 1;
+        if *count == 0 {
+            self.away.remove(&arrived);
+        }
+        if self.away.is_empty() {
+            self.by_scope.values_mut().for_each(Line::wake);
+        }
     }
 
     fn shed(&mut self) -> Option<oneshot::Sender<Turn>> {
