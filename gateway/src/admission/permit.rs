@@ -21,8 +21,8 @@ pub struct Permit {
     asked: Time,
     replans: u64,
     handed: Option<Time>,
-    /// What each claim has been charged so far.
-    charged: SmallVec<[Amount; 2]>,
+    /// What each claim has been charged in place of its estimate.
+    settled: SmallVec<[Option<Amount>; 2]>,
     /// Not yet sent to the store.
     changes: SmallVec<[(usize, Change); 2]>,
     orders: Vec<(usize, Order)>,
@@ -33,7 +33,7 @@ impl Permit {
         room.in_flight.fetch_add(1, Ordering::Relaxed);
         Permit {
             replans: room.replans.load(Ordering::SeqCst),
-            charged: ask.claims.iter().map(|claim| claim.cost).collect(),
+            settled: ask.claims.iter().map(|_| None).collect(),
             room,
             ask,
             grant,
@@ -87,7 +87,7 @@ impl Permit {
 
     /// The claim at `at` turned out to cost this much.
     pub fn settle(&mut self, at: usize, cost: Amount) {
-        let charged = std::mem::replace(&mut self.charged[at], cost);
+        let charged = self.settled[at].replace(cost).unwrap_or(self.ask.claims[at].cost);
         if cost > charged {
             let end = self.ask.claims[at].limit.end_of(self.store_time(self.room.clock.now()));
             let change = self.change(at);
@@ -95,19 +95,26 @@ impl Permit {
             change.debt = Some((earlier + cost - charged, end));
         } else if cost < charged {
             let change = self.change(at);
-            change.to = change.to.reduced_to(cost);
+            let mut back = charged - cost;
+            if let Some((debt, _)) = &mut change.debt {
+                let forgiven = back.min(*debt);
+                *debt -= forgiven;
+                back -= forgiven;
+            }
+            change.debt.take_if(|(debt, _)| *debt == Amount::ZERO);
+            change.to = change.to.reduced_to((change.to.amount() - back).at_least_zero());
         }
     }
 
     /// What each claim has cost, with the time spent upstream so far.
     pub fn costs(&self) -> impl Iterator<Item = Amount> {
         let spent = self.handed.map(|handed| self.room.clock.now() - handed);
-        self.ask.claims.iter().zip(&self.charged).map(move |(claim, charged)| match spent {
+        self.ask.claims.iter().zip(&self.settled).map(move |(claim, settled)| match spent {
             None => Amount::ZERO,
-            Some(spent) if claim.limit.unit == Unit::Seconds && *charged == claim.cost => {
+            Some(spent) if claim.limit.unit == Unit::Seconds && settled.is_none() => {
                 Amount::from_f64(spent.as_secs_f64())
             }
-            Some(_) => *charged,
+            Some(_) => settled.unwrap_or(claim.cost),
         })
     }
 
