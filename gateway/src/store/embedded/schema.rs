@@ -51,6 +51,7 @@ pub fn open(path: &Path, now: Time) -> Result<(Connection, Saved), Error> {
         // SQLite would take this for a new database, and delete its log.
         return Err(Error::Damaged("it is empty".into()));
     }
+    let has_log = path.with_extension("db-wal").exists();
     let mut connection = Connection::open(path)?;
     match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
         VERSION => {}
@@ -63,9 +64,19 @@ pub fn open(path: &Path, now: Time) -> Result<(Connection, Saved), Error> {
     }
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
     let transaction = connection.transaction()?;
+    let crashed = "SELECT EXISTS (SELECT 1 FROM run WHERE running)";
+    if !has_log && transaction.query_row(crashed, [], |row| row.get(0))? {
+        tracing::warn!(file = %path.display(), "the last run did not stop cleanly and its -wal file is gone: recent spend and pauses may be lost");
+    }
     let saved = load(&transaction, now)?;
     transaction.commit()?;
+    fold_log(&connection)?;
     Ok((connection, saved))
+}
+
+/// Moves SQLite's log into the file itself, which is all that people tend to copy.
+fn fold_log(connection: &Connection) -> Result<(), Error> {
+    Ok(connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?)
 }
 
 /// Under another name first, so that a crash never leaves half a database.
@@ -153,7 +164,11 @@ pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error>
             Write::CleanStop => run("UPDATE run SET running = 0", params![])?,
         };
     }
-    Ok(transaction.commit()?)
+    transaction.commit()?;
+    if matches!(writes.last(), Some(Write::CleanStop)) {
+        fold_log(connection)?;
+    }
+    Ok(())
 }
 
 pub fn incidents(
