@@ -68,6 +68,8 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hangup = signal(SignalKind::hangup())?;
+    // So that a write past `ulimit -f` fails, as on a full disk, and does not end the process.
+    let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let server = &policy.server;
     let (port, admin_port) = (bind(server.listen, "listen")?, bind(server.admin, "admin")?);
     let (listen, admin) = (port.local_addr()?, admin_port.local_addr()?);
