@@ -7,15 +7,20 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod accounts;
 mod admission;
 mod cache;
 mod cache_sharing;
 mod clients;
 mod commands;
+mod costs;
+mod durability;
+mod examples;
 mod guards;
 mod mock_provider;
 mod operating;
 mod pauses;
+mod reload;
 mod replies;
 mod streaming;
 mod upstream;

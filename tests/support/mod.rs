@@ -34,7 +34,7 @@ pub use program::{Program, Ran, project_path};
 pub use raw::Raw;
 pub use reply::{Reply, Streamed};
 pub use strict::{Contract, Strict, Tally};
-pub use wait::{Gate, PATIENCE, eventually, millis, patiently, secs};
+pub use wait::{Gate, PATIENCE, clear_of_midnight, eventually, millis, patiently, secs};
 
 pub use anyhow::Error;
 

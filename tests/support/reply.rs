@@ -40,6 +40,17 @@ impl Reply {
         }
     }
 
+    /// What `RateLimit` says that the caller may still spend of `limit`.
+    #[track_caller]
+    pub fn remaining(&self, limit: &str) -> u64 {
+        let field = self.header("ratelimit").unwrap_or_default();
+        let member = field.split_once(&format!("\"{limit}\";r="));
+        match member.and_then(|(_, rest)| rest.split([';', ',']).next()?.parse().ok()) {
+            Some(remaining) => remaining,
+            None => panic!("no {limit} in RateLimit: {self:?}"),
+        }
+    }
+
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.body).into_owned()
     }

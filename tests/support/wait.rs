@@ -43,3 +43,13 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         tokio::time::sleep(millis(10)).await;
     }
 }
+
+/// Waits out midnight in `zone` if it is near, so that a test of a calendar quota has one period.
+pub async fn clear_of_midnight(zone: &str) {
+    let now = jiff::Timestamp::now().in_tz(zone).expect("a time zone");
+    let midnight = now.tomorrow().and_then(|day| day.start_of_day()).expect("a next day");
+    let left = now.duration_until(&midnight).unsigned_abs();
+    if left < 3 * PATIENCE {
+        tokio::time::sleep(left + secs(1)).await;
+    }
+}

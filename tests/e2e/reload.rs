@@ -1,0 +1,162 @@
+//! A changed policy comes into force without a restart, and costs no call.
+
+use std::cell::Cell;
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use futures_util::future::join_all;
+
+use crate::support::*;
+
+fn hourly(mock: &Mock, calls: u32) -> Policy {
+    let limits = format!("limits: {{ hour: {{ rate: {calls}, per: 1h }} }}");
+    Policy::api(mock, &limits)
+}
+
+async fn reloaded(gateway: &Gateway, times: usize) {
+    eventually("a reload", async || gateway.events("reloaded the policy").len() >= times).await;
+}
+
+async fn left_after_a_call(gateway: &Gateway) -> u64 {
+    gateway.api().post("/", "").await.assert_ok().remaining("hour")
+}
+
+#[tokio::test]
+async fn a_new_amount_or_window_keeps_the_spend_and_a_new_name_does_not() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let gateway = Gateway::start(&hourly(&mock, 5)).await;
+    assert_eq!(left_after_a_call(&gateway).await, 4);
+
+    for (times, (limit, left)) in (1..).zip([
+        ("hour: { rate: 10, per: 1h }", 8),
+        ("hour: { rate: 10, per: 2h }", 7),
+        ("hour: { bucket: 10, refill: 1, per: 1h }", 6),
+        ("renamed: { rate: 10, per: 1h }", 9),
+    ]) {
+        gateway.rewrite(&Policy::api(&mock, &format!("limits: {{ {limit} }}")));
+        reloaded(&gateway, times).await;
+        assert_eq!(gateway.api().post("/", "").await.number("ratelimit-remaining"), left);
+    }
+    assert_eq!(gateway.events("a limit with a new name starts afresh").len(), 1);
+}
+
+#[tokio::test]
+async fn a_config_maps_swapped_symlink_is_followed() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let setup = Setup::new(&hourly(&mock, 1));
+    for (folder, calls) in [("..first", 5), ("..second", 9)] {
+        fs::create_dir(setup.path(folder)).unwrap();
+        fs::write(setup.path(folder).join("outpace.yaml"), hourly(&mock, calls).text()).unwrap();
+    }
+    fs::remove_file(setup.path("outpace.yaml")).unwrap();
+    symlink("..first", setup.path("..data")).unwrap();
+    symlink("..data/outpace.yaml", setup.path("outpace.yaml")).unwrap();
+    let gateway = setup.start().await;
+    assert_eq!(left_after_a_call(&gateway).await, 4);
+
+    symlink("..second", gateway.path("..data_tmp")).unwrap();
+    fs::rename(gateway.path("..data_tmp"), gateway.path("..data")).unwrap();
+    fs::remove_dir_all(gateway.path("..first")).unwrap();
+
+    reloaded(&gateway, 1).await;
+    assert_eq!(left_after_a_call(&gateway).await, 7);
+}
+
+#[tokio::test]
+async fn a_file_that_the_policy_reads_is_followed() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let policy = Policy::api(&mock, "").with("callers: { app: { password: '${file:password}' } }");
+    let gateway = Setup::new(&policy).file("password", "old\n").start().await;
+    let call = |password| gateway.api().caller("app", password).post("/", "");
+    call("old").await.assert_ok();
+
+    fs::write(gateway.path("password"), "new\n").unwrap();
+
+    eventually("the new password", async || call("new").await.status == 200).await;
+    call("old").await.assert_status(407);
+}
+
+#[tokio::test]
+async fn an_invalid_file_changes_nothing() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let gateway = Gateway::start(&hourly(&mock, 5)).await;
+
+    gateway.rewrite(&hourly(&mock, 50).provider("api", &mock, "limts: {}"));
+    gateway.logged("limts").await;
+    assert_eq!(gateway.metrics().await.sum("outpace_reload_failed", &[]), 1.0);
+    assert_eq!(left_after_a_call(&gateway).await, 4);
+
+    // As when a shell has truncated the file and then failed to fill it.
+    fs::write(gateway.path("outpace.yaml"), "").unwrap();
+    gateway.metric_reaches("outpace_reloads_total", &[("result", "failed")], 2.0).await;
+    assert_eq!(left_after_a_call(&gateway).await, 3);
+
+    gateway.rewrite(&hourly(&mock, 50));
+    reloaded(&gateway, 1).await;
+    assert_eq!(left_after_a_call(&gateway).await, 47);
+}
+
+#[tokio::test]
+async fn sighup_reloads_and_drops_no_call_and_no_pause() {
+    let mock = Mock::answering(Wire::Tls, |call| match call.header("authorization") {
+        Some(_) => Answer::status(429).header("retry-after", 3600),
+        None => Answer::ok(call.body.clone()),
+    })
+    .await;
+    let provider = "
+        account: { header: Authorization }
+        limits: { parallel: { concurrency: 2 } }
+        queue: { max_wait: 5m }";
+    let gateway = Gateway::before(&mock, provider).await;
+    gateway.api().get("/").key("a").await.assert_status(429);
+    let (done, served) = (Cell::new(false), Cell::new(0));
+
+    let caller = async |n: usize| {
+        let client = gateway.client(Way::ALL[n % 4], &mock);
+        while !done.get() {
+            assert_eq!(client.post("/", "body").await.assert_ok().text(), "body");
+            served.set(served.get() + 1);
+        }
+    };
+    let reloads = async {
+        for times in 1..=5 {
+            mock.received(mock.count() + 10).await;
+            gateway.signal("HUP").await;
+            reloaded(&gateway, times).await;
+        }
+        done.set(true);
+    };
+    tokio::join!(join_all((0..8).map(caller)), reloads);
+
+    gateway.api().get("/").key("a").await.assert_refused(429, "paused");
+    assert_eq!(mock.count(), served.get() + 1);
+}
+
+#[tokio::test]
+async fn waiting_calls_keep_their_order_and_meet_the_new_limits() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let patient = |calls| {
+        let more = "{ queue: { max_wait: 2h }, limits: { parallel: { concurrency: 1 } } }";
+        hourly(&mock, calls).provider("api", &mock, more)
+    };
+    let gateway = Gateway::start(&patient(1)).await;
+    gateway.api().post("/0", "").await.assert_ok();
+    let mut waiting = Vec::new();
+    for n in 1..=12 {
+        waiting.push(gateway.api().post(&format!("/{n}"), "").spawn());
+        gateway.queued(n).await;
+    }
+
+    for calls in [4, 7, 10] {
+        gateway.rewrite(&patient(calls));
+        mock.received(calls as usize).await;
+        gateway.queued(13 - calls).await;
+        assert_eq!(mock.targets(), (0..calls).map(|n| format!("/{n}")).collect::<Vec<_>>());
+    }
+
+    gateway.rewrite(&hourly(&mock, 10));
+    for call in waiting.split_off(9) {
+        call.await.unwrap().assert_refused(429, "limit");
+    }
+    assert_eq!(mock.count(), 10);
+}
