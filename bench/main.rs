@@ -11,8 +11,10 @@ mod cpu;
 mod credit;
 mod daemon;
 mod hammer;
+mod hidden_consumer;
 mod load;
 mod peers;
+mod priority;
 mod publish;
 mod report;
 mod scale;
@@ -43,6 +45,8 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     credit,
     scale,
     threads,
+    hidden_consumer,
+    priority,
     transfer,
     waiting,
 };
