@@ -1,6 +1,6 @@
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, WWW_AUTHENTICATE};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use ring::digest::{SHA256, digest};
@@ -9,7 +9,13 @@ use subtle::ConstantTimeEq;
 use super::{Problem, Shared};
 use crate::proxy::refuse_other_sites;
 
-pub async fn check(State(admin): Shared, request: Request, next: Next) -> Response {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rights {
+    Read,
+    Full,
+}
+
+pub async fn check(State(admin): Shared, mut request: Request, next: Next) -> Response {
     let policy = admin.gateway.policy();
     let server = &policy.server;
     let has_token = server.admin_token.is_some();
@@ -24,7 +30,8 @@ pub async fn check(State(admin): Shared, request: Request, next: Next) -> Respon
     };
     let reads = is(&server.admin_read_token);
     if !has_token || is(&server.admin_token) || (reads && request.method().is_safe()) {
-        next.run(request).await
+        request.extensions_mut().insert(if reads { Rights::Read } else { Rights::Full });
+        ([(CACHE_CONTROL, "no-store")], next.run(request).await).into_response()
     } else if reads {
         Problem(StatusCode::FORBIDDEN, "this token may only read".into()).into_response()
     } else {

@@ -1,135 +1,151 @@
-//! The metrics of the present state, read afresh for each scrape.
+//! `/metrics`, with the gauges of the present state, which are read for each scrape.
 
 use std::collections::HashMap;
 
-use prometheus::proto::MetricFamily;
-use prometheus::{GaugeVec, Opts, Registry};
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 
-use crate::budget::Gate;
-use crate::model::{Label, Limit, Scope, Time};
-use crate::policy::Provider;
+use super::api::Cause;
+use super::census::Sheet;
+use super::{Admin, Problem, Shared, cache, off_thread, pauses, queues};
+use crate::model::{Label, Name, Scope};
+use crate::policy::{ANY, Provider};
 use crate::proxy::Gateway;
-use crate::telemetry::Dimension;
+use crate::telemetry::{Dimension, OTHER};
 
-struct Gauges {
-    capacity: GaugeVec,
-    remaining: GaugeVec,
-    reset: GaugeVec,
-    in_flight: GaugeVec,
-    queue_size: GaugeVec,
-    queue_oldest: GaugeVec,
-    paused: GaugeVec,
-}
+/// The `account` and `scope` labels, and the scope that is shown under them.
+pub type Series = ([Name; 2], Scope);
 
-/// What the series of one scope shows.
-#[derive(Clone, Copy)]
-struct Level {
-    capacity: f64,
-    remaining: f64,
-    observed: Option<f64>,
-    reset: f64,
-}
+struct Gauges(Registry);
 
-pub async fn gather(gateway: &Gateway) -> prometheus::Result<Vec<MetricFamily>> {
-    let registry = Registry::new_custom(Some("outpace".into()), None)?;
-    let gauge = |name: &str, help: &str, labels: &[&str]| {
-        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
-        registry.register(Box::new(gauge.clone())).map(|()| gauge)
-    };
-    let by_limit = ["provider", "account", "scope", "limit"];
-    let gauges = Gauges {
-        capacity: gauge("limit_capacity", "A limit's amount", &by_limit)?,
-        remaining: gauge(
-            "limit_remaining",
-            "What is left of a limit, by our count or the provider's",
-            &["provider", "account", "scope", "limit", "source"],
-        )?,
-        reset: gauge("limit_reset_seconds", "Until what is used now has come back", &by_limit)?,
-        in_flight: gauge("in_flight", "Calls admitted and not ended", &["provider"])?,
-        queue_size: gauge("queue_size", "Calls waiting", &["provider"])?,
-        queue_oldest: gauge("queue_oldest_seconds", "The longest present wait", &["provider"])?,
-        paused: gauge("paused_seconds", "Until a pause ends", &["provider", "account", "scope"])?,
-    };
-    let store = gateway.admission.store();
-    let up = gauge("store_up", "0 while the store cannot be used", &[])?;
-    up.with_label_values::<&str>(&[]).set(store.trouble().is_none().into());
+pub async fn metrics(State(admin): Shared) -> Result<Response, Problem> {
+    off_thread(admin, async |admin| {
+        let gateway = &admin.gateway;
+        let gauges = Gauges(Registry::new_custom(Some("outpace".into()), None)?);
+        gauges.queues(gateway)?;
+        // A store that is down has no state to show, and `store_up` says so.
+        let was_read = gauges.limits(admin).await.is_ok() && gauges.pauses(gateway).await.is_ok();
+        let is_up = was_read && gateway.admission.store().trouble().is_none();
+        let up = gauges.add("store_up", "0 while the store cannot be used", &[])?;
+        up.with_label_values::<&str>(&[]).set(is_up.into());
 
-    let policy = gateway.policy();
-    for provider in &policy.providers {
-        let (load, name) = (gateway.admission.load(&provider.name), [provider.name.as_str()]);
-        gauges.in_flight.with_label_values(&name).set(load.in_flight as f64);
-        gauges.queue_size.with_label_values(&name).set(load.waiting as f64);
-        gauges.queue_oldest.with_label_values(&name).set(load.oldest.as_secs_f64());
-        for limit in &provider.limits {
-            gauges.read_limit(gateway, provider, limit).await;
-        }
-    }
-    // A store that is down has no state to show; `store_up` says so.
-    for (provider, scope, gate) in store.gates().await.unwrap_or_default() {
-        let Some(provider) = policy.provider(&provider) else { continue };
-        let (account, scope) = labels(gateway, provider, &scope);
-        let gauge = gauges.paused.with_label_values(&[provider.name.as_str(), &account, &scope]);
-        gauge.set(gauge.get().max(seconds_paused(&gate, store.now())));
-    }
-    Ok(registry.gather())
+        let mut families = gateway.metrics.registry.gather();
+        families.extend(gauges.0.gather());
+        families.extend(cache::gather(&gateway.cache)?);
+        let text = TextEncoder::new().encode_to_string(&families)?;
+        Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response())
+    })
+    .await
 }
 
 impl Gauges {
-    /// Where several scopes share the label `other`, it shows the one with the least left.
-    async fn read_limit(&self, gateway: &Gateway, provider: &Provider, declared: &Limit) {
-        let store = gateway.admission.store();
-        let mut levels = HashMap::new();
-        let mut visit = |scope: &Scope, meter: &crate::budget::Meter| {
-            let limit = provider.limit_for(&declared.name, scope).map_or(declared, |limit| limit);
-            let (mut meter, now) = (meter.clone(), store.now());
-            meter.advance(limit, now);
-            let reading = meter.reading(limit, now);
-            let level = Level {
-                capacity: limit.capacity.as_f64(),
-                remaining: (limit.capacity - reading.used).at_least_zero().as_f64(),
-                observed: reading.observed.map(|(remaining, _)| remaining.as_f64()),
-                reset: reading.reset.as_secs_f64(),
-            };
-            let shown = levels.entry(labels(gateway, provider, scope)).or_insert(level);
-            if level.remaining < shown.remaining {
-                *shown = level;
+    fn add(&self, name: &str, help: &str, labels: &[&str]) -> prometheus::Result<GaugeVec> {
+        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
+        self.0.register(Box::new(gauge.clone())).map(|()| gauge)
+    }
+
+    fn queues(&self, gateway: &Gateway) -> prometheus::Result<()> {
+        let by = ["provider", "account"];
+        let size = self.add("queue_size", "Calls waiting", &by)?;
+        let oldest = self.add("queue_oldest_seconds", "The longest present wait", &by)?;
+        for provider in &gateway.policy().providers {
+            // An empty queue is a zero, not a gap.
+            let unlisted = gateway.metrics.labels.admitted(&provider.name, Dimension::Account);
+            let mut accounts = provider.named_accounts();
+            accounts.extend(unlisted.iter().map(Name::as_str));
+            for account in accounts.into_iter().chain([OTHER]) {
+                size.with_label_values(&[&provider.name, account]).set(0.0);
+                oldest.with_label_values(&[&provider.name, account]).set(0.0);
             }
-        };
-        let _ = store.meters(&provider.name, &declared.name, None, &mut visit).await;
-        for ((account, scope), level) in levels {
-            let labels = [provider.name.as_str(), &account, &scope, &declared.name];
-            self.capacity.with_label_values(&labels).set(level.capacity);
-            self.reset.with_label_values(&labels).set(level.reset);
-            for (source, remaining) in
-                [("estimated", Some(level.remaining)), ("observed", level.observed)]
-            {
-                if let Some(remaining) = remaining {
-                    self.remaining
-                        .with_label_values(&[&labels[..], &[source]].concat())
-                        .set(remaining);
+            for waiting in gateway.admission.waiting(&provider.name) {
+                let account = account_label(gateway, provider, &queues::account(&waiting));
+                let labels = [&provider.name, &account];
+                size.with_label_values(&labels).add(waiting.count as f64);
+                let oldest = oldest.with_label_values(&labels);
+                oldest.set(oldest.get().max(waiting.oldest.as_secs_f64()));
+            }
+        }
+        Ok(())
+    }
+
+    async fn limits(&self, admin: &Admin) -> Result<(), Problem> {
+        let by = ["provider", "account", "scope", "limit", "source"];
+        let capacity = self.add("limit_capacity", "A limit's amount", &by[..4])?;
+        let help = "What is left of a limit, by our count or the provider's";
+        let remaining = self.add("limit_remaining", help, &by)?;
+        let help = "Until what is used has come back, by the count that leaves less";
+        let reset = self.add("limit_reset_seconds", help, &by[..4])?;
+
+        let gateway = &admin.gateway;
+        let census = admin.counter.census(gateway).await?;
+        let choose = || census.sheets.iter().map(|sheet| series(gateway, sheet)).collect();
+        for (sheet, series) in census.sheets.iter().zip(census.series.get_or_init(choose)) {
+            let scopes: Vec<_> = series.iter().map(|(_, scope)| scope.clone()).collect();
+            let levels = sheet.read(gateway, &scopes).await?;
+            for (([account, scope], _), level) in series.iter().zip(levels) {
+                let (provider, limit) = (&sheet.provider.name, &sheet.declared.name);
+                let labels = |source| [provider.as_str(), account, scope, limit, source];
+                let ours = labels("estimated");
+                capacity.with_label_values(&ours[..4]).set(level.limit.capacity.as_f64());
+                reset.with_label_values(&ours[..4]).set(level.binding().1.as_secs_f64());
+                remaining.with_label_values(&ours).set(level.estimated().as_f64());
+                if let Some((left, _)) = level.reading.observed {
+                    remaining.with_label_values(&labels("observed")).set(left.as_f64());
                 }
             }
         }
+        Ok(())
+    }
+
+    async fn pauses(&self, gateway: &Gateway) -> Result<(), Problem> {
+        let by = ["provider", "account", "scope"];
+        let paused = self.add("paused_seconds", "Until a pause ends; +Inf until resumed", &by)?;
+        let policy = gateway.policy();
+        for provider in &policy.providers {
+            paused.with_label_values(&[&provider.name, "", ""]).set(0.0);
+        }
+        for pause in pauses::all(gateway).await? {
+            let Some(provider) = policy.provider(&pause.provider) else { continue };
+            let [account, scope] = labels(gateway, provider, &Scope::from_stored(&pause.scope));
+            let gauge = paused.with_label_values(&[&provider.name, &account, &scope]);
+            if pause.cause != Cause::Recovering {
+                gauge.set(gauge.get().max(pause.remaining_seconds.unwrap_or(f64::INFINITY)));
+            }
+        }
+        Ok(())
     }
 }
 
-/// The `account` and `scope` labels.
-fn labels(gateway: &Gateway, provider: &Provider, scope: &Scope) -> (String, String) {
-    let bound = |dimension, text: &str, whole: &Scope| {
-        let label = Label { text: text.into(), listed: provider.lists(whole) };
-        gateway.metrics.labels.bound(&provider.name, dimension, &label).to_owned()
-    };
-    let account = scope.pairs().find(|(name, _)| *name == "account").map(|(_, account)| {
-        bound(Dimension::Account, &account, &Scope::new([("account", &*account)]))
-    });
-    (account.unwrap_or_default(), bound(Dimension::Scope, scope.as_str(), scope))
+/// Of the scopes that share their labels, the fullest is shown.
+fn series(gateway: &Gateway, sheet: &Sheet) -> Vec<Series> {
+    let mut fullest = HashMap::new();
+    for row in &sheet.scopes {
+        let shown = fullest.entry(labels(gateway, &sheet.provider, &row.0)).or_insert(row);
+        if (row.1, &row.0) > (shown.1, &shown.0) {
+            *shown = row;
+        }
+    }
+    fullest.into_iter().map(|(labels, (scope, _))| (labels, scope.clone())).collect()
 }
 
-fn seconds_paused(gate: &Gate, now: Time) -> f64 {
-    let provider =
-        gate.pause.as_ref().map(|pause| if pause.held { Time::NEVER } else { pause.until });
-    match provider.max(gate.operator.as_ref().map(|pause| pause.until)) {
-        Some(Time::NEVER) => f64::INFINITY,
-        until => (until.unwrap_or(now) - now).as_secs_f64(),
+fn labels(gateway: &Gateway, provider: &Provider, scope: &Scope) -> [Name; 2] {
+    let account = scope.account().map(|account| account_label(gateway, provider, &account));
+    let account = account.unwrap_or_default();
+    if account == OTHER || scope.pairs().any(|(_, value)| value == ANY) {
+        return [account, OTHER.into()];
     }
+    let is_bounded = scope.pairs().all(|(name, _)| name == "account") || provider.lists(scope);
+    let label = Label { text: scope.as_str().into(), listed: is_bounded };
+    [account, gateway.metrics.labels.bound(&provider.name, Dimension::Scope, &label).into()]
+}
+
+fn account_label(gateway: &Gateway, provider: &Provider, account: &str) -> Name {
+    if account == ANY {
+        return OTHER.into();
+    }
+    let listed = provider.lists(&Scope::new([("account", account)]));
+    let label = Label { text: account.into(), listed };
+    gateway.metrics.labels.bound(&provider.name, Dimension::Account, &label).into()
 }

@@ -1,35 +1,46 @@
 use axum::Json;
-use axum::extract::{Query, State};
-use serde::{Deserialize, Serialize};
+use axum::extract::State;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::{Problem, Shared};
+use super::api::Incidents;
+use super::paging::Listing;
+use super::{Params, Problem, Shared, off_thread};
 use crate::model::Incident;
 
-const PAGE: usize = 100;
-const MAX_PAGE: usize = 1000;
+/// Under a filter, one request looks through this many.
+const SEARCHED: usize = 1000;
 
-#[derive(Deserialize)]
-pub struct Paging {
-    limit: Option<usize>,
-    cursor: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Page {
-    /// Newest first.
-    incidents: Vec<Incident>,
-    /// The `cursor` for the next page, if there is one.
-    next: Option<String>,
+#[derive(Deserialize, JsonSchema)]
+pub struct Flagged {
+    /// Only those that are flagged for review, or only those that are not.
+    review: Option<bool>,
 }
 
 pub async fn list(
     State(admin): Shared,
-    Query(paging): Query<Paging>,
-) -> Result<Json<Page>, Problem> {
-    let limit = paging.limit.unwrap_or(PAGE).clamp(1, MAX_PAGE);
-    let store = admin.gateway.admission.store();
-    let mut incidents = store.incidents(paging.cursor.as_deref(), limit + 1).await?;
-    let more = incidents.drain(limit.min(incidents.len())..).count() > 0;
-    let next = incidents.last().filter(|_| more).map(|last| last.id.clone());
-    Ok(Json(Page { incidents, next }))
+    Params(listing): Params<Listing>,
+    Params(Flagged { review }): Params<Flagged>,
+) -> Result<Json<Incidents>, Problem> {
+    off_thread(admin, async move |admin| {
+        let (filter, limit) = (listing.filter(&admin.gateway.policy())?, listing.limit());
+        let searched = if filter.is_empty() && review.is_none() { limit } else { SEARCHED };
+        let store = admin.gateway.admission.store();
+        let mut found = store.incidents(listing.cursor.as_deref(), searched + 1).await?.into_iter();
+        let (mut incidents, mut last) = (Vec::new(), None);
+        for incident in found.by_ref().take(searched) {
+            last = Some(incident.id.clone());
+            let Incident { provider, account, caller, route, decided, .. } = &incident;
+            let account = format!("account={account}");
+            let names = [&account, caller, &decided.scope, route.as_deref().unwrap_or_default()];
+            if filter.passes(provider, &names) && review.is_none_or(|is| is == decided.review) {
+                incidents.push(incident);
+            }
+            if incidents.len() == limit {
+                break;
+            }
+        }
+        Ok(Json(Incidents { incidents, next: found.next().and(last) }))
+    })
+    .await
 }

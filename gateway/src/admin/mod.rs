@@ -1,95 +1,107 @@
-//! The admin port: health, metrics, the CA's certificate and the JSON API.
+//! The admin port: health, metrics, the CA's certificate, the JSON API and the status page.
 
 mod access;
+pub mod api;
+mod budgets;
 mod cache;
+mod census;
 mod gauges;
 mod incidents;
+mod paging;
+mod pauses;
+mod problem;
+mod queues;
+mod routes;
+mod status;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
-use prometheus::{TEXT_FORMAT, TextEncoder};
-use serde_json::json;
+use axum::routing::get;
+use axum::{Router, middleware};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, watch};
 
+use self::census::Counter;
+use self::problem::{Body, Params, Problem};
+use crate::policy::{Policy, Provider};
 use crate::proxy::Gateway;
-use crate::store::StoreError;
+
+const MAX_BODY: usize = 64 << 10;
+/// More requests than this wait their turn, so that onlookers cannot take every core.
+const THREADS: usize = 4;
 
 pub struct Admin {
-    pub gateway: Arc<Gateway>,
-    pub ca_pem: Option<String>,
+    gateway: Arc<Gateway>,
+    ca_pem: Option<String>,
     /// Turns true when the gateway starts to drain.
-    pub stopping: watch::Receiver<bool>,
+    stopping: watch::Receiver<bool>,
+    counter: Counter,
+    threads: Arc<Semaphore>,
 }
-
-/// An error, as `application/problem+json`.
-pub struct Problem(StatusCode, String);
 
 type Shared = State<Arc<Admin>>;
 
 impl Admin {
+    pub fn new(
+        gateway: Arc<Gateway>,
+        ca_pem: Option<String>,
+        stopping: watch::Receiver<bool>,
+    ) -> Admin {
+        let threads = Arc::new(Semaphore::new(THREADS));
+        Admin { gateway, ca_pem, stopping, counter: Counter::default(), threads }
+    }
+
     pub async fn serve(self, listener: TcpListener) -> std::io::Result<()> {
         let admin = Arc::new(self);
-        let guarded = Router::new()
-            .route("/metrics", get(metrics))
-            .route("/v1/cache/purge", post(cache::purge))
-            .route("/v1/incidents", get(incidents::list))
+        let wrong_method = "this path does not take that method";
+        let guarded = routes::api()
+            .route("/metrics", get(gauges::metrics))
             .fallback(async || Problem(StatusCode::NOT_FOUND, "there is no such page".into()))
+            .method_not_allowed_fallback(async || {
+                Problem(StatusCode::METHOD_NOT_ALLOWED, wrong_method.into())
+            })
+            .layer(DefaultBodyLimit::max(MAX_BODY))
             .layer(middleware::from_fn_with_state(admin.clone(), access::check));
         let router = Router::new()
             .route("/healthz", get(async || "ok\n"))
-            .route("/readyz", get(ready))
+            .route("/readyz", get(status::ready))
             .route("/ca.pem", get(ca))
-            .merge(guarded);
-        axum::serve(listener, router.with_state(admin)).await
+            .merge(guarded)
+            .with_state(admin);
+        axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).await
     }
 }
 
-/// Trouble with the store shows in the body only: taking every node out would not mend it.
-async fn ready(State(admin): Shared) -> Response {
-    let draining = *admin.stopping.borrow();
-    let trouble = admin.gateway.admission.store().trouble();
-    let body = json!({ "ready": !draining, "store": trouble.as_deref().unwrap_or("ok") });
-    (if draining { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, Json(body))
-        .into_response()
+/// Runs `work` on a thread that relays no calls, since it may go through a million scopes.
+async fn off_thread<T: Send + 'static>(
+    admin: Arc<Admin>,
+    work: impl AsyncFnOnce(&Admin) -> Result<T, Problem> + Send + 'static,
+) -> Result<T, Problem> {
+    let turn = admin.threads.clone().acquire_owned().await;
+    let done = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        Handle::current().block_on(work(&admin))
+    });
+    done.await.map_err(|error| Problem(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
+}
+
+fn provider<'a>(policy: &'a Policy, name: &str) -> Result<&'a Arc<Provider>, Problem> {
+    policy.provider(name).ok_or_else(|| {
+        let names = policy.providers.iter().map(|provider| provider.name.as_str());
+        let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, name));
+        let hint = nearest.map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
+        Problem(StatusCode::NOT_FOUND, format!("the policy has no such provider{hint}"))
+    })
 }
 
 async fn ca(State(admin): Shared) -> Result<Response, Problem> {
     let missing = || Problem(StatusCode::NOT_FOUND, "this node has no CA; set server.ca".into());
     let pem = admin.ca_pem.clone().ok_or_else(missing)?;
     Ok(([(CONTENT_TYPE, "application/x-pem-file")], pem).into_response())
-}
-
-async fn metrics(State(admin): Shared) -> Result<Response, Problem> {
-    let mut families = admin.gateway.metrics.registry.gather();
-    families.extend(gauges::gather(&admin.gateway).await?);
-    families.extend(cache::gather(&admin.gateway.cache)?);
-    let text = TextEncoder::new().encode_to_string(&families)?;
-    Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response())
-}
-
-impl IntoResponse for Problem {
-    fn into_response(self) -> Response {
-        let Problem(status, detail) = self;
-        let body = json!({ "title": status.canonical_reason(), "status": status.as_u16(), "detail": detail });
-        (status, [(CONTENT_TYPE, "application/problem+json")], body.to_string()).into_response()
-    }
-}
-
-impl From<StoreError> for Problem {
-    fn from(error: StoreError) -> Problem {
-        Problem(StatusCode::SERVICE_UNAVAILABLE, error.0)
-    }
-}
-
-impl From<prometheus::Error> for Problem {
-    fn from(error: prometheus::Error) -> Problem {
-        Problem(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
-    }
 }

@@ -150,7 +150,7 @@ impl Admission {
         self.room(provider).load()
     }
 
-    /// This node's waiting calls, by queue and caller.
+    /// This node's waiting calls, by account and caller.
     pub fn waiting(&self, provider: &Name) -> Vec<Waiting> {
         self.room(provider).waiting()
     }

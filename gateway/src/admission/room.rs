@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::Terms;
 use super::line::{self, Line, Turn};
 use crate::budget::{LatencyFloor, Resource, Ticket};
-use crate::model::{Ask, Clock, Name, Reason, Scope, Time};
+use crate::model::{Ask, Clock, Reason, Scope, Time};
 use crate::store::Store;
 
 /// The longest that lines stand still for calls that a reload has sent away. Not all come back.
@@ -56,11 +56,11 @@ pub struct Load {
     pub oldest: Duration,
 }
 
-/// One caller's calls in one queue.
+/// One caller's calls on one account.
 #[derive(Clone, Debug)]
 pub struct Waiting {
-    pub queue: Scope,
-    pub caller: Name,
+    /// The one that has waited longest.
+    pub first: Arc<Ask>,
     pub count: usize,
     pub oldest: Duration,
 }
@@ -179,12 +179,15 @@ impl Room {
         let lines = self.lines.lock();
         let mut found = HashMap::new();
         for (ticket, ask) in lines.by_scope.values().flat_map(|line| line.queue.waiting()) {
-            let (count, oldest) = found.entry((&ask.queue, &ask.caller)).or_insert((0, now));
-            (*count, *oldest) = (*count + 1, ticket.arrived.min(*oldest));
+            let whose = (ask.account_scope(), &ask.caller);
+            let (count, oldest, first) = found.entry(whose).or_insert((0, now, ask));
+            *count += 1;
+            if ticket.arrived < *oldest {
+                (*oldest, *first) = (ticket.arrived, ask);
+            }
         }
-        let found = found.into_iter().map(|((queue, caller), (count, oldest))| Waiting {
-            queue: queue.clone(),
-            caller: caller.clone(),
+        let found = found.into_values().map(|(count, oldest, first)| Waiting {
+            first: first.clone(),
             count,
             oldest: now - oldest,
         });

@@ -48,6 +48,12 @@ pub enum Priority {
 }
 
 impl Ask {
+    /// The gate that is the account's alone.
+    pub fn account_scope(&self) -> Option<&Scope> {
+        let is_account = |text: &str| text.starts_with("account=") && !text.contains(',');
+        self.gates.iter().find(|gate| is_account(gate.as_str()))
+    }
+
     /// The steady gap between calls like this one under their tightest rate or bucket.
     pub fn steady_gap(&self) -> Option<Duration> {
         let paced = self.claims.iter().filter(|claim| {

@@ -50,6 +50,10 @@ impl Scope {
         &self.0
     }
 
+    pub fn account(&self) -> Option<Cow<'_, str>> {
+        self.pairs().find(|(name, _)| *name == "account").map(|(_, account)| account)
+    }
+
     pub fn pairs(&self) -> impl Iterator<Item = (&str, Cow<'_, str>)> {
         let pairs = self.0.split(',').filter_map(|pair| pair.split_once('='));
         pairs.map(|(name, value)| (name, percent_decode_str(value).decode_utf8_lossy()))

@@ -12,6 +12,7 @@ mod error;
 mod hosts;
 mod limits;
 mod load;
+mod naming;
 mod path;
 mod places;
 mod provider;
@@ -34,6 +35,7 @@ pub use call::{Call, Request, RequestBody, Routed};
 pub use callers::Caller;
 pub use error::PolicyError;
 pub use load::{STARTER, load, merged_text, preset_names, preset_text, schema};
+pub use naming::ANY;
 pub use path::{escapes_root, normal_path};
 pub use provider::{BaseUrl, Docs, Provider, Retry, Route};
 

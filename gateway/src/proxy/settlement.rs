@@ -13,10 +13,13 @@ use crate::budget::{Gate, Observation, Order, Throttle};
 use crate::model::{Amount, Fields, JsonPath, Kind, Limit, Observe, Reply, Scope, Time};
 use crate::policy::Call;
 use crate::scan::{self, Scanner};
+use crate::telemetry::Flying;
 use crate::throttle::{Finding, Judge, providers_count};
 
 pub struct Settlement {
     permit: Box<Permit>,
+    /// After `permit`, so that a call counts until its limits are settled.
+    _flying: Flying,
     handed: Time,
     scanner: Option<Box<Scanner>>,
     verdict: Verdict,
@@ -36,6 +39,7 @@ impl Settlement {
         permit.handed();
         Settlement {
             permit,
+            _flying: exchange.gateway.metrics.flying(&exchange.record),
             handed: exchange.gateway.clock.now(),
             scanner: None,
             verdict: Verdict::Open,
@@ -197,10 +201,11 @@ impl Settlement {
     /// Gives back the call's slots, and notes what the attempt cost.
     pub fn close(self, exchange: &mut Exchange) {
         let Exchange { gateway, call: Some(call), record, .. } = exchange else { return };
-        record.upstream += gateway.clock.now() - self.handed;
+        let now = gateway.clock.now();
+        record.upstream += now - self.handed;
         for (claim, cost) in call.ask.claims.iter().zip(self.permit.costs()) {
             if claim.limit.kind != Kind::Concurrency {
-                gateway.metrics.spent(record, &claim.limit.name, cost);
+                gateway.metrics.spent(record, claim, cost, now);
                 record.add_spend(&claim.limit.name, cost);
             }
         }

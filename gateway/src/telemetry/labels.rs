@@ -29,6 +29,12 @@ impl Labels {
         }
     }
 
+    /// The unlisted values that have a label of their own.
+    pub fn admitted(&self, provider: &Name, dimension: Dimension) -> Vec<Name> {
+        let admitted = self.admitted.get(&(provider.clone(), dimension));
+        admitted.map(|admitted| admitted.clone()).unwrap_or_default()
+    }
+
     fn admit(&self, provider: &Name, dimension: Dimension, value: &Name) -> bool {
         let key = (provider.clone(), dimension);
         if let Some(admitted) = self.admitted.get(&key)

@@ -3,12 +3,12 @@ use std::time::Duration;
 use http::StatusCode;
 use prometheus::core::Collector;
 use prometheus::{
-    CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry,
+    CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
 use super::cache::CacheMetrics;
-use super::{CallRecord, Dimension, Labels};
-use crate::model::{Amount, Hint, Name};
+use super::{CallRecord, Dimension, Labels, Spending};
+use crate::model::{Amount, Claim, Hint, Name, Time};
 
 const SECONDS_BUCKETS: [f64; 13] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0];
@@ -18,6 +18,8 @@ pub struct Metrics {
     pub registry: Registry,
     pub labels: Labels,
     pub cache: CacheMetrics,
+    pub spending: Spending,
+    in_flight: IntGaugeVec,
     requests: IntCounterVec,
     attempts: IntCounterVec,
     retries: IntCounterVec,
@@ -29,6 +31,9 @@ pub struct Metrics {
     reloads: IntCounterVec,
     reload_failed: IntGauge,
 }
+
+/// Counts as a call in flight until it is dropped.
+pub struct Flying(IntGauge);
 
 impl Metrics {
     pub fn new() -> prometheus::Result<Metrics> {
@@ -42,7 +47,9 @@ impl Metrics {
         };
         let spent = Opts::new("spent_total", "Units spent, by limit and caller");
         let failed = IntGauge::new("reload_failed", "1 while the policy on disk is not in force");
+        let in_flight = Opts::new("in_flight", "Calls sent whose reply has not ended");
         Ok(Metrics {
+            in_flight: register(&registry, IntGaugeVec::new(in_flight, &["provider", "account"]))?,
             requests: counter(
                 "requests_total",
                 "Calls, by how they ended",
@@ -73,6 +80,7 @@ impl Metrics {
             reloads: counter("reloads_total", "Reloads of the policy", &["result"])?,
             reload_failed: register(&registry, failed)?,
             labels: Labels::default(),
+            spending: Spending::default(),
             cache: CacheMetrics::new(&registry)?,
             registry,
         })
@@ -85,6 +93,13 @@ impl Metrics {
         if !provider.is_empty() {
             self.queue_wait.with_label_values(&[provider]).observe(call.waited.as_secs_f64());
         }
+    }
+
+    pub fn flying(&self, call: &CallRecord) -> Flying {
+        let (provider, account) = self.whose(call);
+        let gauge = self.in_flight.with_label_values(&[provider, account]);
+        gauge.inc();
+        Flying(gauge)
     }
 
     /// `reply` is the status of the reply and how long its head took, if one came.
@@ -105,10 +120,11 @@ impl Metrics {
         self.throttles.with_label_values(&[provider, account, hint.name()]).inc();
     }
 
-    pub fn spent(&self, call: &CallRecord, limit: &Name, amount: Amount) {
+    pub fn spent(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: Time) {
         let (provider, account) = self.whose(call);
-        let labels = [provider, account, self.caller(call), limit];
+        let labels = [provider, account, self.caller(call), &claim.limit.name];
         self.spent.with_label_values(&labels).inc_by(amount.as_f64());
+        self.spending.note(&call.provider, claim, &call.caller.text, amount, now);
     }
 
     pub fn unenforced(&self, call: &CallRecord, limit: &Name) {
@@ -121,12 +137,22 @@ impl Metrics {
         self.reload_failed.set((!succeeded).into());
     }
 
+    pub fn reload_failed(&self) -> bool {
+        self.reload_failed.get() != 0
+    }
+
     fn whose<'a>(&self, call: &'a CallRecord) -> (&'a str, &'a str) {
         (&call.provider, self.labels.bound(&call.provider, Dimension::Account, &call.account))
     }
 
     fn caller<'a>(&self, call: &'a CallRecord) -> &'a str {
         self.labels.bound(&call.provider, Dimension::Caller, &call.caller)
+    }
+}
+
+impl Drop for Flying {
+    fn drop(&mut self) {
+        self.0.dec();
     }
 }
 

@@ -6,6 +6,7 @@ mod cache;
 mod labels;
 mod logs;
 mod metrics;
+mod spending;
 
 use std::time::Duration;
 
@@ -14,9 +15,10 @@ use smallvec::SmallVec;
 
 pub use access::AccessLog;
 pub use cache::CacheResult;
-pub use labels::{Dimension, Labels};
+pub use labels::{Dimension, Labels, OTHER};
 pub use logs::{LogFormat, start_logs};
-pub use metrics::Metrics;
+pub use metrics::{Flying, Metrics};
+pub use spending::{Spending, Trail};
 
 use crate::model::{Amount, Label, Name, Priority, Reason, Time};
 

@@ -87,8 +87,8 @@ impl<T> Queue<T> {
         self.waiters.is_empty()
     }
 
-    pub fn waiting(&self) -> impl Iterator<Item = (Ticket, &Ask)> {
-        self.waiters.iter().map(|(ticket, waiter)| (*ticket, &*waiter.ask))
+    pub fn waiting(&self) -> impl Iterator<Item = (Ticket, &Arc<Ask>)> {
+        self.waiters.iter().map(|(ticket, waiter)| (*ticket, &waiter.ask))
     }
 
     pub fn push(&mut self, ticket: Ticket, ask: Arc<Ask>, deadline: Time, payload: T) {

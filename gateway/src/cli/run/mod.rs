@@ -86,9 +86,7 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
 
     let (stop, stopping) = watch::channel(false);
     let ca_pem = authority.as_ref().map(|authority| authority.certificate_pem.clone());
-    tokio::spawn(
-        Admin { gateway: gateway.clone(), ca_pem, stopping: stopping.clone() }.serve(admin_port),
-    );
+    tokio::spawn(Admin::new(gateway.clone(), ca_pem, stopping.clone()).serve(admin_port));
     let mut entry =
         tokio::spawn(Entry { gateway: gateway.clone(), authority, stopping }.serve(port));
     tokio::spawn(reloader.watch(gateway.clone(), hangup));

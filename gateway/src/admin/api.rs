@@ -1,0 +1,266 @@
+//! What the JSON API sends and takes. The comments here are the OpenAPI document's descriptions.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::Incident;
+
+/// How this node stands.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Status {
+    pub version: String,
+    pub policy_revision: String,
+    /// The policy on disk is invalid, so an older one is in force.
+    pub reload_failed: bool,
+    /// Why the store cannot be used, if it cannot.
+    pub store_trouble: Option<String>,
+    pub draining: bool,
+    /// The token that asked may not pause, resume or purge.
+    pub read_only: bool,
+    pub providers: Vec<ProviderLoad>,
+}
+
+/// This node's calls to one provider.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct ProviderLoad {
+    pub name: String,
+    pub calls_per_second: f64,
+    pub in_flight: usize,
+    pub waiting: usize,
+    pub oldest_seconds: f64,
+}
+
+/// Where a list goes on.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Rest {
+    /// How many fit the filter, on all pages.
+    pub total: usize,
+    /// The `cursor` for the next page, if there is one.
+    pub next: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Budgets {
+    pub budgets: Vec<Budget>,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+/// One limit, for one scope.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Budget {
+    pub provider: String,
+    pub limit: String,
+    /// Such as `account=acme`. Empty for the whole provider; `*` is any value that has spent nothing.
+    pub scope: String,
+    pub kind: LimitKind,
+    pub unit: String,
+    pub capacity: f64,
+    /// How long the whole capacity takes to come back. Null for concurrency.
+    pub window_seconds: Option<f64>,
+    /// The operator chose this amount; it is not one of the provider's limits.
+    pub own_budget: bool,
+    pub enforce: bool,
+    /// By the gateway's count. Above `capacity` while there is debt.
+    pub used: f64,
+    /// By the gateway's count.
+    pub remaining: f64,
+    /// What the provider last said was left, less what has been spent since.
+    pub observed_remaining: Option<f64>,
+    /// Until all that is used has come back, by the count that leaves less.
+    pub reset_seconds: f64,
+    /// What this node has lately spent, in units a second.
+    pub pace_per_second: f64,
+    /// Until nothing is left, at that pace. Null if that pace can go on for good.
+    pub runs_out_seconds: Option<f64>,
+    pub state: BudgetState,
+    /// Null if this node has lately spent nothing, or has no room for so quiet a budget.
+    pub recent: Option<Recent>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitKind {
+    Rate,
+    Bucket,
+    Quota,
+    Concurrency,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum BudgetState {
+    Ok,
+    /// Nothing is left now, but it comes back within a minute.
+    AtLimit,
+    /// At this pace it runs out before it resets.
+    RunningOut,
+    /// Nothing is left, and its reset is over a minute away.
+    Spent,
+}
+
+/// What this node has lately spent of a budget.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Recent {
+    pub step_seconds: f64,
+    /// Units in each step, oldest first. The last step is still filling.
+    pub steps: Vec<f64>,
+    /// The heaviest first.
+    pub callers: Vec<CallerSpend>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct CallerSpend {
+    /// `other` stands for all but the eight heaviest.
+    pub caller: String,
+    /// In a quota's present period; for other limits, over the recent steps.
+    pub spent: f64,
+    pub pace_per_second: f64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Spenders {
+    /// The greatest `share` first.
+    pub spenders: Vec<Spender>,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+/// One caller's part in one budget, on this node.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Spender {
+    pub provider: String,
+    pub limit: String,
+    pub scope: String,
+    pub unit: String,
+    #[serde(flatten)]
+    pub spend: CallerSpend,
+    /// `spent`, as a fraction of what the limit allows in that time.
+    pub share: f64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Queues {
+    /// The longest first.
+    pub queues: Vec<Queue>,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+/// One caller's calls that wait on one account, on this node.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Queue {
+    pub provider: String,
+    pub account: String,
+    pub caller: String,
+    pub size: usize,
+    pub oldest_seconds: f64,
+    /// The limits that have no room for the oldest call.
+    pub limits: Vec<String>,
+    /// A pause, or the slow start after one, holds the oldest call.
+    pub paused: bool,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Pauses {
+    pub pauses: Vec<Pause>,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+/// A scope can have two: an operator's, and the provider's.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Pause {
+    pub provider: String,
+    /// Empty for the whole provider.
+    pub scope: String,
+    pub cause: Cause,
+    /// The operator's.
+    pub reason: Option<String>,
+    #[schemars(with = "Option<String>")]
+    pub since: Option<Timestamp>,
+    /// Null if it lasts until it is resumed, or until a probe is answered.
+    pub remaining_seconds: Option<f64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Operator,
+    /// The provider's wait could not be read, and the policy says to hold the scope.
+    Held,
+    /// The provider said that the allowance is used up. Ending this takes `force`.
+    Exhausted,
+    /// The provider said to wait. Ending this takes `force`.
+    Throttled,
+    /// The wait is over: a probe is out, or the pace is climbing.
+    Recovering,
+}
+
+/// Which calls an order is about.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PauseOrder {
+    pub provider: String,
+    /// Such as `account=acme`, as lists show it. Without it or `key`, the whole provider.
+    pub scope: Option<String>,
+    /// An API key, whose account joins the scope. It is neither kept nor logged.
+    pub key: Option<String>,
+    pub reason: String,
+    /// Without it, the pause lasts until it is resumed.
+    pub seconds: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResumeOrder {
+    pub provider: String,
+    /// As for a pause.
+    pub scope: Option<String>,
+    /// As for a pause.
+    pub key: Option<String>,
+    pub reason: Option<String>,
+    /// Also end the wait that the provider asked for.
+    #[serde(default)]
+    pub force: bool,
+}
+
+/// How a scope stands after an order.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Ordered {
+    pub provider: String,
+    pub scope: String,
+    /// What holds its calls now: its own pauses, and those of any scope that contains it.
+    pub pauses: Vec<Pause>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Incidents {
+    /// Newest first. Under a filter, a page may be short or empty and still have a next.
+    pub incidents: Vec<Incident>,
+    /// The `cursor` for the next page, if there is one.
+    pub next: Option<String>,
+}
+
+/// Needs at least one member. With both, a reply must fit both.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PurgeOrder {
+    pub provider: Option<String>,
+    /// The beginning of the provider's URL.
+    pub prefix: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Purged {
+    pub purged: usize,
+}
+
+/// An error, as in RFC 9457.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct ProblemDetails {
+    pub title: String,
+    pub status: u16,
+    pub detail: String,
+}

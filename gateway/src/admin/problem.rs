@@ -1,0 +1,85 @@
+//! Errors, and the reading of requests so that theirs have the same form.
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Query, Request};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::api::ProblemDetails;
+use crate::store::StoreError;
+
+/// An error, as `application/problem+json`.
+pub struct Problem(pub StatusCode, pub String);
+
+/// A request's query.
+pub struct Params<T>(pub T);
+
+/// A request's JSON body, whatever its `Content-Type`.
+pub struct Body<T>(pub T);
+
+impl Problem {
+    pub fn bad(detail: impl Into<String>) -> Problem {
+        Problem(StatusCode::BAD_REQUEST, detail.into())
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let query = Query::try_from_uri(&parts.uri);
+        Ok(Params(query.map_err(|error| Problem::bad(error.body_text()))?.0))
+    }
+}
+
+impl<T: DeserializeOwned + JsonSchema, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+        let bytes = Bytes::from_request(request, state).await;
+        let bytes = bytes.map_err(|error| Problem(error.status(), error.body_text()))?;
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        // The parser's own message could quote a key.
+        serde_json::from_slice(bytes).map(Body).map_err(|error| {
+            let schema = schemars::schema_for!(T).to_value();
+            let members = schema["properties"].as_object().into_iter().flatten();
+            let members = members.map(|(name, member)| {
+                let kind = member["type"].as_str().or(member["type"][0].as_str());
+                let needed = schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
+                format!("`{name}` ({}{})", kind.unwrap_or("any"), if needed { ", required" } else { "" })
+            });
+            Problem::bad(format!(
+                "the body goes wrong at line {}, column {}: send a JSON object of {}",
+                error.line(),
+                error.column(),
+                members.collect::<Vec<_>>().join(", ")
+            ))
+        })
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let Problem(status, detail) = self;
+        let title = status.canonical_reason().unwrap_or_default().into();
+        let body = json!(ProblemDetails { title, status: status.as_u16(), detail });
+        (status, [(CONTENT_TYPE, "application/problem+json")], body.to_string()).into_response()
+    }
+}
+
+impl From<StoreError> for Problem {
+    fn from(error: StoreError) -> Problem {
+        Problem(StatusCode::SERVICE_UNAVAILABLE, error.0)
+    }
+}
+
+impl From<prometheus::Error> for Problem {
+    fn from(error: prometheus::Error) -> Problem {
+        Problem(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+    }
+}

@@ -1,0 +1,43 @@
+//! How this node stands, for people and for health checks.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde_json::json;
+
+use super::Shared;
+use super::access::Rights;
+use super::api::{ProviderLoad, Status};
+
+pub async fn show(State(admin): Shared, Extension(rights): Extension<Rights>) -> Json<Status> {
+    let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
+    let providers = policy.providers.iter().map(|provider| {
+        let load = gateway.admission.load(&provider.name);
+        ProviderLoad {
+            name: provider.name.to_string(),
+            calls_per_second: load.calls_per_second,
+            in_flight: load.in_flight,
+            waiting: load.waiting,
+            oldest_seconds: load.oldest.as_secs_f64(),
+        }
+    });
+    Json(Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        policy_revision: policy.revision.to_string(),
+        reload_failed: gateway.metrics.reload_failed(),
+        store_trouble: gateway.admission.store().trouble(),
+        draining: *admin.stopping.borrow(),
+        read_only: rights == Rights::Read,
+        providers: providers.collect(),
+    })
+}
+
+/// Trouble with the store shows in the body only: taking every node out would not mend it.
+pub async fn ready(State(admin): Shared) -> Response {
+    let draining = *admin.stopping.borrow();
+    let trouble = admin.gateway.admission.store().trouble();
+    let body = json!({ "ready": !draining, "store": trouble.as_deref().unwrap_or("ok") });
+    (if draining { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, Json(body))
+        .into_response()
+}

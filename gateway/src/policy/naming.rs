@@ -1,0 +1,111 @@
+//! The scopes that operators see and name.
+
+use super::places::{Credential, Place};
+use super::raw::Unlisted;
+use super::scopes::{ANONYMOUS, Dimension, Reader, showable};
+use super::{Policy, Provider};
+use crate::model::{Keys, Name, Origin, Scope};
+
+/// In a scope that is only shown: any value that has spent nothing.
+pub const ANY: &str = "*";
+
+impl Provider {
+    /// The accounts that are known before any call, in order.
+    pub fn named_accounts(&self) -> Vec<&str> {
+        let listed = self.dimensions.iter().take(1).flat_map(|account| &account.listed);
+        let mut names: Vec<_> = listed.map(Name::as_str).filter(|n| *n != ANONYMOUS).collect();
+        names.sort_unstable();
+        names
+    }
+
+    /// The scope of `limit` for `account`, with [`ANY`] for its other values.
+    pub fn unspent_scope(&self, limit: &str, account: &str) -> Scope {
+        let mut limits = self.limits.iter().zip(&self.scoped_limits);
+        let by = limits.find(|(declared, _)| declared.name == limit).map(|(_, scoped)| &scoped.by);
+        let names = by.into_iter().flat_map(|by| &by.0).map(|(name, _)| name.as_str());
+        Scope::new(names.map(|name| (name, if name == "account" { account } else { ANY })))
+    }
+
+    /// The account of the calls that carry `key`, unless their caller decides it.
+    pub fn account_of_key(&self, key: &str, keys: &Keys) -> Result<Name, String> {
+        let Some(Reader::Account(accounts)) = self.dimensions.first().map(|first| &first.reader)
+        else {
+            return Err("this provider has no accounts".into());
+        };
+        if accounts.places.places.iter().all(|place| *place == Place::Host) {
+            return Err("this provider's accounts do not go by a key".into());
+        }
+        let credential = Credential::parse(key.trim());
+        let claims = accounts.places.claims_of(credential.key());
+        let mut forms = credential.forms().chain(claims.as_deref());
+        match (forms.find_map(|key| accounts.by_key.get(key)), accounts.unlisted) {
+            (Some(name), _) => Ok(name.clone()),
+            (None, Unlisted::Separate) => {
+                Ok(keys.conceal(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
+            }
+            (None, _) => Err("this key is unlisted, and has no account of its own".into()),
+        }
+    }
+}
+
+impl Policy {
+    /// The scope of these names and values, if pausing it would stop any call. No error repeats a
+    /// value, which may be a key that was pasted by mistake.
+    pub fn pause_scope(
+        &self,
+        provider: &Provider,
+        mut pairs: Vec<(Name, Name)>,
+    ) -> Result<Scope, String> {
+        pairs.sort();
+        let fits = |names: &Vec<Name>| names.iter().eq(pairs.iter().map(|(name, _)| name));
+        if !provider.pause_scopes.iter().any(fits) {
+            let shapes = provider.pause_scopes.iter().filter(|names| !names.is_empty());
+            let shapes: Vec<_> = shapes.map(|names| names.join("=...,") + "=...").collect();
+            return Err(format!(
+                "{} can be paused as a whole or by {}; other scopes need its `throttle.pause`",
+                provider.name,
+                shapes.join(" or ")
+            ));
+        }
+        for dimension in &provider.dimensions {
+            if let Some((_, value)) = pairs.iter_mut().find(|(name, _)| *name == dimension.name) {
+                *value = self.value_of(dimension, value).ok_or_else(|| unknown(dimension))?;
+            }
+        }
+        Ok(Scope::new(pairs.iter().map(|(name, value)| (name.as_str(), value.as_str()))))
+    }
+
+    /// `value` as calls have it, if any can.
+    fn value_of(&self, dimension: &Dimension, value: &str) -> Option<Name> {
+        let hash = || {
+            let is_hash = value.len() == 12 && value.bytes().all(|byte| byte.is_ascii_hexdigit());
+            is_hash.then(|| value.to_ascii_lowercase().into())
+        };
+        let is_host = dimension.places().is_some_and(|at| at.places.contains(&Place::Host));
+        let has_places = dimension.places().is_some_and(|at| !at.places.is_empty());
+        match &dimension.reader {
+            _ if dimension.listed.contains(value) => Some(value.into()),
+            Reader::Account(accounts) if accounts.unlisted != Unlisted::Separate => None,
+            _ if is_host => Origin::parse(value, true).map(|origin| showable(&origin.host)),
+            Reader::Caller => self.caller_named(value).map(|caller| caller.name.text),
+            Reader::Value(declared) if declared.show => Some(showable(value)),
+            _ if has_places => hash(),
+            _ => None,
+        }
+    }
+}
+
+fn unknown(dimension: &Dimension) -> String {
+    let mut known: Vec<_> = dimension.listed.iter().map(Name::as_str).collect();
+    known.sort_unstable();
+    let more = if known.len() > 20 { ", ..." } else { "" };
+    known.truncate(20);
+    let hashed = match &dimension.reader {
+        Reader::Account(accounts) => {
+            accounts.unlisted == Unlisted::Separate && !accounts.places.places.is_empty()
+        }
+        reader => matches!(reader, Reader::Value(_)),
+    };
+    let others = if hashed { "; give any other as `outpace status` shows it" } else { "" };
+    format!("no such {}: the policy names {}{more}{others}", dimension.name, known.join(", "))
+}
