@@ -200,7 +200,7 @@ mod tests {
 
     #[test]
     fn the_same_use_of_a_quota_is_fine_late_and_alarming_early() {
-        let day = Calendar::new(Period::Day, jiff::tz::TimeZone::UTC, 1);
+        let day = Calendar { period: Period::Day, zone: jiff::tz::TimeZone::UTC };
         let daily = Limit::new("daily", Kind::Quota(day), Amount::whole(12_000));
         assert_eq!(check(&daily, 3600, 3600, 0.5), (Some(7200.0), BudgetState::Ok));
         assert_eq!(check(&daily, 3600, 70_000, 0.5), (Some(7200.0), BudgetState::RunningOut));

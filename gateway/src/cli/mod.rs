@@ -2,9 +2,11 @@
 
 mod check;
 mod demo;
+mod endpoint;
 mod env;
 mod fetch;
 mod init;
+mod operate;
 mod preset;
 mod run;
 mod table;
@@ -33,6 +35,8 @@ enum Command {
     Check(check::Args),
     /// List the built-in presets, or print one
     Preset(preset::Args),
+    #[command(flatten)]
+    Operate(operate::Command),
     /// Write a commented starter policy
     Init(init::Args),
     /// Print the variables that send a shell's HTTP clients through the gateway
@@ -53,12 +57,17 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Preset(args) => preset::run(args),
+        Command::Operate(command) => operate::run(command),
         Command::Init(args) => init::run(args),
         Command::Env(args) => env::run(args),
         Command::Demo(args) => demo::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<operate::Attention>() => {
+            eprintln!("{error}");
+            ExitCode::from(operate::Attention::EXIT_CODE)
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

@@ -4,19 +4,17 @@ mod trust;
 mod variables;
 
 use std::env;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use http::Uri;
 
 use super::PolicyFile;
+use super::endpoint::{ADMIN_PORT, Endpoint};
 use crate::policy::Policy;
 use trust::Trust;
 use variables::Proxy;
 
 const PROXY_PORT: u16 = 8080;
-const ADMIN_PORT: u16 = 8081;
 const THIS_MACHINE: &str = "localhost,127.0.0.1,::1";
 
 #[derive(clap::Args)]
@@ -51,18 +49,12 @@ pub struct Args {
     json: bool,
 }
 
-/// A host, with brackets if it is an IPv6 address, and a port.
-struct Endpoint {
-    host: String,
-    port: u16,
-}
-
 pub fn run(args: Args) -> anyhow::Result<()> {
     let (gateway, policy) = match &args.gateway {
         Some(text) => (Endpoint::parse(text, PROXY_PORT)?, None),
         None => {
             let policy = args.policy.load()?;
-            (Endpoint::local(policy.server.listen)?, Some(policy))
+            (Endpoint::local(policy.server.listen).context("give server.listen's port with --gateway")?, Some(policy))
         }
     };
     let policy = policy.as_ref();
@@ -145,68 +137,5 @@ impl Args {
             }
         }
         hosts
-    }
-}
-
-impl Endpoint {
-    fn parse(text: &str, default_port: u16) -> anyhow::Result<Endpoint> {
-        let endpoint = text.parse::<Uri>().ok().and_then(|uri| {
-            let (authority, host) = (uri.authority()?.as_str(), uri.host()?);
-            let port = match authority.strip_prefix(host)? {
-                "" => default_port,
-                _ => uri.port_u16()?,
-            };
-            let plain = uri.scheme_str().is_none_or(|scheme| scheme == "http");
-            (plain && !host.is_empty() && matches!(uri.path(), "" | "/"))
-                .then(|| Endpoint { host: host.to_owned(), port })
-        });
-        // The text is not repeated, since it may hold a password.
-        endpoint.context("--gateway and --admin take HOST, HOST:PORT or http://HOST:PORT")
-    }
-
-    fn local(listen: SocketAddr) -> anyhow::Result<Endpoint> {
-        ensure!(listen.port() != 0, "server.listen leaves the port open: give it with --gateway");
-        let host = match listen {
-            SocketAddr::V4(v4) if v4.ip().is_unspecified() => Ipv4Addr::LOCALHOST.to_string(),
-            SocketAddr::V6(v6) if v6.ip().is_unspecified() => format!("[{}]", Ipv6Addr::LOCALHOST),
-            SocketAddr::V4(v4) => v4.ip().to_string(),
-            SocketAddr::V6(v6) => format!("[{}]", v6.ip()),
-        };
-        Ok(Endpoint { host, port: listen.port() })
-    }
-
-    fn authority(&self) -> String {
-        format!("{}:{}", self.host, self.port)
-    }
-
-    fn bare_host(&self) -> &str {
-        self.host.trim_matches(['[', ']'])
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn reads_an_endpoint_as_people_type_it() {
-        let read = |text| Endpoint::parse(text, 8080).ok().map(|endpoint| endpoint.authority());
-        for text in ["gateway", "gateway:8080", "http://gateway", "HTTP://gateway:8080/"] {
-            assert_eq!(read(text).as_deref(), Some("gateway:8080"), "{text}");
-        }
-        assert_eq!(read("[::1]:9").as_deref(), Some("[::1]:9"));
-        for text in
-            ["", ":80", "a b", "gateway:99999", "https://gateway", "http://a:b@c", "http://a/b"]
-        {
-            assert_eq!(read(text), None, "{text}");
-        }
-    }
-
-    #[test]
-    fn a_gateway_on_every_address_is_reached_on_loopback() {
-        let local = |text: &str| Endpoint::local(text.parse().unwrap()).unwrap().authority();
-        assert_eq!(local("0.0.0.0:80"), "127.0.0.1:80");
-        assert_eq!(local("[::]:80"), "[::1]:80");
-        assert_eq!(local("10.0.0.1:80"), "10.0.0.1:80");
     }
 }

@@ -1,0 +1,77 @@
+//! Where a gateway's port is, as people type it or as the policy has it.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context, ensure};
+use http::Uri;
+
+pub const ADMIN_PORT: u16 = 8081;
+
+/// A host, with brackets if it is an IPv6 address, and a port.
+pub struct Endpoint {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub fn parse(text: &str, default_port: u16) -> anyhow::Result<Endpoint> {
+        let endpoint = text.parse::<Uri>().ok().and_then(|uri| {
+            let (authority, host) = (uri.authority()?.as_str(), uri.host()?);
+            let port = match authority.strip_prefix(host)? {
+                "" => default_port,
+                _ => uri.port_u16()?,
+            };
+            let plain = uri.scheme_str().is_none_or(|scheme| scheme == "http");
+            (plain && !host.is_empty() && matches!(uri.path(), "" | "/"))
+                .then(|| Endpoint { host: host.to_owned(), port })
+        });
+        // The text is not repeated, since it may hold a password.
+        endpoint.context("--gateway and --admin take HOST, HOST:PORT or http://HOST:PORT")
+    }
+
+    pub fn local(listen: SocketAddr) -> anyhow::Result<Endpoint> {
+        ensure!(listen.port() != 0, "the policy leaves the port open");
+        let host = match listen {
+            SocketAddr::V4(v4) if v4.ip().is_unspecified() => Ipv4Addr::LOCALHOST.to_string(),
+            SocketAddr::V6(v6) if v6.ip().is_unspecified() => format!("[{}]", Ipv6Addr::LOCALHOST),
+            SocketAddr::V4(v4) => v4.ip().to_string(),
+            SocketAddr::V6(v6) => format!("[{}]", v6.ip()),
+        };
+        Ok(Endpoint { host, port: listen.port() })
+    }
+
+    pub fn authority(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
+    pub fn bare_host(&self) -> &str {
+        self.host.trim_matches(['[', ']'])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_an_endpoint_as_people_type_it() {
+        let read = |text| Endpoint::parse(text, 8080).ok().map(|endpoint| endpoint.authority());
+        for text in ["gateway", "gateway:8080", "http://gateway", "HTTP://gateway:8080/"] {
+            assert_eq!(read(text).as_deref(), Some("gateway:8080"), "{text}");
+        }
+        assert_eq!(read("[::1]:9").as_deref(), Some("[::1]:9"));
+        for text in
+            ["", ":80", "a b", "gateway:99999", "https://gateway", "http://a:b@c", "http://a/b"]
+        {
+            assert_eq!(read(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_gateway_on_every_address_is_reached_on_loopback() {
+        let local = |text: &str| Endpoint::local(text.parse().unwrap()).unwrap().authority();
+        assert_eq!(local("0.0.0.0:80"), "127.0.0.1:80");
+        assert_eq!(local("[::]:80"), "[::1]:80");
+        assert_eq!(local("10.0.0.1:80"), "10.0.0.1:80");
+    }
+}

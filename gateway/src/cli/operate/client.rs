@@ -1,0 +1,110 @@
+//! Finding the admin port, and asking it.
+
+use anyhow::{Context, bail};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use http::{Method, Request, StatusCode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::admin::api::ProblemDetails;
+use crate::cli::PolicyFile;
+use crate::cli::endpoint::{ADMIN_PORT, Endpoint};
+use crate::cli::fetch::fetch;
+use crate::cli::table::harmless;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Which gateway")]
+pub struct Target {
+    /// Its admin port; no policy is read then [default: the policy's, else 127.0.0.1:8081]
+    #[arg(long, env = "OUTPACE_ADMIN", value_name = "HOST[:PORT]")]
+    admin: Option<String>,
+    /// Its admin token; the variable keeps it out of the list of processes [default: the policy's]
+    #[arg(long, env = "OUTPACE_ADMIN_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    #[command(flatten)]
+    policy: PolicyFile,
+}
+
+#[derive(clap::Args)]
+pub struct Filter {
+    /// Only rows whose provider, limit, scope or caller has each of these in its name
+    #[arg(value_name = "WORD")]
+    words: Vec<String>,
+    /// Only this provider's
+    #[arg(long, value_name = "NAME")]
+    pub provider: Option<String>,
+}
+
+pub struct Client {
+    peer: String,
+    token: Option<String>,
+}
+
+impl Target {
+    pub fn client(&self) -> anyhow::Result<Client> {
+        let has_policy = self.policy.config.is_some() || self.policy.path().exists();
+        let (endpoint, token) = match &self.admin {
+            None if has_policy => {
+                let hint = "cannot find the admin port in the policy; give it with --admin";
+                let server = self.policy.load().context(hint)?.server;
+                (Endpoint::local(server.admin).context(hint)?, server.admin_token)
+            }
+            given => (Endpoint::parse(given.as_deref().unwrap_or("127.0.0.1"), ADMIN_PORT)?, None),
+        };
+        let given = self.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
+        Ok(Client { peer: endpoint.authority(), token: given.map(String::from).or(token) })
+    }
+}
+
+impl Filter {
+    pub fn query(&self, limit: usize, more: &[(&str, Option<&str>)]) -> String {
+        let (words, limit) = (self.words.join(" "), limit.to_string());
+        let own = [("q", Some(&*words)), ("limit", Some(&limit)), ("provider", self.provider.as_deref())];
+        let given = own.iter().chain(more).filter_map(|(name, value)| Some((name, (*value)?)));
+        form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish()
+    }
+}
+
+impl Client {
+    pub async fn get<Reply: DeserializeOwned>(&self, path: &str, query: &str) -> anyhow::Result<Reply> {
+        self.ask(Method::GET, &format!("{path}?{query}"), Vec::new()).await
+    }
+
+    pub async fn post<Reply: DeserializeOwned>(
+        &self,
+        path: &str,
+        order: &impl Serialize,
+    ) -> anyhow::Result<Reply> {
+        self.ask(Method::POST, path, serde_json::to_vec(order)?).await
+    }
+
+    async fn ask<Reply: DeserializeOwned>(
+        &self,
+        method: Method,
+        target: &str,
+        body: Vec<u8>,
+    ) -> anyhow::Result<Reply> {
+        let peer = &self.peer;
+        let request = Request::builder().method(method).uri(target).header(HOST, peer);
+        let mut request = request.header(CONTENT_TYPE, "application/json");
+        if let Some(token) = &self.token {
+            request = request.header(AUTHORIZATION, format!("Bearer {token}"));
+        }
+        let request = request.body(body.into()).context("the token or the filter cannot be sent")?;
+        let reply = fetch(peer, request).await;
+        let reply = reply.with_context(|| format!("cannot reach the admin port at {peer}"))?;
+        let strange = || format!("{peer} does not answer as Outpace's admin port does");
+        match reply.status() {
+            StatusCode::OK => serde_json::from_slice(reply.body()).with_context(strange),
+            StatusCode::UNAUTHORIZED => bail!("{peer} needs its admin token in OUTPACE_ADMIN_TOKEN"),
+            _ if reply.headers().contains_key("proxy-status") => {
+                bail!("{peer} is the proxy's port; --admin takes the admin port")
+            }
+            _ => {
+                let problem = serde_json::from_slice::<ProblemDetails>(reply.body());
+                let detail = problem.ok().with_context(strange)?.detail;
+                bail!(harmless(&detail.replace("`force`", "--force")))
+            }
+        }
+    }
+}
