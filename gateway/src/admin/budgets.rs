@@ -7,9 +7,7 @@ use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::api::{
-    Budget, BudgetState, Budgets, CallerSpend, LimitKind, Recent, Spender, Spenders,
-};
+use super::api::{Budget, BudgetState, Budgets, CallerSpend, LimitKind, Recent, Spender, Spenders};
 use super::census::{Level, Sheet};
 use super::paging::{Listing, descending};
 use super::{Params, Problem, Shared, off_thread};
@@ -58,7 +56,8 @@ pub async fn list(
         let mut budgets = Vec::new();
         for sheet in &census.sheets {
             let own = page.iter().enumerate().filter(|(_, row)| std::ptr::eq(row.0, sheet));
-            let (places, scopes): (Vec<_>, Vec<_>) = own.map(|(at, row)| (at, row.1.clone())).unzip();
+            let (places, scopes): (Vec<_>, Vec<_>) =
+                own.map(|(at, row)| (at, row.1.clone())).unzip();
             if !scopes.is_empty() {
                 let levels = scopes.iter().zip(sheet.read(gateway, &scopes).await?);
                 let own = levels.map(|(scope, level)| budget(gateway, sheet, scope, &level));
@@ -92,8 +91,9 @@ pub async fn spenders(
                 spend,
             })
         });
-        let rows = rows
-            .filter(|row| filter.passes(&row.provider, &[&row.limit, &row.scope, &row.spend.caller]));
+        let rows = rows.filter(|row| {
+            filter.passes(&row.provider, &[&row.limit, &row.scope, &row.spend.caller])
+        });
         let (spenders, rest) = listing.page(rows, |row| {
             (descending(row.share), [&row.provider, &row.scope, &row.limit, &row.spend.caller])
         })?;

@@ -98,14 +98,17 @@ impl Census {
 
 impl Sheet {
     /// The present level of each of `scopes`, in their order.
-    pub async fn read(&self, gateway: &Gateway, scopes: &[Scope]) -> Result<Vec<Level>, StoreError> {
+    pub async fn read(
+        &self,
+        gateway: &Gateway,
+        scopes: &[Scope],
+    ) -> Result<Vec<Level>, StoreError> {
         let mut found = HashMap::new();
         let note = |scope: &Scope, level| drop(found.insert(scope.clone(), level));
         self.visit(gateway, Some(scopes), note).await?;
         let now = gateway.admission.store().now();
-        let level = |scope| {
-            found.remove(scope).unwrap_or_else(|| self.level(scope, Meter::default(), now))
-        };
+        let level =
+            |scope| found.remove(scope).unwrap_or_else(|| self.level(scope, Meter::default(), now));
         Ok(scopes.iter().map(level).collect())
     }
 

@@ -99,7 +99,10 @@ pub async fn resume(
 pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>, Problem> {
     let store = gateway.admission.store();
     let (gates, now) = (store.gates().await?, store.now());
-    Ok(gates.iter().flat_map(|(provider, scope, gate)| pauses(provider, scope, gate, now)).collect())
+    Ok(gates
+        .iter()
+        .flat_map(|(provider, scope, gate)| pauses(provider, scope, gate, now))
+        .collect())
 }
 
 fn pauses(provider: &str, scope: &Scope, gate: &Gate, now: Time) -> impl Iterator<Item = Pause> {
@@ -171,7 +174,9 @@ fn named_scope(
     }
     if let Some(key) = key {
         if key.trim().is_empty() || pairs.iter().any(|(name, _)| name == "account") {
-            return Err(Problem::bad("name the account once: in the scope, or by a key that is not empty"));
+            return Err(Problem::bad(
+                "name the account once: in the scope, or by a key that is not empty",
+            ));
         }
         let account = provider.account_of_key(key, &gateway.keys).map_err(Problem::bad)?;
         pairs.push(("account".into(), account));

@@ -50,8 +50,13 @@ impl<T: DeserializeOwned + JsonSchema, S: Send + Sync> FromRequest<S> for Body<T
             let members = schema["properties"].as_object().into_iter().flatten();
             let members = members.map(|(name, member)| {
                 let kind = member["type"].as_str().or(member["type"][0].as_str());
-                let needed = schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
-                format!("`{name}` ({}{})", kind.unwrap_or("any"), if needed { ", required" } else { "" })
+                let needed =
+                    schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
+                format!(
+                    "`{name}` ({}{})",
+                    kind.unwrap_or("any"),
+                    if needed { ", required" } else { "" }
+                )
             });
             Problem::bad(format!(
                 "the body goes wrong at line {}, column {}: send a JSON object of {}",

@@ -77,7 +77,12 @@ impl Api {
             json!({ "required": true, "content": { "application/json": { "schema": schema } } });
     }
 
-    fn describe<Reply: JsonSchema>(&mut self, method: &str, path: &str, summary: &str) -> &mut Value {
+    fn describe<Reply: JsonSchema>(
+        &mut self,
+        method: &str,
+        path: &str,
+        summary: &str,
+    ) -> &mut Value {
         let reply = self.replies.subschema_for::<Reply>();
         let problem = self.replies.subschema_for::<ProblemDetails>();
         let operation = &mut self.paths[path][method];

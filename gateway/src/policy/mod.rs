@@ -38,6 +38,7 @@ pub use load::{STARTER, load, merged_text, preset_names, preset_text, schema};
 pub use naming::ANY;
 pub use path::{escapes_root, normal_path};
 pub use provider::{BaseUrl, Docs, Provider, Retry, Route};
+pub use raw::span as parse_span;
 
 use crate::model::Name;
 

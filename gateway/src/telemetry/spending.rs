@@ -196,7 +196,8 @@ impl Trail {
         }
         let period_ends = period_end(limit, now);
         if self.is_over(now) || (self.step, self.period_ends) != (step_of(limit), period_ends) {
-            *self = Trail { heat: self.heat, ..Trail::new(&self.provider, limit, &self.scope, now) };
+            *self =
+                Trail { heat: self.heat, ..Trail::new(&self.provider, limit, &self.scope, now) };
             return;
         }
         let passed = (now - self.step_ends).div_duration_f64(self.step) as u32 + 1;

@@ -54,7 +54,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(text) => (Endpoint::parse(text, PROXY_PORT)?, None),
         None => {
             let policy = args.policy.load()?;
-            (Endpoint::local(policy.server.listen).context("give server.listen's port with --gateway")?, Some(policy))
+            (
+                Endpoint::local(policy.server.listen)
+                    .context("give server.listen's port with --gateway")?,
+                Some(policy),
+            )
         }
     };
     let policy = policy.as_ref();

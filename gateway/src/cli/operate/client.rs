@@ -59,14 +59,19 @@ impl Target {
 impl Filter {
     pub fn query(&self, limit: usize, more: &[(&str, Option<&str>)]) -> String {
         let (words, limit) = (self.words.join(" "), limit.to_string());
-        let own = [("q", Some(&*words)), ("limit", Some(&limit)), ("provider", self.provider.as_deref())];
+        let own =
+            [("q", Some(&*words)), ("limit", Some(&limit)), ("provider", self.provider.as_deref())];
         let given = own.iter().chain(more).filter_map(|(name, value)| Some((name, (*value)?)));
         form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish()
     }
 }
 
 impl Client {
-    pub async fn get<Reply: DeserializeOwned>(&self, path: &str, query: &str) -> anyhow::Result<Reply> {
+    pub async fn get<Reply: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &str,
+    ) -> anyhow::Result<Reply> {
         self.ask(Method::GET, &format!("{path}?{query}"), Vec::new()).await
     }
 
@@ -90,13 +95,16 @@ impl Client {
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
-        let request = request.body(body.into()).context("the token or the filter cannot be sent")?;
+        let request =
+            request.body(body.into()).context("the token or the filter cannot be sent")?;
         let reply = fetch(peer, request).await;
         let reply = reply.with_context(|| format!("cannot reach the admin port at {peer}"))?;
         let strange = || format!("{peer} does not answer as Outpace's admin port does");
         match reply.status() {
             StatusCode::OK => serde_json::from_slice(reply.body()).with_context(strange),
-            StatusCode::UNAUTHORIZED => bail!("{peer} needs its admin token in OUTPACE_ADMIN_TOKEN"),
+            StatusCode::UNAUTHORIZED => {
+                bail!("{peer} needs its admin token in OUTPACE_ADMIN_TOKEN")
+            }
             _ if reply.headers().contains_key("proxy-status") => {
                 bail!("{peer} is the proxy's port; --admin takes the admin port")
             }

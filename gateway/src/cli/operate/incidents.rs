@@ -95,10 +95,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 fn table(incidents: &[Incident]) -> Table {
     let mut table = Table::new([
-        "RECEIVED", "PROVIDER", "SCOPE", "CALLER", "ROUTE", "STATUS", "RETRY-AFTER", "READ AS",
-        "PAUSED", "DECISION",
+        "RECEIVED",
+        "PROVIDER",
+        "SCOPE",
+        "CALLER",
+        "ROUTE",
+        "STATUS",
+        "RETRY-AFTER",
+        "READ AS",
+        "PAUSED",
+        "DECISION",
     ]);
-    for Incident { received_at, provider, caller, method, route, observed, decided, .. } in incidents {
+    for Incident { received_at, provider, caller, method, route, observed, decided, .. } in
+        incidents
+    {
         let paused = decided.resume_at.map(|at| at.duration_since(*received_at).as_secs_f64());
         let read_as = Cell::new(word(observed.read_as));
         table.row([

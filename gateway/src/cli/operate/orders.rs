@@ -94,7 +94,8 @@ impl Which {
         let is_blank = self.scope.as_ref().is_some_and(|scope| scope.trim().is_empty());
         anyhow::ensure!(!is_blank, "the scope is empty; leave it out for the whole provider");
         let account = self.account.as_ref().map(|name| Scope::new([("account", name.trim())]));
-        let parts = account.map(|account| account.to_string()).into_iter().chain(self.scope.clone());
+        let parts =
+            account.map(|account| account.to_string()).into_iter().chain(self.scope.clone());
         Ok(parts.reduce(|account, rest| account + "," + &rest))
     }
 

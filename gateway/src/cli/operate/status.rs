@@ -68,7 +68,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if args.watch {
         return watch(&client, &args, report).await;
     }
-    if args.json { print_json(&report)? } else { print(&report)? }
+    if args.json {
+        print_json(&report)?
+    } else {
+        print(&report)?
+    }
     if !args.check {
         return Ok(());
     }
@@ -106,7 +110,8 @@ impl Report {
         let Spenders { spenders, .. } = client.get("/v1/spenders", &top).await?;
         let stored = async {
             let Budgets { budgets, rest } = client.get("/v1/budgets", &query).await?;
-            let Pauses { pauses, rest: Rest { total, .. } } = client.get("/v1/pauses", &query).await?;
+            let Pauses { pauses, rest: Rest { total, .. } } =
+                client.get("/v1/pauses", &query).await?;
             anyhow::Ok((budgets, rest.total, pauses, total))
         };
         let (budgets, all_budgets, pauses, all_pauses) = match stored.await {
@@ -154,7 +159,9 @@ impl Display for Report {
         ] {
             match shown {
                 0 => writeln!(f, "\n{title}: none")?,
-                _ if shown < total => write!(f, "\n{title}: {shown} of {}\n{table}", amount(total as f64))?,
+                _ if shown < total => {
+                    write!(f, "\n{title}: {shown} of {}\n{table}", amount(total as f64))?
+                }
                 _ => write!(f, "\n{title}\n{table}")?,
             }
         }
@@ -168,7 +175,8 @@ fn budget_table(budgets: &[Budget]) -> Table {
     ]);
     for budget in budgets {
         let notes = [(budget.own_budget, " (own)"), (!budget.enforce, " (not enforced)")];
-        let notes: String = notes.iter().filter(|(holds, _)| *holds).map(|(_, note)| *note).collect();
+        let notes: String =
+            notes.iter().filter(|(holds, _)| *holds).map(|(_, note)| *note).collect();
         let outlook = match (budget.state, budget.runs_out_seconds) {
             (BudgetState::Spent, _) => Cell::new("spent").tone(Tone::Bad),
             (BudgetState::AtLimit, _) => Cell::new("at its limit"),
@@ -184,9 +192,11 @@ fn budget_table(budgets: &[Budget]) -> Table {
             Cell::new(format!("{}{notes}", budget.limit)),
             Cell::number(amount(budget.used)),
             Cell::number(amount(budget.capacity)),
-            Cell::new(budget.window_seconds.map_or("at once".into(), |window| {
-                format!("{}/{}", budget.unit, seconds(window))
-            })),
+            Cell::new(
+                budget.window_seconds.map_or("at once".into(), |window| {
+                    format!("{}/{}", budget.unit, seconds(window))
+                }),
+            ),
             Cell::number(amount(budget.remaining)),
             Cell::number(budget.observed_remaining.map_or("-".into(), amount)),
             Cell::number(reset.map_or("-".into(), seconds)),
@@ -197,8 +207,16 @@ fn budget_table(budgets: &[Budget]) -> Table {
 }
 
 fn spender_table(spenders: &[Spender]) -> Table {
-    let mut table =
-        Table::new(["CALLER", "PROVIDER", "SCOPE", "LIMIT", "SPENT", "UNIT", "SHARE", "PER MINUTE"]);
+    let mut table = Table::new([
+        "CALLER",
+        "PROVIDER",
+        "SCOPE",
+        "LIMIT",
+        "SPENT",
+        "UNIT",
+        "SHARE",
+        "PER MINUTE",
+    ]);
     for Spender { provider, limit, scope, unit, spend, share } in spenders {
         table.row([
             Cell::new(&spend.caller),
@@ -217,7 +235,8 @@ fn spender_table(spenders: &[Spender]) -> Table {
 fn queue_table(queues: &[Queue]) -> Table {
     let mut table = Table::new(["PROVIDER", "ACCOUNT", "CALLER", "CALLS", "OLDEST", "WAITS FOR"]);
     for queue in queues {
-        let causes = queue.paused.then(|| "a pause".to_owned()).into_iter().chain(queue.limits.clone());
+        let causes =
+            queue.paused.then(|| "a pause".to_owned()).into_iter().chain(queue.limits.clone());
         table.row([
             Cell::new(&queue.provider),
             Cell::new(&queue.account),
