@@ -126,10 +126,11 @@ impl<'c> Fetch<'c> {
 
     /// `request` is the caller's own, without [`Fetch::condition`].
     pub fn receive(mut self, request: &Request<'_>, reply: &Received<'_>) -> Verdict<'c> {
-        if reply.status == StatusCode::NOT_MODIFIED && self.validation != Validation::None {
-            if let Some(stored) = self.found.entry.take() {
-                return Verdict::Validated(self.renew(&stored, request, reply));
-            }
+        if reply.status == StatusCode::NOT_MODIFIED
+            && self.validation != Validation::None
+            && let Some(stored) = self.found.entry.take()
+        {
+            return Verdict::Validated(self.renew(&stored, request, reply));
         }
         let announced = match request.method == Method::HEAD
             || reply.status == StatusCode::NO_CONTENT

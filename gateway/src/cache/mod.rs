@@ -77,6 +77,8 @@ pub enum Lookup<'c> {
     Hit(Answer),
     /// Answer with this, and start a [`Cache::refresh`] in the background.
     HitAndRefresh(Answer),
+    /// An equal call that left after this one came has its reply.
+    Shared(Answer),
     /// An equal call is under way.
     Follow(Follower),
     Fetch(Fetch<'c>),
@@ -132,6 +134,12 @@ impl Cache {
         let (mut shard, mut found) = self.find(request, now);
         if let Some(entry) = &found.entry {
             match entry.reuse(request.rule, &wants, now) {
+                // A follower that was slow to look again: the next request has come and gone.
+                Reuse::Validate if request.rule.revalidate && entry.sent > request.arrived => {
+                    drop(shard);
+                    let status = Status::Collapsed(Forward::Stale);
+                    return Lookup::Shared(Answer::new(entry, request, status, now));
+                }
                 Reuse::Validate => found.why = Forward::Stale,
                 Reuse::Unwanted => found.why = Forward::Request,
                 reuse @ (Reuse::Yes | Reuse::WhileRefreshing) => {

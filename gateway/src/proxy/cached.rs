@@ -43,6 +43,7 @@ pub async fn serve(exchange: &mut Exchange, downstream: &mut Downstream) -> Resu
                 return Err(Failure::refused(Reason::NotCached, "no stored reply fits this call"));
             }
             Lookup::Hit(stored) => (CacheResult::Hit, stored),
+            Lookup::Shared(stored) => (CacheResult::Shared, stored),
             Lookup::HitAndRefresh(stored) => {
                 tokio::spawn(refresh(in_background(exchange)));
                 (CacheResult::Refreshing, stored)

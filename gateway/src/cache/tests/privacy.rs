@@ -103,7 +103,7 @@ proptest! {
             for (call, owner) in callers.iter().chain(&callers) {
                 let call = call.under(rule).at(round * 4);
                 match rig.lookup(&call) {
-                    Lookup::Hit(answer) | Lookup::HitAndRefresh(answer) => seen.push((Some(answer), owner)),
+                    Lookup::Hit(answer) | Lookup::Shared(answer) | Lookup::HitAndRefresh(answer) => seen.push((Some(answer), owner)),
                     Lookup::Fetch(fetch) => fetches.push((call, fetch, owner)),
                     Lookup::Follow(follower) => followers.push((call, follower, owner)),
                     Lookup::Bypass | Lookup::NotCached => prop_assert!(false, "nothing here bypasses"),

@@ -85,7 +85,10 @@ fn under_revalidate_only_a_request_sent_after_a_call_came_serves_it() {
     call.at(2).reply(leader, 200, "cache-control: max-age=60 | etag: \"a\"", b"as of 2");
     assert_eq!(outcome(early, &call.at(1)), "as of 2");
     assert_eq!(outcome(late, &call.at(3)), "again");
-    assert!(!rig.has(&call.at(3)));
+
+    call.at(4).reply(rig.fetch(&call.at(3)), 304, "", b"");
+    assert!(matches!(rig.lookup(&call.at(3)), Lookup::Shared(_)));
+    rig.fetch(&call.at(4));
 }
 
 #[test]
