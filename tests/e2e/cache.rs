@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-pub const ONE_CALL: &str = "limits: { hour: { rate: 1, per: 1h } }";
+const ONE_CALL: &str = "limits: { hour: { rate: 1, per: 1h } }";
 
 pub fn fresh(body: impl ToString) -> Answer {
     Answer::ok(body.to_string()).header("cache-control", "max-age=600")
@@ -193,6 +193,7 @@ async fn a_stale_copy_stands_in_for_an_error_if_the_provider_allows() {
     assert_eq!(api.get("/allowed").await.assert_ok().text(), "old");
     assert_eq!(api.get("/allowed").header("user-agent", "reset").await.assert_ok().text(), "old");
     api.get("/other").await.assert_status(500);
+    api.get("/other").header("user-agent", "reset").await.assert_status(502);
 }
 
 #[tokio::test]
@@ -249,6 +250,66 @@ async fn a_successful_write_drops_its_url_for_every_credential() {
     let write = api.call("PUT", "/item").key("c").body("good").await.assert_ok();
     assert_eq!(cache_status(&write), "outpace; fwd=method");
     assert_eq!(read().await, ["4", "5"]);
+}
+
+#[tokio::test]
+async fn a_write_drops_the_urls_that_its_reply_names_and_one_without_a_reply_its_own() {
+    let mock = Mock::answering(Wire::Plain, |call| match &call.body[..] {
+        b"lost" => Answer::reset(),
+        b"" => fresh(call.index),
+        name => Answer::status(201).header(str::from_utf8(name).unwrap(), "/item"),
+    })
+    .await;
+    let gateway = Gateway::before(&mock, "").await;
+    let api = gateway.api();
+
+    for (path, body) in [("/new", "location"), ("/new", "content-location"), ("/item", "lost")] {
+        let before = api.get("/item").await.text();
+        api.post(path, body).await;
+        assert_ne!(api.get("/item").await.text(), before, "{body}");
+    }
+}
+
+#[tokio::test]
+async fn a_full_last_page_does_not_hide_a_new_one() {
+    let mock =
+        Mock::answering(Wire::Plain, |call| match (call.header("if-none-match"), call.index) {
+            (Some(_), _) => Answer::status(304),
+            (None, 0) => fresh("[1, 2]").header("etag", "\"a\""),
+            (None, _) => {
+                fresh("[1, 2]").header("etag", "\"a\"").header("link", "<?page=2>; rel=\"next\"")
+            }
+        })
+        .await;
+    let gateway =
+        Gateway::before(&mock, "cache: { revalidate: true, unvalidated_links: true }").await;
+    let has_next = async || gateway.api().get("/?per_page=2").await.header("link").is_some();
+
+    assert_eq!([has_next().await, has_next().await, has_next().await], [false, true, true]);
+    assert!(mock.last().header("if-none-match").is_some());
+}
+
+#[tokio::test]
+async fn a_200_whose_body_is_a_throttle_is_not_kept() {
+    let mock = Mock::answering(Wire::Plain, |_| fresh("").json(json!({ "error": "slow" }))).await;
+    let rule = "{ status: 200, when: { json: error, matches: slow }, wait: 10m }";
+    let gateway = Gateway::before(&mock, &format!("throttle: {{ rules: [{rule}] }}")).await;
+
+    gateway.api().get("/").await.assert_ok();
+
+    gateway.api().get("/").no_wait().await.assert_refused(429, "paused");
+}
+
+#[tokio::test]
+async fn a_reload_applies_a_new_size() {
+    let (mock, gateway) = counting("").await;
+    gateway.api().get("/").await.assert_ok();
+    gateway.metric_reaches("outpace_cache_entries", &[], 1.0).await;
+
+    gateway.rewrite(&Policy::api(&mock, "").with("server: { cache_size: 0 }"));
+
+    gateway.metric_reaches("outpace_cache_size_bytes", &[], 0.0).await;
+    assert_eq!(gateway.api().get("/").await.text(), "1");
 }
 
 #[tokio::test]
