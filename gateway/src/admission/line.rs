@@ -8,7 +8,7 @@ use tokio::sync::{Notify, oneshot};
 use super::Permit;
 use super::room::Room;
 use crate::budget::{Block, Candidate, Queue, Resource, Ticket};
-use crate::model::{Ask, Reason, Scope, Time};
+use crate::model::{Ask, Handle, Reason, Scope, Time};
 use crate::store::{StoreError, Verdict};
 
 /// How long past its deadline a call may stay while the task is busy trying others.
@@ -37,7 +37,7 @@ enum Step {
 
 pub fn start(room: Arc<Room>, scope: Scope) -> Line {
     let notify = Arc::new(Notify::new());
-    tokio::spawn(serve(room, scope, notify.clone()));
+    tokio::spawn(serve(room.into(), scope, notify.clone()));
     Line { queue: Queue::default(), notify, settled: false, asking: None }
 }
 
@@ -101,7 +101,7 @@ impl Line {
     }
 }
 
-async fn serve(room: Arc<Room>, scope: Scope, notify: Arc<Notify>) {
+async fn serve(room: Handle<Room>, scope: Scope, notify: Arc<Notify>) {
     loop {
         let now = room.clock.now();
         let step = room.with_lines(|lines| {
@@ -128,7 +128,7 @@ async fn serve(room: Arc<Room>, scope: Scope, notify: Arc<Notify>) {
     }
 }
 
-async fn try_call(room: &Arc<Room>, scope: &Scope, candidate: Candidate) {
+async fn try_call(room: &Handle<Room>, scope: &Scope, candidate: Candidate) {
     let asked = room.clock.now();
     let verdict = room.store.take(&candidate.restricted_ask()).await;
     let now = room.clock.now();

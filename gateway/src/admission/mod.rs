@@ -2,6 +2,7 @@
 
 mod line;
 mod permit;
+mod pulse;
 mod refusal;
 mod room;
 #[cfg(test)]
@@ -11,8 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use dashmap::DashMap;
-
 pub use permit::Permit;
 pub use refusal::Refused;
 pub use room::{Load, Waiting};
@@ -20,13 +19,13 @@ pub use room::{Load, Waiting};
 use self::line::Turn;
 use self::room::Room;
 use crate::budget::{Gate, Order, Outlook, Resource, Ticket};
-use crate::model::{Ask, Clock, Name, Reason, Scope, Time};
+use crate::model::{Ask, Clock, Directory, Handle, Name, Reason, Scope, Time};
 use crate::store::{Store, StoreError, Verdict};
 
 pub struct Admission {
     store: Arc<dyn Store>,
     clock: Clock,
-    rooms: DashMap<Name, Arc<Room>>,
+    rooms: Directory<Room>,
     /// Counts changes of policy.
     generation: AtomicU64,
 }
@@ -51,7 +50,12 @@ pub enum Denial {
 
 impl Admission {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> Arc<Admission> {
-        Arc::new(Admission { store, clock, rooms: DashMap::new(), generation: AtomicU64::new(0) })
+        Arc::new(Admission {
+            store,
+            clock,
+            rooms: Directory::default(),
+            generation: AtomicU64::new(0),
+        })
     }
 
     pub fn store(&self) -> &Arc<dyn Store> {
@@ -84,7 +88,12 @@ impl Admission {
         Box::pin(self.wait(room, ask, terms)).await
     }
 
-    async fn wait(&self, room: Arc<Room>, ask: &Arc<Ask>, terms: Terms) -> Result<Permit, Denial> {
+    async fn wait(
+        &self,
+        room: Handle<Room>,
+        ask: &Arc<Ask>,
+        terms: Terms,
+    ) -> Result<Permit, Denial> {
         let ticket = Ticket { arrived: terms.arrived, serial: room.next_serial() };
         let place = room.join(ticket, ask, terms);
         // A reload between reading the policy and joining has not seen this call.
@@ -143,7 +152,7 @@ impl Admission {
     /// Sends every waiting call back to be matched against a policy that is now in force.
     pub fn replan(&self) {
         self.generation.fetch_add(1, Ordering::SeqCst);
-        self.rooms.iter().for_each(|room| room.replan());
+        self.rooms.all().iter().for_each(|(_, room)| room.replan());
     }
 
     pub fn load(&self, provider: &Name) -> Load {
@@ -155,11 +164,7 @@ impl Admission {
         self.room(provider).waiting()
     }
 
-    fn room(&self, provider: &Name) -> Arc<Room> {
-        if let Some(room) = self.rooms.get(provider) {
-            return room.clone();
-        }
-        let new = || Arc::new(Room::new(self.store.clone(), self.clock));
-        self.rooms.entry(provider.clone()).or_insert_with(new).clone()
+    fn room(&self, provider: &Name) -> Handle<Room> {
+        self.rooms.get(provider, || Room::new(self.store.clone(), self.clock))
     }
 }

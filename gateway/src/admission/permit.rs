@@ -7,13 +7,13 @@ use smallvec::SmallVec;
 use super::Denial;
 use super::room::Room;
 use crate::budget::{Change, Hold, Observation, Order, Outlook, Pass, Resource};
-use crate::model::{Amount, Ask, Kind, Scope, Time, Unit};
+use crate::model::{Amount, Ask, Handle, Kind, Scope, Time, Unit};
 use crate::store::Grant;
 
 /// An admitted call's hold on its limits. It is told how the call goes, and dropping it settles
 /// the account: a call that was never handed over costs nothing.
 pub struct Permit {
-    room: Arc<Room>,
+    room: Handle<Room>,
     ask: Arc<Ask>,
     grant: Grant,
     /// When the store was asked, on our clock. Times are carried over to the store's clock from
@@ -29,8 +29,8 @@ pub struct Permit {
 }
 
 impl Permit {
-    pub(super) fn new(room: Arc<Room>, ask: Arc<Ask>, grant: Grant, asked: Time) -> Permit {
-        room.in_flight.fetch_add(1, Ordering::Relaxed);
+    pub(super) fn new(room: Handle<Room>, ask: Arc<Ask>, grant: Grant, asked: Time) -> Permit {
+        room.pulse.add_in_flight(1);
         Permit {
             replans: room.replans.load(Ordering::SeqCst),
             settled: ask.claims.iter().map(|_| None).collect(),
@@ -56,6 +56,21 @@ impl Permit {
         &self.grant.outlook
     }
 
+    /// How long to wait before sending, because the provider has suddenly got faster and the
+    /// units that made room for this call may have been let go too soon.
+    pub fn delay(&self) -> Duration {
+        let claims = self.ask.claims.iter().zip(&self.grant.outlook.standings);
+        let near_limit = claims.filter(|(claim, standing)| {
+            standing.remaining + standing.remaining <= claim.limit.capacity
+        });
+        // A quota's units do not end a window after they were counted.
+        let timed = near_limit.filter(|(claim, _)| !matches!(claim.limit.kind, Kind::Quota(_)));
+        let Some(window) = timed.filter_map(|(claim, _)| claim.limit.window()).max() else {
+            return Duration::ZERO;
+        };
+        self.room.pulse.floor().overcredit(window, self.asked).min(self.ask.margin)
+    }
+
     /// The request is about to be written to a connected upstream.
     pub fn handed(&mut self) {
         let now = self.room.clock.now();
@@ -69,10 +84,8 @@ impl Permit {
     pub fn replied(&mut self, credit_steady_latency: bool) -> Duration {
         let now = self.room.clock.now();
         let latency = now - self.handed.unwrap_or(now);
-        let mut pulse = self.room.pulse.lock();
-        pulse.beat(now);
-        let credit = credit_steady_latency.then(|| pulse.floor.credit(latency));
-        drop(pulse);
+        self.room.pulse.note_reply(now);
+        let credit = credit_steady_latency.then(|| self.room.pulse.credit(latency, now));
         self.counted_by(now - credit.unwrap_or_default(), Time::min);
         latency
     }
@@ -213,7 +226,7 @@ impl Drop for Permit {
         }
         let passes = self.grant.passes.drain(..);
         self.orders.extend(passes.map(|(at, pass)| (at, Order::Lost(pass))));
-        self.room.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.room.pulse.add_in_flight(-1);
         self.commit();
     }
 }

@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -8,7 +8,8 @@ use tokio::sync::oneshot;
 
 use super::Terms;
 use super::line::{self, Line, Turn};
-use crate::budget::{LatencyFloor, Resource, Ticket};
+use super::pulse::Pulse;
+use crate::budget::{Resource, Ticket};
 use crate::model::{Ask, Clock, Reason, Scope, Time};
 use crate::store::Store;
 
@@ -25,8 +26,7 @@ pub struct Room {
     serial: AtomicU64,
     /// Counts reloads, after which a call in flight may no longer know which line it holds up.
     pub replans: AtomicU64,
-    pub in_flight: AtomicUsize,
-    pub pulse: Mutex<Pulse>,
+    pub pulse: Pulse,
 }
 
 #[derive(Default)]
@@ -37,15 +37,6 @@ pub struct Lines {
     /// in any order, so none is served before all have, or until `regrouped_by`.
     away: HashMap<Time, usize>,
     regrouped_by: Time,
-}
-
-/// What replies show of the provider.
-#[derive(Default)]
-pub struct Pulse {
-    pub floor: LatencyFloor,
-    second: i64,
-    this_second: u32,
-    last_second: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,8 +66,8 @@ pub struct Place {
 
 impl Room {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> Room {
-        let (lines, has_lines, serial, replans, in_flight, pulse) = Default::default();
-        Room { store, clock, lines, has_lines, serial, replans, in_flight, pulse }
+        let (lines, has_lines, serial, replans, pulse) = Default::default();
+        Room { store, clock, lines, has_lines, serial, replans, pulse }
     }
 
     pub fn next_serial(&self) -> u64 {
@@ -167,8 +158,8 @@ impl Room {
     pub fn load(&self) -> Load {
         let waiting = self.waiting();
         Load {
-            in_flight: self.in_flight.load(Ordering::Relaxed),
-            calls_per_second: self.pulse.lock().rate(self.clock.now()),
+            in_flight: self.pulse.in_flight(),
+            calls_per_second: self.pulse.rate(self.clock.now()),
             waiting: waiting.iter().map(|waiting| waiting.count).sum(),
             oldest: waiting.iter().map(|waiting| waiting.oldest).max().unwrap_or_default(),
         }
@@ -230,28 +221,6 @@ impl Lines {
         let crowded = lines.filter_map(|(scope, line)| Some((line.queue.most_crowded()?, scope)));
         let ((_, ticket), scope) = crowded.max()?;
         self.edit(&scope.clone(), |line| line.leave(ticket))?
-    }
-}
-
-impl Pulse {
-    pub fn beat(&mut self, now: Time) {
-        self.turn_to(now);
-        self.this_second = self.this_second.saturating_add(1);
-    }
-
-    /// Replies over the last second, taking the second before this one to have been even.
-    fn rate(&mut self, now: Time) -> f64 {
-        self.turn_to(now);
-        let gone = (now.micros() % 1_000_000) as f64 / 1e6;
-        (f64::from(self.this_second) + f64::from(self.last_second) * (1.0 - gone)).round()
-    }
-
-    fn turn_to(&mut self, now: Time) {
-        let second = now.micros() / 1_000_000;
-        if second > self.second {
-            self.last_second = if second == self.second + 1 { self.this_second } else { 0 };
-            (self.second, self.this_second) = (second, 0);
-        }
     }
 }
 

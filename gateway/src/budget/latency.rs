@@ -1,65 +1,100 @@
 use std::time::Duration;
 
+use crate::model::Time;
+
 const REPLIES_TO_TRUST: u32 = 20;
-const REPLIES_PER_ROUND: u32 = 250;
+/// The floor is the fastest reply of this round and the last. A round also lasts until it has had
+/// [`REPLIES_TO_TRUST`].
+const ROUND: Duration = Duration::from_secs(30);
 /// A reply may be this much faster than any before it without harm.
 const ALLOWANCE: Duration = Duration::from_millis(5);
 
 /// The latency that every call to a provider pays, which therefore need not be waited out.
-#[derive(Debug, Default)]
+/// Most replies leave it as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LatencyFloor {
     this_round: Option<Duration>,
     last_round: Option<Duration>,
+    round_began: Time,
+    /// In this round, up to [`REPLIES_TO_TRUST`].
     timed: u32,
+    /// When a floor that had been trusted last gave way, and by how much.
+    fell: Option<(Time, Duration)>,
 }
 
 impl LatencyFloor {
-    /// Notes one reply's latency, and returns how much of it comes off the reply's time.
-    pub fn credit(&mut self, latency: Duration) -> Duration {
-        let mut floor = self.this_round.into_iter().chain(self.last_round).min().unwrap_or(latency);
-        if latency + ALLOWANCE < floor {
+    pub fn after_reply(mut self, latency: Duration, now: Time) -> LatencyFloor {
+        if let Some(floor) = self.floor().filter(|floor| latency + ALLOWANCE < *floor) {
             // There was no such floor after all; it has to be shown anew.
-            *self = LatencyFloor::default();
+            let fell = if self.is_trusted() { Some((now, floor - latency)) } else { self.fell };
+            self = LatencyFloor { fell, ..LatencyFloor::default() };
         }
-        floor = floor.min(latency);
+        if self.timed == REPLIES_TO_TRUST && now - self.round_began >= ROUND {
+            (self.last_round, self.timed) = (self.this_round.take(), 0);
+        }
+        if self.timed == 0 {
+            self.round_began = now;
+        }
         self.this_round = Some(self.this_round.unwrap_or(latency).min(latency));
-        self.timed = self.timed.wrapping_add(1);
-        if self.timed.is_multiple_of(REPLIES_PER_ROUND) {
-            self.last_round = self.this_round.take();
-        }
-        if self.timed < REPLIES_TO_TRUST { Duration::ZERO } else { floor.saturating_sub(ALLOWANCE) }
+        self.timed = (self.timed + 1).min(REPLIES_TO_TRUST);
+        self
+    }
+
+    /// What comes off the time of the reply that was last noted.
+    pub fn credit(&self) -> Duration {
+        self.floor().filter(|_| self.is_trusted()).unwrap_or_default().saturating_sub(ALLOWANCE)
+    }
+
+    /// How much too early a unit of a `window` may still end because the floor fell.
+    ///
+    /// If what got faster is the way to the provider, calls now arrive sooner than those whose
+    /// places they take. Sending them that much later makes up for it.
+    pub fn overcredit(&self, window: Duration, now: Time) -> Duration {
+        self.fell.filter(|(at, _)| now < *at + window).map_or(Duration::ZERO, |(_, by)| by)
+    }
+
+    fn floor(&self) -> Option<Duration> {
+        self.this_round.into_iter().chain(self.last_round).min()
+    }
+
+    fn is_trusted(&self) -> bool {
+        self.timed == REPLIES_TO_TRUST || self.last_round.is_some()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::{START, millis};
 
-    fn after(floor: &mut LatencyFloor, replies: u32, millis: u64) -> u128 {
-        let credits = (0..replies).map(|_| floor.credit(Duration::from_millis(millis)));
-        credits.fold(Duration::ZERO, |_, last| last).as_millis()
+    fn after(floor: &mut LatencyFloor, replies: u32, latency: u64, now: Time) -> u128 {
+        (0..replies).for_each(|_| *floor = floor.after_reply(millis(latency), now));
+        floor.credit().as_millis()
     }
 
     #[test]
     fn credit_starts_at_the_twentieth_reply() {
         let floor = &mut LatencyFloor::default();
-        assert_eq!(after(floor, 19, 300), 0);
-        assert_eq!(after(floor, 1, 320), 295);
+        assert_eq!(after(floor, 19, 300, START), 0);
+        assert_eq!(after(floor, 1, 320, START), 295);
     }
 
     #[test]
     fn a_sudden_drop_ends_the_credit_until_the_new_floor_is_shown() {
         let floor = &mut LatencyFloor::default();
-        after(floor, 100, 300);
-        assert_eq!(after(floor, 19, 50), 0);
-        assert_eq!(after(floor, 1, 50), 45);
+        after(floor, 100, 300, START);
+        assert_eq!(after(floor, 19, 50, START), 0);
+        assert_eq!(after(floor, 1, 50, START), 45);
+        assert_eq!(floor.overcredit(millis(1000), START + millis(999)), millis(250));
+        assert_eq!(floor.overcredit(millis(1000), START + millis(1000)), millis(0));
     }
 
     #[test]
     fn one_fast_reply_is_forgotten_after_two_rounds() {
         let floor = &mut LatencyFloor::default();
-        after(floor, 1, 10);
-        assert_eq!(after(floor, REPLIES_PER_ROUND, 300), 5);
-        assert_eq!(after(floor, REPLIES_PER_ROUND, 300), 295);
+        after(floor, 1, 10, START);
+        assert_eq!(after(floor, 1000, 300, START), 5);
+        assert_eq!(after(floor, 1000, 300, START + ROUND), 5);
+        assert_eq!(after(floor, 1, 300, START + 2 * ROUND), 295);
     }
 }

@@ -95,6 +95,10 @@ impl Exchange {
         permit: Option<Box<Permit>>,
         downstream: &mut Downstream,
     ) -> Result<Attempt, Failure> {
+        if let Some(delay) = permit.as_ref().map(|permit| permit.delay()).filter(|d| !d.is_zero()) {
+            Box::pin(downstream.unless_left(tokio::time::sleep(delay))).await?;
+            self.record.waited += delay;
+        }
         let (origin, provider) = (&self.target.origin, self.target.provider.as_deref());
         let to = target::destination(&self.policy, origin, provider, self.target.named);
         let dialing = self.gateway.dialer.http(&to, self.head.headers.contains_key(UPGRADE));

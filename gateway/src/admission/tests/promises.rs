@@ -297,3 +297,32 @@ fn scopes_past_the_most_share_one_budget_and_none_that_binds_is_dropped() {
         assert_eq!([rig.spend_all(&call("r")).await, rig.spend_all(&call("s")).await], [2, 2]);
     });
 }
+
+/// The way to the provider shortens from 85 ms to 5 ms. Nothing can show that before a reply does,
+/// but from then on no call may arrive early.
+#[test]
+fn after_a_sudden_drop_in_latency_calls_do_not_arrive_early() {
+    on_virtual_clock(async |rig| {
+        let ask = ask([claim(&Arc::new(rate("a", 50, 1000)), 1)]);
+        let callers = (0..50).map(async |caller| {
+            sleep(millis(20 * caller)).await;
+            let mut counted = Vec::new();
+            while rig.elapsed() < millis(8000) {
+                let mut permit = rig.admit(&ask, FOREVER).await.unwrap();
+                sleep(permit.delay()).await;
+                permit.handed();
+                sleep(millis(if rig.elapsed() < millis(4500) { 85 } else { 5 })).await;
+                counted.push(rig.elapsed());
+                sleep(millis(5)).await;
+                permit.replied(true);
+            }
+            counted
+        });
+        let mut counted = futures_util::future::join_all(callers).await.concat();
+        counted.sort();
+        let early = counted.windows(51).filter(|run| run[50] - run[0] < millis(1000));
+        let early: Vec<_> = early.map(|run| run[50].as_millis()).collect();
+        let first_fast = counted.iter().find(|at| **at >= millis(4585)).unwrap().as_millis();
+        assert!(early.iter().all(|at| (4500..first_fast + 15).contains(at)), "{early:?}");
+    });
+}

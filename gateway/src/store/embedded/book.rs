@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::disk::{Disk, Flush, Write};
 use super::slot::{MeterKey, Slot};
 use crate::budget::{Gate, Order, Pass};
-use crate::model::{Amount, Claim, Clock, Kind, Limit, Name, Scope, Time};
+use crate::model::{Amount, Claim, Clock, Directory, Handle, Kind, Limit, Name, Scope, Time};
 
 type Gates = HashMap<Scope, Gate>;
 
@@ -16,7 +16,7 @@ type Gates = HashMap<Scope, Gate>;
 pub struct Book {
     provider: Name,
     disk: Option<Arc<Disk>>,
-    tables: DashMap<Name, Arc<Table>>,
+    tables: Directory<Table>,
     gates: Mutex<Gates>,
     /// Lets calls skip the lock on `gates` while there are none.
     has_gates: AtomicBool,
@@ -36,11 +36,8 @@ impl Book {
         Book { provider, disk, tables, gates, has_gates }
     }
 
-    pub fn table(&self, limit: &Name) -> Arc<Table> {
-        match self.tables.get(limit) {
-            Some(table) => table.clone(),
-            None => self.tables.entry(limit.clone()).or_default().clone(),
-        }
+    pub fn table(&self, limit: &Name) -> Handle<Table> {
+        self.tables.get(limit, Table::default)
     }
 
     /// The claim's slot, and the scope that it is kept under.
@@ -51,11 +48,10 @@ impl Book {
         clock: &Clock,
     ) -> (Scope, Arc<Mutex<Slot>>) {
         let limit = &claim.limit;
-        let known = self.tables.get(&limit.name).and_then(|table| table.get(&claim.scope));
-        if let Some(slot) = known {
+        let table = self.table(&limit.name);
+        if let Some(slot) = table.get(&claim.scope) {
             return (claim.scope.clone(), slot);
         }
-        let table = self.table(&limit.name);
         let overflow = table.get(&Scope::OVERFLOW).filter(|_| !claim.listed);
         let inherited = overflow.as_ref().map(|overflow| Slot::inheriting(&overflow.lock()));
         let inherited = inherited.filter(|slot| slot.idle_at > clock.now());
@@ -123,7 +119,7 @@ impl Book {
     }
 
     pub fn each_slot(&self, mut visit: impl FnMut(MeterKey, &Slot)) {
-        for (limit, table) in self.all_tables() {
+        for (limit, table) in self.tables.all() {
             table.visit(None, |scope, slot| visit(self.key(&limit, scope), slot));
         }
     }
@@ -131,7 +127,7 @@ impl Book {
     /// Drops what no longer binds.
     pub fn sweep(&self, now: Time) {
         self.with_gates(|gates| gates.retain(|_, gate| gate.idle_at() > now));
-        for (limit, table) in self.all_tables() {
+        for (limit, table) in self.tables.all() {
             table.slots.retain(|scope, shared| {
                 let Some(slot) = Arc::get_mut(shared).map(Mutex::get_mut) else { return true };
                 if slot.idle_at > now {
@@ -147,10 +143,6 @@ impl Book {
                 table.slots.shrink_to_fit();
             }
         }
-    }
-
-    fn all_tables(&self) -> Vec<(Name, Arc<Table>)> {
-        self.tables.iter().map(|table| (table.key().clone(), table.clone())).collect()
     }
 
     fn key(&self, limit: &Name, scope: &Scope) -> MeterKey {

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use dashmap::DashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -21,13 +20,13 @@ use self::disk::{Disk, Flush, Write};
 use self::slot::{MeterKey, Slot};
 use super::{Grant, Receipt, Store, StoreError, Verdict};
 use crate::budget::{Change, Gate, Meter, Order, Outlook};
-use crate::model::{Ask, Clock, Incident, Limit, Name, Scope, Time};
+use crate::model::{Ask, Clock, Directory, Handle, Incident, Limit, Name, Scope, Time};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Embedded {
     clock: Clock,
-    books: DashMap<Name, Arc<Book>>,
+    books: Directory<Book>,
     disk: Option<Arc<Disk>>,
     /// Short windows were not written before a crash, so they count as full at this time.
     crashed_at: Option<Time>,
@@ -35,7 +34,7 @@ pub struct Embedded {
 
 struct Held {
     clock: Clock,
-    book: Arc<Book>,
+    book: Handle<Book>,
     slots: SmallVec<[(Scope, Arc<Mutex<Slot>>); 2]>,
     unwritten: Vec<Flush>,
 }
@@ -43,7 +42,7 @@ struct Held {
 impl Embedded {
     /// Keeps nothing across a restart, and no incidents.
     pub fn in_memory(clock: Clock) -> Arc<Embedded> {
-        Embedded { clock, books: DashMap::new(), disk: None, crashed_at: None }.start()
+        Embedded { clock, books: Directory::default(), disk: None, crashed_at: None }.start()
     }
 
     /// `limit_for` gives the policy's limit for a provider, a limit's name and a scope.
@@ -55,7 +54,7 @@ impl Embedded {
         let now = clock.now();
         let (disk, saved) = Disk::open(folder, now)?;
         let crashed_at = saved.crashed_at;
-        let store = Embedded { clock, books: DashMap::new(), disk: Some(disk), crashed_at };
+        let store = Embedded { clock, books: Directory::default(), disk: Some(disk), crashed_at };
         let mut unknown = std::collections::BTreeSet::new();
         for (key, saved) in saved.meters {
             match limit_for(&key.provider, &key.limit, &key.scope) {
@@ -94,16 +93,12 @@ impl Embedded {
         self.all_books().iter().for_each(|book| book.sweep(now));
     }
 
-    fn book(&self, provider: &Name) -> Arc<Book> {
-        if let Some(book) = self.books.get(provider) {
-            return book.clone();
-        }
-        let new = || Arc::new(Book::new(provider.clone(), self.disk.clone()));
-        self.books.entry(provider.clone()).or_insert_with(new).clone()
+    fn book(&self, provider: &Name) -> Handle<Book> {
+        self.books.get(provider, || Book::new(provider.clone(), self.disk.clone()))
     }
 
     fn all_books(&self) -> Vec<Arc<Book>> {
-        self.books.iter().map(|book| book.clone()).collect()
+        self.books.all().into_iter().map(|(_, book)| book).collect()
     }
 
     fn judge(&self, ask: &Ask, spend: bool) -> Verdict {
