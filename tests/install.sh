@@ -2,7 +2,7 @@
 # Installs what is missing from the package lists. Sourced from the project's root.
 
 tools=$PWD/target/tools
-export PATH=$tools/python/bin:$PATH
+export PATH=$tools/python/bin:$tools/npm/node_modules/.bin:$PATH
 
 # need_debian LIST: each line is a package, then a command that succeeds where it is present.
 need_debian() {
@@ -31,6 +31,16 @@ need_python() {
     echo "Installing into target/tools/python: $(sed '/^#/d' "$1" | xargs)"
     [[ -x $tools/python/bin/pip ]] || python3 -m venv "$tools/python"
     "$tools/python/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
+    cp "$1" "$installed"
+}
+
+# need_npm LIST: each line is a package at an exact version, installed under target/.
+need_npm() {
+    local installed=$tools/npm/installed-${1//\//-} packages
+    cmp -s "$1" "$installed" && return 0
+    mapfile -t packages < <(sed '/^#/d' "$1")
+    echo "Installing into target/tools/npm: ${packages[*]}"
+    npm install --prefix "$tools/npm" --silent --ignore-scripts --no-audit --save-exact "${packages[@]}"
     cp "$1" "$installed"
 }
 

@@ -7,6 +7,7 @@ mod cache;
 mod census;
 mod gauges;
 mod incidents;
+mod page;
 mod paging;
 mod pauses;
 mod problem;
@@ -72,6 +73,7 @@ impl Admin {
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(status::ready))
             .route("/ca.pem", get(ca))
+            .merge(page::routes())
             .merge(guarded)
             .with_state(admin);
         axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).await

@@ -1,0 +1,119 @@
+import { ask, explain, hasToken, Refusal, useToken } from "./api.js";
+import { budgets } from "./budgets.js";
+import { find, make, update } from "./dom.js";
+import { amount, duration } from "./format.js";
+import { incidents, queues, spenders } from "./lists.js";
+import { pauses, startPauses } from "./pauses.js";
+import { Section } from "./section.js";
+
+const EVERY_MS = 2000;
+const TYPING_MS = 150;
+
+const main = find("main", HTMLElement);
+const filter = find("filter", HTMLInputElement);
+const live = find("live", HTMLInputElement);
+const login = find("login", HTMLFormElement);
+const token = find("token", HTMLInputElement);
+
+const sections = [
+  new Section(pauses, refresh),
+  new Section(budgets, refresh),
+  new Section(spenders, refresh),
+  new Section(queues, refresh),
+  new Section(incidents, refresh),
+];
+
+let timer = 0;
+
+async function refresh() {
+  clearTimeout(timer);
+  try {
+    /** @type {Status} */
+    const status = await ask("status");
+    await Promise.all(sections.map((section) => section.load(filter.value.trim(), status)));
+    showStatus(status);
+  } catch (error) {
+    if (error instanceof Refusal && error.status === 401) return askForToken();
+    main.classList.add("stale");
+    showAlarms([`Not up to date: ${explain(error)}.`]);
+  }
+  if (live.checked && !document.hidden) refreshIn(EVERY_MS);
+}
+
+/** @param {number} milliseconds */
+function refreshIn(milliseconds) {
+  clearTimeout(timer);
+  timer = setTimeout(refresh, milliseconds);
+}
+
+/** @param {Status} status */
+function showStatus(status) {
+  showMain(true);
+  main.classList.remove("stale");
+  const rights = status.read_only ? " · read only" : "";
+  find("node", HTMLElement).textContent =
+    `${status.version} · policy ${status.policy_revision}${rights}`;
+  showAlarms([
+    status.store_trouble && `The store cannot be used: ${status.store_trouble}`,
+    status.reload_failed && "The policy on disk is invalid, so an older one is in force. See the log.",
+    status.draining && "This node is draining.",
+  ]);
+  const each = (/** @type {keyof Status["providers"][0]} */ member) =>
+    status.providers.map((load) => load[member]);
+  const sum = (/** @type {number[]} */ values) => amount(values.reduce((a, b) => a + b, 0));
+  const figures = Object.entries({
+    "Calls a second": sum(each("calls_per_second")),
+    "In flight": sum(each("in_flight")),
+    Waiting: sum(each("waiting")),
+    "Longest wait": duration(Math.max(0, ...each("oldest_seconds"))),
+  });
+  const tiles = figures.map(([name, value]) => make("div.card", [make("dt", name), make("dd", value)]));
+  update(find("tiles", HTMLElement), tiles);
+}
+
+/** @param {(string | false | null)[]} alarms */
+function showAlarms(alarms) {
+  const lines = alarms.filter(Boolean).map((alarm) => make("p.alarm", alarm));
+  update(find("alarms", HTMLElement), lines);
+}
+
+/** @param {boolean} isShown */
+function showMain(isShown) {
+  main.hidden = !isShown;
+  find("controls", HTMLElement).hidden = !isShown;
+  login.hidden = isShown;
+}
+
+function askForToken() {
+  showMain(false);
+  showAlarms([]);
+  find("login-error", HTMLElement).textContent = hasToken() ? "That token was refused." : "";
+  token.focus();
+}
+
+login.addEventListener("submit", (event) => {
+  event.preventDefault();
+  useToken(token.value.trim());
+  login.reset();
+  refresh();
+});
+filter.addEventListener("input", () => {
+  // In the address, so that a view can be sent to someone.
+  history.replaceState(null, "", `#${new URLSearchParams({ filter: filter.value })}`);
+  refreshIn(TYPING_MS);
+});
+live.addEventListener("change", refresh);
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && live.checked) refresh();
+});
+document.addEventListener("keydown", (event) => {
+  if (event.key === "/" && !(event.target instanceof HTMLInputElement)) {
+    event.preventDefault();
+    filter.focus();
+  }
+});
+
+filter.value = new URLSearchParams(location.hash.slice(1)).get("filter") ?? "";
+main.append(...sections.map((section) => section.element));
+startPauses(refresh);
+refresh();

@@ -1,0 +1,102 @@
+// The members of the API's replies that the page reads. /v1/openapi.json describes them.
+
+interface Status {
+  version: string;
+  policy_revision: string;
+  reload_failed: boolean;
+  store_trouble: string | null;
+  draining: boolean;
+  read_only: boolean;
+  providers: {
+    calls_per_second: number;
+    in_flight: number;
+    waiting: number;
+    oldest_seconds: number;
+  }[];
+}
+
+interface CallerSpend {
+  caller: string;
+  spent: number;
+  pace_per_second: number;
+}
+
+interface Recent {
+  step_seconds: number;
+  steps: number[];
+  callers: CallerSpend[];
+}
+
+interface Budget {
+  provider: string;
+  limit: string;
+  scope: string;
+  kind: "rate" | "bucket" | "quota" | "concurrency";
+  unit: string;
+  capacity: number;
+  window_seconds: number | null;
+  own_budget: boolean;
+  enforce: boolean;
+  used: number;
+  remaining: number;
+  observed_remaining: number | null;
+  reset_seconds: number;
+  pace_per_second: number;
+  runs_out_seconds: number | null;
+  state: "ok" | "at_limit" | "running_out" | "spent";
+  recent: Recent | null;
+}
+
+interface Spender extends CallerSpend {
+  provider: string;
+  limit: string;
+  scope: string;
+  unit: string;
+  share: number;
+}
+
+interface Queue {
+  provider: string;
+  account: string;
+  caller: string;
+  size: number;
+  oldest_seconds: number;
+  limits: string[];
+  paused: boolean;
+}
+
+interface Pause {
+  provider: string;
+  scope: string;
+  cause: "operator" | "held" | "exhausted" | "throttled" | "recovering";
+  reason: string | null;
+  since: string | null;
+  remaining_seconds: number | null;
+}
+
+interface Incident {
+  id: string;
+  received_at: string;
+  provider: string;
+  caller: string;
+  method: string;
+  route: string | null;
+  observed: { status: number; retry_after: string[]; read_as: string };
+  decided: { scope: string; decision: string; review: boolean; resume_at: string | null };
+}
+
+/** A section of the page: one of the API's lists, as a table. */
+interface List<Row> {
+  /** The path under /v1/, and the member of its reply that holds the rows. */
+  name: string;
+  title: string;
+  /** Shown in place of no rows. */
+  empty: string;
+  query: Record<string, string>;
+  /** A heading that ends in `#` is of a column of numbers. */
+  columns: string[];
+  /** Tells a row from the others, so that it keeps its elements and the focus. */
+  key(row: Row): string;
+  cells(row: Row, status: Status): (Node | string)[];
+  order?(a: Row, b: Row): number;
+}
