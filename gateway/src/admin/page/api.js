@@ -29,7 +29,9 @@ export function hasToken() {
  */
 export async function ask(path, order) {
   // A header holds bytes, and the gateway reads them as UTF-8.
-  const token = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(TOKEN) ?? ""));
+  const token = String.fromCharCode(
+    ...new TextEncoder().encode(sessionStorage.getItem(TOKEN) ?? ""),
+  );
   const reply = await fetch(`v1/${path}`, {
     headers: token ? { authorization: `Bearer ${token}` } : {},
     signal: AbortSignal.timeout(TIMEOUT_MS),

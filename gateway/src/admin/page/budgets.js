@@ -77,7 +77,9 @@ function plot({ recent, capacity, window_seconds: window, unit, state, pace_per_
   const top = Math.max(allowed, ...steps) * 1.08 || 1;
   const y = (/** @type {number} */ value) => PLOT_HEIGHT * (1 - value / top);
   const bars = steps.map((value, at) =>
-    value > 0 ? `M${at} ${PLOT_HEIGHT}V${Math.min(y(value), PLOT_HEIGHT - 1)}h.8V${PLOT_HEIGHT}z` : "",
+    value > 0
+      ? `M${at} ${PLOT_HEIGHT}V${Math.min(y(value), PLOT_HEIGHT - 1)}h.8V${PLOT_HEIGHT}z`
+      : "",
   );
   const [per, seconds] = step < 60 ? ["s", 1] : ["min", 60];
   const [now, even] = [pace, allowed / step].map((rate) => amount(rate * seconds));
@@ -113,8 +115,10 @@ function outlook({ state, kind, runs_out_seconds: lasts, reset_seconds: reset })
 function callers({ recent }) {
   const all = recent?.callers ?? [];
   const total = all.reduce((sum, { spent }) => sum + spent, 0) || 1;
-  const lines = all.slice(0, CALLERS_SHOWN).map(({ caller, spent }) =>
-    make("div.counts", [make("span", caller), make("span.quiet", percent(spent / total))]),
-  );
+  const lines = all
+    .slice(0, CALLERS_SHOWN)
+    .map(({ caller, spent }) =>
+      make("div.counts", [make("span", caller), make("span.quiet", percent(spent / total))]),
+    );
   return make("div.callers", lines);
 }

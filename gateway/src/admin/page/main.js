@@ -55,7 +55,8 @@ function showStatus(status) {
     `${status.version} · policy ${status.policy_revision}${rights}`;
   showAlarms([
     status.store_trouble && `The store cannot be used: ${status.store_trouble}`,
-    status.reload_failed && "The policy on disk is invalid, so an older one is in force. See the log.",
+    status.reload_failed &&
+      "The policy on disk is invalid, so an older one is in force. See the log.",
     status.draining && "This node is draining.",
   ]);
   const each = (/** @type {keyof Status["providers"][0]} */ member) =>
@@ -67,7 +68,9 @@ function showStatus(status) {
     Waiting: sum(each("waiting")),
     "Longest wait": duration(Math.max(0, ...each("oldest_seconds"))),
   });
-  const tiles = figures.map(([name, value]) => make("div.card", [make("dt", name), make("dd", value)]));
+  const tiles = figures.map(([name, value]) =>
+    make("div.card", [make("dt", name), make("dd", value)]),
+  );
   update(find("tiles", HTMLElement), tiles);
 }
 
