@@ -8,8 +8,7 @@ use crate::support::*;
 
 /// A provider whose first reply is `first`, behind a gateway with an account for each key.
 async fn after(first: fn() -> Answer) -> (Mock, Gateway) {
-    let script = move |call: &Arrival| if call.index == 0 { first() } else { Answer::ok("ok") };
-    let mock = Mock::answering(Wire::Plain, script).await;
+    let mock = Mock::answering_first(Wire::Plain, first()).await;
     let gateway = Gateway::before(&mock, "account: { header: Authorization }").await;
     (mock, gateway)
 }

@@ -71,6 +71,13 @@ impl Mock {
         Mock::answering(wire, |_| Answer::ok("ok")).await
     }
 
+    /// Gives `first` to the first call, then answers as [`Mock::ok`] does.
+    pub async fn answering_first(wire: Wire, first: Answer) -> Mock {
+        let first = Mutex::new(Some(first));
+        Mock::answering(wire, move |_| first.lock().take().unwrap_or_else(|| Answer::ok("ok")))
+            .await
+    }
+
     /// Holds every call until the gate opens, then answers as [`Mock::ok`] does.
     pub async fn gated(wire: Wire) -> (Mock, Gate) {
         let gate = Gate::default();

@@ -1,5 +1,8 @@
 //! `outpace preset`: lists the built-in presets, or prints one.
 
+use serde_json::json;
+
+use super::table::{print, print_json};
 use crate::policy;
 
 #[derive(clap::Args)]
@@ -12,16 +15,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Some(name) = args.name else {
-        let names: Vec<_> = policy::preset_names().collect();
-        println!("{}", if args.json { serde_json::to_string(&names)? } else { names.join("\n") });
-        return Ok(());
+    let (text, json) = match args.name {
+        None => {
+            let names: Vec<_> = policy::preset_names().collect();
+            (names.join("\n") + "\n", json!(names))
+        }
+        Some(name) => {
+            let yaml = policy::preset_text(&name).map_err(anyhow::Error::msg)?;
+            (yaml.to_owned(), json!({ "name": name.trim().to_lowercase(), "yaml": yaml }))
+        }
     };
-    let yaml = policy::preset_text(&name).map_err(anyhow::Error::msg)?;
-    if args.json {
-        println!("{}", serde_json::json!({ "name": name.trim().to_lowercase(), "yaml": yaml }));
-    } else {
-        print!("{yaml}");
-    }
-    Ok(())
+    Ok(if args.json { print_json(&json) } else { print(text) }?)
 }

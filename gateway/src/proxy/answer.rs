@@ -58,7 +58,7 @@ impl Answer {
         let Some(settlement) = &mut self.settlement else { return false };
         if settlement.replied(exchange, &self.head) && !self.upstream.has_ended() {
             if self.head.status.is_success() {
-                settlement.await_body(exchange, &self.head);
+                Box::pin(settlement.await_body(exchange, &self.head)).await;
                 return false;
             }
             if !Box::pin(self.read_error(exchange)).await {

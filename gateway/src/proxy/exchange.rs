@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use pingora::http::{RequestHeader, ResponseHeader};
 
 use super::downstream::Downstream;
@@ -117,7 +117,8 @@ impl Exchange {
         if downstream.has_body() {
             let declared = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
             let declared = declared.and_then(|length| length.parse().ok());
-            let fields = routed.body_fields();
+            // An upload has no JSON fields, and may be far too large to hold.
+            let fields = if is_multipart(headers) { &[] } else { routed.body_fields() };
             if !fields.is_empty() || (routed.needs_body_size() && declared.is_none()) {
                 Box::pin(downstream.read_whole_body()).await?;
             }
@@ -153,6 +154,11 @@ pub fn path_and_query(head: &RequestHeader) -> (&str, Option<&str>) {
     let target = str::from_utf8(head.raw_path()).unwrap_or_default();
     let target = target.split('#').next().unwrap_or_default();
     target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)))
+}
+
+fn is_multipart(headers: &HeaderMap) -> bool {
+    let kind = headers.get(CONTENT_TYPE).and_then(|is| is.as_bytes().split(|b| *b == b'/').next());
+    kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"multipart"))
 }
 
 fn body_fields(

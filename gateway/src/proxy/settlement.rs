@@ -28,8 +28,9 @@ pub struct Settlement {
 #[derive(PartialEq)]
 enum Verdict {
     Open,
-    /// This scope was paused on the head alone, and the body may yet say otherwise.
-    Provisional(Scope),
+    /// This scope was paused on the head alone, until this time on the store's clock, and the body
+    /// may yet say otherwise.
+    Provisional(Scope, Time),
     Clear,
     Throttle,
 }
@@ -47,7 +48,7 @@ impl Settlement {
     }
 
     pub fn is_throttle(&self) -> bool {
-        matches!(self.verdict, Verdict::Throttle | Verdict::Provisional(_))
+        matches!(self.verdict, Verdict::Throttle | Verdict::Provisional(..))
     }
 
     /// Takes in the reply's head. Returns whether the throttle rules need its body.
@@ -73,13 +74,16 @@ impl Settlement {
     }
 
     /// Leaves the verdict on a success to the end of its body.
-    pub fn await_body(&mut self, exchange: &Exchange, head: &ResponseHeader) {
+    pub async fn await_body(&mut self, exchange: &Exchange, head: &ResponseHeader) {
+        self.pause_on_head(exchange, head).await;
         // A stream may run for minutes, and no other call could go while it is the probe.
-        if let Some(call) = exchange.call.as_ref().filter(|_| scan::is_event_stream(&head.headers))
+        if let Some(call) = &exchange.call
+            && scan::is_event_stream(&head.headers)
+            && !self.is_throttle()
         {
             self.permit.cleared(call.provider.throttling.ramp);
+            self.permit.commit();
         }
-        self.permit.commit();
     }
 
     pub fn scan(&mut self, chunk: &Bytes) {
@@ -93,8 +97,10 @@ impl Settlement {
         let reply = Reply { status: head.status, headers: &head.headers, fields: Fields::NONE };
         if let Some(finding) = judge(call).judge(reply, exchange.gateway.clock.now()) {
             let scope = call.scope(&finding.pause);
-            self.pause(exchange, call, &scope, &finding).await;
-            self.verdict = Verdict::Provisional(scope);
+            let gate = self.pause(exchange, call, &scope, &finding).await;
+            let pause = gate.and_then(|gate| gate.pause);
+            let until = pause.map(|pause| if pause.held { Time::NEVER } else { pause.until });
+            self.verdict = Verdict::Provisional(scope, until.unwrap_or_default());
         }
         self.permit.commit();
     }
@@ -110,12 +116,14 @@ impl Settlement {
         let gateway = &exchange.gateway;
         let finding = judge(call).judge(reply(head, &self.scanner), gateway.clock.now());
         let finding = finding.map(|finding| (call.scope(&finding.pause), finding));
-        if let Verdict::Provisional(paused) = &self.verdict
-            && finding.as_ref().is_none_or(|(scope, _)| scope != paused)
-        {
-            let retract = gateway.admission.order(&call.provider.name, paused, Order::Retract);
-            let _ = Box::pin(retract).await;
-        }
+        let mistaken = match &self.verdict {
+            Verdict::Provisional(paused, until)
+                if finding.as_ref().is_none_or(|(scope, _)| scope != paused) =>
+            {
+                Some((paused.clone(), *until))
+            }
+            _ => None,
+        };
         let retry = match finding {
             Some((scope, finding)) => {
                 Box::pin(self.throttled(exchange, call, head, (scope, finding), may_retry)).await
@@ -126,7 +134,14 @@ impl Settlement {
                 false
             }
         };
-        // Only now, or waiting calls could be let go before the pause stands.
+        // Only now, or waiting calls could be let go before the pause stands. Past its end, the
+        // mistaken pause may have given way to another reply's.
+        if let Some((paused, until)) = mistaken
+            && gateway.admission.store().now() < until
+        {
+            let retract = gateway.admission.order(&call.provider.name, &paused, Order::Retract);
+            let _ = Box::pin(retract).await;
+        }
         self.permit.commit();
         retry
     }
@@ -184,15 +199,17 @@ impl Settlement {
     /// The reply's body has ended. One that is not `whole` keeps its estimates.
     pub async fn ended(&mut self, exchange: &Exchange, head: &ResponseHeader, whole: bool) {
         let Some(call) = &exchange.call else { return };
+        let now = exchange.gateway.clock.now();
         if whole && self.scanner.is_some() {
-            let now = exchange.gateway.clock.now();
             read_accounts(&mut self.permit, call, reply(head, &self.scanner), true, now);
         }
+        // A stream may break off just after the event that says stop.
+        let said_stop = || judge(call).judge(reply(head, &self.scanner), now).is_some();
         match self.verdict {
             Verdict::Clear => {}
             Verdict::Throttle => give_back(&mut self.permit, call, |limit| limit.free_throttled),
-            Verdict::Open if !whole && head.status.is_success() => {}
-            Verdict::Open | Verdict::Provisional(_) => {
+            Verdict::Open if !whole && head.status.is_success() && !said_stop() => {}
+            Verdict::Open | Verdict::Provisional(..) => {
                 Box::pin(self.conclude(exchange, head, false)).await;
             }
         }

@@ -54,11 +54,11 @@ impl Stated {
     }
 }
 
-/// The first time at `source` that can be meant.
+/// The latest time at `source` that can be meant.
 pub fn stated(source: &Source, format: TimeFormat, reply: Reply<'_>, now: Time) -> Option<Stated> {
     let sent = date_of(reply.headers).unwrap_or(now);
-    let mut times = source.texts(reply).into_iter().filter_map(|text| Stated::read(text, format));
-    times.find(|time| time.wait(sent) <= LONGEST_WAIT)
+    let times = source.texts(reply).into_iter().filter_map(|text| Stated::read(text, format));
+    times.filter(|time| time.wait(sent) <= LONGEST_WAIT).max_by_key(|time| time.wait(sent))
 }
 
 pub fn date_of(headers: &HeaderMap) -> Option<Time> {

@@ -75,6 +75,11 @@ fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
         // A preset leaves out an amount that depends on the plan. Until it is given, no limit.
         limits.retain(|_, limit| limit.line.is_some() || kind(limit).is_some());
     }
+    if !is_set(&preset, "account")
+        && let Some(accounts) = preset.get_mut("accounts")
+    {
+        accounts.retain(|_, account| account.line.is_some());
+    }
     drop_what_lost_its_limit(&mut preset);
     Ok(preset)
 }
@@ -109,7 +114,7 @@ fn lay_over(base: &mut Node, own: Node) {
     }
 }
 
-/// The preset's costs and waits are no mistake of the user's when their limit is not there.
+/// The preset's costs, plans and waits are no mistake of the user's when their limit is not there.
 fn drop_what_lost_its_limit(provider: &mut Node) {
     let limits = provider.get("limits").cloned().unwrap_or_default();
     let counted = |unit: &str| {
@@ -123,6 +128,12 @@ fn drop_what_lost_its_limit(provider: &mut Node) {
     };
     drop_costs(provider);
     entries_of(provider, "routes").iter_mut().for_each(|(_, route)| drop_costs(route));
+
+    for (_, account) in entries_of(provider, "accounts") {
+        if let Some(plans) = account.get_mut("limits") {
+            plans.retain(|name, plan| plan.line.is_some() || limits.get(name).is_some());
+        }
+    }
 
     let lost = |wait: &Node| {
         let limit = wait.get("reset").and_then(Node::text);

@@ -1,0 +1,72 @@
+# Anthropic's API.
+# Figures come from public documents, and were not measured against the live API.
+docs: { url: "https://platform.claude.com/docs/en/api/rate-limits", reviewed: 2026-12-25 }
+base_url: https://api.anthropic.com
+# An organisation's keys share one budget: list them together under `accounts`.
+account: { header: [x-api-key, Authorization] }
+values:
+  # Models of one class share their limits: join those that you use with `aliases`.
+  model: { json: model, show: true }
+routes:
+  messages:
+    match: "POST /v1/messages"
+    cost:
+      input_tokens:
+        # Four bytes to a token is a guess, and far too much for an inline image.
+        estimate: { size: true, weight: 0.25 }
+        # Reads from the prompt cache are free on most models.
+        settle:
+          - { json: [usage.input_tokens, message.usage.input_tokens] }
+          - json: [usage.cache_creation_input_tokens, message.usage.cache_creation_input_tokens]
+            default: 0
+      # Output counts as it is produced, whatever max_tokens says.
+      output_tokens: { settle: { json: usage.output_tokens } }
+# Amounts depend on the tier and the model. Turn a limit on with { bucket: N, refill: N }.
+limits:
+  requests:
+    per: 1m
+    by: [account, model]
+    routes: [messages]
+    observe:
+      remaining: anthropic-ratelimit-requests-remaining
+      reset: anthropic-ratelimit-requests-reset
+      format: rfc3339
+  input_tokens:
+    per: 1m
+    unit: input_tokens
+    by: [account, model]
+    routes: [messages]
+    observe:
+      remaining: anthropic-ratelimit-input-tokens-remaining
+      reset: anthropic-ratelimit-input-tokens-reset
+      format: rfc3339
+  output_tokens:
+    per: 1m
+    unit: output_tokens
+    by: [account, model]
+    routes: [messages]
+    observe:
+      remaining: anthropic-ratelimit-output-tokens-remaining
+      reset: anthropic-ratelimit-output-tokens-reset
+      format: rfc3339
+throttle:
+  pause: [account, model]
+  rules:
+    - &billing
+      name: billing
+      status: 429
+      when: { json: error.details.error_code, matches: enforced_spend_limit_reached }
+      outcome: exhausted
+      pause: [account]
+    # A spend limit that the customer set.
+    - <<: *billing
+      status: 400
+      when: { json: error.message, matches: "You have reached your specified*usage limits*" }
+    # The status of a billing error is unconfirmed.
+    - { <<: *billing, status: [400, 402, 403], when: { json: error.type, matches: billing_error } }
+    - { name: overloaded, status: 529 }
+    # A stream that began well can end in an error event.
+    - name: stream
+      status: 200
+      routes: [messages]
+      when: { json: error.type, matches: [overloaded_error, rate_limit_error] }

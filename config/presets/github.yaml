@@ -1,0 +1,80 @@
+# GitHub's REST and GraphQL APIs. Paths under /api are those of Enterprise Server.
+# Figures come from public documents, and were not measured against the live API.
+docs: { url: "https://docs.github.com/en/rest/using-the-rest-api/rate-limits-for-the-rest-api", reviewed: 2026-12-25 }
+base_url: https://api.github.com
+# All of a user's tokens share one budget: list them together under `accounts`.
+account: { header: Authorization }
+accounts:
+  anonymous:
+    limits: { core: 60, search: 10 }
+cache: { revalidate: true, unvalidated_links: true }
+# Each of these has a budget apart from `core`.
+routes:
+  search: { match: ["GET /search/**", "GET /api/v3/search/**"] }
+  code_search: { match: ["GET /search/code", "GET /api/v3/search/code"] }
+  graphql: { match: ["POST /graphql", "POST /api/graphql"] }
+  rate_limit: { match: ["GET /rate_limit", "GET /api/v3/rate_limit"] }
+  audit_log: { match: ["/orgs/*/audit-log", "/enterprises/*/audit-log"] }
+  scim: { match: "/scim/**" }
+  dependency_sbom: { match: "/repos/*/*/dependency-graph/sbom" }
+  dependency_snapshots: { match: "/repos/*/*/dependency-graph/snapshots" }
+limits:
+  # The lowest for a user or an app; Enterprise Cloud gives up to 15,000. An Actions token has
+  # 1,000, which `observe` follows. Enterprise Server has no limits unless they are switched on.
+  core:
+    rate: 5000
+    per: 1h
+    except_routes:
+      [search, code_search, graphql, rate_limit, audit_log, scim, dependency_sbom, dependency_snapshots]
+    refund: [not_modified]
+    observe: &count
+      remaining: X-RateLimit-Remaining
+      reset: X-RateLimit-Reset
+      format: epoch
+      when: { header: X-RateLimit-Resource, matches: core }
+  search:
+    rate: 30
+    per: 1m
+    routes: [search]
+    observe: { <<: *count, when: { header: X-RateLimit-Resource, matches: search } }
+  code_search:
+    rate: 10
+    per: 1m
+    routes: [code_search]
+    observe: { <<: *count, when: { header: X-RateLimit-Resource, matches: code_search } }
+  # As for `core`. A query is counted as one point, and `observe` follows what it really cost.
+  graphql:
+    rate: 5000
+    per: 1h
+    unit: points
+    routes: [graphql]
+    observe: { <<: *count, when: { header: X-RateLimit-Resource, matches: graphql } }
+  # The one secondary limit that can be counted from outside.
+  parallel: { concurrency: 100 }
+throttle:
+  pause: [account]
+  backoff: { max: 15m }
+  # Any other 403 is about permissions.
+  rules:
+    - &primary
+      name: primary
+      status: [403, 429]
+      when: &spent { header: X-RateLimit-Remaining, matches: 0 }
+      pause: [account, route]
+      wait: [{ header: X-RateLimit-Reset, format: epoch }, 60s]
+    - &secondary { name: secondary, status: 429, wait: 60s }
+    - { <<: *secondary, status: 403, when: { header: Retry-After } }
+    - { <<: *secondary, status: 403, when: { json: message, matches: "*secondary rate*" } }
+    - <<: *secondary
+      status: 403
+      when: { json: documentation_url, matches: ["*secondary-rate-limits", "*#abuse-rate-limits"] }
+    - <<: *secondary
+      status: [200, 403]
+      routes: [graphql]
+      when: { json: "errors[].message", matches: "*secondary rate*" }
+    # RATE_LIMIT, and either type while points remain, are unconfirmed.
+    - <<: *primary
+      status: 200
+      routes: [graphql]
+      when: [*spent, &limited { json: "errors[].type", matches: [RATE_LIMITED, RATE_LIMIT] }]
+    - { name: graphql, status: 200, routes: [graphql], when: *limited, pause: [account, route], wait: 60s }

@@ -1,0 +1,34 @@
+# HubSpot's API.
+# Figures come from public documents, and were not measured against the live API.
+docs: { url: "https://developers.hubspot.com/docs/developer-tooling/platform/usage-guidelines", reviewed: 2026-12-25 }
+base_url: https://api.hubapi.com
+account: { header: Authorization }
+routes:
+  search: { match: "POST /crm/*/objects/*/search", idempotent: true }
+limits:
+  # A private app's on the Free and Starter plans. Others have 110 to 250.
+  burst:
+    rate: 100
+    per: 10s
+    except_routes: [search]
+    observe: { remaining: X-HubSpot-RateLimit-Remaining }
+  # Give `quota` (from 250,000, shared by the account's private apps) and the account's `timezone`.
+  daily:
+    per: day
+    observe: { remaining: X-HubSpot-RateLimit-Daily-Remaining }
+  # Give `rate`. The figure of 5 is unconfirmed.
+  search: { per: 1s, routes: [search] }
+throttle:
+  pause: [account, route]
+  rules:
+    # The day ends at midnight in the account's own time zone, which no reply gives.
+    - name: daily
+      status: 429
+      when: { json: policyName, matches: DAILY }
+      outcome: exhausted
+      probe: 10m
+      pause: [account]
+    - name: burst
+      status: 429
+      when: { json: policyName, matches: TEN_SECONDLY_ROLLING }
+      wait: [{ header: X-HubSpot-RateLimit-Interval-Milliseconds, format: milliseconds }, 10s]
