@@ -1,6 +1,8 @@
 use std::path::PathBuf;
 
-use super::PolicyFile;
+use serde_json::json;
+
+use super::{PolicyFile, sheet, table};
 use crate::policy;
 
 #[derive(clap::Args)]
@@ -12,19 +14,44 @@ pub struct Args {
     /// Print the policy with its presets merged in; variables stay as written
     #[arg(long)]
     merged: bool,
+    /// Accept passwords, keys and tokens whose variables are not set here
+    #[arg(long)]
+    without_secrets: bool,
+    /// Print the limits sheet, or the mistake, as JSON
+    #[arg(long, conflicts_with = "merged")]
+    json: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let path = args.file.as_deref().unwrap_or(args.policy.path());
-    let policy = policy::load(path)?;
-    for warning in &policy.warnings {
-        eprintln!("warning: {warning}");
+    let loaded = match args.without_secrets {
+        true => policy::load_without_secrets(path).map(|(policy, _)| policy),
+        false => policy::load(path),
+    };
+    if let (true, Err(error)) = (args.json, &loaded) {
+        let error = json!({ "file": path.to_string_lossy(), "line": error.line, "cause": error.cause });
+        table::print_if_read(format!("{:#}\n", json!({ "valid": false, "error": error })))?;
+    }
+    let policy = loaded?;
+    let today = jiff::tz::TimeZone::UTC.to_datetime(jiff::Timestamp::now()).date();
+    let mut warnings = policy.warnings.clone();
+    warnings.extend(sheet::stale_reviews(&policy, today));
+    for warning in &warnings {
+        eprintln!("warning: {}", table::harmless(warning));
     }
     if args.merged {
-        print!("{}", policy::merged_text(path)?);
-        return Ok(());
+        return Ok(table::print(policy::merged_text(path)?)?);
+    }
+    if args.json {
+        return Ok(table::print_json(&json!({
+            "valid": true,
+            "revision": policy.revision,
+            "warnings": warnings,
+            "limits": sheet::json(&policy),
+        }))?);
     }
     let limits: usize = policy.providers.iter().map(|provider| provider.limits.len()).sum();
-    println!("{} is valid: {} providers, {limits} limits", path.display(), policy.providers.len());
-    Ok(())
+    let (sheet, providers) = (sheet::text(&policy, today), policy.providers.len());
+    let verdict = format!("{} is valid: {providers} providers, {limits} limits", path.display());
+    Ok(table::print(format!("{sheet}{verdict}\n"))?)
 }

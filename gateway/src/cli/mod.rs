@@ -4,17 +4,20 @@ mod check;
 mod demo;
 mod endpoint;
 mod env;
+mod explain;
 mod fetch;
 mod init;
 mod operate;
+mod plan;
 mod preset;
 mod run;
+mod sheet;
 mod table;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::policy::{self, Policy};
 
@@ -37,12 +40,18 @@ enum Command {
     Preset(preset::Args),
     #[command(flatten)]
     Operate(operate::Command),
+    /// Show the provider, account, route, cost, limits and cache rule that a call would meet
+    Explain(explain::Args),
+    /// Say whether a demand fits a policy's limits, or replay an access log against them
+    Plan(plan::Args),
     /// Write a commented starter policy
     Init(init::Args),
     /// Print the variables that send a shell's HTTP clients through the gateway
     Env(env::Args),
     /// Overload a mock API on this machine, directly and then through the gateway
     Demo(demo::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(clap::Args)]
@@ -58,6 +67,9 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Preset(args) => preset::run(args),
         Command::Operate(command) => operate::run(command),
+        Command::Explain(args) => return answer(explain::run(args)),
+        Command::Plan(args) => return answer(plan::run(args)),
+        Command::Completions { shell } => completions(shell),
         Command::Init(args) => init::run(args),
         Command::Env(args) => env::run(args),
         Command::Demo(args) => demo::run(args),
@@ -73,6 +85,20 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// For a command that answers yes or no, so that 1 can only mean no.
+fn answer(result: anyhow::Result<bool>) -> ExitCode {
+    result.map(|yes| ExitCode::from(u8::from(!yes))).unwrap_or_else(|error| {
+        eprintln!("error: {}", table::harmless(&format!("{error:#}")));
+        ExitCode::from(2)
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_BIN_NAME"), &mut script);
+    Ok(table::print(String::from_utf8(script)?)?)
 }
 
 impl PolicyFile {

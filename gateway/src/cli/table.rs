@@ -108,10 +108,18 @@ impl fmt::Display for Cell {
 /// Writes to standard output, with colour only on a terminal and never under `NO_COLOR`.
 /// A reader that has gone, like `head`, ends the program quietly.
 pub fn print(text: impl fmt::Display) -> io::Result<()> {
+    if !print_if_read(text)? {
+        std::process::exit(0);
+    }
+    Ok(())
+}
+
+/// For a command whose exit code is its answer. Returns whether the reader is still there.
+pub fn print_if_read(text: impl fmt::Display) -> io::Result<bool> {
     let mut out = anstream::stdout().lock();
     match out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
-        result => result,
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true),
     }
 }
 

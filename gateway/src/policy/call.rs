@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::path::routing_path;
 use super::places::Parts;
 use super::provider::{Matcher, Treatment};
+use super::scopes::Reader;
 use super::{Caller, Provider, Route};
 use crate::model::{
     Amount, Ask, CacheRule, Claim, Fields, JsonPath, Keys, Label, Name, Origin, Priority, Reason,
@@ -77,38 +78,17 @@ impl Routed<'_> {
         self.treatment.needs_body_size
     }
 
-    /// Refuses an account that is denied, and a cost that can never fit.
+    /// Refuses an account that is denied. Whether the call can ever go is for [`fits`] to say.
     pub fn call(self, body: &RequestBody, keys: &Keys) -> Result<Call, Refusal> {
-        let Routed { request, provider, treatment, .. } = self;
+        let Routed { request, provider, matcher, treatment, .. } = self;
         let values = self.values(&body.fields, keys)?;
-        let claims = treatment.charges.iter().map(|(limit, cost)| {
-            let cost = cost.estimate(body, &values);
-            fitting(provider.scoped_limits[*limit].claim(&request, &values, cost))
-        });
-        let ask = Ask {
-            provider: provider.name.clone(),
-            caller: request.caller.name.text.clone(),
-            priority: request.priority,
-            claims: claims.collect::<Result<_, _>>()?,
-            gates: provider.gates.iter().map(|gate| gate.scope(&values)).collect(),
-            queue: provider.queue.scope(&values),
-            reach: provider.connect_timeout + provider.margin,
-            margin: provider.margin,
-            max_scopes: provider.max_scopes,
-        };
         let keyed = || {
             let header = provider.retry.idempotency_header.as_ref();
             header.and_then(|name| request.headers.get(name)).is_some_and(|key| !key.is_empty())
         };
-        Ok(Call {
-            provider: provider.clone(),
-            route: self.matcher.map(|matcher| matcher.route.clone()),
-            account: values[0].clone(),
-            ask: Arc::new(ask),
-            idempotent: treatment.idempotent.unwrap_or(request.method.is_idempotent() || keyed()),
-            treatment: treatment.clone(),
-            values,
-        })
+        let mut call = Call::new(provider, matcher, request.caller, request.priority, values, body);
+        call.idempotent = treatment.idempotent.unwrap_or(request.method.is_idempotent() || keyed());
+        Ok(call)
     }
 
     fn values(&self, fields: &Fields, keys: &Keys) -> Result<SmallVec<[Label; 3]>, Refusal> {
@@ -124,10 +104,15 @@ impl Routed<'_> {
     }
 }
 
-fn fitting(claim: Claim) -> Result<Claim, Refusal> {
+/// Refuses a cost that can never fit.
+pub fn fits(ask: &Ask) -> Result<(), Refusal> {
+    ask.claims.iter().try_for_each(fitting)
+}
+
+fn fitting(claim: &Claim) -> Result<(), Refusal> {
     let (limit, cost, ceiling) = (&claim.limit, claim.cost, claim.ceiling());
     if !limit.enforce || cost <= ceiling {
-        return Ok(claim);
+        return Ok(());
     }
     let (name, unit) = (&limit.name, limit.unit.name());
     let refusal = if ceiling == Amount::ZERO {
@@ -141,6 +126,54 @@ fn fitting(claim: Claim) -> Result<Claim, Refusal> {
 }
 
 impl Call {
+    pub(super) fn new(
+        provider: &Arc<Provider>,
+        matcher: Option<&Matcher>,
+        caller: &Caller,
+        priority: Priority,
+        values: SmallVec<[Label; 3]>,
+        body: &RequestBody,
+    ) -> Call {
+        let treatment = matcher.map_or(&provider.unrouted, |matcher| &matcher.treatment);
+        let claims = treatment.charges.iter().map(|(limit, cost)| {
+            let cost = cost.estimate(body, &values);
+            provider.scoped_limits[*limit].claim(caller, priority, &values, cost)
+        });
+        let ask = Ask {
+            provider: provider.name.clone(),
+            caller: caller.name.text.clone(),
+            priority,
+            claims: claims.collect(),
+            gates: provider.gates.iter().map(|gate| gate.scope(&values)).collect(),
+            queue: provider.queue.scope(&values),
+            reach: provider.connect_timeout + provider.margin,
+            margin: provider.margin,
+            max_scopes: provider.max_scopes,
+        };
+        Call {
+            provider: provider.clone(),
+            route: matcher.map(|matcher| matcher.route.clone()),
+            account: values[0].clone(),
+            ask: Arc::new(ask),
+            idempotent: false,
+            treatment: treatment.clone(),
+            values,
+        }
+    }
+
+    /// Whether the claim at `index` is priced from the request or the reply.
+    pub fn is_metered(&self, index: usize) -> bool {
+        self.treatment.charges.get(index).is_some_and(|(_, cost)| !cost.terms().0.is_empty())
+    }
+
+    /// The call's declared values, path captures and host, as far as its scopes use them and as
+    /// they are safe to show.
+    pub fn values(&self) -> impl Iterator<Item = (Name, Name)> {
+        let all = self.provider.dimensions.iter().zip(&self.values);
+        all.filter(|(known, value)| matches!(known.reader, Reader::Value(_)) && value.text != "")
+            .map(|(known, value)| (known.name.clone(), value.text.clone()))
+    }
+
     /// `None` where the cache is off.
     pub fn cache_rule(&self) -> Option<&CacheRule> {
         self.treatment.cache.as_ref()

@@ -26,6 +26,14 @@ pub(super) type Callers = HashMap<Name, (Caller, Password)>;
 /// Kept as a digest, so that comparing takes the same time whatever the lengths.
 pub(super) struct Password(Digest);
 
+impl Caller {
+    /// One whose name is only a label.
+    pub(super) fn labelled(name: Label) -> Caller {
+        let (priority, top_priority) = (Priority::Normal, Priority::High);
+        Caller { name, group: None, priority, top_priority, max_wait: None }
+    }
+}
+
 impl Password {
     pub fn new(text: &str) -> Password {
         Password(digest(&SHA256, text.as_bytes()))
@@ -54,13 +62,7 @@ impl Policy {
             return self.callers.get(name).map(|(caller, _)| caller.clone());
         }
         let text = if name.is_empty() { ANONYMOUS } else { showable(name) };
-        Some(Caller {
-            name: Label { listed: self.caller_labels.contains(&text), text },
-            group: None,
-            priority: Priority::Normal,
-            top_priority: Priority::High,
-            max_wait: None,
-        })
+        Some(Caller::labelled(Label { listed: self.caller_labels.contains(&text), text }))
     }
 
     pub fn has_callers(&self) -> bool {

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Request;
+use super::Caller;
 use super::scopes::Shape;
-use crate::model::{Amount, Claim, Label, Lane, Limit, Name, Scope};
+use crate::model::{Amount, Claim, Label, Lane, Limit, Name, Priority, Scope};
 
 pub(super) struct ScopedLimit {
     pub by: Shape,
@@ -24,15 +24,15 @@ pub(super) struct Variant {
 }
 
 impl ScopedLimit {
-    pub fn claim(&self, request: &Request<'_>, values: &[Label], cost: Amount) -> Claim {
+    pub fn claim(&self, caller: &Caller, priority: Priority, values: &[Label], cost: Amount) -> Claim {
         let variant = self.variant(|shape| shape.scope(values));
         Claim {
             limit: variant.limit.clone(),
             scope: self.by.scope(values),
             listed: self.by.is_listed(values),
             cost,
-            lane: variant.lanes.get(&request.caller.name.text).copied().unwrap_or(Lane::SHARED),
-            headroom: variant.headroom[request.priority as usize],
+            lane: variant.lanes.get(&caller.name.text).copied().unwrap_or(Lane::SHARED),
+            headroom: variant.headroom[priority as usize],
         }
     }
 

@@ -17,6 +17,17 @@ pub fn load(file: &Path) -> Result<Policy, PolicyError> {
     from_text(file, &text, &|name| std::env::var(name).ok(), read::BUILT_IN)
 }
 
+/// For commands that serve no calls: a password, key or token that is not set gets a stand-in.
+/// Also gives the keys of those, such as `server.secret`.
+pub fn load_without_secrets(file: &Path) -> Result<(Policy, Vec<String>), PolicyError> {
+    let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
+    let (environment, mut unset) = (|name: &str| std::env::var(name).ok(), Vec::new());
+    let policy = prepared(file, &text, &environment, read::BUILT_IN, |root, variables| {
+        unset = read::stand_in_for_secrets(root, variables);
+    })?;
+    Ok((policy, unset))
+}
+
 /// The policy in `file` with its presets merged in, and its variables left as they are written.
 pub fn merged_text(file: &Path) -> Result<String, PolicyError> {
     let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
@@ -44,6 +55,17 @@ pub(super) fn from_text(
     environment: Environment<'_>,
     presets: Presets<'_>,
 ) -> Result<Policy, PolicyError> {
+    prepared(file, text, environment, presets, |_, _| {})
+}
+
+/// `prepare` sees the policy before its variables are filled in.
+fn prepared(
+    file: &Path,
+    text: &str,
+    environment: Environment<'_>,
+    presets: Presets<'_>,
+    mut prepare: impl FnMut(&mut Node, &mut Variables<'_>),
+) -> Result<Policy, PolicyError> {
     let text = text.replace("\r\n", "\n");
     let absolute = std::path::absolute(file).map_err(|error| unreadable(file, &error))?;
     let folder = absolute.parent().unwrap_or(&absolute);
@@ -53,6 +75,7 @@ pub(super) fn from_text(
         root = read::parse(&text)?;
         // Far more often a file caught while it is being written than a wish for no limits.
         super::error::ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
+        prepare(&mut root, &mut variables);
         variables.fill(&mut root)?;
         read::merge(&mut root, presets)?;
         check::policy(&raw::Policy::deserialize(&root)?, folder)
@@ -77,12 +100,12 @@ pub(super) fn merged(file: &Path, text: &str, presets: Presets<'_>) -> Result<St
     printed.map_err(|mistake| located(file, &root, mistake))
 }
 
-fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError {
+pub(super) fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError {
     let Mistake { path, line, cause } = mistake;
     let cause = if path.is_empty() { cause } else { format!("{}: {cause}", path.join(".")) };
     PolicyError { file: file.to_owned(), line: line.or_else(|| root.line_of(&path)), cause }
 }
 
-fn unreadable(file: &Path, error: &io::Error) -> PolicyError {
+pub(super) fn unreadable(file: &Path, error: &io::Error) -> PolicyError {
     PolicyError { file: file.to_owned(), line: None, cause: format!("cannot read it: {error}") }
 }

@@ -8,6 +8,8 @@ mod call;
 mod callers;
 mod check;
 mod cost;
+mod demand;
+mod described;
 mod error;
 mod hosts;
 mod limits;
@@ -20,6 +22,7 @@ mod raw;
 mod read;
 mod routes;
 mod scopes;
+mod sheet;
 #[cfg(test)]
 mod tests;
 
@@ -31,14 +34,17 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-pub use call::{Call, Request, RequestBody, Routed};
+pub use call::{Call, Request, RequestBody, Routed, fits};
 pub use callers::Caller;
+pub use demand::{DAY, Demand, Outage, Step, Task};
+pub use described::Described;
 pub use error::PolicyError;
-pub use load::{STARTER, load, merged_text, preset_names, preset_text, schema};
+pub use load::{STARTER, load, load_without_secrets, merged_text, preset_names, preset_text, schema};
 pub use naming::ANY;
 pub use path::{escapes_root, normal_path};
 pub use provider::{BaseUrl, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
+pub use sheet::SheetEntry;
 
 use crate::model::Name;
 

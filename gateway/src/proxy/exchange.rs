@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::HeaderMap;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use pingora::http::{RequestHeader, ResponseHeader};
@@ -11,9 +12,9 @@ use super::{Failure, Gateway, heads, ratelimit};
 use crate::budget::Outlook;
 use crate::cache::Departure;
 use crate::model::{Fields, JsonPath, Priority, Reason, Refusal, Source, Time};
-use crate::policy::{Call, Policy, Request, RequestBody};
+use crate::policy::{self, Call, Policy, Request, RequestBody};
 use crate::scan::Scanner;
-use crate::telemetry::CallRecord;
+use crate::telemetry::{Asked, CallRecord};
 
 /// One call under one policy, across its attempts.
 pub struct Exchange {
@@ -123,11 +124,16 @@ impl Exchange {
                 Box::pin(downstream.read_whole_body()).await?;
             }
             body.size = declared.unwrap_or(downstream.body.held() as u64);
-            body.fields = body_fields(fields, headers, downstream)?;
+            body.fields = body_fields(fields, headers, downstream.body.pieces())?;
         }
         let call = routed.call(&body, &self.gateway.keys)?;
         record.account = call.account.clone();
         record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
+        if self.gateway.access_log.is_some() {
+            let (ask, values) = (call.ask.clone(), call.values().collect());
+            record.asked = Some(Box::new(Asked { ask, values, max_wait: self.wishes.max_wait }));
+        }
+        policy::fits(&call.ask)?;
         self.call = Some(call);
         Ok(())
     }
@@ -161,16 +167,16 @@ fn is_multipart(headers: &HeaderMap) -> bool {
     kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"multipart"))
 }
 
-fn body_fields(
+pub fn body_fields<'a>(
     paths: &[JsonPath],
     headers: &HeaderMap,
-    downstream: &Downstream,
+    pieces: impl IntoIterator<Item = &'a Bytes>,
 ) -> Result<Fields, Refusal> {
     if paths.is_empty() {
         return Ok(Fields::default());
     }
     let mut scanner = Scanner::new(paths.to_vec(), headers);
-    for piece in downstream.body.pieces() {
+    for piece in pieces {
         scanner.iter_mut().for_each(|scanner| scanner.push(piece));
     }
     let read = scanner.filter(|scanner| !scanner.failed()).map(|scanner| scanner.fields().clone());

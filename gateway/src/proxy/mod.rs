@@ -25,12 +25,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arc_swap::ArcSwap;
 use pingora::protocols::http::{ReusableHttpStream, ServerSession};
 
+pub use exchange::{Wishes, body_fields};
 pub use problem::{raw_refusal, refuse_unread};
 pub use site::refuse_other_sites;
-pub use target::{Credentials, Tunnel, destination, identify, provider_of};
+pub use target::{Credentials, Tunnel, base_url_of, destination, identify, provider_of};
 
 use self::downstream::Downstream;
-use self::exchange::{Exchange, Wishes};
+use self::exchange::Exchange;
 use self::request_body::BufferPool;
 use self::retries::RetryBudgets;
 use crate::admission::{Admission, Denial, Refused};

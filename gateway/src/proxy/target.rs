@@ -12,7 +12,7 @@ use pingora::http::RequestHeader;
 use super::{heads, site};
 use crate::dial::Destination;
 use crate::model::{Origin, Reason, Refusal};
-use crate::policy::{Caller, Policy, Provider, escapes_root};
+use crate::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
 use crate::telemetry::CallRecord;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -138,16 +138,15 @@ pub fn resolve(
     Ok((target, head))
 }
 
-fn to_base_url(
-    policy: &Policy,
-    request: &RequestHeader,
-    path: &str,
-    gateway: &str,
-    caller: Caller,
-) -> Result<(Target, RequestHeader), Refusal> {
+/// The provider that a path such as `/crm/items` names, its base URL, and the rest of the path.
+pub fn base_url_of<'a>(
+    policy: &'a Policy,
+    path: &'a str,
+    caller: &Caller,
+) -> Result<(&'a Arc<Provider>, &'a BaseUrl, &'a str), Refusal> {
     let path = path.strip_prefix('/').unwrap_or(path);
     let (name, rest) = path.split_at(path.find(['/', '?']).unwrap_or(path.len()));
-    let provider = policy.provider(name).filter(|provider| provider.serves(&caller));
+    let provider = policy.provider(name).filter(|provider| provider.serves(caller));
     let Some((provider, base)) = provider.and_then(|found| Some((found, found.base_url.as_ref()?)))
     else {
         let detail = "the path does not start with the name of a provider that has a base_url";
@@ -156,9 +155,20 @@ fn to_base_url(
     if escapes_root(rest.split('?').next().unwrap_or_default()) {
         return Err(bad("the path leaves the provider's base_url"));
     }
+    Ok((provider, base, rest))
+}
+
+fn to_base_url(
+    policy: &Policy,
+    request: &RequestHeader,
+    path: &str,
+    gateway: &str,
+    caller: Caller,
+) -> Result<(Target, RequestHeader), Refusal> {
+    let (provider, base, rest) = base_url_of(policy, path, &caller)?;
     let head =
         heads::for_upstream(request, &format!("{}{rest}", base.path), &base.origin.authority())?;
-    let called_as = Some(format!("http://{gateway}/{name}"));
+    let called_as = Some(format!("http://{gateway}/{}", provider.name));
     let provider = Some(provider.clone());
     Ok((Target { origin: base.origin.clone(), caller, provider, named: true, called_as }, head))
 }

@@ -3,10 +3,14 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::Arc;
+use std::time::Duration;
+use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
 use super::CallRecord;
+use crate::model::{Ask, Claim, Name, Scope};
 
 /// Past this many lines that wait for the disk, more are dropped: calls never wait for the log.
 const BACKLOG: usize = 16_384;
@@ -15,6 +19,44 @@ const BACKLOG: usize = 16_384;
 pub struct AccessLog {
     sender: SyncSender<Message>,
     dropped: AtomicU64,
+}
+
+/// What a call asked of its limits, whether or not it got it.
+#[derive(Clone, Debug)]
+pub struct Asked {
+    pub ask: Arc<Ask>,
+    pub values: BTreeMap<Name, Name>,
+    pub max_wait: Option<Duration>,
+}
+
+/// A line of the log, as it is written and as the planner reads it back.
+#[derive(Serialize, Deserialize)]
+pub struct AccessLine {
+    pub version: u32,
+    pub time: jiff::Timestamp,
+    pub method: Name,
+    pub host: Name,
+    pub provider: Name,
+    pub account: Name,
+    pub caller: Name,
+    pub priority: Name,
+    pub route: Name,
+    pub outcome: Name,
+    pub status: Option<u16>,
+    pub attempts: u32,
+    pub wait_seconds: f64,
+    pub upstream_seconds: f64,
+    /// The caller's `Egress-Max-Wait`.
+    pub max_wait_seconds: Option<f64>,
+    pub values: BTreeMap<Name, Name>,
+    /// By limit.
+    pub scopes: BTreeMap<Name, Scope>,
+    /// By unit, for one attempt. `None` if the call was never priced.
+    pub estimate: Option<BTreeMap<Name, f64>>,
+    /// By unit, over all attempts.
+    pub cost: BTreeMap<Name, f64>,
+    /// By limit, over all attempts.
+    pub spent: BTreeMap<Name, f64>,
 }
 
 enum Message {
@@ -47,7 +89,7 @@ impl AccessLog {
     pub fn flush(&self) {
         let (done, wait) = mpsc::sync_channel(1);
         if self.sender.try_send(Message::Flush(done)).is_ok() {
-            let _ = wait.recv_timeout(std::time::Duration::from_secs(1));
+            let _ = wait.recv_timeout(Duration::from_secs(1));
         }
     }
 }
@@ -58,7 +100,11 @@ fn write(receiver: Receiver<Message>, output: Box<dyn Write + Send>) {
     while let Ok(first) = receiver.recv() {
         let mut batch = [first].into_iter().chain(receiver.try_iter());
         let written = batch.try_for_each(|message| match message {
-            Message::Call(call) => writeln!(output, "{}", line(&call)),
+            Message::Call(call) => {
+                // In one piece, so that no other output lands inside a line.
+                let line = serde_json::to_string(&AccessLine::of(*call))? + "\n";
+                output.write_all(line.as_bytes())
+            }
             Message::Flush(done) => output.flush().map(|()| drop(done)),
         });
         let written = written.and_then(|()| output.flush());
@@ -68,23 +114,47 @@ fn write(receiver: Receiver<Message>, output: Box<dyn Write + Send>) {
     }
 }
 
-fn line(call: &CallRecord) -> serde_json::Value {
-    let spent =
-        call.spent.iter().map(|(limit, amount)| (limit.to_string(), amount.as_f64().into()));
-    json!({
-        "time": call.arrived.timestamp(),
-        "method": call.method.as_str(),
-        "host": call.host,
-        "provider": call.provider,
-        "account": call.account.text,
-        "caller": call.caller.text,
-        "priority": call.priority.name(),
-        "route": call.route,
-        "outcome": call.outcome.name(),
-        "status": call.status,
-        "attempts": call.attempts,
-        "wait_seconds": call.waited.as_secs_f64(),
-        "upstream_seconds": call.upstream.as_secs_f64(),
-        "spent": spent.collect::<serde_json::Map<_, _>>(),
-    })
+impl AccessLine {
+    /// Fields may be added within a version; none changes its meaning.
+    pub const VERSION: u32 = 1;
+
+    fn of(call: CallRecord) -> AccessLine {
+        let spent = call.spent.into_iter().map(|(limit, amount)| (limit, amount.as_f64()));
+        let mut line = AccessLine {
+            version: AccessLine::VERSION,
+            time: call.arrived.timestamp(),
+            method: call.method.as_str().into(),
+            host: call.host,
+            provider: call.provider,
+            account: call.account.text,
+            caller: call.caller.text,
+            priority: call.priority.name().into(),
+            route: call.route,
+            outcome: call.outcome.name().into(),
+            status: call.status,
+            attempts: call.attempts,
+            wait_seconds: call.waited.as_secs_f64(),
+            upstream_seconds: call.upstream.as_secs_f64(),
+            spent: spent.collect(),
+            max_wait_seconds: None,
+            values: BTreeMap::new(),
+            scopes: BTreeMap::new(),
+            estimate: None,
+            cost: BTreeMap::new(),
+        };
+        let Some(asked) = call.asked else { return line };
+        line.max_wait_seconds = asked.max_wait.map(|wait| wait.as_secs_f64());
+        line.values = asked.values;
+        let estimate = line.estimate.insert(BTreeMap::new());
+        for Claim { limit, scope, cost, .. } in &asked.ask.claims {
+            line.scopes.insert(limit.name.clone(), scope.clone());
+            estimate.insert(limit.unit.name().into(), cost.as_f64());
+            if let Some(spent) = line.spent.get(&limit.name) {
+                // Limits of one unit differ only where one of them gave its share back.
+                let most = line.cost.entry(limit.unit.name().into()).or_default();
+                *most = spent.max(*most);
+            }
+        }
+        line
+    }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use http::Method;
 use smallvec::SmallVec;
 
-pub use access::AccessLog;
+pub use access::{AccessLine, AccessLog, Asked};
 pub use cache::CacheResult;
 pub use labels::{Dimension, Labels, OTHER};
 pub use logs::{LogFormat, start_logs};
@@ -45,6 +45,8 @@ pub struct CallRecord {
     pub upstream: Duration,
     /// By limit, over all attempts.
     pub spent: SmallVec<[(Name, Amount); 2]>,
+    /// Kept only for the access log.
+    pub asked: Option<Box<Asked>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 mod node;
 mod outline;
 mod presets;
+mod secrets;
 mod typed;
 mod variables;
 mod yaml;
@@ -13,6 +14,7 @@ use std::path::Path;
 
 pub use node::Node;
 pub use presets::{BUILT_IN, Presets, merge, preset_text};
+pub use secrets::stand_in_for_secrets;
 pub use variables::{Environment, Variables};
 pub use yaml::{parse, print};
 

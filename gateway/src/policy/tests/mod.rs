@@ -121,7 +121,8 @@ fn call(policy: &Policy, request: &str) -> Result<Call, Refusal> {
     });
     let size = if routed.needs_body_size() { size } else { 0 };
     let body = RequestBody { size, fields: fields(json, routed.body_fields()) };
-    routed.call(&body, &keys())
+    let call = routed.call(&body, &keys())?;
+    fits(&call.ask).map(|()| call)
 }
 
 /// Each request must give the text beside it: what `show` makes of its call, or its refusal.

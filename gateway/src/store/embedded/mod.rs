@@ -82,7 +82,11 @@ impl Embedded {
             loop {
                 tokio::time::sleep(SWEEP_EVERY).await;
                 let Some(store) = weak.upgrade() else { return };
-                let _ = tokio::task::spawn_blocking(move || store.sweep()).await;
+                match store.disk {
+                    Some(_) => drop(tokio::task::spawn_blocking(move || store.sweep()).await),
+                    // A virtual clock would stand still for each trip to another thread.
+                    None => store.sweep(),
+                }
             }
         });
         store

@@ -1,0 +1,95 @@
+//! Calls that are named rather than made: those of a demand file or an access log.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::error::{At, Checked, Mistake};
+use super::raw::Unlisted;
+use super::scopes::{ANONYMOUS, Accounts, DEFAULT, Dimension, NONE, Reader, SHARED};
+use super::{Call, Caller, Policy, Provider, RequestBody};
+use crate::model::{Label, Name, Priority};
+
+/// A call, by the names that the policy would give to its parts.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Described {
+    pub provider: Name,
+    pub route: Option<Name>,
+    pub account: Option<Name>,
+    pub caller: Option<Name>,
+    pub priority: Option<Priority>,
+    /// Declared values, path captures and the host. Those that no scope uses are ignored.
+    pub values: BTreeMap<Name, Name>,
+}
+
+impl Policy {
+    /// Costs are those of a request without a body.
+    pub fn describe(&self, described: &Described) -> Checked<(Call, Caller)> {
+        let providers = self.providers.iter().map(|provider| provider.name.as_str());
+        let unknown = || Mistake::unknown("provider", &described.provider, providers);
+        let provider = self.provider(&described.provider).ok_or_else(unknown).at("provider")?;
+        let caller = self.caller_or_anyone(described.caller.as_deref()).at("caller")?;
+        if described.caller.is_some() && !provider.serves(&caller) {
+            let cause = format!("`{}` does not apply to `{}`", provider.name, caller.name.text);
+            return Err(Mistake::new(cause)).at("caller");
+        }
+        let matcher = described.route.as_ref().map(|name| {
+            let routes = provider.patterns.iter().map(|matcher| matcher.route.name.as_str());
+            let found = provider.patterns.iter().find(|matcher| matcher.route.name == name);
+            found.ok_or_else(|| Mistake::unknown("route", name, routes))
+        });
+        let matcher = matcher.transpose().at("route")?;
+        let values = provider.dimensions.iter().map(|known| described.label(known, &caller));
+        let values = values.collect::<Checked<_>>().at("account")?;
+        let priority = described.priority.unwrap_or(caller.priority).min(caller.top_priority);
+        let call = Call::new(provider, matcher, &caller, priority, values, &RequestBody::default());
+        Ok((call, caller))
+    }
+
+    /// Without a name, a caller of no group and no reserve, even where the gateway wants a name.
+    pub fn caller_or_anyone(&self, name: Option<&str>) -> Checked<Caller> {
+        let Some(name) = name else {
+            return Ok(Caller::labelled(Label { text: ANONYMOUS, listed: true }));
+        };
+        let unknown = || Mistake::unknown("caller", name, self.callers.keys().map(Name::as_str));
+        self.caller_named(name).ok_or_else(unknown)
+    }
+}
+
+impl Provider {
+    /// The names that [`Described::values`] can give a value.
+    pub(super) fn value_names(self: &Arc<Self>) -> impl Iterator<Item = &str> {
+        let values = self.dimensions.iter().filter(|one| matches!(one.reader, Reader::Value(_)));
+        values.map(|dimension| dimension.name.as_str())
+    }
+}
+
+impl Described {
+    fn label(&self, dimension: &Dimension, caller: &Caller) -> Checked<Label> {
+        let text = match &dimension.reader {
+            Reader::Account(accounts) => self.account(accounts, dimension, caller)?,
+            Reader::Caller => caller.name.text.clone(),
+            Reader::Group => caller.group.clone().unwrap_or(NONE),
+            Reader::Route => self.route.clone().unwrap_or(NONE),
+            Reader::Value(declared) => self.values.get(&dimension.name).map_or(NONE, |value| {
+                let alias = declared.aliases.iter().find(|(pattern, _)| pattern.fits(value));
+                let alias = alias.filter(|_| !dimension.listed.contains(value));
+                alias.map_or(value, |(_, alias)| alias).clone()
+            }),
+        };
+        Ok(Label { listed: dimension.listed.contains(&text), text })
+    }
+
+    fn account(&self, accounts: &Accounts, known: &Dimension, caller: &Caller) -> Checked<Name> {
+        let only_one = accounts.places.places.is_empty();
+        let Some(name) = &self.account else {
+            let lacking = if only_one { DEFAULT } else { ANONYMOUS };
+            return Ok(accounts.by_caller.get(&caller.name.text).cloned().unwrap_or(lacking));
+        };
+        match accounts.unlisted {
+            _ if known.listed.contains(name) => Ok(name.clone()),
+            Unlisted::Separate if !only_one => Ok(name.clone()),
+            Unlisted::Shared => Ok(SHARED),
+            _ => Err(Mistake::unknown("account", name, known.listed.iter().map(Name::as_str))),
+        }
+    }
+}
