@@ -14,6 +14,7 @@ mod hammer;
 mod hidden_consumer;
 mod load;
 mod peers;
+mod planner;
 mod priority;
 mod publish;
 mod report;
@@ -47,6 +48,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     threads,
     hidden_consumer,
     priority,
+    planner,
     transfer,
     waiting,
 };

@@ -20,4 +20,4 @@ tasks:
     steps:
       - { records: 800, page_size: 100, route: search }
       - { records: 800, batch_size: 50, route: bulk, cost: { points: 50 } }
-outage: { after: 9h, duration: 2h }
+outage: { after: 6h, duration: 2h }

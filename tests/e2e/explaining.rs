@@ -33,10 +33,16 @@ async fn explain_prices_a_body_and_tells_a_refusal_from_bad_input() {
     let chat = "https://api.llm.example/v1/chat/completions";
     let small = explain(chat, r#"{"model":"small","max_tokens":50000}"#).await.assert_ok().json();
     let tokens = &small["limits"][1];
-    assert_eq!(json!([tokens["cost"], tokens["scope"]]), json!([50_009.0, "account=default,model=small"]));
+    assert_eq!(
+        json!([tokens["cost"], tokens["scope"]]),
+        json!([50_009.0, "account=default,model=small"])
+    );
 
     let large = explain(chat, r#"{"model":"large","max_tokens":50000}"#).await;
-    assert_eq!((large.code, &large.json()["refusal"]["reason"]), (Some(1), &json!("cost_too_high")));
+    assert_eq!(
+        (large.code, &large.json()["refusal"]["reason"]),
+        (Some(1), &json!("cost_too_high"))
+    );
     assert!(explain("other.example", "").await.assert_ok().json()["provider"].is_null());
     assert_eq!(explain("ftp://api.llm.example", "").await.code, Some(2));
 }
@@ -44,7 +50,8 @@ async fn explain_prices_a_body_and_tells_a_refusal_from_bad_input() {
 #[tokio::test]
 async fn check_warns_of_an_old_review_and_wants_secrets_unless_told_not_to() {
     let reviewed = |days: i64| {
-        let date = (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24 * days)).strftime("%F");
+        let date =
+            (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24 * days)).strftime("%F");
         format!("docs: {{ reviewed: {date} }}, limits: {{ second: {{ rate: 5, per: 1s }} }}")
     };
     let setup = Setup::new(&Policy::new(&format!(
@@ -65,7 +72,8 @@ providers: {{ fresh: {{ hosts: a.example, {} }}, old: {{ hosts: b.example, {} }}
 async fn bash_completes_a_command() {
     let script = Program::outpace().args(["completions", "bash"]).run().await.assert_ok().stdout;
     let dir = tempfile::tempdir().unwrap();
-    let ask = "COMP_WORDS=(outpace expl) COMP_CWORD=1; _outpace outpace expl outpace; echo $COMPREPLY";
+    let ask =
+        "COMP_WORDS=(outpace expl) COMP_CWORD=1; _outpace outpace expl outpace; echo $COMPREPLY";
     fs::write(dir.path().join("try"), script + ask).unwrap();
     assert_eq!(Program::new("bash").args(["try"]).dir(&dir).run().await.stdout, "explain\n");
 }

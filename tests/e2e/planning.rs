@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const SYNC: &str = "{ provider: crm, every: 6h, steps: [{ records: 2500, page_size: 100 }, { records: 2500 }] }";
+const SYNC: &str =
+    "{ provider: crm, every: 6h, steps: [{ records: 2500, page_size: 100 }, { records: 2500 }] }";
 
 fn crm(keys: &str) -> Policy {
     Policy::new(&format!("providers: {{ crm: {{ hosts: api.crm.example, {keys} }} }}"))
@@ -41,7 +42,10 @@ async fn calls_are_counted_by_run_day_and_30_days() {
         let plan = plan("", &task(yaml)).await;
         let fields = ["calls_per_run", "calls_per_day", "calls_per_30_days"];
         assert_eq!(json!(fields.map(|field| &plan["tasks"]["job"][field])), counts);
-        assert_eq!(plan["simulated"]["calls"].as_u64().unwrap() / 10, counts[1].as_u64().unwrap() / 10);
+        assert_eq!(
+            plan["simulated"]["calls"].as_u64().unwrap() / 10,
+            counts[1].as_u64().unwrap() / 10
+        );
     }
 }
 
@@ -66,7 +70,8 @@ async fn eighty_a_minute_against_sixty_grows_by_twenty_however_they_arrive() {
 async fn two_calls_a_second_of_three_seconds_need_six_in_flight() {
     for (cap, workers, code) in [(6, 6, 0), (5, 6, 1), (6, 5, 1)] {
         let policy = crm(&format!("limits: {{ parallel: {{ concurrency: {cap} }} }}"));
-        let job = format!("{{ provider: crm, rate: 2, per: 1s, duration: 3s, workers: {workers} }}");
+        let job =
+            format!("{{ provider: crm, rate: 2, per: 1s, duration: 3s, workers: {workers} }}");
         let ran = plan_with(&policy, &task(&job), &["--json", "--max-calls", "1000"]).await;
         assert_eq!(ran.json()["tasks"]["job"]["concurrency_needed"], 6);
         assert_eq!(ran.code, Some(code), "{ran:#?}");
@@ -75,7 +80,8 @@ async fn two_calls_a_second_of_three_seconds_need_six_in_flight() {
 
 #[tokio::test]
 async fn a_run_takes_as_long_as_the_limits_make_it_and_must_end_in_time() {
-    let job = |within| task(&format!("{{ provider: crm, within: {within}, steps: {{ calls: 101 }} }}"));
+    let job =
+        |within| task(&format!("{{ provider: crm, within: {within}, steps: {{ calls: 101 }} }}"));
     let in_time = plan("second: { rate: 10, per: 1s }", &job("11s")).await;
     assert_eq!(in_time["tasks"]["job"]["run_seconds"], 10);
     assert_eq!(in_time["fits"], true);
@@ -112,7 +118,8 @@ async fn reserves_headroom_and_costs_count_against_those_whom_they_stop() {
 
 #[tokio::test]
 async fn an_outage_drains_at_the_pace_of_the_spare_capacity() {
-    let demand = task("{ provider: crm, rate: 4, per: 1m }") + "\noutage: { after: 1h, duration: 1h }";
+    let demand =
+        task("{ provider: crm, rate: 4, per: 1m }") + "\noutage: { after: 1h, duration: 1h }";
     let plan = plan("minute: { rate: 6, per: 1m, spread: true }", &demand).await;
     let drain = plan["tasks"]["job"]["drain_seconds"].as_f64().unwrap();
     assert!((drain / 7_200.0 - 1.0).abs() < 0.01, "240 calls at 2 a minute took {drain}");
@@ -164,10 +171,11 @@ limits: {{ hourly: {{ rate: {points}, per: 1h, unit: points, by: [account, repo]
     };
     let mut gateway = Setup::new(&policy(21)).args(&["--access-log", "access.log"]).start().await;
     let client = gateway.api().caller("orders", "planted");
-    for (repo, items, status) in [(1, 2, 200), (1, 2, 200), (1, 2, 429), (2, 2, 200), (3, 30, 400)] {
+    for (repo, items, status) in [(1, 2, 200), (1, 2, 200), (1, 2, 429), (2, 2, 200), (3, 30, 400)]
+    {
         let call = client.call("POST", &format!("/repos/planted{repo}?q=planted")).key("planted");
         call.json(json!({ "items": vec!["planted"; items] })).await.assert_status(status);
-        // A replay cannot tell the order of what happens within a millisecond.
+        // The virtual clock ticks in milliseconds, so a reply needs one before the next call.
         tokio::time::sleep(millis(5)).await;
     }
     gateway.stop().await;
@@ -195,6 +203,8 @@ limits: {{ hourly: {{ rate: {points}, per: 1h, unit: points, by: [account, repo]
         assert_eq!(ran.code, Some(refused.min(1)));
     }
     assert_eq!(replay(30, &log[..log.len() - 20]).await.assert_ok().json()["calls"], 4);
-    replay(30, &log.replace("\"version\":1", "\"version\":2")).await.assert_failed(&["log:1", "version 2"]);
+    replay(30, &log.replace("\"version\":1", "\"version\":2"))
+        .await
+        .assert_failed(&["log:1", "version 2"]);
     replay(30, &log.replace("\"write\"", "\"wrote\"")).await.assert_failed(&["log:1", "`write`"]);
 }

@@ -29,7 +29,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         false => policy::load(path),
     };
     if let (true, Err(error)) = (args.json, &loaded) {
-        let error = json!({ "file": path.to_string_lossy(), "line": error.line, "cause": error.cause });
+        let error =
+            json!({ "file": path.to_string_lossy(), "line": error.line, "cause": error.cause });
         table::print_if_read(format!("{:#}\n", json!({ "valid": false, "error": error })))?;
     }
     let policy = loaded?;

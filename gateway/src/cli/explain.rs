@@ -55,7 +55,8 @@ struct Matched {
 pub fn run(args: Args) -> anyhow::Result<bool> {
     let (policy, unset) = policy::load_without_secrets(args.policy.path())?;
     let typed = args.typed(&policy)?;
-    let secret = policy.server.secret.clone().filter(|_| !unset.iter().any(|key| key == "server.secret"));
+    let secret =
+        policy.server.secret.clone().filter(|_| !unset.iter().any(|key| key == "server.secret"));
     let made = || std::fs::read_to_string(policy.server.state_dir.join("secret")).ok();
     let secret = secret.or_else(|| made().filter(|_| policy.server.secret.is_none()));
     // Never a fixed key, with which anyone could test guesses against the hashes shown.
@@ -72,9 +73,11 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
     };
     let mut warnings = Vec::new();
     let provider = matched.as_ref().map(|matched| &matched.call.provider.name);
-    let accounts = format!("providers.{}", provider.map_or(String::new(), |name| format!("{name}.")));
+    let accounts =
+        format!("providers.{}", provider.map_or(String::new(), |name| format!("{name}.")));
     for key in unset.iter().filter(|key| key.starts_with(&accounts)) {
-        warnings.push(format!("{key} needs a variable that is not set, so it matches no call here"));
+        warnings
+            .push(format!("{key} needs a variable that is not set, so it matches no call here"));
     }
     if secret.is_none() && matched.as_ref().is_some_and(|matched| !matched.call.account.listed) {
         warnings.push("without the gateway's secret, a hash here differs from its own".into());
@@ -93,7 +96,8 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
     }));
     let ending = match (&refusal, &matched) {
         (Some(Refusal { reason, detail, .. }), _) => {
-            let line = format!("Refused with {} ({}): {detail}", reason.status().as_u16(), reason.name());
+            let line =
+                format!("Refused with {} ({}): {detail}", reason.status().as_u16(), reason.name());
             format!("{}\n", Cell::new(line).tone(Tone::Bad))
         }
         (None, None) => "No provider has this host, so the call passes untouched.\n".into(),
@@ -111,7 +115,11 @@ impl Args {
     fn typed(&self, policy: &Policy) -> anyhow::Result<Typed> {
         let method = self.method.to_uppercase().parse().context("give a method, then a URL")?;
         let url = match self.url.trim() {
-            url if url.starts_with('/') || url.split(['?', '#']).next().unwrap_or(url).contains("://") => url.parse::<Uri>(),
+            url if url.starts_with('/')
+                || url.split(['?', '#']).next().unwrap_or(url).contains("://") =>
+            {
+                url.parse::<Uri>()
+            }
             url => format!("https://{url}").parse(),
         };
         let url = url.context("the URL is not valid")?;
@@ -120,9 +128,13 @@ impl Args {
         let mut headers = HeaderMap::new();
         for (number, line) in (1..).zip(&self.header) {
             let pair = line.split_once(':').and_then(|(name, value)| {
-                Some((name.trim().parse::<HeaderName>().ok()?, value.trim().parse::<HeaderValue>().ok()?))
+                Some((
+                    name.trim().parse::<HeaderName>().ok()?,
+                    value.trim().parse::<HeaderValue>().ok()?,
+                ))
             });
-            let (name, value) = pair.ok_or_else(|| anyhow!("header {number} is not `Name: value`"))?;
+            let (name, value) =
+                pair.ok_or_else(|| anyhow!("header {number} is not `Name: value`"))?;
             headers.append(name, value);
         }
         let data = self.data.as_deref().unwrap_or_default();
@@ -168,7 +180,10 @@ impl Typed {
         let allowed = caller.max_wait.unwrap_or(provider.max_wait);
         Ok(Some(Matched {
             max_wait: allowed.min(wishes.max_wait.unwrap_or(allowed)),
-            cache: call.cache_rule().filter(|_| [Method::GET, Method::HEAD].contains(method)).cloned(),
+            cache: call
+                .cache_rule()
+                .filter(|_| [Method::GET, Method::HEAD].contains(method))
+                .cloned(),
             call,
         }))
     }
@@ -244,7 +259,9 @@ fn cache_text(rule: &CacheRule) -> String {
         None => "kept as the reply says".into(),
     };
     match rule.stale_when_limited {
-        Some(span) => format!("{kept}; up to {} stale in place of a refusal", table::duration(span)),
+        Some(span) => {
+            format!("{kept}; up to {} stale in place of a refusal", table::duration(span))
+        }
         None => kept,
     }
 }

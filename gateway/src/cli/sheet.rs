@@ -87,7 +87,9 @@ pub fn scope(scope: &Scope) -> &str {
 pub fn window(limit: &Limit) -> String {
     match &limit.kind {
         Kind::Rate { window, .. } => format!("in {}", table::duration(*window)),
-        Kind::Bucket { .. } => format!("in {}", table::duration(limit.window().unwrap_or_default())),
+        Kind::Bucket { .. } => {
+            format!("in {}", table::duration(limit.window().unwrap_or_default()))
+        }
         Kind::Quota(calendar) if calendar.period == Period::Hour => "an hour".into(),
         Kind::Quota(calendar) => format!("a {}", calendar.period.name()),
         Kind::Concurrency => "at once".into(),

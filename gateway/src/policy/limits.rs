@@ -24,7 +24,13 @@ pub(super) struct Variant {
 }
 
 impl ScopedLimit {
-    pub fn claim(&self, caller: &Caller, priority: Priority, values: &[Label], cost: Amount) -> Claim {
+    pub fn claim(
+        &self,
+        caller: &Caller,
+        priority: Priority,
+        values: &[Label],
+        cost: Amount,
+    ) -> Claim {
         let variant = self.variant(|shape| shape.scope(values));
         Claim {
             limit: variant.limit.clone(),

@@ -56,13 +56,16 @@ impl Log {
         let name = file.display();
         let mut input: Box<dyn BufRead> = match file.to_str() {
             Some("-") => Box::new(io::stdin().lock()),
-            _ => Box::new(BufReader::new(File::open(file).with_context(|| format!("cannot read {name}"))?)),
+            _ => Box::new(BufReader::new(
+                File::open(file).with_context(|| format!("cannot read {name}"))?,
+            )),
         };
         let (mut log, mut text) = (Log::default(), String::new());
         for number in 1_u64.. {
             text.clear();
             let place = || format!("{name}:{number}");
-            let size = input.by_ref().take(MAX_LINE_BYTES).read_line(&mut text).with_context(place)?;
+            let size =
+                input.by_ref().take(MAX_LINE_BYTES).read_line(&mut text).with_context(place)?;
             if size == 0 {
                 break;
             }
@@ -71,7 +74,8 @@ impl Log {
                 Ok(Some(line)) => log.add(line, policy).with_context(place)?,
                 Ok(None) => {}
                 Err(error) if !text.ends_with('\n') && is_cut_off(&error) => {
-                    log.warnings.push(format!("{}: the last line is cut off, and is left out", place()));
+                    log.warnings
+                        .push(format!("{}: the last line is cut off, and is left out", place()));
                 }
                 Err(error) => return Err(error.context(place())),
             }
@@ -80,7 +84,10 @@ impl Log {
         let (Some(first), Some(last)) = (log.calls.first(), log.calls.last()) else {
             bail!("{name} has no call that a provider's limits applied to");
         };
-        ensure!(last.arrived - first.arrived <= DAY * MAX_DAYS, "{name} spans over {MAX_DAYS} days");
+        ensure!(
+            last.arrived - first.arrived <= DAY * MAX_DAYS,
+            "{name} spans over {MAX_DAYS} days"
+        );
         log.guess_durations();
         Ok(log)
     }
@@ -95,7 +102,8 @@ impl Log {
         ensure!(line.attempts <= 1_000, "`attempts` is over 1,000");
         let mut values = line.values;
         values.entry("host".into()).or_insert(line.host);
-        let unless = |name: Name, lacking: &[&str]| (!lacking.contains(&name.as_str())).then_some(name);
+        let unless =
+            |name: Name, lacking: &[&str]| (!lacking.contains(&name.as_str())).then_some(name);
         let described = Described {
             provider: line.provider,
             route: unless(line.route, &[""]),
@@ -183,6 +191,6 @@ fn is_cut_off(error: &anyhow::Error) -> bool {
 }
 
 fn span(seconds: f64, field: &str) -> anyhow::Result<Duration> {
-    let span = Duration::try_from_secs_f64(seconds).ok().filter(|span| *span <= DAY * 3_660);
+    let span = Duration::try_from_secs_f64(seconds).ok().filter(|span| *span <= DAY * MAX_DAYS);
     span.ok_or_else(|| anyhow!("`{field}` is out of range"))
 }

@@ -12,7 +12,8 @@ mod report;
 mod sums;
 mod tally;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::Context;
 use serde_json::Value;
@@ -76,12 +77,14 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
 }
 
 impl Args {
-    fn plan(&self, file: &std::path::Path, policy: &Policy) -> anyhow::Result<Answer> {
-        let demand = std::rc::Rc::new(Demand::load(file, policy)?);
+    fn plan(&self, file: &Path, policy: &Policy) -> anyhow::Result<Answer> {
+        let demand = Rc::new(Demand::load(file, policy)?);
         for warning in &demand.warnings {
             eprintln!("warning: {}", table::harmless(warning));
         }
-        let tomorrow = || jiff::Timestamp::from_second((jiff::Timestamp::now().as_second() / 86_400 + 1) * 86_400);
+        let tomorrow = || {
+            jiff::Timestamp::from_second((jiff::Timestamp::now().as_second() / 86_400 + 1) * 86_400)
+        };
         let start = Time::from(self.start.map_or_else(tomorrow, Ok)?);
         let rehearse = |outage| rehearsal::run(demand.clone(), start, outage, self.max_calls);
         let usual = rehearse(None)?;

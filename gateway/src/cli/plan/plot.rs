@@ -48,9 +48,10 @@ impl Plot {
             coarse,
             fine: sample(POINTS, &|span| spend.level(start, span.start, span.end)),
         });
-        let [coarse, fine] =
-            [COLUMNS, POINTS].map(|count| sample(count, &|span| tally.waiting(span.start, span.end)));
-        let queue = Chart { title: "Queue: calls due and unsent".into(), shares: false, coarse, fine };
+        let [coarse, fine] = [COLUMNS, POINTS]
+            .map(|count| sample(count, &|span| tally.waiting(span.start, span.end)));
+        let queue =
+            Chart { title: "Queue: calls due and unsent".into(), shares: false, coarse, fine };
         Plot { start, seconds, charts: spends.chain([queue]).collect() }
     }
 
@@ -89,7 +90,8 @@ impl Plot {
             for value in [0.0, if chart.shares { 1.0 } else { top }] {
                 let (y, label) = (y(value), chart.label(value));
                 body += &format!("<path d='M0 {y:.1}H{width}' stroke='#aaa'/>");
-                body += &format!("<text x='-8' y='{:.1}' text-anchor='end'>{label}</text>\n", y + 4.0);
+                body +=
+                    &format!("<text x='-8' y='{:.1}' text-anchor='end'>{label}</text>\n", y + 4.0);
             }
             for at in 0..=4 {
                 let (x, tick) = (width / 4.0 * at as f64, self.tick(at));
@@ -110,7 +112,8 @@ impl Plot {
 
     /// The time after so many quarters of the plot.
     fn tick(&self, quarters: u64) -> String {
-        let time = (self.start + Duration::from_secs(self.seconds) * quarters as u32 / 4).timestamp();
+        let time =
+            (self.start + Duration::from_secs(self.seconds) * quarters as u32 / 4).timestamp();
         let form = match self.seconds {
             ..14_400 => "%H:%M:%S",
             14_400..=86_400 => "%H:%M",
@@ -123,7 +126,11 @@ impl Plot {
 impl Chart {
     fn top(&self, values: &[f64]) -> f64 {
         // A window's edge can put a hair over the whole limit into one column.
-        if self.shares { ((peak(values) * 20.0).round() / 20.0).max(1.0) } else { peak(values).max(1.0) }
+        if self.shares {
+            ((peak(values) * 20.0).round() / 20.0).max(1.0)
+        } else {
+            peak(values).max(1.0)
+        }
     }
 
     fn label(&self, value: f64) -> String {

@@ -81,7 +81,8 @@ pub fn run(
             going: RefCell::default(),
         });
         let (players, (calls, runs, cut_short, over)) = (players.collect(), Default::default());
-        let stage = Stage { model, demand, outage, players, calls, runs, max_calls, cut_short, over };
+        let stage =
+            Stage { model, demand, outage, players, calls, runs, max_calls, cut_short, over };
         let stage = Rc::new(stage);
         for index in 0..stage.players.len() {
             spawn_local(stage.clone().announce_runs(index));
@@ -109,15 +110,22 @@ fn calls(step: &Step, run: u64) -> u64 {
 }
 
 impl Stage {
-    /// Returns once a day has passed, and each of its runs has ended or is late.
+    /// Returns once a day has passed, and each of its runs has ended or is late. An outage
+    /// gets a day to drain.
     async fn watch(&self) {
-        let mut until = self.outage.map_or(DAY, |outage| outage.after + outage.duration + DAY);
+        let restored = self.outage.map_or(Duration::ZERO, |outage| outage.after + outage.duration);
+        let mut until = DAY.max(restored);
         loop {
             self.model.sleep_until(until).await;
             let in_time = |(index, task): (usize, &Task)| {
                 self.oldest(index).is_some_and(|age| age.as_secs_f64() <= task.deadline())
             };
-            if until >= HORIZON || !self.demand.tasks.iter().enumerate().any(in_time) {
+            let behind = |player: &Player| {
+                let timing = player.timing.borrow();
+                timing.interrupted && timing.drained.is_none() && until < restored + DAY
+            };
+            let going = self.demand.tasks.iter().enumerate().any(in_time);
+            if until >= HORIZON || !(going || self.players.iter().any(behind)) {
                 return;
             }
             until += Duration::from_secs(600);
@@ -133,7 +141,10 @@ impl Stage {
 
     fn result(&self) -> Rehearsal {
         let timings = self.players.iter().enumerate();
-        let timings = timings.map(|(index, player)| Timing { unfinished: self.oldest(index), ..player.timing.take() });
+        let timings = timings.map(|(index, player)| Timing {
+            unfinished: self.oldest(index),
+            ..player.timing.take()
+        });
         Rehearsal {
             start: self.model.start,
             length: self.model.elapsed(),

@@ -57,7 +57,10 @@ pub fn run(file: &Path, policy: &Policy) -> anyhow::Result<Answer> {
                 let (waited, refusal) = replay(&model, &log, logged).await;
                 let call = &log.kinds[logged.kind].call;
                 let who = [&call.provider.name, &call.account.text, &call.ask.caller];
-                rows.borrow_mut().entry(who.map(Name::clone)).or_default().add(logged, waited, refusal);
+                rows.borrow_mut()
+                    .entry(who.map(Name::clone))
+                    .or_default()
+                    .add(logged, waited, refusal);
             });
             while going.try_join_next().is_some() {}
         }
@@ -80,7 +83,9 @@ async fn replay(model: &Model, log: &Log, logged: &Logged) -> (Duration, Option<
         model.waiting(-1);
         waited += model.elapsed() - began;
         match admitted {
-            Ok(permit) => model.send(permit, (&call.provider, &ask), logged.duration, &settled).await,
+            Ok(permit) => {
+                model.send(permit, (&call.provider, &ask), logged.duration, &settled).await
+            }
             Err(reason) => return (waited, Some(reason)),
         }
     }
@@ -96,7 +101,8 @@ fn answer(log: &Log, rows: BTreeMap<Who, Row>, plot: Plot) -> Answer {
     let mut table =
         Table::new(["PROVIDER", "ACCOUNT", "CALLER", "CALLS", "WAITED", "LONGEST WAIT", "REFUSED"]);
     for (who, Row { calls, logged, replayed, .. }) in rows.iter().take(MOST_ROWS) {
-        let change = |shown: fn(&Fate) -> String| format!("{} → {}", shown(logged), shown(replayed));
+        let change =
+            |shown: fn(&Fate) -> String| format!("{} → {}", shown(logged), shown(replayed));
         let figures = [
             amount(*calls as f64),
             change(|fate| amount(fate.waited as f64)),
@@ -114,9 +120,11 @@ fn answer(log: &Log, rows: BTreeMap<Who, Row>, plot: Plot) -> Answer {
         none if none.is_empty() => none,
         some => format!("Left out, since no limit decided them: {}.\n", Cell::new(some)),
     };
-    let [all, waiting, refusals] = [log.calls.len() as u64, waited, refused].map(|n| amount(n as f64));
+    let [all, waiting, refusals] =
+        [log.calls.len() as u64, waited, refused].map(|n| amount(n as f64));
     let last = format!("Of {all} calls, {waiting} would wait and {refusals} would be refused.");
-    verdict += &format!("{}\n", Cell::new(last).tone(if refused == 0 { Tone::Good } else { Tone::Bad }));
+    verdict +=
+        &format!("{}\n", Cell::new(last).tone(if refused == 0 { Tone::Good } else { Tone::Bad }));
 
     let callers = rows.iter().map(|([provider, account, caller], row)| {
         json!({

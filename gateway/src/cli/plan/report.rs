@@ -47,7 +47,8 @@ pub fn answer(demand: &Demand, usual: &Rehearsal, interrupted: Option<&Rehearsal
     let binding = sums::fullest(uses.iter());
     let mut verdict: String = notes.iter().map(|note| format!("{}\n", Cell::new(note))).collect();
     if let Some((budget, used)) = binding {
-        let line = format!("The limit that binds is {}, at {}.", name(budget), percent(used.share()));
+        let line =
+            format!("The limit that binds is {}, at {}.", name(budget), percent(used.share()));
         verdict += &format!("{}\n", Cell::new(line));
     }
     verdict.extend(problems.iter().map(|problem| format!("{}\n", Cell::new(problem))));
@@ -109,7 +110,8 @@ impl Finding<'_> {
         let mut problems = Vec::new();
         if pace.workers > FULL {
             let (needed, workers) = (amount(pace.workers * task.workers as f64), task.workers);
-            problems.push(format!("{name} needs {needed} calls in flight; `workers` is {workers}."));
+            problems
+                .push(format!("{name} needs {needed} calls in flight; `workers` is {workers}."));
         }
         if pace.backlog_growth > 1e-6 {
             let growth = amount(pace.backlog_growth);
@@ -166,8 +168,15 @@ impl Finding<'_> {
 }
 
 fn task_table(findings: &[Finding<'_>]) -> Table {
-    let mut table =
-        Table::new(["TASK", "CALLS/RUN", "/DAY", "/30 DAYS", "IN FLIGHT", "WORKERS", "LONGEST RUN"]);
+    let mut table = Table::new([
+        "TASK",
+        "CALLS/RUN",
+        "/DAY",
+        "/30 DAYS",
+        "IN FLIGHT",
+        "WORKERS",
+        "LONGEST RUN",
+    ]);
     for finding @ Finding { task, .. } in findings {
         let (day, month) = (finding.calls_in(DAY), finding.calls_in(DAY * 30));
         let in_flight = (task.concurrency_needed() * 100.0).ceil() / 100.0;

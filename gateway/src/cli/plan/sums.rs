@@ -121,7 +121,8 @@ fn beyond(headroom: Amount, claims: &[(&Claim, f64)]) -> Option<Use> {
     let reserves = || lanes.iter().map(|(lane, used)| (limit.reserve_of(*lane).as_f64(), *used));
     // Once anyone needs the shared part, another's unspent reserve is of no use to it.
     let shares = reserves().any(|(reserve, used)| used > reserve);
-    let reserved = reserves().map(|(reserve, used)| if shares { reserve.min(used) } else { reserve });
+    let reserved =
+        reserves().map(|(reserve, used)| if shares { reserve.min(used) } else { reserve });
     let available = reserved.sum::<f64>() + (limit.shared() - headroom).at_least_zero().as_f64();
     Some(Use { demand: lanes.values().sum(), available, limit })
 }

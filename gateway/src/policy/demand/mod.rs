@@ -163,7 +163,10 @@ fn task(name: &str, raw: &raw::Task, policy: &Policy, warnings: &mut Vec<String>
 
     let mut task = Task { name: name.into(), every, after, within, workers: 1, steps };
     let calls = task.calls_per_run() * task.runs_in(DAY).max(1.0);
-    ensure(calls <= MAX_CALLS_PER_DAY, "the planner takes at most 10 billion calls a day or a run")?;
+    ensure(
+        calls <= MAX_CALLS_PER_DAY,
+        "the planner takes at most 10 billion calls a day or a run",
+    )?;
     let enough = (2.0 * task.concurrency_needed()).ceil() as usize;
     let widest = task.steps.iter().filter_map(|step| step.workers).fold(enough, usize::max);
     task.workers = at_least_one(&raw.workers).at("workers")?.unwrap_or(widest.max(1));
@@ -192,7 +195,8 @@ fn step(
     policy: &Policy,
     warn: &mut impl FnMut(String),
 ) -> Checked<Step> {
-    let either = |own: &Option<Text>, task: &Option<Text>| Some(own.as_ref().or(task.as_ref())?.0.clone());
+    let either =
+        |own: &Option<Text>, task: &Option<Text>| Some(own.as_ref().or(task.as_ref())?.0.clone());
     let provider = either(&own.provider, &task.provider);
     let values = task.values.iter().chain(&own.values);
     let described = Described {
@@ -227,9 +231,7 @@ fn step(
         }
     }
     let duration = own.duration.as_ref().or(task.duration.as_ref());
-    let timed = |claim: &Claim| {
-        claim.limit.unit == Unit::Seconds || claim.limit.window().is_none()
-    };
+    let timed = |claim: &Claim| claim.limit.unit == Unit::Seconds || claim.limit.window().is_none();
     if duration.is_none() && ask.claims.iter().any(timed) {
         warn("without `duration`, limits on concurrency and time are not judged".into());
     }
