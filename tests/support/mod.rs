@@ -27,7 +27,6 @@ mod wait;
 pub use answer::Answer;
 pub use body::{Body, Feed};
 pub use client::{Call, Client, Way};
-pub use gateway::{Gateway, Setup};
 pub use gateway::{Gateway, Setup, memory_of};
 pub use incidents::pause_of;
 pub use metrics::Metrics;
