@@ -22,7 +22,10 @@ pub async fn check(State(admin): Shared, mut request: Request, next: Next) -> Re
     if let Err(refusal) = refuse_other_sites(request.headers(), server, has_token) {
         return Problem(StatusCode::FORBIDDEN, refusal.detail).into_response();
     }
-    let given = request.headers().get(AUTHORIZATION).and_then(|value| str::from_utf8(value.as_bytes()).ok());
+    let given = request
+        .headers()
+        .get(AUTHORIZATION)
+        .and_then(|value| str::from_utf8(value.as_bytes()).ok());
     let given = given.and_then(|value| value.split_once(' '));
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let is = |token: &Option<String>| {

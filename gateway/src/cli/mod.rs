@@ -44,6 +44,8 @@ enum Command {
     Explain(explain::Args),
     /// Say whether a demand fits a policy's limits, or replay an access log against them
     Plan(plan::Args),
+    /// Print the JSON Schema of a policy, for editors
+    Schema,
     /// Write a commented starter policy
     Init(init::Args),
     /// Print the variables that send a shell's HTTP clients through the gateway
@@ -70,6 +72,7 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => return answer(explain::run(args)),
         Command::Plan(args) => return answer(plan::run(args)),
         Command::Completions { shell } => completions(shell),
+        Command::Schema => table::print(policy::schema()).map_err(Into::into),
         Command::Init(args) => init::run(args),
         Command::Env(args) => env::run(args),
         Command::Demo(args) => demo::run(args),

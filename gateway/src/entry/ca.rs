@@ -64,6 +64,7 @@ impl Authority {
         let pair = KeyPair::try_from(&secret).with_context(|| {
             format!("the CA key {key_name} must be in PKCS#8 form; `openssl pkcs8 -topk8 -nocrypt` converts it")
         })?;
+        #[expect(deprecated, reason = "rustls prefers aws-lc, which this project does not build")]
         let crypto = Arc::new(rustls::crypto::ring::default_provider());
         CertifiedKey::from_der(chain.clone(), secret, &crypto)
             .with_context(|| format!("the CA key {key_name} does not belong to {cert_name}"))?;

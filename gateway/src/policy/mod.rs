@@ -34,14 +34,16 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-pub use call::{Call, Request, RequestBody, Routed, fits};
+pub use call::{Call, Request, RequestBody, fits};
 pub use callers::Caller;
 pub use demand::{DAY, Demand, Outage, Step, Task};
 pub use described::Described;
 pub use error::PolicyError;
-pub use load::{STARTER, load, load_without_secrets, merged_text, preset_names, preset_text, schema};
+pub use load::{
+    STARTER, load, load_without_secrets, merged_text, preset_names, preset_text, schema,
+};
 pub use naming::ANY;
-pub use path::{escapes_root, normal_path};
+pub use path::escapes_root;
 pub use provider::{BaseUrl, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
 pub use sheet::SheetEntry;

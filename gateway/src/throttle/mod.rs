@@ -6,4 +6,4 @@ mod rules;
 mod times;
 
 pub use rules::{Finding, Judge};
-pub use times::{Count, providers_count};
+pub use times::providers_count;
