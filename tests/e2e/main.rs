@@ -19,6 +19,7 @@ mod examples;
 mod explaining;
 mod guards;
 mod incidents;
+mod layers;
 mod mock_provider;
 mod operating;
 mod pauses;

@@ -99,9 +99,11 @@ async fn a_wait_that_does_not_fit_is_not_cut_short() {
 async fn every_attempt_is_charged() {
     let (mock, gateway) = always_throttled("limits: { hour: { rate: 2, per: 1h } }").await;
 
-    let refusal = gateway.api().get("/").await.assert_refused(429, "limit");
+    let refusal = gateway.api().get("/").await.assert_status(429).json();
 
-    assert_eq!((mock.count(), &refusal.json()["sent"]), (2, &true.into()));
+    // The reason is `paused` or `limit`, as the last throttle's short pause still stands or not.
+    assert_eq!(refusal["violated-policies"], serde_json::json!(["hour"]));
+    assert_eq!((mock.count(), &refusal["sent"]), (2, &true.into()));
 }
 
 #[tokio::test]
