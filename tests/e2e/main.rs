@@ -31,4 +31,5 @@ mod retries;
 mod streaming;
 mod throttle_rules;
 mod upstream;
+mod upstream_proxy;
 mod ways_in;

@@ -9,14 +9,31 @@ pub fn check(
     to: &Destination<'_>,
     own_ports: &[SocketAddr],
 ) -> Result<(), &'static str> {
+    check_not_own(address, own_ports)?;
     let ip = address.ip().to_canonical();
-    if own_ports.iter().any(|own| own.port() == address.port() && reaches(ip, own.ip())) {
-        return Err("that is the gateway's own port");
-    }
     if to.named || is_public(ip) || to.allow_private.iter().any(|net| net.contains(&ip)) {
         return Ok(());
     }
     Err("its address is private; name the host in the policy, or add to server.allow_private")
+}
+
+pub fn check_not_own(address: SocketAddr, own_ports: &[SocketAddr]) -> Result<(), &'static str> {
+    let ip = address.ip().to_canonical();
+    match own_ports.iter().any(|own| own.port() == address.port() && reaches(ip, own.ip())) {
+        true => Err("that is the gateway's own port"),
+        false => Ok(()),
+    }
+}
+
+/// For a name that another will resolve. Resolvers take `127.1` and `0x7f000001` for addresses, and
+/// not all for the same one.
+pub fn check_name(host: &str) -> Result<(), &'static str> {
+    let last = host.rsplit('.').next().unwrap_or_default();
+    let (digits, radix) = last.strip_prefix("0x").map_or((last, 10), |digits| (digits, 16));
+    match digits.chars().all(|digit| digit.is_digit(radix)) {
+        true => Err("write an IPv4 address as four decimal numbers"),
+        false => Ok(()),
+    }
 }
 
 /// Whether dialling `ip` can arrive at a listener bound to `listener`.
@@ -81,6 +98,16 @@ mod tests {
     fn an_ipv4_address_inside_an_ipv6_one_is_judged_as_itself() {
         check_public("::ffff:127.0.0.1 ::10.0.0.1 64:ff9b::a9fe:a9fe 2002:c0a8:1:: 2001::1", false);
         check_public("::ffff:203.0.113.7 64:ff9b::cb00:7107 2002:cb00:7107::", true);
+    }
+
+    #[test]
+    fn a_number_in_any_spelling_is_no_name() {
+        for host in ["127.1", "2130706433", "0x7f000001", "0177.0.0.1", "127.0.0.0x1"] {
+            assert!(check_name(host).is_err(), "{host}");
+        }
+        for host in ["api.example", "1.2.3.example", "cafe", "0xford"] {
+            assert!(check_name(host).is_ok(), "{host}");
+        }
     }
 
     #[test]

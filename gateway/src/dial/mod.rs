@@ -1,6 +1,9 @@
-//! Reaching a destination: names, the guard on addresses, and Pingora's connection pools.
+//! Reaching a destination: names, the guard on addresses, the upstream proxy, and Pingora's
+//! connection pools.
 
+mod chain;
 mod dns;
+mod fault;
 mod guard;
 mod roots;
 
@@ -8,17 +11,22 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use http::header::UPGRADE;
 use ipnet::IpNet;
-use pingora::ErrorType;
 use pingora::connectors::http::Connector;
+use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::ALPN;
 use pingora::protocols::http::client::HttpSession;
 use pingora::upstreams::peer::HttpPeer;
+use pingora::{ErrorType, OrErr};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
+use self::chain::{Relay, Tunnel};
 use self::dns::Resolver;
+use self::fault::Fault;
 use crate::model::{Origin, Reason, Refusal};
+use crate::policy::UpstreamProxy;
 
 const POOL_SIZE: usize = 1024;
 /// Shorter than most servers keep a connection, so that few are found dead when reused.
@@ -41,6 +49,8 @@ pub struct Destination<'a> {
     pub named: bool,
     pub allow_private: &'a [IpNet],
     pub timeout: Duration,
+    /// `None` to go directly.
+    pub proxy: Option<&'a UpstreamProxy>,
 }
 
 /// An exchange on a pooled or a new connection.
@@ -48,6 +58,7 @@ pub struct Link {
     pub session: HttpSession,
     pub reused: bool,
     peer: HttpPeer,
+    relay: Option<Relay>,
 }
 
 impl Dialer {
@@ -56,28 +67,32 @@ impl Dialer {
         Ok(Dialer { resolver: Resolver::default(), connector, own_ports })
     }
 
-    pub async fn http(&self, to: &Destination<'_>, http1_only: bool) -> Result<Link, Refusal> {
+    pub async fn http(&self, to: &Destination<'_>, head: &RequestHeader) -> Result<Link, Refusal> {
+        let (origin, upgrade) = (to.origin, head.headers.contains_key(UPGRADE));
         let connect = |address| async move {
-            let mut peer = HttpPeer::new(address, to.origin.tls, to.origin.host.to_string());
-            peer.options.alpn = if http1_only || !to.origin.tls { ALPN::H1 } else { ALPN::H2H1 };
+            let mut peer = HttpPeer::new(address, origin.tls, origin.host.to_string());
+            peer.options.alpn = if upgrade || !origin.tls { ALPN::H1 } else { ALPN::H2H1 };
             peer.options.max_h2_streams = H2_STREAMS;
             peer.options.h2_stream_window_size = Some(H2_STREAM_WINDOW);
             peer.options.h2_connection_window_size = Some(H2_STREAM_WINDOW * H2_STREAMS as u32);
-            match self.connector.get_http_session(&peer).await {
-                Ok((session, reused)) => Ok(Link { session, reused, peer }),
-                Err(error) => Err(connect_failure(to.origin, &error)),
+            let relay = to.proxy.and_then(|proxy| Relay::of(proxy, origin, &head.method, upgrade));
+            if let (Some(proxy), None) = (to.proxy, &relay) {
+                Tunnel::new(proxy, origin).carry(&mut peer);
             }
+            let (session, reused) = self.connector.get_http_session(&peer).await?;
+            Ok(Link { session, reused, peer, relay })
         };
-        self.try_addresses(to, connect).await
+        self.reach(to, connect).await
     }
 
     pub async fn tcp(&self, to: &Destination<'_>) -> Result<TcpStream, Refusal> {
         let connect = |address| async move {
-            let stream = TcpStream::connect(address).await;
-            let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
-            stream.map_err(|error| failure(Reason::ConnectFailed, to.origin, error))
+            match to.proxy {
+                Some(proxy) => Tunnel::new(proxy, to.origin).open(address).await,
+                None => connect_tcp(address).await,
+            }
         };
-        self.try_addresses(to, connect).await
+        self.reach(to, connect).await
     }
 
     /// For a link whose exchange ended cleanly.
@@ -89,50 +104,95 @@ impl Dialer {
         self.connector.prefer_h1(&link.peer);
     }
 
-    async fn try_addresses<T, F: Future<Output = Result<T, Refusal>>>(
+    /// Gives `connect` the addresses of the destination, or those of the proxy.
+    async fn reach<T, F: Future<Output = pingora::Result<T>>>(
         &self,
         to: &Destination<'_>,
         connect: impl Fn(SocketAddr) -> F,
     ) -> Result<T, Refusal> {
+        let first_hop = match to.proxy {
+            Some(proxy) => {
+                let checked = Box::pin(self.check_for_proxy(to)).await;
+                let denied = |why| Fault::new(Reason::DeniedAddress, why).refusal(to.origin, false);
+                checked.map_err(denied)?;
+                &Destination { origin: &proxy.origin, named: true, ..*to }
+            }
+            None => to,
+        };
+        let reached = self.try_addresses(first_hop, connect).await;
+        reached.map_err(|fault| fault.refusal(to.origin, to.proxy.is_some()))
+    }
+
+    /// A name is the proxy's to check, unless it leads back to us.
+    async fn check_for_proxy(&self, to: &Destination<'_>) -> Result<(), &'static str> {
+        let port = to.origin.port;
+        if let Some(ip) = to.origin.ip() {
+            return guard::check((ip, port).into(), to, &self.own_ports);
+        }
+        guard::check_name(&to.origin.host)?;
+        // Behind a proxy, outside names often do not resolve at all.
+        if self.own_ports.iter().any(|own| own.port() == port)
+            && let Ok(Ok(found)) = timeout(ADDRESS_PATIENCE, self.resolver.resolve(to.origin)).await
+        {
+            let check = |ip| guard::check_not_own((ip, port).into(), &self.own_ports);
+            found.in_order().try_for_each(check)?;
+        }
+        Ok(())
+    }
+
+    async fn try_addresses<T, F: Future<Output = pingora::Result<T>>>(
+        &self,
+        to: &Destination<'_>,
+        connect: impl Fn(SocketAddr) -> F,
+    ) -> Result<T, Fault> {
         let origin = to.origin;
         let deadline = Instant::now() + to.timeout;
-        let timed_out = || failure(Reason::ConnectTimeout, origin, "it did not answer in time");
         let addresses = match timeout_at(deadline, self.resolver.resolve(origin)).await {
-            Ok(found) => found.map_err(|error| failure(Reason::Dns, origin, error))?,
-            Err(_) => return Err(failure(Reason::Dns, origin, "its name did not resolve in time")),
+            Ok(found) => found.map_err(|error| Fault::new(Reason::Dns, error))?,
+            Err(_) => return Err(Fault::new(Reason::Dns, "its name did not resolve in time")),
         };
-        let mut refusal = None;
+        let mut last = None;
         let mut untried = addresses.in_order().peekable();
         while let Some(ip) = untried.next() {
             let address = SocketAddr::new(ip, origin.port);
             if let Err(why) = guard::check(address, to, &self.own_ports) {
-                refusal.get_or_insert_with(|| failure(Reason::DeniedAddress, origin, why));
+                last.get_or_insert_with(|| Fault::new(Reason::DeniedAddress, why));
                 continue;
             }
             let patience = untried.peek().map(|_| Instant::now() + ADDRESS_PATIENCE);
             let limit = patience.map_or(deadline, |patience| patience.min(deadline));
-            match timeout_at(limit, connect(address)).await.unwrap_or_else(|_| Err(timed_out())) {
-                Ok(connected) => {
+            let fault = match timeout_at(limit, connect(address)).await {
+                Ok(Ok(connected)) => {
                     addresses.prefer(ip);
                     return Ok(connected);
                 }
-                Err(failed) if failed.reason == Reason::UpstreamTls => return Err(failed),
-                Err(failed) => refusal = Some(failed),
+                Ok(Err(error)) => Fault::from(error),
+                Err(_) => Fault::new(Reason::ConnectTimeout, "it did not answer in time"),
+            };
+            if !fault.is_of_one_address() {
+                return Err(fault);
             }
+            last = Some(fault);
         }
-        Err(refusal.unwrap_or_else(|| failure(Reason::Dns, origin, "its name has no address")))
+        Err(last.unwrap_or_else(|| Fault::new(Reason::Dns, "its name has no address")))
     }
 }
 
-fn connect_failure(origin: &Origin, error: &pingora::Error) -> Refusal {
-    let reason = match error.etype() {
-        ErrorType::ConnectTimedout | ErrorType::TLSHandshakeTimedout => Reason::ConnectTimeout,
-        ErrorType::InvalidCert | ErrorType::TLSHandshakeFailure => Reason::UpstreamTls,
-        _ => Reason::ConnectFailed,
-    };
-    failure(reason, origin, error.root_cause())
+impl Link {
+    /// Makes `head` one for the upstream proxy, if that is who reads it.
+    pub fn address(&self, head: &mut RequestHeader) -> pingora::Result<()> {
+        self.relay.iter().try_for_each(|relay| relay.address(head))
+    }
+
+    /// What the caller gets in place of `reply`, if that is an error of the upstream proxy's own.
+    pub fn proxy_refusal(&self, reply: &ResponseHeader, origin: &Origin) -> Option<Refusal> {
+        let failed = self.relay.is_some() && Relay::failed(reply);
+        failed.then(|| Fault::of_proxy(reply.status.as_u16()).refusal(origin, true))
+    }
 }
 
-fn failure(reason: Reason, origin: &Origin, cause: impl std::fmt::Display) -> Refusal {
-    Refusal::new(reason, format!("cannot reach {}: {cause}", origin.host_and_port()))
+async fn connect_tcp(address: SocketAddr) -> pingora::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await;
+    let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
+    stream.or_err(ErrorType::ConnectError, "connecting")
 }

@@ -7,6 +7,7 @@ use crate::model::{Name, Origin};
 const ANY_PORT: u16 = 0;
 
 /// One entry of `hosts`.
+#[derive(Clone, PartialEq)]
 pub(super) struct HostPattern {
     /// `api.example`; or `.example` for `*.example`; or empty for `*`.
     key: Name,
@@ -34,6 +35,22 @@ impl HostPattern {
         let (plain, tls) = (Origin::parse(&authority, false)?, Origin::parse(&authority, true)?);
         let key = plain.host.get(usize::from(wild)..)?.into();
         Some(HostPattern { key, ports: vec![plain.port, tls.port] })
+    }
+
+    /// Without a port of its own, it stands for every port and not for 80 and 443.
+    pub fn on_any_port_by_default(mut self) -> HostPattern {
+        if self.ports == [80, 443] {
+            self.ports = vec![ANY_PORT];
+        }
+        self
+    }
+
+    pub fn covers(&self, origin: &Origin) -> bool {
+        let host = match self.exact_host() {
+            Some(host) => origin.host == host,
+            None => origin.host.ends_with(self.key.as_str()),
+        };
+        host && self.ports.iter().any(|port| [ANY_PORT, origin.port].contains(port))
     }
 
     pub fn exact_host(&self) -> Option<&Name> {

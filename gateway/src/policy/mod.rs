@@ -25,6 +25,7 @@ mod scopes;
 mod sheet;
 #[cfg(test)]
 mod tests;
+mod upstream_proxy;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
@@ -47,6 +48,7 @@ pub use path::escapes_root;
 pub use provider::{BaseUrl, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
 pub use sheet::SheetEntry;
+pub use upstream_proxy::UpstreamProxy;
 
 use crate::model::Name;
 
@@ -82,6 +84,7 @@ pub struct Server {
     pub secret: Option<String>,
     pub ca: Option<CaFiles>,
     pub upstream_ca: Option<PathBuf>,
+    pub upstream_proxy: Option<UpstreamProxy>,
     pub drain: Duration,
     pub threads: Option<usize>,
     pub cache_size: u64,

@@ -145,7 +145,7 @@ impl Answer {
                         self.upstream.next_chunk(downstream).await.map_err(
                             |broke| match broke {
                                 Break::Caller(_) => Failure::CallerLeft,
-                                Break::Provider(_) => Failure::Truncated,
+                                Break::Provider(_) | Break::Proxy(_) => Failure::Truncated,
                             },
                         )?;
                     self.settlement.iter_mut().for_each(|settlement| settlement.scan(&chunk));

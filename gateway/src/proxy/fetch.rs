@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use http::header::UPGRADE;
 
 use super::answer::Answer;
 use super::downstream::Downstream;
@@ -101,7 +100,7 @@ impl Exchange {
         }
         let (origin, provider) = (&self.target.origin, self.target.provider.as_deref());
         let to = target::destination(&self.policy, origin, provider, self.target.named);
-        let dialing = self.gateway.dialer.http(&to, self.head.headers.contains_key(UPGRADE));
+        let dialing = self.gateway.dialer.http(&to, &self.head);
         let link = downstream.unless_left(dialing).await??;
         let mut upstream = Upstream::new(link, provider.map_or(IDLE_TIMEOUT, |p| p.idle_timeout));
         let head = upstream.prepare(&self.head, origin, downstream)?;
@@ -114,7 +113,10 @@ impl Exchange {
         self.sent = self.gateway.clock.now();
         let settlement = permit.map(|permit| Settlement::handed(permit, self));
         let broke = match upstream.send(head, downstream).await {
-            Ok(head) => return Ok(Attempt::Answered(Answer::new(head, upstream, settlement))),
+            Ok(head) => match upstream.link.proxy_refusal(&head, &self.target.origin) {
+                Some(refusal) => Break::Proxy(refusal),
+                None => return Ok(Attempt::Answered(Answer::new(head, upstream, settlement))),
+            },
             Err(broke) => broke,
         };
         if let Some(settlement) = settlement {
@@ -124,6 +126,7 @@ impl Exchange {
         let dialer = &self.gateway.dialer;
         let result = match broke {
             Break::Caller(failure) => Err(failure),
+            Break::Proxy(refusal) => Err(refusal.into()),
             Break::Provider(error) => {
                 let failure = upstream::refusal(&error, &self.target.origin).into();
                 let again = upstream.was_stale(&error, dialer) && self.can_repeat(downstream);

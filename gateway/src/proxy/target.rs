@@ -90,7 +90,8 @@ pub fn destination<'a>(
     named: bool,
 ) -> Destination<'a> {
     let timeout = provider.map_or(CONNECT_TIMEOUT, |provider| provider.connect_timeout);
-    Destination { origin, named, allow_private: &policy.server.allow_private, timeout }
+    let proxy = policy.server.upstream_proxy.as_ref().filter(|proxy| proxy.carries(origin));
+    Destination { origin, named, allow_private: &policy.server.allow_private, timeout, proxy }
 }
 
 /// Also gives the request as it goes upstream: in origin form, with its `Host`.

@@ -19,7 +19,7 @@ use crate::model::{Origin, Reason, Refusal};
 const UPLOAD_TURN: u32 = 16;
 
 pub struct Upstream {
-    link: Link,
+    pub link: Link,
     upload: Upload,
     reads: u32,
     /// Of a declared length, how much has not come.
@@ -32,6 +32,8 @@ pub struct Upstream {
 pub enum Break {
     Caller(Failure),
     Provider(Box<Error>),
+    /// The upstream proxy answered in the provider's place.
+    Proxy(Refusal),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +66,7 @@ impl Upstream {
     ) -> Result<Box<RequestHeader>, Refusal> {
         let http2 = self.link.session.as_http2().is_some();
         let head = heads::for_attempt(head, origin, http2, downstream.has_body());
+        let head = head.and_then(|mut head| self.link.address(&mut head).map(|()| head));
         head.map(Box::new).map_err(|_| Refusal::new(Reason::BadRequest, "the URL is not valid"))
     }
 

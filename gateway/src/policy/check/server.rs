@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{at_least_one, each, narrowing};
 use crate::model::Origin;
 use crate::policy::error::{At, Checked, Mistake, ensure};
-use crate::policy::{CaFiles, Server, raw};
+use crate::policy::{CaFiles, Server, UpstreamProxy, raw};
 
 const MAX_THREADS: usize = 1024;
 
@@ -21,6 +21,7 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         let invalid = || Mistake::new(format!("`{}` is not a host name", name.0));
         Origin::parse(&name.0, false).map(|origin| origin.host).ok_or_else(invalid)
     };
+    let upstream_proxy = raw.upstream_proxy.as_ref().map(UpstreamProxy::check);
     let server = Server {
         listen: address(&raw.listen, 8080),
         admin: address(&raw.admin, 8081),
@@ -33,6 +34,7 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         secret: secret(&raw.secret),
         ca: raw.ca.as_ref().map(|ca| CaFiles { cert: path(&ca.cert), key: path(&ca.key) }),
         upstream_ca: raw.upstream_ca.as_ref().map(path),
+        upstream_proxy: upstream_proxy.transpose().at("upstream_proxy")?,
         drain: raw::Span::or(&raw.drain, Duration::from_secs(30)),
         threads: at_least_one(&raw.threads).at("threads")?,
         cache_size: raw.cache_size.as_ref().map_or(256 << 20, |size| size.0),

@@ -67,6 +67,8 @@ pub struct Server {
     pub ca: Option<Ca>,
     /// A PEM file of roots, added to the system's.
     pub upstream_ca: Option<Text>,
+    /// A proxy through which the gateway itself goes out: its URL, or url and except.
+    pub upstream_proxy: Option<Either<Secret, UpstreamProxy>>,
     /// How long calls in flight get after SIGTERM. Default: 30s.
     pub drain: Option<Span>,
     /// Default: the cores available.
@@ -83,6 +85,16 @@ pub struct Server {
 pub struct Ca {
     pub cert: Text,
     pub key: Text,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpstreamProxy {
+    /// http://host:port, or http://name:password@host:port.
+    pub url: Secret,
+    /// Hosts, wildcards and networks that are reached directly.
+    #[serde(default)]
+    pub except: List<Text>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -1,0 +1,115 @@
+//! Going out through `server.upstream_proxy`.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::{HeaderValue, Method, StatusCode};
+use pingora::connectors::L4Connect;
+use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::protocols::l4;
+use pingora::upstreams::peer::HttpPeer;
+use pingora::{Error, ErrorType, OrErr};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::model::Origin;
+use crate::policy::UpstreamProxy;
+
+const MAX_REPLY_HEAD: usize = 16 << 10;
+const MAX_REPLY_HEADERS: usize = 128;
+
+/// A `CONNECT` to one destination.
+#[derive(Debug, Hash)]
+pub struct Tunnel {
+    target: String,
+    authorization: Option<HeaderValue>,
+}
+
+/// Plain HTTP that the proxy reads and passes on, since most allow `CONNECT` to port 443 alone.
+pub struct Relay {
+    authorization: Option<HeaderValue>,
+}
+
+impl Tunnel {
+    pub fn new(proxy: &UpstreamProxy, to: &Origin) -> Tunnel {
+        Tunnel { target: to.host_and_port(), authorization: proxy.authorization.clone() }
+    }
+
+    /// For a peer that has the proxy's address and the destination's name.
+    pub fn carry(self, peer: &mut HttpPeer) {
+        let mut pool = DefaultHasher::new();
+        self.hash(&mut pool);
+        peer.group_key = pool.finish();
+        peer.options.custom_l4 = Some(Arc::new(self));
+    }
+
+    /// A proxy that says no gives `ErrorType::HTTPStatus`.
+    pub async fn open(&self, proxy: SocketAddr) -> pingora::Result<TcpStream> {
+        let mut stream = super::connect_tcp(proxy).await?;
+        let mut request =
+            format!("CONNECT {0} HTTP/1.1\r\nHost: {0}\r\n", self.target).into_bytes();
+        if let Some(authorization) = &self.authorization {
+            request.extend([b"Proxy-Authorization: ", authorization.as_bytes(), b"\r\n"].concat());
+        }
+        request.extend(b"\r\n");
+        stream.write_all(&request).await.or_err(ErrorType::ConnectProxyFailure, "CONNECT")?;
+        match read_status(&mut stream).await {
+            Some(200..=299) => Ok(stream),
+            Some(status) => Error::err(ErrorType::HTTPStatus(status)),
+            None => Error::err(ErrorType::ConnectProxyFailure),
+        }
+    }
+}
+
+#[async_trait]
+impl L4Connect for Tunnel {
+    async fn connect(&self, proxy: &l4::socket::SocketAddr) -> pingora::Result<l4::stream::Stream> {
+        let proxy = proxy.as_inet().ok_or_else(|| Error::new(ErrorType::ConnectProxyFailure))?;
+        Ok(self.open(*proxy).await?.into())
+    }
+}
+
+/// Reads byte by byte, since what follows the head is the destination's.
+async fn read_status(stream: &mut TcpStream) -> Option<u16> {
+    let mut head = Vec::new();
+    while head.len() < MAX_REPLY_HEAD {
+        head.push(stream.read_u8().await.ok()?);
+        if head.ends_with(b"\n") {
+            let mut headers = [httparse::EMPTY_HEADER; MAX_REPLY_HEADERS];
+            let mut reply = httparse::Response::new(&mut headers);
+            if reply.parse(&head).ok()?.is_complete() {
+                return reply.code;
+            }
+        }
+    }
+    None
+}
+
+impl Relay {
+    /// `None` if the call needs a tunnel.
+    pub fn of(proxy: &UpstreamProxy, to: &Origin, method: &Method, upgrade: bool) -> Option<Relay> {
+        // A proxy may answer TRACE itself, with a copy of the request and our password in it.
+        let relayed = !to.tls && !upgrade && method != Method::TRACE;
+        relayed.then(|| Relay { authorization: proxy.authorization.clone() })
+    }
+
+    pub fn address(&self, head: &mut RequestHeader) -> pingora::Result<()> {
+        let host = head.headers.get(HOST).map_or(&[][..], HeaderValue::as_bytes);
+        let path = Some(head.raw_path()).filter(|path| *path != b"*").unwrap_or_default();
+        head.set_raw_path(&[b"http://", host, path].concat())?;
+        match &self.authorization {
+            Some(authorization) => head.insert_header(PROXY_AUTHORIZATION, authorization),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether `reply` is the proxy's own error. A caller would take its 407 for ours, and Squid's
+    /// pages quote the request with our password in it.
+    pub fn failed(reply: &ResponseHeader) -> bool {
+        reply.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
+            || reply.headers.contains_key("x-squid-error")
+    }
+}

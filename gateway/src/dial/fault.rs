@@ -1,0 +1,56 @@
+//! Why a destination was not reached, as its caller is told.
+
+use std::fmt::Display;
+
+use pingora::ErrorType;
+
+use crate::model::{Origin, Reason, Refusal};
+
+pub struct Fault {
+    reason: Reason,
+    cause: String,
+}
+
+impl Fault {
+    pub fn new(reason: Reason, cause: impl Display) -> Fault {
+        Fault { reason, cause: cause.to_string() }
+    }
+
+    /// Only its status is told: its own words can quote our password.
+    pub fn of_proxy(status: u16) -> Fault {
+        match status {
+            403 => Fault::new(Reason::Denied, "the proxy forbids it (403)"),
+            407 => Fault::new(
+                Reason::UpstreamProxy,
+                "the proxy wants another name or password in server.upstream_proxy (407)",
+            ),
+            _ => Fault::new(Reason::UpstreamProxy, format!("the proxy answered {status}")),
+        }
+    }
+
+    /// Whether another address of the same name might do better.
+    pub fn is_of_one_address(&self) -> bool {
+        matches!(self.reason, Reason::ConnectFailed | Reason::ConnectTimeout)
+    }
+
+    pub fn refusal(self, origin: &Origin, proxied: bool) -> Refusal {
+        let way = if proxied { " through the upstream proxy" } else { "" };
+        let detail = format!("cannot reach {}{way}: {}", origin.host_and_port(), self.cause);
+        Refusal::new(self.reason, detail)
+    }
+}
+
+impl From<Box<pingora::Error>> for Fault {
+    fn from(error: Box<pingora::Error>) -> Fault {
+        let reason = match error.etype() {
+            ErrorType::HTTPStatus(status) => return Fault::of_proxy(*status),
+            ErrorType::ConnectProxyFailure => {
+                return Fault::new(Reason::UpstreamProxy, "the proxy gave no valid reply");
+            }
+            ErrorType::ConnectTimedout | ErrorType::TLSHandshakeTimedout => Reason::ConnectTimeout,
+            ErrorType::InvalidCert | ErrorType::TLSHandshakeFailure => Reason::UpstreamTls,
+            _ => Reason::ConnectFailed,
+        };
+        Fault::new(reason, error.root_cause())
+    }
+}
