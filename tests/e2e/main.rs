@@ -8,6 +8,8 @@
 pub mod support;
 
 mod accounts;
+mod admin_api;
+mod admin_commands;
 mod admission;
 mod cache;
 mod cache_sharing;
@@ -26,8 +28,12 @@ mod pauses;
 mod planning;
 mod presets;
 mod reload;
+mod prometheus;
 mod replies;
 mod retries;
+mod scene;
+mod secrets;
+mod status_page;
 mod streaming;
 mod throttle_rules;
 mod upstream;

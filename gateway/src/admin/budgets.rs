@@ -118,12 +118,7 @@ fn budget(gateway: &Gateway, sheet: &Sheet, scope: &Scope, level: &Level) -> Bud
         provider: sheet.provider.name.to_string(),
         limit: limit.name.to_string(),
         scope: scope.to_string(),
-        kind: match limit.kind {
-            Kind::Rate { .. } => LimitKind::Rate,
-            Kind::Bucket { .. } => LimitKind::Bucket,
-            Kind::Quota(_) => LimitKind::Quota,
-            Kind::Concurrency => LimitKind::Concurrency,
-        },
+        kind: kind(limit),
         unit: limit.unit.name().into(),
         capacity: limit.capacity.as_f64(),
         window_seconds: limit.window().map(|window| window.as_secs_f64()),
@@ -137,6 +132,15 @@ fn budget(gateway: &Gateway, sheet: &Sheet, scope: &Scope, level: &Level) -> Bud
         runs_out_seconds,
         state,
         recent,
+    }
+}
+
+pub fn kind(limit: &Limit) -> LimitKind {
+    match limit.kind {
+        Kind::Rate { .. } => LimitKind::Rate,
+        Kind::Bucket { .. } => LimitKind::Bucket,
+        Kind::Quota(_) => LimitKind::Quota,
+        Kind::Concurrency => LimitKind::Concurrency,
     }
 }
 

@@ -6,10 +6,11 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use serde_json::json;
 
 use super::api::Cause;
 use super::census::Sheet;
-use super::{Admin, Problem, Shared, cache, off_thread, pauses, queues};
+use super::{Admin, Problem, Shared, budgets, cache, off_thread, pauses, queues};
 use crate::model::{Label, Name, Scope};
 use crate::policy::{ANY, Provider};
 use crate::proxy::Gateway;
@@ -24,6 +25,7 @@ pub async fn metrics(State(admin): Shared) -> Result<Response, Problem> {
     off_thread(admin, async |admin| {
         let gateway = &admin.gateway;
         let gauges = Gauges(Registry::new_custom(Some("outpace".into()), None)?);
+        gauges.terms(gateway)?;
         gauges.queues(gateway)?;
         // A store that is down has no state to show, and `store_up` says so.
         let was_read = gauges.limits(admin).await.is_ok() && gauges.pauses(gateway).await.is_ok();
@@ -44,6 +46,20 @@ impl Gauges {
     fn add(&self, name: &str, help: &str, labels: &[&str]) -> prometheus::Result<GaugeVec> {
         let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
         self.0.register(Box::new(gauge.clone())).map(|()| gauge)
+    }
+
+    fn terms(&self, gateway: &Gateway) -> prometheus::Result<()> {
+        let by = ["provider", "limit", "kind", "unit", "own_budget"];
+        let info = self.add("limit_info", "1, with labels that say what a limit is", &by)?;
+        for provider in &gateway.policy().providers {
+            for limit in &provider.limits {
+                let (kind, own) = (json!(budgets::kind(limit)), limit.own_budget.to_string());
+                let kind = kind.as_str().unwrap_or_default();
+                let labels = [provider.name.as_str(), &limit.name, kind, limit.unit.name(), &own];
+                info.with_label_values(&labels).set(1.0);
+            }
+        }
+        Ok(())
     }
 
     fn queues(&self, gateway: &Gateway) -> prometheus::Result<()> {

@@ -164,7 +164,7 @@ fn named_scope(
     let policy = gateway.policy();
     let provider = super::provider(&policy, provider)?;
     let mut pairs: Vec<(Name, Name)> = Vec::new();
-    for part in text.unwrap_or_default().split(',').filter(|part| !part.trim().is_empty()) {
+    for part in text.into_iter().filter(|text| !text.is_empty()).flat_map(|text| text.split(',')) {
         let malformed = || Problem::bad("a scope is written as in `account=acme,route=search`");
         let (name, value) = part.split_once('=').ok_or_else(malformed)?;
         let mut known = provider.pause_scopes.iter().flatten();

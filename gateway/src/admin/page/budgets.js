@@ -43,8 +43,7 @@ function name(budget) {
   return stack(
     [make("strong", budget.provider), ` · ${scope(budget.scope)} · `, make("strong", budget.limit)],
     [
-      `${terms} `,
-      budget.own_budget && badge("own budget", "plain"),
+      `${terms} · ${budget.own_budget ? "our own budget" : "provider's limit"} `,
       !budget.enforce && badge("not enforced", "plain"),
     ],
   );

@@ -171,12 +171,10 @@ impl Display for Report {
 
 fn budget_table(budgets: &[Budget]) -> Table {
     let mut table = Table::new([
-        "PROVIDER", "SCOPE", "LIMIT", "USED", "OF", "UNIT", "LEFT", "THEY SAY", "RESETS", "OUTLOOK",
+        "PROVIDER", "SCOPE", "LIMIT", "WHOSE", "USED", "OF", "UNIT", "LEFT", "THEY SAY", "RESETS", "OUTLOOK",
     ]);
     for budget in budgets {
-        let notes = [(budget.own_budget, " (own)"), (!budget.enforce, " (not enforced)")];
-        let notes: String =
-            notes.iter().filter(|(holds, _)| *holds).map(|(_, note)| *note).collect();
+        let note = if budget.enforce { "" } else { " (not enforced)" };
         let outlook = match (budget.state, budget.runs_out_seconds) {
             (BudgetState::Spent, _) => Cell::new("spent").tone(Tone::Bad),
             (BudgetState::AtLimit, _) => Cell::new("at its limit"),
@@ -189,7 +187,8 @@ fn budget_table(budgets: &[Budget]) -> Table {
         table.row([
             Cell::new(&budget.provider),
             scope_cell(&budget.scope),
-            Cell::new(format!("{}{notes}", budget.limit)),
+            Cell::new(format!("{}{note}", budget.limit)),
+            Cell::new(if budget.own_budget { "ours" } else { "provider's" }),
             Cell::number(amount(budget.used)),
             Cell::number(amount(budget.capacity)),
             Cell::new(
