@@ -112,6 +112,25 @@ async fn the_lists_say_who_spends_who_waits_and_why() {
 }
 
 #[tokio::test]
+async fn a_quota_that_is_running_out_comes_before_a_limit_that_is_merely_busy() {
+    let ((slow, _gate), quick) = (Mock::gated(Wire::Plain).await, Mock::ok(Wire::Plain).await);
+    let policy = Policy::api(&quick, "limits: { long: { rate: 10, per: 1d } }");
+    let policy = policy.provider("busy", &slow, "limits: { parallel: { concurrency: 1 } }");
+    let gateway = Gateway::start(&policy).await;
+    let _held = tokio::spawn(gateway.base_url("busy").get("/").attempt());
+    slow.received(1).await;
+    for _ in 0..3 {
+        gateway.api().get("/").await.assert_ok();
+    }
+
+    eventually("the quota to come first", async || {
+        let rows = &gateway.admin().get("/v1/budgets?order=fullest").await.json()["budgets"];
+        rows[0]["state"] == "running_out" && rows[1]["state"] == "at_limit"
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn paging_gives_each_row_once_while_rows_are_added() {
     let scene = Scene::start().await;
     let throttle = async |account: String| {
@@ -188,7 +207,7 @@ async fn a_bad_order_says_what_is_wrong_and_pauses_nothing() {
         (json!({ "provider": "api", "reason": "r", "seconds": -1 }), 400, "more than no time"),
         (json!({ "provider": "api", "reason": "r", "seconds": 1e300 }), 400, "ten years"),
         (json!({ "provider": "api", "reason": "r", "scope": "acme" }), 400, "account=acme"),
-        (json!({ "provider": "api", "reason": "r", "scope": "account=acne" }), 400, "acme, globex"),
+        (json!({ "provider": "api", "reason": "r", "scope": "account=acne" }), 400, "names acme"),
         (json!({ "provider": "api", "reason": "r", "scope": "colour=red" }), 400, "as a whole"),
         (json!({ "provider": "api", "reason": "r", "scope": " , " }), 400, "account=acme"),
         (json!({ "provider": "api", "reason": "r".repeat(501) }), 400, "500 characters"),

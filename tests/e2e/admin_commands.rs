@@ -91,7 +91,7 @@ async fn resume_says_what_still_holds_the_calls() {
     run(&["resume", "api", "account=globex"]).await.assert_failed(&["asked for", "--force"]);
     run(&["resume", "api"]).await.assert_failed(&["account=globex", "account=initech"]);
     run(&["pause", "api", "", "--reason", "unset"]).await.assert_failed(&["scope is empty"]);
-    run(&["pause", "api", "--reason", "audit"]).await.assert_ok();
+    run(&["pause", "api", "--reason", "audit", "--for", "20m"]).await.assert_ok();
     let ran = run(&["resume", "api", "account=initech"]).await;
     assert_eq!((ran.code, scene.waited_calls_sent()), (Some(3), 0));
     assert_row(&ran.stdout, "(all) operator audit");

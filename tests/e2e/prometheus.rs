@@ -115,7 +115,9 @@ async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() 
             ("IncidentNeedsReview", r#"hint="nonstandard""#),
             ("ReloadFailed", ""),
         ] {
-            prometheus.has_data(&format!(r#"ALERTS{{alertname="Outpace{alert}", {labels}}}"#)).await;
+            prometheus
+                .has_data(&format!(r#"ALERTS{{alertname="Outpace{alert}", {labels}}}"#))
+                .await;
         }
     };
     tokio::select! {

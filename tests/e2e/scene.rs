@@ -29,7 +29,9 @@ impl Scene {
             }
             match (call.header("x-throttle"), call.header("x-left")) {
                 (Some(wait), _) => Answer::status(429).header("retry-after", wait),
-                (_, Some(left)) => Answer::ok("ok").header("x-left", left).header("x-reset", 40_000),
+                (_, Some(left)) => {
+                    Answer::ok("ok").header("x-left", left).header("x-reset", 40_000)
+                }
                 _ => Answer::ok("ok"),
             }
         })

@@ -45,8 +45,10 @@ async fn no_planted_secret_shows_in_a_log_a_metric_an_admin_reply_or_a_state_fil
             for method in ["GET", "GET", "POST", "PUT", "DELETE", "POST"] {
                 let call = client.call(method, &format!("{path}?api_key=planted&planted"));
                 let call = call.header("cookie", "id=planted").header("x-tenant", "planted");
-                let call = key.into_iter().fold(call, |call, key| call.header("authorization", key));
-                let call = if method == "GET" { call } else { call.json(json!({ "user": "planted" })) };
+                let call =
+                    key.into_iter().fold(call, |call, key| call.header("authorization", key));
+                let call =
+                    if method == "GET" { call } else { call.json(json!({ "user": "planted" })) };
                 let reply = call.await;
                 if reply.header("proxy-status").is_some() {
                     shown.push(("a refusal".into(), format!("{reply:?}")));
@@ -55,7 +57,8 @@ async fn no_planted_secret_shows_in_a_log_a_metric_an_admin_reply_or_a_state_fil
         }
     }
     assert!(mock.arrivals().iter().all(|call| call.target.contains("planted")));
-    for stranger in [gateway.api().caller("planted", ""), gateway.api().caller("orders", "planted")] {
+    for stranger in [gateway.api().caller("planted", ""), gateway.api().caller("orders", "planted")]
+    {
         shown.push(("a refusal".into(), stranger.get("/").await.assert_status(407).text()));
     }
     let lost = gateway.base_url("planted").caller("orders", "planted-password").get("/").await;

@@ -61,7 +61,8 @@ async fn a_reader_gets_no_buttons_and_is_told_when_the_page_is_stale() {
 async fn among_ten_thousand_accounts_the_one_in_trouble_comes_first() {
     let scene = Scene::start().await;
     let api = scene.gateway.api();
-    let calls = stream::iter(0..10_000).map(|n| api.get("/").key(&format!("key-{n}")).into_future());
+    let calls =
+        stream::iter(0..10_000).map(|n| api.get("/").key(&format!("key-{n}")).into_future());
     calls.buffer_unordered(32).for_each(async |reply| drop(reply.assert_ok())).await;
 
     visit(&scene, "crowd", TOKEN).await;

@@ -7,20 +7,19 @@ use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::api::{Budget, BudgetState, Budgets, CallerSpend, LimitKind, Recent, Spender, Spenders};
+use super::api::{Budget, Budgets, CallerSpend, LimitKind, Recent, Spender, Spenders};
 use super::census::{Level, Sheet};
+use super::forecast::forecast;
 use super::paging::{Listing, descending};
 use super::{Params, Problem, Shared, off_thread};
 use crate::model::{Amount, Kind, Limit, Scope, Time};
 use crate::proxy::Gateway;
 use crate::telemetry::Trail;
 
-/// A limit that comes back this soon is meant to be run up to.
-const SHORT_WAIT: Duration = Duration::from_secs(60);
-
 #[derive(Deserialize, JsonSchema)]
 pub struct Sorting {
-    /// By `name` unless given. Only that order holds still from one page to the next.
+    /// By `name` unless given. `fullest` begins with those that are spent or running out. Only
+    /// `name` holds still from one page to the next.
     order: Option<Order>,
 }
 
@@ -43,14 +42,14 @@ pub async fn list(
         let census = admin.counter.census(gateway).await?;
         let weight = f64::from(sorting.order == Some(Order::Fullest));
         let rows = census.sheets.iter().flat_map(|sheet| {
-            sheet.scopes.iter().map(move |(scope, fullness)| (sheet, scope, f64::from(*fullness)))
+            sheet.scopes.iter().map(move |(scope, urgency)| (sheet, scope, f64::from(*urgency)))
         });
         let rows = rows.filter(|(sheet, scope, _)| {
             filter.passes(&sheet.provider.name, &[&sheet.declared.name, scope.as_str()])
         });
-        let (page, rest) = listing.page(rows, |(sheet, scope, fullness)| {
+        let (page, rest) = listing.page(rows, |(sheet, scope, urgency)| {
             let names = [&sheet.provider.name, scope.as_str(), &sheet.declared.name, ""];
-            (descending(fullness * weight), names)
+            (descending(urgency * weight), names)
         })?;
 
         let mut budgets = Vec::new();
@@ -105,13 +104,12 @@ pub async fn spenders(
 fn budget(gateway: &Gateway, sheet: &Sheet, scope: &Scope, level: &Level) -> Budget {
     let (limit, now) = (&level.limit, gateway.clock.now());
     let trail = gateway.metrics.spending.trail(&sheet.provider.name, limit, scope, now);
-    let recent = trail.map(|trail| Recent {
+    let recent = trail.as_ref().map(|trail| Recent {
         step_seconds: trail.step.as_secs_f64(),
         steps: trail.steps(),
-        callers: callers(&trail, now),
+        callers: callers(trail, now),
     });
-    let callers = recent.iter().flat_map(|recent| &recent.callers);
-    let pace = callers.fold(0.0, |pace, caller| pace + caller.pace_per_second);
+    let pace = trail.map(|trail| trail.pace(now)).unwrap_or_default();
     let (left, reset) = level.binding();
     let (runs_out_seconds, state) = forecast(limit, left, reset, pace);
     Budget {
@@ -128,7 +126,7 @@ fn budget(gateway: &Gateway, sheet: &Sheet, scope: &Scope, level: &Level) -> Bud
         remaining: level.estimated().as_f64(),
         observed_remaining: level.reading.observed.map(|(left, _)| left.as_f64()),
         reset_seconds: reset.as_secs_f64(),
-        pace_per_second: pace,
+        pace_per_second: pace.present,
         runs_out_seconds,
         state,
         recent,
@@ -164,68 +162,4 @@ fn allowed(limit: &Limit, span: Duration) -> f64 {
         Kind::Quota(_) | Kind::Concurrency => 1.0,
     };
     limit.capacity.max(Amount::LEAST).as_f64() * times
-}
-
-/// When `left` is gone at `pace` units a second, and what that means.
-fn forecast(limit: &Limit, left: Amount, reset: Duration, pace: f64) -> (Option<f64>, BudgetState) {
-    let (left, capacity) = (left.as_f64(), limit.capacity.as_f64());
-    if left <= 0.0 || left < (capacity / 100.0).min(1.0) {
-        let state = if reset > SHORT_WAIT { BudgetState::Spent } else { BudgetState::AtLimit };
-        return (Some(0.0), state);
-    }
-    let Some(window) = limit.window() else { return (None, BudgetState::Ok) };
-    let steady = capacity / window.as_secs_f64();
-    let lasts = match limit.kind {
-        Kind::Bucket { .. } => (pace > steady).then(|| left / (pace - steady)),
-        // Below the steady pace, only the provider's own count can end a sliding window early.
-        Kind::Rate { .. } if pace <= steady => {
-            let is_theirs = limit.observe.is_some();
-            Some(left / pace).filter(|lasts| is_theirs && *lasts < reset.as_secs_f64())
-        }
-        _ => (pace > 0.0).then(|| left / pace),
-    };
-    let before_reset = |lasts: f64| match limit.kind {
-        Kind::Quota(_) => lasts < reset.as_secs_f64(),
-        _ => true,
-    };
-    let at_risk = window > SHORT_WAIT && lasts.is_some_and(before_reset);
-    (lasts, if at_risk { BudgetState::RunningOut } else { BudgetState::Ok })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::{Calendar, Period};
-    use crate::testing::rate;
-
-    fn check(limit: &Limit, left: i64, reset: u64, pace: f64) -> (Option<f64>, BudgetState) {
-        forecast(limit, Amount::whole(left), Duration::from_secs(reset), pace)
-    }
-
-    #[test]
-    fn the_same_use_of_a_quota_is_fine_late_and_alarming_early() {
-        let day = Calendar { period: Period::Day, zone: jiff::tz::TimeZone::UTC };
-        let daily = Limit::new("daily", Kind::Quota(day), Amount::whole(12_000));
-        assert_eq!(check(&daily, 3600, 3600, 0.5), (Some(7200.0), BudgetState::Ok));
-        assert_eq!(check(&daily, 3600, 70_000, 0.5), (Some(7200.0), BudgetState::RunningOut));
-        assert_eq!(check(&daily, 3600, 70_000, 0.0), (None, BudgetState::Ok));
-        assert_eq!(check(&daily, 0, 70_000, 0.0), (Some(0.0), BudgetState::Spent));
-    }
-
-    #[test]
-    fn what_comes_back_as_fast_as_it_is_spent_never_runs_out() {
-        let hourly = rate("hour", 3600, 3_600_000);
-        assert_eq!(check(&hourly, 100, 3600, 0.9), (None, BudgetState::Ok));
-        assert_eq!(check(&hourly, 100, 3600, 2.0), (Some(50.0), BudgetState::RunningOut));
-        let kind = Kind::Bucket { refill: Amount::ONE, per: Duration::from_secs(1) };
-        let bucket = Limit::new("bucket", kind, Amount::whole(600));
-        assert_eq!(check(&bucket, 100, 500, 1.0), (None, BudgetState::Ok));
-        assert_eq!(check(&bucket, 100, 500, 3.0), (Some(50.0), BudgetState::RunningOut));
-    }
-
-    #[test]
-    fn running_up_to_a_short_window_is_no_alarm() {
-        assert_eq!(check(&rate("second", 10, 1000), 0, 1, 10.0).1, BudgetState::AtLimit);
-        assert_eq!(check(&rate("second", 10, 1000), 3, 1, 11.0).1, BudgetState::Ok);
-    }
 }

@@ -7,12 +7,15 @@ use std::time::Duration;
 
 use tokio::sync::Mutex;
 
+use super::api::BudgetState;
+use super::forecast::forecast;
 use super::gauges::Series;
 use crate::budget::{Meter, Reading};
 use crate::model::{Amount, Limit, Name, Scope, Time};
 use crate::policy::{ANY, Policy, Provider};
 use crate::proxy::Gateway;
 use crate::store::StoreError;
+use crate::telemetry::Pace;
 
 /// Fewer budgets than this are counted for each request.
 const FEW: usize = 1000;
@@ -32,7 +35,7 @@ pub struct Census {
 pub struct Sheet {
     pub provider: Arc<Provider>,
     pub declared: Arc<Limit>,
-    /// Each with its [`Level::fullness`].
+    /// Each with its [`Level::urgency`].
     pub scopes: Vec<(Scope, f32)>,
 }
 
@@ -73,7 +76,8 @@ impl Counter {
 impl Census {
     async fn take(gateway: &Gateway, policy: Arc<Policy>) -> Result<Census, StoreError> {
         let mut recent: HashMap<(Name, Name), HashSet<Scope>> = HashMap::new();
-        for (provider, limit, scope) in gateway.metrics.spending.budgets(gateway.clock.now()) {
+        let (spending, now) = (&gateway.metrics.spending, gateway.clock.now());
+        for (provider, limit, scope) in spending.budgets(now) {
             recent.entry((provider, limit)).or_default().insert(scope);
         }
         let mut sheets = Vec::new();
@@ -84,7 +88,9 @@ impl Census {
                 let mut sheet = Sheet { provider, declared, scopes: Vec::new() };
                 let mut scopes = Vec::new();
                 let note = |scope: &Scope, level: Level| {
-                    scopes.push((scope.clone(), level.fullness() as f32));
+                    let trail = spending.trail(&sheet.provider.name, &level.limit, scope, now);
+                    let pace = trail.map(|trail| trail.pace(now)).unwrap_or_default();
+                    scopes.push((scope.clone(), level.urgency(pace) as f32));
                 };
                 sheet.visit(gateway, None, note).await?;
                 sheet.scopes = scopes;
@@ -166,8 +172,12 @@ impl Level {
         theirs.unwrap_or((self.estimated(), self.reading.reset))
     }
 
-    /// From 0 to 1.
-    pub fn fullness(&self) -> f64 {
-        1.0 - self.binding().0.as_f64() / self.limit.capacity.max(Amount::LEAST).as_f64()
+    /// The share that is used, plus 1 if it is in trouble: busy short windows are always full, and
+    /// must not bury a quota that is running out.
+    fn urgency(&self, pace: Pace) -> f64 {
+        let (left, reset) = self.binding();
+        let (_, state) = forecast(&self.limit, left, reset, pace);
+        let used = 1.0 - left.as_f64() / self.limit.capacity.max(Amount::LEAST).as_f64();
+        used + f64::from(matches!(state, BudgetState::Spent | BudgetState::RunningOut))
     }
 }

@@ -134,7 +134,7 @@ impl Gauges {
     }
 }
 
-/// Of the scopes that share their labels, the fullest is shown.
+/// Of the scopes that share their labels, the worst is shown.
 fn series(gateway: &Gateway, sheet: &Sheet) -> Vec<Series> {
     let mut fullest = HashMap::new();
     for row in &sheet.scopes {

@@ -5,6 +5,7 @@ pub mod api;
 mod budgets;
 mod cache;
 mod census;
+mod forecast;
 mod gauges;
 mod incidents;
 mod page;

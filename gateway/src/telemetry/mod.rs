@@ -18,7 +18,7 @@ pub use cache::CacheResult;
 pub use labels::{Dimension, Labels, OTHER};
 pub use logs::{LogFormat, start_logs};
 pub use metrics::{Flying, Metrics};
-pub use spending::{Spending, Trail};
+pub use spending::{Pace, Spending, Trail};
 
 use crate::model::{Amount, Label, Name, Priority, Reason, Time};
 

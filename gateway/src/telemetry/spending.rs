@@ -53,6 +53,14 @@ pub struct Spender {
     rank: f64,
 }
 
+/// Of all a budget's callers, in units a second.
+#[derive(Clone, Copy, Default)]
+pub struct Pace {
+    pub present: f64,
+    /// Lower while a trail is young: the time before it began counts, as idle.
+    pub proven: f64,
+}
+
 impl Default for Spending {
     fn default() -> Spending {
         Spending { hasher: RandomState::new(), sets: (0..SETS).map(|_| Mutex::default()).collect() }
@@ -123,6 +131,12 @@ impl Trail {
     /// Units a second.
     pub fn pace_of(&self, spender: &Spender, now: Time) -> f64 {
         total(&spender.steps[STEPS - PACE_STEPS..]) / self.span_of(PACE_STEPS, now).as_secs_f64()
+    }
+
+    pub fn pace(&self, now: Time) -> Pace {
+        let present = self.spenders.iter().fold(0.0, |sum, one| sum + self.pace_of(one, now));
+        let known = self.span_of(PACE_STEPS, now).div_duration_f64(self.step);
+        Pace { present, proven: present * (known / (PACE_STEPS - 1) as f64).min(1.0) }
     }
 
     /// At least one step, so that a first call is no great pace.

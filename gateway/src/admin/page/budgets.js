@@ -21,14 +21,20 @@ export const budgets = {
   query: { order: "fullest", limit: "25" },
   columns: ["Budget", "Left", "Recent spend", "Outlook", "Spent by"],
   key,
-  // A page holds the fullest. Within it, rows hold still unless their outlook changes.
-  order: (a, b) => URGENCY[a.state] - URGENCY[b.state] || key(a).localeCompare(key(b)),
+  // A page holds the worst. Within it, rows move only when they get much better or worse.
+  order: (a, b) => urgency(a) - urgency(b) || key(a).localeCompare(key(b)),
   cells: (budget) => [name(budget), left(budget), plot(budget), outlook(budget), callers(budget)],
 };
 
 /** @param {Budget} budget */
 function key({ provider, scope, limit }) {
   return `${provider} ${scope} ${limit}`;
+}
+
+/** The least comes first. @param {Budget} budget */
+function urgency({ state, capacity, remaining, observed_remaining: observed }) {
+  const left = Math.min(remaining, observed ?? remaining) / (capacity || 1);
+  return URGENCY[state] + (state === "running_out" ? Math.min(9, Math.floor(left * 10)) / 10 : 0);
 }
 
 /** @param {Budget} budget */

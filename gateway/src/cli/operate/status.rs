@@ -171,7 +171,8 @@ impl Display for Report {
 
 fn budget_table(budgets: &[Budget]) -> Table {
     let mut table = Table::new([
-        "PROVIDER", "SCOPE", "LIMIT", "WHOSE", "USED", "OF", "UNIT", "LEFT", "THEY SAY", "RESETS", "OUTLOOK",
+        "PROVIDER", "SCOPE", "LIMIT", "WHOSE", "USED", "OF", "UNIT", "LEFT", "THEY SAY", "RESETS",
+        "OUTLOOK",
     ]);
     for budget in budgets {
         let note = if budget.enforce { "" } else { " (not enforced)" };
