@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -25,6 +26,10 @@ impl Deficit {
             *lacking -= elapsed * refill_per_micro(limit, *lane);
             *lacking > 0.0
         });
+    }
+
+    pub fn shift(&mut self, step: SignedDuration) {
+        self.at.shift(step);
     }
 
     /// A negative `amount` puts tokens back.

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::Wait;
@@ -112,6 +113,21 @@ pub struct Throttle {
 }
 
 impl Gate {
+    /// See [`Time::shift`].
+    pub fn shift(&mut self, step: SignedDuration) {
+        let mut times = Vec::new();
+        if let Some(Pause { since, until, probe, .. }) = &mut self.pause {
+            times.extend([since, until].into_iter().chain(probe));
+        }
+        if let Some(Ramp { since, until, next_turn, .. }) = &mut self.ramp {
+            times.extend([since, until, next_turn]);
+        }
+        if let Some(OperatorPause { since, until, .. }) = &mut self.operator {
+            times.extend([since, until]);
+        }
+        times.into_iter().for_each(|time| time.shift(step));
+    }
+
     /// `gap` is the call's [`crate::model::Ask::steady_gap`].
     pub fn stop(&self, gap: Option<Duration>, now: Time) -> Option<Stop> {
         let operator = self.operator.as_ref().filter(|pause| now < pause.until);

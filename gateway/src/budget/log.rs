@@ -1,5 +1,6 @@
 use std::collections::VecDeque;
 
+use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::usage::Usage;
@@ -61,6 +62,10 @@ impl Log {
             self.entries.remove(at);
         }
         self.usage.remove(entry.lane, amount);
+    }
+
+    pub fn shift(&mut self, step: SignedDuration) {
+        self.entries.iter_mut().for_each(|entry| entry.end.shift(step));
     }
 
     pub fn pop_ended(&mut self, now: Time) -> Option<Entry> {

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::bucket::{self, Deficit};
@@ -243,6 +244,14 @@ impl Meter {
         }
         let watched = self.watch.as_ref().map_or(Time::ZERO, |watch| watch.idle_at());
         idle_at.max(watched).max(self.next_turn)
+    }
+
+    /// See [`Time::shift`].
+    pub fn shift(&mut self, step: SignedDuration) {
+        self.log.shift(step);
+        self.deficit.shift(step);
+        self.next_turn.shift(step);
+        self.watch.iter_mut().for_each(|watch| watch.shift(step));
     }
 
     fn usage(&self) -> Usage {

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::log::{Entry, Log};
@@ -51,6 +52,13 @@ pub struct Seen {
 }
 
 impl Watch {
+    /// `resets_at` and `dated` stay, since they are on the provider's clock.
+    pub fn shift(&mut self, step: SignedDuration) {
+        self.flying.shift(step);
+        let seen = self.seen.iter_mut().flat_map(|seen| [&mut seen.until, &mut seen.received]);
+        seen.chain([&mut self.scouting_until]).for_each(|time| time.shift(step));
+    }
+
     /// A count that lapses with less than `low` left calls for a scout.
     pub fn advance(&mut self, low: Amount, now: Time) {
         while self.flying.pop_ended(now).is_some() {}

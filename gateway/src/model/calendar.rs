@@ -1,10 +1,14 @@
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-use jiff::ToSpan;
 use jiff::civil::{Date, Weekday};
 use jiff::tz::TimeZone;
+use jiff::{SignedDuration, ToSpan};
 
 use super::Time;
+
+/// How far the system's clock has been set ahead of the gateway's own, in microseconds.
+static SYSTEM_AHEAD: AtomicI64 = AtomicI64::new(0);
 
 /// When a quota starts afresh.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +30,20 @@ pub enum Period {
 impl Calendar {
     /// The first boundary after `time`.
     pub fn end_of(&self, time: Time) -> Time {
-        self.next_boundary(time).unwrap_or(Time::NEVER)
+        let after = |time| self.next_boundary(time).unwrap_or(Time::NEVER);
+        let ahead = SignedDuration::from_micros(SYSTEM_AHEAD.load(Ordering::Relaxed));
+        if ahead.is_zero() {
+            return after(time);
+        }
+        let mut by_system = time;
+        by_system.shift(ahead);
+        after(time).max(time + (after(by_system) - by_system))
+    }
+
+    /// The system's clock was set, and nothing tells whether it or ours now has the provider's
+    /// date. So in this whole process a period ends only once it has ended by both.
+    pub fn also_follow(system_ahead: SignedDuration) {
+        SYSTEM_AHEAD.store(system_ahead.as_micros() as i64, Ordering::Relaxed);
     }
 
     pub(super) fn fingerprint(&self) -> u32 {

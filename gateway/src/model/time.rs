@@ -1,6 +1,8 @@
 use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use jiff::SignedDuration;
+use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -21,6 +23,14 @@ impl Time {
 
     pub const fn micros(self) -> i64 {
         self.0
+    }
+
+    /// Moves a time onto a clock that is `step` ahead. `ZERO` and `NEVER` are on every clock.
+    pub fn shift(&mut self, step: SignedDuration) {
+        if ![Time::ZERO, Time::NEVER].contains(self) {
+            let span = step.unsigned_abs();
+            *self = if step.is_negative() { *self - span } else { *self + span };
+        }
     }
 
     pub fn timestamp(self) -> jiff::Timestamp {
@@ -69,30 +79,51 @@ fn micros(span: Duration) -> i64 {
     i64::try_from(span.as_micros()).unwrap_or(i64::MAX)
 }
 
-/// The wall clock as it stood at the start, advanced by the monotonic clock.
+/// The wall clock as it stood at the start, advanced by a clock that nobody sets.
 ///
-/// A wall clock that jumps therefore neither creates budget nor ends a pause. Under Tokio's
-/// paused time this is the virtual clock that tests and the planner run on.
+/// A wall clock that jumps therefore neither creates budget nor ends a pause.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     start: Time,
-    started: Instant,
+    /// When it read `start`. `None` for when the machine started.
+    started: Option<Instant>,
 }
 
 impl Clock {
     pub fn system() -> Clock {
-        Clock::starting_at(SystemTime::now().into())
+        let now = Time::from(SystemTime::now());
+        // It may lie before 1970, on a machine that has yet to learn the time.
+        Clock { start: Time(now.0 - micros(since_boot())), started: None }
     }
 
+    /// Under Tokio's paused time this is the virtual clock that tests and the planner run on.
     pub fn starting_at(start: Time) -> Clock {
-        Clock { start, started: Instant::now() }
+        Clock { start, started: Some(Instant::now()) }
     }
 
     pub fn now(&self) -> Time {
-        self.start + self.started.elapsed()
+        self.start + self.started.map_or_else(since_boot, |started| started.elapsed())
+    }
+
+    /// `None` for a virtual clock.
+    pub fn booted_at(&self) -> Option<Time> {
+        self.started.is_none().then_some(self.start)
     }
 
     pub async fn sleep_until(&self, time: Time) {
-        tokio::time::sleep_until(self.started + (time - self.start)).await;
+        match self.started {
+            Some(started) => tokio::time::sleep_until(started + (time - self.start)),
+            None => tokio::time::sleep(time - self.now()),
+        }
+        .await;
     }
+}
+
+/// Unlike `Instant`, this runs on while the machine is suspended, as providers' calendars do.
+fn since_boot() -> Duration {
+    #[cfg(target_os = "linux")]
+    let clock = ClockId::CLOCK_BOOTTIME;
+    #[cfg(not(target_os = "linux"))]
+    let clock = ClockId::CLOCK_MONOTONIC;
+    clock.now().expect("every system has this clock").into()
 }

@@ -1,10 +1,12 @@
 //! The thread that writes to SQLite. Writes that arrive together share one transaction.
 
+use std::collections::HashSet;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use parking_lot::{Condvar, Mutex};
 use rusqlite::Connection;
 use tokio::sync::SetOnce;
@@ -12,7 +14,7 @@ use tokio::sync::SetOnce;
 use super::schema::{self, Saved};
 use super::slot::{MeterKey, SavedMeter};
 use crate::budget::Gate;
-use crate::model::{Incident, Name, Scope, Time};
+use crate::model::{Clock, Incident, Name, Scope, Time};
 use crate::store::StoreError;
 
 const DATABASE: &str = "state.db";
@@ -27,6 +29,8 @@ pub enum Write {
     Forget(MeterKey),
     Gate(Name, Scope, Gate),
     Incident(Box<Incident>),
+    /// The system's clock is now this far ahead of the gateway's own.
+    SystemAhead(SignedDuration),
     CleanStop,
 }
 
@@ -53,14 +57,14 @@ struct Batch {
 }
 
 impl Disk {
-    pub fn open(folder: &Path, now: Time) -> Result<(Arc<Disk>, Saved), StoreError> {
+    pub fn open(folder: &Path, clock: &Clock) -> Result<(Arc<Disk>, Saved), StoreError> {
         let path = folder.join(DATABASE);
         let used_before = folder.join(LOCK).exists();
         let lock = lock_folder(folder)?;
         if used_before && !path.exists() {
             tracing::warn!(file = %path.display(), "the state file is gone: every budget starts afresh");
         }
-        let (connection, saved) = schema::open(&path, now).map_err(|error| {
+        let (connection, saved) = schema::open(&path, clock).map_err(|error| {
             StoreError(format!("cannot use the state file {}: {error}", path.display()))
         })?;
         let (batch, arrived, trouble) = Default::default();
@@ -138,8 +142,7 @@ impl Shared {
 
             owed.extend(writes);
             let result = self.write(&owed);
-            // A slot writes itself again when it is next used; nothing would repeat a pause.
-            owed.retain(|write| result.is_err() && matches!(write, Write::Gate(..)));
+            owed = if result.is_ok() { Vec::new() } else { latest_gates(owed) };
             let _ = flush.0.set(result);
             if closed {
                 return;
@@ -178,6 +181,16 @@ impl Flush {
     pub fn succeeded(&self) -> Option<bool> {
         self.0.get().map(Result::is_ok)
     }
+}
+
+/// A slot writes itself again when it is next used, but nothing would repeat a pause.
+fn latest_gates(writes: Vec<Write>) -> Vec<Write> {
+    let mut seen = HashSet::new();
+    let is_latest = |write: &Write| match write {
+        Write::Gate(provider, scope, _) => seen.insert((provider.clone(), scope.clone())),
+        _ => false,
+    };
+    writes.into_iter().rev().filter(is_latest).collect()
 }
 
 fn lock_folder(folder: &Path) -> Result<File, StoreError> {

@@ -4,6 +4,7 @@ mod book;
 mod disk;
 mod schema;
 mod slot;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -51,9 +52,11 @@ impl Embedded {
         clock: Clock,
         limit_for: impl Fn(&str, &str, &Scope) -> Option<Arc<Limit>>,
     ) -> Result<Arc<Embedded>, StoreError> {
-        let now = clock.now();
-        let (disk, saved) = Disk::open(folder, now)?;
-        let crashed_at = saved.crashed_at;
+        let (disk, saved) = Disk::open(folder, &clock)?;
+        if clock.booted_at().is_some() {
+            tokio::spawn(steps::watch(clock, Arc::downgrade(&disk)));
+        }
+        let (now, crashed_at) = (clock.now(), saved.crashed_at);
         let store = Embedded { clock, books: Directory::default(), disk: Some(disk), crashed_at };
         let mut unknown = std::collections::BTreeSet::new();
         for (key, saved) in saved.meters {

@@ -6,8 +6,9 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, Transaction, param
 
 use super::disk::Write;
 use super::slot::{MeterKey, SHORT_WINDOW, SavedMeter};
+use super::steps::Anchor;
 use crate::budget::Gate;
-use crate::model::{Amount, Incident, Name, Scope, Time};
+use crate::model::{Amount, Clock, Incident, Name, Scope, Time};
 
 const VERSION: i64 = 1;
 const TABLES: &str = "
@@ -44,7 +45,7 @@ pub enum Error {
     Io(#[from] std::io::Error),
 }
 
-pub fn open(path: &Path, now: Time) -> Result<(Connection, Saved), Error> {
+pub fn open(path: &Path, clock: &Clock) -> Result<(Connection, Saved), Error> {
     if !path.exists() {
         create(path)?;
     } else if path.metadata()?.len() == 0 {
@@ -68,7 +69,10 @@ pub fn open(path: &Path, now: Time) -> Result<(Connection, Saved), Error> {
     if !has_log && transaction.query_row(crashed, [], |row| row.get(0))? {
         tracing::warn!(file = %path.display(), "the last run did not stop cleanly and its -wal file is gone: recent spend and pauses may be lost");
     }
-    let saved = load(&transaction, now)?;
+    if let Some(anchor) = Anchor::of(clock) {
+        anchor.take_over(&transaction)?;
+    }
+    let saved = load(&transaction, clock.now())?;
     transaction.commit()?;
     fold_log(&connection)?;
     Ok((connection, saved))
@@ -160,6 +164,9 @@ pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error>
                 run("DELETE FROM incidents WHERE id < ?", params![oldest_kept(received)])?;
                 // Gates come from throttles, so this keeps pace with them.
                 run("DELETE FROM gates WHERE idle_at <= ?", params![received.micros()])?
+            }
+            Write::SystemAhead(ahead) => {
+                run("UPDATE clock SET system_ahead = ?", params![ahead.as_micros() as i64])?
             }
             Write::CleanStop => run("UPDATE run SET running = 0", params![])?,
         };
