@@ -1,6 +1,8 @@
 //! Why a destination was not reached, as its caller is told.
 
+use std::error::Error;
 use std::fmt::Display;
+use std::io;
 
 use pingora::ErrorType;
 
@@ -14,6 +16,13 @@ pub struct Fault {
 impl Fault {
     pub fn new(reason: Reason, cause: impl Display) -> Fault {
         Fault { reason, cause: cause.to_string() }
+    }
+
+    /// A lack of descriptors is the gateway's own, and must not read as the provider's.
+    pub fn caused(reason: Reason, cause: &(dyn Error + 'static)) -> Fault {
+        let code = cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
+        let ours = matches!(code, Some(libc::EMFILE | libc::ENFILE));
+        Fault::new(if ours { Reason::Overloaded } else { reason }, cause)
     }
 
     /// Only its status is told: its own words can quote our password.
@@ -51,6 +60,6 @@ impl From<Box<pingora::Error>> for Fault {
             ErrorType::InvalidCert | ErrorType::TLSHandshakeFailure => Reason::UpstreamTls,
             _ => Reason::ConnectFailed,
         };
-        Fault::new(reason, error.root_cause())
+        Fault::caused(reason, error.root_cause())
     }
 }

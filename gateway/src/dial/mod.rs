@@ -148,7 +148,7 @@ impl Dialer {
         let origin = to.origin;
         let deadline = Instant::now() + to.timeout;
         let addresses = match timeout_at(deadline, self.resolver.resolve(origin)).await {
-            Ok(found) => found.map_err(|error| Fault::new(Reason::Dns, error))?,
+            Ok(found) => found.map_err(|error| Fault::caused(Reason::Dns, &*error))?,
             Err(_) => return Err(Fault::new(Reason::Dns, "its name did not resolve in time")),
         };
         let mut last = None;
