@@ -11,12 +11,12 @@ mod incidents;
 mod page;
 mod paging;
 mod pauses;
+mod port;
 mod problem;
 mod queues;
 mod routes;
 mod status;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, State};
@@ -59,7 +59,7 @@ impl Admin {
         Admin { gateway, ca_pem, stopping, counter: Counter::default(), threads }
     }
 
-    pub async fn serve(self, listener: TcpListener) -> std::io::Result<()> {
+    pub async fn serve(self, listener: TcpListener) {
         let admin = Arc::new(self);
         let wrong_method = "this path does not take that method";
         let guarded = routes::api()
@@ -77,7 +77,7 @@ impl Admin {
             .merge(page::routes())
             .merge(guarded)
             .with_state(admin);
-        axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).await
+        port::serve(listener, router).await;
     }
 }
 

@@ -20,6 +20,8 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
+use super::stall::Impatient;
+
 const READ_SIZE: usize = 4096;
 /// Writes are gathered up to one TLS record, so that a head and a short body leave together.
 const GATHER: usize = 16 << 10;
@@ -47,7 +49,11 @@ impl Connection {
     pub fn accepted(socket: TcpStream) -> Box<Connection> {
         let _ = socket.set_nodelay(true);
         let fd = socket.as_raw_fd();
-        Connection::over(Box::new(socket), fd, Arc::new(SocketDigest::from_raw_fd(fd)))
+        Connection::over(
+            Box::new(Impatient::new(socket)),
+            fd,
+            Arc::new(SocketDigest::from_raw_fd(fd)),
+        )
     }
 
     fn over(io: Box<dyn Io>, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {

@@ -5,15 +5,17 @@ use pingora::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerAp
 use pingora::protocols::http::ServerSession;
 use pingora::protocols::http::v2::server::{H2Options, default_h2_options};
 use pingora::server::ShutdownWatch;
+use tokio::time::timeout;
 
 use super::Entry;
 use super::connection::Connection;
-use super::http1::IDLE_TIMEOUT;
+use super::http1::{self, HEAD_TIMEOUT, IDLE_TIMEOUT};
 use crate::proxy::{self, Gateway, Tunnel};
 
 /// Calls that wait hold a stream each.
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 128 << 10;
+const PREFACE_BYTES: usize = 24;
 
 struct Streams {
     gateway: Arc<Gateway>,
@@ -21,7 +23,16 @@ struct Streams {
     options: HttpServerOptions,
 }
 
-pub async fn serve(entry: &Entry, connection: Box<Connection>, tunnel: Tunnel) {
+pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunnel) {
+    // Pingora would wait for it for ever.
+    let preface = async {
+        http1::await_bytes(entry, &mut connection).await?;
+        while connection.unread.len() < PREFACE_BYTES {
+            connection.read_more().await.ok().filter(|read| *read > 0)?;
+        }
+        Some(())
+    };
+    let Ok(Some(())) = timeout(HEAD_TIMEOUT, preface).await else { return };
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(IDLE_TIMEOUT);
     let streams = Arc::new(Streams { gateway: entry.gateway.clone(), tunnel, options });

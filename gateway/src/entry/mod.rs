@@ -5,6 +5,7 @@ mod connection;
 mod head;
 mod http1;
 mod http2;
+mod stall;
 mod tunnel;
 
 use std::net::SocketAddr;
@@ -71,13 +72,18 @@ impl Entry {
     fn take(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, connections: &TaskTracker) {
         let server = &self.gateway.policy().server;
         let connection = Connection::accepted(socket);
-        let refusal = if connections.len() >= server.max_connections + MAX_BEING_REFUSED {
+        // A quarter of the descriptors is kept for reaching providers, or no call could leave.
+        let files = rlimit::Resource::NOFILE.get_soft().map_or(usize::MAX, |files| files as usize);
+        let most = server.max_connections.min(files - files / 4);
+        let refusal = if connections.len() >= most + MAX_BEING_REFUSED.min(files / 16) {
             return;
-        } else if connections.len() >= server.max_connections {
-            Refusal::new(
-                Reason::Overloaded,
-                "the gateway has as many connections as server.max_connections",
-            )
+        } else if connections.len() >= most {
+            let bound = match most == server.max_connections {
+                true => "server.max_connections",
+                false => "its limit on open files (ulimit -n)",
+            };
+            let detail = format!("the gateway has {most} connections, all that {bound} allows");
+            Refusal::new(Reason::Overloaded, detail)
         } else if !server.admits(peer.ip()) {
             Refusal::new(Reason::Denied, format!("{} is not in server.allow_from", peer.ip()))
         } else {

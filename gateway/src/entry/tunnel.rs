@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use http::Method;
-use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::connection::Connection;
 use super::head::Connect;
 use super::http1::{self, HEAD_TIMEOUT};
-use super::{Entry, http2};
+use super::{Entry, http2, stall};
 use crate::model::{Origin, Reason, Refusal};
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::{CallRecord, Outcome};
@@ -31,10 +31,10 @@ pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: C
         return;
     }
     match upstream {
-        Some(mut upstream) => {
+        Some(upstream) => {
             let outcome = Outcome::Tunneled;
             entry.gateway.call_ended(&CallRecord { outcome, status: Some(200), ..record });
-            let _ = copy_bidirectional(&mut connection, &mut upstream).await;
+            Box::pin(stall::splice(connection, upstream)).await;
         }
         None => drop(intercept(&entry, connection, connect).await),
     }

@@ -8,14 +8,16 @@ use http::HeaderMap;
 use http::header::{CONTENT_LENGTH, EXPECT};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::{HttpTask, ReusableHttpStream, ServerSession};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::request_body::{BufferPool, MAX_BUFFERED, MAX_REPLAYED, RequestBody};
 use super::{Failure, heads};
 use crate::model::Reason;
 
 /// How long a caller may leave a body unsent, or a reply unread.
-const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
+pub const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a body that is read before its call is admitted, since it takes memory that all calls share.
+const WHOLE_BODY_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the rest of a refused request's body is read, so that the caller gets to the answer.
 const LINGER: Duration = Duration::from_secs(5);
 const SOCKET_CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -32,7 +34,8 @@ pub struct Downstream {
 impl Downstream {
     pub fn new(mut session: Box<ServerSession>, pool: BufferPool) -> Downstream {
         session.set_read_timeout(None);
-        session.set_write_timeout(Some(CALLER_TIMEOUT));
+        // A stalled socket fails by itself, but h2 can also stall a single stream.
+        session.set_write_timeout(session.is_http2().then_some(CALLER_TIMEOUT));
         session.set_total_drain_timeout(Some(LINGER));
         let has_body = !session.is_body_empty();
         Downstream { session: Some(session), body: RequestBody::new(pool), has_body, status: None }
@@ -87,7 +90,7 @@ impl Downstream {
         }
         let short = declared_length(session).is_none_or(|length| length <= MAX_REPLAYED);
         while !session.is_body_done() {
-            if short && self.body.held() <= MAX_REPLAYED && self.body.pool_has_room() {
+            if short && self.body.held() <= MAX_REPLAYED && self.body.pool_has_spare() {
                 match session.read_request_body().await {
                     Ok(piece) => piece.into_iter().for_each(|piece| self.body.push(piece)),
                     Err(_) => return,
@@ -115,7 +118,12 @@ impl Downstream {
         if awaits_continue(session) {
             session.write_continue_response().await.map_err(|_| Failure::CallerLeft)?;
         }
+        let began = Instant::now();
         while let Some(piece) = read_piece(session, true).await? {
+            if began.elapsed() > WHOLE_BODY_TIMEOUT {
+                let detail = "the request's body came too slowly";
+                return Err(Failure::refused(Reason::CallerTimeout, detail));
+            }
             self.body.push(piece);
             if self.body.held() > MAX_BUFFERED {
                 return Err(too_large());

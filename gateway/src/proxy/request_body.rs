@@ -49,6 +49,11 @@ impl RequestBody {
         self.pool.0.load(Ordering::Relaxed) < MAX_BUFFERED_IN_ALL
     }
 
+    /// Bodies that need not be held leave half of the pool to those that must.
+    pub fn pool_has_spare(&self) -> bool {
+        self.pool.0.load(Ordering::Relaxed) < MAX_BUFFERED_IN_ALL / 2
+    }
+
     pub fn push(&mut self, piece: Bytes) {
         self.held += piece.len();
         self.pool.0.fetch_add(piece.len() + PIECE_OVERHEAD, Ordering::Relaxed);
@@ -67,7 +72,7 @@ impl RequestBody {
     pub fn next_to_send(&mut self) -> Option<Bytes> {
         let piece = self.pieces.get(self.sent)?.clone();
         self.sent += 1;
-        if !(self.keeping && self.is_replayable() && self.pool_has_room()) {
+        if !(self.keeping && self.is_replayable() && self.pool_has_spare()) {
             let freed: usize = self.pieces.drain(..self.sent).map(|piece| piece.len()).sum();
             self.held -= freed;
             self.pool.0.fetch_sub(freed + self.sent * PIECE_OVERHEAD, Ordering::Relaxed);

@@ -17,9 +17,12 @@ use crate::model::{Origin, Reason, Refusal};
 
 /// A reply that is always ready lets the upload go first once in this many reads.
 const UPLOAD_TURN: u32 = 16;
+/// Informational replies, such as `102 Processing`, before the final one.
+const MAX_INTERIM: u32 = 1000;
 
 pub struct Upstream {
     pub link: Link,
+    idle: Duration,
     upload: Upload,
     reads: u32,
     /// Of a declared length, how much has not come.
@@ -50,6 +53,7 @@ impl Upstream {
         link.session.set_write_timeout(Some(idle));
         Upstream {
             link,
+            idle,
             upload: Upload::Done,
             reads: 0,
             outstanding: None,
@@ -82,7 +86,7 @@ impl Upstream {
             HttpSession::H2(session) => session.write_request_header(head, !has_body)?,
             session => session.write_request_header(head).await?,
         }
-        loop {
+        for _ in 0..=MAX_INTERIM {
             self.while_uploading(downstream, Read::Head).await?;
             let head = self.link.session.response_header();
             let mut head = head.ok_or_else(|| Error::new(ErrorType::InvalidHTTPHeader))?.clone();
@@ -112,6 +116,7 @@ impl Upstream {
             heads::from_upstream(&mut head);
             return Ok(head);
         }
+        Err(Error::new(ErrorType::InvalidHTTPHeader).into())
     }
 
     pub fn has_ended(&self) -> bool {
@@ -185,7 +190,7 @@ impl Upstream {
             && self.reads.is_multiple_of(UPLOAD_TURN)
             && let Some(piece) = downstream.next_piece().now_or_never()
         {
-            self.forward(piece.map_err(Break::Caller)?).await?;
+            Box::pin(self.forward(piece.map_err(Break::Caller)?, downstream)).await?;
         }
         loop {
             let uploading = self.upload == Upload::Running;
@@ -201,20 +206,38 @@ impl Upstream {
                 read = read(&mut self.link.session, what, &mut self.trailers) => return Ok(read?),
                 piece = from_caller => piece.map_err(Break::Caller)?,
             };
-            Box::pin(self.forward(piece)).await?;
+            Box::pin(self.forward(piece, downstream)).await?;
         }
     }
 
-    async fn forward(&mut self, piece: Option<Bytes>) -> Result<(), Box<Error>> {
+    async fn forward(
+        &mut self,
+        piece: Option<Bytes>,
+        downstream: &mut Downstream,
+    ) -> Result<(), Break> {
         let session = &mut self.link.session;
-        let written = match piece {
-            // An empty chunk would end a chunked body.
-            Some(piece) if piece.is_empty() => Ok(Upload::Running),
-            Some(piece) => session.write_request_body(piece, false).await.map(|()| Upload::Running),
-            None => session.finish_request_body().await.map(|()| Upload::Done),
+        let upgraded = matches!(session, HttpSession::H1(session) if session.was_upgraded());
+        let write = async {
+            match piece {
+                // An empty chunk would end a chunked body.
+                Some(piece) if piece.is_empty() => Ok(Upload::Running),
+                Some(piece) => {
+                    session.write_request_body(piece, false).await.map(|()| Upload::Running)
+                }
+                // Pingora puts no timeout on this write.
+                None => pingora_timeout::timeout(self.idle, session.finish_request_body())
+                    .await
+                    .unwrap_or_else(|_| Error::err(ErrorType::WriteTimedout))
+                    .map(|()| Upload::Done),
+            }
+        };
+        // What was sent on a WebSocket before it closed is still to be delivered.
+        let written = match upgraded {
+            true => write.await,
+            false => downstream.unless_left(write).await.map_err(Break::Caller)?,
         };
         match written {
-            Err(error) if error.etype() == &ErrorType::WriteTimedout => return Err(error),
+            Err(error) if error.etype() == &ErrorType::WriteTimedout => return Err(error.into()),
             written => self.upload = written.unwrap_or(Upload::Refused),
         }
         Ok(())
