@@ -21,9 +21,12 @@ pub const MAX_DECOMPRESSED: usize = 64 << 20;
 /// 8 MiB, the most that HTTP allows a zstd window.
 const MAX_ZSTD_WINDOW_LOG: u32 = 23;
 const BROTLI_BUFFER: usize = 4096;
+/// The first seven bits of a variant of Brotli that HTTP does not allow, with a window of 1 GiB.
+const BROTLI_LARGE_WINDOW: u8 = 0x11;
 
 pub struct Scanner {
     decoder: Decoder,
+    begun: bool,
     failed: bool,
 }
 
@@ -70,10 +73,14 @@ impl Scanner {
             }
             Some(_) => return None,
         };
-        Some(Scanner { decoder, failed: false })
+        Some(Scanner { decoder, begun: false, failed: false })
     }
 
     pub fn push(&mut self, chunk: &[u8]) {
+        let Some(first) = chunk.first() else { return };
+        if !std::mem::replace(&mut self.begun, true) && matches!(self.decoder, Decoder::Brotli(_)) {
+            self.failed = first & 0x7f == BROTLI_LARGE_WINDOW;
+        }
         let decoder: &mut dyn Write = match &mut self.decoder {
             Decoder::Plain(text) => text,
             Decoder::Gzip(decoder) => decoder,
