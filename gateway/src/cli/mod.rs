@@ -14,6 +14,7 @@ mod run;
 mod sheet;
 mod table;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -84,7 +85,8 @@ pub fn main() -> ExitCode {
             ExitCode::from(operate::Attention::EXIT_CODE)
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            // `eprintln!` would panic if the error is a full disk, and the log is on it.
+            let _ = writeln!(std::io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
     }
