@@ -11,6 +11,8 @@ mod accounts;
 mod admin_api;
 mod admin_commands;
 mod admission;
+#[cfg(target_os = "linux")]
+mod bounds;
 mod cache;
 mod cache_sharing;
 mod clients;
@@ -19,6 +21,8 @@ mod costs;
 mod durability;
 mod examples;
 mod explaining;
+#[cfg(target_os = "linux")]
+mod faults;
 mod guards;
 mod incidents;
 mod layers;

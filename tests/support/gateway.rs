@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use serde_json::Value;
@@ -46,6 +46,13 @@ impl Setup {
     pub fn env(mut self, name: &str, value: &str) -> Setup {
         self.env.push((name.to_owned(), value.to_owned()));
         self
+    }
+
+    /// Adds to `LD_PRELOAD`.
+    pub fn preload(self, library: &Path) -> Setup {
+        let earlier = self.env.iter().rfind(|(name, _)| name == "LD_PRELOAD");
+        let all = format!("{} {}", earlier.map_or("", |(_, all)| all), library.display());
+        self.env("LD_PRELOAD", &all)
     }
 
     /// More flags for `outpace run`.
@@ -219,6 +226,17 @@ impl Gateway {
     pub async fn start_again(&mut self) {
         assert!(self.process.id().is_none(), "stop or kill the gateway first");
         (self.process, self.address, self.admin_address) = self.setup.spawn().await;
+    }
+
+    /// What each of its descriptors is open on, from Linux's `/proc`.
+    pub fn descriptors(&self) -> Vec<String> {
+        let all = fs::read_dir(format!("/proc/{}/fd", self.pid())).expect("Linux");
+        let links = all.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        links.map(|link| link.display().to_string()).collect()
+    }
+
+    pub fn sockets(&self) -> usize {
+        self.descriptors().iter().filter(|link| link.starts_with("socket:")).count()
     }
 
     /// See [`memory_of`].

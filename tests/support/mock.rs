@@ -171,7 +171,7 @@ impl Mock {
 }
 
 impl Wire {
-    fn acceptor(self) -> Option<TlsAcceptor> {
+    pub(super) fn acceptor(self) -> Option<TlsAcceptor> {
         let both = &["h2", "http/1.1"];
         match self {
             Wire::Plain => None,

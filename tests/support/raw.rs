@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
-use super::{Error, Reply, patiently, tls};
+use super::{Error, Reply, patiently, secs, tls};
 
 pub struct Raw(pub Box<dyn Socket>);
 
@@ -20,6 +21,13 @@ impl Raw {
         Ok(Raw(Box::new(stream)))
     }
 
+    /// A connection that is reset when it is dropped, as when its program is killed.
+    pub async fn abrupt(address: SocketAddr) -> Raw {
+        let stream = TcpStream::connect(address).await.expect("the peer accepts");
+        stream.set_zero_linger().expect("a socket");
+        Raw(Box::new(stream))
+    }
+
     /// Starts TLS with `host`, trusting only the PEM certificates in `roots`.
     pub async fn secure(self, host: &str, roots: &str, protocol: &str) -> Result<Raw, Error> {
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
@@ -29,6 +37,13 @@ impl Raw {
     pub async fn send(&mut self, bytes: impl AsRef<[u8]>) {
         self.0.write_all(bytes.as_ref()).await.expect("the peer takes the bytes");
         self.0.flush().await.expect("the peer takes the bytes");
+    }
+
+    /// Sends `bytes` over and over, until the peer takes no more for a second or closes.
+    pub async fn fill(&mut self, bytes: &[u8]) {
+        let sending =
+            async { while let Ok(Ok(())) = timeout(secs(1), self.0.write_all(bytes)).await {} };
+        patiently("the peer to stop reading", sending).await;
     }
 
     /// Sends a request and reads its reply.
