@@ -1,11 +1,20 @@
 //! What the unit tests of several modules share.
 
+#[path = "../../tests/support/redis.rs"]
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+mod redis_server;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::model::{Amount, Ask, Claim, Kind, Lane, Limit, Priority, Scope, Time};
+pub use self::redis_server::RedisServer;
+
+use crate::model::{
+    Amount, Ask, Claim, Kind, Lane, Limit, Observe, Priority, Scope, SharedStore, Source, Time,
+    TimeFormat, Topology,
+};
 
 /// Tue, 05 Jan 2027 11:00:00 GMT.
 pub const START: Time = Time::from_micros(1_799_146_800_000_000);
@@ -23,6 +32,19 @@ pub fn seeded(cases: u32) -> Config {
     }
 }
 
+/// `server.store` for a test's own server.
+pub fn shared_store(server: &RedisServer) -> SharedStore {
+    SharedStore {
+        urls: vec![server.url()],
+        password: None,
+        ca: None,
+        topology: Topology::Server,
+        prefix: "outpace".into(),
+        timeout: Duration::from_secs(5),
+        shares: true,
+    }
+}
+
 pub fn millis(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
@@ -30,6 +52,13 @@ pub fn millis(millis: u64) -> Duration {
 pub fn rate(name: &str, amount: i64, window_millis: u64) -> Limit {
     let kind = Kind::Rate { window: millis(window_millis), spread: false };
     Limit::new(name, kind, Amount::whole(amount))
+}
+
+pub fn observed(limit: Limit) -> Limit {
+    let count = Source::Header(http::header::WARNING);
+    let observe =
+        Observe { count, used: false, reset: None, format: TimeFormat::Seconds, when: Vec::new() };
+    Limit { observe: Some(observe), ..limit }
 }
 
 pub fn account(name: &str) -> Scope {

@@ -27,6 +27,7 @@ mod guards;
 mod incidents;
 mod layers;
 mod mock_provider;
+mod nodes;
 mod operating;
 mod pauses;
 mod planning;

@@ -18,14 +18,17 @@ mod incidents;
 mod machine;
 mod metrics;
 mod mock;
+mod nodes;
 mod policy;
 mod program;
 mod raw;
+mod redis;
 mod reply;
 mod strict;
 pub mod tls;
 mod wait;
 
+pub use self::redis::RedisServer;
 pub use answer::Answer;
 pub use body::{Body, Feed};
 pub use client::{Call, Client, Way};

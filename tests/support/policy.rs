@@ -2,7 +2,7 @@
 
 use serde_yaml::Value;
 
-use super::Mock;
+use super::{Mock, RedisServer};
 
 /// Starts out on free loopback ports, trusting the mocks' CA.
 #[derive(Clone)]
@@ -28,6 +28,12 @@ impl Policy {
         provider["base_url"] = mock.url("").into();
         merge(provider, parse(yaml));
         self
+    }
+
+    /// Makes this the policy of a node that shares `redis`. A busy machine is no failure of it.
+    pub fn sharing(self, redis: &RedisServer) -> Policy {
+        let store = format!("{{ url: '{}', timeout: 5s }}", redis.url());
+        self.with(&format!("server: {{ secret: the-secret-of-every-node, store: {store} }}"))
     }
 
     /// Lays `yaml` over the whole policy: maps merge, `null` removes, anything else replaces.

@@ -31,12 +31,16 @@ impl Authority {
         self.0.pem()
     }
 
-    pub fn acceptor(&self, names: &[&str], protocols: &[&str]) -> TlsAcceptor {
+    pub fn leaf(&self, names: &[&str]) -> (rcgen::Certificate, KeyPair) {
         let names: Vec<String> = names.iter().map(ToString::to_string).collect();
         let mut params = CertificateParams::new(names).expect("valid names");
         params.use_authority_key_identifier_extension = true;
         let key = new_key();
-        let leaf = params.signed_by(&key, &self.0).expect("a leaf");
+        (params.signed_by(&key, &self.0).expect("a leaf"), key)
+    }
+
+    pub fn acceptor(&self, names: &[&str], protocols: &[&str]) -> TlsAcceptor {
+        let (leaf, key) = self.leaf(names);
         let key = PrivatePkcs8KeyDer::from(key.serialize_der());
         let mut config = ServerConfig::builder_with_provider(ring())
             .with_safe_default_protocol_versions()

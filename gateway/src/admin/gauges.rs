@@ -32,6 +32,7 @@ pub async fn metrics(State(admin): Shared) -> Result<Response, Problem> {
         let is_up = was_read && gateway.admission.store().trouble().is_none();
         let up = gauges.add("store_up", "0 while the store cannot be used", &[])?;
         up.with_label_values::<&str>(&[]).set(is_up.into());
+        gauges.peers(gateway)?;
 
         let mut families = gateway.metrics.registry.gather();
         families.extend(gauges.0.gather());
@@ -58,6 +59,18 @@ impl Gauges {
                 let labels = [provider.name.as_str(), &limit.name, kind, limit.unit.name(), &own];
                 info.with_label_values(&labels).set(1.0);
             }
+        }
+        Ok(())
+    }
+
+    fn peers(&self, gateway: &Gateway) -> prometheus::Result<()> {
+        let Some(peers) = gateway.admission.store().peers() else { return Ok(()) };
+        for (name, help, count) in [
+            ("store_nodes", "Nodes that share the store", peers.nodes),
+            ("store_policies", "Different policies among those nodes", peers.policies),
+            ("store_secrets", "Different secrets among those nodes", peers.secrets),
+        ] {
+            self.add(name, help, &[])?.with_label_values::<&str>(&[]).set(count as f64);
         }
         Ok(())
     }

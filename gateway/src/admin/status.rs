@@ -36,8 +36,12 @@ pub async fn show(State(admin): Shared, Extension(rights): Extension<Rights>) ->
 /// Trouble with the store shows in the body only: taking every node out would not mend it.
 pub async fn ready(State(admin): Shared) -> Response {
     let draining = *admin.stopping.borrow();
-    let trouble = admin.gateway.admission.store().trouble();
-    let body = json!({ "ready": !draining, "store": trouble.as_deref().unwrap_or("ok") });
+    let store = admin.gateway.admission.store();
+    let trouble = store.trouble();
+    let mut body = json!({ "ready": !draining, "store": trouble.as_deref().unwrap_or("ok") });
+    if let Some(peers) = store.peers() {
+        body["peers"] = json!(peers);
+    }
     (if draining { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, Json(body))
         .into_response()
 }

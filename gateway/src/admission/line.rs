@@ -130,7 +130,8 @@ async fn serve(room: Handle<Room>, scope: Scope, notify: Arc<Notify>) {
 
 async fn try_call(room: &Handle<Room>, scope: &Scope, candidate: Candidate) {
     let asked = room.clock.now();
-    let verdict = room.store.take(&candidate.restricted_ask()).await;
+    let verdict =
+        room.store.take_waiting(&candidate.restricted_ask(), candidate.deadline - asked).await;
     let now = room.clock.now();
     let turn = match verdict {
         Ok(Verdict::Granted(grant)) => {

@@ -18,9 +18,9 @@ pub use room::{Load, Waiting};
 
 use self::line::Turn;
 use self::room::Room;
-use crate::budget::{Gate, Order, Outlook, Resource, Ticket};
+use crate::budget::{Gate, Order, Outlook, Ticket};
 use crate::model::{Ask, Clock, Directory, Handle, Name, Reason, Scope, Time};
-use crate::store::{Store, StoreError, Verdict};
+use crate::store::{News, Store, StoreError, Verdict};
 
 pub struct Admission {
     store: Arc<dyn Store>,
@@ -50,12 +50,15 @@ pub enum Denial {
 
 impl Admission {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> Arc<Admission> {
-        Arc::new(Admission {
-            store,
-            clock,
-            rooms: Directory::default(),
-            generation: AtomicU64::new(0),
-        })
+        let (rooms, generation) = Default::default();
+        let admission = Arc::new(Admission { store, clock, rooms, generation });
+        let weak = Arc::downgrade(&admission);
+        admission.store.listen(Box::new(move |news| {
+            if let Some(admission) = weak.upgrade() {
+                admission.changed(news);
+            }
+        }));
+        admission
     }
 
     pub fn store(&self) -> &Arc<dyn Store> {
@@ -139,10 +142,16 @@ impl Admission {
         gate
     }
 
-    /// Word from elsewhere that a resource may have room, or with `None` that any may.
-    pub fn changed(&self, provider: &Name, resource: Option<&Resource>) {
-        self.room(provider)
-            .unblock_all(|blocked| resource.is_none_or(|changed| changed == blocked));
+    fn changed(&self, news: News) {
+        match news {
+            News::Room(provider, resource) => self
+                .room(&provider)
+                .unblock_all(|blocked| resource.as_ref().is_none_or(|changed| changed == blocked)),
+            News::Gate(provider, scope) => self.room(&provider).reconsider(&scope),
+            News::Anything => {
+                self.rooms.all().iter().for_each(|(_, room)| room.unblock_all(|_| true))
+            }
+        }
     }
 
     pub fn generation(&self) -> u64 {

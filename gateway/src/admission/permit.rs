@@ -29,7 +29,8 @@ pub struct Permit {
 }
 
 impl Permit {
-    pub(super) fn new(room: Handle<Room>, ask: Arc<Ask>, grant: Grant, asked: Time) -> Permit {
+    pub(super) fn new(room: Handle<Room>, ask: Arc<Ask>, mut grant: Grant, asked: Time) -> Permit {
+        let ask = grant.ask.take().unwrap_or(ask);
         room.pulse.add_in_flight(1);
         Permit {
             replans: room.replans.load(Ordering::SeqCst),

@@ -61,7 +61,8 @@ pub struct Stop {
     pub wait: Wait,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Why {
     Exhausted,
     Operator,
@@ -72,7 +73,8 @@ pub enum Why {
 }
 
 /// The part that a call plays in a recovery, and the start of that probe or ramp.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Pass {
     Probe(Time),
     Ramp(Time),

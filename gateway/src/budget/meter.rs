@@ -33,7 +33,7 @@ pub struct Meter {
 }
 
 /// One call's part in a meter.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hold {
     pub end: Time,
     pub reserved: Amount,
@@ -172,6 +172,18 @@ impl Meter {
         hold
     }
 
+    /// Records an amount with its end and lane, as [`Meter::spend`] gives them.
+    pub fn put(&mut self, limit: &Limit, entry: (Time, Lane, Amount), now: Time) {
+        self.record(limit, entry.into(), now);
+    }
+
+    /// All that is in use, soonest end first. What a bucket lacks ends `now`.
+    pub fn spend(&self, now: Time) -> Vec<(Time, Lane, Amount)> {
+        let lacking = self.deficit.usage(&Usage::default());
+        let lacking = lacking.lanes().map(|(lane, amount)| (now, lane, amount));
+        lacking.chain(self.log.entries().map(|entry| (*entry).into())).collect()
+    }
+
     /// A meter whose whole limit was spent at `counted`.
     pub fn full(limit: &Limit, counted: Time) -> Meter {
         let mut meter = Meter { shape: limit.shape(), ..Meter::default() };
@@ -293,9 +305,9 @@ impl Meter {
                 first.map_or(now, |entry| entry.end.min(limit.end_of(now))) - now
             }
             Kind::Bucket { .. } => {
-                let lacking = Amount::ONE.min(usage.total()).as_f64() / limit.capacity.as_f64();
-                let seconds = limit.window().unwrap_or_default().as_secs_f64() * lacking;
-                Duration::try_from_secs_f64(seconds).unwrap_or_default()
+                let lacking = Amount::ONE.min(usage.total()).micros() as f64;
+                let window = limit.window().unwrap_or_default().as_micros() as f64;
+                Duration::from_micros((window * lacking / limit.capacity.micros() as f64) as u64)
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod ca;
 mod check;
 mod demo;
 mod endpoint;
@@ -53,6 +54,8 @@ enum Command {
     Env(env::Args),
     /// Overload a mock API on this machine, directly and then through the gateway
     Demo(demo::Args),
+    /// Make a CA for nodes that share a store
+    Ca(ca::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -77,6 +80,7 @@ pub fn main() -> ExitCode {
         Command::Init(args) => init::run(args),
         Command::Env(args) => env::run(args),
         Command::Demo(args) => demo::run(args),
+        Command::Ca(args) => ca::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -47,11 +47,7 @@ impl Calendar {
     }
 
     pub(super) fn fingerprint(&self) -> u32 {
-        let start = match self.period {
-            Period::Week(day) => day.to_monday_one_offset(),
-            Period::Month(day) => day,
-            Period::Minute | Period::Hour | Period::Day => 0,
-        };
+        let start = self.period.start();
         let text = self.period.name().bytes().chain(self.zone.iana_name().unwrap_or("").bytes());
         text.fold(start as u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()))
     }
@@ -90,6 +86,15 @@ fn next_month_start(today: Date, start: i8) -> Result<Date, jiff::Error> {
 }
 
 impl Period {
+    /// The first day, counted from 1, or 0 if it has none.
+    pub fn start(self) -> i8 {
+        match self {
+            Period::Week(day) => day.to_monday_one_offset(),
+            Period::Month(day) => day,
+            Period::Minute | Period::Hour | Period::Day => 0,
+        }
+    }
+
     /// The length to advertise; a real day or month may differ.
     pub fn usual_length(self) -> Duration {
         Duration::from_secs(match self {

@@ -13,6 +13,7 @@ mod origin;
 mod reading;
 mod refusal;
 mod scope;
+mod store;
 mod throttle;
 mod time;
 
@@ -29,6 +30,7 @@ pub use origin::Origin;
 pub use reading::{Condition, Observe, Pattern, Reply, Source, TimeFormat};
 pub use refusal::{Reason, Refusal};
 pub use scope::{Label, Scope};
+pub use store::{Edition, Sentinel, SharedStore, Topology};
 pub use throttle::{Backoff, Outcome, Rule, Throttling, Unreadable, WaitSource};
 pub use time::{Clock, Time};
 

@@ -50,7 +50,7 @@ pub use raw::span as parse_span;
 pub use sheet::SheetEntry;
 pub use upstream_proxy::UpstreamProxy;
 
-use crate::model::Name;
+use crate::model::{Edition, Name, SharedStore};
 
 pub struct Policy {
     /// A short hash of the policy's text, before variables are filled in.
@@ -89,6 +89,8 @@ pub struct Server {
     pub threads: Option<usize>,
     pub cache_size: u64,
     pub max_connections: usize,
+    /// `None` for the embedded store.
+    pub store: Option<SharedStore>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -120,6 +122,18 @@ impl Policy {
     /// Whether some provider lists this very host, on any port. `host` is normalised.
     pub fn names_host(&self, host: &str) -> bool {
         self.hosts.names(host)
+    }
+
+    pub fn edition(&self) -> Edition {
+        let shapes = self.providers.iter().flat_map(|provider| {
+            let limits = provider.every_limit();
+            limits.map(|limit| (provider.name.clone(), limit.name.clone(), limit.shape()))
+        });
+        Edition {
+            revision: self.revision.clone(),
+            providers: self.providers.iter().map(|provider| provider.name.clone()).collect(),
+            shapes: shapes.collect(),
+        }
     }
 
     pub fn provider(&self, name: &str) -> Option<&Arc<Provider>> {

@@ -105,6 +105,14 @@ impl Provider {
         Some(self.scoped_limits.get(index)?.for_scope(scope))
     }
 
+    /// With overrides and account plans.
+    pub fn every_limit(&self) -> impl Iterator<Item = &Arc<Limit>> {
+        self.scoped_limits.iter().flat_map(|scoped| {
+            let variants = scoped.variants.iter().flat_map(|(_, variants)| variants.values());
+            variants.chain([&scoped.declared]).map(|variant| &variant.limit)
+        })
+    }
+
     /// Whether the policy names every value in `scope`.
     pub fn lists(&self, scope: &Scope) -> bool {
         scope.pairs().all(|(name, value)| {

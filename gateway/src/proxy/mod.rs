@@ -98,6 +98,7 @@ impl Gateway {
 
     pub fn set_policy(&self, policy: Policy) {
         self.cache.resize(policy.server.cache_size);
+        self.admission.store().follow(policy.edition());
         self.policy.store(Arc::new(policy));
         self.admission.replan();
     }

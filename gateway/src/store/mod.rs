@@ -2,21 +2,36 @@
 //! lasting; it decides nothing itself.
 
 mod embedded;
+pub mod redis;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use smallvec::SmallVec;
 
+pub use self::redis::Redis;
 pub use embedded::Embedded;
 
-use crate::budget::{Change, Gate, Hold, Meter, Order, Outlook, Pass};
-use crate::model::{Ask, Incident, Name, Scope, Time};
+use crate::budget::{Change, Gate, Hold, Meter, Order, Outlook, Pass, Resource};
+use crate::model::{Ask, Edition, Incident, Name, Scope, Time};
+
+/// A window this short is not kept safe. After a crash, or without a shared store, it counts as
+/// full.
+const SHORT_WINDOW: Duration = Duration::from_secs(10);
 
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Takes from all the call's limits, or from none.
     async fn take(&self, ask: &Arc<Ask>) -> Result<Verdict, StoreError>;
+
+    /// As [`Store::take`], for a call that will wait this much longer. If it is blocked, it gets a
+    /// place among other nodes' calls, and [`News`] when there may be room.
+    async fn take_waiting(&self, ask: &Arc<Ask>, _: Duration) -> Result<Verdict, StoreError> {
+        self.take(ask).await
+    }
 
     /// Where the call stands. Spends nothing.
     async fn peek(&self, ask: &Ask) -> Result<Outlook, StoreError>;
@@ -53,6 +68,22 @@ pub trait Store: Send + Sync {
     /// What is wrong with the store now, if anything.
     fn trouble(&self) -> Option<String>;
 
+    /// Has `listener` told what other nodes change. There is one listener.
+    fn listen(&self, _listener: Listener) {}
+
+    /// This policy is now in force.
+    fn follow(&self, _policy: Edition) {}
+
+    /// For whatever else nodes keep together. `None` for a store that is not shared.
+    fn shared(self: Arc<Self>) -> Option<Arc<Redis>> {
+        None
+    }
+
+    /// `None` for a store that is not shared.
+    fn peers(&self) -> Option<Peers> {
+        None
+    }
+
     /// Writes out all state, so that the next start forfeits nothing.
     async fn close(&self) -> Result<(), StoreError>;
 }
@@ -88,7 +119,28 @@ pub struct Grant {
     pub outlook: Outlook,
     /// Some claim went to the meter that the scopes past `max_scopes` share.
     pub overflowed: bool,
+    /// The call as it was admitted, if that was under a limit of another node's policy.
+    pub ask: Option<Arc<Ask>>,
     pub receipt: Box<dyn Receipt>,
+}
+
+pub type Listener = Box<dyn Fn(News) + Send + Sync>;
+
+/// A change that this node's calls did not make. The names are providers'.
+pub enum News {
+    /// The resource may have room, or with `None` any may.
+    Room(Name, Option<Resource>),
+    Gate(Name, Scope),
+    /// The store has failed or come back.
+    Anything,
+}
+
+/// The nodes that share a store, this one included, and how many policies and secrets they have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+pub struct Peers {
+    pub nodes: usize,
+    pub policies: usize,
+    pub secrets: usize,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -5,14 +5,11 @@ use tokio::time::sleep;
 
 use super::{Permit, Rig, on_virtual_clock};
 use crate::budget::Observation;
-use crate::model::{Amount, Ask, Kind, Limit, Observe, Source, Time, TimeFormat};
-use crate::testing::{START, ask, claim, millis, rate};
+use crate::model::{Amount, Ask, Kind, Limit, Time};
+use crate::testing::{self, START, ask, claim, millis, rate};
 
 fn observed(limit: Limit) -> Ask {
-    let count = Source::Header(http::header::WARNING);
-    let observe =
-        Observe { count, used: false, reset: None, format: TimeFormat::Seconds, when: Vec::new() };
-    ask([claim(&Arc::new(Limit { observe: Some(observe), ..limit }), 1)])
+    ask([claim(&Arc::new(testing::observed(limit)), 1)])
 }
 
 impl Rig {

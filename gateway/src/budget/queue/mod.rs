@@ -35,6 +35,7 @@ pub struct Ticket {
 pub struct Candidate {
     pub ticket: Ticket,
     pub ask: Arc<Ask>,
+    pub deadline: Time,
     /// Limits whose shared part is held for an earlier call, so that only a reserve will do.
     reserve_only: SmallVec<[Resource; 1]>,
 }
@@ -147,7 +148,8 @@ impl<T> Queue<T> {
         let released = restricted.into_iter().filter_map(offer).filter(|(_, only)| only.is_empty());
         let offers = free.into_iter().filter_map(offer).chain(released);
         let ((_, ticket), reserve_only) = offers.min_by_key(|(head, _)| *head)?;
-        Some(Candidate { ticket, ask: self.waiters.get(&ticket)?.ask.clone(), reserve_only })
+        let Waiter { ask, deadline, .. } = self.waiters.get(&ticket)?;
+        Some(Candidate { ticket, ask: ask.clone(), deadline: *deadline, reserve_only })
     }
 
     pub fn admitted(&mut self, candidate: &Candidate) -> Option<T> {

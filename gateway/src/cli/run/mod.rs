@@ -14,6 +14,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::level_filters::LevelFilter;
 
+pub use self::state::make_ca;
+
 use self::reload::Reloader;
 use self::state::State;
 use super::PolicyFile;

@@ -114,7 +114,7 @@ fn keep_fixed_settings(policy: &mut Policy, running: &Policy) -> anyhow::Result<
             }
         )*};
     }
-    keep!(listen, admin, state_dir, secret, ca, upstream_ca, threads);
+    keep!(listen, admin, state_dir, secret, ca, upstream_ca, threads, store);
     let is_local = |address: std::net::SocketAddr| address.ip().to_canonical().is_loopback();
     ensure!(
         is_local(new.listen) || has_callers || !new.allow_from.is_empty(),

@@ -1,4 +1,4 @@
-//! What the gateway keeps in `state_dir`.
+//! What the gateway keeps in `state_dir`. With a shared store it keeps nothing there.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -14,7 +14,7 @@ use ring::rand::{SystemRandom, generate};
 use crate::entry::Authority;
 use crate::model::{Clock, Keys};
 use crate::policy::{Policy, Server};
-use crate::store::{Embedded, Store};
+use crate::store::{Embedded, Redis, Store};
 
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
@@ -28,6 +28,13 @@ pub struct State {
 impl State {
     pub async fn open(policy: &Policy, clock: Clock) -> anyhow::Result<State> {
         let (server, folder) = (&policy.server, &policy.server.state_dir);
+        if let (Some(settings), Some(secret)) = (&server.store, &server.secret) {
+            let keys = Keys::new(secret.as_bytes());
+            let authority = server.ca.as_ref().map(|ca| Authority::load(&ca.cert, &ca.key));
+            let authority = authority.transpose()?;
+            let store = Redis::open(settings, policy.edition(), keys.id(), clock).await?;
+            return Ok(State { store, keys, authority });
+        }
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make state_dir {}", folder.display()))?;
         // First, since it takes the folder's lock.

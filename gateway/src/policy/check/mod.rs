@@ -7,6 +7,7 @@ mod provider;
 mod route;
 mod scopes;
 mod server;
+mod store;
 mod throttle;
 
 use std::collections::HashSet;

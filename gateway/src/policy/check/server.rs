@@ -41,9 +41,17 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         max_connections: at_least_one(&raw.max_connections)
             .at("max_connections")?
             .unwrap_or(50_000),
+        store: raw
+            .store
+            .as_ref()
+            .map(|raw| super::store::store(raw, folder))
+            .transpose()
+            .at("store")?,
     };
     let too_many = format!("it can be at most {MAX_THREADS}");
     ensure(server.threads <= Some(MAX_THREADS), &too_many).at("threads")?;
+    let no_secret = "nodes that share a store need the same `server.secret`";
+    ensure(server.store.is_none() || server.secret.is_some(), no_secret).at("store")?;
     check_doors(&server, has_callers)?;
     Ok(server)
 }

@@ -3,6 +3,7 @@
 mod limit;
 mod provider;
 mod scalar;
+mod store;
 mod throttle;
 
 use std::borrow::Cow;
@@ -15,6 +16,7 @@ use serde::Deserialize;
 pub use limit::*;
 pub use provider::*;
 pub use scalar::*;
+pub use store::*;
 pub use throttle::*;
 
 use crate::model;
@@ -77,6 +79,8 @@ pub struct Server {
     pub cache_size: Option<Size>,
     /// Callers' connections that may be open at once. Default: 50000.
     pub max_connections: Option<Count>,
+    /// Default: embedded, in state_dir.
+    pub store: Option<Store>,
 }
 
 /// The CA that signs certificates for providers' hosts, as two PEM files.

@@ -4,11 +4,13 @@ use super::node::{Content, Node};
 use super::variables::Variables;
 
 /// Where secrets stand, each with a stand-in if it must be a URL. `*` is any name.
-const SECRETS: [(&str, &str); 8] = [
+const SECRETS: [(&str, &str); 10] = [
     ("server.admin_token", ""),
     ("server.admin_read_token", ""),
     ("server.secret", ""),
-    ("server.store.url", "redis://store.invalid"),
+    ("server.store.url", "rediss://store.invalid"),
+    ("server.store.password", ""),
+    ("server.store.sentinel.password", ""),
     ("server.upstream_proxy", "http://proxy.invalid:3128"),
     ("server.upstream_proxy.url", "http://proxy.invalid:3128"),
     ("callers.*.password", ""),

@@ -149,7 +149,7 @@ impl Embedded {
         drop((locked, gates));
         let overflowed = slots.iter().any(|(scope, _)| *scope == Scope::OVERFLOW);
         let receipt = Box::new(Held { clock: self.clock, book, slots, unwritten });
-        Verdict::Granted(Grant { at: now, holds, passes, outlook, overflowed, receipt })
+        Verdict::Granted(Grant { at: now, holds, passes, outlook, overflowed, ask: None, receipt })
     }
 }
 

@@ -5,10 +5,11 @@ use std::path::Path;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, Transaction, params};
 
 use super::disk::Write;
-use super::slot::{MeterKey, SHORT_WINDOW, SavedMeter};
+use super::slot::{MeterKey, SavedMeter};
 use super::steps::Anchor;
 use crate::budget::Gate;
 use crate::model::{Amount, Clock, Incident, Name, Scope, Time};
+use crate::store::SHORT_WINDOW;
 
 const VERSION: i64 = 1;
 const TABLES: &str = "

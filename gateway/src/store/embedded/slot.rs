@@ -1,12 +1,10 @@
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::disk::Flush;
 use crate::budget::Meter;
 use crate::model::{Amount, Claim, Kind, Lane, Limit, Name, Scope, Time};
+use crate::store::SHORT_WINDOW;
 
-/// A window this short is not written. After a crash it counts as full.
-pub const SHORT_WINDOW: Duration = Duration::from_secs(10);
 const BLOCKS_PER_LIMIT: i64 = 100;
 
 /// A meter, and how far the disk covers it.

@@ -1,0 +1,31 @@
+//! `outpace ca`: a CA for nodes that share a store.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+
+use super::run::make_ca;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to write ca.pem and ca.key
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+}
+
+pub fn run(Args { folder }: Args) -> anyhow::Result<()> {
+    let (cert, key) = (folder.join("ca.pem"), folder.join("ca.key"));
+    for file in [&cert, &key] {
+        ensure!(
+            !file.exists(),
+            "{} exists, and callers may trust it; remove it first",
+            file.display()
+        );
+    }
+    std::fs::create_dir_all(&folder)
+        .with_context(|| format!("cannot make {}", folder.display()))?;
+    make_ca(&cert, &key)?;
+    println!("Wrote {} for callers to trust, and its key, {}.", cert.display(), key.display());
+    println!("Give every node both, as server.ca.cert and server.ca.key.");
+    Ok(())
+}

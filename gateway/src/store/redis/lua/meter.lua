@@ -1,0 +1,310 @@
+-- What one scope has spent of one limit. Mirrors budget/meter.rs, except that a concurrency slot
+-- is a lease: an entry of its own, which ends unless its node renews it.
+--
+-- A wait is `{ known = true, span = N }` for "at least", and otherwise "until another call ends,
+-- but ask again after `span`". `meter.untold` sums the changes since the last notice.
+
+local Meter = {}
+
+local CELLS_PER_WINDOW = 1024
+local BUCKET_GRAIN = 1000
+local ONE = 1e6
+local NODE_ID_LENGTH = 16
+local now = Batch.now
+
+Meter.TIMER_SLACK = 5000
+
+function Meter.new(key, limit)
+    return {
+        key = key,
+        limit = limit,
+        log = Log.new(key .. " log"),
+        deficit = { lanes = {}, at = now },
+        next_turn = 0,
+        holders = {},
+        untold = 0,
+    }
+end
+
+-- The node works out calendars, and sends the boundaries around the present.
+function Meter.end_of(claim, counted)
+    local limit = claim.limit
+    if limit.kind == "rate" then
+        return math.min(counted + limit.window, Batch.NEVER)
+    elseif limit.kind == "bucket" then
+        return counted
+    end
+    for _, boundary in ipairs(claim.boundaries) do
+        if boundary > counted then
+            return boundary
+        end
+    end
+    return claim.boundaries[#claim.boundaries] or Batch.NEVER
+end
+
+-- Whether wait `a` matters more than `b`. Either may be nil.
+function Meter.is_longer(a, b)
+    if not (a and b) then
+        return a ~= nil
+    elseif a.known ~= b.known then
+        return a.known
+    end
+    return (a.span or -1) > (b.span or -1)
+end
+
+local function at_least(wait, span)
+    local other = { known = true, span = span }
+    return Meter.is_longer(other, wait) and other or wait
+end
+
+local function grain(limit)
+    if limit.kind == "rate" then
+        return math.max(math.floor(limit.window / CELLS_PER_WINDOW), 1)
+    end
+    return limit.kind == "bucket" and BUCKET_GRAIN or 1
+end
+
+function Meter.usage(meter)
+    return Bucket.usage(meter.deficit, meter.log.usage)
+end
+
+function Meter.record(meter, ends, lane, amount)
+    if ends > now then
+        Log.add(meter.log, ends, lane, amount, grain(meter.limit))
+    elseif meter.limit.kind == "bucket" then
+        Usage.add(meter.deficit.lanes, lane, amount)
+    end
+end
+
+local function count_slots(meter, lease, amount)
+    Usage.add(meter.holders, lease:sub(1, NODE_ID_LENGTH), amount)
+    meter.untold = meter.untold + math.abs(amount)
+end
+
+local function parts(claim, hold)
+    return { { claim.lane, hold.reserved }, { Usage.SHARED, hold.shared } }
+end
+
+-- Starts a lease, or renews it.
+function Meter.lease(meter, claim, hold, lease)
+    for _, part in ipairs(parts(claim, hold)) do
+        local entry = { ends = now + Batch.lease, lane = part[1], amount = part[2], tag = lease }
+        if entry.amount > 0 and Log.insert(meter.log, entry) then
+            count_slots(meter, lease, entry.amount)
+        end
+    end
+end
+
+local function release(meter, claim, hold, lease)
+    for _, part in ipairs(parts(claim, hold)) do
+        local entry = { lane = part[1], amount = part[2], tag = lease }
+        if entry.amount > 0 and Log.delete(meter.log, entry) then
+            count_slots(meter, lease, -entry.amount)
+        end
+    end
+end
+
+-- A new kind or window counts all that is in use as just spent.
+local function carry_over(meter, claim)
+    local usage = Meter.usage(meter)
+    for field, value in pairs(Meter.new(meter.key, claim.limit)) do
+        meter[field] = value
+    end
+    meter.untold, meter.told_at = math.huge, nil
+    if claim.limit.kind ~= "concurrency" then
+        for lane, amount in pairs(usage) do
+            Meter.record(meter, Meter.end_of(claim, now), lane, amount)
+        end
+    end
+end
+
+-- Must come before any other use.
+function Meter.advance(meter, claim)
+    local limit = claim.limit
+    local reshaped = meter.limit.shape ~= limit.shape
+    for _, entry in ipairs(Log.pop_ended(meter.log)) do
+        if meter.limit.kind == "concurrency" then
+            count_slots(meter, entry.tag, -entry.amount)
+        elseif limit.kind == "bucket" and not reshaped then
+            Bucket.refill_to(meter.deficit, limit, entry.ends)
+            Usage.add(meter.deficit.lanes, entry.lane, entry.amount)
+        end
+    end
+    if reshaped then
+        carry_over(meter, claim)
+    end
+    meter.limit = limit
+    Bucket.refill_to(meter.deficit, limit, now)
+    if not limit.observed then
+        meter.watch = nil
+    elseif meter.watch then
+        local ours = limit.capacity - Usage.total(meter.log.usage)
+        Watch.advance(meter.watch, math.min(ours, math.floor(limit.capacity / 2)))
+    end
+end
+
+-- In a bucket, an observation has already lowered the level.
+function Meter.ceiling(meter)
+    return meter.limit.kind ~= "bucket" and meter.watch and Watch.ceiling(meter.watch) or nil
+end
+
+-- Units whose end is still open are treated as if the provider counted them now.
+function Meter.time_to_fit(meter, usage, claim)
+    local kind, span = claim.limit.kind, nil
+    if kind == "concurrency" then
+        local lapses = Log.first_end(meter.log)
+        return { known = false, span = lapses and lapses - now }
+    elseif kind == "bucket" then
+        span = Bucket.time_to_fit(usage, claim)
+    else
+        local later = Usage.copy(usage)
+        local freeing = Log.find(meter.log, function(entry)
+            Usage.add(later, entry.lane, -entry.amount)
+            return Usage.room(later, claim) >= claim.cost
+        end)
+        span = freeing and math.min(freeing.ends, Meter.end_of(claim, now)) - now
+    end
+    return { known = span ~= nil, span = span }
+end
+
+local function time_to_more(meter, usage, claim)
+    local limit = claim.limit
+    if limit.kind == "quota" then
+        return Batch.time_to(Meter.end_of(claim, now))
+    elseif limit.kind == "rate" then
+        return math.min(Log.first_end(meter.log) or now, Meter.end_of(claim, now)) - now
+    elseif limit.kind == "bucket" then
+        return math.floor(limit.window * math.min(ONE, Usage.total(usage)) / limit.capacity)
+    end
+    return 0
+end
+
+-- Nil if the claim fits.
+function Meter.wait(meter, claim)
+    local usage, ceiling = Meter.usage(meter), Meter.ceiling(meter)
+    local ours = Usage.room(usage, claim)
+    local wait = ours < claim.cost and Meter.time_to_fit(meter, usage, claim) or nil
+    if claim.limit.spread and now < meter.next_turn then
+        wait = at_least(wait, meter.next_turn - now)
+    end
+    if ceiling and Usage.room(usage, claim, ceiling) < math.min(claim.cost, ours) then
+        wait = at_least(wait, meter.watch.seen["until"] - now)
+    end
+    local scouting = claim.limit.kind ~= "bucket" and meter.watch and Watch.scouting(meter.watch)
+    local scout = scouting and { known = false, span = scouting } or nil
+    return Meter.is_longer(scout, wait) and scout or wait
+end
+
+-- What the claim's caller may still spend, and how long until more comes.
+function Meter.remaining(meter, claim)
+    local usage, ceiling = Meter.usage(meter), Meter.ceiling(meter)
+    local ours, theirs = Usage.room(usage, claim), Usage.room(usage, claim, ceiling)
+    if theirs < ours then
+        return math.max(theirs, 0), meter.watch.seen["until"] - now
+    end
+    return math.max(ours, 0), time_to_more(meter, usage, claim)
+end
+
+local function split(meter, claim, amount, ends)
+    local reserved = Usage.reserved_part(Meter.usage(meter), claim, amount)
+    return { ["end"] = ends, reserved = reserved, shared = amount - reserved }
+end
+
+local function charge(meter, claim, amount, ends)
+    local hold = split(meter, claim, amount, ends)
+    Meter.record(meter, ends, claim.lane, hold.reserved)
+    Meter.record(meter, ends, Usage.SHARED, hold.shared)
+    meter.untold = meter.untold + amount
+    return hold
+end
+
+function Meter.take(meter, claim, reach, lease)
+    if claim.limit.spread then
+        local on_time = now >= meter.next_turn and now - meter.next_turn <= Meter.TIMER_SLACK
+        meter.next_turn = (on_time and meter.next_turn or now) + claim.gap
+    end
+    local hold
+    if claim.limit.kind == "concurrency" then
+        hold = split(meter, claim, claim.cost, Batch.NEVER)
+        Meter.lease(meter, claim, hold, lease)
+    else
+        hold = charge(meter, claim, claim.cost, Meter.end_of(claim, Batch.after(reach)))
+    end
+    if claim.limit.observed then
+        meter.watch = meter.watch or { flying = Log.new(meter.key .. " flying") }
+        hold.flight = Watch.take_off(meter.watch, claim.cost)
+    end
+    return hold
+end
+
+local function follow_provider(meter, claim, change)
+    local watch, limit = meter.watch, claim.limit
+    local unseen = change.debt and change.debt[1] or 0
+    if change.from.flight and not change.to.flight then
+        Watch.land(watch, claim.cost, change.from.flight)
+        unseen = unseen + change.to.reserved + change.to.shared
+    end
+    if not change.observation then
+        Watch.deduct(watch, unseen)
+    elseif Watch.observe(watch, change.observation) and limit.kind == "bucket" then
+        local counted = Usage.total(Bucket.usage(meter.deficit, {}))
+        local others = math.max(limit.capacity - change.observation.remaining - counted, 0)
+        Usage.add(meter.deficit.lanes, limit.shared > 0 and Usage.SHARED or claim.lane, others)
+        meter.untold = meter.untold + others
+    end
+end
+
+local function move(meter, claim, from, to)
+    local refilling = claim.limit.kind == "bucket" and from["end"] <= now
+    local after = parts(claim, to)
+    for at, part in ipairs(parts(claim, from)) do
+        local lane, was, is = part[1], part[2], after[at][2]
+        if refilling then
+            Usage.add(meter.deficit.lanes, lane, is - was)
+        elseif was ~= is or from["end"] ~= to["end"] then
+            if from["end"] > now then
+                Log.remove(meter.log, from["end"], lane, was, grain(claim.limit))
+            end
+            Meter.record(meter, to["end"], lane, is)
+        end
+    end
+end
+
+function Meter.revise(meter, claim, change, lease)
+    if claim.limit.kind == "concurrency" then
+        release(meter, claim, change.from, lease)
+        Meter.lease(meter, claim, change.to, lease)
+    else
+        move(meter, claim, change.from, change.to)
+        if change.debt then
+            charge(meter, claim, change.debt[1], change.debt[2])
+        end
+    end
+    if meter.watch then
+        follow_provider(meter, claim, change)
+    end
+end
+
+-- By when the meter is as good as new, if nothing more happens.
+function Meter.idle_at(meter)
+    local idle_at = next(meter.log.usage) and meter.log.last or 0
+    if meter.limit.kind == "bucket" then
+        idle_at = math.max(idle_at, now) + Bucket.time_to_fill(Meter.usage(meter), meter.limit)
+    end
+    local watched = meter.watch and Watch.idle_at(meter.watch) or 0
+    return math.min(math.max(idle_at, watched, meter.next_turn), Batch.NEVER)
+end
+
+-- In the form of `Meter` in Rust.
+function Meter.export(meter)
+    local watch = meter.watch
+    return {
+        shape = meter.limit.shape,
+        log = Log.export(meter.log),
+        deficit = { lanes = Usage.list(meter.deficit.lanes), at = meter.deficit.at },
+        next_turn = meter.next_turn,
+        watch = watch and { flying = Log.export(watch.flying), seen = watch.seen },
+    }
+end
+
+return Meter

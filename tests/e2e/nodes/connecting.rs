@@ -1,0 +1,166 @@
+//! Passwords, TLS, Sentinel and Cluster.
+
+use futures_util::future::join_all;
+
+use super::{HOURLY, spend, spend_all, throttle};
+use crate::support::tls::{LOOPBACK_NAMES, MOCK_CA};
+use crate::support::*;
+
+fn with_store(policy: Policy, redis: &RedisServer, keys: &str) -> Policy {
+    policy.sharing(redis).with(&format!("server: {{ store: {{ {keys} }} }}"))
+}
+
+#[tokio::test]
+async fn a_password_goes_in_the_url_or_beside_it_and_is_never_shown() {
+    let config = "requirepass planted/#1\nuser gateway on >planted-2 ~outpace:* &outpace:* +@all -@dangerous";
+    let (mock, redis) = (Mock::ok(Wire::Plain).await, RedisServer::configured(config, &[]).await);
+    let start = async |keys: &str| {
+        Gateway::start(&with_store(Policy::api(&mock, HOURLY), &redis, keys)).await
+    };
+    let url = |login| format!("url: 'redis://{login}@127.0.0.1:{}'", redis.port);
+
+    let good = [start("password: 'planted/#1'").await, start(&url("gateway:planted-2")).await];
+    let bad = [start("").await, start(&url(":planted-3")).await];
+
+    assert_eq!(spend_all(&good).await, 12);
+    for node in &bad {
+        let refusal = node.api().get("/").await.assert_refused(503, "store_unavailable").text();
+        let shown = format!("{refusal} {}", node.readiness().await);
+        assert!(
+            (shown.contains("AUTH") || shown.contains("WRONGPASS")) && !shown.contains("planted"),
+            "{shown}"
+        );
+    }
+    assert!(good.iter().chain(&bad).all(|node| !node.log().contains("planted")));
+}
+
+#[tokio::test]
+async fn tls_is_verified() {
+    let (leaf, key) = MOCK_CA.leaf(LOOPBACK_NAMES);
+    let config = "port 0\ntls-port {port}\ntls-cert-file leaf.pem\ntls-key-file key.pem\ntls-auth-clients no";
+    let files = [("leaf.pem", &*leaf.pem()), ("key.pem", &*key.serialize_pem())];
+    let (mock, redis) =
+        (Mock::ok(Wire::Plain).await, RedisServer::configured(config, &files).await);
+    let url = format!("url: 'rediss://127.0.0.1:{}'", redis.port);
+    let policy = with_store(Policy::api(&mock, HOURLY), &redis, &url);
+
+    let wary = Gateway::start(&policy).await;
+    let refusal = wary.api().get("/").await.assert_refused(503, "store_unavailable");
+    assert!(refusal.text().contains("certificate"), "{refusal:?}");
+
+    let nodes = Gateway::nodes::<2>(&policy.with("server: { store: { ca: mock-ca.pem } }")).await;
+    assert_eq!(spend_all(&nodes).await, 12);
+}
+
+#[tokio::test]
+async fn nodes_follow_a_sentinels_failover_and_put_back_what_it_lost() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let mut primary = RedisServer::configured("repl-diskless-sync-delay 0", &[]).await;
+    let replica =
+        RedisServer::configured(&format!("replicaof 127.0.0.1 {}", primary.port), &[]).await;
+    let says = async |server: &RedisServer, words: &[&str], text: &str| {
+        eventually(text, async || {
+            server.attempt::<String>(words).await.is_ok_and(|said| said.contains(text))
+        })
+        .await;
+    };
+    says(&replica, &["INFO", "replication"], "master_link_status:up").await;
+    let config = format!(
+        "requirepass watchword\nsentinel monitor main 127.0.0.1 {} 1\n\
+         sentinel down-after-milliseconds main 3000\nsentinel failover-timeout main 5000",
+        primary.port
+    );
+    let sentinel = RedisServer::configured(&config, &[]).await;
+    eventually("the replica to be found", async || sentinel.log().contains("+slave")).await;
+    let mut dead = RedisServer::start().await;
+    dead.kill().await;
+    let keys = format!(
+        "url: ['{}', '{}'], sentinel: {{ master: main, password: watchword }}",
+        dead.url(),
+        sentinel.url()
+    );
+    let nodes =
+        Gateway::nodes::<2>(&with_store(Policy::api(&mock, HOURLY), &sentinel, &keys)).await;
+    spend(&nodes[0], 3).await;
+
+    // The replica is cut off, and misses what comes next.
+    replica.query::<()>(&["CONFIG", "SET", "masterauth", "wrong", "masteruser", "nobody"]).await;
+    primary.query::<()>(&["CLIENT", "KILL", "TYPE", "replica"]).await;
+    spend(&nodes[1], 2).await;
+    nodes[0].metrics().await;
+    primary.kill().await;
+    join_all(nodes.iter().map(Gateway::has_lost_the_store)).await;
+    spend(&nodes[0], 1).await;
+
+    says(&replica, &["INFO", "replication"], "role:master").await;
+    join_all(nodes.iter().map(|node| node.has_peers(2))).await;
+    assert_eq!((spend_all([&nodes[1]]).await, mock.count()), (6, 12));
+}
+
+#[tokio::test]
+async fn a_cluster_spreads_providers_over_its_primaries_and_may_lose_one() {
+    let config = "cluster-enabled yes";
+    let mut servers = join_all((0..3).map(|_| RedisServer::configured(config, &[]))).await;
+    let slots = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
+    for (epoch, (server, [from, to])) in (1..).zip(servers.iter().zip(slots)) {
+        server.query::<()>(&["CLUSTER", "SET-CONFIG-EPOCH", &epoch.to_string()]).await;
+        server.query::<()>(&["CLUSTER", "ADDSLOTSRANGE", from, to]).await;
+    }
+    for server in &servers[1..] {
+        server.query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &servers[0].port.to_string()]).await;
+    }
+    for server in &servers {
+        let info = async || server.query::<String>(&["CLUSTER", "INFO"]).await;
+        eventually("the cluster to form", async || info().await.contains("cluster_state:ok")).await;
+    }
+    let (mock, stern) =
+        (Mock::ok(Wire::Plain).await, Mock::answering(Wire::Plain, |_| throttle(600)).await);
+    let others = [Mock::ok(Wire::Plain).await, Mock::ok(Wire::Plain).await];
+    // The tags `a`, `b` and `c` fall in different thirds of the slots.
+    let policy = Policy::api(&mock, HOURLY).provider("a", &stern, HOURLY);
+    let policy = policy.provider("b", &others[0], HOURLY).provider("c", &others[1], HOURLY);
+    let nodes = Gateway::nodes::<2>(&with_store(policy, &servers[0], "cluster: true")).await;
+
+    nodes[0].base_url("a").get("/").await.assert_status(429);
+    nodes[1].base_url("a").get("/").await.assert_refused(429, "paused");
+    for provider in ["b", "c"] {
+        for (node, left) in nodes.iter().zip([11, 10]) {
+            assert_eq!(node.base_url(provider).get("/").await.remaining("hour"), left);
+        }
+    }
+    for server in &servers {
+        assert!(!server.query::<Vec<String>>(&["KEYS", "*:meter:*"]).await.is_empty());
+    }
+    spend(&nodes[0], 4).await;
+    nodes[1].metrics().await;
+
+    servers[2].kill().await;
+    join_all(nodes.iter().map(Gateway::has_lost_the_store)).await;
+    spend(&nodes[1], 2).await;
+    servers[2].start_again().await;
+    join_all(nodes.iter().map(|node| node.has_peers(2))).await;
+    assert_eq!(spend_all([&nodes[0]]).await, 6);
+    nodes[1].base_url("a").get("/").await.assert_refused(429, "paused");
+}
+
+#[tokio::test]
+async fn a_mistake_in_the_stores_settings_is_named_without_its_password() {
+    for (keys, words) in [
+        ("url: 'http://:planted@store.invalid'", &["url", "redis://HOST:PORT"][..]),
+        ("url: 'rediss://store.invalid/#insecure'", &["url", "redis://HOST:PORT"]),
+        ("url: ['redis://a.invalid', 'redis://b.invalid']", &["cluster: true"]),
+        ("url: 'redis://store.invalid/2', cluster: true", &["database 0"]),
+        ("url: 'redis://store.invalid', cluster: true, sentinel: { master: a }", &["not both"]),
+        ("url: 'redis://store.invalid', ca: mock-ca.pem", &["rediss://"]),
+        ("url: 'redis://store.invalid', timeout: 1m", &["10ms to 5s"]),
+        ("url: 'redis://store.invalid', prefix: 'a{b}'", &["prefix"]),
+        ("url: 'redis://store.invalid', on_failure: pass", &["share"]),
+    ] {
+        let yaml = format!("server: {{ secret: the-secret-of-every-node, store: {{ {keys} }} }}");
+        let check = Setup::new(&Policy::new(&yaml));
+        let ran = check.command(&["check", "outpace.yaml"]).run().await.assert_failed(words);
+        assert!(!ran.stderr.contains("planted"), "{ran:?}");
+    }
+    let check = Setup::new(&Policy::new("server: { store: { url: 'redis://store.invalid' } }"));
+    check.command(&["check", "outpace.yaml"]).run().await.assert_failed(&["server.secret"]);
+}
