@@ -2,7 +2,7 @@
 # Installs what is missing from the package lists. Sourced from the project's root.
 
 tools=$PWD/target/tools
-export PATH=$tools/python/bin:$tools/npm/node_modules/.bin:$PATH
+export PATH=$tools/python/bin:$tools/npm/node_modules/.bin:$PATH:$tools/conda/bin
 
 # need_debian LIST: each line is a package, then a command that succeeds where it is present.
 need_debian() {
@@ -42,6 +42,24 @@ need_npm() {
     echo "Installing into target/tools/npm: ${packages[*]}"
     npm install --prefix "$tools/npm" --silent --ignore-scripts --no-audit --save-exact "${packages[@]}"
     cp "$1" "$installed"
+}
+
+# need_conda LIST: each line is a conda-forge package, then its program. One on PATH will do.
+need_conda() {
+    local package program missing=() action=create
+    while read -r package program; do
+        [[ -z $package || $package == \#* ]] && continue
+        command -v "$program" >/dev/null || missing+=("$package")
+    done <"$1"
+    ((${#missing[@]})) || return 0
+
+    if ! command -v micromamba >/dev/null; then
+        echo "Install micromamba, or put these on PATH (conda-forge's names): ${missing[*]}" >&2
+        return 1
+    fi
+    echo "Installing into target/tools/conda: ${missing[*]}"
+    [[ -d $tools/conda/conda-meta ]] && action=install
+    micromamba "$action" --yes --quiet --prefix "$tools/conda" --channel conda-forge "${missing[@]}"
 }
 
 if ! command -v cargo >/dev/null; then

@@ -1,0 +1,15 @@
+{{- if .Values.serviceMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- merge (include "outpace.metadata" . | fromYaml) (dict "labels" .Values.serviceMonitor.labels) | toYaml | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "outpace.selector" . | nindent 6 }}
+  endpoints:
+    - port: admin
+      interval: 15s
+      authorization:
+        credentials: { name: {{ .Values.secret | quote }}, key: read-token }
+{{- end }}
