@@ -30,7 +30,7 @@ async fn status_shows_whose_limit_runs_out_who_spends_it_and_who_waits() {
 
     let text = scene.command(&["status"]).run().await.assert_ok().stdout;
 
-    assert_row(&text, "api account=acme daily provider's 35 100 65 20 runs out");
+    assert_row(&text, "api account=acme daily provider's 35 100 65 20 runs out (most by export)");
     assert_row(&text, "api project=none projects ours ok");
     assert_row(&text, "export api account=acme daily 30 30%");
     assert_row(&text, "api initech billing 2 a pause");
@@ -81,6 +81,23 @@ async fn pause_stops_one_account_until_resume() {
 
     scene.command(&["resume", "api", "account=acme"]).run().await.assert_ok();
     scene.call("app", "acme", "/").await.assert_ok();
+}
+
+#[tokio::test]
+async fn the_manuals_brake_slows_one_caller_and_no_other() {
+    let scene = Scene::start().await;
+    let manual = fs::read_to_string(project_path("docs/operating.md")).unwrap();
+    let brake = manual.lines().find(|line| line.starts_with("brake:")).unwrap();
+
+    let limits = format!("providers: {{ api: {{ limits: {{ {brake} }} }} }}");
+    scene.gateway.rewrite(&scene.policy.clone().with(&limits));
+    scene.gateway.logged("reloaded the policy").await;
+
+    let sent = scene.mock.count();
+    for caller in ["export", "orders"].repeat(10) {
+        scene.call(caller, "hooli", "/").no_wait().await;
+    }
+    assert_eq!(scene.mock.count() - sent, 6 + 10);
 }
 
 #[tokio::test]

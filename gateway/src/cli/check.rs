@@ -53,6 +53,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let limits: usize = policy.providers.iter().map(|provider| provider.limits.len()).sum();
     let (sheet, providers) = (sheet::text(&policy, today), policy.providers.len());
-    let verdict = format!("{} is valid: {providers} providers, {limits} limits", path.display());
+    let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let (providers, limits) = (count(providers, "provider"), count(limits, "limit"));
+    let verdict = format!("{} is valid: {providers}, {limits}", path.display());
     Ok(table::print(format!("{sheet}{verdict}\n"))?)
 }

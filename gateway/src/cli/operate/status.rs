@@ -177,10 +177,13 @@ fn budget_table(budgets: &[Budget]) -> Table {
     for budget in budgets {
         let note = if budget.enforce { "" } else { " (not enforced)" };
         let outlook = match (budget.state, budget.runs_out_seconds) {
-            (BudgetState::Spent, _) => Cell::new("spent").tone(Tone::Bad),
+            (BudgetState::Spent, _) => {
+                Cell::new(format!("spent{}", most_by(budget))).tone(Tone::Bad)
+            }
             (BudgetState::AtLimit, _) => Cell::new("at its limit"),
             (BudgetState::RunningOut, Some(lasts)) => {
-                Cell::new(format!("runs out in {}", seconds(lasts))).tone(Tone::Warning)
+                Cell::new(format!("runs out in {}{}", seconds(lasts), most_by(budget)))
+                    .tone(Tone::Warning)
             }
             _ => Cell::new("ok").tone(Tone::Good),
         };
@@ -204,6 +207,12 @@ fn budget_table(budgets: &[Budget]) -> Table {
         ]);
     }
     table
+}
+
+/// The top spenders of all budgets together may leave out the one of a budget in trouble.
+fn most_by(budget: &Budget) -> String {
+    let top = budget.recent.as_ref().and_then(|recent| recent.callers.first());
+    top.map(|top| format!(" (most by {})", top.caller)).unwrap_or_default()
 }
 
 fn spender_table(spenders: &[Spender]) -> Table {
