@@ -195,7 +195,7 @@ class Chart(Case):
             "--endpoint-reconciler-type=none",
             "--token-auth-file=tokens.csv",
             "--service-account-issuer=https://issuer.example",
-            "--service-account-key-file=signer/ca.key",
+            "--service-account-key-file=signer/ca.pem",
             "--service-account-signing-key-file=signer/ca.key",
             "--disable-admission-plugins=ServiceAccount",
             is_up=lambda _: fetch(

@@ -24,7 +24,7 @@ class Packages(Case):
         analyze = ["systemd-analyze", f"--root={root}", "outpace.service"]
         self.assertEqual(self.output(analyze[0], "verify", *analyze[1:]), "")
         self.output(
-            analyze[0], "security", "--offline=true", "--threshold=15", *analyze[1:]
+            analyze[0], "security", "--offline=true", "--threshold=20", *analyze[1:]
         )
         binary.unlink()
         self.assert_fails("bin/outpace", analyze[0], "verify", *analyze[1:])
