@@ -76,7 +76,7 @@ function left({ capacity, remaining, observed_remaining: observed, state }) {
 
 /** Spend in each step, under a line at the pace that the limit can keep up. @param {Budget} budget */
 function plot({ recent, capacity, window_seconds: window, unit, state, pace_per_second: pace }) {
-  if (!recent || window === null) return make("span.quiet", window === null ? "" : "None lately");
+  if (!recent || window === null) return make("span.quiet", window === null ? "" : "None recorded");
   const { steps, step_seconds: step } = recent;
   const allowed = (capacity * step) / window;
   const top = Math.max(allowed, ...steps) * 1.08 || 1;
