@@ -7,12 +7,20 @@ use crate::support::*;
 
 #[tokio::test]
 async fn a_certificate_that_does_not_verify_gets_no_call() {
-    for wire in [Wire::TlsUntrusted, Wire::TlsMisnamed] {
+    for (wire, why) in
+        [(Wire::TlsUntrusted, "UnknownIssuer"), (Wire::TlsMisnamed, "not valid for name")]
+    {
         let mock = Mock::ok(wire).await;
         let gateway = Gateway::before(&mock, "").await;
 
         for way in Way::ALL {
-            gateway.client(way, &mock).get("/").await.assert_refused(502, "upstream_tls");
+            let reply =
+                gateway.client(way, &mock).get("/").await.assert_refused(502, "upstream_tls");
+            let text = reply.text();
+            assert!(
+                text.contains("TLS failed: invalid peer certificate") && text.contains(why),
+                "{text}"
+            );
         }
         assert_eq!(mock.count(), 0);
     }

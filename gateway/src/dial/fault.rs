@@ -57,9 +57,18 @@ impl From<Box<pingora::Error>> for Fault {
                 return Fault::new(Reason::UpstreamProxy, "the proxy gave no valid reply");
             }
             ErrorType::ConnectTimedout | ErrorType::TLSHandshakeTimedout => Reason::ConnectTimeout,
-            ErrorType::InvalidCert | ErrorType::TLSHandshakeFailure => Reason::UpstreamTls,
+            ErrorType::InvalidCert | ErrorType::TLSHandshakeFailure => {
+                return Fault::new(Reason::UpstreamTls, tls_cause(&error));
+            }
             _ => Reason::ConnectFailed,
         };
         Fault::caused(reason, error.root_cause())
     }
+}
+
+/// Pingora keeps rustls's words only as text, and gives our own address as the root cause.
+fn tls_cause(error: &pingora::Error) -> String {
+    let context = error.context.as_ref().map_or("", |context| context.as_str());
+    let cause = context.rsplit_once("cause: ").map_or(context, |(_, cause)| cause);
+    format!("TLS failed: {}", cause.split_once(", SNI: ").map_or(cause, |(cause, _)| cause))
 }
