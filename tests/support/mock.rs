@@ -37,6 +37,8 @@ pub enum Wire {
     /// TLS that offers h2 and HTTP/1.1.
     Tls,
     TlsH1,
+    /// As `Tls`, on `[::1]`.
+    TlsIpv6,
     /// TLS under a CA that nobody trusts.
     TlsUntrusted,
     /// TLS with a trusted certificate for another host.
@@ -129,9 +131,10 @@ impl Mock {
         Mock::listen(wire, Arrivals::default(), script).await
     }
 
-    /// `localhost:PORT`.
+    /// `localhost:PORT`, or `[::1]:PORT`.
     pub fn host(&self) -> String {
-        format!("localhost:{}", self.address.port())
+        let host = if self.address.is_ipv6() { "[::1]" } else { "localhost" };
+        format!("{host}:{}", self.address.port())
     }
 
     /// `path` is empty or starts with a slash.
@@ -162,7 +165,8 @@ impl Mock {
     }
 
     async fn listen(wire: Wire, arrivals: Arrivals, script: Script) -> Mock {
-        let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");
+        let loopback = if wire == Wire::TlsIpv6 { "[::1]:0" } else { "127.0.0.1:0" };
+        let listener = TcpListener::bind(loopback).await.expect("a free port");
         let address = listener.local_addr().expect("a bound address");
         let server = Server { tls: wire.acceptor(), arrivals: arrivals.clone(), script };
         let server = AbortOnDropHandle::new(tokio::spawn(server.accept(listener)));
@@ -175,7 +179,7 @@ impl Wire {
         let both = &["h2", "http/1.1"];
         match self {
             Wire::Plain => None,
-            Wire::Tls => Some(MOCK_CA.acceptor(LOOPBACK_NAMES, both)),
+            Wire::Tls | Wire::TlsIpv6 => Some(MOCK_CA.acceptor(LOOPBACK_NAMES, both)),
             Wire::TlsH1 => Some(MOCK_CA.acceptor(LOOPBACK_NAMES, &["http/1.1"])),
             Wire::TlsUntrusted => Some(Authority::new("Stranger").acceptor(LOOPBACK_NAMES, both)),
             Wire::TlsMisnamed => Some(MOCK_CA.acceptor(&["other.example"], both)),

@@ -150,7 +150,7 @@ impl Downstream {
         Ok(self.body.next_to_send())
     }
 
-    /// Passes on the provider's `100 Continue`, if the caller waits for one.
+    /// Sends `100 Continue`, if the caller waits for one.
     pub async fn send_continue(&mut self) -> Result<(), Failure> {
         match &mut self.session {
             Some(session) => match awaits_continue(session) {

@@ -8,6 +8,7 @@ mod cached;
 mod downstream;
 mod exchange;
 mod fetch;
+mod grpc;
 mod heads;
 mod incident;
 mod problem;

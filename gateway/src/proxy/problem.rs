@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::downstream::Downstream;
 use super::ratelimit::{self, whole_seconds};
-use super::{Failure, Gateway};
+use super::{Failure, Gateway, grpc};
 use crate::admission::Refused;
 use crate::model::{Reason, Refusal};
 use crate::policy::Call;
@@ -28,6 +28,10 @@ pub async fn send(
     let (mut head, body) = answer(&refused.refusal, record).map_err(|_| Failure::CallerLeft)?;
     if let Some(call) = call {
         ratelimit::add(&mut head, call, &refused.outlook, record.waited);
+    }
+    if downstream.request().is_some_and(grpc::is_call) {
+        grpc::restate(&mut head, &message(&refused.refusal)).map_err(|_| Failure::CallerLeft)?;
+        return downstream.send_head(head, true).await;
     }
     downstream.send_whole(head, body).await
 }
@@ -59,16 +63,7 @@ pub fn raw_refusal(refusal: &Refusal) -> Vec<u8> {
 fn answer(refusal: &Refusal, record: &CallRecord) -> pingora::Result<(ResponseHeader, Bytes)> {
     let (reason, status) = (refusal.reason, refusal.reason.status());
     let retry_after = refusal.retry_after.map(whole_seconds);
-    let message = match retry_after {
-        Some(seconds) => format!("Outpace: {}; try again in {seconds} s", refusal.detail),
-        None if status.is_server_error() && refusal.sent => {
-            format!("Outpace: {}; the call was sent", refusal.detail)
-        }
-        None if status.is_server_error() => {
-            format!("Outpace: {}; the call was not sent", refusal.detail)
-        }
-        None => format!("Outpace: {}", refusal.detail),
-    };
+    let message = message(refusal);
     let known = |text: &str| (!text.is_empty()).then(|| text.to_owned());
     let body = json!({
         "type": if reason.is_limited() { QUOTA_EXCEEDED } else { "about:blank" },
@@ -102,4 +97,18 @@ fn answer(refusal: &Refusal, record: &CallRecord) -> pingora::Result<(ResponseHe
         head.insert_header("Proxy-Authenticate", "Basic realm=\"outpace\"")?;
     }
     Ok((head, body))
+}
+
+fn message(refusal: &Refusal) -> String {
+    let failed = refusal.reason.status().is_server_error();
+    match refusal.retry_after.map(whole_seconds) {
+        Some(seconds) => format!("Outpace: {}; try again in {seconds} s", refusal.detail),
+        None if failed && refusal.sent => {
+            format!("Outpace: {}; the call was sent", refusal.detail)
+        }
+        None if failed => {
+            format!("Outpace: {}; the call was not sent", refusal.detail)
+        }
+        None => format!("Outpace: {}", refusal.detail),
+    }
 }

@@ -194,9 +194,11 @@ fn split_target(target: &str) -> Result<(Option<Absolute<'_>>, &str), Refusal> {
     if target.starts_with('/') || target == "*" {
         return Ok((None, target));
     }
+    let is = |scheme: &str, names: [&str; 2]| names.iter().any(|n| n.eq_ignore_ascii_case(scheme));
     let (tls, rest) = match target.split_once("://") {
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),
+        // aiohttp leaves a WebSocket's own scheme in the URL.
+        Some((scheme, rest)) if is(scheme, ["http", "ws"]) => (false, rest),
+        Some((scheme, rest)) if is(scheme, ["https", "wss"]) => (true, rest),
         _ => return Err(bad("the URL must start with http://, https:// or /")),
     };
     let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));

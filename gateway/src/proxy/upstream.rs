@@ -83,7 +83,11 @@ impl Upstream {
         let has_body = downstream.has_body();
         self.upload = if has_body { Upload::Running } else { Upload::Done };
         match &mut self.link.session {
-            HttpSession::H2(session) => session.write_request_header(head, !has_body)?,
+            HttpSession::H2(session) => {
+                session.write_request_header(head, !has_body)?;
+                // Pingora hides an h2 provider's 100, so the caller would wait for nothing.
+                downstream.send_continue().await.map_err(Break::Caller)?;
+            }
             session => session.write_request_header(head).await?,
         }
         for _ in 0..=MAX_INTERIM {

@@ -9,16 +9,19 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::Endpoint;
 use super::trust::{Trust, WGETRC};
 
-/// curl, git and wget read only some of these in upper case, and others prefer it.
-const PROXY: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+/// curl, git and wget read only some of these in upper case, and others prefer it. aiohttp opens
+/// WebSockets directly without the last two.
+const PROXY: [&str; 6] =
+    ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "ws_proxy", "wss_proxy"];
 const BYPASS: [&str; 2] = ["NO_PROXY", "no_proxy"];
-const BUNDLE: [&str; 6] = [
+const BUNDLE: [&str; 7] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
     "AWS_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "NODE_EXTRA_CA_CERTS",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 ];
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');

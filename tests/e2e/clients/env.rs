@@ -1,46 +1,22 @@
-//! Real clients, set up by nothing but `outpace env`.
+//! What `outpace env` sets.
 
 use std::fs;
 
+use super::{CURL, JAVA, python, shell, start};
 use crate::support::*;
-
-const CURL: &str = "curl --silent --show-error --fail-with-body";
-const REQUESTS: &str = r#""$PYTHON" "$CLIENTS/with_requests.py""#;
-const URLLIB: &str = r#""$PYTHON" "$CLIENTS/with_urllib.py""#;
-const JAVA: &str = r#"java "$CLIENTS/WithHttpClient.java""#;
-
-/// A gateway, and a policy file beside it that states the port it took.
-async fn start(policy: Policy) -> Gateway {
-    let gateway = Gateway::start(&policy).await;
-    let policy = policy.with(&format!("server: {{ listen: '{}' }}", gateway.address));
-    fs::write(gateway.path("fixed.yaml"), policy.text()).unwrap();
-    fs::create_dir(gateway.path("it's my home")).unwrap();
-    gateway
-}
-
-/// Runs `script` in a shell after `eval "$(outpace env FLAGS)"`.
-fn shell(gateway: &Gateway, flags: &str, script: &str) -> Program {
-    let script = format!(r#"set -e; vars=$("$OUTPACE" env {flags}); eval "$vars"; {script}"#);
-    Program::new("sh")
-        .args(["-c", &script])
-        .env("OUTPACE", env!("CARGO_BIN_EXE_outpace"))
-        .env("OUTPACE_CONFIG", gateway.path("fixed.yaml"))
-        .env("HOME", gateway.path("it's my home"))
-        .env("PYTHON", project_path("target/tools/python/bin/python"))
-        .env("CLIENTS", project_path("tests/clients"))
-}
 
 #[tokio::test]
 async fn every_client_spends_one_budget() {
     let mock = Mock::ok(Wire::Tls).await;
     let (url, plain_url) = (mock.url("/"), format!("http://{}/", mock.host()));
     let gateway = start(Policy::api(&mock, "limits: { hour: { rate: 8, per: 1h } }")).await;
+    let (requests, urllib) = (python("requests"), python("urllib"));
     let version = "--write-out ' %{http_version}'";
     let clients = [
         (format!("{CURL} --http1.1 {version} {url}"), "ok 1.1"),
         (format!("{CURL} --http2 {version} {url}"), "ok 2"),
-        (format!("{REQUESTS} {url}"), "ok"),
-        (format!("{URLLIB} {url}"), "ok"),
+        (format!("{requests} {url}"), "ok"),
+        (format!("{urllib} {url}"), "ok"),
         (format!("wget --no-verbose --output-document - {url}"), "ok"),
         (format!("{JAVA} {url}"), "ok"),
         (format!("{CURL} {plain_url}"), "ok"),
@@ -64,7 +40,8 @@ async fn the_bundle_keeps_the_systems_roots() {
     let gateway = start(Policy::api(&provider, "").with(private)).await;
 
     // The mocks' CA stands in for the system's roots. requests trusts the bundle and nothing else.
-    let script = format!("{REQUESTS} {}; {REQUESTS} {}", provider.url("/"), other.url("/"));
+    let requests = python("requests");
+    let script = format!("{requests} {}; {requests} {}", provider.url("/"), other.url("/"));
     let both = shell(&gateway, "", &script).env("SSL_CERT_FILE", gateway.path("mock-ca.pem"));
 
     assert_eq!(both.run().await.assert_ok().stdout, "okok");
@@ -76,7 +53,7 @@ async fn a_callers_password_survives_the_shell_and_the_url() {
     let mock = Mock::ok(Wire::Tls).await;
     let callers = serde_json::json!({ "callers": { "orders": { "password": password } } });
     let gateway = start(Policy::api(&mock, "").with(&callers.to_string())).await;
-    let script = format!("{CURL} {url}; {URLLIB} {url}", url = mock.url("/"));
+    let script = format!("{CURL} {url}; {} {url}", python("urllib"), url = mock.url("/"));
 
     let caller = || shell(&gateway, "--caller orders", &script);
     assert_eq!(caller().env("OUTPACE_PASSWORD", password).run().await.assert_ok().stdout, "okok");
