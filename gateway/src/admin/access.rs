@@ -15,13 +15,19 @@ pub enum Rights {
     Full,
 }
 
+pub async fn check_site(State(admin): Shared, request: Request, next: Next) -> Response {
+    let policy = admin.gateway.policy();
+    let has_token = policy.server.admin_token.is_some();
+    match refuse_other_sites(request.headers(), &policy.server, has_token) {
+        Ok(()) => next.run(request).await,
+        Err(refusal) => Problem(StatusCode::FORBIDDEN, refusal.detail).into_response(),
+    }
+}
+
 pub async fn check(State(admin): Shared, mut request: Request, next: Next) -> Response {
     let policy = admin.gateway.policy();
     let server = &policy.server;
     let has_token = server.admin_token.is_some();
-    if let Err(refusal) = refuse_other_sites(request.headers(), server, has_token) {
-        return Problem(StatusCode::FORBIDDEN, refusal.detail).into_response();
-    }
     let given = request
         .headers()
         .get(AUTHORIZATION)

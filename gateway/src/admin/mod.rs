@@ -76,6 +76,7 @@ impl Admin {
             .route("/ca.pem", get(ca))
             .merge(page::routes())
             .merge(guarded)
+            .layer(middleware::from_fn_with_state(admin.clone(), access::check_site))
             .with_state(admin);
         port::serve(listener, router).await;
     }

@@ -100,6 +100,49 @@ mod tests {
         check_public("::ffff:203.0.113.7 64:ff9b::cb00:7107 2002:cb00:7107::", true);
     }
 
+    fn allowed(address: &str, named: bool, allow_private: &str, own: &str) -> bool {
+        let origin = &crate::model::Origin::parse("api.example", true).unwrap();
+        let allow_private = &[allow_private.parse().unwrap()];
+        let to =
+            Destination { origin, named, allow_private, timeout: Default::default(), proxy: None };
+        check(address.parse().unwrap(), &to, &[own.parse().unwrap()]).is_ok()
+    }
+
+    #[test]
+    fn a_private_address_must_be_named_or_allowed() {
+        for (address, named, expected) in [
+            ("203.0.113.7:443", false, true),
+            ("10.2.255.255:443", false, true),
+            ("[::ffff:10.2.0.1]:443", false, true),
+            ("10.3.0.0:443", false, false),
+            ("10.3.0.0:443", true, true),
+            ("169.254.0.1:80", false, false),
+            ("[fd00::1]:443", false, false),
+        ] {
+            assert_eq!(
+                allowed(address, named, "10.2.0.0/16", "127.0.0.1:1"),
+                expected,
+                "{address}"
+            );
+        }
+    }
+
+    #[test]
+    fn nothing_allows_an_address_that_leads_to_our_own_port() {
+        for (own, address, expected) in [
+            ("203.0.113.7:8080", "203.0.113.7:8080", false),
+            ("203.0.113.7:8080", "203.0.113.7:8081", true),
+            ("203.0.113.7:8080", "203.0.113.8:8080", true),
+            ("127.0.0.1:8080", "0.0.0.0:8080", false),
+            ("127.0.0.1:8080", "[::ffff:127.0.0.1]:8080", false),
+            ("0.0.0.0:8080", "127.0.0.9:8080", false),
+            ("[::]:8080", "127.0.0.1:8080", false),
+            ("[::]:8080", "[::1]:8080", false),
+        ] {
+            assert_eq!(allowed(address, true, "0.0.0.0/0", own), expected, "{address} on {own}");
+        }
+    }
+
     #[test]
     fn a_number_in_any_spelling_is_no_name() {
         for host in ["127.1", "2130706433", "0x7f000001", "0177.0.0.1", "127.0.0.0x1"] {

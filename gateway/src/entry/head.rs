@@ -3,6 +3,8 @@
 
 use std::mem::MaybeUninit;
 
+use httparse::Header;
+
 use crate::model::{Origin, Reason, Refusal};
 use crate::proxy::Credentials;
 
@@ -46,11 +48,7 @@ pub fn look_at(bytes: &[u8]) -> Result<Head, Refusal> {
         }
         Err(error) => return Err(bad(&format!("the request is not valid HTTP/1.1: {error}"))),
     };
-    let header =
-        |name: &str| request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
-    if header("transfer-encoding").is_some() && header("content-length").is_some() {
-        return Err(bad("the request has both Content-Length and Transfer-Encoding"));
-    }
+    check_framing(request.headers).map_err(bad)?;
     if request.method != Some("CONNECT") {
         return Ok(Head::Request);
     }
@@ -58,7 +56,32 @@ pub fn look_at(bytes: &[u8]) -> Result<Head, Refusal> {
     Ok(Head::Connect(Connect {
         length,
         origin: origin.ok_or_else(|| bad("CONNECT needs a host and a port"))?,
-        credentials: header("proxy-authorization")
-            .and_then(|header| Credentials::from_proxy_authorization(header.value)),
+        credentials: values(request.headers, "proxy-authorization")
+            .next()
+            .and_then(Credentials::from_proxy_authorization),
     }))
+}
+
+/// The gateway and a provider must not differ on where a body ends. Any coding but `chunked` would
+/// reach the provider unnamed, since `Transfer-Encoding` is written anew.
+fn check_framing(headers: &[Header<'_>]) -> Result<(), &'static str> {
+    let mut lengths = values(headers, "content-length");
+    let mut codings = values(headers, "transfer-encoding");
+    match (lengths.next(), codings.next()) {
+        (Some(_), Some(_)) => Err("the request has both Content-Length and Transfer-Encoding"),
+        (Some(length), _) if lengths.next().is_some() || !length.iter().all(u8::is_ascii_digit) => {
+            Err("Content-Length must be one whole number")
+        }
+        (_, Some(coding))
+            if codings.next().is_some() || !coding.eq_ignore_ascii_case(b"chunked") =>
+        {
+            Err("Transfer-Encoding must be chunked and nothing else")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn values<'a>(headers: &'a [Header<'a>], name: &'a str) -> impl Iterator<Item = &'a [u8]> {
+    let named = headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name));
+    named.map(|header| header.value)
 }
