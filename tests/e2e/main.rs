@@ -18,6 +18,7 @@ mod cache_sharing;
 mod clients;
 mod commands;
 mod costs;
+mod deferred;
 mod durability;
 mod examples;
 mod explaining;

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::deferred::State;
 use crate::model::Incident;
 
 /// How this node stands.
@@ -241,6 +242,89 @@ pub struct Incidents {
     pub incidents: Vec<Incident>,
     /// The `cursor` for the next page, if there is one.
     pub next: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Calls {
+    /// For each provider that defers calls or has some stored.
+    pub backlogs: Vec<Backlog>,
+    /// Oldest first. Under a filter, a page may be short or empty and still have a next.
+    pub calls: Vec<DeferredCall>,
+    /// The `cursor` for the next page, if there is one.
+    pub next: Option<String>,
+}
+
+/// One provider's deferred calls, on all nodes. A call that has ended counts while it is kept.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Backlog {
+    pub provider: String,
+    pub waiting: u64,
+    pub running: u64,
+    pub done: u64,
+    pub failed: u64,
+    pub expired: u64,
+    pub superseded: u64,
+    pub cancelled: u64,
+    pub unknown: u64,
+    /// Calls that need a person: failed or unknown, and not yet dismissed.
+    pub review: u64,
+    /// The age of the oldest waiting call.
+    pub oldest_seconds: f64,
+    /// Until the last waiting call goes, if no other call spends. Null if there is no telling, as
+    /// under a pause that lasts until it is resumed.
+    pub drain_seconds: Option<f64>,
+    pub size_bytes: u64,
+    /// The cap on `waiting` and `running` together. Null if the policy has no such provider.
+    pub max_calls: Option<u64>,
+    /// The cap on `size_bytes`.
+    pub max_size_bytes: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct DeferredCall {
+    /// The first half of its id. It gives no right to the call's reply.
+    pub reference: String,
+    pub provider: String,
+    pub account: String,
+    pub caller: String,
+    pub method: String,
+    /// The route's template, never the path.
+    pub route: Option<String>,
+    pub state: State,
+    pub reason: String,
+    pub detail: String,
+    pub attempts: u32,
+    /// Of the provider's last reply.
+    pub status: Option<u16>,
+    /// It needs a person.
+    pub review: bool,
+    #[schemars(with = "String")]
+    pub submitted_at: Timestamp,
+    #[schemars(with = "String")]
+    pub deadline: Timestamp,
+    #[schemars(with = "Option<String>")]
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CancelOrder {
+    /// Of a waiting call.
+    pub reference: String,
+}
+
+/// Takes calls off the list of those that need a person. Needs exactly one member.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DismissOrder {
+    pub reference: Option<String>,
+    /// All of this provider's.
+    pub provider: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Dismissed {
+    pub dismissed: usize,
 }
 
 /// Needs at least one member. With both, a reply must fit both.

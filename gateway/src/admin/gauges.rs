@@ -1,6 +1,7 @@
 //! `/metrics`, with the gauges of the present state, which are read for each scrape.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
@@ -10,7 +11,8 @@ use serde_json::json;
 
 use super::api::Cause;
 use super::census::Sheet;
-use super::{Admin, Problem, Shared, budgets, cache, off_thread, pauses, queues};
+use super::{Admin, Problem, Shared, budgets, cache, calls, off_thread, pauses, queues};
+use crate::deferred;
 use crate::model::{Label, Name, Scope};
 use crate::policy::{ANY, Provider};
 use crate::proxy::Gateway;
@@ -29,6 +31,7 @@ pub async fn metrics(State(admin): Shared) -> Result<Response, Problem> {
         gauges.queues(gateway)?;
         // A store that is down has no state to show, and `store_up` says so.
         let was_read = gauges.limits(admin).await.is_ok() && gauges.pauses(gateway).await.is_ok();
+        let was_read = gauges.backlogs(gateway).await.is_ok() && was_read;
         let is_up = was_read && gateway.admission.store().trouble().is_none();
         let up = gauges.add("store_up", "0 while the store cannot be used", &[])?;
         up.with_label_values::<&str>(&[]).set(is_up.into());
@@ -123,6 +126,45 @@ impl Gauges {
                 if let Some((left, _)) = level.reading.observed {
                     remaining.with_label_values(&labels("observed")).set(left.as_f64());
                 }
+            }
+        }
+        Ok(())
+    }
+
+    async fn backlogs(&self, gateway: &Arc<Gateway>) -> Result<(), Problem> {
+        let by = ["provider", "state"];
+        let calls = self.add("deferred_calls", "Deferred calls that are stored", &by)?;
+        let gauge = |name, help| self.add(name, help, &by[..1]);
+        let review = gauge("deferred_review", "Deferred calls that need a person")?;
+        let oldest = gauge("deferred_oldest_seconds", "The age of the oldest waiting call")?;
+        let drain = gauge("deferred_drain_seconds", "Until all have gone; +Inf until resumed")?;
+        let size = gauge("deferred_size_bytes", "What stored calls and replies take")?;
+        let full = gauge("deferred_full_ratio", "The part used of the nearer cap")?;
+        for row in calls::backlogs(gateway).await? {
+            let counts = [
+                row.waiting,
+                row.running,
+                row.done,
+                row.failed,
+                row.expired,
+                row.superseded,
+                row.cancelled,
+                row.unknown,
+            ];
+            for (state, count) in deferred::State::ALL.into_iter().zip(counts) {
+                calls.with_label_values(&[&row.provider, state.name()]).set(count as f64);
+            }
+            let part =
+                |used: u64, cap: Option<u64>| cap.map_or(0.0, |cap| used as f64 / cap as f64);
+            let of_calls = part(row.waiting + row.running, row.max_calls);
+            for (gauge, value) in [
+                (&review, row.review as f64),
+                (&oldest, row.oldest_seconds),
+                (&drain, row.drain_seconds.unwrap_or(f64::INFINITY)),
+                (&size, row.size_bytes as f64),
+                (&full, of_calls.max(part(row.size_bytes, row.max_size_bytes))),
+            ] {
+                gauge.with_label_values(&[&row.provider]).set(value);
             }
         }
         Ok(())

@@ -89,6 +89,10 @@ pub async fn resume(
             }
             Some(_) => {}
         }
+        if force {
+            // Deferred calls keep the wait that they were given. Other pauses still hold them.
+            gateway.deferred.shelf.hasten(&provider.as_str().into(), gateway.deferred.now()).await?;
+        }
         gateway.admission.order(&provider.as_str().into(), &scope, Order::Resume { force }).await?;
         tracing::warn!(provider, %scope, reason, force, from = %from.ip(), "resumed by an operator");
         ordered(gateway, provider, &scope).await

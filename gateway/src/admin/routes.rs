@@ -10,11 +10,11 @@ use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 
 use super::api::{
-    Budgets, Incidents, Ordered, PauseOrder, Pauses, ProblemDetails, PurgeOrder, Purged, Queues,
-    ResumeOrder, Spenders, Status,
+    Budgets, Calls, CancelOrder, DeferredCall, DismissOrder, Dismissed, Incidents, Ordered,
+    PauseOrder, Pauses, ProblemDetails, PurgeOrder, Purged, Queues, ResumeOrder, Spenders, Status,
 };
 use super::paging::Listing;
-use super::{Admin, budgets, cache, incidents, pauses, queues, status};
+use super::{Admin, budgets, cache, calls, incidents, pauses, queues, status};
 
 pub fn api() -> Router<Arc<Admin>> {
     let mut api = Api::new();
@@ -30,6 +30,10 @@ pub fn api() -> Router<Arc<Admin>> {
     let query = [members::<Listing>(), members::<incidents::Flagged>()];
     api.get::<Incidents, _>("/v1/incidents", "Throttles received", incidents::list, query);
     api.post::<PurgeOrder, Purged, _>("/v1/cache/purge", "Drop cached replies", cache::purge);
+    let query = [members::<Listing>(), members::<calls::Which>()];
+    api.get::<Calls, _>("/v1/calls", "Deferred calls", calls::list, query);
+    api.post::<CancelOrder, DeferredCall, _>("/v1/calls/cancel", "Cancel a call", calls::cancel);
+    api.post::<DismissOrder, Dismissed, _>("/v1/calls/dismiss", "Dismiss calls", calls::dismiss);
     api.finish()
 }
 
@@ -96,8 +100,8 @@ impl Api {
                 },
                 "default": {
                     "description": "400 for bad input, 401 without the token, 403 for a token that \
-                        only reads, 404 for an unknown provider or pause, 409 for a wait that takes \
-                        `force`, 503 without the store",
+                        only reads, 404 for an unknown provider, pause or call, 409 for a wait that \
+                        takes `force` or a call that no longer waits, 503 without the store",
                     "content": { "application/problem+json": { "schema": problem } },
                 },
             },

@@ -12,6 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use tokio::sync::watch;
+
 pub use permit::Permit;
 pub use refusal::Refused;
 pub use room::{Load, Waiting};
@@ -154,6 +156,11 @@ impl Admission {
         }
     }
 
+    /// Marked from now on whenever one of the provider's gates, or the policy, changes.
+    pub fn upheavals(&self, provider: &Name) -> watch::Receiver<()> {
+        self.room(provider).upheavals.subscribe()
+    }
+
     pub fn generation(&self) -> u64 {
         self.generation.load(Ordering::SeqCst)
     }
@@ -168,7 +175,7 @@ impl Admission {
         self.room(provider).load()
     }
 
-    /// This node's waiting calls, by account and caller.
+    /// This node's waiting live calls, by account and caller.
     pub fn waiting(&self, provider: &Name) -> Vec<Waiting> {
         self.room(provider).waiting()
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::Terms;
 use super::line::{self, Line, Turn};
@@ -27,6 +27,8 @@ pub struct Room {
     /// Counts reloads, after which a call in flight may no longer know which line it holds up.
     pub replans: AtomicU64,
     pub pulse: Pulse,
+    /// Marked when a gate or the policy changes, for calls that are in no line.
+    pub upheavals: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -66,8 +68,8 @@ pub struct Place {
 
 impl Room {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> Room {
-        let (lines, has_lines, serial, replans, pulse) = Default::default();
-        Room { store, clock, lines, has_lines, serial, replans, pulse }
+        let (lines, has_lines, serial, replans, pulse, upheavals) = Default::default();
+        Room { store, clock, lines, has_lines, serial, replans, pulse, upheavals }
     }
 
     pub fn next_serial(&self) -> u64 {
@@ -136,6 +138,7 @@ impl Room {
     /// Has every call that needs `gate` tried again, whatever it is blocked on, so that a long
     /// pause refuses it at once.
     pub fn reconsider(&self, gate: &Scope) {
+        self.upheavals.send_replace(());
         let gate = Resource::Gate(gate.clone());
         self.with_any_lines(|lines| {
             lines.by_scope.values_mut().for_each(|line| line.reconsider(&gate));
@@ -144,6 +147,7 @@ impl Room {
 
     pub fn replan(&self) {
         self.replans.fetch_add(1, Ordering::SeqCst);
+        self.upheavals.send_replace(());
         let waiters: Vec<_> = self.with_lines(|lines| {
             lines.waiting = 0;
             for (ticket, _) in lines.by_scope.values().flat_map(|line| line.queue.waiting()) {
@@ -169,7 +173,8 @@ impl Room {
         let now = self.clock.now();
         let lines = self.lines.lock();
         let mut found = HashMap::new();
-        for (ticket, ask) in lines.by_scope.values().flat_map(|line| line.queue.waiting()) {
+        let all = lines.by_scope.values().flat_map(|line| line.queue.waiting());
+        for (ticket, ask) in all.filter(|(_, ask)| !ask.is_deferred()) {
             let whose = (ask.account_scope(), &ask.caller);
             let (count, oldest, first) = found.entry(whose).or_insert((0, now, ask));
             *count += 1;
@@ -190,9 +195,9 @@ impl Lines {
     /// Any change to how many wait in a line goes through here.
     pub fn edit<R>(&mut self, scope: &Scope, change: impl FnOnce(&mut Line) -> R) -> Option<R> {
         let line = self.by_scope.get_mut(scope)?;
-        let before = line.queue.len();
+        let before = line.queue.live();
         let result = change(line);
-        self.waiting = self.waiting + line.queue.len() - before;
+        self.waiting = self.waiting + line.queue.live() - before;
         Some(result)
     }
 
@@ -216,8 +221,8 @@ impl Lines {
     }
 
     fn shed(&mut self) -> Option<oneshot::Sender<Turn>> {
-        let longest = self.by_scope.values().map(|line| line.queue.len()).max()?;
-        let lines = self.by_scope.iter().filter(|(_, line)| line.queue.len() == longest);
+        let longest = self.by_scope.values().map(|line| line.queue.live()).max()?;
+        let lines = self.by_scope.iter().filter(|(_, line)| line.queue.live() == longest);
         let crowded = lines.filter_map(|(scope, line)| Some((line.queue.most_crowded()?, scope)));
         let ((_, ticket), scope) = crowded.max()?;
         self.edit(&scope.clone(), |line| line.leave(ticket))?

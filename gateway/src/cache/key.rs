@@ -173,20 +173,44 @@ fn is_keyed(name: &HeaderName, rule: &CacheRule) -> bool {
         // The cache itself acts on these.
         "cache-control" | "pragma" | "if-none-match" | "if-modified-since" | "if-range"
         | "range" => false,
-        // These describe the client or trace the call.
-        "user-agent" | "via" | "priority" | "traceparent" | "tracestate" | "baggage" | "b3"
-        | "request-id" | "x-request-id" | "x-correlation-id" | "x-amzn-trace-id"
-        | "x-cloud-trace-context" | "sentry-trace" | "uber-trace-id" | "newrelic"
-        | "amz-sdk-invocation-id" | "amz-sdk-request" | "x-ms-client-request-id"
-        | "x-goog-api-client" | "x-stripe-client-user-agent" | "x-stripe-client-telemetry"
-        | "x-datadog-trace-id" | "x-datadog-parent-id" | "x-datadog-sampling-priority"
-        | "x-datadog-origin" | "x-datadog-tags" => false,
-        text if text.starts_with("egress-") => false,
+        _ if is_incidental(name) => false,
+        _ => !rule.ignore_headers.contains(name) || CacheRule::is_credential(name),
+    }
+}
+
+/// Whether a header only describes the client, traces the call, or is meant for the gateway.
+pub fn is_incidental(name: &HeaderName) -> bool {
+    match name.as_str() {
+        "user-agent"
+        | "via"
+        | "priority"
+        | "traceparent"
+        | "tracestate"
+        | "baggage"
+        | "b3"
+        | "request-id"
+        | "x-request-id"
+        | "x-correlation-id"
+        | "x-amzn-trace-id"
+        | "x-cloud-trace-context"
+        | "sentry-trace"
+        | "uber-trace-id"
+        | "newrelic"
+        | "amz-sdk-invocation-id"
+        | "amz-sdk-request"
+        | "x-ms-client-request-id"
+        | "x-goog-api-client"
+        | "x-stripe-client-user-agent"
+        | "x-stripe-client-telemetry"
+        | "x-datadog-trace-id"
+        | "x-datadog-parent-id"
+        | "x-datadog-sampling-priority"
+        | "x-datadog-origin"
+        | "x-datadog-tags" => true,
+        text if text.starts_with("egress-") => true,
         text => {
-            let ignored = text.starts_with("x-b3-")
-                || text.starts_with("x-stainless-")
-                || rule.ignore_headers.contains(name);
-            !ignored || CacheRule::is_credential(name)
+            (text.starts_with("x-b3-") || text.starts_with("x-stainless-"))
+                && !CacheRule::is_credential(name)
         }
     }
 }

@@ -25,6 +25,7 @@ use parking_lot::{Mutex, MutexGuard};
 pub use answer::Answer;
 pub use fetch::{Fetch, Fill, Trouble, Verdict};
 pub use flight::{Departure, Followed, Follower};
+pub use key::is_incidental;
 pub use purge::Purge;
 pub use status::{Forward, Status};
 

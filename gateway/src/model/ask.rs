@@ -5,6 +5,9 @@ use smallvec::SmallVec;
 
 use super::{Amount, Kind, Lane, Limit, Name, Scope, Unit};
 
+/// No caller's name has it.
+const DEFERRED: char = '\n';
+
 /// All that admission and the store need to know of a call.
 #[derive(Clone, Debug)]
 pub struct Ask {
@@ -48,6 +51,20 @@ pub enum Priority {
 }
 
 impl Ask {
+    /// Has the call take turns apart from its caller's live calls, so that neither waits behind
+    /// all of the other.
+    pub fn defer(&mut self) {
+        self.caller.push(DEFERRED);
+    }
+
+    pub fn is_deferred(&self) -> bool {
+        Ask::stands_for_backlog(&self.caller)
+    }
+
+    pub fn stands_for_backlog(caller: &str) -> bool {
+        caller.ends_with(DEFERRED)
+    }
+
     /// The gate that is the account's alone.
     pub fn account_scope(&self) -> Option<&Scope> {
         let is_account = |text: &str| text.starts_with("account=") && !text.contains(',');

@@ -45,7 +45,7 @@ pub use load::{
 };
 pub use naming::ANY;
 pub use path::escapes_root;
-pub use provider::{BaseUrl, Docs, Provider, Retry, Route};
+pub use provider::{BaseUrl, Deferral, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
 pub use sheet::SheetEntry;
 pub use upstream_proxy::UpstreamProxy;

@@ -31,6 +31,7 @@ pub struct Provider {
     pub latency_credit: bool,
     pub retry: Retry,
     pub throttling: Throttling,
+    pub deferral: Deferral,
     /// Also send `X-RateLimit-*` copies of our fields.
     pub x_ratelimit: bool,
     /// Sorted. `None` for everyone.
@@ -67,6 +68,23 @@ pub struct Retry {
     pub budget: f64,
     /// The provider makes a call with this header safe to repeat.
     pub idempotency_header: Option<HeaderName>,
+}
+
+pub struct Deferral {
+    /// New calls are accepted. Stored ones are sent either way.
+    pub enabled: bool,
+    /// In all, for a call that is safe to repeat.
+    pub attempts: u32,
+    /// Calls that have not ended.
+    pub max_calls: u64,
+    /// Bytes of all stored calls and replies.
+    pub max_size: u64,
+    pub max_body: usize,
+    pub max_reply: usize,
+    /// The most that `Egress-Defer` may ask for.
+    pub max_age: Duration,
+    /// How long a call can be read once it has ended.
+    pub keep: Duration,
 }
 
 pub struct Route {

@@ -33,6 +33,11 @@ pub struct Answer {
 pub trait Tap: Send {
     fn chunk(&mut self, _chunk: &Bytes) {}
 
+    /// It wants no more, and there is no caller who does.
+    fn is_full(&self) -> bool {
+        false
+    }
+
     /// The body was whole. This comes before the caller has its last byte.
     fn end(&mut self, _throttled: bool) {}
 }
@@ -155,6 +160,9 @@ impl Answer {
             tap.chunk(&chunk);
             if self.upstream.has_ended() && self.read_ahead.is_empty() {
                 return Ok(chunk);
+            }
+            if tap.is_full() {
+                return Err(Failure::CallerLeft);
             }
             downstream.send_chunk(chunk, false).await?;
         }

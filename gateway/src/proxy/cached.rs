@@ -186,7 +186,7 @@ fn trouble_in(refusal: &Refusal) -> Option<Trouble> {
 
 /// A call whose reply is not for the cache. A write outdates what is stored before its caller
 /// learns of it.
-fn pass(
+pub fn pass(
     mut fetched: Result<Box<Answer>, Failure>,
     exchange: &Exchange,
 ) -> Result<Box<Answer>, Failure> {

@@ -106,13 +106,21 @@ impl Downstream {
 
     /// Reads all of the body into [`Downstream::body`].
     pub async fn read_whole_body(&mut self) -> Result<(), Failure> {
-        let Some(session) = &mut self.session else { return Ok(()) };
         let too_large = || {
             let detail =
                 format!("a body that the gateway must read may have {} MiB", MAX_BUFFERED >> 20);
             Failure::refused(Reason::BodyTooLarge, detail)
         };
-        if declared_length(session).is_some_and(|length| length > MAX_BUFFERED) {
+        self.read_body_up_to(MAX_BUFFERED, too_large).await
+    }
+
+    pub async fn read_body_up_to(
+        &mut self,
+        most: usize,
+        too_large: impl Fn() -> Failure,
+    ) -> Result<(), Failure> {
+        let Some(session) = &mut self.session else { return Ok(()) };
+        if self.body.held().max(declared_length(session).unwrap_or(0)) > most {
             return Err(too_large());
         }
         if awaits_continue(session) {
@@ -125,7 +133,7 @@ impl Downstream {
                 return Err(Failure::refused(Reason::CallerTimeout, detail));
             }
             self.body.push(piece);
-            if self.body.held() > MAX_BUFFERED {
+            if self.body.held() > most {
                 return Err(too_large());
             }
             if !self.body.pool_has_room() {

@@ -8,7 +8,7 @@ use pingora::http::{RequestHeader, ResponseHeader};
 
 use super::downstream::Downstream;
 use super::target::Target;
-use super::{Failure, Gateway, heads, ratelimit};
+use super::{Courier, Failure, Gateway, heads, ratelimit};
 use crate::budget::Outlook;
 use crate::cache::Departure;
 use crate::model::{Fields, JsonPath, Priority, Reason, Refusal, Source, Time};
@@ -35,6 +35,8 @@ pub struct Exchange {
     pub sent: Time,
     /// Set if equal calls may be waiting for this one.
     pub departure: Option<Departure>,
+    /// Set for a deferred call.
+    pub courier: Option<Arc<dyn Courier>>,
 }
 
 /// What the caller asks for in `Egress-*` headers.
@@ -84,7 +86,7 @@ impl Exchange {
         head: RequestHeader,
         wishes: Wishes,
     ) -> Exchange {
-        let (call, outlook, record, sent, departure) = Default::default();
+        let (call, outlook, record, sent, departure, courier) = Default::default();
         Exchange {
             gateway,
             policy,
@@ -97,6 +99,7 @@ impl Exchange {
             record,
             sent,
             departure,
+            courier,
         }
     }
 
@@ -140,6 +143,9 @@ impl Exchange {
 
     /// How much longer the call may wait.
     pub fn patience(&self) -> Duration {
+        if let Some(courier) = &self.courier {
+            return courier.patience();
+        }
         let provider = self.target.provider.as_ref().map(|provider| provider.max_wait);
         let allowed = self.target.caller.max_wait.or(provider).unwrap_or_default();
         allowed.min(self.wishes.max_wait.unwrap_or(allowed)).saturating_sub(self.record.waited)

@@ -38,7 +38,9 @@ impl Exchange {
 
     async fn attempts(&mut self, downstream: &mut Downstream) -> Result<Box<Answer>, Failure> {
         let retry = self.target.provider.as_ref().map(|provider| provider.retry.attempts);
-        let allowed = retry.unwrap_or(1);
+        // Each attempt at a deferred call is recorded, so it is its runner that tries again.
+        let is_live = self.courier.is_none();
+        let allowed = retry.filter(|_| is_live).unwrap_or(1);
         if allowed > 1 && self.record.attempts == 0 {
             self.gateway.retries.note_call(&self.record.provider, self.gateway.clock.now());
         }
@@ -50,7 +52,9 @@ impl Exchange {
             // Boxed, so that a call holds no memory for sending while it waits.
             let mut answer = match Box::pin(self.attempt(permit, downstream)).await? {
                 Attempt::Answered(answer) => answer,
-                Attempt::Stale(failure) if resends == MAX_RESENDS => return Err(failure),
+                Attempt::Stale(failure) if resends == MAX_RESENDS || !is_live => {
+                    return Err(failure);
+                }
                 Attempt::Stale(_) => {
                     resends += 1;
                     continue;
@@ -80,6 +84,7 @@ impl Exchange {
         let admitted = downstream.unless_left(gateway.admission.admit(&call.ask, terms)).await;
         self.record.waited += gateway.clock.now() - began;
         let permit = admitted??;
+        self.courier.iter().for_each(|courier| courier.admitted(&call.ask));
         self.outlook = permit.outlook().clone();
         for (claim, standing) in call.ask.claims.iter().zip(&self.outlook.standings) {
             if standing.wait.is_some() {
@@ -105,6 +110,11 @@ impl Exchange {
         let mut upstream = Upstream::new(link, provider.map_or(IDLE_TIMEOUT, |p| p.idle_timeout));
         let head = upstream.prepare(&self.head, origin, downstream)?;
         if downstream.left().now_or_never().is_some() {
+            return Err(Failure::CallerLeft);
+        }
+        if let Some(courier) = &self.courier
+            && !courier.hand_over(self.may_follow(self.record.attempts + 1)).await
+        {
             return Err(Failure::CallerLeft);
         }
 

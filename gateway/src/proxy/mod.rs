@@ -5,6 +5,7 @@
 
 mod answer;
 mod cached;
+mod deferral;
 mod downstream;
 mod exchange;
 mod fetch;
@@ -27,6 +28,7 @@ use arc_swap::ArcSwap;
 use pingora::protocols::http::{ReusableHttpStream, ServerSession};
 
 pub use downstream::CALLER_TIMEOUT;
+pub use deferral::{Courier, Delivery, Ending, Loss, ask_of, deliver};
 pub use exchange::{Wishes, body_fields};
 pub use problem::{raw_refusal, refuse_unread};
 pub use site::refuse_other_sites;
@@ -36,8 +38,10 @@ use self::downstream::Downstream;
 use self::exchange::Exchange;
 use self::request_body::BufferPool;
 use self::retries::RetryBudgets;
+use self::target::Resolved;
 use crate::admission::{Admission, Denial, Refused};
 use crate::cache::Cache;
+use crate::deferred::{Deferred, Shelf};
 use crate::dial::Dialer;
 use crate::model::{Clock, Keys, Reason, Refusal};
 use crate::policy::Policy;
@@ -51,6 +55,7 @@ pub struct Gateway {
     pub keys: Keys,
     pub admission: Arc<Admission>,
     pub cache: Cache,
+    pub deferred: Deferred,
     pub dialer: Dialer,
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
@@ -75,6 +80,7 @@ impl Gateway {
         clock: Clock,
         keys: Keys,
         store: Arc<dyn Store>,
+        shelf: Arc<dyn Shelf>,
         dialer: Dialer,
         access_log: Option<AccessLog>,
     ) -> anyhow::Result<Arc<Gateway>> {
@@ -82,6 +88,7 @@ impl Gateway {
             cache: Cache::new(policy.server.cache_size),
             policy: ArcSwap::from_pointee(policy),
             clock,
+            deferred: Deferred::new(shelf, store.clone(), &keys),
             keys,
             admission: Admission::new(store, clock),
             dialer,
@@ -174,11 +181,21 @@ async fn carry(
     let generation = gateway.admission.generation();
     let policy = gateway.policy();
     let request = downstream.request().ok_or(Failure::CallerLeft)?;
-    let (target, head) = target::resolve(&policy, request, tunnel, record)?;
+    let (target, head) = match target::resolve(&policy, request, tunnel, record)? {
+        Resolved::Call(target, head) => (target, head),
+        Resolved::Lookup(lookup) => {
+            let answer =
+                deferral::answer_for_call(&gateway.deferred, &policy, lookup, downstream, record);
+            return Box::pin(answer).await;
+        }
+    };
     let wishes = Wishes::of(&head.headers)?;
     let mut exchange = Exchange::new(gateway.clone(), policy, generation, target, head, wishes);
     std::mem::swap(&mut exchange.record, record);
     let result = match exchange.plan(downstream).await {
+        Ok(()) if deferral::is_asked_for(&exchange.head.headers) => {
+            Box::pin(deferral::submit(&mut exchange, downstream)).await
+        }
         Ok(()) => cached::serve(&mut exchange, downstream).await,
         Err(failure) => Err(failure),
     };

@@ -164,6 +164,7 @@ impl Settlement {
             Some(pause) => Some(pause.until - gateway.admission.store().now()),
             None => Some(finding.wait.max(provider.throttling.backoff.first)),
         };
+        exchange.courier.iter().for_each(|courier| courier.throttled(wait));
         let retry = may_retry
             && gate.is_some()
             && !finding.exhausted

@@ -9,7 +9,9 @@ use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{HeaderMap, Method};
 use pingora::http::RequestHeader;
 
+use super::deferral::Lookup;
 use super::{heads, site};
+use crate::deferred;
 use crate::dial::Destination;
 use crate::model::{Origin, Reason, Refusal};
 use crate::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
@@ -27,6 +29,13 @@ pub struct Target {
     pub named: bool,
     /// For a call to a base URL, that URL: `http://gateway:8080/crm`.
     pub called_as: Option<String>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "boxing would cost every call an allocation")]
+pub enum Resolved {
+    /// With the request as it goes upstream: in origin form, with its `Host`.
+    Call(Target, RequestHeader),
+    Lookup(Box<Lookup>),
 }
 
 /// An intercepted CONNECT. Its credentials are checked again for each request inside, since the
@@ -94,13 +103,12 @@ pub fn destination<'a>(
     Destination { origin, named, allow_private: &policy.server.allow_private, timeout, proxy }
 }
 
-/// Also gives the request as it goes upstream: in origin form, with its `Host`.
 pub fn resolve(
     policy: &Policy,
     request: &RequestHeader,
     tunnel: Option<&Tunnel>,
     record: &mut CallRecord,
-) -> Result<(Target, RequestHeader), Refusal> {
+) -> Result<Resolved, Refusal> {
     if request.method == Method::CONNECT {
         return Err(bad("a tunnel cannot be opened inside another"));
     }
@@ -125,10 +133,60 @@ pub fn resolve(
         (None, Some((tls, authority))) => parse(authority, tls)?,
         (None, None) => {
             site::refuse_other_sites(&request.headers, &policy.server, policy.has_callers())?;
-            return to_base_url(policy, request, path, host.unwrap_or_default(), caller);
+            // A client with a base URL puts the provider's name before every path.
+            let under_base = path.get(1..).and_then(|path| path.get(path.find('/')?..));
+            let lookup = |path| Lookup::of(path, &caller);
+            if let Some(lookup) = lookup(path).or_else(|| lookup(under_base?)) {
+                return Ok(Resolved::Lookup(lookup));
+            }
+            let (target, head) =
+                to_base_url(policy, request, path, host.unwrap_or_default(), caller)?;
+            return Ok(Resolved::Call(target, head));
         }
     };
     record.host = origin.host.clone();
+    let (target, head) = to_host(policy, request, path, (origin, host), caller)?;
+    match Lookup::of(path, &target.caller).filter(|_| target.provider.is_some()) {
+        Some(lookup) => Ok(Resolved::Lookup(lookup)),
+        None => Ok(Resolved::Call(target, head)),
+    }
+}
+
+/// Where a stored call goes under this policy. `head` has its method and headers.
+pub fn resolve_stored(
+    policy: &Policy,
+    request: &deferred::Request,
+    head: &RequestHeader,
+    caller: Caller,
+) -> Result<(Target, RequestHeader), Refusal> {
+    let (root, _) = split_target(&request.root)?;
+    let (tls, authority) = root.ok_or_else(|| bad("invalid host"))?;
+    if request.by_base_url {
+        return to_base_url(policy, head, &request.target, authority, caller);
+    }
+    let origin = Origin::parse(authority, tls).ok_or_else(|| bad("invalid host"))?;
+    to_host(policy, head, &request.target, (origin, None), caller)
+}
+
+/// The root and target from which [`resolve_stored`] finds its way again.
+pub fn as_called(target: &Target, head: &RequestHeader) -> (String, String) {
+    let path = str::from_utf8(head.raw_path()).unwrap_or_default();
+    let (Some(provider), Some(called_as)) = (&target.provider, &target.called_as) else {
+        return (target.origin.to_string(), path.into());
+    };
+    let base = provider.base_url.as_ref().map_or("", |base| &base.path);
+    let root = called_as.rsplit_once('/').map_or("", |(root, _)| root);
+    (root.into(), format!("/{}{}", provider.name, path.strip_prefix(base).unwrap_or(path)))
+}
+
+/// `host` is as the caller wrote it.
+fn to_host(
+    policy: &Policy,
+    request: &RequestHeader,
+    path: &str,
+    (origin, host): (Origin, Option<&str>),
+    caller: Caller,
+) -> Result<(Target, RequestHeader), Refusal> {
     let (provider, named) = provider_of(policy, &origin, &caller)?;
     let mut target = Target { origin, caller, provider, named, called_as: None };
     let host = match host.filter(|_| !target.upgrade_to_tls()) {

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use smallvec::SmallVec;
 
 pub use self::redis::Redis;
-pub use embedded::Embedded;
+pub use embedded::{Embedded, create_database};
 
 use crate::budget::{Change, Gate, Hold, Meter, Order, Outlook, Pass, Resource};
 use crate::model::{Ask, Edition, Incident, Name, Scope, Time};

@@ -54,6 +54,10 @@ pub enum Outcome {
     Forwarded,
     Cached,
     Tunneled,
+    /// Stored, to be sent later.
+    Deferred,
+    /// A question about a deferred call.
+    LookedUp,
     Refused(Reason),
     #[default]
     CancelledBeforeSending,
@@ -68,6 +72,8 @@ impl Outcome {
             Outcome::Forwarded => "forwarded",
             Outcome::Cached => "cached",
             Outcome::Tunneled => "tunneled",
+            Outcome::Deferred => "deferred",
+            Outcome::LookedUp => "looked_up",
             Outcome::Refused(reason) => reason.name(),
             Outcome::CancelledBeforeSending => "cancelled_before_sending",
             Outcome::CancelledAfterSending => "cancelled_after_sending",

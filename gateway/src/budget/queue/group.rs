@@ -24,6 +24,8 @@ pub struct Group {
     /// By priority.
     rounds: [Round; 3],
     pub len: usize,
+    /// Those that are not deferred.
+    pub live: usize,
 }
 
 #[derive(Default)]
@@ -66,12 +68,15 @@ impl Group {
         });
         line.tickets.insert(ticket);
         self.len += 1;
+        self.live += usize::from(!ask.is_deferred());
     }
 
     pub fn remove(&mut self, ask: &Ask, ticket: Ticket) {
         let Round { order, lines } = &mut self.rounds[ask.priority as usize];
         let Some(line) = lines.get_mut(&ask.caller) else { return };
-        self.len -= usize::from(line.tickets.remove(&ticket));
+        let was_here = line.tickets.remove(&ticket);
+        self.len -= usize::from(was_here);
+        self.live -= usize::from(was_here && !ask.is_deferred());
         if line.tickets.is_empty() {
             order.remove(&(line.place, ask.caller.clone()));
             lines.remove(&ask.caller);
@@ -88,7 +93,8 @@ impl Group {
     /// Sorts the best one to shed last.
     pub fn tail(&self) -> Option<(std::cmp::Reverse<Priority>, usize, Ticket)> {
         Priority::ALL.into_iter().zip(&self.rounds).find_map(|(priority, round)| {
-            let tails = round.lines.values().filter_map(|line| {
+            let live = round.lines.iter().filter(|(caller, _)| !Ask::stands_for_backlog(caller));
+            let tails = live.filter_map(|(_, line)| {
                 Some((std::cmp::Reverse(priority), line.tickets.len(), *line.tickets.last()?))
             });
             tails.max()

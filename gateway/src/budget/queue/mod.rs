@@ -22,6 +22,7 @@ pub struct Queue<T> {
     groups: HashMap<Arc<Needs>, Party>,
     deadlines: BTreeSet<(Time, Ticket)>,
     turns: Turns,
+    deferred: usize,
 }
 
 /// Sorts in order of arrival.
@@ -75,13 +76,15 @@ impl<T> Default for Queue<T> {
             groups: HashMap::new(),
             deadlines: BTreeSet::new(),
             turns: Turns::default(),
+            deferred: 0,
         }
     }
 }
 
 impl<T> Queue<T> {
-    pub fn len(&self) -> usize {
-        self.waiters.len()
+    /// Deferred calls have a bound of their own, and take no live call's place.
+    pub fn live(&self) -> usize {
+        self.waiters.len() - self.deferred
     }
 
     pub fn is_empty(&self) -> bool {
@@ -95,6 +98,7 @@ impl<T> Queue<T> {
     pub fn push(&mut self, ticket: Ticket, ask: Arc<Ask>, deadline: Time, payload: T) {
         let entry = self.groups.entry(Arc::new(Needs::of(&ask)));
         let needs = entry.key().clone();
+        self.deferred += usize::from(ask.is_deferred());
         self.turns.join(ask.priority, &ask.caller);
         entry.or_default().group.insert(&ask, ticket, &self.turns);
         self.deadlines.insert((deadline, ticket));
@@ -104,6 +108,7 @@ impl<T> Queue<T> {
     pub fn remove(&mut self, ticket: Ticket) -> Option<T> {
         let waiter = self.waiters.remove(&ticket)?;
         self.deadlines.remove(&(waiter.deadline, ticket));
+        self.deferred -= usize::from(waiter.ask.is_deferred());
         self.turns.leave(waiter.ask.priority, &waiter.ask.caller);
         let party = self.groups.get_mut(&waiter.needs)?;
         party.group.remove(&waiter.ask, ticket);
@@ -219,7 +224,7 @@ impl<T> Queue<T> {
                 Resource::Limit(..) => None,
             });
             let (waiting, tail) = scopes.entry(gates.collect()).or_default();
-            *waiting += party.group.len;
+            *waiting += party.group.live;
             *tail = party.group.tail().max(*tail);
         }
         let (waiting, tail) = scopes.into_values().max()?;

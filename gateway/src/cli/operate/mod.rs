@@ -1,5 +1,6 @@
 //! The commands that talk to a running gateway's admin port.
 
+mod calls;
 mod client;
 mod incidents;
 mod orders;
@@ -19,6 +20,8 @@ pub enum Command {
     Resume(orders::ResumeArgs),
     /// List the throttles that providers sent, newest first
     Incidents(incidents::Args),
+    /// Show the backlog of deferred calls, and the calls that need a person
+    Calls(calls::Args),
 }
 
 /// The command worked, but what it found needs a person.
@@ -37,6 +40,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             Command::Pause(args) => orders::pause(args).await,
             Command::Resume(args) => orders::resume(args).await,
             Command::Incidents(args) => incidents::run(args).await,
+            Command::Calls(args) => calls::run(args).await,
         }
     })
 }

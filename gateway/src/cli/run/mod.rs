@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::future::join;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -25,6 +26,7 @@ use crate::entry::Entry;
 use crate::model::Clock;
 use crate::policy::Policy;
 use crate::proxy::Gateway;
+use crate::runner::Runner;
 use crate::telemetry::{AccessLog, LogFormat, start_logs};
 
 const BACKLOG: u32 = 8192;
@@ -82,9 +84,10 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     });
     let access_log = access_log.transpose()?;
     let clock = Clock::system();
-    let State { store, keys, authority } = State::open(&policy, clock).await?;
+    let State { store, shelf, keys, authority } = State::open(&policy, clock).await?;
     let revision = policy.revision.clone();
-    let gateway = Gateway::new(policy, clock, keys, store.clone(), dialer, access_log)?;
+    let gateway = Gateway::new(policy, clock, keys, store.clone(), shelf, dialer, access_log)?;
+    let runner = Runner::start(gateway.clone());
 
     let (stop, stopping) = watch::channel(false);
     let ca_pem = authority.as_ref().map(|authority| authority.certificate_pem.clone());
@@ -105,16 +108,20 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     let drain = gateway.policy().server.drain;
     tracing::info!(seconds = drain.as_secs_f64(), "draining");
     let drained = tokio::select! {
-        drained = timeout(drain, &mut entry) => drained.is_ok(),
+        drained = timeout(drain, join(&mut entry, runner.drain())) => drained.is_ok(),
         () = told_to_stop() => false,
     };
     gateway.close();
     if !drained {
         tracing::warn!("calls that are still in flight are cut off");
-        let _ = timeout(LAST_ANSWERS, entry).await;
+        if !entry.is_finished() {
+            let _ = timeout(LAST_ANSWERS, entry).await;
+        }
     }
     gateway.access_log.iter().for_each(AccessLog::flush);
-    store.close().await?;
+    drop(runner);
+    let shelved = gateway.deferred.shelf.close().await;
+    store.close().await.and(shelved)?;
     tracing::info!("stopped");
     Ok(())
 }

@@ -11,6 +11,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use ring::rand::{SystemRandom, generate};
 
+use crate::deferred::{FileShelf, Shelf};
 use crate::entry::Authority;
 use crate::model::{Clock, Keys};
 use crate::policy::{Policy, Server};
@@ -21,6 +22,7 @@ const PUBLIC: u32 = 0o644;
 
 pub struct State {
     pub store: Arc<dyn Store>,
+    pub shelf: Arc<dyn Shelf>,
     pub keys: Keys,
     pub authority: Option<Authority>,
 }
@@ -41,8 +43,14 @@ impl State {
         let store = Embedded::open(folder, clock, |provider, limit, scope| {
             policy.provider(provider)?.limit_for(limit, scope).cloned()
         })?;
-        match keys(server).and_then(|keys| Ok((keys, authority(server)?))) {
-            Ok((keys, authority)) => Ok(State { store, keys, authority: Some(authority) }),
+        let rest = keys(server).and_then(|keys| {
+            let shelf = Arc::new(FileShelf::open(folder, keys.id(), clock.now())?);
+            Ok((keys, shelf, authority(server)?))
+        });
+        match rest {
+            Ok((keys, shelf, authority)) => {
+                Ok(State { store, shelf, keys, authority: Some(authority) })
+            }
             Err(error) => {
                 // Or the next start would take this one for a crash.
                 let _ = store.close().await;

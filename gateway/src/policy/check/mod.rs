@@ -2,6 +2,7 @@
 //! work.
 
 mod cost;
+mod deferral;
 mod limit;
 mod provider;
 mod route;

@@ -4,7 +4,9 @@ use http::Uri;
 
 use super::route::{self, Treatments};
 use super::scopes::Scopes;
-use super::{Context, at_least_one, each, each_named, lasting, limit, narrowing, throttle};
+use super::{
+    Context, at_least_one, deferral, each, each_named, lasting, limit, narrowing, throttle,
+};
 use crate::model::Origin;
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
@@ -64,6 +66,7 @@ pub fn provider(
         latency_credit: Flag::or(&raw.latency_credit, true),
         retry: retry(&raw.retry).at("retry")?,
         throttling,
+        deferral: deferral::deferral(raw).at("defer")?,
         x_ratelimit: Flag::or(&raw.x_ratelimit_headers, false),
         callers,
         dimensions: scopes.dimensions,

@@ -3,7 +3,7 @@ use serde::Deserialize;
 
 use super::{
     Cost, Count, Date, Either, Field, Flag, Header, Limit, List, Named, Percent, Plan, Secret,
-    Span, Text, Throttle,
+    Size, Span, Text, Throttle,
 };
 
 /// One API. It needs hosts, a base_url or a preset.
@@ -45,6 +45,8 @@ pub struct Provider {
     pub max_scopes: Option<Count>,
     pub retry: Retry,
     pub throttle: Throttle,
+    /// Store calls that have Egress-Defer, and send them when there is room. Default: false.
+    pub defer: Option<Either<Flag, Defer>>,
     /// Also send X-RateLimit-* copies of the RateLimit-* fields. Default: false.
     pub x_ratelimit_headers: Option<Flag>,
 }
@@ -192,4 +194,23 @@ pub struct Retry {
     pub budget: Option<Percent>,
     /// The provider makes a call with this header safe to repeat.
     pub idempotency_header: Option<Header>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Defer {
+    /// Attempts in all, for a call that is safe to repeat. Default: retry.attempts if given, or 10.
+    pub attempts: Option<Count>,
+    /// Calls that have not ended. Default: 1000000.
+    pub max_calls: Option<Count>,
+    /// All stored calls and replies. Default: 1GiB.
+    pub max_size: Option<Size>,
+    /// One request's body. Default: 4MiB.
+    pub max_body: Option<Size>,
+    /// The body of one reply. A longer reply is not kept. Default: 4MiB.
+    pub max_reply: Option<Size>,
+    /// The most that Egress-Defer may ask for. Default: 35d.
+    pub max_age: Option<Span>,
+    /// How long a call can be read once it has ended. Default: 7d.
+    pub keep: Option<Span>,
 }

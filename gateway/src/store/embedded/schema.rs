@@ -48,7 +48,7 @@ pub enum Error {
 
 pub fn open(path: &Path, clock: &Clock) -> Result<(Connection, Saved), Error> {
     if !path.exists() {
-        create(path)?;
+        create_database(path, TABLES, VERSION)?;
     } else if path.metadata()?.len() == 0 {
         // SQLite would take this for a new database, and delete its log.
         return Err(Error::Damaged("it is empty".into()));
@@ -85,10 +85,10 @@ fn fold_log(connection: &Connection) -> Result<(), Error> {
 }
 
 /// Under another name first, so that a crash never leaves half a database.
-fn create(path: &Path) -> Result<(), Error> {
+pub fn create_database(path: &Path, tables: &str, version: i64) -> Result<(), Error> {
     let folder = path.parent().unwrap_or(path);
     let new = tempfile::NamedTempFile::new_in(folder)?;
-    let statements = format!("BEGIN; {TABLES} PRAGMA user_version = {VERSION}; COMMIT;");
+    let statements = format!("BEGIN; {tables} PRAGMA user_version = {version}; COMMIT;");
     Connection::open(new.path())?.execute_batch(&statements)?;
     // The log of a database that was moved away must not be applied to this one.
     for leftover in ["db-wal", "db-shm"].map(|ending| path.with_extension(ending)) {

@@ -1,0 +1,158 @@
+//! What is known of a stored call without the secret.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Name, Time};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredCall {
+    /// The first half of its id. It names the call to operators, and gives no right to it.
+    pub reference: Name,
+    /// Grows with each call that is accepted.
+    pub serial: i64,
+    pub backlog: Backlog,
+    pub about: About,
+    /// The whole id and the request's fingerprint, sealed.
+    pub proof: Vec<u8>,
+    pub submitted: Time,
+    pub eligible: Time,
+    pub deadline: Time,
+    pub ended: Option<Time>,
+    pub state: State,
+    pub cause: Cause,
+    /// How often it has been handed to the provider.
+    pub attempts: u32,
+    /// How often it has been put back, whether or not it had been sent.
+    pub setbacks: u32,
+    /// Of the provider's last reply.
+    pub status: Option<u16>,
+    /// Of the sealed request or, once the call has ended, of the sealed reply.
+    pub size: u64,
+    /// A person should look at it.
+    pub review: bool,
+}
+
+/// One caller's calls that need the same limits. They go in order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Backlog {
+    pub provider: Name,
+    pub key: Name,
+}
+
+/// Stored as its JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct About {
+    pub account: Name,
+    pub caller: Name,
+    pub method: Name,
+    /// The route's template, never the path.
+    pub route: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "CallState")]
+pub enum State {
+    Waiting,
+    Running,
+    Done,
+    Failed,
+    Expired,
+    Superseded,
+    Cancelled,
+    Unknown,
+}
+
+/// Why a call is in its state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cause {
+    pub reason: Name,
+    /// Empty where the reason says it all. It never holds a credential, a path or a query.
+    pub detail: String,
+}
+
+impl StoredCall {
+    pub fn has_reply(&self) -> bool {
+        self.state.is_final() && self.size > 0
+    }
+}
+
+impl State {
+    pub const ALL: [State; 8] = [
+        State::Waiting,
+        State::Running,
+        State::Done,
+        State::Failed,
+        State::Expired,
+        State::Superseded,
+        State::Cancelled,
+        State::Unknown,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            State::Waiting => "waiting",
+            State::Running => "running",
+            State::Done => "done",
+            State::Failed => "failed",
+            State::Expired => "expired",
+            State::Superseded => "superseded",
+            State::Cancelled => "cancelled",
+            State::Unknown => "unknown",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<State> {
+        State::ALL.into_iter().find(|state| state.name().eq_ignore_ascii_case(name))
+    }
+
+    pub fn is_final(self) -> bool {
+        !matches!(self, State::Waiting | State::Running)
+    }
+
+    pub fn needs_review(self) -> bool {
+        matches!(self, State::Failed | State::Unknown)
+    }
+}
+
+impl Cause {
+    pub const QUEUED: Cause = Cause::plain("queued");
+    pub const SENT: Cause = Cause::plain("sent");
+    pub const ANSWERED: Cause = Cause::plain("answered");
+    pub const THROTTLED: Cause = Cause::plain("throttled");
+    pub const REPLY_CUT_OFF: Cause = Cause::plain("reply_cut_off");
+    pub const REPLY_TOO_LARGE: Cause = Cause::plain("reply_too_large");
+    pub const INTERRUPTED: Cause = Cause::plain("interrupted");
+    pub const NOT_REPEATABLE: Cause = Cause::plain("not_repeatable");
+    pub const UNREADABLE: Cause = Cause::plain("unreadable");
+    pub const DEADLINE: Cause = Cause::plain("deadline");
+    pub const NEWER_CALL: Cause = Cause::plain("newer_call");
+    pub const BY_CALLER: Cause = Cause::plain("by_caller");
+    pub const BY_OPERATOR: Cause = Cause::plain("by_operator");
+
+    const fn plain(reason: &'static str) -> Cause {
+        Cause { reason: Name::const_new(reason), detail: String::new() }
+    }
+
+    /// A sentence for people.
+    pub fn explained(&self) -> &str {
+        match self.reason.as_str() {
+            _ if !self.detail.is_empty() => &self.detail,
+            "queued" => "the call waits for its turn",
+            "sent" => "the call has been sent, and its reply has not ended",
+            "answered" => "the provider answered",
+            "throttled" => "the provider throttled the call",
+            "reply_cut_off" => "the provider answered, but its reply broke off",
+            "reply_too_large" => "the provider answered, but there was no room to keep its reply",
+            "interrupted" => "the gateway stopped while it sent the call, which may have arrived",
+            "not_repeatable" => "the call has been sent, and the policy no longer allows it again",
+            "unreadable" => "the stored request is damaged",
+            "deadline" => "the call's time ran out while it waited",
+            "newer_call" => "a later call had the same Egress-Supersede key",
+            "by_caller" => "its caller cancelled the call",
+            "by_operator" => "an operator cancelled the call",
+            other => other,
+        }
+    }
+}
