@@ -267,3 +267,50 @@ tests:
             exp_annotations:
               summary: c cannot be scraped
               action: Ask its `/healthz`. If that answers, check the token that Prometheus sends; if not, read its log.
+
+  - name: deferred calls that need a person, wait long or fill their store
+    interval: 1m
+    input_series:
+      - series: outpace_deferred_review{provider="crm", instance="a"}
+        values: 0 2x20
+      - series: outpace_deferred_review{provider="crm", instance="b"}
+        values: 0 2x20
+      - series: outpace_deferred_oldest_seconds{provider="crm"}
+        values: 90000+60x20
+      - series: outpace_deferred_drain_seconds{provider="erp"}
+        values: 200000x20
+      - series: outpace_deferred_oldest_seconds{provider="mail"}
+        values: 600x20
+      - series: outpace_deferred_drain_seconds{provider="mail"}
+        values: 21600x20
+      - series: outpace_deferred_full_ratio{provider="crm"}
+        values: 0.9x20
+      - series: outpace_deferred_full_ratio{provider="mail"}
+        values: 0.5x20
+    alert_rule_test:
+      - { eval_time: 0m, alertname: OutpaceDeferredCallsNeedReview }
+      - eval_time: 2m
+        alertname: OutpaceDeferredCallsNeedReview
+        exp_alerts:
+          - exp_labels: { severity: warning, provider: crm }
+            exp_annotations:
+              summary: 2 deferred calls to crm have failed or may not have arrived
+              action: List them with `outpace calls`, check each at the provider, then dismiss it.
+      - eval_time: 18m
+        alertname: OutpaceBacklogSlow
+        exp_alerts:
+          - exp_labels: { severity: warning, provider: crm }
+            exp_annotations:
+              summary: Deferred calls to crm wait for more than a day
+              action: See what holds them with `outpace calls` and `outpace status`. Submit fewer, or raise the limit.
+          - exp_labels: { severity: warning, provider: erp }
+            exp_annotations:
+              summary: Deferred calls to erp wait for more than a day
+              action: See what holds them with `outpace calls` and `outpace status`. Submit fewer, or raise the limit.
+      - eval_time: 8m
+        alertname: OutpaceBacklogNearlyFull
+        exp_alerts:
+          - exp_labels: { severity: warning, provider: crm }
+            exp_annotations:
+              summary: Deferred calls to crm will soon be refused
+              action: Raise `defer.max_calls` or `defer.max_size`, or submit fewer.

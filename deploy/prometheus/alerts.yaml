@@ -87,6 +87,32 @@ groups:
           summary: "{{ $labels.provider }} sent a Retry-After that was read as {{ $labels.hint }}"
           action: Read it with `outpace incidents --review`, and add a throttle rule that says where the wait is.
 
+      # Nodes that share a store each report all of its deferred calls.
+      - alert: OutpaceDeferredCallsNeedReview
+        expr: max by (job, provider) (outpace_deferred_review) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} deferred calls to {{ $labels.provider }} have failed or may not have arrived"
+          action: List them with `outpace calls`, check each at the provider, then dismiss it.
+
+      - alert: OutpaceBacklogSlow
+        expr: |
+          max by (job, provider) (outpace_deferred_oldest_seconds) > 86400
+          or max by (job, provider) (outpace_deferred_drain_seconds) > 86400
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Deferred calls to {{ $labels.provider }} wait for more than a day"
+          action: See what holds them with `outpace calls` and `outpace status`. Submit fewer, or raise the limit.
+
+      - alert: OutpaceBacklogNearlyFull
+        expr: max by (job, provider) (outpace_deferred_full_ratio) > 0.8
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Deferred calls to {{ $labels.provider }} will soon be refused"
+          action: Raise `defer.max_calls` or `defer.max_size`, or submit fewer.
+
       - alert: OutpaceReloadFailed
         expr: outpace_reload_failed == 1
         for: 5m

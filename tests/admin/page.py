@@ -128,6 +128,15 @@ def crowd(page: Page) -> None:
     expect(rows(page, "budgets")).to_have_count(1)
 
 
+def deferred(page: Page) -> None:
+    shows(rows(page, "backlogs"), "api", "1", "1h")
+    shows(rows(page, "calls"), "POST", MARKUP, "failed", "throttled the call")
+    page.set_viewport_size({"width": 320, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    page.get_by_role("button", name="Dismiss").click()
+    expect(page.locator("#calls")).to_be_hidden()
+
+
 def main(name: str, url: str, token: str) -> None:
     visits: list[Callable[[Page], None]] = [
         looks,
@@ -136,6 +145,7 @@ def main(name: str, url: str, token: str) -> None:
         force,
         reader,
         crowd,
+        deferred,
     ]
     [visit] = [visit for visit in visits if visit.__name__ == name]
     chromium = shutil.which("chromium") or sys.exit(

@@ -20,6 +20,7 @@ fn assert_has(row: &Value, members: Value) {
 async fn the_openapi_document_describes_the_real_requests_and_replies() {
     let scene = Scene::start().await;
     let initech = json!({ "provider": "api", "scope": "account=initech" });
+    let waiting = json!({ "reference": scene.defer_calls("orders").await });
     let mut exchanges = Vec::new();
     for (method, target, request, status) in [
         ("get", "/v1/status", Value::Null, 200),
@@ -33,6 +34,9 @@ async fn the_openapi_document_describes_the_real_requests_and_replies() {
         ("post", "/v1/pauses", json!({ "provider": "api", "reason": "audit" }), 200),
         ("post", "/v1/pauses/resume", initech, 200),
         ("post", "/v1/pauses/resume", json!({ "provider": "api", "key": "globex-key" }), 409),
+        ("get", "/v1/calls?state=failed", Value::Null, 200),
+        ("post", "/v1/calls/cancel", waiting, 200),
+        ("post", "/v1/calls/dismiss", json!({ "provider": "api" }), 200),
         ("post", "/v1/cache/purge", json!({ "provider": "api" }), 200),
     ] {
         let call = scene.gateway.admin().call(&method.to_uppercase(), target).key(TOKEN);

@@ -81,6 +81,7 @@ fn texts<'a>(value: &'a Value, name: &str) -> Vec<&'a str> {
 #[tokio::test]
 async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() {
     let scene = Scene::start().await;
+    scene.defer_calls("orders").await;
     let prometheus = Prometheus::scraping(&scene.gateway).await;
     scene.gateway.rewrite(&scene.policy.clone().with("misspelt: true"));
     let load = async {
@@ -113,6 +114,7 @@ async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() 
             ("UnseenSpend", r#"account="acme", limit="daily""#),
             ("LongPause", r#"account="globex""#),
             ("IncidentNeedsReview", r#"hint="nonstandard""#),
+            ("DeferredCallsNeedReview", ""),
             ("ReloadFailed", ""),
         ] {
             prometheus

@@ -87,6 +87,7 @@ impl Scene {
             values: {{ project: {{ header: X-Project, show: true }} }}
             routes: {{ item: {{ match: 'GET /items/{{id}}', cache: {{ ttl: 1h }} }} }}
             queue: {{ max_wait: 1h }}
+            defer: true
             limits:
               daily:
                 quota: 100
@@ -102,6 +103,21 @@ impl Scene {
     pub fn call(&self, caller: &str, account: &str, path: &str) -> Call {
         let call = self.gateway.api().get(path).key(&format!("{account}-key"));
         call.header("egress-caller", format!("{caller}:"))
+    }
+
+    /// Adds a deferred call that was throttled and needs a person, and one that waits out that
+    /// pause. Returns the reference of the second.
+    pub async fn defer_calls(&self, caller: &str) -> Value {
+        let defer = async || {
+            let call = self.gateway.api().post("/later", "").key("umbrella-key");
+            let call =
+                call.header("egress-caller", format!("{caller}:")).header("x-throttle", 7000);
+            call.header("egress-defer", 86_400).await.assert_status(202).json()["reference"].take()
+        };
+        defer().await;
+        let has_failed = async || self.get("/v1/calls").await["calls"][0].is_object();
+        eventually("a deferred call to fail", has_failed).await;
+        defer().await
     }
 
     pub async fn get(&self, target: &str) -> Value {

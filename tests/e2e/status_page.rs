@@ -58,6 +58,16 @@ async fn a_reader_gets_no_buttons_and_is_told_when_the_page_is_stale() {
 }
 
 #[tokio::test]
+async fn it_shows_the_backlog_and_dismisses_a_call_that_needed_a_person() {
+    let scene = Scene::start().await;
+    scene.defer_calls(MARKUP).await;
+
+    visit(&scene, "deferred", TOKEN).await;
+
+    assert_eq!(scene.get("/v1/calls").await["backlogs"][0]["review"], 0);
+}
+
+#[tokio::test]
 async fn among_ten_thousand_accounts_the_one_in_trouble_comes_first() {
     let scene = Scene::start().await;
     let api = scene.gateway.api();

@@ -27,8 +27,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arc_swap::ArcSwap;
 use pingora::protocols::http::{ReusableHttpStream, ServerSession};
 
-pub use downstream::CALLER_TIMEOUT;
 pub use deferral::{Courier, Delivery, Ending, Loss, ask_of, deliver};
+pub use downstream::CALLER_TIMEOUT;
 pub use exchange::{Wishes, body_fields};
 pub use problem::{raw_refusal, refuse_unread};
 pub use site::refuse_other_sites;

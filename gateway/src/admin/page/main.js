@@ -1,5 +1,6 @@
 import { ask, explain, hasToken, Refusal, useToken } from "./api.js";
 import { budgets } from "./budgets.js";
+import { backlogs, callsForReview } from "./calls.js";
 import { find, make, update } from "./dom.js";
 import { amount, duration } from "./format.js";
 import { incidents, queues, spenders } from "./lists.js";
@@ -20,6 +21,8 @@ const sections = [
   new Section(budgets, refresh),
   new Section(spenders, refresh),
   new Section(queues, refresh),
+  new Section(backlogs, refresh),
+  new Section(callsForReview(refresh), refresh),
   new Section(incidents, refresh),
 ];
 

@@ -28,6 +28,7 @@ const FILES: &[(&str, &str, &str)] = &[
     file!("icon.svg", "image/svg+xml"),
     file!("api.js", SCRIPT),
     file!("budgets.js", SCRIPT),
+    file!("calls.js", SCRIPT),
     file!("dom.js", SCRIPT),
     file!("format.js", SCRIPT),
     file!("lists.js", SCRIPT),

@@ -52,17 +52,17 @@ export class Section {
   async load(filter, status) {
     if (filter !== this.#filter) this.#trail = [];
     this.#filter = filter;
-    const { name, query, empty, order } = this.#list;
+    const { name, path = name, query, empty = "", isWhole, order } = this.#list;
     const [cursor, asked] = [this.#trail.at(-1), ++this.#asked];
     const search = new URLSearchParams({ ...query, q: filter, ...(cursor && { cursor }) });
     try {
       /** @type {{ next: string | null, total?: number } & Record<string, Row[]>} */
-      const page = await ask(`${name}?${search}`);
+      const page = await ask(`${path}?${search}`);
       if (asked !== this.#asked) return;
       const rows = page[name] ?? [];
-      const none = cursor ? "No more." : filter ? "Nothing fits the filter." : empty;
+      const none = cursor ? "No more." : filter && empty ? "Nothing fits the filter." : empty;
       const isPart = page.total !== undefined && page.total > rows.length;
-      this.#next = page.next;
+      this.#next = isWhole ? null : page.next;
       this.#count.textContent = isPart ? `${rows.length} of ${amount(page.total ?? 0)}` : "";
       this.#show(order ? rows.sort(order) : rows, status, none);
     } catch (error) {
@@ -92,6 +92,7 @@ export class Section {
       const heir = focused.isConnected ? focused : this.element.querySelector("h2");
       heir?.focus({ preventScroll: true });
     }
+    this.element.toggleAttribute("hidden", rows.length === 0 && none === "");
     this.#table.toggleAttribute("hidden", rows.length === 0);
     this.#note.textContent = rows.length === 0 ? none : "";
     this.#pager.toggleAttribute("hidden", !this.#next && this.#trail.length === 0);

@@ -85,13 +85,40 @@ interface Incident {
   decided: { scope: string; decision: string; review: boolean; resume_at: string | null };
 }
 
+interface Backlog {
+  provider: string;
+  waiting: number;
+  running: number;
+  done: number;
+  expired: number;
+  review: number;
+  oldest_seconds: number;
+  drain_seconds: number | null;
+}
+
+interface DeferredCall {
+  reference: string;
+  provider: string;
+  account: string;
+  caller: string;
+  method: string;
+  route: string | null;
+  state: string;
+  detail: string;
+  submitted_at: string;
+}
+
 /** A section of the page: one of the API's lists, as a table. */
 interface List<Row> {
   /** The path under /v1/, and the member of its reply that holds the rows. */
   name: string;
+  /** The path, if that differs. */
+  path?: string;
   title: string;
-  /** Shown in place of no rows. */
-  empty: string;
+  /** Shown in place of no rows. Without it, an empty section is hidden. */
+  empty?: string;
+  /** The reply's `next` is not about these rows. */
+  isWhole?: boolean;
   query: Record<string, string>;
   /** A heading that ends in `#` is of a column of numbers. */
   columns: string[];
