@@ -10,6 +10,7 @@ mod contest;
 mod cpu;
 mod credit;
 mod daemon;
+mod deferred;
 mod hammer;
 mod hidden_consumer;
 mod load;
@@ -44,6 +45,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     contest,
     cpu,
     credit,
+    deferred,
     scale,
     threads,
     hidden_consumer,

@@ -3,6 +3,7 @@
 mod call;
 mod embedded;
 mod parcel;
+mod redis;
 mod seal;
 mod shelf;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::{Notify, watch};
 
+pub use self::redis::RedisShelf;
 pub use call::{About, Backlog, Cause, State, StoredCall};
 pub use embedded::FileShelf;
 pub use parcel::{Message, Request};
@@ -101,6 +103,13 @@ impl Deferred {
                 self.tend_by(call.deadline);
                 self.touch([call.backlog.clone()]);
                 Ok(Claimed { id, call })
+            }
+            Submitted::Unsure(error) => {
+                let detail = format!(
+                    "{error}, so the call may have been stored; with an Idempotency-Key it is safe \
+                     to submit it again"
+                );
+                Err(Refusal { sent: true, ..Refusal::new(Reason::StoreUnavailable, detail) })
             }
             Submitted::TooMany => full("max_calls"),
             Submitted::TooLarge => full("max_size"),
@@ -219,11 +228,17 @@ impl Deferred {
                     self.tend_by(now + TEND_AGAIN);
                 }
             }
-            loop {
-                let wait = *due.borrow_and_update() - self.now();
-                if wait.is_zero() || tokio::time::timeout(wait, due.changed()).await.is_err() {
-                    break;
+            let is_due = async {
+                loop {
+                    let wait = *due.borrow_and_update() - self.now();
+                    if wait.is_zero() || tokio::time::timeout(wait, due.changed()).await.is_err() {
+                        break;
+                    }
                 }
+            };
+            tokio::select! {
+                () = is_due => {}
+                () = self.shelf.summoned() => {}
             }
         }
     }

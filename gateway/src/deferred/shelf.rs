@@ -46,6 +46,11 @@ pub trait Shelf: Send + Sync {
     /// Expires and forgets what is due, and takes over from runs and nodes that have died.
     async fn tend(&self, now: Time) -> Result<Tended, StoreError>;
 
+    /// Ends when another node has left something for [`Shelf::tend`] to find.
+    async fn summoned(&self) {
+        std::future::pending().await
+    }
+
     /// For each provider that has calls, with up to `backlogs` of its largest.
     async fn tallies(&self, backlogs: usize) -> Result<Vec<Tally>, StoreError>;
 
@@ -85,6 +90,8 @@ pub enum Submitted {
     Stored(StoredCall, Option<Backlog>),
     /// An earlier call has the same idempotency key.
     Known(StoredCall),
+    /// No answer came, for this reason.
+    Unsure(String),
     TooMany,
     TooLarge,
 }

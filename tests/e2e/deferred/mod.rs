@@ -1,6 +1,7 @@
 //! Deferred calls: kept before the 202, sent when there is room, and ended with a stated result.
 
 mod crashes;
+mod nodes;
 mod operating;
 mod sending;
 mod submitting;
@@ -15,14 +16,20 @@ const OPEN: [&str; 2] = ["waiting", "running"];
 /// Where the calls are kept.
 enum Store {
     Embedded,
+    Redis(Box<RedisServer>),
 }
 
 impl Store {
+    async fn redis() -> Store {
+        Store::Redis(Box::new(RedisServer::start().await))
+    }
+
     fn policy(&self, mock: &Mock, provider_yaml: &str) -> Policy {
         let policy = Policy::api(mock, "defer: true").provider("api", mock, provider_yaml);
         let policy = policy.with(&format!("server: {{ secret: {SECRET} }}"));
         match self {
             Store::Embedded => policy,
+            Store::Redis(server) => policy.sharing(server),
         }
     }
 
@@ -33,6 +40,8 @@ impl Store {
 
 async fn on_each_store(test: impl AsyncFn(Store)) {
     test(Store::Embedded).await;
+    eprintln!("The embedded store passed; now with Redis.");
+    test(Store::redis().await).await;
 }
 
 /// Submits a call that stays valid for an hour, and gives its `Location`.

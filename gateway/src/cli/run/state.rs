@@ -11,7 +11,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use ring::rand::{SystemRandom, generate};
 
-use crate::deferred::{FileShelf, Shelf};
+use crate::deferred::{FileShelf, RedisShelf, Shelf};
 use crate::entry::Authority;
 use crate::model::{Clock, Keys};
 use crate::policy::{Policy, Server};
@@ -35,7 +35,8 @@ impl State {
             let authority = server.ca.as_ref().map(|ca| Authority::load(&ca.cert, &ca.key));
             let authority = authority.transpose()?;
             let store = Redis::open(settings, policy.edition(), keys.id(), clock).await?;
-            return Ok(State { store, keys, authority });
+            let shelf = shelf(store.clone(), server, &keys)?;
+            return Ok(State { store, shelf, keys, authority });
         }
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make state_dir {}", folder.display()))?;
@@ -44,7 +45,7 @@ impl State {
             policy.provider(provider)?.limit_for(limit, scope).cloned()
         })?;
         let rest = keys(server).and_then(|keys| {
-            let shelf = Arc::new(FileShelf::open(folder, keys.id(), clock.now())?);
+            let shelf = shelf(store.clone(), server, &keys)?;
             Ok((keys, shelf, authority(server)?))
         });
         match rest {
@@ -58,6 +59,14 @@ impl State {
             }
         }
     }
+}
+
+/// Deferred calls are kept where spend is.
+fn shelf(store: Arc<dyn Store>, server: &Server, keys: &Keys) -> anyhow::Result<Arc<dyn Shelf>> {
+    Ok(match store.clone().shared() {
+        Some(redis) => Arc::new(RedisShelf::new(redis, keys.id())?),
+        None => Arc::new(FileShelf::open(&server.state_dir, keys.id(), store.now())?),
+    })
 }
 
 fn keys(server: &Server) -> anyhow::Result<Keys> {

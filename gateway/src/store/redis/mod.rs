@@ -30,6 +30,7 @@ use tokio::task::AbortHandle;
 
 pub use self::link::{Link, Script};
 pub use self::signals::Signal;
+pub use self::wire::{decode, encode};
 
 use self::clock::StoreClock;
 use self::known::Known;

@@ -1,0 +1,274 @@
+-- The steps of `Shelf`, as `Step` in wire.rs names them. ARGV[2] is a sealed request or reply.
+--
+-- The reply is: how many calls another secret has locked, the result, any sealed contents, and
+-- the nodes that have new mail.
+
+local key, digits, request = Calls.key, Calls.digits, Calls.request
+local me, now, batch = request.node, request.now, request.batch
+local Steps, contents = {}, {}
+
+local function attach(reference)
+    contents[#contents + 1] = redis.call("GET", key("content", reference)) or ""
+end
+
+local function load_all(references)
+    local calls = {}
+    for _, reference in ipairs(references) do
+        calls[#calls + 1] = Calls.load(reference)
+    end
+    return calls
+end
+
+local function first(set, count)
+    return load_all(redis.call("ZRANGE", set, 0, count - 1))
+end
+
+-- `change` has `to`, `reason` and `detail`, and may have the other members of a `Change`.
+local function apply(call, change, reply)
+    if change.to == "waiting" and call.outdated then
+        change = { to = "superseded", reason = "newer_call", status = change.status }
+    end
+    local had_waited, room = call.state == "waiting", (change.room or 0) - Calls.bytes(call.provider)
+    Calls.update(call, function()
+        call.state, call.reason, call.detail = change.to, change.reason, change.detail or ""
+        call.status, call.sender, call.ticket = change.status, nil, nil
+        if change.to == "waiting" then
+            call.eligible, call.setbacks = change.eligible or call.eligible, call.setbacks + 1
+            return
+        end
+        if reply and #reply <= room + call.size then
+            redis.call("SET", key("content", call.reference), reply)
+            call.size = #reply
+        else
+            redis.call("DEL", key("content", call.reference))
+            call.size = 0
+            call.reason = reply and change.to == "done" and "reply_too_large" or call.reason
+        end
+        if call.supersede_key then
+            redis.call("HDEL", key("keys"), call.supersede_key)
+        end
+        call.ended, call.supersede_key = now, nil
+        call.review = change.to == "failed" or change.to == "unknown"
+    end)
+    if had_waited or call.state == "waiting" then
+        Nodes.tell(Nodes.name(call))
+    end
+end
+
+local function move(call, to, reason)
+    apply(call, { to = to, reason = reason, status = call.status })
+end
+
+function Steps.submit(step)
+    local call = step.call
+    local known = Calls.with_key(call.idempotency_key)
+    if known then
+        return { known = known }
+    end
+    local older = Calls.with_key(call.supersede_key)
+    local replaced = older and older.state == "waiting" and older or nil
+    local open = Calls.count(call.provider, "waiting") + Calls.count(call.provider, "running")
+    if open >= step.max_calls + (replaced and 1 or 0) then
+        return "too_many"
+    end
+    local bytes = Calls.bytes(call.provider) + call.size + request.overhead
+    if bytes > step.max_size + (replaced and replaced.size or 0) then
+        return "too_large"
+    end
+    -- First, since a store that is out of memory refuses a script only until it has written.
+    redis.call("SET", key("content", call.reference), ARGV[2])
+    if replaced then
+        move(replaced, "superseded", "newer_call")
+    elseif older then
+        Calls.update(older, function()
+            older.outdated, older.supersede_key = true, nil
+        end)
+    end
+    for _, name in pairs({ call.idempotency_key, call.supersede_key }) do
+        redis.call("HSET", key("keys"), name, call.reference)
+    end
+    redis.call("HSET", KEYS[1], "secret", request.secret)
+    call.serial = redis.call("HINCRBY", KEYS[1], "serial", 1)
+    Calls.save(call)
+    Nodes.tell(Nodes.name(call))
+    return { stored = { call = call, replaced = replaced } }
+end
+
+function Steps.find(step)
+    return Calls.load(step.reference)
+end
+
+function Steps.content(step)
+    attach(step.reference)
+end
+
+function Steps.front(step)
+    local name, front, held, bytes = Nodes.name(step), {}, {}, 0
+    if Nodes.owner(name) ~= me then
+        return front
+    end
+    for _, serial in ipairs(step.held) do
+        held[serial] = true
+    end
+    for _, call in ipairs(first(key("backlog", step.backlog), step.calls)) do
+        if held[call.serial] then
+            front[#front + 1] = { held = call.serial }
+        else
+            front[#front + 1] = { new = call }
+            attach(call.reference)
+        end
+        bytes = bytes + call.size
+        if bytes > step.bytes then
+            break
+        end
+    end
+    if #front == 0 then
+        Nodes.release(name)
+    end
+    return front
+end
+
+function Steps.begin(step)
+    local call = Calls.load(step.reference)
+    local waits = call and call.state == "waiting" and call.attempts == step.attempts
+    local fence = tonumber(redis.call("HGET", key("fences"), me)) or 0
+    if not (waits and call.deadline > now and step.ticket > fence) then
+        return false
+    end
+    Nodes.renew()
+    Calls.update(call, function()
+        call.state, call.reason, call.detail, call.attempts = "running", "sent", "", call.attempts + 1
+        call.repeatable, call.sender, call.ticket = step.repeatable, me, step.ticket
+    end)
+    return true
+end
+
+function Steps.change(change)
+    local call = Calls.load(change.reference)
+    if not call or (change.attempts and change.attempts ~= call.attempts) then
+        return nil
+    end
+    local was_given_up = call.reason == "interrupted" and (call.state == "unknown" or call.state == "waiting")
+    if call.state ~= change.from and not (was_given_up and change.to == "done") then
+        return nil
+    end
+    apply(call, change, ARGV[2])
+    return call
+end
+
+function Steps.hasten(step)
+    local later = redis.call("ZRANGEBYSCORE", key("put-back", step.provider), "(" .. digits(now), "+inf", "LIMIT", 0, batch)
+    for _, call in ipairs(load_all(later)) do
+        Calls.update(call, function()
+            call.eligible = now
+        end)
+        Nodes.tell(Nodes.name(call))
+    end
+    return #later
+end
+
+function Steps.dismiss(step)
+    local count = 0
+    for _, call in ipairs(step.only and load_all({ step.only }) or first(key("review", step.provider), batch)) do
+        count = count + (call.review and 1 or 0)
+        Calls.update(call, function()
+            call.review = false
+        end)
+    end
+    return count
+end
+
+-- Undoes each `begin` whose answer was lost, and whose call was therefore not sent. The fence stops
+-- one that is still on its way.
+local function take_back(unsent)
+    for _, doubt in ipairs(unsent) do
+        local fence = tonumber(redis.call("HGET", key("fences"), me)) or 0
+        redis.call("HSET", key("fences"), me, digits(math.max(fence, doubt.ticket)))
+        local call = Calls.load(doubt.reference)
+        if call and call.sender == me and call.ticket == doubt.ticket then
+            call.attempts = call.attempts - 1
+            move(call, "waiting", "queued")
+        end
+    end
+end
+
+local function bury(node)
+    local running = first(key("running", node), batch)
+    local inherited = Nodes.inherit(node, batch)
+    for _, call in ipairs(running) do
+        move(call, call.repeatable and "waiting" or "unknown", "interrupted")
+    end
+    if #running < batch and inherited < batch then
+        Nodes.forget(node)
+    end
+end
+
+function Steps.tend(step)
+    if redis.call("HEXISTS", KEYS[1], "open") == 1 or redis.call("EXISTS", key("owned", me)) == 1 then
+        Nodes.renew()
+    end
+    take_back(step.unsent)
+    if step.has_missed_mail then
+        redis.call("SUNIONSTORE", key("mail", me), key("mail", me), key("owned", me))
+    end
+    -- A node that has left has a lease until zero.
+    local lapsed = digits(step.judges_others and now or 0)
+    local dead = redis.call("ZRANGEBYSCORE", key("nodes"), "-inf", lapsed, "LIMIT", 0, 1)[1]
+    if dead then
+        bury(dead)
+    end
+    for _, call in ipairs(load_all(redis.call("ZRANGEBYSCORE", key("due"), "-inf", digits(now), "LIMIT", 0, batch))) do
+        if call.state == "waiting" then
+            move(call, "expired", "deadline")
+        else
+            Calls.forget(call)
+        end
+    end
+    local mail = redis.call("SPOP", key("mail", me), batch)
+    local due = tonumber(redis.call("ZRANGE", key("due"), 0, 0, "WITHSCORES")[2])
+    return { mail = mail, next = (dead or #mail == batch) and now or due }
+end
+
+function Steps.leave(step)
+    take_back(step.unsent)
+    redis.call("ZADD", key("nodes"), "XX", 0, me)
+end
+
+function Steps.tallies(step)
+    local tallies = {}
+    for _, provider in ipairs(redis.call("HKEYS", key("bytes"))) do
+        local oldest = first(key("state", provider, "waiting"), 1)[1]
+        local tally = {
+            provider = provider,
+            by_state = {},
+            review = redis.call("ZCARD", key("review", provider)),
+            bytes = Calls.bytes(provider),
+            oldest = oldest and oldest.submitted,
+            backlogs = {},
+        }
+        for at, state in ipairs(Calls.STATES) do
+            tally.by_state[at] = Calls.count(provider, state)
+        end
+        local largest = redis.call("ZREVRANGEBYSCORE", key("backlogs", provider), "+inf", 1, "WITHSCORES", "LIMIT", 0, step.backlogs)
+        for at = 1, #largest, 2 do
+            table.insert(tally.backlogs, { tonumber(largest[at + 1]), first(key("backlog", largest[at]), 1)[1] })
+        end
+        tallies[#tallies + 1] = tally
+    end
+    return tallies
+end
+
+function Steps.list(step)
+    local set = step.state and key("state", step.provider, step.state) or key("review", step.provider)
+    return load_all(redis.call("ZRANGEBYSCORE", set, "(" .. digits(step.after), "+inf", "LIMIT", 0, step.limit))
+end
+
+local name, step = next(request.step)
+local needs_secret = { submit = true, front = true, begin = true, change = true, tend = true }
+local secret, open = unpack(redis.call("HMGET", KEYS[1], "secret", "open"))
+if needs_secret[name] and open and secret ~= request.secret then
+    return { open, "" }
+end
+local result = Steps[name](step)
+contents[#contents + 1] = table.concat(Nodes.summoned, " ")
+return { "0", cmsgpack.pack(result), unpack(contents) }
