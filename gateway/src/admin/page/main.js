@@ -88,6 +88,8 @@ function showMain(isShown) {
   main.hidden = !isShown;
   find("controls", HTMLElement).hidden = !isShown;
   login.hidden = isShown;
+  // A hidden field keeps the focus until the next frame, and would swallow keys.
+  if (isShown) token.blur();
 }
 
 function askForToken() {
