@@ -142,6 +142,28 @@ async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() 
 }
 
 #[tokio::test]
+async fn a_lost_redis_raises_its_alert_and_status_shows_what_the_node_still_knows() {
+    let (mock, mut redis) = (Mock::ok(Wire::Plain).await, RedisServer::start().await);
+    let policy = Policy::api(&mock, "limits: { hour: { rate: 10, per: 1h } }").sharing(&redis);
+    let [node] = Gateway::nodes(&policy).await;
+    let prometheus = Prometheus::scraping(&node).await;
+    let admin = node.admin_address.to_string();
+    let command = |args| Program::outpace().args(args).env("OUTPACE_ADMIN", &admin).run();
+    command(vec!["pause", "api", "--reason", "audit"]).await.assert_ok();
+    prometheus.has_data("outpace_store_up == 1").await;
+
+    redis.kill().await;
+    node.has_lost_the_store().await;
+
+    prometheus.has_data(r#"ALERTS{alertname="OutpaceStoreLost"}"#).await;
+    let status = command(vec!["status", "--check"]).await;
+    assert_eq!(status.code, Some(3));
+    for words in ["The store cannot be used", "Budgets: not known", "audit"] {
+        assert!(status.stdout.contains(words), "{status:#?}");
+    }
+}
+
+#[tokio::test]
 async fn each_alert_passes_its_unit_tests_and_names_its_action() {
     promtool(&["check", "rules", "--lint-fatal", "alerts.yaml"]).run().await.assert_ok();
     promtool(&["test", "rules", "alerts.test.yaml"]).run().await.assert_ok();

@@ -9,8 +9,7 @@ use serde::Serialize;
 use super::client::{Client, Filter, Target};
 use super::{Attention, parse_span, scope_cell, seconds, word};
 use crate::admin::api::{
-    Budget, BudgetState, Budgets, Cause, Pause, Pauses, Queue, Queues, Rest, Spender, Spenders,
-    Status,
+    Budget, BudgetState, Budgets, Cause, Pause, Pauses, Queue, Queues, Spender, Spenders, Status,
 };
 use crate::cli::table::{Cell, Table, Tone, amount, harmless, percent, print, print_json};
 
@@ -108,16 +107,16 @@ impl Report {
         let Queues { queues, rest: queued } = client.get("/v1/queues", &query).await?;
         let top = args.filter.query(limit.min(TOP_SPENDERS), &[]);
         let Spenders { spenders, .. } = client.get("/v1/spenders", &top).await?;
-        let stored = async {
-            let Budgets { budgets, rest } = client.get("/v1/budgets", &query).await?;
-            let Pauses { pauses, rest: Rest { total, .. } } =
-                client.get("/v1/pauses", &query).await?;
-            anyhow::Ok((budgets, rest.total, pauses, total))
-        };
-        let (budgets, all_budgets, pauses, all_pauses) = match stored.await {
+        let (budgets, all_budgets) = match client.get("/v1/budgets", &query).await {
+            Ok(Budgets { budgets, rest }) => (budgets, rest.total),
             // The report says why, and shows what this node knows by itself.
             Err(_) if status.store_trouble.is_some() => Default::default(),
-            stored => stored?,
+            Err(error) => return Err(error),
+        };
+        let (pauses, all_pauses) = match client.get("/v1/pauses", &query).await {
+            Ok(Pauses { pauses, rest }) => (pauses, rest.total),
+            Err(_) if status.store_trouble.is_some() => Default::default(),
+            Err(error) => return Err(error),
         };
         let totals = Totals { budgets: all_budgets, queues: queued.total, pauses: all_pauses };
         Ok(Report { status, budgets, spenders, queues, pauses, totals })
@@ -158,6 +157,9 @@ impl Display for Report {
             ("Queues", queue_table(queues), queues.len(), totals.queues),
         ] {
             match shown {
+                0 if status.store_trouble.is_some() && matches!(title, "Pauses" | "Budgets") => {
+                    writeln!(f, "\n{title}: not known without the store")?
+                }
                 0 => writeln!(f, "\n{title}: none")?,
                 _ if shown < total => {
                     write!(f, "\n{title}: {shown} of {}\n{table}", amount(total as f64))?
