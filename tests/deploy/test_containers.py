@@ -30,6 +30,7 @@ class Image(Case):
         read = {
             (PROJECT / line.removesuffix(":")).resolve()
             for each in lists
+            if "src/testing.rs" not in each.read_text()
             for line in each.read_text().splitlines()
             if line.endswith(":") and not line.startswith("#")
         }

@@ -15,6 +15,12 @@ class Packages(Case):
         completions = root / prefix / "share/bash-completion/completions/outpace"
         self.output("bash", "-n", completions)
 
+        (root / "etc").mkdir(exist_ok=True)
+        users = self.output(
+            "systemd-sysusers", f"--root={root}", "--dry-run", "outpace.conf"
+        )
+        self.assertIn("user 'outpace'", users)
+
         # The unit depends on the system's own, and on `kill`.
         shutil.copytree(
             "/lib/systemd/system", root / "lib/systemd/system", symlinks=True
