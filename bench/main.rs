@@ -14,12 +14,15 @@ mod deferred;
 mod hammer;
 mod hidden_consumer;
 mod load;
+mod nodes;
 mod peers;
 mod planner;
 mod priority;
 mod publish;
 mod report;
+mod rolling;
 mod scale;
+mod shared_store;
 mod threads;
 mod transfer;
 mod waiting;
@@ -49,6 +52,9 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     scale,
     threads,
     hidden_consumer,
+    nodes,
+    rolling,
+    shared_store,
     priority,
     planner,
     transfer,

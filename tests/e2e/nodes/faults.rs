@@ -103,6 +103,24 @@ async fn a_store_that_restarts_empty_or_from_an_old_snapshot_is_given_back_all_s
 }
 
 #[tokio::test]
+async fn a_store_that_loses_only_its_last_writes_frees_no_pause_and_no_short_window() {
+    let mock = Mock::answering_first(Wire::Plain, throttle(600)).await;
+    let yaml = "{ account: { header: Authorization }, limits: { short: { rate: 1, per: 5s } } }";
+    let (mut redis, nodes) = nodes::<1>(&mock, yaml).await;
+    let call = |key| nodes[0].api().get("/").key(key);
+    redis.query::<()>(&["SAVE"]).await;
+    call("paused").await.assert_status(429);
+    call("spent").await.assert_ok();
+
+    kill(&mut redis, &nodes).await;
+    revive(&mut redis, &nodes).await;
+
+    call("paused").await.assert_refused(429, "paused");
+    call("spent").await.assert_ok();
+    assert!(mock.last().at - mock.arrivals()[1].at >= secs(5));
+}
+
+#[tokio::test]
 async fn a_store_that_is_emptied_while_it_runs_is_given_back_all_spend() {
     let mock = Mock::ok(Wire::Plain).await;
     let (redis, nodes) = nodes::<2>(&mock, HOURLY).await;

@@ -193,16 +193,15 @@ limits:
 
 #[tokio::test]
 async fn steady_latency_comes_off_the_time_for_which_a_shared_unit_counts() {
-    let slow = async |_| {
-        sleep(secs(3)).await;
+    // The first reply sets a floor that no delay on a busy machine can undercut.
+    let slow = async |call: Arrival| {
+        sleep(millis(if call.index == 0 { 2500 } else { 4000 })).await;
         Answer::ok("")
     };
     let mock = Mock::start(Wire::Plain, slow).await;
     let yaml = "{ margin: 1m, routes: { once: { match: GET /once } },
         limits: { hour: { rate: 1, per: 1h, routes: [once] } } }";
     let (_redis, [one, other]) = nodes(&mock, yaml).await;
-    // Twice as many as are needed, since those that were held up set no floor.
-    join_all((0..40).map(|_| one.api().post("/", "").into_future())).await;
     join_all((0..20).map(|_| one.api().post("/", "").into_future())).await;
 
     one.api().get("/once").await.assert_ok();

@@ -17,7 +17,7 @@ mod signals;
 mod take;
 mod wire;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -90,9 +90,9 @@ struct State {
     /// There from a failure until the store is up again.
     share: Option<Share>,
     write_backs: u64,
-    /// The gates that were shut while the store was away.
-    local_pauses: HashSet<(Name, Scope)>,
-    /// The last failure from which the store came back without its data.
+    /// When gates lately changed, in the store or while it was away.
+    gates_changed: HashMap<(Name, Scope), Time>,
+    /// The last failure. The store may have come back without its latest writes.
     lost_at: Option<Time>,
     /// The providers and limits that have been warned of.
     overflowing: HashSet<(Name, Name)>,
@@ -168,7 +168,7 @@ impl State {
             known: Known::default(),
             share: None,
             write_backs: 0,
-            local_pauses: HashSet::new(),
+            gates_changed: HashMap::new(),
             lost_at: None,
             overflowing: HashSet::new(),
         }
@@ -221,9 +221,8 @@ impl Store for Redis {
         if state.link.is_some() {
             let step = Step::Order { scope, order: wire::Order::Merge { gate: &gate } };
             state.send(Job::new(provider, &step, pump::Then::Keep));
-        } else {
-            state.local_pauses.insert(key);
         }
+        state.gates_changed.insert(key, self.clock.now());
         Ok(gate)
     }
 

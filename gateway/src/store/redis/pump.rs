@@ -64,6 +64,10 @@ impl Job {
     pub fn new(provider: &Name, step: &Step<'_>, then: Then) -> Job {
         Job { provider: provider.clone(), step: wire::encode(step), queued: Instant::now(), then }
     }
+
+    pub fn is_safe_to_lose(&self) -> bool {
+        matches!(self.then, Then::Nothing)
+    }
 }
 
 impl State {

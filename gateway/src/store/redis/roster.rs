@@ -13,7 +13,7 @@ use crate::model::{Edition, Name, Time};
 use crate::store::{Peers, StoreError};
 
 /// A node that has been silent for this long no longer counts.
-pub const SILENCE: Duration = Duration::from_secs(10);
+const SILENCE: Duration = Duration::from_secs(10);
 /// No provider can have this name.
 pub const NODES_TAG: &str = "*";
 

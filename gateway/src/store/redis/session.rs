@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::known::Notice;
 use super::link::{Address, Link};
 use super::pump::{Job, Then};
-use super::roster::{Purpose, Roll, SILENCE};
+use super::roster::{Purpose, Roll};
 use super::share::Share;
 use super::wire::{self, Order, Step};
 use super::{Mode, Redis, Signal};
@@ -115,6 +115,7 @@ impl Redis {
                 if swept.elapsed() > SWEEP_EVERY {
                     swept = Instant::now();
                     state.known.sweep(now);
+                    state.gates_changed.retain(|_, at| now - *at < SWEEP_EVERY);
                 }
             }
             self.survey(false).await?;
@@ -152,23 +153,30 @@ impl Redis {
         let providers = {
             let (state, now) = (&mut *self.state.lock(), self.clock.now());
             state.mode.send_replace(Mode::Joining);
+            // What an earlier try left of these is made anew.
+            state.kept.retain(|job| !job.is_safe_to_lose());
             if let Some(share) = &mut state.share {
-                // After a longer silence the other nodes will have struck this one off.
-                if roll.forgotten && roll.now - state.roster.own.seen < 2 * SILENCE {
-                    state.lost_at = Some(share.since);
-                }
-                let spent = share.write_back(now);
+                state.lost_at = Some(share.since);
+                let spent = share.write_back(state.write_backs, now);
                 state.kept.splice(..0, state.known.restore(share.since, now));
                 state.kept.extend(spent);
             }
             state.write_backs += 1;
-            let changed = std::mem::take(&mut state.local_pauses);
-            for (key @ (provider, scope), gate) in &state.known.gates {
-                if roll.forgotten || changed.contains(key) {
-                    let step = Step::Order { scope, order: Order::Merge { gate } };
-                    state.kept.push(Job::new(provider, &step, Then::Keep));
-                }
-            }
+            // A store that has this node's last report has all that came before it, and a gate that
+            // it has opened since must stay open. In a cluster, that report is on one primary only.
+            let confirmed = state.roster.own.seen - self.timeout;
+            let is_unconfirmed =
+                |key| state.gates_changed.get(key).is_some_and(|at| *at >= confirmed);
+            let doubted = state.known.gates.iter();
+            let doubted = doubted
+                .filter(|(key, _)| roll.forgotten || link.is_cluster() || is_unconfirmed(*key));
+            state.kept.extend(doubted.map(|((provider, scope), gate)| {
+                Job::new(
+                    provider,
+                    &Step::Order { scope, order: Order::Merge { gate } },
+                    Then::Nothing,
+                )
+            }));
             // These go first, since from here on a call may give its slot back.
             state.leases.renewals(true, now).into_iter().for_each(|job| state.send(job));
             state.link = Some(link.clone());
@@ -229,7 +237,10 @@ impl Redis {
                 self.tell(News::Room(provider, changed));
             }
             Ok(Message::Gate { node, provider, scope, gate }) => {
-                self.state.lock().known.gates.insert((provider.clone(), scope.clone()), gate);
+                let (mut state, key) = (self.state.lock(), (provider.clone(), scope.clone()));
+                state.gates_changed.insert(key.clone(), self.clock.now());
+                state.known.gates.insert(key, gate);
+                drop(state);
                 if node != self.node {
                     self.tell(News::Gate(provider, scope));
                 }

@@ -32,7 +32,7 @@ struct Part {
     /// With a part of what was spent before.
     meter: Meter,
     /// What has not been written back.
-    unwritten: Meter,
+    unwritten: Option<Meter>,
 }
 
 /// A call that the share has room for.
@@ -75,23 +75,26 @@ impl Share {
         let change = Change { to: if own { change.to } else { change.from }, ..*change };
         let part = self.part(known, ask, (at, scope), &claim.limit, now);
         part.meter.revise(&claim, &change, now);
-        part.unwritten.revise(&claim, &change, now);
+        let unwritten = part.unwritten.get_or_insert_default();
+        unwritten.advance(&claim.limit, now);
+        unwritten.revise(&claim, &change, now);
     }
 
-    pub fn write_back(&mut self, now: Time) -> Vec<Job> {
+    pub fn write_back(&mut self, round: u64, now: Time) -> Vec<Job> {
         let mut jobs = Vec::new();
         for ((provider, _), parts) in &mut self.parts {
             for (scope, part) in parts {
+                let Some(mut spent) = part.unwritten.take() else { continue };
                 let limit = divide(&part.whole, self.nodes);
-                let mut spent = std::mem::take(&mut part.unwritten);
                 if let Kind::Bucket { .. } = limit.kind {
                     // The store will take the refill to have gone to older spend.
                     spent = part.meter.clone();
                 }
                 spent.advance(&limit, now);
-                let (limit, entries) = (&Terms::of(&part.whole), spent.spend(now));
+                let (limit, entries, round) =
+                    (&Terms::of(&part.whole), spent.spend(now), Some(round));
                 if !entries.is_empty() {
-                    let step = Step::WriteBack { limit, scope, entries, known_at: None };
+                    let step = Step::WriteBack { limit, scope, entries, known_at: None, round };
                     jobs.push(Job::new(provider, &step, Then::Keep));
                 }
             }
@@ -129,11 +132,10 @@ impl Share {
         let part = parts.entry(scope.clone()).or_insert_with(|| {
             let key = (ask.provider.clone(), whole.name.clone(), scope.clone());
             let meter = known.meter(&key, whole, limit, self.since + ask.margin);
-            Part { whole: whole.clone(), meter, unwritten: Meter::default() }
+            Part { whole: whole.clone(), meter, unwritten: None }
         });
         part.whole = whole.clone();
         part.meter.advance(limit, now);
-        part.unwritten.advance(limit, now);
         part
     }
 
@@ -207,11 +209,12 @@ impl State {
                 Some(slots) => (slots, None),
                 None => {
                     let part = share.part(known, ask, (at, &scope), &claim.limit, now);
-                    (&mut part.meter, Some(&mut part.unwritten))
+                    (&mut part.meter, Some(part.unwritten.get_or_insert_default()))
                 }
             };
             let hold = meter.take(&claim, claim.limit.end_of(now + ask.reach), now);
             if let Some(unwritten) = unwritten {
+                unwritten.advance(&claim.limit, now);
                 unwritten.put(&claim.limit, (hold.end, claim.lane, hold.reserved), now);
                 unwritten.put(&claim.limit, (hold.end, Lane::SHARED, hold.shared), now);
             }
@@ -235,8 +238,13 @@ impl Known {
             }
             let mut meter = self.meter(key, &whole, &whole, failed + Duration::from_secs(1));
             meter.advance(&whole, now);
-            let step =
-                Step::WriteBack { limit, scope: &key.2, entries: meter.spend(now), known_at };
+            let step = Step::WriteBack {
+                limit,
+                scope: &key.2,
+                entries: meter.spend(now),
+                known_at,
+                round: None,
+            };
             Some(Job::new(&key.0, &step, Then::Nothing))
         };
         self.meters.iter().filter_map(restore).collect()

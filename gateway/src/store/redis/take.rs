@@ -195,7 +195,7 @@ impl Redis {
 }
 
 impl State {
-    /// No node knows what was in a short window that the store has lost, so it counts as full.
+    /// No node knows what was in a short window when the store failed, so it counts as full.
     fn forgotten_windows(&self, ask: &Ask, now: Time) -> Vec<(usize, Standing)> {
         let Some(lost_at) = self.lost_at else { return Vec::new() };
         let full = ask.claims.iter().enumerate().filter_map(|(at, claim)| {

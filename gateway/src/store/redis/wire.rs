@@ -67,6 +67,8 @@ pub enum Step<'a> {
         scope: &'a Scope,
         entries: Vec<(Time, Lane, Amount)>,
         known_at: Option<Time>,
+        /// A step that is sent again under the same number is not applied again.
+        round: Option<u64>,
     },
     /// Each of the rest gives a [`Page`].
     Notices {

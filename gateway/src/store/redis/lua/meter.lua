@@ -150,7 +150,8 @@ end
 
 -- Units whose end is still open are treated as if the provider counted them now.
 function Meter.time_to_fit(meter, usage, claim)
-    local kind, span = claim.limit.kind, nil
+    local kind = claim.limit.kind
+    local span
     if kind == "concurrency" then
         local lapses = Log.first_end(meter.log)
         return { known = false, span = lapses and lapses - now }

@@ -3,6 +3,9 @@
 
 local steps = {}
 
+-- A write-back that is repeated later than this counts twice.
+local REPEAT_SECONDS = 600
+
 local function grant(step, meters, gates, result)
     result.granted, result.passes, result.holds, result.scopes = Batch.now, {}, {}, {}
     for at, gate in pairs(gates) do
@@ -102,7 +105,15 @@ function steps.order(step)
     return gate
 end
 
+local function is_repeat(step)
+    local key = Batch.key("written", Batch.node, step.round, step.limit.name, step.scope)
+    return not redis.call("SET", key, 1, "NX", "EX", REPEAT_SECONDS)
+end
+
 function steps.write_back(step)
+    if step.round and is_repeat(step) then
+        return
+    end
     local meter = Book.open(step.limit, step.scope)
     Meter.advance(meter, { limit = meter.limit })
     local used, most = Usage.total(Meter.usage(meter)), math.huge
