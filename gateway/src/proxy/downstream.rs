@@ -158,6 +158,12 @@ impl Downstream {
         Ok(self.body.next_to_send())
     }
 
+    /// Whether [`Downstream::next_piece`] would give `None` at once.
+    pub fn has_no_more_pieces(&mut self) -> bool {
+        self.body.is_all_sent()
+            && self.session.as_mut().is_none_or(|session| session.is_body_done())
+    }
+
     /// Sends `100 Continue`, if the caller waits for one.
     pub async fn send_continue(&mut self) -> Result<(), Failure> {
         match &mut self.session {

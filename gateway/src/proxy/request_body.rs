@@ -69,6 +69,10 @@ impl RequestBody {
         !self.lost_some && self.held <= MAX_REPLAYED
     }
 
+    pub fn is_all_sent(&self) -> bool {
+        self.sent == self.pieces.len()
+    }
+
     pub fn next_to_send(&mut self) -> Option<Bytes> {
         let piece = self.pieces.get(self.sent)?.clone();
         self.sent += 1;

@@ -197,6 +197,10 @@ impl Upstream {
             Box::pin(self.forward(piece.map_err(Break::Caller)?, downstream)).await?;
         }
         loop {
+            // Before reading: a reply that came ahead of the body's end would cost the connection.
+            if self.upload == Upload::Running && downstream.has_no_more_pieces() {
+                Box::pin(self.forward(None, downstream)).await?;
+            }
             let uploading = self.upload == Upload::Running;
             let from_caller = async {
                 if uploading {
