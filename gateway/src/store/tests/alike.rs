@@ -75,8 +75,8 @@ fn operation() -> impl Strategy<Value = Operation> {
         },
     );
     let reply =
-        (0..1500u64, rarely(), rarely(), 0.0..1.0).prop_map(|(wait, exhausted, hold, jitter)| {
-            Throttle { exhausted, hold, jitter, ..throttle(wait) }
+        (0..1500u64, rarely(), rarely(), 0..=4u8).prop_map(|(wait, exhausted, hold, jitter)| {
+            Throttle { exhausted, hold, jitter: f64::from(jitter) / 4.0, ..throttle(wait) }
         });
     let order = prop_oneof![
         Just(Order::Retract),

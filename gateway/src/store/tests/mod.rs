@@ -4,6 +4,7 @@
 mod alike;
 mod format;
 mod nodes;
+mod outages;
 mod verdicts;
 
 use std::sync::Arc;

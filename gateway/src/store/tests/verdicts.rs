@@ -260,3 +260,22 @@ fn an_operators_pause_lasts_until_it_is_resumed() {
         assert_eq!(why(rig, &ask([])), None);
     });
 }
+
+#[test]
+fn the_largest_amounts_and_waits_break_nothing() {
+    on_both_stores(|rig| {
+        let slow = Kind::Bucket { refill: Amount::LEAST, per: millis(86_400_000) };
+        let limits = [Limit::new("a", slow, Amount::MAX), observed(rate("b", 1, 31_622_400_000))];
+        let ask = ask(limits.map(|limit| claim(&Arc::new(limit), 1)));
+        let mut call = rig.take(&ask).unwrap();
+        observe(rig, &mut call, 500_000_000_000, u64::MAX);
+        for _ in 0..30 {
+            rig.revise(&mut call, |_, change| change.debt = Some((Amount::MAX, Time::NEVER)));
+        }
+        rig.order(Order::Throttle(throttle(u64::MAX), None));
+
+        let outlook = rig.peek(&ask);
+        assert_eq!((outlook.violated(&ask).count(), outlook.stops.len()), (2, 1));
+        assert!(rig.reading(&ask.claims[1]).unwrap().used >= Amount::MAX);
+    });
+}
