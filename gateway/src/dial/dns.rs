@@ -75,6 +75,13 @@ impl Resolver {
         Ok(fresh.unwrap_or(earlier).clone())
     }
 
+    /// The address to try first, if that is known without waiting.
+    pub fn preferred(&self, origin: &Origin) -> Option<IpAddr> {
+        origin.ip().or_else(|| {
+            self.look_up(&origin.host).answer.get()?.addresses.as_ref().ok()?.in_order().next()
+        })
+    }
+
     fn look_up(&self, host: &Name) -> Arc<LookUp> {
         let mut names = self.names.lock();
         let earlier = match names.get(host).map(|known| (known, known.answer.get())) {

@@ -5,6 +5,7 @@ mod chain;
 mod dns;
 mod fault;
 mod guard;
+mod pools;
 mod roots;
 
 use std::net::SocketAddr;
@@ -13,7 +14,6 @@ use std::time::Duration;
 
 use http::header::UPGRADE;
 use ipnet::IpNet;
-use pingora::connectors::http::Connector;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::ALPN;
 use pingora::protocols::http::client::HttpSession;
@@ -25,12 +25,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 use self::chain::{Relay, Tunnel};
 use self::dns::Resolver;
 use self::fault::Fault;
+use self::pools::Pools;
 use crate::model::{Origin, Reason, Refusal};
 use crate::policy::UpstreamProxy;
 
-const POOL_SIZE: usize = 1024;
-/// Shorter than most servers keep a connection, so that few are found dead when reused.
-const POOL_IDLE: Duration = Duration::from_secs(30);
 const H2_STREAMS: usize = 100;
 /// Bounds what a provider can make us hold for a caller that reads slowly.
 const H2_STREAM_WINDOW: u32 = 1 << 20;
@@ -39,7 +37,7 @@ const ADDRESS_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Dialer {
     resolver: Resolver,
-    connector: Connector,
+    pools: Pools,
     own_ports: Vec<SocketAddr>,
 }
 
@@ -63,24 +61,36 @@ pub struct Link {
 
 impl Dialer {
     pub fn new(upstream_ca: Option<&Path>, own_ports: Vec<SocketAddr>) -> anyhow::Result<Dialer> {
-        let connector = roots::connector(upstream_ca, POOL_SIZE)?;
-        Ok(Dialer { resolver: Resolver::default(), connector, own_ports })
+        Ok(Dialer { resolver: Resolver::default(), pools: Pools::new(upstream_ca)?, own_ports })
     }
 
-    pub async fn http(&self, to: &Destination<'_>, head: &RequestHeader) -> Result<Link, Refusal> {
+    /// A link on a pooled connection, if there is one to the address that would be dialled first.
+    pub async fn reuse(&self, to: &Destination<'_>, head: &RequestHeader) -> Option<Box<Link>> {
+        let ip = self.resolver.preferred(to.origin).filter(|_| to.proxy.is_none())?;
+        let address = SocketAddr::new(ip, to.origin.port);
+        guard::check(address, to, &self.own_ports).ok()?;
+        let peer = peer(address, to.origin, head);
+        let session = self.pools.reuse(&peer).await?;
+        Some(Box::new(Link { session, reused: true, peer, relay: None }))
+    }
+
+    pub async fn http(
+        &self,
+        to: &Destination<'_>,
+        head: &RequestHeader,
+    ) -> Result<Box<Link>, Refusal> {
         let (origin, upgrade) = (to.origin, head.headers.contains_key(UPGRADE));
         let connect = |address| async move {
-            let mut peer = HttpPeer::new(address, origin.tls, origin.host.to_string());
-            peer.options.alpn = if upgrade || !origin.tls { ALPN::H1 } else { ALPN::H2H1 };
-            peer.options.max_h2_streams = H2_STREAMS;
-            peer.options.h2_stream_window_size = Some(H2_STREAM_WINDOW);
-            peer.options.h2_connection_window_size = Some(H2_STREAM_WINDOW * H2_STREAMS as u32);
+            let mut peer = peer(address, origin, head);
             let relay = to.proxy.and_then(|proxy| Relay::of(proxy, origin, &head.method, upgrade));
             if let (Some(proxy), None) = (to.proxy, &relay) {
                 Tunnel::new(proxy, origin).carry(&mut peer);
             }
-            let (session, reused) = self.connector.get_http_session(&peer).await?;
-            Ok(Link { session, reused, peer, relay })
+            let (session, reused) = match self.pools.reuse(&peer).await {
+                Some(session) => (session, true),
+                None => Box::pin(self.pools.open(&peer)).await?,
+            };
+            Ok(Box::new(Link { session, reused, peer, relay }))
         };
         self.reach(to, connect).await
     }
@@ -96,12 +106,12 @@ impl Dialer {
     }
 
     /// For a link whose exchange ended cleanly.
-    pub async fn release(&self, link: Link) {
-        self.connector.release_http_session(link.session, &link.peer, Some(POOL_IDLE)).await;
+    pub async fn release(&self, link: Box<Link>) {
+        self.pools.release(link.session, &link.peer).await;
     }
 
     pub fn prefer_http1(&self, link: &Link) {
-        self.connector.prefer_h1(&link.peer);
+        self.pools.prefer_http1(&link.peer);
     }
 
     /// Gives `connect` the addresses of the destination, or those of the proxy.
@@ -189,6 +199,16 @@ impl Link {
         let failed = self.relay.is_some() && Relay::failed(reply);
         failed.then(|| Fault::of_proxy(reply.status.as_u16()).refusal(origin, true))
     }
+}
+
+fn peer(address: SocketAddr, origin: &Origin, head: &RequestHeader) -> HttpPeer {
+    let mut peer = HttpPeer::new(address, origin.tls, origin.host.as_str().into());
+    let may_be_h2 = origin.tls && !head.headers.contains_key(UPGRADE);
+    peer.options.alpn = if may_be_h2 { ALPN::H2H1 } else { ALPN::H1 };
+    peer.options.max_h2_streams = H2_STREAMS;
+    peer.options.h2_stream_window_size = Some(H2_STREAM_WINDOW);
+    peer.options.h2_connection_window_size = Some(H2_STREAM_WINDOW * H2_STREAMS as u32);
+    peer
 }
 
 async fn connect_tcp(address: SocketAddr) -> pingora::Result<TcpStream> {

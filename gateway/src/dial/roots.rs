@@ -2,14 +2,14 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use pingora::connectors::ConnectorOptions;
-use pingora::connectors::http::Connector;
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use tempfile::NamedTempFile;
 
-/// A connector that trusts the system's roots and those in `extra`.
-pub fn connector(extra: Option<&Path>, pool_size: usize) -> anyhow::Result<Connector> {
+/// The system's roots and those in `extra`. Pingora takes roots only from a file, and then in place
+/// of the system's.
+pub fn bundle(extra: Option<&Path>) -> anyhow::Result<NamedTempFile> {
     // Pingora panics on a certificate that it cannot use, so it is given none.
     let usable = |root: &CertificateDer<'_>| RootCertStore::empty().add(root.clone()).is_ok();
     let mut roots = rustls_native_certs::load_native_certs().certs;
@@ -27,10 +27,8 @@ pub fn connector(extra: Option<&Path>, pool_size: usize) -> anyhow::Result<Conne
             "this system has no root certificates, so no HTTPS upstream can be verified"
         );
     }
-    // It takes roots only from a file, and then in place of the system's.
-    let mut bundle = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
+    let mut bundle = NamedTempFile::new().context("cannot make a temporary file")?;
     let blocks: Vec<_> = roots.iter().map(|root| pem::Pem::new("CERTIFICATE", &root[..])).collect();
     bundle.write_all(pem::encode_many(&blocks).as_bytes()).context("cannot write the roots")?;
-    let ca_file = Some(bundle.path().to_string_lossy().into_owned());
-    Ok(Connector::new(Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(pool_size) })))
+    Ok(bundle)
 }

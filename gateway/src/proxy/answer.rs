@@ -110,7 +110,7 @@ impl Answer {
         tap: &mut dyn Tap,
     ) -> Result<(), Failure> {
         exchange.record.outcome = Outcome::Forwarded;
-        let mut head = self.head.clone();
+        let mut head = self.head_for_caller();
         exchange.decorate(&mut head);
         if self.upstream.has_ended() && self.read_ahead.is_empty() {
             tap.end(self.finish(exchange).await);
@@ -131,6 +131,14 @@ impl Answer {
             Some(trailers) => downstream.send_trailers(trailers).await,
             None => Ok(()),
         }
+    }
+
+    /// A copy only if the accounts will read the head again.
+    fn head_for_caller(&mut self) -> ResponseHeader {
+        if self.settlement.as_ref().is_some_and(Settlement::is_unfinished) {
+            return self.head.clone();
+        }
+        std::mem::replace(&mut self.head, http::Response::new(()).into_parts().0.into())
     }
 
     /// Sends all but the last chunk, which it returns.

@@ -1,5 +1,6 @@
 //! Getting a reply from the provider: wait for a turn, send, and try again where that is safe.
 
+use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -81,7 +82,9 @@ impl Exchange {
             generation: self.generation,
         };
         let began = gateway.clock.now();
-        let admitted = downstream.unless_left(gateway.admission.admit(&call.ask, terms)).await;
+        // Pinned here, or this future would hold it twice.
+        let admitted =
+            downstream.unless_left(pin!(gateway.admission.admit(&call.ask, terms))).await;
         self.record.waited += gateway.clock.now() - began;
         let permit = admitted??;
         self.courier.iter().for_each(|courier| courier.admitted(&call.ask));
@@ -105,8 +108,14 @@ impl Exchange {
         }
         let (origin, provider) = (&self.target.origin, self.target.provider.as_deref());
         let to = target::destination(&self.policy, origin, provider, self.target.named);
-        let dialing = self.gateway.dialer.http(&to, &self.head);
-        let link = downstream.unless_left(dialing).await??;
+        let link = match self.gateway.dialer.reuse(&to, &self.head).await {
+            Some(link) => link,
+            None => {
+                downstream
+                    .unless_left(Box::pin(self.gateway.dialer.http(&to, &self.head)))
+                    .await??
+            }
+        };
         let mut upstream = Upstream::new(link, provider.map_or(IDLE_TIMEOUT, |p| p.idle_timeout));
         let head = upstream.prepare(&self.head, origin, downstream)?;
         if downstream.left().now_or_never().is_some() {

@@ -51,6 +51,11 @@ impl Settlement {
         matches!(self.verdict, Verdict::Throttle | Verdict::Provisional(..))
     }
 
+    /// Whether [`Settlement::ended`] will read the reply.
+    pub fn is_unfinished(&self) -> bool {
+        self.scanner.is_some() || matches!(self.verdict, Verdict::Open | Verdict::Provisional(..))
+    }
+
     /// Takes in the reply's head. Returns whether the throttle rules need its body.
     pub fn replied(&mut self, exchange: &Exchange, head: &ResponseHeader) -> bool {
         let Some(call) = &exchange.call else { return false };

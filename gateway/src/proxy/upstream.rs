@@ -21,7 +21,7 @@ const UPLOAD_TURN: u32 = 16;
 const MAX_INTERIM: u32 = 1000;
 
 pub struct Upstream {
-    pub link: Link,
+    pub link: Box<Link>,
     idle: Duration,
     upload: Upload,
     reads: u32,
@@ -48,7 +48,7 @@ enum Upload {
 }
 
 impl Upstream {
-    pub fn new(mut link: Link, idle: Duration) -> Upstream {
+    pub fn new(mut link: Box<Link>, idle: Duration) -> Upstream {
         link.session.set_read_timeout(Some(idle));
         link.session.set_write_timeout(Some(idle));
         Upstream {

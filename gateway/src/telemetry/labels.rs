@@ -1,4 +1,5 @@
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 
 use crate::model::{Label, Name};
 
@@ -10,7 +11,7 @@ pub const OTHER: &str = "other";
 /// Keeps the number of metric series bounded, whatever callers send.
 #[derive(Default)]
 pub struct Labels {
-    admitted: DashMap<(Name, Dimension), Vec<Name>>,
+    admitted: DashMap<(Name, Dimension), Vec<Name>, RandomState>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -32,6 +32,7 @@ use crate::telemetry::{AccessLog, LogFormat, start_logs};
 const BACKLOG: u32 = 8192;
 /// After `drain`, calls that still wait get this long to be told that they were not sent.
 const LAST_ANSWERS: Duration = Duration::from_millis(250);
+const GIVE_BACK_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -94,6 +95,7 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     tokio::spawn(Admin::new(gateway.clone(), ca_pem, stopping.clone()).serve(admin_port));
     let mut entry =
         tokio::spawn(Entry { gateway: gateway.clone(), authority, stopping }.serve(port));
+    tokio::spawn(give_back_memory());
     tokio::spawn(reloader.watch(gateway.clone(), hangup));
     tracing::info!(%listen, %admin, %revision, version = env!("CARGO_PKG_VERSION"), "listening");
 
@@ -124,6 +126,14 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     store.close().await.and(shelved)?;
     tracing::info!("stopped");
     Ok(())
+}
+
+/// The allocator does this only as it works, so a gateway that fell idle would keep its peak.
+async fn give_back_memory() {
+    loop {
+        tokio::time::sleep(GIVE_BACK_EVERY).await;
+        mimalloc::collect(true);
+    }
 }
 
 fn bind(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
