@@ -107,8 +107,20 @@ impl Json {
     fn end_string(&mut self) {
         self.state = State::Between;
         match self.containers.last_mut() {
-            Some(Container::Object { key: key @ None }) => *key = Some(unescape(&self.token)),
+            Some(Container::Object { key: key @ None }) => {
+                *key = Some(unescape(&self.token));
+                self.forget_earlier_key();
+            }
             _ => self.end_value(|token| Some(Value::Text(unescape(token)))),
+        }
+    }
+
+    /// Of a key given twice servers read the last, and nothing that was under the first.
+    fn forget_earlier_key(&mut self) {
+        for (path, values) in self.wanted.iter_mut().filter(|(_, found)| !found.is_empty()) {
+            if !path.steps().contains(&Step::Each) && passes_through(path, &self.containers) {
+                values.clear();
+            }
         }
     }
 
@@ -122,10 +134,7 @@ impl Json {
     fn end_value(&mut self, value: impl Fn(&[u8]) -> Option<Value>) {
         for (path, values) in &mut self.wanted {
             if self.too_deep == 0 && leads_to(path, &self.containers) {
-                // Of a key given twice, servers read the last.
-                if !path.steps().contains(&Step::Each) {
-                    values.clear();
-                } else if values.len() == MAX_VALUES_PER_PATH {
+                if values.len() == MAX_VALUES_PER_PATH {
                     values.pop();
                 }
                 values.extend(value(&self.token));
@@ -145,7 +154,11 @@ impl Json {
 }
 
 fn leads_to(path: &JsonPath, containers: &[Container]) -> bool {
-    path.steps().len() == containers.len()
+    path.steps().len() == containers.len() && passes_through(path, containers)
+}
+
+fn passes_through(path: &JsonPath, containers: &[Container]) -> bool {
+    path.steps().len() >= containers.len()
         && path.steps().iter().zip(containers).all(|pair| match pair {
             (Step::Key(wanted), Container::Object { key }) => key.as_deref() == Some(wanted),
             (Step::Index(wanted), Container::Array { length }) => wanted == length,

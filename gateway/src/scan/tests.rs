@@ -47,6 +47,13 @@ fn fields_are_found_by_their_whole_path() {
 }
 
 #[test]
+fn a_key_given_twice_hides_all_that_was_under_the_first() {
+    check(r#"{"a":{"b":1},"a":{"c":2}}"#, &[], "a.b", &[]);
+    check(r#"{"a":[1,2],"a":[3]}"#, &[], "a[1]", &[]);
+    check(r#"{"a":{"b":1},"a":{"b":2},"c":{"a":3}}"#, &[], "a.b", &["2"]);
+}
+
+#[test]
 fn a_document_that_is_cut_off_gives_nothing() {
     check(r#"{"usage":{"tokens":12},"data":[1,"#, &[], "usage.tokens", &[]);
 }
