@@ -23,6 +23,7 @@ mod report;
 mod rolling;
 mod scale;
 mod shared_store;
+mod soak;
 mod threads;
 mod transfer;
 mod waiting;
@@ -57,6 +58,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     shared_store,
     priority,
     planner,
+    soak,
     transfer,
     waiting,
 };
