@@ -1,0 +1,47 @@
+//! A body, scanned for the JSON path on the first line.
+
+#![no_main]
+
+use parsers::Message;
+use parsers::model::{JsonPath, Step, Value};
+use parsers::scan::Scanner;
+use serde_json::Value as Json;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some(message) = Message::read(input) else { return };
+    let Ok(path) = message.line.parse::<JsonPath>() else { return };
+    let scan = |piece: usize| {
+        let mut scanner = Scanner::new(vec![path.clone()], &message.headers)?;
+        message.body.chunks(piece).for_each(|piece| scanner.push(piece));
+        (!scanner.failed()).then(|| scanner.fields().get(&path).to_vec())
+    };
+    let (Some(found), Some(in_pieces)) = (scan(usize::MAX), scan(1 + input.len() % 7)) else {
+        return;
+    };
+    assert_eq!(found, in_pieces);
+
+    // Within the scanner's bounds, and where there is one value to find.
+    let plain = message.headers.is_empty() && message.body.len() <= 4096;
+    if plain
+        && path.steps().len() < 32
+        && !path.steps().contains(&Step::Each)
+        && let Ok(document) = serde_json::from_slice::<Json>(message.body)
+    {
+        let expected = path.steps().iter().try_fold(&document, |value, step| match step {
+            Step::Key(key) => value.get(key.as_str()),
+            Step::Index(index) => value.get(index),
+            Step::Each => None,
+        });
+        assert!(agree(&found, expected), "{found:?} is not {expected:?}");
+    }
+});
+
+fn agree(found: &[Value], expected: Option<&Json>) -> bool {
+    match (found, expected) {
+        ([], None | Some(Json::Null)) | ([Value::Object], Some(Json::Object(_))) => true,
+        ([Value::Array { length }], Some(Json::Array(items))) => *length == items.len(),
+        ([Value::Text(text)], Some(Json::String(string))) => text == string,
+        ([Value::Text(text)], Some(other)) => text.parse::<Json>().is_ok_and(|it| it == *other),
+        _ => false,
+    }
+}
