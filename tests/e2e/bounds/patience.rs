@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::time::Instant;
 
+use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use super::{READS_BODIES, has_room};
@@ -136,9 +137,10 @@ async fn a_body_that_must_be_read_first_has_ten_minutes() {
     let mut raw = rig.sending(&format!("{head}Expect: 100-continue\r\n\r\n")).await;
     raw.reply().await.assert_status(100);
 
-    for _ in 0..26 {
+    for _ in 0..30 {
         rig.clock.step(25);
-        raw.send(" ").await;
+        // The last few find the connection closed.
+        let _ = raw.0.write_all(b" ").await;
         sleep(millis(50)).await;
     }
 
