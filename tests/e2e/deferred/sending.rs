@@ -1,6 +1,7 @@
 //! When a deferred call goes, and when it goes again.
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 
 use super::*;
 
@@ -137,6 +138,29 @@ async fn a_backlog_and_live_calls_take_turns() {
 
     let live_among_first = mock.targets()[..30].iter().filter(|path| *path == "/live").count();
     assert!((13..=17).contains(&live_among_first), "{:?}", mock.targets());
+}
+
+#[tokio::test]
+async fn more_backlogs_than_are_held_in_memory_all_get_their_turn() {
+    on_each_store(async |store| {
+        let (mock, gate) = Mock::gated(Wire::Plain).await;
+        let yaml = "{ account: { header: Authorization }, limits: { one: { concurrency: 1 } } }";
+        let gateway = store.gateway(&mock, yaml).await;
+        for _ in 0..2 {
+            let calls = (0..300).map(|n| defer(gateway.api().post("/", "").key(&n.to_string())));
+            stream::iter(calls).buffer_unordered(16).count().await;
+        }
+
+        // Each of those accounts has a call in flight that does not end, and one behind it.
+        defer(gateway.api().post("/", "").key("last")).await;
+        mock.received(301).await;
+        assert_eq!(mock.count(), 301);
+
+        gate.open();
+        gateway.metric_reaches("outpace_deferred_calls", &[("state", "done")], 601.0).await;
+        assert_eq!(mock.count(), 601);
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -19,6 +19,11 @@ local function load_all(references)
     return calls
 end
 
+-- Up to a batch of the calls that have a score in this range.
+local function between(set, least, most, limit)
+    return load_all(redis.call("ZRANGEBYSCORE", set, least, most, "LIMIT", 0, limit or batch))
+end
+
 local function first(set, count)
     return load_all(redis.call("ZRANGE", set, 0, count - 1))
 end
@@ -157,8 +162,8 @@ function Steps.change(change)
 end
 
 function Steps.hasten(step)
-    local later = redis.call("ZRANGEBYSCORE", key("put-back", step.provider), "(" .. digits(now), "+inf", "LIMIT", 0, batch)
-    for _, call in ipairs(load_all(later)) do
+    local later = between(key("put-back", step.provider), "(" .. digits(now), "+inf")
+    for _, call in ipairs(later) do
         Calls.update(call, function()
             call.eligible = now
         end)
@@ -168,8 +173,9 @@ function Steps.hasten(step)
 end
 
 function Steps.dismiss(step)
+    local calls = step.only and load_all({ step.only }) or first(key("review", step.provider), batch)
     local count = 0
-    for _, call in ipairs(step.only and load_all({ step.only }) or first(key("review", step.provider), batch)) do
+    for _, call in ipairs(calls) do
         count = count + (call.review and 1 or 0)
         Calls.update(call, function()
             call.review = false
@@ -217,7 +223,7 @@ function Steps.tend(step)
     if dead then
         bury(dead)
     end
-    for _, call in ipairs(load_all(redis.call("ZRANGEBYSCORE", key("due"), "-inf", digits(now), "LIMIT", 0, batch))) do
+    for _, call in ipairs(between(key("due"), "-inf", digits(now))) do
         if call.state == "waiting" then
             move(call, "expired", "deadline")
         else
@@ -235,7 +241,7 @@ function Steps.leave(step)
 end
 
 function Steps.tallies(step)
-    local tallies = {}
+    local tallies, most = {}, step.backlogs
     for _, provider in ipairs(redis.call("HKEYS", key("bytes"))) do
         local oldest = first(key("state", provider, "waiting"), 1)[1]
         local tally = {
@@ -249,9 +255,11 @@ function Steps.tallies(step)
         for at, state in ipairs(Calls.STATES) do
             tally.by_state[at] = Calls.count(provider, state)
         end
-        local largest = redis.call("ZREVRANGEBYSCORE", key("backlogs", provider), "+inf", 1, "WITHSCORES", "LIMIT", 0, step.backlogs)
+        local all = key("backlogs", provider)
+        local largest = redis.call("ZREVRANGEBYSCORE", all, "+inf", 1, "WITHSCORES", "LIMIT", 0, most)
         for at = 1, #largest, 2 do
-            table.insert(tally.backlogs, { tonumber(largest[at + 1]), first(key("backlog", largest[at]), 1)[1] })
+            local call = first(key("backlog", largest[at]), 1)[1]
+            table.insert(tally.backlogs, { tonumber(largest[at + 1]), call })
         end
         tallies[#tallies + 1] = tally
     end
@@ -260,7 +268,7 @@ end
 
 function Steps.list(step)
     local set = step.state and key("state", step.provider, step.state) or key("review", step.provider)
-    return load_all(redis.call("ZRANGEBYSCORE", set, "(" .. digits(step.after), "+inf", "LIMIT", 0, step.limit))
+    return between(set, "(" .. digits(step.after), "+inf", step.limit)
 end
 
 local name, step = next(request.step)
