@@ -13,7 +13,7 @@ use crate::support::{Contract, Gateway, Policy, RedisServer, Strict, Wire, milli
 const CALLS: usize = 100_000;
 const SUBMITTERS: usize = 64;
 const BODY: [u8; 512] = [b'x'; 512];
-const RATE: usize = 500;
+const RATE: usize = 200;
 const IDLE: Duration = secs(10);
 const DRAIN: Duration = secs(20);
 const MIB: f64 = (1 << 20) as f64;
