@@ -90,6 +90,8 @@ struct State {
     /// There from a failure until the store is up again.
     share: Option<Share>,
     write_backs: u64,
+    /// The store has all this node's pauses. Until then, its news of a gate must not replace one.
+    has_written_back: bool,
     /// When gates lately changed, in the store or while it was away.
     gates_changed: HashMap<(Name, Scope), Time>,
     /// The last failure. The store may have come back without its latest writes.
@@ -168,6 +170,7 @@ impl State {
             known: Known::default(),
             share: None,
             write_backs: 0,
+            has_written_back: false,
             gates_changed: HashMap::new(),
             lost_at: None,
             overflowing: HashSet::new(),

@@ -84,7 +84,7 @@ impl Redis {
             let calls = if self.shares && state.share.is_some() { "share" } else { "refuse" };
             tracing::error!(store, %error, calls, "the store cannot be used");
         }
-        state.link = None;
+        (state.link, state.has_written_back) = (None, false);
         let unsent = std::mem::take(&mut state.outbox);
         drop(state);
         self.abandon(out.into_iter().flatten().chain(unsent), &error);
@@ -187,6 +187,7 @@ impl Redis {
                 let state = &mut *self.state.lock();
                 let jobs: Vec<_> = state.kept.drain(..state.kept.len().min(JOBS_AT_ONCE)).collect();
                 if jobs.is_empty() {
+                    state.has_written_back = true;
                     return Ok(());
                 }
                 jobs.into_iter().for_each(|job| state.send(job));
@@ -238,6 +239,10 @@ impl Redis {
             }
             Ok(Message::Gate { node, provider, scope, gate }) => {
                 let (mut state, key) = (self.state.lock(), (provider.clone(), scope.clone()));
+                // The survey that follows the write-back reads every gate.
+                if !state.has_written_back {
+                    return;
+                }
                 state.gates_changed.insert(key.clone(), self.clock.now());
                 state.known.gates.insert(key, gate);
                 drop(state);
@@ -260,5 +265,50 @@ impl Redis {
         if let Some(listener) = self.listener.get() {
             listener(news);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::budget::{self, Throttle};
+    use crate::model::{Backoff, Clock, Edition};
+    use crate::store::Store;
+    use crate::testing::{RedisServer, account, millis, shared_store};
+
+    #[tokio::test]
+    async fn news_from_a_node_that_is_back_first_does_not_shorten_an_unwritten_pause() {
+        let (mut server, provider, scope) =
+            (RedisServer::start().await, Name::new("api"), account("a"));
+        let edition = Edition { providers: vec![provider.clone()], ..Edition::default() };
+        let settings = shared_store(&server);
+        let store = Redis::open(&settings, edition, "secret".into(), Clock::system());
+        let store = store.await.unwrap();
+        let reaches = async |wanted| {
+            let mut mode = store.state.lock().mode.subscribe();
+            let reached = timeout(millis(60_000), mode.wait_for(|mode| *mode == wanted));
+            assert!(reached.await.is_ok());
+        };
+        let throttle = |wait| {
+            let backoff = Backoff { first: wait, max: wait };
+            let throttle = Throttle { wait, backoff, exhausted: false, hold: false, jitter: 0.0 };
+            budget::Order::Throttle(throttle, None)
+        };
+        server.kill().await;
+        reaches(Mode::Down).await;
+        let own = store.order(&provider, &scope, throttle(millis(3_600_000))).await.unwrap();
+        let mut theirs = Gate::default();
+        theirs.apply(&throttle(millis(1000)), store.now());
+
+        // As it comes between subscribing and writing back.
+        let news = json!({ "node": "other", "provider": provider, "scope": scope, "gate": theirs });
+        let news = Value::BulkString(wire::encode(&json!({ "gate": news })));
+        store.hear(&PushInfo { kind: PushKind::Message, data: vec![Value::Nil, news] });
+        server.start_again().await;
+        reaches(Mode::Up).await;
+
+        assert_eq!(store.gates().await.unwrap(), [(provider, scope, own)]);
     }
 }
