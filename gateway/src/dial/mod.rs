@@ -66,7 +66,11 @@ impl Dialer {
 
     /// A link on a pooled connection, if there is one to the address that would be dialled first.
     pub async fn reuse(&self, to: &Destination<'_>, head: &RequestHeader) -> Option<Box<Link>> {
-        let ip = self.resolver.preferred(to.origin).filter(|_| to.proxy.is_none())?;
+        // Asking for an address starts a look-up, and these names are the proxy's to resolve.
+        if to.proxy.is_some() {
+            return None;
+        }
+        let ip = self.resolver.preferred(to.origin)?;
         let address = SocketAddr::new(ip, to.origin.port);
         guard::check(address, to, &self.own_ports).ok()?;
         let peer = peer(address, to.origin, head);
@@ -215,4 +219,32 @@ async fn connect_tcp(address: SocketAddr) -> pingora::Result<TcpStream> {
     let stream = TcpStream::connect(address).await;
     let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
     stream.or_err(ErrorType::ConnectError, "connecting")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_name_that_goes_to_the_upstream_proxy_is_not_looked_up() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("outpace.yaml");
+        let text = "server: { upstream_proxy: 'http://127.0.0.1:1' }
+providers: { api: { hosts: [localhost] } }";
+        std::fs::write(&file, text).unwrap();
+        let policy = crate::policy::load(&file).unwrap();
+        let dialer = Dialer::new(None, Vec::new()).unwrap();
+        let head = RequestHeader::build("GET", b"/", None).unwrap();
+        let origin = &Origin::parse("localhost", true).unwrap();
+        // Each look-up is a task, which nothing here lets run.
+        let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+        let before = tasks();
+
+        for (proxy, look_ups) in [(policy.server.upstream_proxy.as_ref(), 0), (None, 1)] {
+            let timeout = Duration::ZERO;
+            let to = Destination { origin, named: true, allow_private: &[], timeout, proxy };
+            assert!(dialer.reuse(&to, &head).await.is_none());
+            assert_eq!(tasks() - before, look_ups);
+        }
+    }
 }
