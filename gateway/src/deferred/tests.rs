@@ -176,6 +176,18 @@ async fn a_begin_whose_answer_was_lost_is_taken_back() {
 }
 
 #[tokio::test]
+async fn a_call_that_redis_has_evicted_is_not_due_for_ever() {
+    let (server, store) = redis().await;
+    let shelf = RedisShelf::new(store, SECRET.into()).unwrap();
+    stored(&shelf, new_call("a")).await;
+    assert_eq!(server.query::<u8>(&["DEL", "outpace:1:{*calls}:call:a"]).await, 1);
+
+    let now = START + 2 * HOUR;
+
+    assert!(shelf.tend(now).await.unwrap().next > now);
+}
+
+#[tokio::test]
 async fn a_node_with_another_secret_touches_nothing() {
     let (_server, store) = redis().await;
     let own = RedisShelf::new(store.clone(), SECRET.into()).unwrap();

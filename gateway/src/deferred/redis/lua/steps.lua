@@ -223,8 +223,13 @@ function Steps.tend(step)
     if dead then
         bury(dead)
     end
-    for _, call in ipairs(between(key("due"), "-inf", digits(now))) do
-        if call.state == "waiting" then
+    local ripe = redis.call("ZRANGEBYSCORE", key("due"), "-inf", digits(now), "LIMIT", 0, batch)
+    for _, reference in ipairs(ripe) do
+        local call = Calls.load(reference)
+        if not call then
+            -- Evicted. If it stayed due, every node would tend without a break.
+            redis.call("ZREM", key("due"), reference)
+        elseif call.state == "waiting" then
             move(call, "expired", "deadline")
         else
             Calls.forget(call)
