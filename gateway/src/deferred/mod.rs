@@ -25,7 +25,7 @@ pub use shelf::{Change, Front, Shelf, Tally, View, Window};
 
 use self::seal::{Part, Seal};
 use self::shelf::{NewCall, Submitted};
-use crate::model::{Ask, Keys, Name, Reason, Refusal, Time};
+use crate::model::{Ask, Keys, Name, Reason, Refusal, Time, hex};
 use crate::policy::Deferral;
 use crate::store::{Store, StoreError};
 
@@ -78,7 +78,7 @@ impl Deferred {
 
     /// Returns once the call would outlast a crash.
     pub async fn submit(&self, submission: Submission<'_>) -> Result<Claimed, Refusal> {
-        let id = seal::hex(&seal::random::<ID_BYTES>().map_err(unavailable)?);
+        let id = hex(&seal::random::<ID_BYTES>().map_err(unavailable)?);
         let fingerprint = self.seal.name(submission.likeness.iter().copied());
         let (now, provider) = (self.now(), &submission.ask.provider);
         let new = self.pack(&submission, &id, &fingerprint, now).map_err(unavailable)?;

@@ -18,10 +18,7 @@ impl Keys {
 
     /// A short keyed hash that stands for a value that may be a credential.
     pub fn conceal(&self, value: &[u8]) -> Name {
-        const DIGITS: &[u8; 16] = b"0123456789abcdef";
-        let tag = hmac::sign(&self.labels, value);
-        let nibbles = tag.as_ref().iter().take(6).flat_map(|byte| [byte >> 4, byte & 15]);
-        nibbles.map(|nibble| char::from(DIGITS[usize::from(nibble)])).collect()
+        hex(&hmac::sign(&self.labels, value).as_ref()[..6])
     }
 
     /// Tells one secret from another without giving it away.
@@ -34,4 +31,10 @@ impl Keys {
         let tag = hmac::sign(&self.root, purpose.as_bytes());
         tag.as_ref().first_chunk().copied().unwrap_or_default()
     }
+}
+
+pub fn hex(bytes: &[u8]) -> Name {
+    const DIGITS: &[u8; 16] = b"0123456789abcdef";
+    let nibbles = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    nibbles.map(|nibble| char::from(DIGITS[usize::from(nibble)])).collect()
 }

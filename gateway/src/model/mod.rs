@@ -24,7 +24,7 @@ pub use calendar::{Calendar, Period};
 pub use directory::{Directory, Handle};
 pub use fields::{Fields, JsonPath, Step, Value};
 pub use incident::{Decided, Decision, Hint, Incident, Observed};
-pub use keys::Keys;
+pub use keys::{Keys, hex};
 pub use limit::{Kind, Lane, Limit, Unit};
 pub use origin::Origin;
 pub use reading::{Condition, Observe, Pattern, Reply, Source, TimeFormat};

@@ -50,7 +50,7 @@ pub use raw::span as parse_span;
 pub use sheet::SheetEntry;
 pub use upstream_proxy::UpstreamProxy;
 
-use crate::model::{Edition, Name, SharedStore};
+use crate::model::{Edition, Name, SharedStore, hex};
 
 pub struct Policy {
     /// A short hash of the policy's text, before variables are filled in.
@@ -145,5 +145,5 @@ impl Policy {
 /// Twelve hex digits. It has no key, so it is not for secrets.
 fn short_hash(text: &str) -> Name {
     let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
-    digest.as_ref().iter().take(6).map(|byte| format!("{byte:02x}")).collect()
+    hex(&digest.as_ref()[..6])
 }

@@ -13,6 +13,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::cli::fetch::fetch;
+use crate::model::hex;
 
 /// A trust store holds no secret, but the format wants a password. Java reads it without one.
 const JAVA_PASSWORD: &[u8] = b"changeit";
@@ -71,7 +72,7 @@ fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
 }
 
 fn fingerprint(certificate: &[u8]) -> String {
-    digest(&SHA256, certificate).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(digest(&SHA256, certificate).as_ref()).into()
 }
 
 fn cache_dir() -> anyhow::Result<PathBuf> {

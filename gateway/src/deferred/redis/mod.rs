@@ -17,7 +17,7 @@ use tokio::sync::{Mutex as AsyncMutex, broadcast};
 use self::wire::{Record, Request, Step, Unsent};
 use super::shelf::{BATCH, NewCall, OVERHEAD, Submitted, Tended};
 use super::{Backlog, Change, Front, Shelf, StoredCall, Tally, View, Window, other_secret, seal};
-use crate::model::{Name, Time};
+use crate::model::{Name, Time, hex};
 use crate::store::redis::{Link, Redis, Script, Signal, decode, encode};
 use crate::store::{Store, StoreError};
 
@@ -66,7 +66,7 @@ type Answer<T> = Result<(T, Vec<Vec<u8>>), StoreError>;
 impl RedisShelf {
     /// `secret` is [`crate::model::Keys::id`].
     pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisShelf, StoreError> {
-        let node = seal::hex(&seal::random::<8>()?);
+        let node = hex(&seal::random::<8>()?);
         let (tickets, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
         Ok(RedisShelf { store, node, secret, tickets, tending: Mutex::default(), signals })
     }
