@@ -57,3 +57,41 @@ async fn the_demo_shows_what_the_mock_counted_and_leaves_nothing_behind() {
     assert!(ran.stderr.contains("120 served"), "no progress in {ran:#?}");
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
 }
+
+#[tokio::test]
+async fn commands_that_talk_to_a_gateway_need_none_of_its_other_secrets() {
+    let gateway = Gateway::start(&Policy::new("server: { admin_token: a-token }")).await;
+    let (listen, admin, ca) = (gateway.address, gateway.admin_address, gateway.ca_path());
+    let policy = format!(
+        "{{ server: {{ listen: '{listen}', admin: '{admin}', secret: '${{UNSET}}',
+                      admin_token: '${{UNSET}}' }},
+           callers: {{ app: {{ password: '${{UNSET}}' }} }} }}"
+    );
+    let setup = Setup::new(&Policy::new("")).file("outpace.yaml", policy);
+
+    setup.command(&["status"]).run().await.assert_failed(&["needs its admin token"]);
+    setup.command(&["status", "--token", "a-token"]).run().await.assert_ok();
+    let env =
+        setup.command(&["env", "--caller", "app", "--password", "mine", "--dir", ".", "--ca"]);
+    assert!(env.args([ca]).run().await.assert_ok().stdout.contains("app:mine@"));
+}
+
+#[tokio::test]
+async fn a_reader_that_has_gone_is_no_error() {
+    let dir = tempfile::tempdir().unwrap();
+    let env = ["env", "--gateway", "gateway", "--ca", "tls/ca.pem", "--dir", "."];
+    for command in [&["init"][..], &["ca", "tls"], &env, &["schema"]] {
+        let (_, unread) = std::io::pipe().unwrap();
+        let mut outpace = tokio::process::Command::new(env!("CARGO_BIN_EXE_outpace"));
+        let status = outpace.args(command).current_dir(&dir).stdout(unread).status().await;
+        assert_eq!(status.unwrap().code(), Some(0), "{command:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_short_secret_draws_a_warning_that_does_not_show_it() {
+    let gateway = Gateway::start(&Policy::new("server: { secret: hunter2 }")).await;
+
+    gateway.logged("can be guessed").await;
+    assert!(!gateway.log().contains("hunter2"));
+}

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 
 use super::run::make_ca;
+use super::table::print;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +26,8 @@ pub fn run(Args { folder }: Args) -> anyhow::Result<()> {
     std::fs::create_dir_all(&folder)
         .with_context(|| format!("cannot make {}", folder.display()))?;
     make_ca(&cert, &key)?;
-    println!("Wrote {} for callers to trust, and its key, {}.", cert.display(), key.display());
-    println!("Give every node both, as server.ca.cert and server.ca.key.");
+    let (cert, key) = (cert.display(), key.display());
+    print(format!("Wrote {cert} for callers to trust, and its key, {key}.\n"))?;
+    print("Give every node both, as server.ca.cert and server.ca.key.\n")?;
     Ok(())
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 
+use super::table::print;
 use crate::policy::STARTER;
 
 #[derive(clap::Args)]
@@ -23,7 +24,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         written => written.with_context(|| format!("cannot write {name}"))?,
     }
-    println!("Wrote {name}. Describe your providers in it, then start the gateway:\n");
-    println!("    outpace run --config {}", shlex::try_quote(&name)?);
+    print(format!("Wrote {name}. Describe your providers in it, then start the gateway:\n\n"))?;
+    print(format!("    outpace run --config {}\n", shlex::try_quote(&name)?))?;
     Ok(())
 }

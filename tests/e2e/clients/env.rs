@@ -100,3 +100,18 @@ async fn env_says_so_when_there_is_no_ca_yet() {
     let ran = setup.command(&["env"]).run().await.assert_failed(&["no CA", "outpace run"]);
     assert_eq!(ran.stdout, "");
 }
+
+#[tokio::test]
+async fn env_waits_for_a_gateway_that_is_just_starting() {
+    let elsewhere = start(Policy::new("")).await;
+    let setup = Setup::new(&Policy::new("server: { listen: '127.0.0.1:8080', state_dir: . }"));
+    let bundles = setup.path("bundles");
+
+    let env = setup.command(&["env", "--dir"]).args([&bundles]).run();
+    let make_ca = async {
+        tokio::time::sleep(millis(300)).await;
+        fs::rename(elsewhere.ca_path(), setup.path("ca.pem")).unwrap();
+    };
+
+    assert!(tokio::join!(env, make_ca).0.assert_ok().stdout.contains("https_proxy"));
+}

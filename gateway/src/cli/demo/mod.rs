@@ -13,6 +13,7 @@ use serde::Serialize;
 use tokio::task::JoinSet;
 
 use super::fetch::fetch;
+use super::table::{print, print_json};
 use api::{Api, Counted};
 use gateway::Gateway;
 
@@ -46,9 +47,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
     })?;
     if args.json {
-        println!("{:#}", serde_json::json!({ "direct": direct, "through_gateway": through }));
+        print_json(&serde_json::json!({ "direct": direct, "through_gateway": through }))?;
     } else {
-        print_table(&direct, &through);
+        print(table(&direct, &through))?;
     }
     ensure!(through.failed_for_callers == 0, "some calls through the gateway failed");
     Ok(())
@@ -123,16 +124,19 @@ fn show_progress(answers: &[bool]) {
     }
 }
 
-fn print_table(direct: &Round, through: &Round) {
+fn table(direct: &Round, through: &Round) -> String {
     let row = |title: &str, cell: fn(&Round) -> String| {
-        println!("{title:32}{:>10}{:>18}", cell(direct), cell(through));
+        format!("{title:32}{:>10}{:>18}\n", cell(direct), cell(through))
     };
-    println!("\n{:32}{:>10}{:>18}", "What the API counted", "directly", "through Outpace");
-    row("  calls received", |round| round.api.received.to_string());
-    row("  served", |round| round.api.served.to_string());
-    row("  rejected with 429", |round| round.api.rejected.to_string());
-    row("  most received in any second", |round| round.api.busiest_second.to_string());
-    println!("What the job saw");
-    row("  calls that failed", |round| round.failed_for_callers.to_string());
-    row("  time taken", |round| format!("{:.1} s", round.seconds));
+    [
+        format!("\n{:32}{:>10}{:>18}\n", "What the API counted", "directly", "through Outpace"),
+        row("  calls received", |round| round.api.received.to_string()),
+        row("  served", |round| round.api.served.to_string()),
+        row("  rejected with 429", |round| round.api.rejected.to_string()),
+        row("  most received in any second", |round| round.api.busiest_second.to_string()),
+        "What the job saw\n".to_owned(),
+        row("  calls that failed", |round| round.failed_for_callers.to_string()),
+        row("  time taken", |round| format!("{:.1} s", round.seconds)),
+    ]
+    .concat()
 }

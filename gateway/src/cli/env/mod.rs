@@ -5,17 +5,21 @@ mod variables;
 
 use std::env;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 
 use super::PolicyFile;
 use super::endpoint::{ADMIN_PORT, Endpoint};
-use crate::policy::Policy;
+use super::table::{print, print_json};
+use crate::policy::{self, Policy};
 use trust::Trust;
 use variables::Proxy;
 
 const PROXY_PORT: u16 = 8080;
 const THIS_MACHINE: &str = "localhost,127.0.0.1,::1";
+/// For a gateway that the command before this one has just started.
+const FIRST_START: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = "Use it as: eval \"$(outpace env)\"")]
@@ -50,19 +54,19 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let (gateway, policy) = match &args.gateway {
-        Some(text) => (Endpoint::parse(text, PROXY_PORT)?, None),
+    let (gateway, policy, unset) = match &args.gateway {
+        Some(text) => (Endpoint::parse(text, PROXY_PORT)?, None, Vec::new()),
         None => {
-            let policy = args.policy.load()?;
-            (
-                Endpoint::local(policy.server.listen)
-                    .context("give server.listen's port with --gateway")?,
-                Some(policy),
-            )
+            let (policy, unset) = policy::load_without_secrets(args.policy.path())?;
+            let gateway = Endpoint::local(policy.server.listen);
+            (gateway.context("give server.listen's port with --gateway")?, Some(policy), unset)
         }
     };
     let policy = policy.as_ref();
-    let login = args.login(policy)?;
+    // A password can be checked only where the policy's own is at hand.
+    let key = args.caller.as_ref().map(|name| format!("callers.{name}.password"));
+    let unchecked = args.password.is_some() && key.is_some_and(|key| unset.contains(&key));
+    let login = args.login(policy.filter(|_| !unchecked))?;
     let trust = Trust::write(&args.ca_pem(&gateway, policy)?, args.dir.as_deref())?;
     let bypass = args.bypass(&gateway, policy);
     let local_provider = args.no_proxy.is_none()
@@ -70,11 +74,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let variables = variables::all(&Proxy { gateway, login, bypass, local_provider }, &trust)?;
 
     if args.json {
-        println!("{:#}", serde_json::Value::from_iter(variables));
-        return Ok(());
+        return Ok(print_json(&serde_json::Value::from_iter(variables))?);
     }
     for (name, value) in variables {
-        println!("export {name}={}", shlex::try_quote(&value)?);
+        print(format!("export {name}={}\n", shlex::try_quote(&value)?))?;
     }
     Ok(())
 }
@@ -107,11 +110,15 @@ impl Args {
             (Some(file), _) => file,
             (None, Some(server)) => {
                 let file = server.state_dir.join("ca.pem");
-                ensure!(
-                    !matches!(file.try_exists(), Ok(false)),
-                    "there is no CA at {} yet: `outpace run` makes it on its first start",
-                    file.display()
-                );
+                let began = Instant::now();
+                while matches!(file.try_exists(), Ok(false)) {
+                    ensure!(
+                        began.elapsed() < FIRST_START,
+                        "there is no CA at {} yet: `outpace run` makes it on its first start",
+                        file.display()
+                    );
+                    std::thread::sleep(FIRST_START / 100);
+                }
                 file
             }
             (None, None) => {

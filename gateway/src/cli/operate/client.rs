@@ -11,6 +11,7 @@ use crate::cli::PolicyFile;
 use crate::cli::endpoint::{ADMIN_PORT, Endpoint};
 use crate::cli::fetch::fetch;
 use crate::cli::table::harmless;
+use crate::policy::load_without_secrets;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which gateway")]
@@ -46,8 +47,10 @@ impl Target {
         let (endpoint, token) = match &self.admin {
             None if has_policy => {
                 let hint = "cannot find the admin port in the policy; give it with --admin";
-                let server = self.policy.load().context(hint)?.server;
-                (Endpoint::local(server.admin).context(hint)?, server.admin_token)
+                let (policy, unset) = load_without_secrets(self.policy.path()).context(hint)?;
+                let has_token = !unset.iter().any(|key| key == "server.admin_token");
+                let token = policy.server.admin_token.filter(|_| has_token);
+                (Endpoint::local(policy.server.admin).context(hint)?, token)
             }
             given => (Endpoint::parse(given.as_deref().unwrap_or("127.0.0.1"), ADMIN_PORT)?, None),
         };

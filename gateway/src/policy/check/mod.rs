@@ -38,7 +38,7 @@ pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<M
 
     let mut context = Context { callers: &callers, caller_labels: HashSet::from([ANONYMOUS]) };
     let mut hosts = HostTable::default();
-    let mut warnings = Vec::new();
+    let mut warnings = Vec::from_iter(server::weak_secret(&server).map(|doubt| doubt.at("server")));
     let mut index = 0;
     let providers = each_named(&raw.providers, |name, written| {
         let patterns = provider::host_patterns(written)?;

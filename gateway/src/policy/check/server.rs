@@ -10,6 +10,7 @@ use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::{CaFiles, Server, UpstreamProxy, raw};
 
 const MAX_THREADS: usize = 1024;
+const SOUND_SECRET: usize = 16;
 
 pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Server> {
     let address = |given: &Option<raw::Address>, port| {
@@ -54,6 +55,15 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
     ensure(server.store.is_none() || server.secret.is_some(), no_secret).at("store")?;
     check_doors(&server, has_callers)?;
     Ok(server)
+}
+
+pub fn weak_secret(server: &Server) -> Option<Mistake> {
+    let doubt = format!(
+        "one of under {SOUND_SECRET} characters can be guessed, and it keys the hashes of API keys \
+         and the encryption; `openssl rand -hex 24` makes a sound one"
+    );
+    let weak = server.secret.as_ref().is_some_and(|secret| secret.len() < SOUND_SECRET);
+    weak.then(|| Mistake::new(doubt).at("secret"))
 }
 
 fn check_doors(server: &Server, has_callers: bool) -> Checked<()> {
