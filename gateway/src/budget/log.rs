@@ -44,9 +44,14 @@ impl Log {
             return;
         }
         self.usage.add(entry.lane, entry.amount);
-        if let Some(same) = self.find(&entry, grain).and_then(|at| self.entries.remove(at)) {
-            entry.end = entry.end.max(same.end);
-            entry.amount += same.amount;
+        if let Some(at) = self.find(&entry, grain) {
+            entry.end = entry.end.max(self.entries[at].end);
+            entry.amount += self.entries[at].amount;
+            if self.entries.get(at + 1).is_none_or(|next| next.end > entry.end) {
+                self.entries[at] = entry;
+                return;
+            }
+            self.entries.remove(at);
         }
         let at = self.entries.partition_point(|other| other.end <= entry.end);
         self.entries.insert(at, entry);

@@ -1,10 +1,11 @@
-//! Reaching a destination: names, the guard on addresses, the upstream proxy, and Pingora's
-//! connection pools.
+//! Reaching a destination: names, the guard on addresses, the upstream proxy, and the pools of
+//! connections.
 
 mod chain;
 mod dns;
 mod fault;
 mod guard;
+mod idle;
 mod pools;
 mod roots;
 
@@ -92,7 +93,7 @@ impl Dialer {
             }
             let (session, reused) = match self.pools.reuse(&peer).await {
                 Some(session) => (session, true),
-                None => Box::pin(self.pools.open(&peer)).await?,
+                None => (Box::pin(self.pools.open(&peer)).await?, false),
             };
             Ok(Box::new(Link { session, reused, peer, relay }))
         };

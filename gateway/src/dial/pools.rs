@@ -1,15 +1,18 @@
-//! Pingora's two pools. Its joint connector would do, but the future that may open a connection
-//! has 20 KiB, which every call would pay for even when it finds one pooled.
+//! Opening connections and using them again. Pingora's joint connector does both in one future of
+//! 20 KiB, which every call would pay for even when it finds a connection pooled.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use pingora::connectors::ConnectorOptions;
-use pingora::connectors::http::{v1, v2};
+use pingora::connectors::http::v2::Connector;
 use pingora::protocols::ALPN;
 use pingora::protocols::http::client::HttpSession;
-use pingora::upstreams::peer::HttpPeer;
+use pingora::protocols::http::v1::client::HttpSession as Http1Session;
+use pingora::upstreams::peer::{HttpPeer, Peer};
 
+use super::idle::{IdleConnections, Key};
 use super::roots;
 
 const SIZE: usize = 1024;
@@ -17,8 +20,9 @@ const SIZE: usize = 1024;
 const IDLE: Duration = Duration::from_secs(30);
 
 pub struct Pools {
-    http1: v1::Connector,
-    http2: v2::Connector,
+    /// Opens both kinds, and pools those that speak h2.
+    connector: Connector,
+    http1: Arc<IdleConnections>,
 }
 
 impl Pools {
@@ -26,38 +30,43 @@ impl Pools {
         let bundle = roots::bundle(upstream_ca)?;
         let ca_file = Some(bundle.path().to_string_lossy().into_owned());
         let options = Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(SIZE) });
-        Ok(Pools { http1: v1::Connector::new(options.clone()), http2: v2::Connector::new(options) })
+        Ok(Pools { connector: Connector::new(options), http1: IdleConnections::start(SIZE, IDLE) })
     }
 
     pub async fn reuse(&self, peer: &HttpPeer) -> Option<HttpSession> {
         if peer.options.alpn != ALPN::H1
-            && let Ok(Some(session)) = self.http2.reused_http_session(peer).await
+            && let Ok(Some(session)) = self.connector.reused_http_session(peer).await
         {
             return Some(HttpSession::H2(session));
         }
-        self.http1.reused_http_session(peer).await.map(HttpSession::H1)
+        let stream = self.http1.take(&key(peer))?;
+        Some(HttpSession::H1(Http1Session::new_with_options(stream, peer)))
     }
 
-    /// Also says whether a pooled connection turned up after all.
-    pub async fn open(&self, peer: &HttpPeer) -> pingora::Result<(HttpSession, bool)> {
-        if peer.options.alpn != ALPN::H1 {
-            return Ok((self.http2.new_http_session(peer).await?, false));
-        }
-        let (session, reused) = self.http1.get_http_session(peer).await?;
-        Ok((HttpSession::H1(session), reused))
+    pub async fn open(&self, peer: &HttpPeer) -> pingora::Result<HttpSession> {
+        self.connector.new_http_session(peer).await
     }
 
     pub async fn release(&self, session: HttpSession, peer: &HttpPeer) {
         match session {
-            HttpSession::H1(session) => {
-                self.http1.release_http_session(session, peer, Some(IDLE)).await;
+            HttpSession::H1(mut session) => {
+                session.respect_keepalive();
+                if let Some(stream) = session.reuse().await {
+                    self.http1.put(key(peer), stream);
+                }
             }
-            HttpSession::H2(session) => self.http2.release_http_session(session, peer, Some(IDLE)),
+            HttpSession::H2(session) => {
+                self.connector.release_http_session(session, peer, Some(IDLE))
+            }
             HttpSession::Custom(_) => {}
         }
     }
 
     pub fn prefer_http1(&self, peer: &HttpPeer) {
-        self.http2.prefer_h1(peer);
+        self.connector.prefer_h1(peer);
     }
+}
+
+fn key(peer: &HttpPeer) -> Key {
+    (peer.address().as_inet().copied(), peer.reuse_hash())
 }

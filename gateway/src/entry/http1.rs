@@ -6,17 +6,14 @@ use tokio::time::{Instant, timeout_at};
 
 use super::connection::Connection;
 use super::head::{self, Connect, Head, MAX_HEAD_BYTES};
+use super::vigil::Vigil;
 use super::{Entry, tunnel};
 use crate::model::{Reason, Refusal};
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::CallRecord;
 
-/// Longer than clients keep an idle connection, so that they are the ones to close it.
-pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// From the first byte of a head, or of a TLS handshake, to its last.
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-/// When the gateway stops, a request that is already on its way still gets in.
-const LAST_CALL: Duration = Duration::from_millis(250);
 
 pub async fn serve_port(entry: Arc<Entry>, connection: Box<Connection>) {
     let Some((connection, connect)) = serve(&entry, connection, None).await else { return };
@@ -29,8 +26,9 @@ pub async fn serve(
     mut connection: Box<Connection>,
     tunnel: Option<&Tunnel>,
 ) -> Option<(Box<Connection>, Connect)> {
+    let mut vigil = Vigil::new(entry);
     loop {
-        let refusal = match next_head(entry, &mut connection).await? {
+        let refusal = match next_head(&mut vigil, &mut connection).await? {
             Ok(Head::Connect(connect)) if tunnel.is_none() => return Some((connection, connect)),
             Ok(_) => {
                 connection = Box::pin(serve_request(entry, connection, tunnel)).await?;
@@ -43,25 +41,11 @@ pub async fn serve(
     }
 }
 
-/// Waits until there is something in `unread`. `None` if nothing more is to come.
-pub async fn await_bytes(entry: &Entry, connection: &mut Connection) -> Option<()> {
-    if !connection.unread.is_empty() {
-        return Some(());
-    }
-    let given_up = async {
-        if pingora_timeout::timeout(IDLE_TIMEOUT, entry.stopped()).await.is_ok() {
-            tokio::time::sleep(LAST_CALL).await;
-        }
-    };
-    tokio::select! {
-        biased;
-        read = connection.read_more() => (read.ok()? > 0).then_some(()),
-        () = given_up => None,
-    }
-}
-
-async fn next_head(entry: &Entry, connection: &mut Connection) -> Option<Result<Head, Refusal>> {
-    await_bytes(entry, connection).await?;
+async fn next_head(
+    vigil: &mut Vigil<'_>,
+    connection: &mut Connection,
+) -> Option<Result<Head, Refusal>> {
+    vigil.await_bytes(connection).await?;
     let mut deadline = None;
     loop {
         match head::look_at(&connection.unread) {

@@ -9,7 +9,8 @@ use tokio::time::timeout;
 
 use super::Entry;
 use super::connection::Connection;
-use super::http1::{self, HEAD_TIMEOUT, IDLE_TIMEOUT};
+use super::http1::HEAD_TIMEOUT;
+use super::vigil::{IDLE_TIMEOUT, Vigil};
 use crate::proxy::{self, Gateway, Tunnel};
 
 /// Calls that wait hold a stream each.
@@ -26,7 +27,7 @@ struct Streams {
 pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunnel) {
     // Pingora would wait for it for ever.
     let preface = async {
-        http1::await_bytes(entry, &mut connection).await?;
+        Vigil::new(entry).await_bytes(&mut connection).await?;
         while connection.unread.len() < PREFACE_BYTES {
             connection.read_more().await.ok().filter(|read| *read > 0)?;
         }

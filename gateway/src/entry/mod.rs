@@ -7,6 +7,7 @@ mod http1;
 mod http2;
 mod stall;
 mod tunnel;
+mod vigil;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

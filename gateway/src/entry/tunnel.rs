@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::connection::Connection;
 use super::head::Connect;
 use super::http1::{self, HEAD_TIMEOUT};
+use super::vigil::Vigil;
 use super::{Entry, http2, stall};
 use crate::model::{Origin, Reason, Refusal};
 use crate::proxy::{self, Tunnel};
@@ -65,7 +66,7 @@ async fn choose(
 }
 
 async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Connect) -> Option<()> {
-    http1::await_bytes(entry, &mut connection).await?;
+    Vigil::new(entry).await_bytes(&mut connection).await?;
     let tls = connection.unread.first() == Some(&TLS_HANDSHAKE);
     let tunnel =
         Tunnel { origin: Origin { tls, ..connect.origin }, credentials: connect.credentials };

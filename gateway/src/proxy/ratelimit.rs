@@ -28,7 +28,10 @@ static COPIES: [Field; 3] = [
 ];
 
 pub fn add(head: &mut ResponseHeader, call: &Call, outlook: &Outlook, waited: Duration) {
-    let _ = head.append_header("Server-Timing", format!("queue;dur={}", waited.as_millis()));
+    let _ = match waited.as_millis() {
+        0 => head.append_header("Server-Timing", HeaderValue::from_static("queue;dur=0")),
+        millis => head.append_header("Server-Timing", format!("queue;dur={millis}")),
+    };
     let limits = || {
         let all = call.ask.claims.iter().zip(&outlook.standings);
         all.filter(|(claim, _)| claim.limit.enforce)

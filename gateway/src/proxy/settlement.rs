@@ -41,7 +41,7 @@ impl Settlement {
         Settlement {
             permit,
             _flying: exchange.gateway.metrics.flying(&exchange.record),
-            handed: exchange.gateway.clock.now(),
+            handed: exchange.sent,
             scanner: None,
             verdict: Verdict::Open,
         }

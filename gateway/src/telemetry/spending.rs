@@ -2,9 +2,10 @@
 //!
 //! It has room for a fixed number of budgets, and of callers in each. The busiest keep their place.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::time::Duration;
 
+use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 
 use super::labels::OTHER;
@@ -63,7 +64,10 @@ pub struct Pace {
 
 impl Default for Spending {
     fn default() -> Spending {
-        Spending { hasher: RandomState::new(), sets: (0..SETS).map(|_| Mutex::default()).collect() }
+        Spending {
+            hasher: RandomState::default(),
+            sets: (0..SETS).map(|_| Mutex::default()).collect(),
+        }
     }
 }
 
