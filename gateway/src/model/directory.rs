@@ -18,6 +18,7 @@ pub struct Directory<T: Send + Sync> {
     local: ThreadLocal<RefCell<HashMap<Name, Handle<T>, RandomState>>>,
 }
 
+#[expect(clippy::redundant_allocation, reason = "the outer count is one thread's own")]
 pub struct Handle<T>(Arc<Arc<T>>);
 
 impl<T: Send + Sync> Directory<T> {

@@ -170,8 +170,10 @@ impl Call {
     /// they are safe to show.
     pub fn values(&self) -> impl Iterator<Item = (Name, Name)> {
         let all = self.provider.dimensions.iter().zip(&self.values);
-        all.filter(|(known, value)| matches!(known.reader, Reader::Value(_)) && value.text != "")
-            .map(|(known, value)| (known.name.clone(), value.text.clone()))
+        all.filter(|(known, value)| {
+            matches!(known.reader, Reader::Value(_)) && !value.text.is_empty()
+        })
+        .map(|(known, value)| (known.name.clone(), value.text.clone()))
     }
 
     /// `None` where the cache is off.

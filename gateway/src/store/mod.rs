@@ -102,7 +102,6 @@ pub trait Receipt: Send + Sync {
     fn revise(&mut self, ask: &Ask, changes: &[(usize, Change)], orders: &[(usize, Order)]);
 }
 
-#[expect(clippy::large_enum_variant, reason = "boxing would cost every call an allocation")]
 pub enum Verdict {
     Granted(Grant),
     Blocked(Outlook),

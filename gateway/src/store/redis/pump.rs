@@ -57,8 +57,10 @@ pub enum Then {
     /// It is sent again once the store is back, so it must be safe to apply twice.
     Keep,
     /// Called without the lock on the state.
-    Call(Box<dyn FnOnce(Result<&[u8], StoreError>) + Send>),
+    Call(OnReply),
 }
+
+type OnReply = Box<dyn FnOnce(Result<&[u8], StoreError>) + Send>;
 
 impl Job {
     pub fn new(provider: &Name, step: &Step<'_>, then: Then) -> Job {

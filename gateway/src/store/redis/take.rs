@@ -28,7 +28,6 @@ pub enum Wish {
     Take(Option<Duration>),
 }
 
-#[expect(clippy::large_enum_variant, reason = "boxing would cost every call an allocation")]
 enum Answer {
     Granted(Unclaimed),
     Blocked(Outlook),
