@@ -7,6 +7,13 @@ if report.expires and now > report.expires then
     return redis.error_reply("LATE the request took too long to arrive")
 end
 
+-- A store that takes no writes, as when it is out of memory, is not back. A node that thought so
+-- would leave its share for nothing, and calls in flight at that moment could count twice.
+if not report.member then
+    redis.call("HSET", KEYS[1], "probe", "")
+    redis.call("HDEL", KEYS[1], "probe")
+end
+
 local members, own = {}, nil
 local stored = redis.call("HGETALL", KEYS[1])
 for at = 1, #stored, 2 do
