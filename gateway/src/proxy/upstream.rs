@@ -233,7 +233,7 @@ impl Upstream {
                     session.write_request_body(piece, false).await.map(|()| Upload::Running)
                 }
                 // Pingora puts no timeout on this write.
-                None => pingora_timeout::timeout(self.idle, session.finish_request_body())
+                None => tokio::time::timeout(self.idle, session.finish_request_body())
                     .await
                     .unwrap_or_else(|_| Error::err(ErrorType::WriteTimedout))
                     .map(|()| Upload::Done),

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::join;
+use pingora_timeout::fast_timeout::set_fast_timeout_to_tokio_threshold;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -56,6 +57,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     // Each call that waits holds a descriptor, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
+    // Pingora's own timers need a thread that wakes every 10 ms, and stay in memory until they are
+    // due, long after their calls. With this, Tokio's serve for every timeout of a second or more.
+    set_fast_timeout_to_tokio_threshold(Some(Duration::ZERO));
     let mut runtime = match policy.server.threads {
         Some(1) => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
