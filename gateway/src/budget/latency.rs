@@ -3,6 +3,8 @@ use std::time::Duration;
 use crate::model::Time;
 
 const REPLIES_TO_TRUST: u32 = 20;
+/// They must also be spread over this long, since one hold-up can delay all the calls of a burst.
+const SPREAD_TO_TRUST: Duration = Duration::from_millis(500);
 /// The floor is the fastest reply of this round and the last. A round also lasts until it has had
 /// [`REPLIES_TO_TRUST`].
 const ROUND: Duration = Duration::from_secs(30);
@@ -18,6 +20,7 @@ pub struct LatencyFloor {
     round_began: Time,
     /// In this round, up to [`REPLIES_TO_TRUST`].
     timed: u32,
+    trusted: bool,
     /// When a floor that had been trusted last gave way, and by how much.
     fell: Option<(Time, Duration)>,
 }
@@ -26,10 +29,11 @@ impl LatencyFloor {
     pub fn after_reply(mut self, latency: Duration, now: Time) -> LatencyFloor {
         if let Some(floor) = self.floor().filter(|floor| latency + ALLOWANCE < *floor) {
             // There was no such floor after all; it has to be shown anew.
-            let fell = if self.is_trusted() { Some((now, floor - latency)) } else { self.fell };
+            let fell = if self.trusted { Some((now, floor - latency)) } else { self.fell };
             self = LatencyFloor { fell, ..LatencyFloor::default() };
         }
         if self.timed == REPLIES_TO_TRUST && now - self.round_began >= ROUND {
+            self.trusted = true;
             (self.last_round, self.timed) = (self.this_round.take(), 0);
         }
         if self.timed == 0 {
@@ -37,12 +41,13 @@ impl LatencyFloor {
         }
         self.this_round = Some(self.this_round.unwrap_or(latency).min(latency));
         self.timed = (self.timed + 1).min(REPLIES_TO_TRUST);
+        self.trusted |= self.timed == REPLIES_TO_TRUST && now - self.round_began >= SPREAD_TO_TRUST;
         self
     }
 
     /// What comes off the time of the reply that was last noted.
     pub fn credit(&self) -> Duration {
-        self.floor().filter(|_| self.is_trusted()).unwrap_or_default().saturating_sub(ALLOWANCE)
+        self.floor().filter(|_| self.trusted).unwrap_or_default().saturating_sub(ALLOWANCE)
     }
 
     /// How much too early a unit of a `window` may still end because the floor fell.
@@ -55,10 +60,6 @@ impl LatencyFloor {
 
     fn floor(&self) -> Option<Duration> {
         self.this_round.into_iter().chain(self.last_round).min()
-    }
-
-    fn is_trusted(&self) -> bool {
-        self.timed == REPLIES_TO_TRUST || self.last_round.is_some()
     }
 }
 
@@ -76,24 +77,33 @@ mod tests {
     fn credit_starts_at_the_twentieth_reply() {
         let floor = &mut LatencyFloor::default();
         assert_eq!(after(floor, 19, 300, START), 0);
-        assert_eq!(after(floor, 1, 320, START), 295);
+        assert_eq!(after(floor, 1, 320, START + SPREAD_TO_TRUST), 295);
+    }
+
+    #[test]
+    fn one_burst_earns_no_credit() {
+        let floor = &mut LatencyFloor::default();
+        assert_eq!(after(floor, 100, 300, START), 0);
+        assert_eq!(after(floor, 1, 300, START + SPREAD_TO_TRUST), 295);
     }
 
     #[test]
     fn a_sudden_drop_ends_the_credit_until_the_new_floor_is_shown() {
         let floor = &mut LatencyFloor::default();
+        let drop = START + SPREAD_TO_TRUST;
         after(floor, 100, 300, START);
-        assert_eq!(after(floor, 19, 50, START), 0);
-        assert_eq!(after(floor, 1, 50, START), 45);
-        assert_eq!(floor.overcredit(millis(1000), START + millis(999)), millis(250));
-        assert_eq!(floor.overcredit(millis(1000), START + millis(1000)), millis(0));
+        after(floor, 1, 300, drop);
+        assert_eq!(after(floor, 19, 50, drop), 0);
+        assert_eq!(after(floor, 1, 50, drop + SPREAD_TO_TRUST), 45);
+        assert_eq!(floor.overcredit(millis(1000), drop + millis(999)), millis(250));
+        assert_eq!(floor.overcredit(millis(1000), drop + millis(1000)), millis(0));
     }
 
     #[test]
     fn one_fast_reply_is_forgotten_after_two_rounds() {
         let floor = &mut LatencyFloor::default();
         after(floor, 1, 10, START);
-        assert_eq!(after(floor, 1000, 300, START), 5);
+        assert_eq!(after(floor, 1000, 300, START + SPREAD_TO_TRUST), 5);
         assert_eq!(after(floor, 1000, 300, START + ROUND), 5);
         assert_eq!(after(floor, 1, 300, START + 2 * ROUND), 295);
     }

@@ -326,3 +326,25 @@ fn after_a_sudden_drop_in_latency_calls_do_not_arrive_early() {
         assert!(early.iter().all(|at| (4500..first_fast + 15).contains(at)), "{early:?}");
     });
 }
+
+#[test]
+fn a_first_burst_that_was_held_up_on_its_way_lets_no_call_arrive_early() {
+    on_virtual_clock(async |rig| {
+        let ask = ask([claim(&Arc::new(rate("a", 50, 1000)), 1)]);
+        let callers = (0..50).map(async |_| {
+            let mut counted = Vec::new();
+            for way in [80, 5, 5] {
+                let mut permit = rig.admit(&ask, FOREVER).await.unwrap();
+                sleep(permit.delay()).await;
+                permit.handed();
+                sleep(millis(way)).await;
+                counted.push(rig.elapsed());
+                permit.replied(true);
+            }
+            counted
+        });
+        let mut counted = futures_util::future::join_all(callers).await.concat();
+        counted.sort();
+        assert!(counted.windows(51).all(|run| run[50] - run[0] >= millis(1000)), "{counted:?}");
+    });
+}
