@@ -66,6 +66,12 @@ impl RedisServer {
     /// Connections stay open, but nothing is answered until [`RedisServer::thaw`].
     pub async fn freeze(&self) {
         self.signal("STOP").await;
+        // The signal may go to a thread that is not running, and the main one answers until then.
+        let (status, start) = (format!("/proc/{}/status", self.pid()), Instant::now());
+        while !fs::read_to_string(&status).expect("Linux").contains("(stopped)") {
+            assert!(start.elapsed() < PATIENCE, "Redis did not stop");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 
     pub async fn thaw(&self) {
