@@ -56,7 +56,11 @@ impl Pools {
                 }
             }
             HttpSession::H2(session) => {
-                self.connector.release_http_session(session, peer, Some(IDLE))
+                // Two threads can each list a connection as in use. Pingora would strike out only
+                // one of the entries, and the other would keep it open for good.
+                let in_use = self.connector.in_use_pool();
+                while in_use.release(peer.reuse_hash(), session.fd()).is_some() {}
+                self.connector.release_http_session(session, peer, Some(IDLE));
             }
             HttpSession::Custom(_) => {}
         }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use pingora::http::RequestHeader;
 
 use super::answer::Answer;
 use super::downstream::Downstream;
@@ -117,15 +118,13 @@ impl Exchange {
             }
         };
         let mut upstream = Upstream::new(link, provider.map_or(IDLE_TIMEOUT, |p| p.idle_timeout));
-        let head = upstream.prepare(&self.head, origin, downstream)?;
-        if downstream.left().now_or_never().is_some() {
-            return Err(Failure::CallerLeft);
-        }
-        if let Some(courier) = &self.courier
-            && !courier.hand_over(self.may_follow(self.record.attempts + 1)).await
-        {
-            return Err(Failure::CallerLeft);
-        }
+        let head = match self.clear_to_send(&mut upstream, downstream).await {
+            Ok(head) => head,
+            Err(failure) => {
+                Box::pin(upstream.release(&self.gateway.dialer)).await;
+                return Err(failure);
+            }
+        };
 
         downstream.body.rewind(self.can_repeat(downstream));
         self.record.attempts += 1;
@@ -154,6 +153,24 @@ impl Exchange {
         };
         upstream.release(dialer).await;
         result
+    }
+
+    /// The last checks before a call goes, which end in the head to send.
+    async fn clear_to_send(
+        &self,
+        upstream: &mut Upstream,
+        downstream: &mut Downstream,
+    ) -> Result<Box<RequestHeader>, Failure> {
+        let head = upstream.prepare(&self.head, &self.target.origin, downstream)?;
+        if downstream.left().now_or_never().is_some() {
+            return Err(Failure::CallerLeft);
+        }
+        if let Some(courier) = &self.courier
+            && !courier.hand_over(self.may_follow(self.record.attempts + 1)).await
+        {
+            return Err(Failure::CallerLeft);
+        }
+        Ok(head)
     }
 
     fn is_idempotent(&self) -> bool {
