@@ -107,6 +107,14 @@ pub enum Verdict {
     Blocked(Outlook),
 }
 
+impl Verdict {
+    fn into_outlook(self) -> Outlook {
+        match self {
+            Verdict::Blocked(outlook) | Verdict::Granted(Grant { outlook, .. }) => outlook,
+        }
+    }
+}
+
 pub struct Grant {
     /// On the store's clock.
     pub at: Time,

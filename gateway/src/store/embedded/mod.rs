@@ -162,9 +162,7 @@ impl Store for Embedded {
     }
 
     async fn peek(&self, ask: &Ask) -> Result<Outlook, StoreError> {
-        match self.judge(ask, false) {
-            Verdict::Blocked(outlook) | Verdict::Granted(Grant { outlook, .. }) => Ok(outlook),
-        }
+        Ok(self.judge(ask, false).into_outlook())
     }
 
     async fn order(

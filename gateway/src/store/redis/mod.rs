@@ -41,7 +41,7 @@ use self::roster::Roster;
 use self::share::Share;
 use self::take::{OTHER_SECRET, Wish};
 use self::wire::Step;
-use super::{Grant, Listener, Peers, Store, StoreError, Verdict};
+use super::{Listener, Peers, Store, StoreError, Verdict};
 use crate::budget::{Gate, Meter, Order, Outlook};
 use crate::model::{Ask, Clock, Edition, Incident, Name, Scope, SharedStore, Time};
 
@@ -201,9 +201,7 @@ impl Store for Redis {
     }
 
     async fn peek(&self, ask: &Ask) -> Result<Outlook, StoreError> {
-        match self.judge(&Arc::new(ask.clone()), Wish::Look).await? {
-            Verdict::Blocked(outlook) | Verdict::Granted(Grant { outlook, .. }) => Ok(outlook),
-        }
+        Ok(self.judge(&Arc::new(ask.clone()), Wish::Look).await?.into_outlook())
     }
 
     async fn order(
