@@ -198,19 +198,11 @@ async fn a_stale_copy_stands_in_for_an_error_if_the_provider_allows() {
 
 #[tokio::test]
 async fn a_background_refresh_spends_budget_at_low_priority() {
-    let gate = Gate::default();
-    let held = gate.clone();
-    let mock = Mock::start(Wire::Plain, move |call| {
-        let gate = held.clone();
-        async move {
-            if call.index == 0 {
-                return stale("old", "stale-while-revalidate=3600");
-            }
-            gate.opened().await;
+    let (mock, gate) =
+        Mock::gated_after(Wire::Plain, Some(stale("old", "stale-while-revalidate=3600")), || {
             fresh("new")
-        }
-    })
-    .await;
+        })
+        .await;
     let limits = "{ queue: { max_wait: 1m }, limits: { one: { concurrency: 1 } } }";
     let gateway = Gateway::before(&mock, limits).await;
     gateway.api().get("/item").await.assert_ok();

@@ -113,19 +113,8 @@ throttle: { pause: [account, id] }";
 
 #[tokio::test]
 async fn after_a_pause_one_probe_goes_and_then_the_pace_climbs() {
-    let gate = Gate::default();
-    let held = gate.clone();
-    let mock = Mock::start(Wire::Plain, move |call| {
-        let gate = held.clone();
-        async move {
-            if call.index == 0 {
-                return Answer::status(429);
-            }
-            gate.opened().await;
-            Answer::ok("ok")
-        }
-    })
-    .await;
+    let (mock, gate) =
+        Mock::gated_after(Wire::Plain, Some(Answer::status(429)), || Answer::ok("ok")).await;
     let policy = "{ limits: { second: { rate: 100, per: 1s } }, queue: { max_wait: 60s } }";
     let gateway = Gateway::before(&mock, policy).await;
 

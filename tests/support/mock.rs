@@ -82,13 +82,26 @@ impl Mock {
 
     /// Holds every call until the gate opens, then answers as [`Mock::ok`] does.
     pub async fn gated(wire: Wire) -> (Mock, Gate) {
-        let gate = Gate::default();
+        Mock::gated_after(wire, None, || Answer::ok("ok")).await
+    }
+
+    /// Gives `first`, if there is one, to the first call at once, and holds every other call until
+    /// the gate opens.
+    pub async fn gated_after(
+        wire: Wire,
+        first: Option<Answer>,
+        later: fn() -> Answer,
+    ) -> (Mock, Gate) {
+        let (gate, first) = (Gate::default(), Mutex::new(first));
         let held = gate.clone();
         let mock = Mock::start(wire, move |_| {
-            let gate = held.clone();
+            let (gate, first) = (held.clone(), first.lock().take());
             async move {
+                if let Some(first) = first {
+                    return first;
+                }
                 gate.opened().await;
-                Answer::ok("ok")
+                later()
             }
         });
         (mock.await, gate)

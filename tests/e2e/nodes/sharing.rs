@@ -122,19 +122,7 @@ async fn one_nodes_throttle_stops_that_account_on_the_others_and_no_other_accoun
 
 #[tokio::test]
 async fn one_probe_goes_out_for_all_nodes() {
-    let gate = Gate::default();
-    let held = gate.clone();
-    let mock = Mock::start(Wire::Plain, move |call| {
-        let gate = held.clone();
-        async move {
-            if call.index == 0 {
-                return throttle(1);
-            }
-            gate.opened().await;
-            Answer::ok("")
-        }
-    });
-    let mock = mock.await;
+    let (mock, gate) = Mock::gated_after(Wire::Plain, Some(throttle(1)), || Answer::ok("")).await;
     let (_redis, nodes) = nodes::<3>(&mock, "queue: { max_wait: 1m }").await;
     nodes[0].api().get("/").await.assert_status(429);
 
