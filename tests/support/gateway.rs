@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::Arc;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -28,12 +29,13 @@ pub struct Setup {
     dir: TempDir,
     env: Vec<(String, String)>,
     args: Vec<String>,
+    needed: Vec<Arc<TempDir>>,
 }
 
 impl Setup {
     pub fn new(policy: &Policy) -> Setup {
         let dir = TempDir::with_prefix("outpace-test-").expect("a folder");
-        let setup = Setup { dir, env: Vec::new(), args: Vec::new() };
+        let setup = Setup { dir, env: Vec::new(), args: Vec::new(), needed: Vec::new() };
         setup.file("mock-ca.pem", MOCK_CA.pem()).file(POLICY, policy.text())
     }
 
@@ -53,6 +55,12 @@ impl Setup {
         let earlier = self.env.iter().rfind(|(name, _)| name == "LD_PRELOAD");
         let all = format!("{} {}", earlier.map_or("", |(_, all)| all), library.display());
         self.env("LD_PRELOAD", &all)
+    }
+
+    /// Keeps a folder until the gateway has gone, in whatever order a test drops things.
+    pub(super) fn needing(mut self, folder: &Arc<TempDir>) -> Setup {
+        self.needed.push(folder.clone());
+        self
     }
 
     /// More flags for `outpace run`.

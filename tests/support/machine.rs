@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
@@ -11,12 +12,12 @@ use super::{Gateway, Program, Setup, project_path};
 
 /// By libfaketime.
 pub struct FakeClock {
-    dir: TempDir,
+    dir: Arc<TempDir>,
     wall_only: bool,
     ahead: AtomicI64,
 }
 
-pub struct FakeResolver(TempDir);
+pub struct FakeResolver(Arc<TempDir>);
 
 /// What `tests/shims/resolver.c` does.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +50,7 @@ impl FakeClock {
         let library = Path::new(&library).join("libfaketimeMT.so.1");
         assert!(library.exists(), "libfaketime is missing; run tests/run");
         setup
+            .needing(&self.dir)
             .preload(&shim("suspend", &self.dir).await)
             .preload(&library)
             .env("SUSPENDED", &self.dir.path().join("suspended").to_string_lossy())
@@ -81,7 +83,10 @@ impl FakeResolver {
     /// Starts a gateway that has no other resolver.
     pub async fn start(&self, setup: Setup) -> Gateway {
         let (library, state) = (shim("resolver", &self.0).await, self.0.path().join("state"));
-        let setup = setup.preload(&library).env("RESOLVER_STATE", &state.to_string_lossy());
+        let setup = setup
+            .needing(&self.0)
+            .preload(&library)
+            .env("RESOLVER_STATE", &state.to_string_lossy());
         let gateway = setup.start().await;
         assert!(gateway.log().contains("the resolver is a fake"), "the shim was not loaded");
         gateway
@@ -92,8 +97,8 @@ impl FakeResolver {
     }
 }
 
-fn folder() -> TempDir {
-    TempDir::with_prefix("outpace-test-").expect("a folder")
+fn folder() -> Arc<TempDir> {
+    TempDir::with_prefix("outpace-test-").expect("a folder").into()
 }
 
 fn replace(path: &Path, text: &str) {
