@@ -73,6 +73,10 @@ impl Admission {
             return Err(Denial::Replan);
         }
         let room = self.room(&ask.provider);
+        // A backlog's calls come together. While the store was asked about one, the next could pass.
+        if ask.is_deferred() {
+            return Box::pin(self.wait(room, ask, terms)).await;
+        }
         let outlook = if room.is_contested(ask) {
             self.store.peek(ask).await?
         } else {

@@ -5,9 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::rota::Shared;
@@ -20,41 +19,44 @@ use crate::proxy::Courier;
 const HEAD_START: Duration = Duration::from_millis(20);
 /// Calls that their limits space this far apart have that time.
 const SLOW_GAP: Duration = Duration::from_millis(50);
-
-/// The progress of the call of a window that was admitted last.
-#[derive(Clone, Default)]
-pub struct Convoy(Arc<Mutex<Option<Progress>>>);
+/// A call that is admitted before one ahead of it may hold what that one needs, so after this long
+/// it gives its turn back.
+const OUT_OF_TURN: Duration = Duration::from_millis(250);
 
 /// Calls that are admitted together connect and are marked together, yet are sent in order. Each
 /// token is cancelled when its call is past that point, or will never get there.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Progress {
+    pub admitted: CancellationToken,
     pub connected: CancellationToken,
     pub handed: CancellationToken,
     pub answered: CancellationToken,
+    /// The window wants the call back.
+    pub recall: CancellationToken,
 }
 
 pub struct Escort {
     pub shared: Arc<Shared>,
     pub call: StoredCall,
-    pub progress: Progress,
+    pub progress: Arc<Progress>,
     /// What the provider asked for, if it throttled the call.
     pub wait: OnceLock<Duration>,
     /// The shelf did not say whether the call may be sent.
     pub shelf_failed: AtomicBool,
     patience: Duration,
-    convoy: Convoy,
+    /// The calls that go before it, the nearest last.
+    ahead: Vec<Arc<Progress>>,
     is_near_end: bool,
     place: OnceLock<Place>,
-    recall: CancellationToken,
     /// From here on the shelf may have the call as being sent, so it cannot be called back.
     committed: AtomicBool,
 }
 
 /// How things stood when the call was admitted.
 struct Place {
-    ahead: Option<Progress>,
     gives_head_start: bool,
+    /// Its limits count on its being sent by then.
+    lapses: Instant,
     upheavals: watch::Receiver<()>,
 }
 
@@ -63,8 +65,7 @@ impl Escort {
     pub fn new(
         shared: Arc<Shared>,
         call: StoredCall,
-        convoy: Convoy,
-        recall: CancellationToken,
+        ahead: Vec<Arc<Progress>>,
         is_near_end: bool,
     ) -> Arc<Escort> {
         let (progress, wait, shelf_failed, place, committed) = Default::default();
@@ -76,20 +77,42 @@ impl Escort {
             wait,
             shelf_failed,
             patience,
-            convoy,
+            ahead,
             is_near_end,
             place,
-            recall,
             committed,
         })
     }
 
     /// Ends if the call is called back while that is still possible.
     pub async fn recalled(&self) {
-        self.recall.cancelled().await;
+        self.progress.recall.cancelled().await;
         if self.committed.load(Ordering::SeqCst) {
             std::future::pending().await
         }
+    }
+
+    async fn all_ahead_are(&self, point: fn(&Progress) -> &CancellationToken) {
+        for ahead in &self.ahead {
+            point(ahead).cancelled().await;
+        }
+    }
+
+    /// Waits for the calls ahead. Returns whether this one's admission is then still good.
+    async fn follow(&self, place: &Place) -> bool {
+        let Some(last) = self.ahead.last() else { return true };
+        let in_order = async {
+            timeout(OUT_OF_TURN, self.all_ahead_are(|call| &call.admitted)).await.ok()?;
+            self.all_ahead_are(|call| &call.connected).await;
+            if place.gives_head_start {
+                last.handed.cancelled().await;
+                let _ = timeout(HEAD_START, last.answered.cancelled()).await;
+            }
+            Some(())
+        };
+        // A pause may have begun while it waited.
+        timeout_at(place.lapses, in_order).await == Ok(Some(()))
+            && !place.upheavals.has_changed().unwrap_or(true)
     }
 }
 
@@ -101,28 +124,16 @@ impl Courier for Escort {
 
     fn admitted(&self, ask: &Ask) {
         self.place.get_or_init(|| Place {
-            ahead: self.convoy.0.lock().replace(self.progress.clone()),
             gives_head_start: self.is_near_end || ask.steady_gap() >= Some(SLOW_GAP),
+            lapses: Instant::now() + ask.reach.saturating_sub(ask.margin),
             upheavals: self.shared.gateway.admission.upheavals(&ask.provider),
         });
+        self.progress.admitted.cancel();
     }
 
     async fn hand_over(&self, repeatable: bool) -> bool {
-        let Some(Place { ahead, gives_head_start, upheavals }) = self.place.get() else {
-            return false;
-        };
-        if let Some(ahead) = ahead.as_ref().filter(|ahead| !ahead.answered.is_cancelled()) {
-            ahead.connected.cancelled().await;
-            if *gives_head_start {
-                ahead.handed.cancelled().await;
-                let _ = timeout(HEAD_START, ahead.answered.cancelled()).await;
-            }
-        }
-        // A pause may have begun while it waited, so it asks for its turn again.
-        if ahead.is_some() && upheavals.has_changed().unwrap_or(true) {
-            return false;
-        }
-        if self.recall.is_cancelled() {
+        let Some(place) = self.place.get() else { return false };
+        if !self.follow(place).await || self.progress.recall.is_cancelled() {
             return false;
         }
         self.committed.store(true, Ordering::SeqCst);
@@ -133,9 +144,7 @@ impl Courier for Escort {
         if !begun.unwrap_or(false) {
             return false;
         }
-        if let Some(ahead) = ahead {
-            ahead.handed.cancelled().await;
-        }
+        self.all_ahead_are(|call| &call.handed).await;
         self.progress.handed.cancel();
         true
     }

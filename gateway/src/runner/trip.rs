@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
 
 use super::escort::Escort;
 use super::verdict::{self, Verdict};
@@ -31,7 +32,8 @@ pub async fn start(
     seat: OwnedSemaphorePermit,
 ) -> Left {
     let progress = &escort.progress;
-    let _make_way = (progress.connected.drop_guard_ref(), progress.handed.drop_guard_ref());
+    let _make_way = [&progress.admitted, &progress.connected, &progress.handed]
+        .map(CancellationToken::drop_guard_ref);
     let mut trip = Box::pin(travel(escort.clone(), request, turn, seat));
     tokio::select! {
         biased;

@@ -9,9 +9,8 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{Notify, OwnedSemaphorePermit};
-use tokio_util::sync::CancellationToken;
 
-use super::escort::{Convoy, Escort};
+use super::escort::{Escort, Progress};
 use super::rota::Shared;
 use super::trip::{self, Left, STORE_RETRY};
 use crate::deferred::{self, Backlog, Front, StoredCall};
@@ -28,14 +27,13 @@ type Reading = Option<(Vec<Front>, OwnedSemaphorePermit)>;
 struct Window {
     shared: Arc<Shared>,
     backlog: Backlog,
-    /// By serial, the calls that have not been handed over, and how to call each back.
-    held: BTreeMap<i64, CancellationToken>,
+    /// By serial, the calls that have not been handed over.
+    held: BTreeMap<i64, Arc<Progress>>,
     /// They are first polled in the order in which they were added, and so join the queue in it.
     trips: FuturesUnordered<BoxFuture<'static, (i64, Left)>>,
-    convoy: Convoy,
     last_turn: Time,
     /// One call has to show that the backlog moves before more are read.
-    is_moving: bool,
+    last_handed: Option<Arc<Progress>>,
     /// The shelf may have something new to say.
     is_stale: bool,
     /// No more calls are taken up, and the backlog is to be looked at again then.
@@ -45,10 +43,10 @@ struct Window {
 /// Returns when to look at the backlog again, or `None` if there is no need until it changes.
 pub async fn run(shared: Arc<Shared>, backlog: Backlog, touched: Arc<Notify>) -> Option<Time> {
     let mut closing_time = pin!(shared.closing_time().fuse());
-    let (held, trips, convoy, last_turn, is_moving, rest) = Default::default();
+    let (held, trips, last_turn, last_handed, rest) = Default::default();
     let (shared, is_stale) = (shared.clone(), true);
     let mut window =
-        Window { shared, backlog, held, trips, convoy, last_turn, is_moving, is_stale, rest };
+        Window { shared, backlog, held, trips, last_turn, last_handed, is_stale, rest };
     let mut reading = None;
     loop {
         if window.rest.is_some() {
@@ -78,7 +76,7 @@ pub async fn run(shared: Arc<Shared>, backlog: Backlog, touched: Arc<Notify>) ->
 
 impl Window {
     fn width(&self) -> usize {
-        if self.is_moving { self.shared.width() } else { 1 }
+        if self.last_handed.is_some() { self.shared.width() } else { 1 }
     }
 
     fn read(&self) -> BoxFuture<'static, Reading> {
@@ -96,9 +94,9 @@ impl Window {
     fn follow(&mut self, read: Reading) {
         let now = self.shared.gateway.deferred.now();
         let Some((front, mut seats)) = read else { return self.halt(0, now + STORE_RETRY) };
-        for (serial, recall) in &self.held {
+        for (serial, progress) in &self.held {
             if !front.iter().any(|entry| matches!(entry, Front::Held(held) if held == serial)) {
-                recall.cancel();
+                progress.recall.cancel();
             }
         }
         let is_near_end = front.len() <= SHORT.min(self.width() - 1);
@@ -123,24 +121,24 @@ impl Window {
         seat: OwnedSemaphorePermit,
         is_near_end: bool,
     ) {
-        let (serial, recall) = (call.serial, CancellationToken::new());
         let after_last = self.last_turn + Duration::from_micros(1);
         self.last_turn = self.shared.gateway.clock.now().max(after_last);
-        self.held.insert(serial, recall.clone());
-        let escort =
-            Escort::new(self.shared.clone(), call, self.convoy.clone(), recall, is_near_end);
+        let ahead = self.last_handed.iter().chain(self.held.values()).cloned().collect();
+        let escort = Escort::new(self.shared.clone(), call, ahead, is_near_end);
+        let serial = escort.call.serial;
+        self.held.insert(serial, escort.progress.clone());
         let trip = trip::start(escort, request, self.last_turn, seat);
         self.trips.push(Box::pin(trip.map(move |left| (serial, left))));
     }
 
     fn left(&mut self, serial: i64, left: Left) {
-        self.held.remove(&serial);
+        let progress = self.held.remove(&serial);
         match left {
             Left::Blocked(until) => self.halt(serial, until),
             _ if self.rest.is_some() => {}
             Left::Gone => self.is_stale = true,
             Left::Handed => {
-                self.is_moving = true;
+                self.last_handed = progress;
                 self.is_stale |= self.held.len() <= self.width() / 2;
             }
         }
@@ -148,7 +146,7 @@ impl Window {
 
     /// Calls back all from `serial` on, so that none overtakes it.
     fn halt(&mut self, serial: i64, until: Time) {
-        self.held.range(serial..).for_each(|(_, recall)| recall.cancel());
+        self.held.range(serial..).for_each(|(_, progress)| progress.recall.cancel());
         self.rest = Some(self.rest.map_or(until, |earlier| earlier.min(until)));
     }
 }

@@ -3,6 +3,7 @@
 mod crashes;
 mod nodes;
 mod operating;
+mod order;
 mod sending;
 mod submitting;
 

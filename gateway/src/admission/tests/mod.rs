@@ -1,6 +1,7 @@
-//! Admission over the embedded store, on Tokio's paused clock.
+//! Admission over the embedded store, on Tokio's paused clock. `order` needs a real Redis.
 
 mod observing;
+mod order;
 mod pauses;
 mod promises;
 mod sharing;
