@@ -29,6 +29,8 @@ use crate::model::{Ask, Keys, Name, Reason, Refusal, Time, hex};
 use crate::policy::Deferral;
 use crate::store::{Store, StoreError};
 
+/// A request or a reply of up to this size never waits for room, since their number is bounded.
+pub const SMALL: usize = 64 << 10;
 const ID_BYTES: usize = 16;
 pub const REFERENCE_DIGITS: usize = ID_BYTES;
 /// Calls that are due within this long of each other are dealt with together.

@@ -2,6 +2,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use pingora::http::ResponseHeader;
 use tokio::time::{Instant, timeout_at};
 
@@ -36,6 +37,11 @@ pub trait Tap: Send {
     /// It wants no more, and there is no caller who does.
     fn is_full(&self) -> bool {
         false
+    }
+
+    /// What to wait for before more is read.
+    fn hold_up(&mut self) -> Option<BoxFuture<'_, ()>> {
+        None
     }
 
     /// The body was whole. This comes before the caller has its last byte.
@@ -173,6 +179,9 @@ impl Answer {
                 return Err(Failure::CallerLeft);
             }
             downstream.send_chunk(chunk, false).await?;
+            if let Some(wait) = tap.hold_up() {
+                wait.await;
+            }
         }
     }
 

@@ -184,8 +184,7 @@ async fn carry(
     let (target, head) = match target::resolve(&policy, request, tunnel, record)? {
         Resolved::Call(target, head) => (target, head),
         Resolved::Lookup(lookup) => {
-            let answer =
-                deferral::answer_for_call(&gateway.deferred, &policy, lookup, downstream, record);
+            let answer = deferral::answer_for_call(gateway, &policy, lookup, downstream, record);
             return Box::pin(answer).await;
         }
     };

@@ -13,7 +13,7 @@ const MAX_BUFFERED_IN_ALL: usize = 256 << 20;
 /// What holding a piece costs beside its bytes, so that a body of tiny chunks is bounded too.
 const PIECE_OVERHEAD: usize = 64;
 
-/// Counts the bytes that all request bodies hold.
+/// Counts the bytes that all request bodies hold, and the stored replies that callers are reading.
 #[derive(Clone, Default)]
 pub struct BufferPool(Arc<AtomicUsize>);
 
@@ -28,6 +28,24 @@ pub struct RequestBody {
     keeping: bool,
     lost_some: bool,
     pool: BufferPool,
+}
+
+/// Bytes that count in the pool until this is dropped.
+pub struct Loan<'a>(&'a BufferPool, usize);
+
+impl BufferPool {
+    /// From the half that bodies which need not be held may take.
+    pub fn lend(&self, bytes: usize) -> Option<Loan<'_>> {
+        let add = |held: usize| Some(held + bytes).filter(|all| *all <= MAX_BUFFERED_IN_ALL / 2);
+        self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok()?;
+        Some(Loan(self, bytes))
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
 }
 
 impl RequestBody {

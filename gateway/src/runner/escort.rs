@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
@@ -50,6 +50,8 @@ pub struct Escort {
     place: OnceLock<Place>,
     /// From here on the shelf may have the call as being sent, so it cannot be called back.
     committed: AtomicBool,
+    /// Held until the reply is stored.
+    reply_room: OnceLock<Option<OwnedSemaphorePermit>>,
 }
 
 /// How things stood when the call was admitted.
@@ -68,7 +70,7 @@ impl Escort {
         ahead: Vec<Arc<Progress>>,
         is_near_end: bool,
     ) -> Arc<Escort> {
-        let (progress, wait, shelf_failed, place, committed) = Default::default();
+        let (progress, wait, shelf_failed, place, committed, reply_room) = Default::default();
         let patience = shared.patience();
         Arc::new(Escort {
             shared,
@@ -81,6 +83,7 @@ impl Escort {
             is_near_end,
             place,
             committed,
+            reply_room,
         })
     }
 
@@ -154,6 +157,11 @@ impl Courier for Escort {
         if self.progress.handed.is_cancelled() {
             self.progress.answered.cancel();
         }
+    }
+
+    async fn make_room(&self, bytes: usize) {
+        let room = self.shared.seats.reserve_reply(bytes).await;
+        self.reply_room.get_or_init(|| room);
     }
 
     fn throttled(&self, wait: Option<Duration>) {

@@ -6,6 +6,7 @@
 
 mod escort;
 mod rota;
+mod seats;
 mod trip;
 mod verdict;
 mod window;

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::sync::{Notify, Semaphore, mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::seats::Seats;
 use super::window;
 use crate::deferred::Backlog;
 use crate::model::{Name, Time};
@@ -21,8 +22,6 @@ const MAX_WINDOWS: usize = 256;
 const MAX_WIDTH: usize = 64;
 /// For the calls in all windows.
 const MAX_QUEUED: usize = 512;
-/// For those and the calls in flight.
-const MAX_CALLS: usize = 1536;
 
 /// A call stays out of the queue until its turn may come within this long, so that it does not
 /// hold a limit against live calls for hours.
@@ -50,8 +49,7 @@ pub struct Rota {
 /// What one provider's windows share.
 pub struct Shared {
     pub gateway: Arc<Gateway>,
-    /// One for each call in a window or in flight.
-    pub seats: Arc<Semaphore>,
+    pub seats: Seats,
     pub flights: TaskTracker,
     stop: CancellationToken,
     windows: AtomicUsize,
@@ -72,8 +70,7 @@ impl Rota {
         stop: CancellationToken,
         flights: TaskTracker,
     ) -> Rota {
-        let (windows, crowded) = Default::default();
-        let seats = Arc::new(Semaphore::new(MAX_CALLS));
+        let (seats, windows, crowded) = Default::default();
         let shared = Arc::new(Shared { gateway, seats, flights, stop, windows, crowded });
         let (backlogs, ready, resting, windows) = Default::default();
         Rota { shared, provider, backlogs, ready, resting, windows }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use super::escort::Escort;
+use super::seats::Seat;
 use super::verdict::{self, Verdict};
 use crate::deferred::{Cause, Change, Deferred, State, StoredCall};
 use crate::model::Time;
@@ -25,12 +25,7 @@ pub enum Left {
     Gone,
 }
 
-pub async fn start(
-    escort: Arc<Escort>,
-    request: Vec<u8>,
-    turn: Time,
-    seat: OwnedSemaphorePermit,
-) -> Left {
+pub async fn start(escort: Arc<Escort>, request: Vec<u8>, turn: Time, seat: Seat) -> Left {
     let progress = &escort.progress;
     let _make_way = [&progress.admitted, &progress.connected, &progress.handed]
         .map(CancellationToken::drop_guard_ref);
@@ -46,12 +41,7 @@ pub async fn start(
     }
 }
 
-async fn travel(
-    escort: Arc<Escort>,
-    request: Vec<u8>,
-    turn: Time,
-    _seat: OwnedSemaphorePermit,
-) -> Left {
+async fn travel(escort: Arc<Escort>, request: Vec<u8>, turn: Time, _seat: Seat) -> Left {
     let (gateway, call) = (&escort.shared.gateway, &escort.call);
     let deferred = &gateway.deferred;
     let Some(request) = deferred.open_request(call, request) else {

@@ -8,21 +8,22 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::Notify;
 
 use super::escort::{Escort, Progress};
 use super::rota::Shared;
+use super::seats::Seat;
 use super::trip::{self, Left, STORE_RETRY};
 use crate::deferred::{self, Backlog, Front, StoredCall};
 use crate::model::Time;
 
-/// What a window may hold of requests, for each call of its width.
-const BYTES_FOR_EACH: u64 = 64 << 10;
+/// What a window may hold of requests, for each call of its width. Its last may go past that.
+const BYTES_FOR_EACH: usize = 64 << 10;
 /// A backlog of up to this many calls is in no hurry.
 const SHORT: usize = 32;
 
 /// The front of the backlog, with a seat for each call that the window had room for.
-type Reading = Option<(Vec<Front>, OwnedSemaphorePermit)>;
+type Reading = Option<(Vec<Front>, Seat)>;
 
 struct Window {
     shared: Arc<Shared>,
@@ -81,11 +82,15 @@ impl Window {
 
     fn read(&self) -> BoxFuture<'static, Reading> {
         let (shared, backlog, calls) = (self.shared.clone(), self.backlog.clone(), self.width());
-        let free = calls.saturating_sub(self.held.len()) as u32;
+        let free = calls.saturating_sub(self.held.len());
         let held = self.held.keys().copied().collect();
-        let window = deferred::Window { calls, bytes: calls as u64 * BYTES_FOR_EACH, held };
+        let bytes = calls * BYTES_FOR_EACH;
+        let window = deferred::Window { calls, bytes: bytes as u64, held };
+        let policy = shared.gateway.policy();
+        let last =
+            policy.provider(&backlog.provider).map_or(0, |provider| provider.deferral.max_body);
         Box::pin(async move {
-            let seats = shared.seats.clone().acquire_many_owned(free).await.ok()?;
+            let seats = shared.seats.reserve(free, bytes + last).await?;
             Some((shared.gateway.deferred.shelf.front(&backlog, window).await.ok()?, seats))
         })
     }
@@ -109,18 +114,12 @@ impl Window {
             if call.eligible > now || self.held.range(call.serial..).next().is_some() {
                 return self.halt(call.serial, call.eligible);
             }
-            let Some(seat) = seats.split(1) else { return };
+            let Some(seat) = seats.split(request.len()) else { return };
             self.take_up(*call, request, seat, is_near_end);
         }
     }
 
-    fn take_up(
-        &mut self,
-        call: StoredCall,
-        request: Vec<u8>,
-        seat: OwnedSemaphorePermit,
-        is_near_end: bool,
-    ) {
+    fn take_up(&mut self, call: StoredCall, request: Vec<u8>, seat: Seat, is_near_end: bool) {
         let after_last = self.last_turn + Duration::from_micros(1);
         self.last_turn = self.shared.gateway.clock.now().max(after_last);
         let ahead = self.last_handed.iter().chain(self.held.values()).cloned().collect();

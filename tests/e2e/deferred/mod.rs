@@ -1,6 +1,7 @@
 //! Deferred calls: kept before the 202, sent when there is room, and ended with a stated result.
 
 mod crashes;
+mod memory;
 mod nodes;
 mod operating;
 mod order;

@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use pingora::http::RequestHeader;
 
 use super::header_lines;
+use super::keeper::keep;
 use crate::deferred::{Message, Request, StoredCall};
 use crate::model::{Ask, Reason, Refusal, Time};
 use crate::policy::Provider;
-use crate::proxy::answer::{Answer, Tap};
 use crate::proxy::downstream::Downstream;
 use crate::proxy::exchange::{Exchange, Wishes};
-use crate::proxy::{Failure, Gateway, cached, heads, target};
+use crate::proxy::{Failure, Gateway, cached, target};
 use crate::telemetry::{CallRecord, Outcome};
 
 /// Stands where a live call has its caller.
@@ -31,6 +30,9 @@ pub trait Courier: Send + Sync {
 
     /// The reply's head has come and has been judged, or none will come.
     fn answered(&self);
+
+    /// Returns once there is memory for a reply of this size. It is asked at most once.
+    async fn make_room(&self, bytes: usize);
 
     /// The provider asked for this wait. `None` while its scope is held for an operator.
     fn throttled(&self, wait: Option<Duration>);
@@ -64,12 +66,6 @@ pub enum Loss {
     TooLarge,
 }
 
-struct Keeper {
-    body: Vec<u8>,
-    most: usize,
-    throttled: bool,
-}
-
 /// `turn` is the call's place among its caller's. Nothing waits before the call is in the queue.
 pub async fn deliver(
     gateway: &Arc<Gateway>,
@@ -99,7 +95,7 @@ pub async fn deliver(
         exchange.record.waited = Duration::ZERO;
         let ending = match cached::pass(fetched, &exchange) {
             Err(Failure::Replan) => continue,
-            Ok(answer) => Box::pin(keep(answer, &mut exchange, &mut nobody)).await,
+            Ok(answer) => Box::pin(keep(answer, &mut exchange, &mut nobody, &*courier)).await,
             Err(failure) => ending_of(failure),
         };
         if let Ending::Refused(refusal) = &ending {
@@ -161,29 +157,6 @@ fn head_of(stored: &StoredCall, request: &Request) -> pingora::Result<RequestHea
     Ok(head)
 }
 
-async fn keep(answer: Box<Answer>, exchange: &mut Exchange, nobody: &mut Downstream) -> Ending {
-    let Exchange { target, record, .. } = exchange;
-    let (mut head, provider) = (answer.head.clone(), target.provider.as_deref());
-    let base = provider.and_then(|provider| provider.base_url.as_ref());
-    if let Some((base, called_as)) = base.zip(target.called_as.as_ref()) {
-        heads::keep_on_gateway(&mut head, base, called_as);
-    }
-    let (status, mut headers) = (head.status.as_u16(), Vec::new());
-    head.header_to_h1_wire(&mut headers);
-    record.status = Some(status);
-    let most = provider.map_or(0, |provider| provider.deferral.max_reply);
-    let mut keeper = Keeper { body: Vec::new(), most, throttled: answer.is_throttle() };
-    let reply = match answer.relay(exchange, nobody, &mut keeper).await {
-        _ if keeper.is_full() => Err(Loss::TooLarge),
-        Ok(()) => Ok(Message { headers, body: keeper.body.into() }),
-        Err(_) => {
-            exchange.record.outcome = Outcome::Truncated;
-            Err(Loss::CutOff)
-        }
-    };
-    Ending::Replied { status, throttled: keeper.throttled, reply }
-}
-
 fn ending_of(failure: Failure) -> Ending {
     match failure {
         Failure::Refused(refused) => Ending::Refused(refused.refusal),
@@ -200,19 +173,5 @@ impl Exchange {
     pub(in crate::proxy) fn may_follow(&self, attempts: u32) -> bool {
         let call = self.call.as_ref();
         call.is_some_and(|call| call.idempotent && attempts < call.provider.deferral.attempts)
-    }
-}
-
-impl Tap for Keeper {
-    fn chunk(&mut self, chunk: &Bytes) {
-        self.body.extend_from_slice(chunk);
-    }
-
-    fn is_full(&self) -> bool {
-        self.body.len() > self.most
-    }
-
-    fn end(&mut self, throttled: bool) {
-        self.throttled = throttled;
     }
 }

@@ -5,11 +5,11 @@ use http::{Method, StatusCode};
 use pingora::http::ResponseHeader;
 
 use super::{CALLS_PATH, header_lines, send_state};
-use crate::deferred::{Cause, Claimed, Deferred, State, StoredCall, unavailable};
+use crate::deferred::{Cause, Claimed, SMALL, State, StoredCall, unavailable};
 use crate::model::{Reason, Refusal};
 use crate::policy::{Caller, Policy};
-use crate::proxy::Failure;
 use crate::proxy::downstream::Downstream;
+use crate::proxy::{Failure, Gateway};
 use crate::telemetry::{CallRecord, Outcome};
 
 pub struct Lookup {
@@ -26,13 +26,13 @@ impl Lookup {
 }
 
 pub async fn answer(
-    deferred: &Deferred,
+    gateway: &Gateway,
     policy: &Policy,
     lookup: Box<Lookup>,
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<(), Failure> {
-    let Lookup { caller, path } = *lookup;
+    let (Lookup { caller, path }, deferred) = (*lookup, &gateway.deferred);
     let path = path.split('?').next().unwrap_or_default().trim_end_matches('/');
     let (id, wants_reply) = path.strip_suffix("/response").map_or((path, false), |id| (id, true));
     let is_theirs =
@@ -41,7 +41,7 @@ pub async fn answer(
     record.outcome = Outcome::LookedUp;
     match (&record.method, wants_reply) {
         (&Method::GET | &Method::HEAD, true) => {
-            return send_reply(deferred, &claimed.call, downstream).await;
+            return send_reply(gateway, &claimed.call, downstream).await;
         }
         (&Method::GET | &Method::HEAD, false) => {}
         (&Method::DELETE, false) => {
@@ -62,7 +62,7 @@ pub async fn answer(
 }
 
 async fn send_reply(
-    deferred: &Deferred,
+    gateway: &Gateway,
     call: &StoredCall,
     downstream: &mut Downstream,
 ) -> Result<(), Failure> {
@@ -71,7 +71,15 @@ async fn send_reply(
         let detail = format!("there is no reply to give; the call's state is {state}: {why}");
         return Err(Failure::refused(Reason::Conflict, detail));
     };
-    let reply = deferred.reply(call).await?.ok_or_else(no_such_call)?;
+    let size = call.size as usize;
+    let loan = gateway.buffers.lend(size);
+    if loan.is_none() && size > SMALL {
+        return Err(Failure::refused(
+            Reason::Overloaded,
+            "the gateway holds as many bodies as it can",
+        ));
+    }
+    let reply = gateway.deferred.reply(call).await?.ok_or_else(no_such_call)?;
     let head = || -> pingora::Result<ResponseHeader> {
         let mut head = ResponseHeader::build(status, None)?;
         for (name, value) in header_lines(&reply.headers) {

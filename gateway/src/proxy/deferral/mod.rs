@@ -2,6 +2,7 @@
 //! it, and `deliver` sends it the way that a live call goes.
 
 mod deliver;
+mod keeper;
 mod lookup;
 mod submit;
 

@@ -1,0 +1,87 @@
+//! Large requests and replies take a bounded amount of memory, however many are under way.
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::*;
+
+const MIB: usize = 1 << 20;
+
+#[tokio::test]
+async fn requests_in_flight_may_have_128_mib() {
+    let (gate, body) = (Gate::default(), Bytes::from(vec![b' '; 4 * MIB]));
+    let held = gate.clone();
+    let mock = Mock::streaming(Wire::Plain, move |request| {
+        let gate = held.clone();
+        async move {
+            let size = Body::measure(request.into_body()).await.unwrap();
+            gate.opened().await;
+            Answer::status(if size == 4 << 20 { 200 } else { 400 })
+        }
+    });
+    let mock = mock.await;
+    let gateway = Store::Embedded.gateway(&mock, "").await;
+    let mut calls = Vec::new();
+    for _ in 0..40 {
+        calls.push(defer(gateway.api().post("/", body.clone())).await);
+    }
+
+    mock.received(28).await;
+    assert!(mock.count() <= 32, "{} calls are in flight", mock.count());
+
+    gate.open();
+    for location in calls {
+        assert_eq!(ended(&gateway, &location).await["status"], 200);
+    }
+}
+
+#[tokio::test]
+async fn replies_that_are_being_read_may_have_128_mib_and_hold_up_no_small_one() {
+    let (gate, most) = (Gate::default(), Bytes::from(vec![b' '; 4 * MIB]));
+    let held = gate.clone();
+    let mock = Mock::answering(Wire::Plain, move |call| {
+        let ((feed, body), gate) = (Body::fed(), held.clone());
+        if call.path() == "/small" {
+            feed.send("small");
+        } else {
+            feed.send(most.clone());
+            tokio::spawn(async move {
+                gate.opened().await;
+                feed.send("too much to keep");
+            });
+        }
+        Answer::status(200).stream(body)
+    });
+    let mock = mock.await;
+    let gateway = Store::Embedded.gateway(&mock, "").await;
+    let before = gateway.memory("VmRSS");
+    let grown = |field| gateway.memory(field).saturating_sub(before) as usize / MIB;
+
+    let calls = join_all((0..150).map(|_| defer(gateway.api().get("/large")))).await;
+    mock.received(150).await;
+    eventually("replies to be read", async || grown("VmRSS") >= 100).await;
+    let small = defer(gateway.api().get("/small")).await;
+    assert_eq!(summary(&ended(&gateway, &small).await), ("done", "answered", 1));
+
+    gate.open();
+    for location in calls {
+        assert_eq!(summary(&ended(&gateway, &location).await), ("done", "reply_too_large", 1));
+    }
+    assert!(grown("VmHWM") < 400, "the gateway grew by {} MiB", grown("VmHWM"));
+}
+
+#[tokio::test]
+async fn stored_replies_that_callers_leave_unread_may_have_128_mib() {
+    let mock = Mock::answering(Wire::Plain, |_| Answer::status(200).stream(Body::filler(30 << 20)));
+    let mock = mock.await;
+    let gateway = Store::Embedded.gateway(&mock, "defer: { max_reply: 32MiB }").await;
+    let call = ended(&gateway, &defer(gateway.api().get("/")).await).await;
+    let fetch = || own(&gateway).get(call["response"].as_str().unwrap());
+
+    let unread = join_all((0..4).map(|_| fetch().open())).await;
+    assert!(unread.iter().all(|reply| reply.head.status == 200));
+    fetch().await.assert_refused(503, "overloaded");
+
+    drop(unread);
+    eventually("room", async || fetch().await.body.len() == 30 * MIB).await;
+}
