@@ -92,3 +92,19 @@ async fn calls_are_kept_in_one_slot_of_a_cluster() {
     }
     assert_eq!(slots.len(), 1);
 }
+
+#[tokio::test]
+async fn large_bodies_go_to_a_slow_store_two_at_a_time() {
+    let (mock, store) = (Mock::ok(Wire::Plain).await, Store::redis().await);
+    let Store::Redis(redis) = &store else { unreachable!() };
+    let [gateway] = Gateway::nodes(&store.policy(&mock, "")).await;
+    redis.freeze().await;
+
+    let submit =
+        async |_| gateway.api().post("/", vec![b' '; 100_000]).header("egress-defer", 60).await;
+    let replies = join_all((0..6).map(submit)).await;
+
+    let refusals = replies.into_iter().map(|reply| reply.assert_refused(503, "store_unavailable"));
+    let in_doubt = refusals.filter(|refusal| refusal.json()["sent"] == true).count();
+    assert!(in_doubt <= 2, "{in_doubt} bodies were sent to the store");
+}

@@ -12,11 +12,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use tokio::sync::{Mutex as AsyncMutex, broadcast};
+use tokio::sync::{Mutex as AsyncMutex, Semaphore, SemaphorePermit, broadcast};
+use tokio::time::timeout;
 
 use self::wire::{Record, Request, Step, Unsent};
 use super::shelf::{BATCH, NewCall, OVERHEAD, Submitted, Tended};
-use super::{Backlog, Change, Front, Shelf, StoredCall, Tally, View, Window, other_secret, seal};
+use super::{
+    Backlog, Change, Front, SMALL, Shelf, StoredCall, Tally, View, Window, other_secret, seal,
+};
 use crate::model::{Name, Time, hex};
 use crate::store::redis::{Link, Redis, Script, Signal, decode, encode};
 use crate::store::{Store, StoreError};
@@ -28,6 +31,10 @@ const LEASE: Duration = Duration::from_secs(5);
 const TEND_EVERY: Duration = Duration::from_secs(1);
 /// After the store has been away, the other nodes get this long to renew their leases.
 const GRACE: Duration = Duration::from_secs(3);
+/// Admissions use the same connection, and would time out behind many large bodies.
+const BULK_AT_ONCE: usize = 2;
+/// Well within a lease, since a step renews that from when it was asked for.
+const BULK_PATIENCE: Duration = Duration::from_secs(2);
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
@@ -47,6 +54,7 @@ pub struct RedisShelf {
     secret: Name,
     /// Tells one `begin` from another.
     tickets: AtomicU64,
+    bulk: Semaphore,
     tending: Mutex<Tending>,
     signals: AsyncMutex<broadcast::Receiver<Signal>>,
 }
@@ -68,7 +76,17 @@ impl RedisShelf {
     pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisShelf, StoreError> {
         let node = hex(&seal::random::<8>()?);
         let (tickets, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
-        Ok(RedisShelf { store, node, secret, tickets, tending: Mutex::default(), signals })
+        let (bulk, tending) = (Semaphore::new(BULK_AT_ONCE), Mutex::default());
+        Ok(RedisShelf { store, node, secret, tickets, bulk, tending, signals })
+    }
+
+    /// To be held through a step that carries up to so many bytes.
+    async fn turn_for(&self, bytes: usize) -> Result<Option<SemaphorePermit<'_>>, StoreError> {
+        if bytes <= SMALL {
+            return Ok(None);
+        }
+        let turn = timeout(BULK_PATIENCE, self.bulk.acquire()).await;
+        turn.map(Result::ok).map_err(|_| StoreError("the store is busy with large bodies".into()))
     }
 
     async fn ask<T: DeserializeOwned>(&self, step: Step<'_>, now: Time) -> Result<T, StoreError> {
@@ -111,6 +129,7 @@ impl Shelf for RedisShelf {
     async fn submit(&self, new: NewCall, now: Time) -> Result<Submitted, StoreError> {
         let (call, NewCall { max_calls, max_size, request, .. }) = (&Record::new(&new, now), new);
         let step = Step::Submit { call, max_calls, max_size };
+        let _turn = self.turn_for(request.len()).await?;
         let reply = match self.send(&self.store.link()?, step, Some(request), now).await {
             Ok(reply) => reply,
             Err(error) => return Ok(Submitted::Unsure(error.0)),
@@ -132,6 +151,7 @@ impl Shelf for RedisShelf {
     }
 
     async fn content(&self, reference: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let _turn = self.turn_for(usize::MAX).await?;
         let answer = self.exchange(Step::Content { reference }, None, self.store.now());
         let (IgnoredAny, mut contents) = answer.await?;
         Ok(contents.pop().filter(|sealed| !sealed.is_empty()))
@@ -140,6 +160,7 @@ impl Shelf for RedisShelf {
     async fn front(&self, backlog: &Backlog, window: Window) -> Result<Vec<Front>, StoreError> {
         let (Backlog { provider, key }, Window { calls, bytes, held }) = (backlog, window);
         let step = Step::Front { provider, backlog: key, calls, bytes, held: &held };
+        let _turn = self.turn_for(usize::MAX).await?;
         let (front, contents): (Vec<_>, _) = self.exchange(step, None, self.store.now()).await?;
         let mut contents = contents.into_iter();
         let entry = |entry| match entry {
@@ -171,6 +192,7 @@ impl Shelf for RedisShelf {
         let (reference, reason, detail) = (&*reference, &*cause.reason, &*cause.detail);
         let step =
             Step::Change { reference, from, attempts, to, reason, detail, status, eligible, room };
+        let _turn = self.turn_for(reply.as_ref().map_or(0, Vec::len)).await?;
         let (changed, _): (Option<Record>, _) = self.exchange(step, reply, now).await?;
         changed.map(Record::read).transpose()
     }
