@@ -17,7 +17,7 @@ pub async fn seconds(gateway: &Arc<Gateway>, tally: &Tally) -> Option<f64> {
     let (deferred, mut longest) = (&gateway.deferred, 0_f64);
     let mut demands = HashMap::new();
     for (calls, first) in &tally.backlogs {
-        let sealed = deferred.shelf.content(&first.reference).await.ok()?;
+        let sealed = deferred.shelf.content(first).await.ok()?;
         // The call may have ended since, and one that the policy refuses ends at once.
         let Some(request) = sealed.and_then(|sealed| deferred.open_request(first, sealed)) else {
             continue;

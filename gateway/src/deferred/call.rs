@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::SMALL;
 use crate::model::{Name, Time};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +74,10 @@ pub struct Cause {
 }
 
 impl StoredCall {
+    pub fn is_small(&self) -> bool {
+        self.size <= SMALL as u64
+    }
+
     pub fn has_reply(&self) -> bool {
         self.state.is_final() && self.size > 0
     }

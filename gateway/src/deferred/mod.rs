@@ -167,7 +167,7 @@ impl Deferred {
 
     /// `None` if the call has none, or has been forgotten.
     pub async fn reply(&self, call: &StoredCall) -> Result<Option<Message>, Refusal> {
-        let sealed = self.shelf.content(&call.reference).await.map_err(unavailable)?;
+        let sealed = self.shelf.content(call).await.map_err(unavailable)?;
         let open = |sealed| Message::open(&self.seal, &call.reference, sealed).ok_or_else(locked);
         sealed.map(open).transpose()
     }

@@ -20,7 +20,7 @@ pub trait Shelf: Send + Sync {
     async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError>;
 
     /// The sealed request or, once the call has ended, the sealed reply.
-    async fn content(&self, reference: &str) -> Result<Option<Vec<u8>>, StoreError>;
+    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError>;
 
     /// The first waiting calls of a backlog, in order. None if another node is sending it.
     async fn front(&self, backlog: &Backlog, window: Window) -> Result<Vec<Front>, StoreError>;
@@ -108,8 +108,8 @@ pub struct Window {
 #[derive(Debug, PartialEq)]
 pub enum Front {
     Held(i64),
-    /// With its sealed request.
-    New(Box<StoredCall>, Vec<u8>),
+    /// With its sealed request, if that is [`super::SMALL`].
+    New(Box<StoredCall>, Option<Vec<u8>>),
 }
 
 /// A call that is put back to wait ends as superseded if a newer one came while it ran.

@@ -258,7 +258,7 @@ async fn play(shelf: &dyn Shelf, acts: &[Act]) -> Vec<String> {
                 let change = Change::of(&call, to, Cause::ANSWERED);
                 let change = Change { reply, room: 9000, eligible: now + HOUR, ..change };
                 let changed = shelf.change(change, now).await.unwrap();
-                format!("{changed:?} {:?}", shelf.content(&call.reference).await.unwrap())
+                format!("{changed:?} {:?}", shelf.content(&call).await.unwrap())
             }
             Act::Dismiss(n) => {
                 let only = (n > 3).then(|| (n - 4).to_string());
@@ -336,7 +336,7 @@ async fn the_released_format_is_read() {
     assert_eq!(deferred.reply(&done).await.unwrap().unwrap().body, "made");
     assert_eq!(claim("c44f32efe43ca54008a82cd44112357c").await.state, State::Unknown);
     let waiting = claim("7646bc6ca9e2b8ca27ad97002a76153d").await;
-    let sealed = shelf.content(&waiting.reference).await.unwrap().unwrap();
+    let sealed = shelf.content(&waiting).await.unwrap().unwrap();
     let request = deferred.open_request(&waiting, sealed).unwrap();
     assert_eq!((&*request.target, &request.message.body[..]), ("/api/waiting", &b"body"[..]));
     assert_eq!(shelf.tend(waiting.submitted).await.unwrap().backlogs, [waiting.backlog]);

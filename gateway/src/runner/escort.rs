@@ -5,13 +5,16 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use super::lane::Lane;
 use super::rota::Shared;
+use super::seats::Room;
 use crate::deferred::StoredCall;
-use crate::model::Ask;
+use crate::model::{Amount, Ask, Kind};
 use crate::proxy::Courier;
 
 /// Calls that leave together on several connections can arrive in any order. So where there is
@@ -35,27 +38,39 @@ pub struct Progress {
     pub recall: CancellationToken,
 }
 
+/// A call's place among the others of its backlog.
+pub struct Convoy {
+    pub lane: Arc<Lane>,
+    /// [`Lane::setbacks`], from before the call was read.
+    pub setbacks: watch::Receiver<()>,
+    /// The calls that go before it, the nearest last.
+    pub ahead: Vec<Arc<Progress>>,
+    /// The backlog is short.
+    pub is_near_end: bool,
+}
+
 pub struct Escort {
     pub shared: Arc<Shared>,
     pub call: StoredCall,
+    pub convoy: Convoy,
     pub progress: Arc<Progress>,
     /// What the provider asked for, if it throttled the call.
     pub wait: OnceLock<Duration>,
     /// The shelf did not say whether the call may be sent.
     pub shelf_failed: AtomicBool,
     patience: Duration,
-    /// The calls that go before it, the nearest last.
-    ahead: Vec<Arc<Progress>>,
-    is_near_end: bool,
     place: OnceLock<Place>,
     /// From here on the shelf may have the call as being sent, so it cannot be called back.
     committed: AtomicBool,
-    /// Held until the reply is stored.
-    reply_room: OnceLock<Option<OwnedSemaphorePermit>>,
+    /// Both are held until the result is stored.
+    baton: OnceLock<OwnedMutexGuard<()>>,
+    reply_room: Mutex<Vec<Room>>,
 }
 
 /// How things stood when the call was admitted.
 struct Place {
+    /// Its limits allow one call at a time.
+    goes_alone: bool,
     gives_head_start: bool,
     /// Its limits count on its being sent by then.
     lapses: Instant,
@@ -63,26 +78,21 @@ struct Place {
 }
 
 impl Escort {
-    /// `is_near_end` says that its backlog is short.
-    pub fn new(
-        shared: Arc<Shared>,
-        call: StoredCall,
-        ahead: Vec<Arc<Progress>>,
-        is_near_end: bool,
-    ) -> Arc<Escort> {
-        let (progress, wait, shelf_failed, place, committed, reply_room) = Default::default();
+    pub fn new(shared: Arc<Shared>, call: StoredCall, convoy: Convoy) -> Arc<Escort> {
+        let (progress, wait, shelf_failed, place, committed, baton, reply_room) =
+            Default::default();
         let patience = shared.patience();
         Arc::new(Escort {
             shared,
             call,
+            convoy,
             progress,
             wait,
             shelf_failed,
             patience,
-            ahead,
-            is_near_end,
             place,
             committed,
+            baton,
             reply_room,
         })
     }
@@ -96,26 +106,30 @@ impl Escort {
     }
 
     async fn all_ahead_are(&self, point: fn(&Progress) -> &CancellationToken) {
-        for ahead in &self.ahead {
+        for ahead in &self.convoy.ahead {
             point(ahead).cancelled().await;
         }
     }
 
     /// Waits for the calls ahead. Returns whether this one's admission is then still good.
     async fn follow(&self, place: &Place) -> bool {
-        let Some(last) = self.ahead.last() else { return true };
+        let Convoy { lane, setbacks, ahead, .. } = &self.convoy;
         let in_order = async {
             timeout(OUT_OF_TURN, self.all_ahead_are(|call| &call.admitted)).await.ok()?;
             self.all_ahead_are(|call| &call.connected).await;
-            if place.gives_head_start {
+            if place.goes_alone {
+                self.baton.set(lane.baton.clone().lock_owned().await).ok()?;
+            } else if let Some(last) = ahead.last().filter(|_| place.gives_head_start) {
                 last.handed.cancelled().await;
                 let _ = timeout(HEAD_START, last.answered.cancelled()).await;
             }
             Some(())
         };
+        let is_marked = |news: &watch::Receiver<()>| news.has_changed().unwrap_or(true);
         // A pause may have begun while it waited.
         timeout_at(place.lapses, in_order).await == Ok(Some(()))
-            && !place.upheavals.has_changed().unwrap_or(true)
+            && !is_marked(setbacks)
+            && (ahead.is_empty() || !is_marked(&place.upheavals))
     }
 }
 
@@ -127,7 +141,12 @@ impl Courier for Escort {
 
     fn admitted(&self, ask: &Ask) {
         self.place.get_or_init(|| Place {
-            gives_head_start: self.is_near_end || ask.steady_gap() >= Some(SLOW_GAP),
+            goes_alone: ask.claims.iter().map(|claim| &claim.limit).any(|limit| {
+                limit.enforce
+                    && limit.kind == Kind::Concurrency
+                    && limit.capacity == Amount::whole(1)
+            }),
+            gives_head_start: self.convoy.is_near_end || ask.steady_gap() >= Some(SLOW_GAP),
             lapses: Instant::now() + ask.reach.saturating_sub(ask.margin),
             upheavals: self.shared.gateway.admission.upheavals(&ask.provider),
         });
@@ -159,9 +178,14 @@ impl Courier for Escort {
         }
     }
 
-    async fn make_room(&self, bytes: usize) {
-        let room = self.shared.seats.reserve_reply(bytes).await;
-        self.reply_room.get_or_init(|| room);
+    fn find_room(&self, bytes: usize) -> bool {
+        let room = self.shared.seats.replies.try_take(bytes);
+        room.map(|room| self.reply_room.lock().push(room)).is_some()
+    }
+
+    async fn await_room(&self, bytes: usize) {
+        let room = self.shared.seats.rest_of_replies.take(bytes).await;
+        self.reply_room.lock().extend(room);
     }
 
     fn throttled(&self, wait: Option<Duration>) {

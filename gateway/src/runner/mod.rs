@@ -5,6 +5,8 @@
 //! in a window is a `trip`, and `verdict` says what its ending makes of it.
 
 mod escort;
+mod lane;
+mod reading;
 mod rota;
 mod seats;
 mod trip;

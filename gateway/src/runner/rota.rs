@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::lane::Lanes;
 use super::seats::Seats;
 use super::window;
 use crate::deferred::Backlog;
@@ -40,6 +42,7 @@ pub struct Rota {
     shared: Arc<Shared>,
     provider: Name,
     backlogs: HashMap<Name, Standing>,
+    lanes: Lanes,
     ready: VecDeque<Name>,
     resting: BTreeSet<(Time, Name)>,
     /// Each gives its backlog's key, and when to look at it again.
@@ -51,9 +54,11 @@ pub struct Shared {
     pub gateway: Arc<Gateway>,
     pub seats: Seats,
     pub flights: TaskTracker,
-    stop: CancellationToken,
+    pub stop: CancellationToken,
     windows: AtomicUsize,
+    /// Backlogs wait for a window, or lately one waited for memory.
     crowded: watch::Sender<bool>,
+    short_until: Mutex<Time>,
 }
 
 enum Standing {
@@ -70,10 +75,11 @@ impl Rota {
         stop: CancellationToken,
         flights: TaskTracker,
     ) -> Rota {
-        let (seats, windows, crowded) = Default::default();
-        let shared = Arc::new(Shared { gateway, seats, flights, stop, windows, crowded });
-        let (backlogs, ready, resting, windows) = Default::default();
-        Rota { shared, provider, backlogs, ready, resting, windows }
+        let (seats, windows, crowded, short_until) = Default::default();
+        let shared =
+            Arc::new(Shared { gateway, seats, flights, stop, windows, crowded, short_until });
+        let (backlogs, lanes, ready, resting, windows) = Default::default();
+        Rota { shared, provider, backlogs, lanes, ready, resting, windows }
     }
 
     pub async fn run(mut self, mut touched: mpsc::UnboundedReceiver<Name>) {
@@ -112,13 +118,12 @@ impl Rota {
     fn open_windows(&mut self) {
         self.wake(self.shared.gateway.deferred.now());
         let free = MAX_WINDOWS - self.windows.len();
-        let crowded = self.ready.len() > free;
-        self.shared.crowded.send_if_modified(|was| std::mem::replace(was, crowded) != crowded);
+        self.shared.set_crowded(self.ready.len() > free);
         for key in self.ready.drain(..free.min(self.ready.len())) {
             let backlog = Backlog { provider: self.provider.clone(), key: key.clone() };
             let touched = Arc::new(Notify::new());
             self.backlogs.insert(key.clone(), Standing::Open(touched.clone()));
-            let window = window::run(self.shared.clone(), backlog, touched);
+            let window = window::run(self.shared.clone(), backlog, self.lanes.of(&key), touched);
             self.windows.spawn(window.map(|rest| (key, rest)));
         }
         self.shared.windows.store(self.windows.len(), Ordering::Relaxed);
@@ -181,12 +186,22 @@ impl Shared {
         if *self.crowded.borrow() { SLICE } else { HORIZON }
     }
 
-    /// Ends when a window that opens now has to close.
-    pub async fn closing_time(&self) {
-        let slice = async {
-            sleep(SLICE).await;
-            let _ = self.crowded.subscribe().wait_for(|crowded| *crowded).await;
-        };
-        self.stop.run_until_cancelled(slice).await;
+    /// Ends when a window that opens now has to make way for others.
+    pub async fn slice(&self) {
+        sleep(SLICE).await;
+        let _ = self.crowded.subscribe().wait_for(|crowded| *crowded).await;
+    }
+
+    /// A request finds no memory, which calls whose turn is far off may be holding.
+    pub fn note_shortage(&self) {
+        *self.short_until.lock() = self.gateway.clock.now() + HORIZON;
+        self.set_crowded(true);
+    }
+
+    fn set_crowded(&self, crowded: bool) {
+        self.crowded.send_if_modified(|was| {
+            let crowded = crowded || self.gateway.clock.now() < *self.short_until.lock();
+            std::mem::replace(was, crowded) != crowded
+        });
     }
 }

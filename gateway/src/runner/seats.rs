@@ -1,56 +1,49 @@
-//! Bounds how many of one provider's stored calls are in memory, and their bytes.
+//! Bounds how many of one provider's stored calls are in memory, and the bytes of the large ones.
 
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// For the calls in windows and those in flight.
-const MAX_CALLS: usize = 1536;
-/// For their requests, and as much again for their large replies.
-const MAX_BYTES: usize = 128 << 20;
+/// Held until it is dropped.
+pub type Room = OwnedSemaphorePermit;
 
 pub struct Seats {
-    calls: Arc<Semaphore>,
-    requests: Arc<Semaphore>,
-    /// Apart from `requests`, so that a call in flight never waits for one that is not.
-    replies: Arc<Semaphore>,
+    /// For the calls in windows and those in flight.
+    pub calls: Pool,
+    pub requests: Pool,
+    /// Taken as replies come.
+    pub replies: Pool,
+    /// Once that is full, a reply takes all that it may still need from here. Replies that each
+    /// waited for a little more could wait for ever.
+    pub rest_of_replies: Pool,
 }
 
-/// Room for some calls and their requests, until it is dropped.
+pub struct Pool(Arc<Semaphore>);
+
+/// What one call holds while it is in memory.
 pub struct Seat {
-    calls: OwnedSemaphorePermit,
-    bytes: OwnedSemaphorePermit,
+    pub _call: Room,
+    pub _request: Option<Room>,
 }
 
 impl Default for Seats {
     fn default() -> Seats {
-        let [calls, requests, replies] =
-            [MAX_CALLS, MAX_BYTES, MAX_BYTES].map(|most| Arc::new(Semaphore::new(most)));
-        Seats { calls, requests, replies }
+        let pool = |size| Pool(Arc::new(Semaphore::new(size)));
+        Seats {
+            calls: pool(1536),
+            requests: pool(128 << 20),
+            replies: pool(96 << 20),
+            rest_of_replies: pool(32 << 20),
+        }
     }
 }
 
-impl Seats {
-    pub async fn reserve(&self, calls: usize, bytes: usize) -> Option<Seat> {
-        Some(Seat {
-            calls: take(&self.calls, calls).await?,
-            bytes: take(&self.requests, bytes).await?,
-        })
+impl Pool {
+    pub async fn take(&self, count: usize) -> Option<Room> {
+        self.0.clone().acquire_many_owned(count.try_into().ok()?).await.ok()
     }
 
-    pub async fn reserve_reply(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        take(&self.replies, bytes).await
+    pub fn try_take(&self, count: usize) -> Option<Room> {
+        self.0.clone().try_acquire_many_owned(count.try_into().ok()?).ok()
     }
-}
-
-impl Seat {
-    /// Takes out one call's room. Its request may be larger than the policy now allows.
-    pub fn split(&mut self, bytes: usize) -> Option<Seat> {
-        let bytes = bytes.min(self.bytes.num_permits());
-        Some(Seat { calls: self.calls.split(1)?, bytes: self.bytes.split(bytes)? })
-    }
-}
-
-async fn take(pool: &Arc<Semaphore>, count: usize) -> Option<OwnedSemaphorePermit> {
-    pool.clone().acquire_many_owned(count.try_into().ok()?).await.ok()
 }

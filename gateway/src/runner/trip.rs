@@ -55,7 +55,11 @@ async fn travel(escort: Arc<Escort>, request: Vec<u8>, turn: Time, _seat: Seat) 
         let wait = escort.wait.get().copied().unwrap_or_default();
         let (mut change, reply) = verdict::after_sending(&running, delivery, wait, now);
         change.reply = reply.and_then(|reply| deferred.seal_reply(call, &reply).ok());
+        let goes_again = change.to == State::Waiting;
         record_sent(deferred, change).await;
+        if goes_again {
+            escort.convoy.lane.setbacks.send_replace(());
+        }
         return Left::Handed;
     }
     match verdict::before_sending(call, delivery, escort.patience(), now) {

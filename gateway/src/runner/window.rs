@@ -10,24 +10,23 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
 
-use super::escort::{Escort, Progress};
+use super::escort::{Convoy, Escort, Progress};
+use super::lane::Lane;
+use super::reading::{self, Loaded, Reading};
 use super::rota::Shared;
-use super::seats::Seat;
 use super::trip::{self, Left, STORE_RETRY};
-use crate::deferred::{self, Backlog, Front, StoredCall};
+use crate::deferred::{self, Backlog, StoredCall};
 use crate::model::Time;
 
 /// What a window may hold of requests, for each call of its width. Its last may go past that.
-const BYTES_FOR_EACH: usize = 64 << 10;
+const BYTES_FOR_EACH: u64 = 64 << 10;
 /// A backlog of up to this many calls is in no hurry.
 const SHORT: usize = 32;
-
-/// The front of the backlog, with a seat for each call that the window had room for.
-type Reading = Option<(Vec<Front>, Seat)>;
 
 struct Window {
     shared: Arc<Shared>,
     backlog: Backlog,
+    lane: Arc<Lane>,
     /// By serial, the calls that have not been handed over.
     held: BTreeMap<i64, Arc<Progress>>,
     /// They are first polled in the order in which they were added, and so join the queue in it.
@@ -42,12 +41,18 @@ struct Window {
 }
 
 /// Returns when to look at the backlog again, or `None` if there is no need until it changes.
-pub async fn run(shared: Arc<Shared>, backlog: Backlog, touched: Arc<Notify>) -> Option<Time> {
-    let mut closing_time = pin!(shared.closing_time().fuse());
+pub async fn run(
+    shared: Arc<Shared>,
+    backlog: Backlog,
+    lane: Arc<Lane>,
+    touched: Arc<Notify>,
+) -> Option<Time> {
+    let mut stopped = pin!(shared.stop.cancelled().fuse());
+    let mut slice = pin!(shared.slice().fuse());
     let (held, trips, last_turn, last_handed, rest) = Default::default();
     let (shared, is_stale) = (shared.clone(), true);
     let mut window =
-        Window { shared, backlog, held, trips, last_turn, last_handed, is_stale, rest };
+        Window { shared, backlog, lane, held, trips, last_turn, last_handed, is_stale, rest };
     let mut reading = None;
     loop {
         if window.rest.is_some() {
@@ -64,7 +69,8 @@ pub async fn run(shared: Arc<Shared>, backlog: Backlog, touched: Arc<Notify>) ->
         }
         tokio::select! {
             biased;
-            () = &mut closing_time => window.halt(0, Time::ZERO),
+            () = &mut stopped => window.halt(0, Time::ZERO),
+            () = &mut slice => window.make_way(),
             Some((serial, left)) = window.trips.next() => window.left(serial, left),
             Some(read) = OptionFuture::from(reading.as_mut()) => {
                 reading = None;
@@ -80,54 +86,46 @@ impl Window {
         if self.last_handed.is_some() { self.shared.width() } else { 1 }
     }
 
-    fn read(&self) -> BoxFuture<'static, Reading> {
-        let (shared, backlog, calls) = (self.shared.clone(), self.backlog.clone(), self.width());
-        let free = calls.saturating_sub(self.held.len());
-        let held = self.held.keys().copied().collect();
-        let bytes = calls * BYTES_FOR_EACH;
-        let window = deferred::Window { calls, bytes: bytes as u64, held };
-        let policy = shared.gateway.policy();
-        let last =
-            policy.provider(&backlog.provider).map_or(0, |provider| provider.deferral.max_body);
-        Box::pin(async move {
-            let seats = shared.seats.reserve(free, bytes + last).await?;
-            Some((shared.gateway.deferred.shelf.front(&backlog, window).await.ok()?, seats))
-        })
+    fn read(&self) -> BoxFuture<'static, Option<Reading>> {
+        let (calls, held) = (self.width(), self.held.keys().copied().collect());
+        let window = deferred::Window { calls, bytes: calls as u64 * BYTES_FOR_EACH, held };
+        let setbacks = self.lane.setbacks.subscribe();
+        Box::pin(reading::read(self.shared.clone(), self.backlog.clone(), window, setbacks))
     }
 
     /// Makes the window what the shelf says that it should be.
-    fn follow(&mut self, read: Reading) {
+    fn follow(&mut self, read: Option<Reading>) {
         let now = self.shared.gateway.deferred.now();
-        let Some((front, mut seats)) = read else { return self.halt(0, now + STORE_RETRY) };
-        for (serial, progress) in &self.held {
-            if !front.iter().any(|entry| matches!(entry, Front::Held(held) if held == serial)) {
-                progress.recall.cancel();
-            }
+        let Some(read) = read else { return self.halt(0, now + STORE_RETRY) };
+        for (_, progress) in self.held.iter().filter(|(serial, _)| !read.held.contains(serial)) {
+            progress.recall.cancel();
         }
-        let is_near_end = front.len() <= SHORT.min(self.width() - 1);
-        for entry in front {
-            let Front::New(call, request) = entry else { continue };
-            if call.deadline <= now {
-                continue;
-            }
+        let is_near_end = read.length <= SHORT.min(self.width() - 1);
+        for loaded in read.new.into_iter().filter(|loaded| loaded.call.deadline > now) {
+            let StoredCall { serial, eligible, .. } = loaded.call;
             // A call that was put back goes before those that came after it.
-            if call.eligible > now || self.held.range(call.serial..).next().is_some() {
-                return self.halt(call.serial, call.eligible);
+            if eligible > now || self.held.range(serial..).next().is_some() {
+                return self.halt(serial, eligible);
             }
-            let Some(seat) = seats.split(request.len()) else { return };
-            self.take_up(*call, request, seat, is_near_end);
+            self.take_up(loaded, is_near_end);
         }
     }
 
-    fn take_up(&mut self, call: StoredCall, request: Vec<u8>, seat: Seat, is_near_end: bool) {
-        let after_last = self.last_turn + Duration::from_micros(1);
+    fn take_up(&mut self, Loaded { call, request, seat, setbacks }: Loaded, is_near_end: bool) {
+        let (serial, after_last) = (call.serial, self.last_turn + Duration::from_micros(1));
         self.last_turn = self.shared.gateway.clock.now().max(after_last);
         let ahead = self.last_handed.iter().chain(self.held.values()).cloned().collect();
-        let escort = Escort::new(self.shared.clone(), call, ahead, is_near_end);
-        let serial = escort.call.serial;
+        let convoy = Convoy { lane: self.lane.clone(), setbacks, ahead, is_near_end };
+        let escort = Escort::new(self.shared.clone(), call, convoy);
         self.held.insert(serial, escort.progress.clone());
         let trip = trip::start(escort, request, self.last_turn, seat);
         self.trips.push(Box::pin(trip.map(move |left| (serial, left))));
+    }
+
+    /// Calls that have been admitted may finish connecting, or a slow host would never be reached.
+    fn make_way(&mut self) {
+        let waiting = self.held.iter().find(|(_, progress)| !progress.admitted.is_cancelled());
+        self.halt(waiting.map_or(i64::MAX, |(serial, _)| *serial), Time::ZERO);
     }
 
     fn left(&mut self, serial: i64, left: Left) {

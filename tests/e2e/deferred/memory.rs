@@ -85,3 +85,44 @@ async fn stored_replies_that_callers_leave_unread_may_have_128_mib() {
     drop(unread);
     eventually("room", async || fetch().await.body.len() == 30 * MIB).await;
 }
+
+#[tokio::test]
+async fn large_calls_that_wait_for_their_limits_make_way_for_one_that_can_go() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let yaml = "account: { header: Authorization }
+defer: { max_body: 32MiB }
+limits: { slow: { rate: 1, per: 89s } }";
+    let gateway = Store::Embedded.gateway(&mock, yaml).await;
+    let body = Bytes::from(vec![b' '; 31 * MIB]);
+    for key in ["a", "b", "c", "d"] {
+        gateway.api().post("/", "").key(key).await.assert_ok();
+        defer(gateway.api().post("/waits", body.clone()).key(key)).await;
+    }
+
+    for (key, size) in [("small", 1), ("large", 8 * MIB)] {
+        let location = defer(gateway.api().post("/goes", body.slice(..size)).key(key)).await;
+        assert_eq!(ended(&gateway, &location).await["status"], 200);
+    }
+
+    assert_eq!(mock.targets()[4..], ["/goes", "/goes"]);
+}
+
+#[tokio::test]
+async fn replies_that_come_slowly_hold_only_the_room_that_they_fill() {
+    let mock = Mock::answering(Wire::Plain, |call| {
+        let (feed, body) = Body::fed();
+        feed.send(vec![b' '; MIB]);
+        if call.path() == "/slow" {
+            tokio::spawn(async move { feed.abandoned().await });
+        }
+        Answer::status(200).stream(body)
+    });
+    let mock = mock.await;
+    let gateway = Store::Embedded.gateway(&mock, "defer: { max_reply: 32MiB }").await;
+    join_all((0..20).map(|_| defer(gateway.api().get("/slow")))).await;
+    mock.received(20).await;
+
+    let call = ended(&gateway, &defer(gateway.api().get("/quick")).await).await;
+
+    assert_eq!(summary(&call), ("done", "answered", 1));
+}

@@ -79,3 +79,32 @@ limits: { one: { concurrency: 1 }, slow: { rate: 1, per: 2s, routes: [slow] } }"
     })
     .await;
 }
+
+#[tokio::test]
+async fn with_one_slot_a_call_that_must_go_again_is_not_passed() {
+    on_each_store(async |store| {
+        let (gate, throttle) = (Gate::default(), "throttle: { backoff: { first: 50ms } }");
+        let held = gate.clone();
+        let mock = Mock::start(Wire::Plain, move |call| {
+            let gate = held.clone();
+            async move {
+                gate.opened().await;
+                if call.index % 2 == 0 { Answer::reset() } else { Answer::ok("ok") }
+            }
+        });
+        let mock = mock.await;
+        let yaml = format!("{throttle}\nlimits: {{ one: {{ concurrency: 1 }} }}");
+        let gateway = store.gateway(&mock, &yaml).await;
+        let put = |version: &str| defer(gateway.api().call("PUT", &format!("/item?{version}")));
+        put("1").await;
+        mock.received(1).await;
+        put("2").await;
+        let last = put("3").await;
+
+        gate.open();
+
+        assert_eq!(summary(&ended(&gateway, &last).await), ("done", "answered", 2));
+        assert_eq!(mock.targets(), [1, 1, 2, 2, 3, 3].map(|version| format!("/item?{version}")));
+    })
+    .await;
+}

@@ -2,6 +2,7 @@
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 
@@ -161,6 +162,36 @@ async fn more_backlogs_than_are_held_in_memory_all_get_their_turn() {
         assert_eq!(mock.count(), 601);
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_backlog_that_must_make_way_for_others_still_finishes_a_slow_handshake() {
+    let (mock, slow) =
+        (Mock::ok(Wire::TlsH1).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let (address, port) = (mock.address, slow.local_addr().unwrap().port());
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = slow.accept().await {
+            tokio::spawn(async move {
+                tokio::time::sleep(secs(4)).await;
+                tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(address).await?)
+                    .await
+            });
+        }
+    });
+    let yaml = format!(
+        "base_url: https://localhost:{port}
+account: {{ header: Authorization }}
+timeout: {{ connect: 1m }}"
+    );
+    let gateway = Store::Embedded.gateway(&mock, &yaml).await;
+    pause(&gateway).await;
+    let calls = (0..300).map(|n| defer(gateway.api().post("/", "").key(&n.to_string())));
+    stream::iter(calls).buffer_unordered(16).count().await;
+
+    resume(&gateway).await;
+
+    gateway.metric_reaches("outpace_deferred_calls", &[("state", "done")], 300.0).await;
+    assert_eq!(mock.count(), 300);
 }
 
 #[tokio::test]

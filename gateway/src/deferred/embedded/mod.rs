@@ -53,8 +53,8 @@ impl Shelf for FileShelf {
         self.disk.run(Needs::Nothing, move |db| reads::find(db, &reference)).await
     }
 
-    async fn content(&self, reference: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        let reference = Name::new(reference);
+    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
+        let reference = call.reference.clone();
         self.disk.run(Needs::Nothing, move |db| reads::content(db, &reference)).await
     }
 

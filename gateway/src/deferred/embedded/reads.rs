@@ -46,8 +46,8 @@ pub fn front(db: &Connection, backlog: &Backlog, window: &Window) -> Result<Vec<
         front.push(if window.held.contains(&call.serial) {
             Front::Held(call.serial)
         } else {
-            let request = content(db, &call.reference)?.unwrap_or_default();
-            Front::New(Box::new(call), request)
+            let request = call.is_small().then(|| content(db, &call.reference)).transpose()?;
+            Front::New(Box::new(call), request.map(Option::unwrap_or_default))
         });
         if bytes > window.bytes {
             break;

@@ -150,8 +150,8 @@ impl Shelf for RedisShelf {
         found.map(Record::read).transpose()
     }
 
-    async fn content(&self, reference: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        let _turn = self.turn_for(usize::MAX).await?;
+    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
+        let (reference, _turn) = (&*call.reference, self.turn_for(call.size as usize).await?);
         let answer = self.exchange(Step::Content { reference }, None, self.store.now());
         let (IgnoredAny, mut contents) = answer.await?;
         Ok(contents.pop().filter(|sealed| !sealed.is_empty()))
@@ -159,14 +159,15 @@ impl Shelf for RedisShelf {
 
     async fn front(&self, backlog: &Backlog, window: Window) -> Result<Vec<Front>, StoreError> {
         let (Backlog { provider, key }, Window { calls, bytes, held }) = (backlog, window);
-        let step = Step::Front { provider, backlog: key, calls, bytes, held: &held };
-        let _turn = self.turn_for(usize::MAX).await?;
+        let step = Step::Front { provider, backlog: key, calls, bytes, small: SMALL, held: &held };
         let (front, contents): (Vec<_>, _) = self.exchange(step, None, self.store.now()).await?;
         let mut contents = contents.into_iter();
         let entry = |entry| match entry {
             wire::Front::Held(serial) => Ok(Front::Held(serial)),
             wire::Front::New(call) => {
-                Ok(Front::New(call.read()?.into(), contents.next().unwrap_or_default()))
+                let call = call.read()?;
+                let request = call.is_small().then(|| contents.next().unwrap_or_default());
+                Ok(Front::New(call.into(), request))
             }
         };
         front.into_iter().map(entry).collect()

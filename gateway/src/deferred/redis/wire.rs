@@ -41,6 +41,7 @@ pub enum Step<'a> {
         backlog: &'a str,
         calls: usize,
         bytes: u64,
+        small: usize,
         held: &'a [i64],
     },
     Begin {

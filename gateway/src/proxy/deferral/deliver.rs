@@ -31,8 +31,11 @@ pub trait Courier: Send + Sync {
     /// The reply's head has come and has been judged, or none will come.
     fn answered(&self);
 
-    /// Returns once there is memory for a reply of this size. It is asked at most once.
-    async fn make_room(&self, bytes: usize);
+    /// Takes memory for so much more of the reply, if that is to be had at once.
+    fn find_room(&self, bytes: usize) -> bool;
+
+    /// Waits for memory for all the rest of the reply.
+    async fn await_room(&self, bytes: usize);
 
     /// The provider asked for this wait. `None` while its scope is held for an operator.
     fn throttled(&self, wait: Option<Duration>);

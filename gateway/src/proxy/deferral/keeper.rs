@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::header::CONTENT_LENGTH;
 
 use super::{Courier, Ending, Loss};
 use crate::deferred::{Message, SMALL};
@@ -14,8 +13,8 @@ use crate::telemetry::Outcome;
 
 struct Keeper<'a> {
     courier: &'a dyn Courier,
-    /// All at once, since replies that each held a part could wait for each other for ever.
-    room_to_make: Option<usize>,
+    /// How much of the body there is memory for.
+    room: usize,
     body: Vec<u8>,
     most: usize,
     throttled: bool,
@@ -37,11 +36,8 @@ pub async fn keep(
     head.header_to_h1_wire(&mut headers);
     record.status = Some(status);
     let most = provider.map_or(0, |provider| provider.deferral.max_reply);
-    let declared =
-        head.headers.get(CONTENT_LENGTH).and_then(|text| text.to_str().ok()?.parse().ok());
-    let room_to_make = Some(most.min(declared.unwrap_or(most)));
     let mut keeper =
-        Keeper { courier, room_to_make, body: Vec::new(), most, throttled: answer.is_throttle() };
+        Keeper { courier, room: SMALL, body: Vec::new(), most, throttled: answer.is_throttle() };
     let reply = match answer.relay(exchange, nobody, &mut keeper).await {
         _ if keeper.is_full() => Err(Loss::TooLarge),
         Ok(()) => Ok(Message { headers, body: keeper.body.into() }),
@@ -63,8 +59,14 @@ impl Tap for Keeper<'_> {
     }
 
     fn hold_up(&mut self) -> Option<BoxFuture<'_, ()>> {
-        let bytes = self.room_to_make.take_if(|_| self.body.len() > SMALL)?;
-        Some(self.courier.make_room(bytes))
+        while self.room < self.body.len() {
+            if !self.courier.find_room(SMALL) {
+                let rest = self.most - std::mem::replace(&mut self.room, self.most);
+                return Some(self.courier.await_room(rest));
+            }
+            self.room += SMALL;
+        }
+        None
     }
 
     fn end(&mut self, throttled: bool) {

@@ -5,7 +5,7 @@ use http::{Method, StatusCode};
 use pingora::http::ResponseHeader;
 
 use super::{CALLS_PATH, header_lines, send_state};
-use crate::deferred::{Cause, Claimed, SMALL, State, StoredCall, unavailable};
+use crate::deferred::{Cause, Claimed, State, StoredCall, unavailable};
 use crate::model::{Reason, Refusal};
 use crate::policy::{Caller, Policy};
 use crate::proxy::downstream::Downstream;
@@ -71,9 +71,8 @@ async fn send_reply(
         let detail = format!("there is no reply to give; the call's state is {state}: {why}");
         return Err(Failure::refused(Reason::Conflict, detail));
     };
-    let size = call.size as usize;
-    let loan = gateway.buffers.lend(size);
-    if loan.is_none() && size > SMALL {
+    let loan = gateway.buffers.lend(call.size as usize);
+    if loan.is_none() && !call.is_small() {
         return Err(Failure::refused(
             Reason::Overloaded,
             "the gateway holds as many bodies as it can",

@@ -120,7 +120,9 @@ function Steps.front(step)
             front[#front + 1] = { held = call.serial }
         else
             front[#front + 1] = { new = call }
-            attach(call.reference)
+            if call.size <= step.small then
+                attach(call.reference)
+            end
         end
         bytes = bytes + call.size
         if bytes > step.bytes then
