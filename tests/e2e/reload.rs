@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use futures_util::future::join_all;
+use serde_json::json;
 
 use crate::support::*;
 
@@ -159,4 +160,74 @@ async fn waiting_calls_keep_their_order_and_meet_the_new_limits() {
         call.await.unwrap().assert_refused(429, "limit");
     }
     assert_eq!(mock.count(), 10);
+}
+
+const BY_KEY_AND_MODEL: &str = "
+account: { header: Authorization }
+accounts: { acme: { keys: [acme-key] } }
+values: { model: { query: model } }
+throttle: { pause: [account, model] }
+limits: { day: { quota: 9, per: day, by: [account, model] } }";
+
+#[tokio::test]
+async fn a_policy_that_would_lift_a_pause_waits_until_it_is_resumed() {
+    let overridden = "limits: { day: { overrides: { big: 2 } } }";
+    for (key, change) in [
+        ("other-key", "accounts: { named: { keys: [other-key] } }"),
+        ("acme-key", "accounts: { acme: null, renamed: { keys: [acme-key] } }"),
+        ("acme-key", "throttle: { pause: [account] }"),
+        ("acme-key", "values: { model: { show: true } }"),
+        ("acme-key", overridden),
+    ] {
+        let throttle = Answer::status(429).header("retry-after", 3000);
+        let mock = Mock::answering_first(Wire::Plain, throttle).await;
+        let policy = Policy::api(&mock, BY_KEY_AND_MODEL);
+        let gateway = Gateway::start(&policy).await;
+        let call = || gateway.api().post("/?model=big", "").key(key);
+        call().await.assert_status(429);
+
+        gateway.rewrite(&policy.provider("api", &mock, change));
+
+        gateway.logged("would lift its pause").await;
+        call().await.assert_refused(429, "paused");
+        let pauses = gateway.admin().get("/v1/pauses").await.json();
+        let order =
+            json!({ "provider": "api", "scope": pauses["pauses"][0]["scope"], "force": true });
+        gateway.admin().call("POST", "/v1/pauses/resume").json(order).await.assert_ok();
+        reloaded(&gateway, 1).await;
+        call().await.assert_ok();
+        let warnings = gateway.events("an account or a value that is named anew starts afresh");
+        assert_eq!(warnings.len(), usize::from(!change.starts_with("throttle")), "{change}");
+    }
+}
+
+#[tokio::test]
+async fn a_rotated_key_keeps_its_pause_and_a_start_tells_of_one_that_is_lifted() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let policy = Policy::api(&mock, BY_KEY_AND_MODEL);
+    let mut gateway = Gateway::start(&policy).await;
+    gateway
+        .command(&[
+            "pause",
+            "api",
+            "account=acme",
+            "-r",
+            "leak",
+            "--admin",
+            &format!("http://{}", gateway.admin_address),
+        ])
+        .run()
+        .await
+        .assert_ok();
+
+    gateway.rewrite(&policy.clone().provider("api", &mock, "accounts: { acme: { keys: [new] } }"));
+    reloaded(&gateway, 1).await;
+    gateway.api().get("/").key("new").await.assert_refused(429, "paused");
+    assert!(!gateway.log().contains("afresh"));
+
+    gateway.stop().await;
+    gateway.rewrite(&policy.provider("api", &mock, "accounts: null"));
+    gateway.start_again().await;
+    let lifted = gateway.events("a pause stops no call: the policy has no such scope");
+    assert_eq!(lifted[0]["scope"], "account=acme");
 }

@@ -21,6 +21,11 @@ impl Keys {
         hex(&hmac::sign(&self.labels, value).as_ref()[..6])
     }
 
+    /// Whether `text` has the form of such a hash.
+    pub fn could_conceal(text: &str) -> bool {
+        text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+    }
+
     /// Tells one secret from another without giving it away.
     pub fn id(&self) -> Name {
         self.conceal(b"the secret's id")

@@ -28,7 +28,7 @@ pub struct Condition {
 }
 
 /// Text in which `*` stands for anything. Letter case is ignored.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pattern(String);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

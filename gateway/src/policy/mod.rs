@@ -20,6 +20,7 @@ mod places;
 mod provider;
 mod raw;
 mod read;
+mod renames;
 mod routes;
 mod scopes;
 mod sheet;

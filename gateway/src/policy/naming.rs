@@ -76,11 +76,8 @@ impl Policy {
     }
 
     /// `value` as calls have it, if any can.
-    fn value_of(&self, dimension: &Dimension, value: &str) -> Option<Name> {
-        let hash = || {
-            let is_hash = value.len() == 12 && value.bytes().all(|byte| byte.is_ascii_hexdigit());
-            is_hash.then(|| value.to_ascii_lowercase().into())
-        };
+    pub(super) fn value_of(&self, dimension: &Dimension, value: &str) -> Option<Name> {
+        let hash = || Keys::could_conceal(value).then(|| value.to_ascii_lowercase().into());
         let is_host = dimension.places().is_some_and(|at| at.places.contains(&Place::Host));
         let has_places = dimension.places().is_some_and(|at| !at.places.is_empty());
         match &dimension.reader {

@@ -13,7 +13,7 @@ use super::routes::RoutePattern;
 use crate::model::{Fields, JsonPath, Name, Reason, Refusal, Value};
 
 /// Where a value may stand. The first place that has one is used.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(super) struct Places {
     pub places: Vec<Place>,
     pub jwt_claims: Vec<Name>,

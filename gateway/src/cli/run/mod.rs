@@ -1,5 +1,6 @@
 //! `outpace run`: puts the parts together, and takes them down in order.
 
+mod pauses;
 mod reload;
 mod state;
 
@@ -92,6 +93,7 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     let State { store, shelf, keys, authority } = State::open(&policy, clock).await?;
     let revision = policy.revision.clone();
     let gateway = Gateway::new(policy, clock, keys, store.clone(), shelf, dialer, access_log)?;
+    pauses::warn_of_lifted(&gateway).await;
     let runner = Runner::start(gateway.clone());
 
     let (stop, stopping) = watch::channel(false);

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use tokio::signal::unix::Signal;
 
+use super::pauses;
 use crate::policy::{self, Policy};
 use crate::proxy::Gateway;
 
@@ -82,6 +83,7 @@ impl Reloader {
         let path = self.path.clone();
         let mut policy = tokio::task::spawn_blocking(move || policy::load(&path)).await??;
         keep_fixed_settings(&mut policy, &gateway.policy())?;
+        pauses::ensure_none_is_lifted(gateway, &policy).await?;
         Ok(policy)
     }
 }
@@ -95,6 +97,11 @@ fn put_in_force(gateway: &Gateway, policy: Policy) {
             provider.limits.iter().filter(|new| known.iter().all(|old| old.name != new.name))
         {
             tracing::warn!(provider = %provider.name, limit = %limit.name, "a limit with a new name starts afresh");
+        }
+        for scope in
+            old.provider(&provider.name).into_iter().flat_map(|old| provider.renamed_since(old))
+        {
+            tracing::warn!(provider = %provider.name, %scope, "an account or a value that is named anew starts afresh");
         }
     }
     let revision = policy.revision.clone();

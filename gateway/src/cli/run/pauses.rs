@@ -1,0 +1,58 @@
+//! A pause is kept under its scope's names and values, so a policy that changes those would lift it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::bail;
+
+use crate::budget::Gate;
+use crate::model::{Name, Scope, Time};
+use crate::policy::Policy;
+use crate::proxy::Gateway;
+
+/// A provider's wait that ends within this long holds up no reload: with many accounts there is
+/// always one.
+const BRIEF: Duration = Duration::from_secs(60);
+
+pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::Result<()> {
+    let (old, keys) = (gateway.policy(), &gateway.keys);
+    for (name, scopes) in lasting(gateway).await {
+        let Some((before, after)) = old.provider(&name).zip(new.provider(&name)) else { continue };
+        let (was_heeded, is_heeded) = (old.heeds(before, keys), new.heeds(after, keys));
+        if let Some(scope) = scopes.iter().find(|scope| was_heeded(scope) && !is_heeded(scope)) {
+            bail!(
+                "no call would have the scope {scope} of {name} any more, which would lift its \
+                 pause. The policy comes into force when that pause ends or is resumed"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// For a policy that was changed while the gateway was down.
+pub async fn warn_of_lifted(gateway: &Gateway) {
+    let policy = gateway.policy();
+    for (provider, scopes) in lasting(gateway).await {
+        let Some(known) = policy.provider(&provider) else { continue };
+        let is_heeded = policy.heeds(known, &gateway.keys);
+        for scope in scopes.iter().filter(|scope| !is_heeded(scope)) {
+            tracing::warn!(%provider, %scope, "a pause stops no call: the policy has no such scope");
+        }
+    }
+}
+
+/// By provider.
+async fn lasting(gateway: &Gateway) -> BTreeMap<Name, BTreeSet<Scope>> {
+    let (store, mut paused) = (gateway.admission.store(), BTreeMap::<_, BTreeSet<_>>::new());
+    // A store that is away must not hold up the policy.
+    let (gates, now) = (store.gates().await.unwrap_or_default(), store.now());
+    for (provider, scope, _) in gates.into_iter().filter(|(_, _, gate)| lasts(gate, now)) {
+        paused.entry(provider).or_default().insert(scope);
+    }
+    paused
+}
+
+fn lasts(gate: &Gate, now: Time) -> bool {
+    gate.operator.as_ref().is_some_and(|pause| now < pause.until)
+        || gate.pause.as_ref().is_some_and(|pause| pause.held || now + BRIEF < pause.until)
+}

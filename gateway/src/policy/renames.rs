@@ -1,0 +1,93 @@
+//! What a new policy does to the scopes that spend and pauses are kept under.
+
+use std::collections::HashSet;
+
+use super::scopes::{Accounts, Declared, Dimension, Reader};
+use super::{Policy, Provider};
+use crate::model::{Keys, Name, Scope};
+
+impl Policy {
+    /// Tells whether a pause of a scope would stop any call.
+    pub fn heeds(&self, provider: &Provider, keys: &Keys) -> impl Fn(&Scope) -> bool {
+        let outdated: HashSet<_> = provider
+            .dimensions
+            .iter()
+            .flat_map(|known| {
+                known
+                    .named_values()
+                    .map(|value| (known.name.as_str(), keys.conceal(value.as_bytes())))
+            })
+            .collect();
+        move |scope| {
+            let names = || scope.pairs().map(|(name, _)| name);
+            provider.pause_scopes.iter().any(|shape| shape.iter().map(Name::as_str).eq(names()))
+                && scope.pairs().all(|(name, value)| {
+                    provider.dimension(name).is_some_and(|known| {
+                        self.value_of(known, &value).is_some() && !known.would_show(&value)
+                    }) && !outdated.contains(&(name, value.into()))
+                })
+        }
+    }
+}
+
+impl Provider {
+    /// The names in scopes for which some call now has another value than under `old`.
+    pub fn renamed_since<'a>(&'a self, old: &'a Provider) -> impl Iterator<Item = &'a Name> {
+        let renamed =
+            |new: &&Dimension| old.dimension(&new.name).is_some_and(|old| new.renames(old));
+        self.dimensions.iter().filter(renamed).map(|dimension| &dimension.name)
+    }
+
+    fn dimension(&self, name: &str) -> Option<&Dimension> {
+        self.dimensions.iter().find(|dimension| dimension.name == name)
+    }
+}
+
+impl Dimension {
+    /// Those that would be known by their hashes, if the policy did not name them.
+    fn named_values(&self) -> impl Iterator<Item = &str> {
+        let (keys, values) = match &self.reader {
+            Reader::Account(accounts) => (Some(&accounts.by_key), None),
+            Reader::Value(_) => (None, Some(&self.listed)),
+            Reader::Caller | Reader::Group | Reader::Route => (None, None),
+        };
+        let keys = keys.into_iter().flat_map(|keys| keys.keys()).map(String::as_str);
+        keys.chain(values.into_iter().flatten().map(Name::as_str))
+    }
+
+    /// Whether `text` looks like the hash of a value that is not hidden.
+    fn would_show(&self, text: &str) -> bool {
+        let shows = matches!(&self.reader, Reader::Value(value) if value.show);
+        shows && Keys::could_conceal(text) && !self.listed.contains(text)
+    }
+
+    fn renames(&self, old: &Dimension) -> bool {
+        match (&self.reader, &old.reader) {
+            (Reader::Account(new), Reader::Account(old)) => new.differ_from(old),
+            (Reader::Value(new), Reader::Value(was)) => {
+                new.differs_from(was) || (!new.show && self.listed != old.listed)
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Accounts {
+    /// A key that joins or leaves an account which stays is a rotation, and changes no budget.
+    fn differ_from(&self, old: &Accounts) -> bool {
+        let names = |accounts: &Accounts| -> HashSet<Name> {
+            accounts.by_key.values().chain(accounts.by_caller.values()).cloned().collect()
+        };
+        let moved = |(key, name)| old.by_key.get(key).is_some_and(|was| was != name);
+        (&self.places, self.unlisted, &self.by_caller)
+            != (&old.places, old.unlisted, &old.by_caller)
+            || names(self) != names(old)
+            || self.by_key.iter().any(moved)
+    }
+}
+
+impl Declared {
+    fn differs_from(&self, old: &Declared) -> bool {
+        (&self.places, self.show, &self.aliases) != (&old.places, old.show, &old.aliases)
+    }
+}
