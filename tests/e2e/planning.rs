@@ -208,3 +208,20 @@ limits: {{ hourly: {{ rate: {points}, per: 1h, unit: points, by: [account, repo]
         .assert_failed(&["log:1", "version 2"]);
     replay(30, &log.replace("\"write\"", "\"wrote\"")).await.assert_failed(&["log:1", "`write`"]);
 }
+
+#[tokio::test]
+async fn one_run_may_use_each_month_that_it_reaches_into() {
+    for (within, fits) in [("27d", false), ("30d", true)] {
+        let job = format!("{{ provider: crm, within: {within}, steps: [{{ calls: 150 }}] }}");
+        assert_eq!(plan("month: { quota: 100, per: month }", &task(&job)).await["fits"], fits);
+    }
+}
+
+#[tokio::test]
+async fn a_backlog_grows_by_the_mean_month_and_not_by_the_busiest() {
+    for (calls, grows) in [(90, false), (110, true)] {
+        let job = format!("{{ provider: crm, every: 30d, steps: [{{ calls: {calls} }}] }}");
+        let plan = plan("month: { quota: 100, per: month }", &task(&job)).await;
+        assert_eq!(plan["tasks"]["job"]["backlog_growth_per_minute"] != 0, grows);
+    }
+}

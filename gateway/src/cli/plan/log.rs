@@ -64,8 +64,10 @@ impl Log {
         for number in 1_u64.. {
             text.clear();
             let place = || format!("{name}:{number}");
-            let size =
-                input.by_ref().take(MAX_LINE_BYTES).read_line(&mut text).with_context(place)?;
+            let size = input.by_ref().take(MAX_LINE_BYTES).read_line(&mut text);
+            let size = size.with_context(|| {
+                format!("{}: a log must be plain text, not compressed", place())
+            })?;
             if size == 0 {
                 break;
             }

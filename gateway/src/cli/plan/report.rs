@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Answer;
 use super::plot::Plot;
 use super::rehearsal::{Rehearsal, Timing};
-use super::sums::{self, FULL, Pace, Use};
+use super::sums::{self, FULL, Pace, Reckoning, Use};
 use super::tally::Budget;
 use crate::cli::sheet;
 use crate::cli::table::{self, Cell, Table, Tone, amount, percent};
@@ -23,11 +23,12 @@ struct Finding<'a> {
 }
 
 pub fn answer(demand: &Demand, usual: &Rehearsal, interrupted: Option<&Rehearsal>) -> Answer {
-    let uses = sums::uses(demand);
+    let [uses, mean] = [Reckoning::Busiest, Reckoning::Mean]
+        .map(|reckoning| sums::uses(demand, usual.start, reckoning));
     let findings = demand.tasks.iter().zip(&usual.timings).enumerate();
     let findings = findings.map(|(index, (task, timing))| Finding {
         task,
-        pace: sums::pace(task, &uses),
+        pace: sums::pace(task, &uses, &mean),
         timing,
         after_outage: interrupted.and_then(|rehearsal| rehearsal.timings.get(index)),
     });

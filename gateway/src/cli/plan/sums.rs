@@ -1,14 +1,24 @@
 //! A demand's use of each limit in the long run, by arithmetic. This is what judges a month.
 
 use std::collections::BTreeMap;
+use std::iter::successors;
 use std::sync::Arc;
 
 use super::tally::{self, Budget};
-use crate::model::{Amount, Claim, Kind, Lane, Limit, Period};
+use crate::model::{Amount, Claim, Kind, Lane, Limit, Period, Time};
 use crate::policy::{DAY, Demand, Step, Task};
 
 /// Forgives the rounding of a demand that is exactly at its limit.
 pub const FULL: f64 = 1.0 + 1e-9;
+
+const MEAN_MONTH_DAYS: f64 = 365.25 / 12.0;
+
+/// Which of a quota's periods is meant.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reckoning {
+    Busiest,
+    Mean,
+}
 
 pub struct Use {
     pub limit: Arc<Limit>,
@@ -36,11 +46,11 @@ impl Use {
     }
 }
 
-pub fn uses(demand: &Demand) -> BTreeMap<Budget, Use> {
+pub fn uses(demand: &Demand, start: Time, reckoning: Reckoning) -> BTreeMap<Budget, Use> {
     let mut claims: BTreeMap<Budget, Vec<(&Claim, f64)>> = BTreeMap::new();
     for task in &demand.tasks {
         for (step, claim) in claims_of(task) {
-            let used = per_run(step, claim) * runs_in_window(task, &claim.limit);
+            let used = per_run(step, claim) * runs_in_window(task, &claim.limit, start, reckoning);
             claims.entry(tally::budget(&step.ask, claim)).or_default().push((claim, used));
         }
     }
@@ -61,7 +71,11 @@ pub fn fullest<'a>(
     enforced.max_by(|(_, one), (_, other)| one.share().total_cmp(&other.share()))
 }
 
-pub fn pace<'a>(task: &Task, uses: &'a BTreeMap<Budget, Use>) -> Pace<'a> {
+pub fn pace<'a>(
+    task: &Task,
+    uses: &'a BTreeMap<Budget, Use>,
+    mean: &BTreeMap<Budget, Use>,
+) -> Pace<'a> {
     let mut needs: BTreeMap<Budget, (&Claim, f64)> = BTreeMap::new();
     for (step, claim) in claims_of(task).filter(|(_, claim)| claim.limit.enforce) {
         let need = needs.entry(tally::budget(&step.ask, claim)).or_insert((claim, 0.0));
@@ -69,7 +83,8 @@ pub fn pace<'a>(task: &Task, uses: &'a BTreeMap<Budget, Use>) -> Pace<'a> {
     }
     let binding = fullest(needs.keys().filter_map(|budget| uses.get_key_value(budget)));
     let workers = task.busy() / task.period() / task.workers as f64;
-    let load = binding.map_or(0.0, |(_, used)| used.share()).max(workers).max(1.0);
+    let steady = fullest(needs.keys().filter_map(|budget| mean.get_key_value(budget)));
+    let load = steady.map_or(0.0, |(_, used)| used.share()).max(workers).max(1.0);
     let per_minute = task.every.map_or(0.0, |every| task.calls_per_run() * 60.0 / every);
     let held = needs.values().map(|(claim, amount)| {
         let windows = amount / claim.limit.capacity.max(Amount::LEAST).as_f64();
@@ -97,16 +112,24 @@ fn per_run(step: &Step, claim: &Claim) -> f64 {
     step.calls * tally::usage(&claim.limit, claim.cost, step.duration)
 }
 
-/// For a quota, the runs of its busiest period.
-fn runs_in_window(task: &Task, limit: &Limit) -> f64 {
+fn runs_in_window(task: &Task, limit: &Limit, start: Time, reckoning: Reckoning) -> f64 {
+    let is_busiest = reckoning == Reckoning::Busiest;
     let window = match &limit.kind {
-        Kind::Quota(calendar) if matches!(calendar.period, Period::Month(_)) => Some(DAY * 31),
+        Kind::Quota(calendar) if matches!(calendar.period, Period::Month(_)) => {
+            // A single run has a date, and may use each month that it reaches into.
+            if let (None, Some(within)) = (task.every, task.within) {
+                let ends = successors(Some(start + task.after), |at| Some(calendar.end_of(*at)));
+                let months = ends.take_while(|at| *at < start + task.after + within).count();
+                return 1.0 / months.max(1) as f64;
+            }
+            Some(DAY.mul_f64(if is_busiest { 31.0 } else { MEAN_MONTH_DAYS }))
+        }
         _ => limit.window(),
     };
     let runs = window.map_or(1.0, |window| window.as_secs_f64()) / task.period();
     match (task.every, &limit.kind) {
         (None, _) => runs.min(1.0),
-        (Some(_), Kind::Quota(_)) if runs > 1.0 => (runs - 1e-6).ceil(),
+        (Some(_), Kind::Quota(_)) if is_busiest && runs > 1.0 => (runs - 1e-6).ceil(),
         (Some(_), _) => runs,
     }
 }
