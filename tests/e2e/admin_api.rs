@@ -223,3 +223,19 @@ async fn a_bad_order_says_what_is_wrong_and_pauses_nothing() {
     assert_eq!(scene.get("/v1/pauses").await["total"], 2);
     scene.call("orders", "acme", "/").no_wait().await.assert_ok();
 }
+
+#[tokio::test]
+async fn a_bad_body_is_told_which_member_is_at_fault_and_is_not_quoted() {
+    let gateway = Gateway::before(&Mock::ok(Wire::Plain).await, "").await;
+    for (order, fault) in [
+        (json!({ "provider": "api" }), "lacks `reason`"),
+        (
+            json!({ "provider": "api", "reason": "r", "seconds": "planted" }),
+            "`seconds` that is no number",
+        ),
+        (json!({ "provider": "api", "reason": "r", "planted": 1 }), "unknown member"),
+    ] {
+        let reply = gateway.admin().call("POST", "/v1/pauses").json(order).await.assert_status(400);
+        assert!(reply.text().contains(fault) && !reply.text().contains("planted"), "{reply:?}");
+    }
+}

@@ -84,6 +84,17 @@ async fn pause_stops_one_account_until_resume() {
 }
 
 #[tokio::test]
+async fn what_is_not_one_key_pauses_nothing() {
+    let scene = Scene::start().await;
+    for (input, cause) in [(r"a\nb\n", "several lines"), ("Authorization: Bearer a", "its header")]
+    {
+        let by_key = format!(r#"printf '{input}' | "$0" pause api --key-stdin --reason leak"#);
+        shell(&scene, &by_key).run().await.assert_failed(&[cause]);
+    }
+    assert!(!scene.gateway.log().contains("leak"));
+}
+
+#[tokio::test]
 async fn the_manuals_brake_slows_one_caller_and_no_other() {
     let scene = Scene::start().await;
     let manual = fs::read_to_string(project_path("docs/operating.md")).unwrap();

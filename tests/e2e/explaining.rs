@@ -95,3 +95,35 @@ async fn the_planning_page_shows_what_its_commands_print() {
     }
     assert!(commands >= 3);
 }
+
+#[tokio::test]
+async fn check_warns_of_files_that_would_stop_a_start_and_of_a_capture_in_another_style() {
+    let setup = Setup::new(&Policy::new(
+        "server: { upstream_ca: absent.pem, ca: { cert: a.pem, key: a.key }, state_dir: outpace.yaml }
+providers: { api: { hosts: a.example, routes: { item: { match: 'GET /items/:id' } } } }",
+    ));
+
+    let ran = setup.command(&["check"]).run().await.assert_ok();
+    for sign in ["absent.pem", "a.pem", "is a file", "`{id}`"] {
+        assert!(ran.stderr.contains(sign), "{sign}: {ran:#?}");
+    }
+    let elsewhere = setup.command(&["check", "--without-secrets"]).run().await.assert_ok();
+    assert!(!elsewhere.stderr.contains("would not start"), "{elsewhere:#?}");
+}
+
+#[tokio::test]
+async fn explain_knows_which_calls_cannot_be_deferred() {
+    let setup = Setup::new(&Policy::new(
+        "providers: { a: { hosts: a.example, defer: { max_body: 1KiB } }, b: { hosts: b.example } }",
+    ));
+    for (host, size, refusal) in [
+        ("a.example", 1024, json!(null)),
+        ("a.example", 1025, json!("body_too_large")),
+        ("b.example", 1, json!("bad_request")),
+        ("c.example", 1, json!("bad_request")),
+    ] {
+        let words = ["explain", "POST", host, "-H", "Egress-Defer: 50", "--json", "-d"];
+        let ran = setup.command(&words).args(["x".repeat(size)]).run().await;
+        assert_eq!(ran.json()["refusal"]["reason"], refusal, "{ran:#?}");
+    }
+}

@@ -148,13 +148,15 @@ async fn ordered(
 }
 
 fn not_paused(others: &[Pause]) -> Problem {
-    let scopes = others.iter().take(5).map(|pause| match pause.scope.as_str() {
+    const SHOWN: usize = 5;
+    let more = if others.len() > SHOWN { "; and more" } else { "" };
+    let scopes = others.iter().take(SHOWN).map(|pause| match pause.scope.as_str() {
         "" => "the whole provider",
         scope => scope,
     });
     let detail = match scopes.collect::<Vec<_>>().join("; ") {
         none if none.is_empty() => "nothing of this provider's is paused".into(),
-        some => format!("that scope has no pause of its own, but these have: {some}"),
+        some => format!("that scope has no pause of its own, but these have: {some}{more}"),
     };
     Problem(StatusCode::NOT_FOUND, detail)
 }

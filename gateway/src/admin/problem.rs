@@ -8,7 +8,7 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::api::ProblemDetails;
 use crate::store::StoreError;
@@ -44,28 +44,35 @@ impl<T: DeserializeOwned + JsonSchema, S: Send + Sync> FromRequest<S> for Body<T
         let bytes = Bytes::from_request(request, state).await;
         let bytes = bytes.map_err(|error| Problem(error.status(), error.body_text()))?;
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        // The parser's own message could quote a key.
-        serde_json::from_slice(bytes).map(Body).map_err(|error| {
-            let schema = schemars::schema_for!(T).to_value();
-            let members = schema["properties"].as_object().into_iter().flatten();
-            let members = members.map(|(name, member)| {
-                let kind = member["type"].as_str().or(member["type"][0].as_str());
-                let needed =
-                    schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
-                format!(
-                    "`{name}` ({}{})",
-                    kind.unwrap_or("any"),
-                    if needed { ", required" } else { "" }
-                )
-            });
-            Problem::bad(format!(
-                "the body goes wrong at line {}, column {}: send a JSON object of {}",
-                error.line(),
-                error.column(),
-                members.collect::<Vec<_>>().join(", ")
-            ))
-        })
+        serde_json::from_slice(bytes).map(Body).map_err(|error| misread::<T>(bytes, &error))
     }
+}
+
+/// The parser's own message could quote a key, so only the schema's names are given.
+fn misread<T: JsonSchema>(bytes: &[u8], error: &serde_json::Error) -> Problem {
+    let schema = schemars::schema_for!(T).to_value();
+    let sent = serde_json::from_slice::<Map<String, Value>>(bytes).ok();
+    let (mut members, mut fault) = (Vec::new(), None);
+    for (name, member) in schema["properties"].as_object().into_iter().flatten() {
+        let kind = member["type"].as_str().or(member["type"][0].as_str()).unwrap_or("any");
+        let needed = schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
+        members.push(format!("`{name}` ({kind}{})", if needed { ", required" } else { "" }));
+        match (kind, sent.as_ref().map(|sent| sent.get(name).unwrap_or(&Value::Null))) {
+            (_, Some(Value::Null)) if needed => fault = Some(format!("lacks `{name}`")),
+            (_, None | Some(Value::Null))
+            | ("string", Some(Value::String(_)))
+            | ("number", Some(Value::Number(_)))
+            | ("boolean", Some(Value::Bool(_))) => {}
+            _ => fault = Some(format!("has a `{name}` that is no {kind}")),
+        }
+    }
+    let at = format!("at line {}, column {}", error.line(), error.column());
+    let is_unknown = |name: &String| schema["properties"].get(name).is_none();
+    let fault = match sent.is_some_and(|sent| sent.keys().any(is_unknown)) {
+        true => format!("has an unknown member {at}"),
+        false => fault.unwrap_or(format!("goes wrong {at}")),
+    };
+    Problem::bad(format!("the body {fault}: send a JSON object of {}", members.join(", ")))
 }
 
 impl IntoResponse for Problem {

@@ -1,9 +1,13 @@
 use std::path::PathBuf;
 
+use anyhow::anyhow;
 use serde_json::json;
 
 use super::{PolicyFile, sheet, table};
-use crate::policy;
+use crate::dial::root_bundle;
+use crate::entry::Authority;
+use crate::policy::{self, Server};
+use crate::store::redis::Address;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,7 +18,7 @@ pub struct Args {
     /// Print the policy with its presets merged in; variables stay as written
     #[arg(long)]
     merged: bool,
-    /// Accept passwords, keys and tokens whose variables are not set here
+    /// Accept passwords, keys and tokens whose variables are not set here, and read no certificates
     #[arg(long)]
     without_secrets: bool,
     /// Print the limits sheet, or the mistake, as JSON
@@ -37,6 +41,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let today = jiff::tz::TimeZone::UTC.to_datetime(jiff::Timestamp::now()).date();
     let mut warnings = policy.warnings.clone();
     warnings.extend(sheet::stale_reviews(&policy, today));
+    if !args.without_secrets {
+        let said = |fault| format!("the gateway would not start here: {fault:#}");
+        warnings.extend(unusable_files(&policy.server).map(said));
+    }
     for warning in &warnings {
         eprintln!("warning: {}", table::harmless(warning));
     }
@@ -57,4 +65,18 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let (providers, limits) = (count(providers, "provider"), count(limits, "limit"));
     let verdict = format!("{} is valid: {providers}, {limits}", path.display());
     Ok(table::print(format!("{sheet}{verdict}\n"))?)
+}
+
+/// Of those that only a start reads.
+fn unusable_files(server: &Server) -> impl Iterator<Item = anyhow::Error> {
+    let folder = &server.state_dir;
+    let faults = [
+        server.upstream_ca.as_deref().and_then(|path| root_bundle(Some(path)).err()),
+        server.ca.as_ref().and_then(|ca| Authority::load(&ca.cert, &ca.key).err()),
+        match &server.store {
+            Some(store) => Address::new(store).err(),
+            None => folder.is_file().then(|| anyhow!("state_dir {} is a file", folder.display())),
+        },
+    ];
+    faults.into_iter().flatten()
 }

@@ -71,6 +71,8 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
         Ok(None) => (None, None),
         Err(refusal) => (None, Some(refusal)),
     };
+    let matching = matched.as_ref().map(|matched| &*matched.call.provider);
+    let refusal = refusal.or(proxy::vet_deferral(&typed.headers, matching, typed.body.len()).err());
     let mut warnings = Vec::new();
     let provider = matched.as_ref().map(|matched| &matched.call.provider.name);
     let accounts =

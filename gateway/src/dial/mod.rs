@@ -23,6 +23,8 @@ use pingora::{ErrorType, OrErr};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
+pub use self::roots::bundle as root_bundle;
+
 use self::chain::{Relay, Tunnel};
 use self::dns::Resolver;
 use self::fault::Fault;

@@ -27,7 +27,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arc_swap::ArcSwap;
 use pingora::protocols::http::{ReusableHttpStream, ServerSession};
 
-pub use deferral::{Courier, Delivery, Ending, Loss, ask_of, deliver};
+pub use deferral::{Courier, Delivery, Ending, Loss, ask_of, deliver, vet_deferral};
 pub use downstream::CALLER_TIMEOUT;
 pub use exchange::{Wishes, body_fields};
 pub use problem::{raw_refusal, refuse_unread};

@@ -1,9 +1,9 @@
 //! `outpace pause` and `outpace resume`.
 
-use std::io::{BufRead, Read, stdin};
+use std::io::{BufRead, IsTerminal, Read, stdin};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use super::client::Target;
 use super::status::pause_table;
@@ -92,7 +92,7 @@ impl Which {
     fn scope(&self) -> anyhow::Result<Option<String>> {
         // An unset shell variable must not widen the order to the whole provider.
         let is_blank = self.scope.as_ref().is_some_and(|scope| scope.trim().is_empty());
-        anyhow::ensure!(!is_blank, "the scope is empty; leave it out for the whole provider");
+        ensure!(!is_blank, "the scope is empty; leave it out for the whole provider");
         let account = self.account.as_ref().map(|name| Scope::new([("account", name.trim())]));
         let parts =
             account.map(|account| account.to_string()).into_iter().chain(self.scope.clone());
@@ -100,12 +100,29 @@ impl Which {
     }
 
     fn key(&self) -> anyhow::Result<Option<String>> {
-        let mut line = String::new();
-        if self.key_stdin {
-            let read = stdin().lock().take(MAX_KEY_BYTES).read_line(&mut line);
-            read.context("cannot read a key from standard input")?;
+        if !self.key_stdin {
+            return Ok(None);
         }
-        Ok(self.key_stdin.then(|| line.trim_start_matches('\u{feff}').trim().to_owned()))
+        let mut input = stdin().lock().take(MAX_KEY_BYTES);
+        let mut text = String::new();
+        // Whoever types a key ends it with Enter.
+        let read = match stdin().is_terminal() {
+            true => input.read_line(&mut text),
+            false => input.read_to_string(&mut text),
+        };
+        read.context("cannot read a key from standard input")?;
+        let key = text.trim_start_matches('\u{feff}').trim();
+        ensure!(
+            !key.contains(['\n', '\r']),
+            "standard input has several lines; give one key at a time"
+        );
+        ensure!(!key.contains(": "), "give the key alone, without the name of its header");
+        if key.contains(':') {
+            eprintln!(
+                "warning: this is taken as one key; of a user and a password, give only the secret part"
+            );
+        }
+        Ok(Some(key.to_owned()))
     }
 
     fn show(&self, done: &str, ordered: &Ordered) -> anyhow::Result<()> {

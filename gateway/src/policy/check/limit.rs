@@ -168,7 +168,12 @@ fn variant(
     }
     limit.unit = raw.unit.as_ref().map_or(Ok(Unit::Requests), |name| unit(&name.0)).at("unit")?;
     let counts_calls = limit.unit == Unit::Requests;
-    let whole = "calls are whole; for one call in two seconds, write `rate: 1, per: 2s`";
+    let whole = match limit.kind {
+        Kind::Rate { .. } => {
+            "calls are whole; for one call in two seconds, write `rate: 1, per: 2s`"
+        }
+        _ => "calls are whole, so this must be a whole number",
+    };
     ensure(!counts_calls || amount.0.fract() == 0.0, whole).at(key)?;
     limit.observe = raw.observe.as_ref().map(observe).transpose().at("observe")?;
     limit.enforce = terms.enforce.is_none_or(|enforce| enforce.0);

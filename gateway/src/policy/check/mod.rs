@@ -50,7 +50,8 @@ pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<M
             })?;
         }
         index += 1;
-        warnings.extend(route::unreachable(&provider).map(|doubt| doubt.at(name).at("providers")));
+        let doubts = route::unreachable(&provider).chain(route::foreign_captures(&provider));
+        warnings.extend(doubts.map(|doubt| doubt.at(name).at("providers")));
         Ok(Arc::new(provider))
     });
 

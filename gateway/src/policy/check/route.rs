@@ -58,6 +58,17 @@ pub fn unreachable(provider: &Provider) -> impl Iterator<Item = Mistake> {
     })
 }
 
+/// Warns of a capture that was probably written as web frameworks have it.
+pub fn foreign_captures(provider: &Provider) -> impl Iterator<Item = Mistake> {
+    let routes = provider.patterns.iter().map(|matcher| &matcher.route);
+    routes.filter(|route| ["/:", "/<"].iter().any(|start| route.template.contains(start))).map(
+        |route| {
+            let cause = "`:id` and `<id>` match only that very text; write a capture as `{id}`";
+            Mistake::new(cause).at(&route.name).at("routes")
+        },
+    )
+}
+
 pub struct Treatments {
     /// In step with the provider's routes.
     pub routed: Vec<Arc<Treatment>>,

@@ -13,6 +13,7 @@ use serde_json::json;
 
 pub use deliver::{Courier, Delivery, Ending, Loss, ask_of, deliver};
 pub(super) use lookup::{Lookup, answer as answer_for_call};
+pub use submit::vet as vet_deferral;
 pub(super) use submit::{is_asked_for, submit};
 
 use super::Failure;

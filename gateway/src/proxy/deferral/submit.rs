@@ -26,9 +26,7 @@ pub fn is_asked_for(headers: &HeaderMap) -> bool {
 /// Answers 202 once the planned call would outlast a crash.
 pub async fn submit(exchange: &mut Exchange, downstream: &mut Downstream) -> Result<(), Failure> {
     let Exchange { gateway, target, head, call, record, .. } = exchange;
-    let Some(call) = call else {
-        return Err(bad("only a call to a provider in the policy can be deferred").into());
-    };
+    let call = call.as_ref().ok_or_else(no_provider)?;
     let (headers, rules) = (&head.headers, &call.provider.deferral);
     let valid_for = validity(headers, &call.provider)?;
     let body = body(downstream, rules).await?;
@@ -81,6 +79,16 @@ pub async fn submit(exchange: &mut Exchange, downstream: &mut Downstream) -> Res
     Ok(())
 }
 
+/// What a call that asks to be deferred would always be refused for.
+pub fn vet(headers: &HeaderMap, provider: Option<&Provider>, body: usize) -> Result<(), Refusal> {
+    if !is_asked_for(headers) {
+        return Ok(());
+    }
+    let provider = provider.ok_or_else(no_provider)?;
+    validity(headers, provider)?;
+    if body > provider.deferral.max_body { Err(too_large(&provider.deferral)) } else { Ok(()) }
+}
+
 fn validity(headers: &HeaderMap, provider: &Provider) -> Result<Duration, Refusal> {
     let Provider { name, deferral, .. } = provider;
     let given =
@@ -102,11 +110,7 @@ fn validity(headers: &HeaderMap, provider: &Provider) -> Result<Duration, Refusa
 }
 
 async fn body(downstream: &mut Downstream, rules: &Deferral) -> Result<bytes::Bytes, Failure> {
-    let too_large = || {
-        let detail = format!("a deferred body may have {} bytes (defer.max_body)", rules.max_body);
-        Failure::refused(Reason::BodyTooLarge, detail)
-    };
-    downstream.read_body_up_to(rules.max_body, too_large).await?;
+    downstream.read_body_up_to(rules.max_body, || too_large(rules).into()).await?;
     Ok(downstream.body.pieces().map(|piece| &piece[..]).collect::<Vec<_>>().concat().into())
 }
 
@@ -119,6 +123,15 @@ fn single<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a [u8]>, Re
         }
         first => Ok(first),
     }
+}
+
+fn no_provider() -> Refusal {
+    bad("only a call to a provider in the policy can be deferred")
+}
+
+fn too_large(rules: &Deferral) -> Refusal {
+    let detail = format!("a deferred body may have {} bytes (defer.max_body)", rules.max_body);
+    Refusal::new(Reason::BodyTooLarge, detail)
 }
 
 fn bad(detail: impl Into<String>) -> Refusal {

@@ -28,13 +28,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast, watch};
 use tokio::task::AbortHandle;
 
-pub use self::link::{Link, Script};
+pub use self::link::{Address, Link, Script};
 pub use self::signals::Signal;
 pub use self::wire::{decode, encode};
 
 use self::clock::StoreClock;
 use self::known::Known;
-use self::link::Address;
 use self::pump::Job;
 use self::receipt::Leases;
 use self::roster::Roster;
