@@ -231,3 +231,24 @@ async fn a_rotated_key_keeps_its_pause_and_a_start_tells_of_one_that_is_lifted()
     let lifted = gateway.events("a pause stops no call: the policy has no such scope");
     assert_eq!(lifted[0]["scope"], "account=acme");
 }
+
+#[tokio::test]
+async fn a_pause_holds_up_no_policy_that_shuts_its_calls_out() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let policy = Policy::api(&mock, BY_KEY_AND_MODEL)
+        .provider("api", &mock, "throttle: { pause: [caller] }")
+        .with("callers: { a: { password: password-of-a }, b: { password: password-of-b } }");
+    let gateway = Gateway::start(&policy).await;
+    for (member, value) in [("scope", "caller=a"), ("scope", "account=acme"), ("key", "unlisted")] {
+        let order = json!({ "provider": "api", member: value, "reason": "leak" });
+        gateway.admin().call("POST", "/v1/pauses").json(order).await.assert_ok();
+    }
+
+    let strict = "{ account: { unlisted: deny }, accounts: null }";
+    gateway.rewrite(&policy.with("callers: { a: null }").provider("api", &mock, strict));
+
+    reloaded(&gateway, 1).await;
+    let call = |caller| gateway.api().get("/").key("acme-key").header("egress-caller", caller);
+    call("a:password-of-a").await.assert_refused(407, "unauthenticated");
+    call("b:password-of-b").await.assert_refused(403, "denied");
+}

@@ -1,7 +1,9 @@
 //! What a new policy does to the scopes that spend and pauses are kept under.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
+use super::raw::Unlisted;
 use super::scopes::{Accounts, Declared, Dimension, Reader};
 use super::{Policy, Provider};
 use crate::model::{Keys, Name, Scope};
@@ -22,10 +24,34 @@ impl Policy {
             let names = || scope.pairs().map(|(name, _)| name);
             provider.pause_scopes.iter().any(|shape| shape.iter().map(Name::as_str).eq(names()))
                 && scope.pairs().all(|(name, value)| {
-                    provider.dimension(name).is_some_and(|known| {
-                        self.value_of(known, &value).is_some() && !known.would_show(&value)
-                    }) && !outdated.contains(&(name, value.into()))
+                    provider
+                        .dimension(name)
+                        .is_some_and(|known| self.value_of(known, &value).is_some())
+                        && !outdated.contains(&(name, value.into()))
                 })
+        }
+    }
+
+    /// Tells whether calls that a pause of a scope stopped under `old` would go under this policy.
+    pub fn lifts(
+        &self,
+        old: &Policy,
+        (before, after): (&Provider, &Provider),
+        keys: &Keys,
+    ) -> impl Fn(&Scope) -> bool {
+        let (was_heeded, is_heeded) = (old.heeds(before, keys), self.heeds(after, keys));
+        let both = |name: &str| after.dimension(name).zip(before.dimension(name));
+        move |scope| {
+            let flips = |(name, value): (_, Cow<'_, str>)| {
+                both(name).is_some_and(|(new, old)| new.flips(old, &value))
+            };
+            let is_shut_out = |(name, value): (_, Cow<'_, str>)| match name {
+                "caller" => self.caller_named(&value).is_none(),
+                _ => both(name).is_some_and(|(new, old)| new.denies(old, &value, keys)),
+            };
+            was_heeded(scope)
+                && (!is_heeded(scope) || scope.pairs().any(flips))
+                && !scope.pairs().any(is_shut_out)
         }
     }
 }
@@ -55,10 +81,26 @@ impl Dimension {
         keys.chain(values.into_iter().flatten().map(Name::as_str))
     }
 
-    /// Whether `text` looks like the hash of a value that is not hidden.
-    fn would_show(&self, text: &str) -> bool {
-        let shows = matches!(&self.reader, Reader::Value(value) if value.show);
-        shows && Keys::could_conceal(text) && !self.listed.contains(text)
+    /// Whether `value`, as `old` gave it, is now shown where it was hidden, or the reverse.
+    fn flips(&self, old: &Dimension, value: &str) -> bool {
+        let shows = |known: &Dimension| matches!(&known.reader, Reader::Value(value) if value.show);
+        shows(self) != shows(old) && !self.listed.contains(value)
+    }
+
+    /// Whether every call of the account that `old` knew by this name is now denied.
+    fn denies(&self, old: &Dimension, account: &str, keys: &Keys) -> bool {
+        let (Reader::Account(new), Reader::Account(old)) = (&self.reader, &old.reader) else {
+            return false;
+        };
+        let had_key = |key: &String| match old.by_key.get(key) {
+            Some(name) => name == account,
+            None => keys.conceal(key.as_bytes()) == account,
+        };
+        let had_caller = |caller| old.by_caller.get(caller).is_some_and(|name| name == account);
+        new.unlisted == Unlisted::Deny
+            && !self.listed.contains(account)
+            && !new.by_key.keys().any(had_key)
+            && !new.by_caller.keys().any(had_caller)
     }
 
     fn renames(&self, old: &Dimension) -> bool {

@@ -1,12 +1,17 @@
 //! Reading the first calls of a backlog, as far as there is memory for them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::rota::Shared;
 use super::seats::Seat;
 use crate::deferred::{Backlog, Front, StoredCall, Window};
+
+/// Large requests are fetched one by one, so after this long those in hand go ahead.
+const FETCH_FOR: Duration = Duration::from_millis(100);
 
 pub struct Reading {
     /// The serials of the calls in hand that are still among the first.
@@ -44,10 +49,12 @@ pub async fn read(
             Front::New(call, request) => unheld.push((*call, request)),
         }
     }
+    let began = Instant::now();
     for (call, request) in unheld {
         let Some(own) = free.split(1) else { break };
         let (request, room) = match request {
             Some(small) => (small, None),
+            None if !reading.new.is_empty() && began.elapsed() > FETCH_FOR => break,
             None => {
                 let mut room = seats.requests.try_take(call.size as usize);
                 // A window that has other calls to send reads again when they have gone.
@@ -56,7 +63,11 @@ pub async fn read(
                     room = seats.requests.take(call.size as usize).await;
                 }
                 let Some(room) = room else { break };
-                (shelf.content(&call).await.ok()?.unwrap_or_default(), Some(room))
+                match shelf.content(&call).await {
+                    Ok(request) => (request.unwrap_or_default(), Some(room)),
+                    Err(_) if is_empty && reading.new.is_empty() => return None,
+                    Err(_) => break,
+                }
             }
         };
         let seat = Seat { _call: own, _request: room };

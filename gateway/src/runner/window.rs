@@ -57,7 +57,7 @@ pub async fn run(
     loop {
         if window.rest.is_some() {
             window.is_stale |= reading.take().is_some();
-        } else if window.is_stale && reading.is_none() {
+        } else if window.is_stale && reading.is_none() && !window.is_recalling() {
             window.is_stale = false;
             reading = Some(window.read());
         }
@@ -84,6 +84,11 @@ pub async fn run(
 impl Window {
     fn width(&self) -> usize {
         if self.last_handed.is_some() { self.shared.width() } else { 1 }
+    }
+
+    /// A reading would take such a call for one that stays, and let those behind it go.
+    fn is_recalling(&self) -> bool {
+        self.held.values().any(|progress| progress.recall.is_cancelled())
     }
 
     fn read(&self) -> BoxFuture<'static, Option<Reading>> {

@@ -117,7 +117,8 @@ fn runs_in_window(task: &Task, limit: &Limit, start: Time, reckoning: Reckoning)
     let window = match &limit.kind {
         Kind::Quota(calendar) if matches!(calendar.period, Period::Month(_)) => {
             // A single run has a date, and may use each month that it reaches into.
-            if let (None, Some(within)) = (task.every, task.within) {
+            if task.every.is_none() {
+                let within = task.within.unwrap_or(DAY);
                 let ends = successors(Some(start + task.after), |at| Some(calendar.end_of(*at)));
                 let months = ends.take_while(|at| *at < start + task.after + within).count();
                 return 1.0 / months.max(1) as f64;

@@ -18,8 +18,8 @@ pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::R
     let (old, keys) = (gateway.policy(), &gateway.keys);
     for (name, scopes) in lasting(gateway).await {
         let Some((before, after)) = old.provider(&name).zip(new.provider(&name)) else { continue };
-        let (was_heeded, is_heeded) = (old.heeds(before, keys), new.heeds(after, keys));
-        if let Some(scope) = scopes.iter().find(|scope| was_heeded(scope) && !is_heeded(scope)) {
+        let is_lifted = new.lifts(&old, (before, after), keys);
+        if let Some(scope) = scopes.iter().find(|scope| is_lifted(scope)) {
             bail!(
                 "no call would have the scope {scope} of {name} any more, which would lift its \
                  pause. The policy comes into force when that pause ends or is resumed"
@@ -29,13 +29,15 @@ pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::R
     Ok(())
 }
 
-/// For a policy that was changed while the gateway was down.
+/// For those that the policy in force has no use for, as after a restart or without their provider.
 pub async fn warn_of_lifted(gateway: &Gateway) {
     let policy = gateway.policy();
     for (provider, scopes) in lasting(gateway).await {
-        let Some(known) = policy.provider(&provider) else { continue };
-        let is_heeded = policy.heeds(known, &gateway.keys);
-        for scope in scopes.iter().filter(|scope| !is_heeded(scope)) {
+        let is_heeded = policy.provider(&provider).map(|known| policy.heeds(known, &gateway.keys));
+        for scope in scopes
+            .iter()
+            .filter(|scope| is_heeded.as_ref().is_none_or(|is_heeded| !is_heeded(scope)))
+        {
             tracing::warn!(%provider, %scope, "a pause stops no call: the policy has no such scope");
         }
     }

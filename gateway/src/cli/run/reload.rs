@@ -58,6 +58,7 @@ impl Reloader {
                     }
                     failure = None;
                     put_in_force(&gateway, policy);
+                    pauses::warn_of_lifted(&gateway).await;
                 }
                 Err(error) => {
                     let error = format!("{error:#}");

@@ -12,7 +12,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use tokio::sync::{Mutex as AsyncMutex, Semaphore, SemaphorePermit, broadcast};
+use tokio::sync::{Mutex as AsyncMutex, MutexGuard, broadcast};
 use tokio::time::timeout;
 
 use self::wire::{Record, Request, Step, Unsent};
@@ -31,8 +31,6 @@ const LEASE: Duration = Duration::from_secs(5);
 const TEND_EVERY: Duration = Duration::from_secs(1);
 /// After the store has been away, the other nodes get this long to renew their leases.
 const GRACE: Duration = Duration::from_secs(3);
-/// Admissions use the same connection, and would time out behind many large bodies.
-const BULK_AT_ONCE: usize = 2;
 /// Well within a lease, since a step renews that from when it was asked for.
 const BULK_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -54,7 +52,10 @@ pub struct RedisShelf {
     secret: Name,
     /// Tells one `begin` from another.
     tickets: AtomicU64,
-    bulk: Semaphore,
+    /// Admissions use the same connection, and would time out behind many large bodies. So one at
+    /// a time is submitted, and one moved for any other purpose.
+    submitting: AsyncMutex<()>,
+    serving: AsyncMutex<()>,
     tending: Mutex<Tending>,
     signals: AsyncMutex<broadcast::Receiver<Signal>>,
 }
@@ -76,17 +77,8 @@ impl RedisShelf {
     pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisShelf, StoreError> {
         let node = hex(&seal::random::<8>()?);
         let (tickets, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
-        let (bulk, tending) = (Semaphore::new(BULK_AT_ONCE), Mutex::default());
-        Ok(RedisShelf { store, node, secret, tickets, bulk, tending, signals })
-    }
-
-    /// To be held through a step that carries up to so many bytes.
-    async fn turn_for(&self, bytes: usize) -> Result<Option<SemaphorePermit<'_>>, StoreError> {
-        if bytes <= SMALL {
-            return Ok(None);
-        }
-        let turn = timeout(BULK_PATIENCE, self.bulk.acquire()).await;
-        turn.map(Result::ok).map_err(|_| StoreError("the store is busy with large bodies".into()))
+        let (submitting, serving, tending) = Default::default();
+        Ok(RedisShelf { store, node, secret, tickets, submitting, serving, tending, signals })
     }
 
     async fn ask<T: DeserializeOwned>(&self, step: Step<'_>, now: Time) -> Result<T, StoreError> {
@@ -129,7 +121,7 @@ impl Shelf for RedisShelf {
     async fn submit(&self, new: NewCall, now: Time) -> Result<Submitted, StoreError> {
         let (call, NewCall { max_calls, max_size, request, .. }) = (&Record::new(&new, now), new);
         let step = Step::Submit { call, max_calls, max_size };
-        let _turn = self.turn_for(request.len()).await?;
+        let _turn = turn(&self.submitting, request.len()).await?;
         let reply = match self.send(&self.store.link()?, step, Some(request), now).await {
             Ok(reply) => reply,
             Err(error) => return Ok(Submitted::Unsure(error.0)),
@@ -151,7 +143,7 @@ impl Shelf for RedisShelf {
     }
 
     async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
-        let (reference, _turn) = (&*call.reference, self.turn_for(call.size as usize).await?);
+        let (reference, _turn) = (&*call.reference, turn(&self.serving, call.size as usize).await?);
         let answer = self.exchange(Step::Content { reference }, None, self.store.now());
         let (IgnoredAny, mut contents) = answer.await?;
         Ok(contents.pop().filter(|sealed| !sealed.is_empty()))
@@ -193,7 +185,7 @@ impl Shelf for RedisShelf {
         let (reference, reason, detail) = (&*reference, &*cause.reason, &*cause.detail);
         let step =
             Step::Change { reference, from, attempts, to, reason, detail, status, eligible, room };
-        let _turn = self.turn_for(reply.as_ref().map_or(0, Vec::len)).await?;
+        let _turn = turn(&self.serving, reply.as_ref().map_or(0, Vec::len)).await?;
         let (changed, _): (Option<Record>, _) = self.exchange(step, reply, now).await?;
         changed.map(Record::read).transpose()
     }
@@ -274,6 +266,18 @@ impl Shelf for RedisShelf {
         let _ = self.ask::<IgnoredAny>(Step::Leave { unsent: &unsent }, self.store.now()).await;
         Ok(())
     }
+}
+
+/// To be held through a step that carries so many bytes.
+async fn turn(
+    lane: &AsyncMutex<()>,
+    bytes: usize,
+) -> Result<Option<MutexGuard<'_, ()>>, StoreError> {
+    if bytes <= SMALL {
+        return Ok(None);
+    }
+    let turn = timeout(BULK_PATIENCE, lane.lock()).await;
+    turn.map(Some).map_err(|_| StoreError("the store is busy with large bodies".into()))
 }
 
 fn read<T: DeserializeOwned>(reply: Vec<Vec<u8>>) -> Answer<T> {
