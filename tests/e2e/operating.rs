@@ -159,3 +159,24 @@ async fn a_port_that_is_taken_is_named() {
         setup.command(&["run"]).run().await.assert_failed(&[&taken, "in use"]);
     }
 }
+
+#[tokio::test]
+async fn a_call_that_a_stop_cuts_off_is_in_the_access_log() {
+    for threads in [1, 2] {
+        let (mock, _gate) = Mock::gated(Wire::Plain).await;
+        let policy =
+            Policy::api(&mock, "").with(&format!("server: {{ drain: 100ms, threads: {threads} }}"));
+        let mut gateway = Setup::new(&policy).args(&["--access-log", "access.log"]).start().await;
+        let _call = tokio::spawn(gateway.api().post("/", "").attempt());
+        mock.received(1).await;
+
+        gateway.stop().await;
+
+        let log = std::fs::read_to_string(gateway.path("access.log")).unwrap();
+        let line: serde_json::Value = serde_json::from_str(&log).unwrap();
+        assert_eq!(
+            (&line["outcome"], &line["attempts"]),
+            (&"cancelled_after_sending".into(), &1.into())
+        );
+    }
+}

@@ -27,6 +27,8 @@ pub struct Downstream {
     /// `None` for a call that nobody waits for. What is sent to it is dropped.
     session: Option<Box<ServerSession>>,
     pub body: RequestBody,
+    /// The call is waiting for its turn.
+    pub is_queued: bool,
     has_body: bool,
     status: Option<u16>,
 }
@@ -38,14 +40,20 @@ impl Downstream {
         session.set_write_timeout(session.is_http2().then_some(CALLER_TIMEOUT));
         session.set_total_drain_timeout(Some(LINGER));
         let has_body = !session.is_body_empty();
-        Downstream { session: Some(session), body: RequestBody::new(pool), has_body, status: None }
+        Downstream {
+            session: Some(session),
+            body: RequestBody::new(pool),
+            is_queued: false,
+            has_body,
+            status: None,
+        }
     }
 
     pub fn detached(content: Bytes) -> Downstream {
         let has_body = !content.is_empty();
         let mut body = RequestBody::default();
         body.push(content);
-        Downstream { session: None, body, has_body, status: None }
+        Downstream { session: None, body, is_queued: false, has_body, status: None }
     }
 
     pub fn request(&self) -> Option<&RequestHeader> {
@@ -84,13 +92,15 @@ impl Downstream {
     /// On HTTP/1.1 the sign of that comes after the body, so a short body is read ahead. Behind a
     /// long one only the socket's state can tell, and only if the whole body was sent.
     pub async fn left(&mut self) {
+        // More than sockets hold, or the whole body of a caller that has left could still be sent.
+        let most = if self.is_queued { MAX_BUFFERED } else { MAX_REPLAYED };
         let Some(session) = &mut self.session else { return pending().await };
         if let Some(reset) = session.watch_h2_stream_close() {
             return drop(reset.await);
         }
-        let short = declared_length(session).is_none_or(|length| length <= MAX_REPLAYED);
+        let short = declared_length(session).is_none_or(|length| length <= most);
         while !session.is_body_done() {
-            if short && self.body.held() <= MAX_REPLAYED && self.body.pool_has_spare() {
+            if short && self.body.held() <= most && self.body.pool_has_spare() {
                 match session.read_request_body().await {
                     Ok(piece) => piece.into_iter().for_each(|piece| self.body.push(piece)),
                     Err(_) => return,
@@ -217,8 +227,8 @@ impl Downstream {
             session.shutdown().await;
             return None;
         }
-        if !session.is_http2() && !session.is_body_done() && !session.was_upgraded() {
-            // Closing with bytes unread would reset the connection, and the reply with it.
+        if !session.is_body_done() && !session.was_upgraded() {
+            // Closing with bytes unread would reset the connection or the stream, and the reply with it.
             session.finish_body().await.ok()?;
             session.drain_request_body().await.ok()?;
         }

@@ -83,9 +83,11 @@ impl Exchange {
             generation: self.generation,
         };
         let began = gateway.clock.now();
+        downstream.is_queued = true;
         // Pinned here, or this future would hold it twice.
         let admitted =
             downstream.unless_left(pin!(gateway.admission.admit(&call.ask, terms))).await;
+        downstream.is_queued = false;
         self.record.waited += gateway.clock.now() - began;
         let permit = admitted??;
         self.courier.iter().for_each(|courier| courier.admitted(&call.ask));

@@ -160,15 +160,27 @@ pub async fn serve(
                 let _ = Box::pin(problem::send(&mut downstream, &refused, None, &record)).await;
             }
         }
-        Err(Failure::CallerLeft) if record.attempts == 0 => {
-            record.outcome = Outcome::CancelledBeforeSending;
-        }
-        Err(Failure::CallerLeft) => record.outcome = Outcome::CancelledAfterSending,
+        Err(Failure::CallerLeft) => record.cancel(),
         Err(Failure::Truncated) => record.outcome = Outcome::Truncated,
     }
     record.status = downstream.status();
     gateway.call_ended(&record);
     downstream.finish(whole).await
+}
+
+/// Records a call that is dropped, which the end of the gateway's drain does.
+struct Underway {
+    exchange: Exchange,
+    has_ended: bool,
+}
+
+impl Drop for Underway {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.exchange.record.cancel();
+            self.exchange.gateway.call_ended(&self.exchange.record);
+        }
+    }
 }
 
 /// One pass under one policy.
@@ -189,16 +201,21 @@ async fn carry(
         }
     };
     let wishes = Wishes::of(&head.headers)?;
-    let mut exchange = Exchange::new(gateway.clone(), policy, generation, target, head, wishes);
+    let mut underway = Underway {
+        exchange: Exchange::new(gateway.clone(), policy, generation, target, head, wishes),
+        has_ended: false,
+    };
+    let exchange = &mut underway.exchange;
     std::mem::swap(&mut exchange.record, record);
     let result = match exchange.plan(downstream).await {
         Ok(()) if deferral::is_asked_for(&exchange.head.headers) => {
-            Box::pin(deferral::submit(&mut exchange, downstream)).await
+            Box::pin(deferral::submit(exchange, downstream)).await
         }
-        Ok(()) => cached::serve(&mut exchange, downstream).await,
+        Ok(()) => cached::serve(exchange, downstream).await,
         Err(failure) => Err(failure),
     };
     std::mem::swap(&mut exchange.record, record);
+    underway.has_ended = true;
     if let Err(Failure::Refused(refused)) = &result {
         let _ = Box::pin(problem::send(downstream, refused, exchange.call.as_ref(), record)).await;
     }

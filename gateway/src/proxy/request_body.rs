@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 
-/// A longer body is not kept for another attempt, nor read ahead while its call waits.
+/// A longer body is not kept for another attempt, nor read ahead once its call is admitted.
 pub const MAX_REPLAYED: usize = 1 << 20;
 /// The most that is read of a body before its call is admitted.
 pub const MAX_BUFFERED: usize = 32 << 20;

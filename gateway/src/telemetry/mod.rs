@@ -83,6 +83,13 @@ impl Outcome {
 }
 
 impl CallRecord {
+    pub fn cancel(&mut self) {
+        self.outcome = match self.attempts {
+            0 => Outcome::CancelledBeforeSending,
+            _ => Outcome::CancelledAfterSending,
+        };
+    }
+
     pub fn add_spend(&mut self, limit: &Name, amount: Amount) {
         match self.spent.iter_mut().find(|(name, _)| name == limit) {
             Some((_, spent)) => *spent += amount,

@@ -178,3 +178,16 @@ async fn a_signed_request_arrives_as_it_would_without_the_gateway() {
         gateway.api().post("/", "").await.assert_refused(429, "limit");
     }
 }
+
+#[tokio::test]
+async fn curl_on_h2_gets_an_answer_that_comes_before_its_upload_has_ended() {
+    let mock = Mock::streaming(Wire::Tls, async |_| Answer::status(401).body("who?")).await;
+    let gateway = start(allowing(3, &mock)).await;
+    fs::write(gateway.path("upload"), vec![b' '; 2 << 20]).unwrap();
+    let flags = "--http2 --silent --show-error --output /dev/null --write-out '%{http_code} '";
+    let call = format!("curl {flags} --data-binary @upload {}", mock.url("/"));
+
+    let ran = shell(&gateway, "", &format!("for _ in 1 2 3 4 5; do {call}; done")).run().await;
+
+    assert_eq!(ran.assert_ok().stdout, "401 401 401 429 429 ");
+}

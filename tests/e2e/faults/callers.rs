@@ -101,3 +101,24 @@ async fn leaving_after_a_call_is_sent_frees_its_slot_and_keeps_its_cost() {
         assert_unharmed(&gateway, || mock.count()).await;
     }
 }
+
+#[tokio::test]
+async fn leaving_behind_a_long_body_is_seen_while_the_call_waits() {
+    let mock = slow_mock(Wire::Plain).await;
+    let yaml = "{ queue: { max_wait: 1h }, limits: { one: { concurrency: 1 } } }";
+    let gateway = Gateway::before(&mock, yaml).await;
+    let _holder = gateway.api().post("/held", "").spawn();
+    mock.received(1).await;
+
+    for length in [2 << 20, 30 << 20] {
+        let mut raw = gateway.raw().await;
+        raw.send(format!(
+            "POST /api/ HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+        ))
+        .await;
+        patiently("the body to be taken", raw.send(vec![b' '; length])).await;
+        gateway.queued(1).await;
+        drop(raw);
+        gateway.queued(0).await;
+    }
+}

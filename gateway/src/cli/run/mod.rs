@@ -6,6 +6,7 @@ mod state;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -34,6 +35,7 @@ use crate::telemetry::{AccessLog, LogFormat, start_logs};
 const BACKLOG: u32 = 8192;
 /// After `drain`, calls that still wait get this long to be told that they were not sent.
 const LAST_ANSWERS: Duration = Duration::from_millis(250);
+const LAST_LINES: Duration = Duration::from_millis(500);
 const GIVE_BACK_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -70,11 +72,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let runtime = runtime.enable_all().build().context("cannot start the gateway's threads")?;
     let result = runtime.block_on(serve(args, policy, reloader));
-    runtime.shutdown_background();
-    result
+    // This drops the calls that are left, and each writes its line.
+    runtime.shutdown_timeout(LAST_LINES);
+    result.map(|gateway| gateway.access_log.iter().for_each(AccessLog::flush))
 }
 
-async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result<()> {
+async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result<Arc<Gateway>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hangup = signal(SignalKind::hangup())?;
@@ -131,7 +134,7 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     let shelved = gateway.deferred.shelf.close().await;
     store.close().await.and(shelved)?;
     tracing::info!("stopped");
-    Ok(())
+    Ok(gateway)
 }
 
 /// The allocator does this only as it works, so a gateway that fell idle would keep its peak.
