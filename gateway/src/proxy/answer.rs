@@ -116,6 +116,11 @@ impl Answer {
         tap: &mut dyn Tap,
     ) -> Result<(), Failure> {
         exchange.record.outcome = Outcome::Forwarded;
+        if downstream.may_break_off(self.head.status)
+            && Box::pin(self.read_ahead_for(BODY_PATIENCE)).await
+        {
+            Box::pin(downstream.discard_body()).await;
+        }
         let mut head = self.head_for_caller();
         exchange.decorate(&mut head);
         if self.upstream.has_ended() && self.read_ahead.is_empty() {

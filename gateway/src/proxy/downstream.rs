@@ -4,8 +4,8 @@ use std::future::pending;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
 use http::header::{CONTENT_LENGTH, EXPECT};
+use http::{HeaderMap, StatusCode};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::{HttpTask, ReusableHttpStream, ServerSession};
 use tokio::time::{Instant, timeout};
@@ -212,8 +212,30 @@ impl Downstream {
         sent(session.write_response_trailers(trailers).await)
     }
 
+    /// Whether the caller may break its upload off on seeing `status`. curl does, short of the
+    /// length that it declared, and h2 then resets the stream with the reply still in it.
+    pub fn may_break_off(&mut self, status: StatusCode) -> bool {
+        self.session.as_deref_mut().is_some_and(|session| {
+            status.as_u16() >= 300
+                && session.is_http2()
+                && !session.is_body_done()
+                && !awaits_continue(session)
+                && declared_length(session).is_some()
+        })
+    }
+
+    /// Reads and drops what comes of the body within [`LINGER`].
+    pub async fn discard_body(&mut self) {
+        if let Some(session) = &mut self.session {
+            let _ = session.drain_request_body().await;
+        }
+    }
+
     /// A reply that is all in hand. For a HEAD request, `body` is left out.
     pub async fn send_whole(&mut self, head: ResponseHeader, body: Bytes) -> Result<(), Failure> {
+        if self.may_break_off(head.status) {
+            Box::pin(self.discard_body()).await;
+        }
         let bodiless =
             body.is_empty() || self.request().is_some_and(|r| r.method == http::Method::HEAD);
         self.send_head(head, bodiless).await?;
