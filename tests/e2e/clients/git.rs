@@ -60,7 +60,9 @@ async fn a_clone_streams_a_push_arrives_and_a_refusal_shows_its_status() {
     assert!(fs::read(gateway.path("copy/first")).unwrap() == noise(1));
 
     fs::write(gateway.path("copy/second"), noise(2)).unwrap();
-    shell(&gateway, AS_CALLER, &format!("cd copy; {COMMIT}; git push")).run().await.assert_ok();
+    // On h2, libcurl 7.88 at times asks git for more after the body's end, and both then wait.
+    let push = format!("cd copy; {COMMIT}; git -c http.version=HTTP/1.1 push");
+    shell(&gateway, AS_CALLER, &push).run().await.assert_ok();
     in_folder(remote.path(), "git -C bare show HEAD:second >pushed").await;
     assert!(fs::read(remote.path().join("pushed")).unwrap() == noise(2));
 
