@@ -27,8 +27,6 @@ pub struct Downstream {
     /// `None` for a call that nobody waits for. What is sent to it is dropped.
     session: Option<Box<ServerSession>>,
     pub body: RequestBody,
-    /// The call is waiting for its turn.
-    pub is_queued: bool,
     has_body: bool,
     status: Option<u16>,
 }
@@ -40,20 +38,14 @@ impl Downstream {
         session.set_write_timeout(session.is_http2().then_some(CALLER_TIMEOUT));
         session.set_total_drain_timeout(Some(LINGER));
         let has_body = !session.is_body_empty();
-        Downstream {
-            session: Some(session),
-            body: RequestBody::new(pool),
-            is_queued: false,
-            has_body,
-            status: None,
-        }
+        Downstream { session: Some(session), body: RequestBody::new(pool), has_body, status: None }
     }
 
     pub fn detached(content: Bytes) -> Downstream {
         let has_body = !content.is_empty();
         let mut body = RequestBody::default();
         body.push(content);
-        Downstream { session: None, body, is_queued: false, has_body, status: None }
+        Downstream { session: None, body, has_body, status: None }
     }
 
     pub fn request(&self) -> Option<&RequestHeader> {
@@ -79,21 +71,42 @@ impl Downstream {
     }
 
     /// Runs `work` unless the caller leaves first.
-    pub async fn unless_left<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
+    pub fn unless_left<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> impl Future<Output = Result<T, Failure>> {
+        self.unless_left_behind(MAX_REPLAYED, work)
+    }
+
+    /// The same, for a wait in the queue. It reads ahead more than sockets hold, or the whole body
+    /// of a caller that has left could still be sent.
+    pub fn unless_left_queue<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> impl Future<Output = Result<T, Failure>> {
+        self.unless_left_behind(MAX_BUFFERED, work)
+    }
+
+    async fn unless_left_behind<T>(
+        &mut self,
+        most: usize,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Failure> {
         tokio::select! {
             biased;
             done = work => Ok(done),
-            () = self.left() => Err(Failure::CallerLeft),
+            () = self.left_behind(most) => Err(Failure::CallerLeft),
         }
     }
 
     /// Ends when the caller is seen to have left.
-    ///
-    /// On HTTP/1.1 the sign of that comes after the body, so a short body is read ahead. Behind a
-    /// long one only the socket's state can tell, and only if the whole body was sent.
-    pub async fn left(&mut self) {
-        // More than sockets hold, or the whole body of a caller that has left could still be sent.
-        let most = if self.is_queued { MAX_BUFFERED } else { MAX_REPLAYED };
+    pub fn left(&mut self) -> impl Future<Output = ()> {
+        self.left_behind(MAX_REPLAYED)
+    }
+
+    /// On HTTP/1.1 the sign of leaving comes after the body, so one of up to `most` bytes is read
+    /// ahead. Behind a longer one only the socket's state can tell, and only if all of it was sent.
+    async fn left_behind(&mut self, most: usize) {
         let Some(session) = &mut self.session else { return pending().await };
         if let Some(reset) = session.watch_h2_stream_close() {
             return drop(reset.await);

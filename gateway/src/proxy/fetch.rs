@@ -83,11 +83,9 @@ impl Exchange {
             generation: self.generation,
         };
         let began = gateway.clock.now();
-        downstream.is_queued = true;
         // Pinned here, or this future would hold it twice.
         let admitted =
-            downstream.unless_left(pin!(gateway.admission.admit(&call.ask, terms))).await;
-        downstream.is_queued = false;
+            downstream.unless_left_queue(pin!(gateway.admission.admit(&call.ask, terms))).await;
         self.record.waited += gateway.clock.now() - began;
         let permit = admitted??;
         self.courier.iter().for_each(|courier| courier.admitted(&call.ask));
