@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::load::overload;
 use crate::report::{Report, Target};
-use crate::support::{Contract, Gateway, Strict, Way, Wire, millis, secs};
+use outpace_testkit::{Contract, Gateway, Strict, Way, Wire, millis, secs};
 
 const LENGTH: Duration = secs(30);
 const JITTER: Duration = millis(20);

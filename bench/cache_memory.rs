@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 
 use crate::report::{Report, Target};
-use crate::support::{Answer, Body, Gateway, Mock, Policy, Wire};
+use outpace_testkit::{Answer, Body, Gateway, Mock, Policy, Wire};
 
 const MIB: usize = 1 << 20;
 const CALLERS: usize = 16;

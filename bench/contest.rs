@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use crate::load::overload;
 use crate::peers::Peer;
 use crate::report::{ROUNDS, Report, Target};
-use crate::support::{Arrival, Client, Contract, Gateway, Strict, Way, Wire, millis, secs};
+use outpace_testkit::{Arrival, Client, Contract, Gateway, Strict, Way, Wire, millis, secs};
 
 const RATE: u32 = 50;
 const ROUND: Duration = secs(15);

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use crate::contest::{Between, play, show};
 use crate::report::{ROUNDS, Report};
-use crate::support::{Arrival, millis};
+use outpace_testkit::{Arrival, millis};
 
 pub async fn run(report: &mut Report) {
     let drops = |call: &Arrival| millis(if call.index < 375 { 300 } else { 5 });

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 
-use crate::support::{Program, eventually, patiently};
+use outpace_testkit::{Program, eventually, patiently};
 
 /// Killed when dropped.
 pub struct Daemon {

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::hammer::cpu_time;
 use crate::report::{Report, Target};
-use crate::support::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
+use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
 
 const CALLS: usize = 100_000;
 const SUBMITTERS: usize = 64;

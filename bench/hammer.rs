@@ -11,8 +11,8 @@ use tokio::net::TcpListener;
 use tokio::task::{JoinSet, LocalSet};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::support::tls::{LOOPBACK_NAMES, MOCK_CA};
-use crate::support::{Client, Program, Raw};
+use outpace_testkit::tls::{LOOPBACK_NAMES, MOCK_CA};
+use outpace_testkit::{Client, Program, Raw};
 
 const BODY_BYTES: usize = 1024;
 /// `USER_HZ`, which is the same on every Linux.

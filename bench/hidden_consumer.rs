@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use crate::load::overload;
 use crate::report::{Report, Target};
-use crate::support::{Answer, Gateway, Mock, Way, Wire, millis, secs};
+use outpace_testkit::{Answer, Gateway, Mock, Way, Wire, millis, secs};
 
 const LIMIT: u32 = 100;
 const HIDDEN: u32 = 40;

@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::support::{Call, millis, secs};
+use outpace_testkit::{Call, millis, secs};
 
 /// What the callers saw.
 pub struct Load {

@@ -1,8 +1,5 @@
 //! The benchmarks, which `bench/run` starts. `docs/benchmarks.md` gives each one's method.
 
-#[path = "../tests/support/mod.rs"]
-pub mod support;
-
 mod allowance;
 mod cache_memory;
 mod cache_suite;

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use crate::load::{Load, overload};
 use crate::report::{Report, Target};
-use crate::support::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
+use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
 
 pub const CALLERS: usize = 75;
 pub const TIGHTEST: (usize, Duration) = (125, secs(5));

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use tokio::process::Command;
 
 use crate::daemon::{self, Daemon, Site};
-use crate::support::project_path;
+use outpace_testkit::project_path;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Peer {
@@ -63,7 +63,7 @@ impl Peer {
 
 /// One of `bench/programs/`, which `bench/run` builds beside the gateway.
 pub fn program(name: &str) -> PathBuf {
-    PathBuf::from(env!("CARGO_BIN_EXE_outpace")).with_file_name("examples").join(name)
+    PathBuf::from(&outpace_testkit::outpace_path()).with_file_name("examples").join(name)
 }
 
 fn version_in(line: &str) -> &str {

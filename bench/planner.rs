@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 
 use crate::report::{Report, Target};
-use crate::support::{Answer, Mock, Policy, Setup, Way, Wire, millis};
+use outpace_testkit::{Answer, Mock, Policy, Setup, Way, Wire, millis};
 
 const PAGE_SIZE: usize = 25;
 const LATENCY: Duration = millis(200);

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use crate::load::overload;
 use crate::report::{Report, Target};
-use crate::support::{Contract, Gateway, Policy, Strict, Way, Wire, millis, secs};
+use outpace_testkit::{Contract, Gateway, Policy, Strict, Way, Wire, millis, secs};
 
 const LENGTH: Duration = secs(20);
 const WARM_UP: Duration = secs(2);

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use anyhow::Context;
 
 use crate::report::{Figure, Report, short};
-use crate::support::project_path;
+use outpace_testkit::project_path;
 
 const END: &str = "<!-- end of figures -->\n";
 /// A report with more kinds of figure than this gets a row for each figure.

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::publish;
-use crate::support::project_path;
+use outpace_testkit::project_path;
 
 const FORMAT_VERSION: u32 = 1;
 /// How often a figure that varies is taken.
@@ -50,7 +50,8 @@ pub struct Figure {
 
 impl Report {
     pub fn new(benchmark: &'static str) -> Report {
-        let build = Path::new(env!("CARGO_BIN_EXE_outpace")).parent().and_then(Path::file_name);
+        let binary = outpace_testkit::outpace_path();
+        let build = Path::new(&binary).parent().and_then(Path::file_name);
         Report {
             version: FORMAT_VERSION,
             benchmark,

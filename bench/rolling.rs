@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::load::Load;
 use crate::nodes::{CALLERS, TIGHTEST, strict_provider};
 use crate::report::{Report, Target};
-use crate::support::{Client, Error, Gateway, RedisServer, millis, secs};
+use outpace_testkit::{Client, Error, Gateway, RedisServer, millis, secs};
 
 const BETWEEN: Duration = secs(4);
 /// How long the balancer goes on sending calls to a node that has been told to stop.

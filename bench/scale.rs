@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::cpu::policy;
 use crate::hammer::{Hammer, Origin, Until, get, move_to_second_core, on_first_core};
 use crate::report::{ROUNDS, Report, Target, median};
-use crate::support::{Gateway, Policy, Way, secs};
+use outpace_testkit::{Gateway, Policy, Way, secs};
 
 const ROUND: Duration = secs(1);
 const FLAT: f64 = 1.3;

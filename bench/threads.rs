@@ -2,7 +2,7 @@
 
 use crate::peers::program;
 use crate::report::{ROUNDS, Report, Target, median};
-use crate::support::Program;
+use outpace_testkit::Program;
 
 pub async fn run(report: &mut Report) {
     for (name, accounts) in [("One account", "1"), ("10,000 accounts", "10000")] {

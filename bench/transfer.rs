@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use crate::report::{Report, Target};
-use crate::support::{Answer, Body, Client, Gateway, Mock, Way, Wire, secs};
+use outpace_testkit::{Answer, Body, Client, Gateway, Mock, Way, Wire, secs};
 
 const SIZE: u64 = 1 << 30;
 const MIB: f64 = (1 << 20) as f64;

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use crate::hammer::{Origin, cpu_time, get};
 use crate::report::{Report, Target};
-use crate::support::{Gateway, Policy, Way, secs};
+use outpace_testkit::{Gateway, Policy, Way, secs};
 
 const CALLS: u32 = 10_000;
 const IDLE: Duration = secs(5);

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::report::{Report, Target};
-use crate::support::{Gateway, Policy, patiently, project_path, secs};
+use outpace_testkit::{Gateway, Policy, patiently, project_path, secs};
 use rivals::Rival;
 
 /// The suite's own server, which would otherwise listen on every interface.

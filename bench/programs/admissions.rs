@@ -1,28 +1,16 @@
 //! `admissions THREADS ACCOUNTS`: prints how many calls a second the gateway's admission code
 //! admits and settles, with no sockets.
 
-#![allow(
-    dead_code,
-    unused_imports,
-    reason = "only a part of each of the gateway's modules is used"
-)]
-
-#[path = "../../gateway/src/admission/mod.rs"]
-mod admission;
-#[path = "../../gateway/src/budget/mod.rs"]
-mod budget;
-#[path = "../../gateway/src/model/mod.rs"]
-mod model;
-#[path = "../../gateway/src/store/mod.rs"]
-mod store;
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use admission::{Admission, Terms};
-use model::{Amount, Ask, Claim, Clock, Kind, Lane, Limit, Priority, Scope};
+use outpace_admission::{Admission, WaitOptions};
+use outpace_clock::Clock;
+use outpace_core::model::{
+    Amount, BudgetRequest, Claim, Kind, Limit, Partition, Priority, ReserveId, Scope, Timing,
+};
 
 const LENGTH: Duration = Duration::from_secs(1);
 
@@ -39,13 +27,14 @@ fn main() -> anyhow::Result<()> {
         .build()?;
     let _inside = runtime.enter();
     let clock = Clock::system();
-    let admission = Admission::new(store::Embedded::in_memory(clock), clock);
+    let admission =
+        Admission::new(outpace_store::Embedded::in_memory(clock.clone()), clock.clone());
     let kind = Kind::Rate { window: Duration::from_secs(1), spread: false };
     let limit = Arc::new(Limit::new("second", kind, Amount::MAX));
     let workers = (0..threads).map(|_| {
         // As in the gateway, where each call has an ask of its own.
-        let asks = (0..accounts).map(|account| Arc::new(ask(&limit, account))).collect();
-        runtime.spawn(admit_for_a_while(admission.clone(), clock, asks))
+        let requests = (0..accounts).map(|account| Arc::new(request(&limit, account))).collect();
+        runtime.spawn(admit_for_a_while(admission.clone(), clock.clone(), requests))
     });
     let calls =
         runtime.block_on(futures_util::future::try_join_all(workers.collect::<Vec<_>>()))?;
@@ -56,38 +45,46 @@ fn main() -> anyhow::Result<()> {
 async fn admit_for_a_while(
     admission: Arc<Admission>,
     clock: Clock,
-    asks: Vec<Arc<Ask>>,
+    requests: Vec<Arc<BudgetRequest>>,
 ) -> anyhow::Result<u64> {
     let (start, mut calls) = (Instant::now(), 0);
     while start.elapsed() < LENGTH {
-        let terms =
-            Terms { arrived: clock.now(), patience: Duration::ZERO, max_queue: 1, generation: 0 };
-        let ask = &asks[fastrand::usize(..asks.len())];
-        let mut permit = admission.admit(ask, terms).await.ok().context("a call was refused")?;
-        permit.handed();
-        permit.replied(true);
+        let options = WaitOptions {
+            arrived: clock.now(),
+            max_wait: Duration::ZERO,
+            max_queue: 1,
+            generation: 0,
+        };
+        let request = &requests[fastrand::usize(..requests.len())];
+        let mut permit =
+            admission.admit(request, options).await.ok().context("a call was refused")?;
+        permit.mark_sent();
+        permit.mark_replied(true);
         permit.commit();
         calls += 1;
     }
     Ok(calls)
 }
 
-fn ask(limit: &Arc<Limit>, account: usize) -> Ask {
+fn request(limit: &Arc<Limit>, account: usize) -> BudgetRequest {
     let scope = Scope::new([("account", account.to_string().as_str())]);
+    let partition = Partition::new("api");
     let claim = Claim {
         limit: limit.clone(),
-        scope: scope.clone(),
+        key: partition.budget(&limit.name, scope.clone()),
         listed: false,
         cost: Amount::ONE,
-        lane: Lane::SHARED,
+        reserve_id: ReserveId::SHARED,
         headroom: Amount::ZERO,
     };
-    Ask {
+    BudgetRequest {
         provider: "api".into(),
+        partition,
         caller: "app".into(),
+        timing: Timing::Live,
         priority: Priority::Normal,
         claims: [claim].into_iter().collect(),
-        gates: [Scope::PROVIDER, scope.clone()].into_iter().collect(),
+        pause_scopes: [Scope::PROVIDER, scope.clone()].into_iter().collect(),
         queue: scope,
         reach: Duration::from_millis(10_100),
         margin: Duration::from_millis(100),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use crate::support::{
+use outpace_testkit::{
     Answer, Arrival, Body, Contract, Faulty, Mock, Policy, Strict, Then, Wire, millis, secs,
 };
 

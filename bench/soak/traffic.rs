@@ -6,7 +6,7 @@ use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
 use super::providers::{Providers, fault};
-use crate::support::{Call, Client, Error, Gateway, Reply, Way, millis, secs};
+use outpace_testkit::{Call, Client, Error, Gateway, Reply, Way, millis, secs};
 
 pub const KINDS: [Kind; 5] =
     [Kind::Capped, Kind::Windowed, Kind::Moody, Kind::Faulty, Kind::Unlisted];

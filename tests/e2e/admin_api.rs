@@ -6,7 +6,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::scene::{READ_TOKEN, Scene, TOKEN};
-use crate::support::*;
+use outpace_testkit::*;
 
 #[track_caller]
 fn assert_has(row: &Value, members: Value) {

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::Value;
 
 use crate::scene::{READ_TOKEN, Scene};
-use crate::support::*;
+use outpace_testkit::*;
 
 /// Some line has these words, in this order.
 #[track_caller]

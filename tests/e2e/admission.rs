@@ -5,7 +5,7 @@ use std::time::Instant;
 use futures_util::future::join_all;
 
 use crate::streaming::fed_mock;
-use crate::support::*;
+use outpace_testkit::*;
 
 const ONE_AT_ONCE: &str = "{ limits: { parallel: { concurrency: 1 } }, queue: { max_wait: 5m } }";
 

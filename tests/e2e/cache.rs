@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const ONE_CALL: &str = "limits: { hour: { rate: 1, per: 1h } }";
 

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use crate::cache::{cache_status, fresh};
-use crate::support::*;
+use outpace_testkit::*;
 
 const PATIENT: &str = "queue: { max_wait: 1m }";
 const ONE_AT_A_TIME: &str = "{ queue: { max_wait: 1m }, limits: { one: { concurrency: 1 } } }";

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn init_writes_a_policy_that_passes_check_and_never_overwrites() {

@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::json;
 
 use crate::streaming::fed_mock;
-use crate::support::*;
+use outpace_testkit::*;
 
 const USAGE: &str = r#"{"text":"hello","usage":{"total":30}}"#;
 

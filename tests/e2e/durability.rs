@@ -4,7 +4,7 @@ use std::fs;
 
 use futures_util::future::join_all;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const STATE: &str = ".outpace/state.db";
 const TEN_AN_HOUR: &str = "limits: { hour: { rate: 10, per: 1h } }";

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 fn example(name: &str) -> String {
     std::fs::read_to_string(project_path(&format!("config/examples/{name}.yaml"))).unwrap()

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn explain_gives_the_account_that_the_gateway_gives_and_shows_no_key() {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 /// The provider's clock, which is far from ours.
 const DATE: &str = "Tue, 05 Jan 2021 11:00:00 GMT";

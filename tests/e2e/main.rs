@@ -4,9 +4,6 @@
 // clippy.toml allows it in a test's own body; this extends that to the tests' functions.
 #![allow(clippy::unwrap_used)]
 
-#[path = "../support/mod.rs"]
-pub mod support;
-
 mod accounts;
 mod admin_api;
 mod admin_commands;
@@ -26,7 +23,7 @@ mod explaining;
 mod faults;
 mod guards;
 mod incidents;
-mod layers;
+mod layout;
 mod mock_provider;
 mod nodes;
 mod operating;

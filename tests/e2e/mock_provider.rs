@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn records_what_arrives_on_each_wire() {

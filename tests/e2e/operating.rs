@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn health_checks_and_the_ca_need_no_token_but_metrics_do() {

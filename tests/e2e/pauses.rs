@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use httpdate::fmt_http_date;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 /// A provider whose first reply is `first`, behind a gateway with an account for each key.
 async fn after(first: fn() -> Answer) -> (Mock, Gateway) {

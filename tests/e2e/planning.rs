@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const SYNC: &str =
     "{ provider: crm, every: 6h, steps: [{ records: 2500, page_size: 100 }, { records: 2500 }] }";

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 
 use crate::scene::{READ_TOKEN, Scene};
-use crate::support::*;
+use outpace_testkit::*;
 
 struct Prometheus {
     client: Client,

@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 fn hourly(mock: &Mock, calls: u32) -> Policy {
     let limits = format!("limits: {{ hour: {{ rate: {calls}, per: 1h }} }}");

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const TWO_LIMITS: &str = "limits: { daily: { rate: 100, per: 24h }, hourly: { rate: 2, per: 1h } }";
 

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const QUICK: &str = "
 retry: { attempts: 3, idempotency_header: Idempotency-Key }

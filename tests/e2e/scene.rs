@@ -9,7 +9,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use outpace_testkit::*;
 
 pub const TOKEN: &str = "the-admin-token";
 pub const READ_TOKEN: &str = "the-read-token";

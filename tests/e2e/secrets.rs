@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const TOKEN: &str = "planted-admin-token";
 

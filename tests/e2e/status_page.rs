@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use crate::scene::{READ_TOKEN, Scene, TOKEN};
-use crate::support::*;
+use outpace_testkit::*;
 
 const MARKUP: &str = r#"<img src=x onerror="alert(1)">"#;
 

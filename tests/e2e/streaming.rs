@@ -3,7 +3,7 @@
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 /// A mock whose replies' bodies the test feeds.
 pub async fn fed_mock(wire: Wire) -> (Mock, mpsc::UnboundedReceiver<Feed>) {

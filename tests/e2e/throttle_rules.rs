@@ -6,7 +6,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const RULES: &str = "
 routes: { a: { match: /a }, b: { match: /b } }

@@ -3,7 +3,7 @@
 use http::Version;
 use tokio::net::TcpSocket;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn a_certificate_that_does_not_verify_gets_no_call() {

@@ -3,7 +3,7 @@
 use http::Version;
 use serde_json::json;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn a_call_and_its_reply_pass_unchanged_by_every_way() {

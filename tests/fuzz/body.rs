@@ -2,9 +2,9 @@
 
 #![no_main]
 
+use outpace_core::model::{JsonPath, Step, Value};
+use outpace_core::scan::Scanner;
 use parsers::Message;
-use parsers::model::{JsonPath, Step, Value};
-use parsers::scan::Scanner;
 use serde_json::Value as Json;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -1,29 +1,13 @@
-//! The gateway's modules that do no I/O, as a library, and what the fuzz targets share.
-
-#![allow(unused, private_interfaces)]
-
-#[path = "../../gateway/src/cache/mod.rs"]
-pub mod cache;
-#[path = "../../gateway/src/model/mod.rs"]
-pub mod model;
-#[path = "../../gateway/src/policy/mod.rs"]
-pub mod policy;
-#[path = "../../gateway/src/scan/mod.rs"]
-pub mod scan;
-#[path = "../../gateway/src/throttle/mod.rs"]
-pub mod throttle;
-
-extern crate self as redis;
-mod store_url;
-pub use store_url::{ConnectionAddr, IntoConnectionInfo};
+//! What the fuzz targets share.
 
 use std::path::Path;
 use std::sync::LazyLock;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use model::{Fields, JsonPath, Keys, Origin, Time};
-use policy::{Call, Policy, Request, RequestBody};
+use outpace_core::model::{Fields, JsonPath, Keys, Origin, Time};
+use outpace_core::policy::{self, Call, Policy, Request, RequestBody};
+use outpace_core::scan;
 
 /// Tue, 05 Jan 2027 11:00:00 GMT.
 pub const NOW: Time = Time::from_micros(1_799_146_800_000_000);
@@ -83,6 +67,6 @@ impl<'a> Message<'a> {
         let fields = self.fields(routed.body_fields().to_vec());
         let body = RequestBody { size: self.body.len() as u64, fields };
         let call = routed.call(&body, &Keys::new(b"fuzz")).ok()?;
-        policy::fits(&call.ask).is_ok().then_some(call)
+        policy::fits(&call.budget_request).is_ok().then_some(call)
     }
 }

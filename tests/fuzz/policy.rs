@@ -4,8 +4,8 @@
 
 use std::path::Path;
 
-use parsers::model::Kind;
-use parsers::policy::{self, Demand};
+use outpace_core::model::Kind;
+use outpace_core::policy::{self, Demand};
 use parsers::{Message, NOW, POLICY};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

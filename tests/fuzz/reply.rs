@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::{HeaderMap, Method, StatusCode};
-use parsers::cache::{self, Cache, Lookup, Received, Sharing, Verdict};
-use parsers::model::{Amount, CacheRule, Fields, Origin, Priority, Reply};
-use parsers::policy::Call;
-use parsers::throttle::{Judge, providers_count};
+use outpace_cache::{self, Cache, Lookup, Received, Sharing, Verdict};
+use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply};
+use outpace_core::policy::Call;
+use outpace_core::throttle::{Judge, providers_count};
 use parsers::{Message, NOW, POLICY};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(366 * 86_400);
@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 });
 
 fn judge(status: StatusCode, message: &Message) {
-    let (provider, claims) = (&CALL.provider, &CALL.ask.claims);
+    let (provider, claims) = (&CALL.provider, &CALL.budget_request.claims);
     let judge = Judge { throttling: &provider.throttling, route: None, claims };
     let head = Reply { status, headers: &message.headers, fields: Fields::NONE };
     let observed = || provider.limits.iter().filter_map(|limit| limit.observe.as_ref());
@@ -36,7 +36,7 @@ fn judge(status: StatusCode, message: &Message) {
     paths.extend(observed().flat_map(|observe| observe.json_paths()).chain(CALL.cost_fields()));
     let reply = Reply { fields: &message.fields(paths.into_iter().cloned().collect()), ..head };
 
-    assert!(judge.judge(reply, NOW).is_none_or(|finding| finding.wait <= LONGEST_WAIT));
+    assert!(judge.judge(reply, NOW.into()).is_none_or(|finding| finding.wait <= LONGEST_WAIT));
     for count in observed().filter_map(|it| providers_count(it, Amount::whole(100), reply, NOW)) {
         assert!(count.remaining >= Amount::ZERO && count.lasts <= Some(LONGEST_WAIT));
     }

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use parsers::model::{Amount, Origin};
-use parsers::policy::escapes_root;
+use outpace_core::model::{Amount, Origin};
+use outpace_core::policy::escapes_root;
 use parsers::{Message, POLICY};
 use percent_encoding::percent_decode;
 
@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for label in call.values().map(|(_, value)| value).chain([call.account.text.clone()]) {
         assert!(label.len() <= 64 && !label.contains(char::is_control), "{label:?}");
     }
-    assert!(call.ask.claims.iter().all(|claim| claim.cost >= Amount::ZERO));
+    assert!(call.budget_request.claims.iter().all(|claim| claim.cost >= Amount::ZERO));
 });
 
 /// As the plainest of servers would read it.

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::deferred::State;
-use crate::model::Incident;
+use outpace_core::model::Incident;
 
 /// How this node stands.
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -12,9 +12,9 @@ use super::census::{Level, Sheet};
 use super::forecast::forecast;
 use super::paging::{Listing, descending};
 use super::{Params, Problem, Shared, off_thread};
-use crate::model::{Amount, Kind, Limit, Scope, Time};
 use crate::proxy::Gateway;
 use crate::telemetry::Trail;
+use outpace_core::model::{Amount, Kind, Limit, Scope, Time};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Sorting {
@@ -78,7 +78,10 @@ pub async fn spenders(
         let (filter, spending) = (listing.filter(&policy)?, &admin.gateway.metrics.spending);
         let trails = spending.budgets(now).into_iter().filter_map(|(provider, limit, scope)| {
             let limit = policy.provider(&provider)?.limit_for(&limit, &scope)?;
-            Some((limit, spending.trail(&provider, limit, &scope, now)?))
+            Some((
+                limit,
+                spending.trail(&provider, limit, &scope, admin.gateway.clock.reading_at(now))?,
+            ))
         });
         let rows = trails.flat_map(|(limit, trail)| {
             callers(&trail, now).into_iter().map(move |spend| Spender {
@@ -103,7 +106,12 @@ pub async fn spenders(
 
 fn budget(gateway: &Gateway, sheet: &Sheet, scope: &Scope, level: &Level) -> Budget {
     let (limit, now) = (&level.limit, gateway.clock.now());
-    let trail = gateway.metrics.spending.trail(&sheet.provider.name, limit, scope, now);
+    let trail = gateway.metrics.spending.trail(
+        &sheet.provider.name,
+        limit,
+        scope,
+        gateway.clock.reading_at(now),
+    );
     let recent = trail.as_ref().map(|trail| Recent {
         step_seconds: trail.step.as_secs_f64(),
         steps: trail.steps(),

@@ -7,7 +7,7 @@ use prometheus::{Gauge, IntCounter, Registry};
 
 use super::api::{PurgeOrder, Purged};
 use super::{Body, Problem, Shared};
-use crate::cache::{Cache, Purge};
+use outpace_cache::{Cache, Purge};
 
 pub async fn purge(
     State(admin): Shared,

@@ -13,8 +13,8 @@ use super::api::{Backlog, Calls, CancelOrder, DeferredCall, DismissOrder, Dismis
 use super::paging::Listing;
 use super::{Body, Params, Problem, Shared, drain, off_thread};
 use crate::deferred::{self, Cause, REFERENCE_DIGITS, StoredCall, Tally, View};
-use crate::model::Time;
 use crate::proxy::Gateway;
+use outpace_core::model::Time;
 
 /// Under a filter, one request looks through this many.
 const SEARCHED: usize = 1000;

@@ -10,12 +10,12 @@ use tokio::sync::Mutex;
 use super::api::BudgetState;
 use super::forecast::forecast;
 use super::gauges::Series;
-use crate::budget::{Meter, Reading};
-use crate::model::{Amount, Limit, Name, Scope, Time};
-use crate::policy::{ANY, Policy, Provider};
 use crate::proxy::Gateway;
-use crate::store::StoreError;
 use crate::telemetry::Pace;
+use outpace_core::budget::{Meter, MeterReading};
+use outpace_core::model::{Amount, ClockReading, Limit, Name, Scope};
+use outpace_core::policy::{ANY, Policy, Provider};
+use outpace_store::StoreError;
 
 /// Fewer budgets than this are counted for each request.
 const FEW: usize = 1000;
@@ -42,7 +42,7 @@ pub struct Sheet {
 /// One budget at one moment.
 pub struct Level {
     pub limit: Arc<Limit>,
-    pub reading: Reading,
+    pub reading: MeterReading,
 }
 
 #[derive(Default)]
@@ -88,7 +88,12 @@ impl Census {
                 let mut sheet = Sheet { provider, declared, scopes: Vec::new() };
                 let mut scopes = Vec::new();
                 let note = |scope: &Scope, level: Level| {
-                    let trail = spending.trail(&sheet.provider.name, &level.limit, scope, now);
+                    let trail = spending.trail(
+                        &sheet.provider.name,
+                        &level.limit,
+                        scope,
+                        gateway.clock.reading_at(now),
+                    );
                     let pace = trail.map(|trail| trail.pace(now)).unwrap_or_default();
                     scopes.push((scope.clone(), level.urgency(pace) as f32));
                 };
@@ -112,7 +117,7 @@ impl Sheet {
         let mut found = HashMap::new();
         let note = |scope: &Scope, level| drop(found.insert(scope.clone(), level));
         self.visit(gateway, Some(scopes), note).await?;
-        let now = gateway.admission.store().now();
+        let now = gateway.clock.reading_at(gateway.admission.store().now());
         let level =
             |scope| found.remove(scope).unwrap_or_else(|| self.level(scope, Meter::default(), now));
         Ok(scopes.iter().map(level).collect())
@@ -126,12 +131,12 @@ impl Sheet {
     ) -> Result<(), StoreError> {
         let store = gateway.admission.store();
         let mut visit = |scope: &Scope, meter: &Meter| {
-            note(scope, self.level(scope, meter.clone(), store.now()));
+            note(scope, self.level(scope, meter.clone(), gateway.clock.reading_at(store.now())));
         };
-        store.meters(&self.provider.name, &self.declared.name, only, &mut visit).await
+        store.meters(&self.provider.partition, &self.declared.name, only, &mut visit).await
     }
 
-    fn level(&self, scope: &Scope, mut meter: Meter, now: Time) -> Level {
+    fn level(&self, scope: &Scope, mut meter: Meter, now: ClockReading) -> Level {
         let limit = self.provider.limit_for(&self.declared.name, scope).unwrap_or(&self.declared);
         meter.advance(limit, now);
         Level { limit: limit.clone(), reading: meter.reading(limit, now) }

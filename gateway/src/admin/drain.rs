@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::budget::{Resource, Standing};
 use crate::deferred::{State, Tally};
-use crate::model::{Claim, Kind, Unit};
 use crate::proxy::{Gateway, ask_of};
+use outpace_core::budget::{LimitStatus, Resource};
+use outpace_core::model::{Claim, Kind, Unit};
 
 /// A longer pause is one that lasts until it is resumed.
 const OPEN_ENDED: Duration = Duration::from_secs(3_661 * 86_400);
@@ -23,12 +23,12 @@ pub async fn seconds(gateway: &Arc<Gateway>, tally: &Tally) -> Option<f64> {
             continue;
         };
         let Some(ask) = ask_of(gateway, first, &request).await else { continue };
-        let outlook = gateway.admission.peek(&ask).await.ok()?;
-        let pauses = outlook.stops.iter().map(|(_, stop)| stop.wait.proven());
+        let availability = gateway.admission.peek(&ask).await.ok()?;
+        let pauses = availability.pauses.iter().map(|(_, stop)| stop.wait.proven());
         let start = pauses.fold(first.eligible - deferred.now(), Duration::max);
         let start = (start < OPEN_ENDED).then_some(start.as_secs_f64())?;
         longest = longest.max(start);
-        for (claim, standing) in ask.claims.iter().zip(&outlook.standings) {
+        for (claim, standing) in ask.claims.iter().zip(&availability.limits) {
             let demand = demands.entry(Resource::limit(claim)).or_insert(0.0);
             *demand += claim.cost.as_f64() * *calls as f64;
             longest = longest.max(time_for(*demand, claim, standing, start));
@@ -38,7 +38,7 @@ pub async fn seconds(gateway: &Arc<Gateway>, tally: &Tally) -> Option<f64> {
 }
 
 /// Until the last of `demand` units can go, if none goes before `start`.
-fn time_for(demand: f64, claim: &Claim, standing: &Standing, start: f64) -> f64 {
+fn time_for(demand: f64, claim: &Claim, standing: &LimitStatus, start: f64) -> f64 {
     let limit = &claim.limit;
     let is_paced = limit.enforce && limit.unit != Unit::Seconds;
     let Some(window) = limit.window().filter(|_| is_paced) else { return 0.0 };

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::api::BudgetState;
-use crate::model::{Amount, Kind, Limit};
 use crate::telemetry::Pace;
+use outpace_core::model::{Amount, Kind, Limit};
 
 /// A limit that comes back this soon is meant to be run up to.
 const SHORT_WAIT: Duration = Duration::from_secs(60);
@@ -49,8 +49,8 @@ fn at_pace(limit: &Limit, left: Amount, reset: Duration, pace: f64) -> Forecast 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Calendar, Period};
-    use crate::testing::rate;
+    use outpace_core::model::{Calendar, Period};
+    use outpace_core::testing::rate;
 
     fn check(limit: &Limit, left: i64, reset: u64, pace: f64) -> Forecast {
         let pace = Pace { present: pace, proven: pace };

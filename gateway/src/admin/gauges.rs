@@ -13,10 +13,10 @@ use super::api::Cause;
 use super::census::Sheet;
 use super::{Admin, Problem, Shared, budgets, cache, calls, off_thread, pauses, queues};
 use crate::deferred;
-use crate::model::{Label, Name, Scope};
-use crate::policy::{ANY, Provider};
 use crate::proxy::Gateway;
 use crate::telemetry::{Dimension, OTHER};
+use outpace_core::model::{Label, Name, Scope};
+use outpace_core::policy::{ANY, Provider};
 
 /// The `account` and `scope` labels, and the scope that is shown under them.
 pub type Series = ([Name; 2], Scope);
@@ -91,7 +91,7 @@ impl Gauges {
                 size.with_label_values(&[&provider.name, account]).set(0.0);
                 oldest.with_label_values(&[&provider.name, account]).set(0.0);
             }
-            for waiting in gateway.admission.waiting(&provider.name) {
+            for waiting in gateway.admission.waiting(&provider.partition) {
                 let account = account_label(gateway, provider, &queues::account(&waiting));
                 let labels = [&provider.name, &account];
                 size.with_label_values(&labels).add(waiting.count as f64);

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::api::Incidents;
 use super::paging::Listing;
 use super::{Params, Problem, Shared, off_thread};
-use crate::model::Incident;
+use outpace_core::model::Incident;
 
 /// Under a filter, one request looks through this many.
 const SEARCHED: usize = 1000;

@@ -33,8 +33,8 @@ use tokio::sync::{Semaphore, watch};
 
 use self::census::Counter;
 use self::problem::{Body, Params, Problem};
-use crate::policy::{Policy, Provider};
 use crate::proxy::Gateway;
+use outpace_core::policy::{Policy, Provider};
 
 const MAX_BODY: usize = 64 << 10;
 /// More requests than this wait their turn, so that onlookers cannot take every core.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Problem;
 use super::api::Rest;
-use crate::policy::Policy;
+use outpace_core::policy::Policy;
 
 const PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;

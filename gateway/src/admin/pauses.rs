@@ -11,9 +11,9 @@ use percent_encoding::percent_decode_str;
 use super::api::{Cause, Ordered, Pause, PauseOrder, Pauses, ResumeOrder};
 use super::paging::Listing;
 use super::{Body, Params, Problem, Shared, off_thread};
-use crate::budget::{Gate, Order};
-use crate::model::{Name, Scope, Time};
 use crate::proxy::Gateway;
+use outpace_core::budget::{PauseState, PauseUpdate};
+use outpace_core::model::{Name, Partition, Scope, Time};
 
 const MAX_REASON_CHARS: usize = 500;
 const MAX_SPAN: Duration = Duration::from_secs(3_660 * 86_400);
@@ -52,8 +52,8 @@ pub async fn pause(
             let span = span.filter(|span| !span.is_zero() && *span <= MAX_SPAN);
             span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
         });
-        let order = Order::Pause { span: span.transpose()?, reason: reason.clone() };
-        gateway.admission.order(&provider.as_str().into(), &scope, order).await?;
+        let order = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
+        gateway.admission.order(&Partition::new(&provider), &scope, order).await?;
         tracing::warn!(provider, %scope, reason, seconds, from = %from.ip(), "paused by an operator");
         ordered(gateway, provider, &scope).await
     })
@@ -93,7 +93,7 @@ pub async fn resume(
             // Deferred calls keep the wait that they were given. Other pauses still hold them.
             gateway.deferred.shelf.hasten(&provider.as_str().into(), gateway.deferred.now()).await?;
         }
-        gateway.admission.order(&provider.as_str().into(), &scope, Order::Resume { force }).await?;
+        gateway.admission.order(&Partition::new(&provider), &scope, PauseUpdate::Resume { force }).await?;
         tracing::warn!(provider, %scope, reason, force, from = %from.ip(), "resumed by an operator");
         ordered(gateway, provider, &scope).await
     })
@@ -105,11 +105,16 @@ pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>, Problem> {
     let (gates, now) = (store.gates().await?, store.now());
     Ok(gates
         .iter()
-        .flat_map(|(provider, scope, gate)| pauses(provider, scope, gate, now))
+        .flat_map(|(provider, scope, gate)| pauses(provider.as_str(), scope, gate, now))
         .collect())
 }
 
-fn pauses(provider: &str, scope: &Scope, gate: &Gate, now: Time) -> impl Iterator<Item = Pause> {
+fn pauses(
+    provider: &str,
+    scope: &Scope,
+    gate: &PauseState,
+    now: Time,
+) -> impl Iterator<Item = Pause> {
     let pause = |cause, since: Option<Time>, until: Time| Pause {
         provider: provider.into(),
         scope: scope.to_string(),

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::api::ProblemDetails;
-use crate::store::StoreError;
+use outpace_store::StoreError;
 
 /// An error, as `application/problem+json`.
 pub struct Problem(pub StatusCode, pub String);

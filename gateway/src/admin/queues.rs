@@ -6,7 +6,7 @@ use axum::extract::State;
 use super::api::{Queue, Queues};
 use super::paging::Listing;
 use super::{Params, Problem, Shared, off_thread};
-use crate::admission::Waiting;
+use outpace_admission::Waiting;
 
 pub async fn list(
     State(admin): Shared,
@@ -15,7 +15,8 @@ pub async fn list(
     off_thread(admin, async move |admin| {
         let (policy, admission) = (admin.gateway.policy(), &admin.gateway.admission);
         let filter = listing.filter(&policy)?;
-        let rows = policy.providers.iter().flat_map(|provider| admission.waiting(&provider.name));
+        let rows =
+            policy.providers.iter().flat_map(|provider| admission.waiting(&provider.partition));
         let rows = rows.map(|waiting| (account(&waiting), waiting));
         let rows = rows.filter(|(account, Waiting { first, .. })| {
             filter.passes(&first.provider, &[&format!("account={account}"), &first.caller])
@@ -26,8 +27,8 @@ pub async fn list(
         let mut queues = Vec::new();
         for (account, Waiting { first, count, oldest }) in page {
             // Without the store, the size and the age are still worth showing.
-            let outlook = admission.peek(&first).await.unwrap_or_default();
-            let claims = first.claims.iter().zip(&outlook.standings);
+            let availability = admission.peek(&first).await.unwrap_or_default();
+            let claims = first.claims.iter().zip(&availability.limits);
             let full = claims.filter(|(claim, has)| claim.limit.enforce && has.wait.is_some());
             queues.push(Queue {
                 provider: first.provider.to_string(),
@@ -36,7 +37,7 @@ pub async fn list(
                 size: count,
                 oldest_seconds: oldest.as_secs_f64(),
                 limits: full.map(|(claim, _)| claim.limit.name.to_string()).collect(),
-                paused: !outlook.stops.is_empty(),
+                paused: !availability.pauses.is_empty(),
             });
         }
         Ok(Json(Queues { queues, rest }))

@@ -13,7 +13,7 @@ use super::api::{ProviderLoad, Status};
 pub async fn show(State(admin): Shared, Extension(rights): Extension<Rights>) -> Json<Status> {
     let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
     let providers = policy.providers.iter().map(|provider| {
-        let load = gateway.admission.load(&provider.name);
+        let load = gateway.admission.load(&provider.partition);
         ProviderLoad {
             name: provider.name.to_string(),
             calls_per_second: load.calls_per_second,

@@ -6,8 +6,8 @@ use serde_json::json;
 use super::{PolicyFile, sheet, table};
 use crate::dial::root_bundle;
 use crate::entry::Authority;
-use crate::policy::{self, Server};
-use crate::store::redis::Address;
+use outpace_core::policy::{self, Server};
+use outpace_store::redis::Address;
 
 #[derive(clap::Args)]
 pub struct Args {

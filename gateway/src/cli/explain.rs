@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::table::{self, Cell, Table, Tone};
 use super::{PolicyFile, sheet};
-use crate::model::{CacheRule, Keys, Origin, Reason, Refusal};
-use crate::policy::{self, Call, Caller, Policy, Request, RequestBody};
 use crate::proxy::{self, Wishes};
+use outpace_core::model::{CacheRule, Keys, Origin, Reason, Refusal};
+use outpace_core::policy::{self, Call, Caller, Policy, Request, RequestBody};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the gateway would always refuse the call, 2 on bad input.")]
@@ -65,7 +65,7 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
 
     let (matched, refusal) = match typed.matched(&policy, &keys) {
         Ok(Some(matched)) => {
-            let refusal = policy::fits(&matched.call.ask).err();
+            let refusal = policy::fits(&matched.call.budget_request).err();
             (Some(matched), refusal)
         }
         Ok(None) => (None, None),
@@ -194,9 +194,9 @@ impl Typed {
 impl Matched {
     fn json(&self) -> Value {
         let Matched { call, max_wait, cache } = self;
-        let limits = call.ask.claims.iter().map(|claim| {
+        let limits = call.budget_request.claims.iter().map(|claim| {
             let mut limit = sheet::limit_json(&claim.limit);
-            limit["scope"] = json!(claim.scope);
+            limit["scope"] = json!(claim.key.scope);
             limit["cost"] = json!(claim.cost.as_f64());
             limit["available"] = json!(claim.ceiling().as_f64());
             limit
@@ -205,8 +205,8 @@ impl Matched {
         json!({
             "provider": call.provider.name,
             "account": call.account.text,
-            "caller": call.ask.caller,
-            "priority": call.ask.priority.name(),
+            "caller": call.budget_request.caller,
+            "priority": call.budget_request.priority.name(),
             "route": call.route.as_ref().map(|route| &route.name),
             "pattern": call.route.as_ref().map(|route| &route.template),
             "max_wait_seconds": max_wait.as_secs_f64(),
@@ -223,7 +223,7 @@ impl Matched {
     fn text(&self) -> String {
         let Matched { call, max_wait, cache } = self;
         let route = call.route.as_ref().map(|route| format!("{} ({})", route.name, route.template));
-        let (caller, priority) = (&call.ask.caller, call.ask.priority.name());
+        let (caller, priority) = (&call.budget_request.caller, call.budget_request.priority.name());
         let mut facts = Table::plain();
         for (name, value) in [
             ("Provider", call.provider.name.to_string()),
@@ -236,18 +236,18 @@ impl Matched {
         ] {
             facts.row([Cell::new(name).tone(Tone::Strong), Cell::new(value)]);
         }
-        if call.ask.claims.is_empty() {
+        if call.budget_request.claims.is_empty() {
             return format!("{facts}\nNo limit counts this call.\n");
         }
         let mut limits = Table::new(["LIMIT", "COST", "OF", "CALLER MAY USE", "SCOPE"]);
-        for claim in &call.ask.claims {
+        for claim in &call.budget_request.claims {
             let unenforced = if claim.limit.enforce { "" } else { " (not enforced)" };
             limits.row([
                 Cell::new(&claim.limit.name),
                 Cell::number(table::amount(claim.cost.as_f64())),
                 Cell::new(sheet::allowance(&claim.limit) + unenforced),
                 Cell::number(table::amount(claim.ceiling().as_f64())),
-                Cell::new(sheet::scope(&claim.scope)),
+                Cell::new(sheet::scope(&claim.key.scope)),
             ]);
         }
         format!("{facts}\n{limits}")

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 
 use super::table::print;
-use crate::policy::STARTER;
+use outpace_core::policy::STARTER;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -21,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::policy::{self, Policy};
+use outpace_core::policy::{self, Policy};
 
 const DEFAULT_POLICIES: [&str; 2] = ["outpace.yaml", "config/outpace.yaml"];
 

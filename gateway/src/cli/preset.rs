@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::table::{print, print_json};
-use crate::policy;
+use outpace_core::policy;
 
 #[derive(clap::Args)]
 pub struct Args {

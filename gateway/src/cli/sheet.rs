@@ -5,8 +5,8 @@ use jiff::civil::Date;
 use serde_json::{Value, json};
 
 use super::table::{self, Cell, Table, Tone};
-use crate::model::{Kind, Limit, Period, Scope};
-use crate::policy::{Policy, Provider, SheetEntry};
+use outpace_core::model::{Kind, Limit, Period, Scope};
+use outpace_core::policy::{Policy, Provider, SheetEntry};
 
 pub fn stale_reviews(policy: &Policy, today: Date) -> impl Iterator<Item = String> {
     policy.providers.iter().filter(move |provider| is_stale(provider, today)).map(|provider| {

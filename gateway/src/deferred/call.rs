@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::SMALL;
-use crate::model::{Name, Time};
+use outpace_core::model::{Name, Time};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredCall {

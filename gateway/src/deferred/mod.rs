@@ -25,9 +25,9 @@ pub use shelf::{Change, Front, Shelf, Tally, View, Window};
 
 use self::seal::{Part, Seal};
 use self::shelf::{NewCall, Submitted};
-use crate::model::{Ask, Keys, Name, Reason, Refusal, Time, hex};
-use crate::policy::Deferral;
-use crate::store::{Store, StoreError};
+use outpace_core::model::{BudgetRequest, Keys, Name, Reason, Refusal, Time, hex};
+use outpace_core::policy::Deferral;
+use outpace_store::{Store, StoreError};
 
 /// A request or a reply of up to this size never waits for room, since their number is bounded.
 pub const SMALL: usize = 64 << 10;
@@ -51,7 +51,7 @@ pub struct Deferred {
 }
 
 pub struct Submission<'a> {
-    pub ask: &'a Ask,
+    pub budget_request: &'a BudgetRequest,
     pub about: About,
     pub request: Request,
     /// All that makes a request the same as another.
@@ -82,7 +82,7 @@ impl Deferred {
     pub async fn submit(&self, submission: Submission<'_>) -> Result<Claimed, Refusal> {
         let id = hex(&seal::random::<ID_BYTES>().map_err(unavailable)?);
         let fingerprint = self.seal.name(submission.likeness.iter().copied());
-        let (now, provider) = (self.now(), &submission.ask.provider);
+        let (now, provider) = (self.now(), &submission.budget_request.provider);
         let new = self.pack(&submission, &id, &fingerprint, now).map_err(unavailable)?;
         let full = |cap| {
             let detail = format!("the calls stored for {provider} have reached defer.{cap}");
@@ -125,19 +125,24 @@ impl Deferred {
         fingerprint: &str,
         now: Time,
     ) -> Result<NewCall, StoreError> {
-        let Submission { ask, about, request, rules, .. } = submission;
+        let Submission { budget_request, about, request, rules, .. } = submission;
         let reference = &id[..REFERENCE_DIGITS];
-        let whose = [&ask.provider, &about.account, &about.caller].map(|name| name.as_bytes());
+        let whose =
+            [&budget_request.provider, &about.account, &about.caller].map(|name| name.as_bytes());
         let key = |purpose: &[u8], key| self.seal.name(whose.into_iter().chain([purpose, key]));
-        let limits = ask.claims.iter().flat_map(|claim| [&claim.limit.name, claim.scope.as_str()]);
-        let gates = ask.gates.iter().map(|gate| gate.as_str());
+        let limits = budget_request
+            .claims
+            .iter()
+            .flat_map(|claim| [&claim.limit.name, claim.key.scope.as_str()]);
+        let gates = budget_request.pause_scopes.iter().map(|gate| gate.as_str());
         // A host that is down must not hold up the calls to the provider's others.
         let host = if request.by_base_url { "" } else { &request.root };
-        let needs = limits.chain(gates).chain([ask.priority.name(), host]).map(str::as_bytes);
+        let needs =
+            limits.chain(gates).chain([budget_request.priority.name(), host]).map(str::as_bytes);
         let backlog = self.seal.name(whose.into_iter().chain(needs));
         Ok(NewCall {
             reference: reference.into(),
-            backlog: Backlog { provider: ask.provider.clone(), key: backlog },
+            backlog: Backlog { provider: budget_request.provider.clone(), key: backlog },
             about: about.clone(),
             proof: self.seal.close(
                 Part::Proof,

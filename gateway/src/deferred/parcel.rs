@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::seal::{Part, Seal};
-use crate::store::StoreError;
+use outpace_store::StoreError;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {

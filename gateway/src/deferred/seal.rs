@@ -5,8 +5,8 @@ use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundK
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
-use crate::model::{Keys, Name, hex};
-use crate::store::StoreError;
+use outpace_core::model::{Keys, Name, hex};
+use outpace_store::StoreError;
 
 pub struct Seal {
     contents: hmac::Key,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{About, Backlog, Cause, State, StoredCall};
-use crate::model::{Name, Time};
-use crate::store::StoreError;
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
 
 /// What a call counts for in `max_size`, beside its request or reply.
 pub const OVERHEAD: u64 = 512;

@@ -7,9 +7,11 @@ use proptest::prelude::*;
 
 use super::shelf::{BATCH, OVERHEAD};
 use super::*;
-use crate::model::{Clock, Edition};
-use crate::store::{Embedded, Redis};
-use crate::testing::{RedisServer, START, seeded, shared_store};
+use outpace_clock::Clock;
+use outpace_core::model::PolicySummary;
+use outpace_core::testing::{START, seeded, shared_store};
+use outpace_store::{Embedded, Redis};
+use outpace_testkit::RedisServer;
 
 const HOUR: Duration = Duration::from_secs(3600);
 const SECRET: &str = "a secret";
@@ -20,8 +22,8 @@ fn file_shelf(folder: &Path, now: Time) -> FileShelf {
 
 async fn redis() -> (RedisServer, Arc<Redis>) {
     let server = RedisServer::start().await;
-    let settings = shared_store(&server);
-    let store = Redis::open(&settings, Edition::default(), SECRET.into(), Clock::system());
+    let settings = shared_store(server.url());
+    let store = Redis::open(&settings, PolicySummary::default(), SECRET.into(), Clock::system());
     let store = store.await.unwrap();
     store.pin(START);
     (server, store)

@@ -15,8 +15,8 @@ use pingora::{Error, ErrorType, OrErr};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::model::Origin;
-use crate::policy::UpstreamProxy;
+use outpace_core::model::Origin;
+use outpace_core::policy::UpstreamProxy;
 
 const MAX_REPLY_HEAD: usize = 16 << 10;
 const MAX_REPLY_HEADERS: usize = 128;

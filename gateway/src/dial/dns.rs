@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SetOnce};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::model::{Name, Origin};
+use outpace_core::model::{Name, Origin};
 
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 /// The system's resolver does not tell a record's own lifetime.

@@ -6,7 +6,7 @@ use std::io;
 
 use pingora::ErrorType;
 
-use crate::model::{Origin, Reason, Refusal};
+use outpace_core::model::{Origin, Reason, Refusal};
 
 pub struct Fault {
     reason: Reason,

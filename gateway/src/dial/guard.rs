@@ -101,7 +101,7 @@ mod tests {
     }
 
     fn allowed(address: &str, named: bool, allow_private: &str, own: &str) -> bool {
-        let origin = &crate::model::Origin::parse("api.example", true).unwrap();
+        let origin = &outpace_core::model::Origin::parse("api.example", true).unwrap();
         let allow_private = &[allow_private.parse().unwrap()];
         let to =
             Destination { origin, named, allow_private, timeout: Default::default(), proxy: None };

@@ -29,8 +29,8 @@ use self::chain::{Relay, Tunnel};
 use self::dns::Resolver;
 use self::fault::Fault;
 use self::pools::Pools;
-use crate::model::{Origin, Reason, Refusal};
-use crate::policy::UpstreamProxy;
+use outpace_core::model::{Origin, Reason, Refusal};
+use outpace_core::policy::UpstreamProxy;
 
 const H2_STREAMS: usize = 100;
 /// Bounds what a provider can make us hold for a caller that reads slowly.
@@ -235,7 +235,7 @@ mod tests {
         let text = "server: { upstream_proxy: 'http://127.0.0.1:1' }
 providers: { api: { hosts: [localhost] } }";
         std::fs::write(&file, text).unwrap();
-        let policy = crate::policy::load(&file).unwrap();
+        let policy = outpace_core::policy::load(&file).unwrap();
         let dialer = Dialer::new(None, Vec::new()).unwrap();
         let head = RequestHeader::build("GET", b"/", None).unwrap();
         let origin = &Origin::parse("localhost", true).unwrap();

@@ -20,7 +20,7 @@ use rustls::server::ServerSessionMemoryCache;
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 
-use crate::model::Name;
+use outpace_core::model::Name;
 
 const DAY: Duration = Duration::from_secs(86_400);
 const CA_DAYS: u32 = 3650;

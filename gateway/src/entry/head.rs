@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 
 use httparse::Header;
 
-use crate::model::{Origin, Reason, Refusal};
 use crate::proxy::Credentials;
+use outpace_core::model::{Origin, Reason, Refusal};
 
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 256;

@@ -8,9 +8,9 @@ use super::connection::Connection;
 use super::head::{self, Connect, Head, MAX_HEAD_BYTES};
 use super::vigil::Vigil;
 use super::{Entry, tunnel};
-use crate::model::{Reason, Refusal};
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::CallRecord;
+use outpace_core::model::{Reason, Refusal};
 
 /// From the first byte of a head, or of a TLS handshake, to its last.
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(10);

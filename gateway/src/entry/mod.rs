@@ -21,9 +21,9 @@ use tokio_util::task::TaskTracker;
 pub use ca::Authority;
 
 use self::connection::Connection;
-use crate::model::{Reason, Refusal};
 use crate::proxy::{Gateway, raw_refusal};
 use crate::telemetry::{CallRecord, Outcome};
+use outpace_core::model::{Reason, Refusal};
 
 /// While no descriptor is free, connections stay in the kernel's backlog.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);

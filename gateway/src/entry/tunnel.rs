@@ -13,9 +13,9 @@ use super::head::Connect;
 use super::http1::{self, HEAD_TIMEOUT};
 use super::vigil::Vigil;
 use super::{Entry, http2, stall};
-use crate::model::{Origin, Reason, Refusal};
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::{CallRecord, Outcome};
+use outpace_core::model::{Origin, Reason, Refusal};
 
 pub const TLS_HANDSHAKE: u8 = 0x16;
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";

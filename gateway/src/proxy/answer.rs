@@ -91,8 +91,8 @@ impl Answer {
         self.read_ahead_for(BODY_PATIENCE).await
     }
 
-    async fn read_ahead_for(&mut self, patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
+    async fn read_ahead_for(&mut self, max_wait: Duration) -> bool {
+        let deadline = Instant::now() + max_wait;
         let mut held: usize = self.read_ahead.iter().map(Bytes::len).sum();
         while !self.upstream.has_ended() && !self.broken && held < MAX_READ_AHEAD {
             match timeout_at(deadline, self.upstream.read_chunk()).await {

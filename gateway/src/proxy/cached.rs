@@ -9,12 +9,13 @@ use super::Failure;
 use super::answer::{Answer, Tap};
 use super::downstream::Downstream;
 use super::exchange::{Exchange, Wishes};
-use crate::cache::{
-    self, Fetch, Fill, Followed, Follower, Forward, Lookup, Received, Sharing, Status, Trouble,
-    Verdict,
-};
-use crate::model::{Clock, Priority, Reason, Refusal};
 use crate::telemetry::{CacheResult, CallRecord, Outcome};
+use outpace_cache::{
+    self as cache, Fetch, Fill, Followed, Follower, Forward, Lookup, Received, Sharing, Status,
+    Trouble, Verdict,
+};
+use outpace_clock::Clock;
+use outpace_core::model::{Priority, Reason, Refusal};
 
 /// What the caller is to get once the provider has been asked.
 enum Fetched<'c> {
@@ -77,7 +78,9 @@ pub async fn serve(exchange: &mut Exchange, downstream: &mut Downstream) -> Resu
             Box::pin(send(result, *stored, exchange, downstream)).await
         }
         Fetched::Live(answer, fill) => {
-            answer.relay(exchange, downstream, &mut Filler { fill, clock: gateway.clock }).await
+            answer
+                .relay(exchange, downstream, &mut Filler { fill, clock: gateway.clock.clone() })
+                .await
         }
     }
 }
@@ -107,10 +110,10 @@ async fn follow(
     exchange: &mut Exchange,
     downstream: &mut Downstream,
 ) -> Result<Followed, Failure> {
-    let (clock, patience) = (exchange.gateway.clock, exchange.patience());
-    if !patience.is_zero() {
+    let (clock, max_wait) = (exchange.gateway.clock.clone(), exchange.max_wait());
+    if !max_wait.is_zero() {
         let (_counted, began) = (exchange.gateway.metrics.cache.following(), clock.now());
-        let landed = tokio::time::timeout(patience, follower.landed());
+        let landed = tokio::time::timeout(max_wait, follower.landed());
         let waited = Box::pin(downstream.unless_left(landed)).await;
         exchange.record.waited += clock.now() - began;
         waited?.ok();
@@ -216,13 +219,15 @@ async fn send(
     exchange: &mut Exchange,
     downstream: &mut Downstream,
 ) -> Result<(), Failure> {
-    let Exchange { gateway, call, record, outlook, .. } = exchange;
+    let Exchange { gateway, call, record, availability, .. } = exchange;
     record.outcome = if record.attempts == 0 { Outcome::Cached } else { Outcome::Forwarded };
     gateway.metrics.cache.answered(record, result);
-    let ask = call.as_ref().map(|call| &call.ask);
-    if let Some(ask) = ask.filter(|ask| record.attempts == 0 && !ask.claims.is_empty()) {
+    let budget_request = call.as_ref().map(|call| &call.budget_request);
+    if let Some(budget_request) = budget_request
+        .filter(|budget_request| record.attempts == 0 && !budget_request.claims.is_empty())
+    {
         // Without the store a hit is still served, only without the RateLimit fields.
-        *outlook = gateway.admission.peek(ask).await.unwrap_or_default();
+        *availability = gateway.admission.peek(budget_request).await.unwrap_or_default();
     }
     let (mut parts, ()) = Response::new(()).into_parts();
     (parts.status, parts.headers) = (stored.status, stored.headers);
@@ -266,7 +271,7 @@ async fn refresh(mut exchange: Exchange) -> Option<()> {
         Fetched::Stored(..) => {}
         Fetched::Live(answer, None) => answer.discard(&mut exchange).await,
         Fetched::Live(answer, fill) => {
-            let mut filler = Filler { fill, clock: gateway.clock };
+            let mut filler = Filler { fill, clock: gateway.clock.clone() };
             answer.relay(&mut exchange, &mut nobody, &mut filler).await.ok()?;
         }
     }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use super::request_body::{BufferPool, MAX_BUFFERED, MAX_REPLAYED, RequestBody};
 use super::{Failure, heads};
-use crate::model::Reason;
+use outpace_core::model::Reason;
 
 /// How long a caller may leave a body unsent, or a reply unread.
 pub const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -275,8 +275,8 @@ async fn read_piece(session: &mut ServerSession, timed: bool) -> Result<Option<B
     if session.is_body_done() {
         return Ok(None);
     }
-    let patience = if timed { CALLER_TIMEOUT } else { Duration::MAX };
-    match timeout(patience, session.read_request_body()).await {
+    let max_wait = if timed { CALLER_TIMEOUT } else { Duration::MAX };
+    match timeout(max_wait, session.read_request_body()).await {
         Ok(piece) => piece.map_err(|_| Failure::CallerLeft),
         Err(_) => Err(Failure::refused(Reason::CallerTimeout, "the request's body stopped coming")),
     }

@@ -9,12 +9,12 @@ use pingora::http::{RequestHeader, ResponseHeader};
 use super::downstream::Downstream;
 use super::target::Target;
 use super::{Courier, Failure, Gateway, heads, ratelimit};
-use crate::budget::Outlook;
-use crate::cache::Departure;
-use crate::model::{Fields, JsonPath, Priority, Reason, Refusal, Source, Time};
-use crate::policy::{self, Call, Policy, Request, RequestBody};
-use crate::scan::Scanner;
 use crate::telemetry::{Asked, CallRecord};
+use outpace_cache::Departure;
+use outpace_core::budget::Availability;
+use outpace_core::model::{Fields, JsonPath, Priority, Reason, Refusal, Source, Time};
+use outpace_core::policy::{self, Call, Policy, Request, RequestBody};
+use outpace_core::scan::Scanner;
 
 /// One call under one policy, across its attempts.
 pub struct Exchange {
@@ -29,7 +29,7 @@ pub struct Exchange {
     /// Set by [`Exchange::plan`], unless the host is no provider's.
     pub call: Option<Call>,
     /// Where the call stood with its limits when it was last admitted or looked at.
-    pub outlook: Outlook,
+    pub availability: Availability,
     pub record: CallRecord,
     /// When the last attempt was handed to the provider.
     pub sent: Time,
@@ -86,7 +86,7 @@ impl Exchange {
         head: RequestHeader,
         wishes: Wishes,
     ) -> Exchange {
-        let (call, outlook, record, sent, departure, courier) = Default::default();
+        let (call, availability, record, sent, departure, courier) = Default::default();
         Exchange {
             gateway,
             policy,
@@ -95,7 +95,7 @@ impl Exchange {
             head,
             wishes,
             call,
-            outlook,
+            availability,
             record,
             sent,
             departure,
@@ -133,18 +133,19 @@ impl Exchange {
         record.account = call.account.clone();
         record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
         if self.gateway.access_log.is_some() {
-            let (ask, values) = (call.ask.clone(), call.values().collect());
-            record.asked = Some(Box::new(Asked { ask, values, max_wait: self.wishes.max_wait }));
+            let (budget_request, values) = (call.budget_request.clone(), call.values().collect());
+            record.asked =
+                Some(Box::new(Asked { budget_request, values, max_wait: self.wishes.max_wait }));
         }
-        policy::fits(&call.ask)?;
+        policy::fits(&call.budget_request)?;
         self.call = Some(call);
         Ok(())
     }
 
     /// How much longer the call may wait.
-    pub fn patience(&self) -> Duration {
+    pub fn max_wait(&self) -> Duration {
         if let Some(courier) = &self.courier {
-            return courier.patience();
+            return courier.max_wait();
         }
         let provider = self.target.provider.as_ref().map(|provider| provider.max_wait);
         let allowed = self.target.caller.max_wait.or(provider).unwrap_or_default();
@@ -154,7 +155,7 @@ impl Exchange {
     /// Adds what the gateway has to say to a reply for the caller.
     pub fn decorate(&self, head: &mut ResponseHeader) {
         let Some(call) = &self.call else { return };
-        ratelimit::add(head, call, &self.outlook, self.record.waited);
+        ratelimit::add(head, call, &self.availability, self.record.waited);
         if let (Some(base), Some(called_as)) = (&call.provider.base_url, &self.target.called_as) {
             heads::keep_on_gateway(head, base, called_as);
         }

@@ -13,8 +13,8 @@ use super::exchange::Exchange;
 use super::settlement::Settlement;
 use super::upstream::{self, Break, Upstream};
 use super::{Failure, target};
-use crate::admission::{Permit, Terms};
-use crate::model::Reason;
+use outpace_admission::{Permit, WaitOptions};
+use outpace_core::model::Reason;
 
 /// How often a call is sent again because a pooled connection turned out to be dead.
 const MAX_RESENDS: u32 = 2;
@@ -76,21 +76,22 @@ impl Exchange {
             return Err(Failure::refused(Reason::Overloaded, "the gateway is stopping"));
         }
         let Some(call) = &self.call else { return Ok(None) };
-        let terms = Terms {
+        let options = WaitOptions {
             arrived: self.record.arrived,
-            patience: self.patience(),
+            max_wait: self.max_wait(),
             max_queue: call.provider.max_queue,
             generation: self.generation,
         };
         let began = gateway.clock.now();
         // Pinned here, or this future would hold it twice.
-        let admitted =
-            downstream.unless_left_queue(pin!(gateway.admission.admit(&call.ask, terms))).await;
+        let admitted = downstream
+            .unless_left_queue(pin!(gateway.admission.admit(&call.budget_request, options)))
+            .await;
         self.record.waited += gateway.clock.now() - began;
         let permit = admitted??;
-        self.courier.iter().for_each(|courier| courier.admitted(&call.ask));
-        self.outlook = permit.outlook().clone();
-        for (claim, standing) in call.ask.claims.iter().zip(&self.outlook.standings) {
+        self.courier.iter().for_each(|courier| courier.admitted(&call.budget_request));
+        self.availability = permit.availability().clone();
+        for (claim, standing) in call.budget_request.claims.iter().zip(&self.availability.limits) {
             if standing.wait.is_some() {
                 gateway.metrics.unenforced(&self.record, &claim.limit.name);
             }

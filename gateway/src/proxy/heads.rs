@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version}
 use pingora::http::{RequestHeader, ResponseHeader};
 use smallvec::SmallVec;
 
-use crate::model::{Origin, Reason, Refusal};
-use crate::policy::BaseUrl;
+use outpace_core::model::{Origin, Reason, Refusal};
+use outpace_core::policy::BaseUrl;
 
 pub const EGRESS_CALLER: HeaderName = HeaderName::from_static("egress-caller");
 const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");

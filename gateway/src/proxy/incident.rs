@@ -3,10 +3,10 @@ use http::header::{DATE, RETRY_AFTER};
 use pingora::http::ResponseHeader;
 
 use super::exchange::{Exchange, path_and_query};
-use crate::admission::Load;
-use crate::model::{Decided, Decision, Incident, Observed, Scope, Time};
-use crate::policy::Call;
-use crate::throttle::Finding;
+use outpace_admission::Load;
+use outpace_core::model::{Decided, Decision, Incident, Observed, Scope, Time};
+use outpace_core::policy::Call;
+use outpace_core::throttle::Finding;
 
 /// Bounds on what one incident keeps of a request or a reply.
 const MAX_TEXTS: usize = 16;

@@ -39,14 +39,15 @@ use self::exchange::Exchange;
 use self::request_body::BufferPool;
 use self::retries::RetryBudgets;
 use self::target::Resolved;
-use crate::admission::{Admission, Denial, Refused};
-use crate::cache::Cache;
 use crate::deferred::{Deferred, Shelf};
 use crate::dial::Dialer;
-use crate::model::{Clock, Keys, Reason, Refusal};
-use crate::policy::Policy;
-use crate::store::Store;
 use crate::telemetry::{AccessLog, CallRecord, Metrics, Outcome};
+use outpace_admission::{Admission, Denial, Refused};
+use outpace_cache::Cache;
+use outpace_clock::Clock;
+use outpace_core::model::{Keys, Reason, Refusal};
+use outpace_core::policy::Policy;
+use outpace_store::Store;
 
 /// All that calls share.
 pub struct Gateway {
@@ -87,7 +88,7 @@ impl Gateway {
         Ok(Arc::new(Gateway {
             cache: Cache::new(policy.server.cache_size),
             policy: ArcSwap::from_pointee(policy),
-            clock,
+            clock: clock.clone(),
             deferred: Deferred::new(shelf, store.clone(), &keys),
             keys,
             admission: Admission::new(store, clock),
@@ -106,7 +107,7 @@ impl Gateway {
 
     pub fn set_policy(&self, policy: Policy) {
         self.cache.resize(policy.server.cache_size);
-        self.admission.store().follow(policy.edition());
+        self.admission.store().follow(policy.summary());
         self.policy.store(Arc::new(policy));
         self.admission.replan();
     }

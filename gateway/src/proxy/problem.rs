@@ -10,10 +10,10 @@ use serde_json::json;
 use super::downstream::Downstream;
 use super::ratelimit::{self, whole_seconds};
 use super::{Failure, Gateway, grpc};
-use crate::admission::Refused;
-use crate::model::{Reason, Refusal};
-use crate::policy::Call;
 use crate::telemetry::{CallRecord, Outcome};
+use outpace_admission::Refused;
+use outpace_core::model::{Reason, Refusal};
+use outpace_core::policy::Call;
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 /// Some SDKs sleep for as long as they are told, even for days.
@@ -27,7 +27,7 @@ pub async fn send(
 ) -> Result<(), Failure> {
     let (mut head, body) = answer(&refused.refusal, record).map_err(|_| Failure::CallerLeft)?;
     if let Some(call) = call {
-        ratelimit::add(&mut head, call, &refused.outlook, record.waited);
+        ratelimit::add(&mut head, call, &refused.availability, record.waited);
     }
     if downstream.request().is_some_and(grpc::is_call) {
         grpc::restate(&mut head, &message(&refused.refusal)).map_err(|_| Failure::CallerLeft)?;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use pingora::http::ResponseHeader;
 
-use crate::budget::{Outlook, Standing};
-use crate::model::{Claim, Kind, Unit};
-use crate::policy::Call;
+use outpace_core::budget::{Availability, LimitStatus};
+use outpace_core::model::{Claim, Kind, Unit};
+use outpace_core::policy::Call;
 
 /// A field's name for looking it up, and as it is written.
 struct Field(HeaderName, &'static str);
@@ -27,13 +27,13 @@ static COPIES: [Field; 3] = [
     Field(HeaderName::from_static("x-ratelimit-reset"), "X-RateLimit-Reset"),
 ];
 
-pub fn add(head: &mut ResponseHeader, call: &Call, outlook: &Outlook, waited: Duration) {
+pub fn add(head: &mut ResponseHeader, call: &Call, availability: &Availability, waited: Duration) {
     let _ = match waited.as_millis() {
         0 => head.append_header("Server-Timing", HeaderValue::from_static("queue;dur=0")),
         millis => head.append_header("Server-Timing", format!("queue;dur={millis}")),
     };
     let limits = || {
-        let all = call.ask.claims.iter().zip(&outlook.standings);
+        let all = call.budget_request.claims.iter().zip(&availability.limits);
         all.filter(|(claim, _)| claim.limit.enforce)
     };
     let Some((nearest, standing)) =
@@ -69,7 +69,7 @@ pub fn whole_seconds(span: Duration) -> u64 {
 
 /// Sorts the limit nearest to running out last. Slots come back at any moment, so they count only
 /// when they are what holds the call up.
-fn urgency(claim: &Claim, standing: &Standing) -> impl Ord {
+fn urgency(claim: &Claim, standing: &LimitStatus) -> impl Ord {
     let calls_left = standing.remaining.micros() / claim.cost.micros().max(1);
     let timed = claim.limit.kind != Kind::Concurrency;
     (standing.wait, timed, Reverse(calls_left), standing.reset)
@@ -80,7 +80,7 @@ fn write_members(
     policy: &mut String,
     state: &mut String,
     claim: &Claim,
-    standing: &Standing,
+    standing: &LimitStatus,
 ) -> std::fmt::Result {
     let limit = &claim.limit;
     let comma = if policy.is_empty() { "" } else { ", " };

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 
-use crate::model::{Name, Time};
+use outpace_core::model::{Name, Time};
 
 /// Calls count as recent for one to two of these.
 const PERIOD: Duration = Duration::from_secs(10);
@@ -50,7 +50,7 @@ impl Recent {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::START;
+    use outpace_core::testing::START;
 
     #[test]
     fn retries_are_a_fraction_of_recent_calls_but_ten_are_always_allowed() {

@@ -8,13 +8,15 @@ use pingora::http::ResponseHeader;
 
 use super::exchange::Exchange;
 use super::incident;
-use crate::admission::Permit;
-use crate::budget::{Gate, Observation, Order, Throttle};
-use crate::model::{Amount, Fields, JsonPath, Kind, Limit, Observe, Reply, Scope, Time};
-use crate::policy::Call;
-use crate::scan::{self, Scanner};
 use crate::telemetry::Flying;
-use crate::throttle::{Finding, Judge, providers_count};
+use outpace_admission::Permit;
+use outpace_core::budget::{Observation, PauseState, PauseUpdate, Throttle};
+use outpace_core::model::{
+    Amount, ClockReading, Fields, JsonPath, Kind, Limit, Observe, Reply, Scope, Time,
+};
+use outpace_core::policy::Call;
+use outpace_core::scan::{self, Scanner};
+use outpace_core::throttle::{Finding, Judge, providers_count};
 
 pub struct Settlement {
     permit: Box<Permit>,
@@ -37,7 +39,7 @@ enum Verdict {
 
 impl Settlement {
     pub fn handed(mut permit: Box<Permit>, exchange: &Exchange) -> Settlement {
-        permit.handed();
+        permit.mark_sent();
         Settlement {
             permit,
             _flying: exchange.gateway.metrics.flying(&exchange.record),
@@ -59,13 +61,14 @@ impl Settlement {
     /// Takes in the reply's head. Returns whether the throttle rules need its body.
     pub fn replied(&mut self, exchange: &Exchange, head: &ResponseHeader) -> bool {
         let Some(call) = &exchange.call else { return false };
-        let latency = self.permit.replied(call.provider.latency_credit);
+        let latency = self.permit.mark_replied(call.provider.latency_credit);
         exchange.gateway.metrics.attempted(&exchange.record, Some((head.status, latency)));
         let reply = Reply { status: head.status, headers: &head.headers, fields: Fields::NONE };
         let mut wanted = judge(call).body_fields(reply);
         let rules_need_body = !wanted.is_empty();
         wanted.extend(call.cost_fields());
-        let observed = call.ask.claims.iter().filter_map(|claim| claim.limit.observe.as_ref());
+        let observed =
+            call.budget_request.claims.iter().filter_map(|claim| claim.limit.observe.as_ref());
         wanted.extend(observed.flat_map(Observe::json_paths));
         if !wanted.is_empty() {
             let mut paths: Vec<JsonPath> = Vec::new();
@@ -74,7 +77,7 @@ impl Settlement {
             }
             self.scanner = Scanner::new(paths, &head.headers).map(Box::new);
         }
-        read_accounts(&mut self.permit, call, reply, false, exchange.gateway.clock.now());
+        read_accounts(&mut self.permit, call, reply, false, exchange.gateway.clock.read());
         rules_need_body
     }
 
@@ -86,7 +89,7 @@ impl Settlement {
             && scan::is_event_stream(&head.headers)
             && !self.is_throttle()
         {
-            self.permit.cleared(call.provider.throttling.ramp);
+            self.permit.mark_not_throttled(call.provider.throttling.ramp);
             self.permit.commit();
         }
     }
@@ -100,7 +103,7 @@ impl Settlement {
     pub async fn pause_on_head(&mut self, exchange: &Exchange, head: &ResponseHeader) {
         let Some(call) = &exchange.call else { return };
         let reply = Reply { status: head.status, headers: &head.headers, fields: Fields::NONE };
-        if let Some(finding) = judge(call).judge(reply, exchange.gateway.clock.now()) {
+        if let Some(finding) = judge(call).judge(reply, exchange.gateway.clock.read()) {
             let scope = call.scope(&finding.pause);
             let gate = self.pause(exchange, call, &scope, &finding).await;
             let pause = gate.and_then(|gate| gate.pause);
@@ -119,7 +122,7 @@ impl Settlement {
     ) -> bool {
         let Some(call) = &exchange.call else { return false };
         let gateway = &exchange.gateway;
-        let finding = judge(call).judge(reply(head, &self.scanner), gateway.clock.now());
+        let finding = judge(call).judge(reply(head, &self.scanner), gateway.clock.read());
         let finding = finding.map(|finding| (call.scope(&finding.pause), finding));
         let mistaken = match &self.verdict {
             Verdict::Provisional(paused, until)
@@ -135,7 +138,7 @@ impl Settlement {
             }
             None => {
                 self.verdict = Verdict::Clear;
-                self.permit.cleared(call.provider.throttling.ramp);
+                self.permit.mark_not_throttled(call.provider.throttling.ramp);
                 false
             }
         };
@@ -144,7 +147,8 @@ impl Settlement {
         if let Some((paused, until)) = mistaken
             && gateway.admission.store().now() < until
         {
-            let retract = gateway.admission.order(&call.provider.name, &paused, Order::Retract);
+            let retract =
+                gateway.admission.order(&call.provider.partition, &paused, PauseUpdate::Retract);
             let _ = Box::pin(retract).await;
         }
         self.permit.commit();
@@ -161,7 +165,7 @@ impl Settlement {
     ) -> bool {
         let (gateway, provider) = (&exchange.gateway, &call.provider);
         self.verdict = Verdict::Throttle;
-        let load = gateway.admission.load(&provider.name);
+        let load = gateway.admission.load(&provider.partition);
         let received = gateway.clock.now();
         let gate = self.pause(exchange, call, &scope, &finding).await;
         let wait = match gate.as_ref().and_then(|gate| gate.pause.as_ref()) {
@@ -173,7 +177,7 @@ impl Settlement {
         let retry = may_retry
             && gate.is_some()
             && !finding.exhausted
-            && wait.is_some_and(|wait| wait <= exchange.patience())
+            && wait.is_some_and(|wait| wait <= exchange.max_wait())
             && gateway.retries.take_retry(&provider.name, provider.retry.budget, received);
         give_back(&mut self.permit, call, |limit| limit.free_throttled);
         gateway.metrics.throttled(&exchange.record, finding.hint);
@@ -189,7 +193,7 @@ impl Settlement {
         call: &Call,
         scope: &Scope,
         finding: &Finding,
-    ) -> Option<Gate> {
+    ) -> Option<PauseState> {
         let throttle = Throttle {
             wait: finding.wait,
             backoff: call.provider.throttling.backoff,
@@ -197,15 +201,15 @@ impl Settlement {
             hold: finding.hold,
             jitter: fastrand::f64(),
         };
-        let order = Order::Throttle(throttle, self.permit.take_pass(scope));
-        let gate = exchange.gateway.admission.order(&call.provider.name, scope, order).await;
+        let order = PauseUpdate::Throttle(throttle, self.permit.take_recovery(scope));
+        let gate = exchange.gateway.admission.order(&call.provider.partition, scope, order).await;
         gate.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
     }
 
     /// The reply's body has ended. One that is not `whole` keeps its estimates.
     pub async fn ended(&mut self, exchange: &Exchange, head: &ResponseHeader, whole: bool) {
         let Some(call) = &exchange.call else { return };
-        let now = exchange.gateway.clock.now();
+        let now = exchange.gateway.clock.read();
         if whole && self.scanner.is_some() {
             read_accounts(&mut self.permit, call, reply(head, &self.scanner), true, now);
         }
@@ -224,9 +228,9 @@ impl Settlement {
     /// Gives back the call's slots, and notes what the attempt cost.
     pub fn close(self, exchange: &mut Exchange) {
         let Exchange { gateway, call: Some(call), record, .. } = exchange else { return };
-        let now = gateway.clock.now();
-        record.upstream += now - self.handed;
-        for (claim, cost) in call.ask.claims.iter().zip(self.permit.costs()) {
+        let now = gateway.clock.read();
+        record.upstream += now.time - self.handed;
+        for (claim, cost) in call.budget_request.claims.iter().zip(self.permit.costs()) {
             if claim.limit.kind != Kind::Concurrency {
                 gateway.metrics.spent(record, claim, cost, now);
                 record.add_spend(&claim.limit.name, cost);
@@ -237,7 +241,7 @@ impl Settlement {
 
 fn judge(call: &Call) -> Judge<'_> {
     let route = call.route.as_ref().map(|route| route.name.as_str());
-    Judge { throttling: &call.provider.throttling, route, claims: &call.ask.claims }
+    Judge { throttling: &call.provider.throttling, route, claims: &call.budget_request.claims }
 }
 
 fn reply<'a>(head: &'a ResponseHeader, scanner: &'a Option<Box<Scanner>>) -> Reply<'a> {
@@ -246,8 +250,14 @@ fn reply<'a>(head: &'a ResponseHeader, scanner: &'a Option<Box<Scanner>>) -> Rep
 }
 
 /// Settles costs and follows counts: those that the head shows, or those that take the body.
-fn read_accounts(permit: &mut Permit, call: &Call, reply: Reply<'_>, from_body: bool, now: Time) {
-    for (at, claim) in call.ask.claims.iter().enumerate() {
+fn read_accounts(
+    permit: &mut Permit,
+    call: &Call,
+    reply: Reply<'_>,
+    from_body: bool,
+    now: ClockReading,
+) {
+    for (at, claim) in call.budget_request.claims.iter().enumerate() {
         if let Some(cost) = call.settled_cost(at, reply) {
             permit.settle(at, cost);
         }
@@ -255,14 +265,16 @@ fn read_accounts(permit: &mut Permit, call: &Call, reply: Reply<'_>, from_body: 
         let Some(observe) = &limit.observe else { continue };
         if observe.json_paths().next().is_some() == from_body {
             let observation =
-                providers_count(observe, limit.capacity, reply, now).map(|count| Observation {
-                    remaining: count.remaining,
-                    lasts: count.lasts.unwrap_or_else(|| until_reset(limit, now)),
-                    resets_at: count.resets_at.unwrap_or_default(),
-                    dated: count.dated.unwrap_or_default(),
-                    admitted: Time::ZERO,
+                providers_count(observe, limit.capacity, reply, now.time).map(|count| {
+                    Observation {
+                        remaining: count.remaining,
+                        lasts: count.lasts.unwrap_or_else(|| until_reset(limit, now)),
+                        resets_at: count.resets_at.unwrap_or_default(),
+                        dated: count.dated.unwrap_or_default(),
+                        admitted: Time::ZERO,
+                    }
                 });
-            permit.observed(at, observation);
+            permit.observe(at, observation);
         }
     }
     if reply.status == StatusCode::NOT_MODIFIED {
@@ -270,15 +282,15 @@ fn read_accounts(permit: &mut Permit, call: &Call, reply: Reply<'_>, from_body: 
     }
 }
 
-fn until_reset(limit: &Limit, now: Time) -> Duration {
+fn until_reset(limit: &Limit, now: ClockReading) -> Duration {
     match limit.kind {
-        Kind::Quota(_) => limit.end_of(now) - now,
+        Kind::Quota(_) => limit.end_of(now) - now.time,
         _ => limit.window().unwrap_or_default(),
     }
 }
 
 fn give_back(permit: &mut Permit, call: &Call, is_free: impl Fn(&Limit) -> bool) {
-    for (at, claim) in call.ask.claims.iter().enumerate() {
+    for (at, claim) in call.budget_request.claims.iter().enumerate() {
         if is_free(&claim.limit) && claim.limit.kind != Kind::Concurrency {
             permit.settle(at, Amount::ZERO);
         }

@@ -1,8 +1,8 @@
 use http::HeaderMap;
 use http::header::{HOST, ORIGIN};
 
-use crate::model::{Origin, Reason, Refusal};
-use crate::policy::Server;
+use outpace_core::model::{Origin, Reason, Refusal};
+use outpace_core::policy::Server;
 
 /// Keeps another site's page in a browser from using a request addressed to the gateway itself.
 ///

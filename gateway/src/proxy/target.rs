@@ -13,9 +13,9 @@ use super::deferral::Lookup;
 use super::{heads, site};
 use crate::deferred;
 use crate::dial::Destination;
-use crate::model::{Origin, Reason, Refusal};
-use crate::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
 use crate::telemetry::CallRecord;
+use outpace_core::model::{Origin, Reason, Refusal};
+use outpace_core::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 

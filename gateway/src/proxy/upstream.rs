@@ -13,7 +13,7 @@ use pingora::{Error, ErrorType, RetryType};
 use super::downstream::Downstream;
 use super::{Failure, heads};
 use crate::dial::{Dialer, Link};
-use crate::model::{Origin, Reason, Refusal};
+use outpace_core::model::{Origin, Reason, Refusal};
 
 /// A reply that is always ready lets the upload go first once in this many reads.
 const UPLOAD_TURN: u32 = 16;

@@ -14,8 +14,8 @@ use super::lane::Lane;
 use super::rota::Shared;
 use super::seats::Room;
 use crate::deferred::StoredCall;
-use crate::model::{Amount, Ask, Kind};
 use crate::proxy::Courier;
+use outpace_core::model::{Amount, BudgetRequest, Kind};
 
 /// Calls that leave together on several connections can arrive in any order. So where there is
 /// time to spare, a call waits this long for the reply to the one before.
@@ -58,7 +58,7 @@ pub struct Escort {
     pub wait: OnceLock<Duration>,
     /// The shelf did not say whether the call may be sent.
     pub shelf_failed: AtomicBool,
-    patience: Duration,
+    max_wait: Duration,
     place: OnceLock<Place>,
     /// From here on the shelf may have the call as being sent, so it cannot be called back.
     committed: AtomicBool,
@@ -74,14 +74,14 @@ struct Place {
     gives_head_start: bool,
     /// Its limits count on its being sent by then.
     lapses: Instant,
-    upheavals: watch::Receiver<()>,
+    pause_or_policy_changes: watch::Receiver<()>,
 }
 
 impl Escort {
     pub fn new(shared: Arc<Shared>, call: StoredCall, convoy: Convoy) -> Arc<Escort> {
         let (progress, wait, shelf_failed, place, committed, baton, reply_room) =
             Default::default();
-        let patience = shared.patience();
+        let max_wait = shared.max_wait();
         Arc::new(Escort {
             shared,
             call,
@@ -89,7 +89,7 @@ impl Escort {
             progress,
             wait,
             shelf_failed,
-            patience,
+            max_wait,
             place,
             committed,
             baton,
@@ -129,26 +129,31 @@ impl Escort {
         // A pause may have begun while it waited.
         timeout_at(place.lapses, in_order).await == Ok(Some(()))
             && !is_marked(setbacks)
-            && (ahead.is_empty() || !is_marked(&place.upheavals))
+            && (ahead.is_empty() || !is_marked(&place.pause_or_policy_changes))
     }
 }
 
 #[async_trait]
 impl Courier for Escort {
-    fn patience(&self) -> Duration {
-        self.patience
+    fn max_wait(&self) -> Duration {
+        self.max_wait
     }
 
-    fn admitted(&self, ask: &Ask) {
+    fn admitted(&self, budget_request: &BudgetRequest) {
         self.place.get_or_init(|| Place {
-            goes_alone: ask.claims.iter().map(|claim| &claim.limit).any(|limit| {
+            goes_alone: budget_request.claims.iter().map(|claim| &claim.limit).any(|limit| {
                 limit.enforce
                     && limit.kind == Kind::Concurrency
                     && limit.capacity == Amount::whole(1)
             }),
-            gives_head_start: self.convoy.is_near_end || ask.steady_gap() >= Some(SLOW_GAP),
-            lapses: Instant::now() + ask.reach.saturating_sub(ask.margin),
-            upheavals: self.shared.gateway.admission.upheavals(&ask.provider),
+            gives_head_start: self.convoy.is_near_end
+                || budget_request.steady_gap() >= Some(SLOW_GAP),
+            lapses: Instant::now() + budget_request.reach.saturating_sub(budget_request.margin),
+            pause_or_policy_changes: self
+                .shared
+                .gateway
+                .admission
+                .pause_or_policy_changes(&budget_request.partition),
         });
         self.progress.admitted.cancel();
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use tokio::sync::{Mutex, watch};
 
-use crate::model::Name;
+use outpace_core::model::Name;
 
 /// Well above how many lanes can be in use.
 const SWEEP_AT: usize = 4096;

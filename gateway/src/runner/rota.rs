@@ -17,8 +17,8 @@ use super::lane::Lanes;
 use super::seats::Seats;
 use super::window;
 use crate::deferred::Backlog;
-use crate::model::{Name, Time};
 use crate::proxy::Gateway;
+use outpace_core::model::{Name, Time};
 
 const MAX_WINDOWS: usize = 256;
 const MAX_WIDTH: usize = 64;
@@ -85,7 +85,9 @@ impl Rota {
     pub async fn run(mut self, mut touched: mpsc::UnboundedReceiver<Name>) {
         let (shared, provider) = (self.shared.clone(), self.provider.clone());
         let (gateway, mut woken) = (&shared.gateway, Time::ZERO);
-        let mut upheavals = gateway.admission.upheavals(&provider);
+        let mut pause_or_policy_changes = gateway
+            .admission
+            .pause_or_policy_changes(&outpace_core::model::Partition::new(&provider));
         loop {
             self.open_windows();
             let now = gateway.deferred.now();
@@ -93,7 +95,7 @@ impl Rota {
             let quiet = woken + LEAST_REST.max(REST_FOR_EACH * self.resting.len() as u32) - now;
             let eased = async {
                 sleep(quiet).await;
-                let _ = upheavals.changed().await;
+                let _ = pause_or_policy_changes.changed().await;
             };
             tokio::select! {
                 () = shared.stop.cancelled() => break,
@@ -182,7 +184,7 @@ impl Shared {
     }
 
     /// How long a call may wait in the queue.
-    pub fn patience(&self) -> Duration {
+    pub fn max_wait(&self) -> Duration {
         if *self.crowded.borrow() { SLICE } else { HORIZON }
     }
 

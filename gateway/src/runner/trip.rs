@@ -10,8 +10,8 @@ use super::escort::Escort;
 use super::seats::Seat;
 use super::verdict::{self, Verdict};
 use crate::deferred::{Cause, Change, Deferred, State, StoredCall};
-use crate::model::Time;
 use crate::proxy::{self, Courier};
+use outpace_core::model::Time;
 
 pub const STORE_RETRY: Duration = Duration::from_secs(1);
 
@@ -62,7 +62,7 @@ async fn travel(escort: Arc<Escort>, request: Vec<u8>, turn: Time, _seat: Seat) 
         }
         return Left::Handed;
     }
-    match verdict::before_sending(call, delivery, escort.patience(), now) {
+    match verdict::before_sending(call, delivery, escort.max_wait(), now) {
         Verdict::Change(change) => record_unsent(deferred, change).await,
         Verdict::Wait(span) => Left::Blocked(now + span),
         Verdict::Nothing if escort.shelf_failed.load(Ordering::SeqCst) => {

@@ -6,8 +6,8 @@ use http::Method;
 
 use super::trip::STORE_RETRY;
 use crate::deferred::{Cause, Change, Message, State, StoredCall};
-use crate::model::{Reason, Refusal, Time};
 use crate::proxy::{Delivery, Ending, Loss};
+use outpace_core::model::{Reason, Refusal, Time};
 
 const LEAST_WAIT: Duration = Duration::from_millis(50);
 
@@ -18,11 +18,11 @@ pub enum Verdict {
     Nothing,
 }
 
-/// `patience` is how long the call was ready to wait in the queue.
+/// `max_wait` is how long the call was ready to wait in the queue.
 pub fn before_sending(
     call: &StoredCall,
     delivery: Delivery,
-    patience: Duration,
+    max_wait: Duration,
     now: Time,
 ) -> Verdict {
     let eligible = now + backoff(call, &delivery);
@@ -40,7 +40,7 @@ pub fn before_sending(
         Reason::Exhausted => Verdict::Wait(wait),
         // Back in the queue early, so as to share the first turns with live calls.
         reason if reason.is_limited() => {
-            Verdict::Wait(wait.saturating_sub(patience / 2).max(LEAST_WAIT))
+            Verdict::Wait(wait.saturating_sub(max_wait / 2).max(LEAST_WAIT))
         }
         Reason::StoreUnavailable | Reason::Overloaded => Verdict::Wait(STORE_RETRY),
         reason if reason.status().is_server_error() => {

@@ -16,7 +16,7 @@ use super::reading::{self, Loaded, Reading};
 use super::rota::Shared;
 use super::trip::{self, Left, STORE_RETRY};
 use crate::deferred::{self, Backlog, StoredCall};
-use crate::model::Time;
+use outpace_core::model::Time;
 
 /// What a window may hold of requests, for each call of its width. Its last may go past that.
 const BYTES_FOR_EACH: u64 = 64 << 10;

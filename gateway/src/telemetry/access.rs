@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::CallRecord;
-use crate::model::{Ask, Claim, Name, Scope};
+use outpace_core::model::{BudgetRequest, Claim, Name, Scope};
 
 /// Past this many lines that wait for the disk, more are dropped: calls never wait for the log.
 const BACKLOG: usize = 16_384;
@@ -24,7 +24,7 @@ pub struct AccessLog {
 /// What a call asked of its limits, whether or not it got it.
 #[derive(Clone, Debug)]
 pub struct Asked {
-    pub ask: Arc<Ask>,
+    pub budget_request: Arc<BudgetRequest>,
     pub values: BTreeMap<Name, Name>,
     pub max_wait: Option<Duration>,
 }
@@ -146,7 +146,9 @@ impl AccessLine {
         line.max_wait_seconds = asked.max_wait.map(|wait| wait.as_secs_f64());
         line.values = asked.values;
         let estimate = line.estimate.insert(BTreeMap::new());
-        for Claim { limit, scope, cost, .. } in &asked.ask.claims {
+        for Claim { limit, key: outpace_core::model::BudgetKey { scope, .. }, cost, .. } in
+            &asked.budget_request.claims
+        {
             line.scopes.insert(limit.name.clone(), scope.clone());
             estimate.insert(limit.unit.name().into(), cost.as_f64());
             if let Some(spent) = line.spent.get(&limit.name) {

@@ -8,7 +8,7 @@ use prometheus::{
 
 use super::cache::CacheMetrics;
 use super::{CallRecord, Dimension, Labels, Spending};
-use crate::model::{Amount, Claim, Hint, Name, Time};
+use outpace_core::model::{Amount, Claim, ClockReading, Hint, Name};
 
 const SECONDS_BUCKETS: [f64; 13] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0];
@@ -120,7 +120,7 @@ impl Metrics {
         self.throttles.with_label_values(&[provider, account, hint.name()]).inc();
     }
 
-    pub fn spent(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: Time) {
+    pub fn spent(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
         let (provider, account) = self.whose(call);
         let labels = [provider, account, self.caller(call), &claim.limit.name];
         self.spent.with_label_values(&labels).inc_by(amount.as_f64());

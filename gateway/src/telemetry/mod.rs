@@ -20,7 +20,7 @@ pub use logs::{LogFormat, start_logs};
 pub use metrics::{Flying, Metrics};
 pub use spending::{Pace, Spending, Trail};
 
-use crate::model::{Amount, Label, Name, Priority, Reason, Time};
+use outpace_core::model::{Amount, Label, Name, Priority, Reason, Time};
 
 /// One call, from its arrival to its end.
 #[derive(Clone, Debug, Default)]

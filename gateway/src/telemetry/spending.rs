@@ -9,7 +9,7 @@ use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 
 use super::labels::OTHER;
-use crate::model::{Amount, Claim, Kind, Limit, Name, Scope, Time};
+use outpace_core::model::{Amount, Claim, ClockReading, Kind, Limit, Name, Scope, Time};
 
 const STEPS: usize = 60;
 /// The pace is taken over this many of the latest steps.
@@ -72,15 +72,22 @@ impl Default for Spending {
 }
 
 impl Spending {
-    pub fn note(&self, provider: &Name, claim: &Claim, caller: &Name, amount: Amount, now: Time) {
-        let (limit, scope) = (&claim.limit, &claim.scope);
+    pub fn note(
+        &self,
+        provider: &Name,
+        claim: &Claim,
+        caller: &Name,
+        amount: Amount,
+        now: ClockReading,
+    ) {
+        let (limit, scope) = (&claim.limit, &claim.key.scope);
         let mut set = self.set(provider, &limit.name, scope).lock();
         if let Some(trail) = set.iter_mut().find(|trail| trail.is(provider, &limit.name, scope)) {
             return trail.add(limit, caller, amount, now);
         }
         if set.len() == BUDGETS_PER_SET {
             set.iter_mut().for_each(|trail| trail.heat = trail.heat.saturating_sub(1));
-            let cold = set.iter().position(|trail| trail.heat == 0 || trail.is_over(now));
+            let cold = set.iter().position(|trail| trail.heat == 0 || trail.is_over(now.time));
             let Some(cold) = cold else { return };
             set.swap_remove(cold);
         }
@@ -89,7 +96,13 @@ impl Spending {
         set.push(trail);
     }
 
-    pub fn trail(&self, provider: &Name, limit: &Limit, scope: &Scope, now: Time) -> Option<Trail> {
+    pub fn trail(
+        &self,
+        provider: &Name,
+        limit: &Limit,
+        scope: &Scope,
+        now: ClockReading,
+    ) -> Option<Trail> {
         let set = self.set(provider, &limit.name, scope).lock();
         let mut trail = set.iter().find(|trail| trail.is(provider, &limit.name, scope))?.clone();
         trail.advance(limit, now);
@@ -149,7 +162,7 @@ impl Trail {
         covered.min(now - self.began).max(self.step)
     }
 
-    fn new(provider: &Name, limit: &Limit, scope: &Scope, now: Time) -> Trail {
+    fn new(provider: &Name, limit: &Limit, scope: &Scope, now: ClockReading) -> Trail {
         let step = step_of(limit);
         Trail {
             provider: provider.clone(),
@@ -157,8 +170,8 @@ impl Trail {
             scope: scope.clone(),
             step,
             spenders: Vec::with_capacity(1),
-            began: now,
-            step_ends: now + step,
+            began: now.time,
+            step_ends: now.time + step,
             period_ends: period_end(limit, now),
             heat: 0,
         }
@@ -172,7 +185,7 @@ impl Trail {
         now >= (self.step_ends + self.step * STEPS as u32).max(self.period_ends.unwrap_or_default())
     }
 
-    fn add(&mut self, limit: &Limit, caller: &Name, amount: Amount, now: Time) {
+    fn add(&mut self, limit: &Limit, caller: &Name, amount: Amount, now: ClockReading) {
         self.advance(limit, now);
         self.heat = (self.heat + 1).min(MAX_HEAT);
         let known = self.spenders.iter().take(CALLERS).position(|known| known.caller == *caller);
@@ -204,18 +217,19 @@ impl Trail {
         at
     }
 
-    fn advance(&mut self, limit: &Limit, now: Time) {
+    fn advance(&mut self, limit: &Limit, clock: ClockReading) {
+        let now = clock.time;
         if self.period_ends.is_some_and(|end| now >= end) {
-            self.period_ends = period_end(limit, now);
+            self.period_ends = period_end(limit, clock);
             self.spenders.iter_mut().for_each(|spender| spender.in_period = Amount::ZERO);
         }
         if now < self.step_ends {
             return;
         }
-        let period_ends = period_end(limit, now);
+        let period_ends = period_end(limit, clock);
         if self.is_over(now) || (self.step, self.period_ends) != (step_of(limit), period_ends) {
             *self =
-                Trail { heat: self.heat, ..Trail::new(&self.provider, limit, &self.scope, now) };
+                Trail { heat: self.heat, ..Trail::new(&self.provider, limit, &self.scope, clock) };
             return;
         }
         let passed = (now - self.step_ends).div_duration_f64(self.step) as u32 + 1;
@@ -243,7 +257,7 @@ fn step_of(limit: &Limit) -> Duration {
     Duration::from_secs(if is_long { 60 } else { 5 })
 }
 
-fn period_end(limit: &Limit, now: Time) -> Option<Time> {
+fn period_end(limit: &Limit, now: ClockReading) -> Option<Time> {
     matches!(limit.kind, Kind::Quota(_)).then(|| limit.end_of(now))
 }
 
@@ -256,13 +270,13 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::testing::{START, account, claim, millis, rate};
+    use outpace_core::testing::{START, account, millis, rate};
 
     const API: Name = Name::const_new("api");
 
     fn spend(spending: &Spending, limit: &Arc<Limit>, whose: (&str, &str), now: Time) {
-        let claim = Claim { scope: account(whose.0), ..claim(limit, 1) };
-        spending.note(&API, &claim, &whose.1.into(), Amount::ONE, now);
+        let claim = outpace_core::testing::claim_of(whose.0, limit, 1);
+        spending.note(&API, &claim, &whose.1.into(), Amount::ONE, now.into());
     }
 
     #[test]
@@ -271,7 +285,7 @@ mod tests {
         (0..2400).for_each(|n| spend(&spending, &limit, ("a", "app"), START + millis(n * 250)));
         let at = |seconds: u64| {
             let now = START + millis(seconds * 1000);
-            let trail = spending.trail(&API, &limit, &account("a"), now).unwrap();
+            let trail = spending.trail(&API, &limit, &account("a"), now.into()).unwrap();
             let first = trail.spenders.first();
             first.map(|spender| (trail.pace_of(spender, now), trail.spent_by(spender)))
         };
@@ -287,7 +301,7 @@ mod tests {
             let caller = if n > 1000 && n % 3 == 0 { "heavy".into() } else { format!("c{n}") };
             spend(&spending, &limit, ("a", &caller), START);
         }
-        let trail = spending.trail(&API, &limit, &account("a"), START).unwrap();
+        let trail = spending.trail(&API, &limit, &account("a"), START.into()).unwrap();
         let heavy = trail.spenders.iter().find(|spender| spender.caller == "heavy").unwrap();
         assert!(trail.spent_by(heavy) > 1300.0);
         assert_eq!(trail.spenders.len(), CALLERS + 1);
@@ -301,7 +315,7 @@ mod tests {
             let name = if n >= 20_000 && n % 20 == 0 { "busy".into() } else { format!("a{n}") };
             spend(&spending, &limit, (&name, "app"), START);
         }
-        let trail = spending.trail(&API, &limit, &account("busy"), START).unwrap();
+        let trail = spending.trail(&API, &limit, &account("busy"), START.into()).unwrap();
         assert!(trail.spent_by(&trail.spenders[0]) > 1900.0);
         assert!(spending.budgets(START).len() <= SETS * BUDGETS_PER_SET);
     }

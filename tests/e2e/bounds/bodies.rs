@@ -7,7 +7,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::{MIB, READS_BODIES, assert_grew_under};
-use crate::support::*;
+use outpace_testkit::*;
 
 async fn reading() -> (Mock, Gateway, u64) {
     let mock = Mock::streaming(Wire::Tls, async |request| {

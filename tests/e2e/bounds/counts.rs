@@ -7,7 +7,7 @@ use rlimit::{Resource, prlimit};
 use rustls::pki_types::ServerName;
 
 use super::{assert_grew_under, has_room};
-use crate::support::*;
+use outpace_testkit::*;
 
 const CALL: &str = "GET /api/ HTTP/1.1\r\nHost: localhost\r\n\r\n";
 

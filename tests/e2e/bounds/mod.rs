@@ -5,7 +5,7 @@ mod counts;
 mod patience;
 mod policies;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const MIB: u64 = 1 << 20;
 /// The gateway must read the body of a call to `/read` before it can admit it.

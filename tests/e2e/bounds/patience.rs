@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use super::{READS_BODIES, has_room};
-use crate::support::*;
+use outpace_testkit::*;
 
 /// A gateway with room for one connection and one call.
 struct Rig {

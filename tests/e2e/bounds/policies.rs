@@ -1,6 +1,6 @@
 //! A policy's size, nesting and aliases.
 
-use crate::support::*;
+use outpace_testkit::*;
 
 /// `outpace check` with 1 GiB of memory and 30 s of processor time.
 async fn check(setup: &Setup, file: &str) -> Ran {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{CURL, JAVA, python, shell, start};
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn every_client_spends_one_budget() {

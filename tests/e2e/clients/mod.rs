@@ -7,7 +7,7 @@ mod protocols;
 
 use std::fs;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const CURL: &str = "curl --silent --show-error --fail-with-body";
 const JAVA: &str = r#"java "$CLIENTS/WithHttpClient.java""#;

@@ -10,7 +10,7 @@ mod submitting;
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const SECRET: &str = "a secret for the tests of deferred calls";
 const OPEN: [&str; 2] = ["waiting", "running"];

@@ -3,7 +3,7 @@
 use tokio::net::TcpListener;
 
 use super::{assert_unharmed, limited};
-use crate::support::*;
+use outpace_testkit::*;
 
 /// `/held` never answers, and `/stream` never ends.
 async fn slow_mock(wire: Wire) -> Mock {

@@ -1,6 +1,6 @@
 //! A wall clock that is set, and a machine that is suspended.
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;

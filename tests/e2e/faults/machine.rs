@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use rlimit::{INFINITY, Resource, prlimit};
 
 use super::{assert_unharmed, limited};
-use crate::support::*;
+use outpace_testkit::*;
 
 /// Only [`FakeResolver`] is ever asked for these names.
 fn named(host: &str, mock: &Mock) -> String {

@@ -5,7 +5,7 @@ mod clock;
 mod machine;
 mod providers;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const BUDGET: usize = 60;
 /// One slot, so that a leak stops every later call.

@@ -3,7 +3,7 @@
 use tokio::net::TcpListener;
 
 use super::{assert_unharmed, limited};
-use crate::support::*;
+use outpace_testkit::*;
 
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
 const TEN_BYTES: &str = "HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n";

@@ -5,7 +5,7 @@ mod destinations;
 mod doors;
 mod framing;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const LOOPBACK_ALLOWED: &str = "server: { allow_private: [127.0.0.0/8] }";
 

@@ -3,8 +3,8 @@
 use futures_util::future::join_all;
 
 use super::{HOURLY, spend, spend_all, throttle};
-use crate::support::tls::{LOOPBACK_NAMES, MOCK_CA};
-use crate::support::*;
+use outpace_testkit::tls::{LOOPBACK_NAMES, MOCK_CA};
+use outpace_testkit::*;
 
 fn with_store(policy: Policy, redis: &RedisServer, keys: &str) -> Policy {
     policy.sharing(redis).with(&format!("server: {{ store: {{ {keys} }} }}"))

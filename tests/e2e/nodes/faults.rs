@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use super::{HOURLY, nodes, spend, spend_all, throttle};
-use crate::support::*;
+use outpace_testkit::*;
 
 async fn kill(redis: &mut RedisServer, nodes: &[Gateway]) {
     redis.kill().await;

@@ -7,7 +7,7 @@ mod sharing;
 
 use futures_util::future::join_all;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 const HOURLY: &str = "limits: { hour: { rate: 12, per: 1h } }";
 

@@ -1,7 +1,7 @@
 //! Nodes that come, go and disagree.
 
 use super::{HOURLY, nodes, spend, spend_all};
-use crate::support::*;
+use outpace_testkit::*;
 
 #[tokio::test]
 async fn nodes_with_different_limits_are_reported_and_keep_the_larger() {

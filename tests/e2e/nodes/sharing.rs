@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::{HOURLY, nodes, spend, spend_all, throttle};
-use crate::support::*;
+use outpace_testkit::*;
 
 const ONE_SLOT: &str = "{ limits: { parallel: { concurrency: 1 } }, queue: { max_wait: 1m } }";
 

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use outpace_testkit::*;
 
 /// A gateway whose provider answered one call in a given way, and all later ones with a 200.
 struct Scene {

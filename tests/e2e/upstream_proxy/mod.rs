@@ -8,7 +8,7 @@ use http::Version;
 use tokio::net::{TcpListener, TcpSocket};
 
 use self::squid::{LOGIN, Squid};
-use crate::support::*;
+use outpace_testkit::*;
 
 fn through(squid: &Squid, login: &str, except: &str) -> String {
     let url = format!("http://{login}@{}", squid.address);

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
-use crate::support::*;
+use outpace_testkit::*;
 
 pub const LOGIN: &str = "gateway:pl@nted/word";
 /// `LOGIN` as htpasswd keeps it.

@@ -12,7 +12,7 @@ use anyhow::{Context, bail, ensure};
 use super::PolicyFile;
 use super::endpoint::{ADMIN_PORT, Endpoint};
 use super::table::{print, print_json};
-use crate::policy::{self, Policy};
+use outpace_core::policy::{self, Policy};
 use trust::Trust;
 use variables::Proxy;
 

@@ -13,7 +13,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::cli::fetch::fetch;
-use crate::model::hex;
+use outpace_core::model::hex;
 
 /// A trust store holds no secret, but the format wants a password. Java reads it without one.
 const JAVA_PASSWORD: &[u8] = b"changeit";

@@ -11,7 +11,7 @@ use crate::cli::PolicyFile;
 use crate::cli::endpoint::{ADMIN_PORT, Endpoint};
 use crate::cli::fetch::fetch;
 use crate::cli::table::harmless;
-use crate::policy::load_without_secrets;
+use outpace_core::policy::load_without_secrets;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which gateway")]

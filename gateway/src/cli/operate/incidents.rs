@@ -8,7 +8,7 @@ use super::client::{Filter, Target};
 use super::{parse_span, scope_cell, seconds, word};
 use crate::admin::api::Incidents;
 use crate::cli::table::{Cell, Table, Tone, harmless, print, print_json};
-use crate::model::{Incident, Time};
+use outpace_core::model::{Incident, Time};
 
 const TABLE_ROWS: usize = 30;
 

@@ -46,7 +46,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn parse_span(text: &str) -> Result<Duration, &'static str> {
-    let span = crate::policy::parse_span(text.trim()).filter(|span| !span.is_zero());
+    let span = outpace_core::policy::parse_span(text.trim()).filter(|span| !span.is_zero());
     span.ok_or("give a duration such as 30s, 15m or 2h")
 }
 

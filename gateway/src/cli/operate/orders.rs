@@ -10,7 +10,7 @@ use super::status::pause_table;
 use super::{Attention, parse_span};
 use crate::admin::api::{Cause, Ordered, PauseOrder, ResumeOrder};
 use crate::cli::table::{harmless, print, print_json};
-use crate::model::Scope;
+use outpace_core::model::Scope;
 
 const MAX_KEY_BYTES: u64 = 32 << 10;
 

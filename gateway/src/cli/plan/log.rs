@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use smallvec::SmallVec;
 
-use crate::model::{Amount, Name, Priority, Reason, Time, Unit};
-use crate::policy::{Call, DAY, Described, Policy};
 use crate::telemetry::AccessLine;
+use outpace_core::model::{Amount, Name, Priority, Reason, Time, Unit};
+use outpace_core::policy::{Call, DAY, Described, Policy};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const MAX_CALLS: usize = 10_000_000;
@@ -46,7 +46,7 @@ pub struct Logged {
     pub attempts: u32,
     /// Of each attempt. For a call that was never sent, the mean of its route.
     pub duration: Duration,
-    pub patience: Duration,
+    pub max_wait: Duration,
     /// For each claim: on admission, and as settled.
     pub costs: SmallVec<[(Amount, Amount); 2]>,
 }
@@ -117,7 +117,7 @@ impl Log {
         let kind = self.kind(described, policy)?;
         let CallKind { call, max_wait } = &self.kinds[kind];
         let attempts = line.attempts.max(1);
-        let costs = call.ask.claims.iter().map(|claim| {
+        let costs = call.budget_request.claims.iter().map(|claim| {
             let unit = claim.limit.unit.name();
             let estimate = estimate.get(unit).map_or(claim.cost, |cost| Amount::from_f64(*cost));
             let spent = line.spent.get(&claim.limit.name).filter(|_| line.cost.contains_key(unit));
@@ -133,7 +133,7 @@ impl Log {
             refused,
             attempts: line.attempts,
             duration: span(line.upstream_seconds, "upstream_seconds")? / attempts,
-            patience: wish.map_or(Ok(*max_wait), |wish| span(wish, "max_wait_seconds"))?,
+            max_wait: wish.map_or(Ok(*max_wait), |wish| span(wish, "max_wait_seconds"))?,
             costs: costs.collect(),
         });
         Ok(())

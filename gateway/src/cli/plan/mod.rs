@@ -20,8 +20,8 @@ use serde_json::Value;
 
 use self::plot::Plot;
 use super::{PolicyFile, table};
-use crate::model::Time;
-use crate::policy::{self, Demand, Policy};
+use outpace_core::model::Time;
+use outpace_core::policy::{self, Demand, Policy};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the calls do not fit, and with 2 on bad input.")]

@@ -8,10 +8,11 @@ use std::time::Duration;
 use tokio::task::LocalSet;
 
 use super::tally::Tally;
-use crate::admission::{Admission, Denial, Permit, Terms};
-use crate::model::{Amount, Ask, Clock, Reason, Time};
-use crate::policy::{self, Provider};
-use crate::store::Embedded;
+use outpace_admission::{Admission, Denial, Permit, WaitOptions};
+use outpace_clock::Clock;
+use outpace_core::model::{Amount, BudgetRequest, Reason, Time};
+use outpace_core::policy::{self, Provider};
+use outpace_store::Embedded;
 
 pub struct Model {
     pub clock: Clock,
@@ -22,11 +23,9 @@ pub struct Model {
 
 /// Calls that are still under way when `play` ends are dropped.
 pub fn simulate<T>(start: Time, play: impl AsyncFnOnce(Rc<Model>) -> T) -> std::io::Result<T> {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_time().start_paused(true).build()?;
+    let (clock, runtime) = Clock::simulated(start)?;
     let _inside = runtime.enter();
-    let clock = Clock::starting_at(start);
-    let admission = Admission::new(Embedded::in_memory(clock), clock);
+    let admission = Admission::new(Embedded::in_memory(clock.clone()), clock.clone());
     let model = Rc::new(Model { clock, start, tally: RefCell::default(), admission });
     Ok(LocalSet::new().block_on(&runtime, play(model)))
 }
@@ -49,14 +48,14 @@ impl Model {
 
     pub async fn admit(
         &self,
-        ask: &Arc<Ask>,
-        patience: Duration,
+        budget_request: &Arc<BudgetRequest>,
+        max_wait: Duration,
         max_queue: usize,
     ) -> Result<Permit, Reason> {
-        policy::fits(ask).map_err(|refusal| refusal.reason)?;
+        policy::fits(budget_request).map_err(|refusal| refusal.reason)?;
         let (arrived, generation) = (self.clock.now(), self.admission.generation());
-        let terms = Terms { arrived, patience, max_queue, generation };
-        self.admission.admit(ask, terms).await.map_err(|denial| match denial {
+        let options = WaitOptions { arrived, max_wait, max_queue, generation };
+        self.admission.admit(budget_request, options).await.map_err(|denial| match denial {
             Denial::Refused(refused) => refused.refusal.reason,
             Denial::Replan => Reason::Overloaded,
         })
@@ -66,15 +65,15 @@ impl Model {
     pub async fn send(
         &self,
         mut permit: Permit,
-        (provider, ask): (&Provider, &Ask),
+        (provider, budget_request): (&Provider, &BudgetRequest),
         duration: Duration,
         settled: &[Amount],
     ) {
         let sent = self.elapsed();
-        self.tally.borrow_mut().spend(sent, ask, duration, settled);
-        permit.handed();
+        self.tally.borrow_mut().spend(sent, budget_request, duration, settled);
+        permit.mark_sent();
         self.sleep_until(sent + duration).await;
-        permit.replied(provider.latency_credit);
+        permit.mark_replied(provider.latency_credit);
         settled.iter().enumerate().for_each(|(at, cost)| permit.settle(at, *cost));
     }
 }

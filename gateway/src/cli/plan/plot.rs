@@ -7,7 +7,7 @@ use super::report;
 use super::tally::Tally;
 use crate::cli::sheet;
 use crate::cli::table::{self, Cell, Tone};
-use crate::model::Time;
+use outpace_core::model::Time;
 
 /// Only the fullest limits are drawn.
 const MOST_LIMITS: usize = 3;

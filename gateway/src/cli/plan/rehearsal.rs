@@ -10,8 +10,8 @@ use tokio::task::{JoinSet, spawn_local};
 
 use super::model::{self, Model};
 use super::tally::Tally;
-use crate::model::Time;
-use crate::policy::{DAY, Demand, Outage, Step, Task};
+use outpace_core::model::Time;
+use outpace_core::policy::{DAY, Demand, Outage, Step, Task};
 
 /// How long the runs that began on the first day are followed.
 const HORIZON: Duration = Duration::from_secs(32 * 86_400);
@@ -241,7 +241,7 @@ impl Stage {
                 player.timing.borrow_mut().interrupted = true;
                 model.sleep_until(down.end).await;
             }
-            let admitted = model.admit(&step.ask, HORIZON * 100, usize::MAX).await;
+            let admitted = model.admit(&step.budget_request, HORIZON * 100, usize::MAX).await;
             // A turn that comes in the outage is given back, which costs nothing.
             if !down.as_ref().is_some_and(|down| down.contains(&model.elapsed())) {
                 break admitted;
@@ -260,6 +260,6 @@ impl Stage {
                 timing.drained = now.checked_sub(down.end).filter(|_| timing.interrupted);
             }
         }
-        model.send(permit, (&step.provider, &step.ask), step.duration, &[]).await;
+        model.send(permit, (&step.provider, &step.budget_request), step.duration, &[]).await;
     }
 }

@@ -15,8 +15,8 @@ use super::log::{Log, Logged};
 use super::model::{self, Model};
 use super::plot::Plot;
 use crate::cli::table::{self, Cell, Table, Tone, amount};
-use crate::model::{Amount, Ask, Name, Reason};
-use crate::policy::Policy;
+use outpace_core::model::{Amount, BudgetRequest, Name, Reason};
+use outpace_core::policy::Policy;
 
 /// A shorter wait in a log is only the time that admission itself took.
 const NOTICEABLE: Duration = Duration::from_millis(10);
@@ -56,7 +56,7 @@ pub fn run(file: &Path, policy: &Policy) -> anyhow::Result<Answer> {
                 let logged = &log.calls[index];
                 let (waited, refusal) = replay(&model, &log, logged).await;
                 let call = &log.kinds[logged.kind].call;
-                let who = [&call.provider.name, &call.account.text, &call.ask.caller];
+                let who = [&call.provider.name, &call.account.text, &call.budget_request.caller];
                 rows.borrow_mut()
                     .entry(who.map(Name::clone))
                     .or_default()
@@ -72,19 +72,25 @@ pub fn run(file: &Path, policy: &Policy) -> anyhow::Result<Answer> {
 
 async fn replay(model: &Model, log: &Log, logged: &Logged) -> (Duration, Option<Reason>) {
     let call = &log.kinds[logged.kind].call;
-    let mut ask = Ask::clone(&call.ask);
-    ask.claims.iter_mut().zip(&logged.costs).for_each(|(claim, cost)| claim.cost = cost.0);
+    let mut budget_request = BudgetRequest::clone(&call.budget_request);
+    budget_request
+        .claims
+        .iter_mut()
+        .zip(&logged.costs)
+        .for_each(|(claim, cost)| claim.cost = cost.0);
     let settled: Vec<Amount> = logged.costs.iter().map(|cost| cost.1).collect();
-    let (ask, mut waited) = (Arc::new(ask), Duration::ZERO);
+    let (budget_request, mut waited) = (Arc::new(budget_request), Duration::ZERO);
     for _ in 0..logged.attempts.max(1) {
-        let (began, patience) = (model.elapsed(), logged.patience.saturating_sub(waited));
+        let (began, max_wait) = (model.elapsed(), logged.max_wait.saturating_sub(waited));
         model.waiting(1);
-        let admitted = model.admit(&ask, patience, call.provider.max_queue).await;
+        let admitted = model.admit(&budget_request, max_wait, call.provider.max_queue).await;
         model.waiting(-1);
         waited += model.elapsed() - began;
         match admitted {
             Ok(permit) => {
-                model.send(permit, (&call.provider, &ask), logged.duration, &settled).await
+                model
+                    .send(permit, (&call.provider, &budget_request), logged.duration, &settled)
+                    .await
             }
             Err(reason) => return (waited, Some(reason)),
         }

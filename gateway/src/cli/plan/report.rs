@@ -12,7 +12,7 @@ use super::sums::{self, FULL, Pace, Reckoning, Use};
 use super::tally::Budget;
 use crate::cli::sheet;
 use crate::cli::table::{self, Cell, Table, Tone, amount, percent};
-use crate::policy::{self, DAY, Demand, Task};
+use outpace_core::policy::{self, DAY, Demand, Task};
 
 /// All that is known of one task.
 struct Finding<'a> {
@@ -105,7 +105,9 @@ impl Finding<'_> {
     fn problems(&self) -> Vec<String> {
         let Finding { task, pace, .. } = self;
         let name = &task.name;
-        if let Some(refusal) = task.steps.iter().find_map(|step| policy::fits(&step.ask).err()) {
+        if let Some(refusal) =
+            task.steps.iter().find_map(|step| policy::fits(&step.budget_request).err())
+        {
             return vec![format!("{name} can never go. {}", refusal.detail)];
         }
         let mut problems = Vec::new();

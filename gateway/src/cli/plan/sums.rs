@@ -5,8 +5,8 @@ use std::iter::successors;
 use std::sync::Arc;
 
 use super::tally::{self, Budget};
-use crate::model::{Amount, Claim, Kind, Lane, Limit, Period, Time};
-use crate::policy::{DAY, Demand, Step, Task};
+use outpace_core::model::{Amount, Claim, Kind, Limit, Period, ReserveId, Time};
+use outpace_core::policy::{DAY, Demand, Step, Task};
 
 /// Forgives the rounding of a demand that is exactly at its limit.
 pub const FULL: f64 = 1.0 + 1e-9;
@@ -51,7 +51,10 @@ pub fn uses(demand: &Demand, start: Time, reckoning: Reckoning) -> BTreeMap<Budg
     for task in &demand.tasks {
         for (step, claim) in claims_of(task) {
             let used = per_run(step, claim) * runs_in_window(task, &claim.limit, start, reckoning);
-            claims.entry(tally::budget(&step.ask, claim)).or_default().push((claim, used));
+            claims
+                .entry(tally::budget(&step.budget_request, claim))
+                .or_default()
+                .push((claim, used));
         }
     }
     let tightest = claims.into_iter().filter_map(|(budget, claims)| {
@@ -78,7 +81,7 @@ pub fn pace<'a>(
 ) -> Pace<'a> {
     let mut needs: BTreeMap<Budget, (&Claim, f64)> = BTreeMap::new();
     for (step, claim) in claims_of(task).filter(|(_, claim)| claim.limit.enforce) {
-        let need = needs.entry(tally::budget(&step.ask, claim)).or_insert((claim, 0.0));
+        let need = needs.entry(tally::budget(&step.budget_request, claim)).or_insert((claim, 0.0));
         need.1 += per_run(step, claim);
     }
     let binding = fullest(needs.keys().filter_map(|budget| uses.get_key_value(budget)));
@@ -105,7 +108,9 @@ pub fn pace<'a>(
 }
 
 fn claims_of(task: &Task) -> impl Iterator<Item = (&Step, &Claim)> {
-    task.steps.iter().flat_map(|step| step.ask.claims.iter().map(move |claim| (step, claim)))
+    task.steps
+        .iter()
+        .flat_map(|step| step.budget_request.claims.iter().map(move |claim| (step, claim)))
 }
 
 fn per_run(step: &Step, claim: &Claim) -> f64 {
@@ -119,7 +124,8 @@ fn runs_in_window(task: &Task, limit: &Limit, start: Time, reckoning: Reckoning)
             // A single run has a date, and may use each month that it reaches into.
             if task.every.is_none() {
                 let within = task.within.unwrap_or(DAY);
-                let ends = successors(Some(start + task.after), |at| Some(calendar.end_of(*at)));
+                let ends =
+                    successors(Some(start + task.after), |at| Some(calendar.end_of((*at).into())));
                 let months = ends.take_while(|at| *at < start + task.after + within).count();
                 return 1.0 / months.max(1) as f64;
             }
@@ -138,9 +144,9 @@ fn runs_in_window(task: &Task, limit: &Limit, start: Time, reckoning: Reckoning)
 /// The use by those calls that must leave at least `headroom`.
 fn beyond(headroom: Amount, claims: &[(&Claim, f64)]) -> Option<Use> {
     let limit = claims.first()?.0.limit.clone();
-    let mut lanes: BTreeMap<Lane, f64> = BTreeMap::new();
+    let mut lanes: BTreeMap<ReserveId, f64> = BTreeMap::new();
     for (claim, used) in claims.iter().filter(|(claim, _)| claim.headroom >= headroom) {
-        *lanes.entry(claim.lane).or_default() += used;
+        *lanes.entry(claim.reserve_id).or_default() += used;
     }
     let reserves = || lanes.iter().map(|(lane, used)| (limit.reserve_of(*lane).as_f64(), *used));
     // Once anyone needs the shared part, another's unspent reserve is of no use to it.

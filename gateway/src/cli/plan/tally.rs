@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Amount, Ask, Claim, Kind, Limit, Name, Scope, Time, Unit};
+use outpace_core::model::{Amount, BudgetRequest, Claim, Kind, Limit, Name, Scope, Time, Unit};
 
 /// A provider, a limit's name and a scope.
 pub type Budget = (Name, Name, Scope);
@@ -24,8 +24,8 @@ pub struct Spend {
     totals: Vec<(u64, f64)>,
 }
 
-pub fn budget(ask: &Ask, claim: &Claim) -> Budget {
-    (ask.provider.clone(), claim.limit.name.clone(), claim.scope.clone())
+pub fn budget(budget_request: &BudgetRequest, claim: &Claim) -> Budget {
+    (budget_request.provider.clone(), claim.limit.name.clone(), claim.key.scope.clone())
 }
 
 /// What a call of this duration uses of a limit. A slot counts by the second.
@@ -35,10 +35,17 @@ pub fn usage(limit: &Limit, cost: Amount, duration: Duration) -> f64 {
 }
 
 impl Tally {
-    pub fn spend(&mut self, at: Duration, ask: &Ask, duration: Duration, settled: &[Amount]) {
-        for (index, claim) in ask.claims.iter().enumerate() {
+    pub fn spend(
+        &mut self,
+        at: Duration,
+        budget_request: &BudgetRequest,
+        duration: Duration,
+        settled: &[Amount],
+    ) {
+        for (index, claim) in budget_request.claims.iter().enumerate() {
             let new = || Spend { limit: claim.limit.clone(), totals: Vec::new() };
-            let totals = &mut self.spends.entry(budget(ask, claim)).or_insert_with(new).totals;
+            let totals =
+                &mut self.spends.entry(budget(budget_request, claim)).or_insert_with(new).totals;
             let used = usage(&claim.limit, *settled.get(index).unwrap_or(&claim.cost), duration);
             match totals.last_mut() {
                 Some((second, total)) if *second == at.as_secs() => *total += used,
@@ -85,7 +92,7 @@ impl Spend {
         }
         let since = match &self.limit.kind {
             Kind::Quota(calendar) => {
-                let end = |second| calendar.end_of(start + Duration::from_secs(second));
+                let end = |second| calendar.end_of((start + Duration::from_secs(second)).into());
                 let first = self.totals.partition_point(|(second, _)| end(*second) < end(to - 1));
                 self.totals.get(first).map_or(to, |(second, _)| to.min(*second))
             }

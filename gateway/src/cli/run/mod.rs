@@ -26,11 +26,11 @@ use super::PolicyFile;
 use crate::admin::Admin;
 use crate::dial::Dialer;
 use crate::entry::Entry;
-use crate::model::Clock;
-use crate::policy::Policy;
 use crate::proxy::Gateway;
 use crate::runner::Runner;
 use crate::telemetry::{AccessLog, LogFormat, start_logs};
+use outpace_clock::Clock;
+use outpace_core::policy::Policy;
 
 const BACKLOG: u32 = 8192;
 /// After `drain`, calls that still wait get this long to be told that they were not sent.
@@ -93,7 +93,7 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     });
     let access_log = access_log.transpose()?;
     let clock = Clock::system();
-    let State { store, shelf, keys, authority } = State::open(&policy, clock).await?;
+    let State { store, shelf, keys, authority } = State::open(&policy, clock.clone()).await?;
     let revision = policy.revision.clone();
     let gateway = Gateway::new(policy, clock, keys, store.clone(), shelf, dialer, access_log)?;
     pauses::warn_of_lifted(&gateway).await;

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use crate::budget::Gate;
-use crate::model::{Name, Scope, Time};
-use crate::policy::Policy;
 use crate::proxy::Gateway;
+use outpace_core::budget::PauseState;
+use outpace_core::model::{Partition, Scope, Time};
+use outpace_core::policy::Policy;
 
 /// A provider's wait that ends within this long holds up no reload: with many accounts there is
 /// always one.
@@ -17,7 +17,9 @@ const BRIEF: Duration = Duration::from_secs(60);
 pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::Result<()> {
     let (old, keys) = (gateway.policy(), &gateway.keys);
     for (name, scopes) in lasting(gateway).await {
-        let Some((before, after)) = old.provider(&name).zip(new.provider(&name)) else { continue };
+        let Some((before, after)) = old.provider_in(&name).zip(new.provider_in(&name)) else {
+            continue;
+        };
         let is_lifted = new.lifts(&old, (before, after), keys);
         if let Some(scope) = scopes.iter().find(|scope| is_lifted(scope)) {
             bail!(
@@ -33,7 +35,8 @@ pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::R
 pub async fn warn_of_lifted(gateway: &Gateway) {
     let policy = gateway.policy();
     for (provider, scopes) in lasting(gateway).await {
-        let is_heeded = policy.provider(&provider).map(|known| policy.heeds(known, &gateway.keys));
+        let is_heeded =
+            policy.provider_in(&provider).map(|known| policy.heeds(known, &gateway.keys));
         for scope in scopes
             .iter()
             .filter(|scope| is_heeded.as_ref().is_none_or(|is_heeded| !is_heeded(scope)))
@@ -44,7 +47,7 @@ pub async fn warn_of_lifted(gateway: &Gateway) {
 }
 
 /// By provider.
-async fn lasting(gateway: &Gateway) -> BTreeMap<Name, BTreeSet<Scope>> {
+async fn lasting(gateway: &Gateway) -> BTreeMap<Partition, BTreeSet<Scope>> {
     let (store, mut paused) = (gateway.admission.store(), BTreeMap::<_, BTreeSet<_>>::new());
     // A store that is away must not hold up the policy.
     let (gates, now) = (store.gates().await.unwrap_or_default(), store.now());
@@ -54,7 +57,7 @@ async fn lasting(gateway: &Gateway) -> BTreeMap<Name, BTreeSet<Scope>> {
     paused
 }
 
-fn lasts(gate: &Gate, now: Time) -> bool {
+fn lasts(gate: &PauseState, now: Time) -> bool {
     gate.operator.as_ref().is_some_and(|pause| now < pause.until)
         || gate.pause.as_ref().is_some_and(|pause| pause.held || now + BRIEF < pause.until)
 }

@@ -9,8 +9,8 @@ use anyhow::ensure;
 use tokio::signal::unix::Signal;
 
 use super::pauses;
-use crate::policy::{self, Policy};
 use crate::proxy::Gateway;
+use outpace_core::policy::{self, Policy};
 
 /// Files are looked at rather than watched: that follows a rename, a swapped symlink and a network
 /// disk alike. A change counts once two looks agree, so that half a file is not read.

@@ -13,9 +13,10 @@ use ring::rand::{SystemRandom, generate};
 
 use crate::deferred::{FileShelf, RedisShelf, Shelf};
 use crate::entry::Authority;
-use crate::model::{Clock, Keys};
-use crate::policy::{Policy, Server};
-use crate::store::{Embedded, Redis, Store};
+use outpace_clock::Clock;
+use outpace_core::model::Keys;
+use outpace_core::policy::{Policy, Server};
+use outpace_store::{Embedded, Redis, Store};
 
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
@@ -34,16 +35,14 @@ impl State {
             let keys = Keys::new(secret.as_bytes());
             let authority = server.ca.as_ref().map(|ca| Authority::load(&ca.cert, &ca.key));
             let authority = authority.transpose()?;
-            let store = Redis::open(settings, policy.edition(), keys.id(), clock).await?;
+            let store = Redis::open(settings, policy.summary(), keys.id(), clock).await?;
             let shelf = shelf(store.clone(), server, &keys)?;
             return Ok(State { store, shelf, keys, authority });
         }
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make state_dir {}", folder.display()))?;
         // First, since it takes the folder's lock.
-        let store = Embedded::open(folder, clock, |provider, limit, scope| {
-            policy.provider(provider)?.limit_for(limit, scope).cloned()
-        })?;
+        let store = Embedded::open(folder, clock, |key| policy.limit_of(key).cloned())?;
         let rest = keys(server).and_then(|keys| {
             let shelf = shelf(store.clone(), server, &keys)?;
             Ok((keys, shelf, authority(server)?))

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use rusqlite::{Connection, ErrorCode};
 use tokio::sync::oneshot;
 
-use crate::store::{StoreError, create_database};
+use outpace_store::{StoreError, create_database};
 
 const VERSION: i64 = 1;
 const TABLES: &str = include_str!("tables.sql");

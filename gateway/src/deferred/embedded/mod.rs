@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use self::disk::{Database, Disk, Error, Needs};
 use super::shelf::{NewCall, Submitted, Tended};
 use super::{Backlog, Change, Front, Shelf, StoredCall, Tally, View, Window};
-use crate::model::{Name, Time};
-use crate::store::StoreError;
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
 
 const DATABASE: &str = "calls.db";
 
@@ -25,7 +25,7 @@ pub struct FileShelf {
 }
 
 impl FileShelf {
-    /// `secret` is [`crate::model::Keys::id`].
+    /// `secret` is [`outpace_core::model::Keys::id`].
     pub fn open(folder: &Path, secret: Name, now: Time) -> Result<FileShelf, StoreError> {
         let path = folder.join(DATABASE);
         let open = || -> Result<FileShelf, Error> {

@@ -6,7 +6,7 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use super::disk::Error;
 use crate::deferred::shelf::OVERHEAD;
 use crate::deferred::{Backlog, Cause, Front, State, StoredCall, Tally, View, Window};
-use crate::model::Time;
+use outpace_core::model::Time;
 
 /// The calls that `rest` picks, as in `WHERE state = ?`.
 pub fn calls(db: &Connection, rest: &str, values: impl Params) -> Result<Vec<StoredCall>, Error> {

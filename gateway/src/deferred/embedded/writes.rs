@@ -6,7 +6,7 @@ use super::disk::Error;
 use super::reads::{self, calls, find, usage, value};
 use crate::deferred::shelf::{BATCH, NewCall, OVERHEAD, Submitted, Tended};
 use crate::deferred::{Cause, Change, State, StoredCall, other_secret};
-use crate::model::Time;
+use outpace_core::model::Time;
 
 fn run(db: &Connection, sql: &str, values: impl Params) -> Result<usize, Error> {
     Ok(db.prepare_cached(sql)?.execute(values)?)

@@ -20,9 +20,9 @@ use super::shelf::{BATCH, NewCall, OVERHEAD, Submitted, Tended};
 use super::{
     Backlog, Change, Front, SMALL, Shelf, StoredCall, Tally, View, Window, other_secret, seal,
 };
-use crate::model::{Name, Time, hex};
-use crate::store::redis::{Link, Redis, Script, Signal, decode, encode};
-use crate::store::{Store, StoreError};
+use outpace_core::model::{Name, Time, hex};
+use outpace_store::redis::{Link, Redis, Script, Signal, decode, encode};
+use outpace_store::{Store, StoreError};
 
 /// No provider can have this name.
 const TAG: &str = "*calls";
@@ -73,7 +73,7 @@ struct Tending {
 type Answer<T> = Result<(T, Vec<Vec<u8>>), StoreError>;
 
 impl RedisShelf {
-    /// `secret` is [`crate::model::Keys::id`].
+    /// `secret` is [`outpace_core::model::Keys::id`].
     pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisShelf, StoreError> {
         let node = hex(&seal::random::<8>()?);
         let (tickets, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
@@ -81,7 +81,11 @@ impl RedisShelf {
         Ok(RedisShelf { store, node, secret, tickets, submitting, serving, tending, signals })
     }
 
-    async fn ask<T: DeserializeOwned>(&self, step: Step<'_>, now: Time) -> Result<T, StoreError> {
+    async fn budget_request<T: DeserializeOwned>(
+        &self,
+        step: Step<'_>,
+        now: Time,
+    ) -> Result<T, StoreError> {
         Ok(self.exchange(step, None, now).await?.0)
     }
 
@@ -138,7 +142,8 @@ impl Shelf for RedisShelf {
     }
 
     async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError> {
-        let found: Option<Record> = self.ask(Step::Find { reference }, self.store.now()).await?;
+        let found: Option<Record> =
+            self.budget_request(Step::Find { reference }, self.store.now()).await?;
         found.map(Record::read).transpose()
     }
 
@@ -191,12 +196,12 @@ impl Shelf for RedisShelf {
     }
 
     async fn hasten(&self, provider: &Name, now: Time) -> Result<(), StoreError> {
-        while self.ask::<usize>(Step::Hasten { provider }, now).await? == BATCH {}
+        while self.budget_request::<usize>(Step::Hasten { provider }, now).await? == BATCH {}
         Ok(())
     }
 
     async fn dismiss(&self, provider: &Name, only: Option<&str>) -> Result<usize, StoreError> {
-        self.ask(Step::Dismiss { provider, only }, self.store.now()).await
+        self.budget_request(Step::Dismiss { provider, only }, self.store.now()).await
     }
 
     async fn tend(&self, now: Time) -> Result<Tended, StoreError> {
@@ -236,7 +241,8 @@ impl Shelf for RedisShelf {
     }
 
     async fn tallies(&self, backlogs: usize) -> Result<Vec<Tally>, StoreError> {
-        let tallies: Vec<_> = self.ask(Step::Tallies { backlogs }, self.store.now()).await?;
+        let tallies: Vec<_> =
+            self.budget_request(Step::Tallies { backlogs }, self.store.now()).await?;
         let tally = |wire::Tally { provider, by_state, review, bytes, oldest, backlogs }| {
             let backlogs = backlogs.into_iter().map(|(size, first)| Ok((size, first.read()?)));
             let backlogs = backlogs.collect::<Result<_, StoreError>>()?;
@@ -257,13 +263,19 @@ impl Shelf for RedisShelf {
             View::Review => None,
         };
         let step = Step::List { provider, state, after, limit };
-        self.ask::<Vec<_>>(step, self.store.now()).await?.into_iter().map(Record::read).collect()
+        self.budget_request::<Vec<_>>(step, self.store.now())
+            .await?
+            .into_iter()
+            .map(Record::read)
+            .collect()
     }
 
     async fn close(&self) -> Result<(), StoreError> {
         let unsent = self.tending.lock().unsent.clone();
         // Without the store, the lease lapses in its own time.
-        let _ = self.ask::<IgnoredAny>(Step::Leave { unsent: &unsent }, self.store.now()).await;
+        let _ = self
+            .budget_request::<IgnoredAny>(Step::Leave { unsent: &unsent }, self.store.now())
+            .await;
         Ok(())
     }
 }

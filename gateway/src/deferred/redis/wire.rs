@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::deferred::shelf::NewCall;
 use crate::deferred::{Backlog, Cause, State, StoredCall};
-use crate::model::{Name, Time};
-use crate::store::StoreError;
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
 
 #[derive(Serialize)]
 pub struct Request<'a> {

@@ -10,20 +10,20 @@ use pingora::http::RequestHeader;
 use super::header_lines;
 use super::keeper::keep;
 use crate::deferred::{Message, Request, StoredCall};
-use crate::model::{Ask, Reason, Refusal, Time};
-use crate::policy::Provider;
 use crate::proxy::downstream::Downstream;
 use crate::proxy::exchange::{Exchange, Wishes};
 use crate::proxy::{Failure, Gateway, cached, target};
 use crate::telemetry::{CallRecord, Outcome};
+use outpace_core::model::{BudgetRequest, Reason, Refusal, Time};
+use outpace_core::policy::Provider;
 
 /// Stands where a live call has its caller.
 #[async_trait]
 pub trait Courier: Send + Sync {
     /// How long the call may wait for a turn.
-    fn patience(&self) -> Duration;
+    fn max_wait(&self) -> Duration;
 
-    fn admitted(&self, ask: &Ask);
+    fn admitted(&self, budget_request: &BudgetRequest);
 
     /// The call is connected, and is sent if this returns true.
     async fn hand_over(&self, repeatable: bool) -> bool;
@@ -116,9 +116,9 @@ pub async fn ask_of(
     gateway: &Arc<Gateway>,
     stored: &StoredCall,
     request: &Request,
-) -> Option<Arc<Ask>> {
+) -> Option<Arc<BudgetRequest>> {
     let mut nobody = Downstream::detached(request.message.body.clone());
-    Some(planned(gateway, stored, request, &mut nobody).await.ok()?.call?.ask)
+    Some(planned(gateway, stored, request, &mut nobody).await.ok()?.call?.budget_request)
 }
 
 async fn planned(
@@ -144,7 +144,7 @@ async fn planned(
     exchange.record = CallRecord { method, ..CallRecord::default() };
     exchange.plan(nobody).await?;
     if let Some(call) = &mut exchange.call {
-        Arc::make_mut(&mut call.ask).defer();
+        Arc::make_mut(&mut call.budget_request).timing = outpace_core::model::Timing::Deferred;
     }
     Ok(exchange)
 }

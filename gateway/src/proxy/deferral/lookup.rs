@@ -6,11 +6,11 @@ use pingora::http::ResponseHeader;
 
 use super::{CALLS_PATH, header_lines, send_state};
 use crate::deferred::{Cause, Claimed, State, StoredCall, unavailable};
-use crate::model::{Reason, Refusal};
-use crate::policy::{Caller, Policy};
 use crate::proxy::downstream::Downstream;
 use crate::proxy::{Failure, Gateway};
 use crate::telemetry::{CallRecord, Outcome};
+use outpace_core::model::{Reason, Refusal};
+use outpace_core::policy::{Caller, Policy};
 
 pub struct Lookup {
     caller: Caller,

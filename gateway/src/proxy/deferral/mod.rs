@@ -19,7 +19,7 @@ pub(super) use submit::{is_asked_for, submit};
 use super::Failure;
 use super::downstream::Downstream;
 use crate::deferred::{Claimed, State};
-use crate::model::Time;
+use outpace_core::model::Time;
 
 /// A call's id follows.
 const CALLS_PATH: &str = "/.well-known/outpace/calls/";

@@ -6,14 +6,14 @@ use http::header::{CONTENT_LENGTH, EXPECT, HOST, UPGRADE};
 use http::{HeaderMap, StatusCode};
 
 use super::send_state;
-use crate::cache;
 use crate::deferred::{About, Message, Request, Submission};
-use crate::model::{Reason, Refusal, Source};
-use crate::policy::{Deferral, Provider};
 use crate::proxy::downstream::Downstream;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::{Failure, target};
 use crate::telemetry::Outcome;
+use outpace_cache as cache;
+use outpace_core::model::{Reason, Refusal, Source};
+use outpace_core::policy::{Deferral, Provider};
 
 const DEFER: &str = "Egress-Defer";
 const SUPERSEDE: &str = "Egress-Supersede";
@@ -58,7 +58,7 @@ pub async fn submit(exchange: &mut Exchange, downstream: &mut Downstream) -> Res
         .extend(telling.into_iter().flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]));
 
     let submission = Submission {
-        ask: &call.ask,
+        budget_request: &call.budget_request,
         about: About {
             account: call.account.text.clone(),
             caller: target.caller.name.text.clone(),

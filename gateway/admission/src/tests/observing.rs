@@ -1,0 +1,113 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::sleep;
+
+use super::{Permit, Rig, on_virtual_clock};
+use outpace_core::budget::Observation;
+use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, Time};
+use outpace_core::testing::{self, START, claim, millis, rate, request};
+
+fn observed(limit: Limit) -> BudgetRequest {
+    request([claim(&Arc::new(testing::observed(limit)), 1)])
+}
+
+impl Rig {
+    async fn sent(&self, request: &BudgetRequest) -> Permit {
+        let mut permit = self.admit(request, Duration::ZERO).await.unwrap();
+        permit.mark_sent();
+        permit
+    }
+
+    /// The provider's window ends `resets` milliseconds after the start.
+    async fn reply(&self, mut permit: Permit, remaining: i64, resets: u64) {
+        sleep(millis(1)).await;
+        let resets_at = START + millis(resets);
+        let (remaining, lasts) = (Amount::whole(remaining), resets_at - self.clock.now());
+        permit.mark_replied(false);
+        permit.observe(
+            0,
+            Some(Observation {
+                remaining,
+                lasts,
+                resets_at,
+                dated: Time::ZERO,
+                admitted: Time::ZERO,
+            }),
+        );
+    }
+}
+
+#[test]
+fn a_lower_count_wins_until_its_reset_less_the_calls_in_flight() {
+    on_virtual_clock(async |rig| {
+        let request = observed(rate("a", 100, 60_000));
+        let (first, _second, _third) =
+            (rig.sent(&request).await, rig.sent(&request).await, rig.sent(&request).await);
+        rig.reply(first, 10, 5000).await;
+        assert_eq!(rig.spend_all(&request).await, 8);
+        sleep(millis(5000)).await;
+        assert_eq!(rig.spend_all(&request).await, 1, "a scout, which brings no count");
+        sleep(millis(1000)).await;
+        assert_eq!(rig.spend_all(&request).await, 100 - 3 - 8 - 1);
+    });
+}
+
+#[test]
+fn a_queue_does_not_outrun_the_first_count_of_a_new_window() {
+    on_virtual_clock(async |rig| {
+        let request = observed(rate("a", 100, 60_000));
+        rig.reply(rig.sent(&request).await, 0, 5000).await;
+        sleep(millis(5000)).await;
+        let scout = rig.sent(&request).await;
+        rig.flood("waiting", &request, 90).await;
+        assert_eq!(rig.count("waiting"), 0);
+        rig.reply(scout, 59, 10_000).await;
+        sleep(millis(1)).await;
+        assert_eq!(rig.count("waiting"), 59);
+    });
+}
+
+#[test]
+fn a_count_that_never_ran_low_calls_for_no_scout() {
+    on_virtual_clock(async |rig| {
+        let request = observed(rate("a", 100, 60_000));
+        rig.reply(rig.sent(&request).await, 70, 5000).await;
+        sleep(millis(5000)).await;
+        assert_eq!(rig.spend_all(&request).await, 99);
+    });
+}
+
+#[test]
+fn a_count_never_raises_a_limit() {
+    on_virtual_clock(async |rig| {
+        let request = observed(rate("a", 5, 60_000));
+        rig.reply(rig.sent(&request).await, 1000, 5000).await;
+        assert_eq!(rig.spend_all(&request).await, 4);
+    });
+}
+
+#[test]
+fn an_older_reply_never_overrides_a_newer_one() {
+    for (newer, older, left) in [((3, 9000), (50, 9000), 3), ((50, 9000), (0, 4000), 50)] {
+        on_virtual_clock(async |rig| {
+            let request = observed(rate("a", 100, 60_000));
+            let (slow, fast) = (rig.sent(&request).await, rig.sent(&request).await);
+            rig.reply(fast, newer.0, newer.1).await;
+            rig.reply(slow, older.0, older.1).await;
+            assert_eq!(rig.spend_all(&request).await, left);
+        });
+    }
+}
+
+#[test]
+fn in_a_bucket_a_count_lowers_the_level_and_the_refill_goes_on() {
+    on_virtual_clock(async |rig| {
+        let kind = Kind::Bucket { refill: Amount::whole(2), per: millis(1000) };
+        let request = observed(Limit::new("a", kind, Amount::whole(40)));
+        rig.reply(rig.sent(&request).await, 3, 60_000).await;
+        assert_eq!(rig.spend_all(&request).await, 3);
+        sleep(millis(2001)).await;
+        assert_eq!(rig.spend_all(&request).await, 4);
+    });
+}

@@ -1,0 +1,231 @@
+//! Which requests count as equal.
+
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+
+use http::header::{self, HeaderName};
+use http::{HeaderMap, Method};
+use ring::digest::{SHA256, digest};
+use smallvec::SmallVec;
+
+use super::{Request, members};
+use outpace_core::model::{CacheRule, Origin};
+
+pub type Digest = [u8; 32];
+
+/// Keys sort by URL, so the variants of one URL are neighbours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub url: UrlHash,
+    /// Covers the URL too, and alone decides who gets a reply.
+    pub digest: Digest,
+}
+
+/// Groups keys for invalidation. A collision only drops a reply early.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UrlHash(u64);
+
+/// Hashes under a secret that lasts as long as the process.
+pub struct Keyer {
+    secret: RandomState,
+    salt: [u64; 2],
+}
+
+/// The headers outside the key that a reply varies on, and what its request had in them.
+#[derive(Clone, Default)]
+pub struct Vary {
+    names: Box<[HeaderName]>,
+    selected: Digest,
+}
+
+impl Keyer {
+    pub fn new() -> Keyer {
+        let secret = RandomState::new();
+        Keyer { salt: [secret.hash_one(0), secret.hash_one(1)], secret }
+    }
+
+    pub fn url(&self, origin: &Origin, target: &str) -> UrlHash {
+        UrlHash(self.secret.hash_one((origin, target)))
+    }
+
+    pub fn mark(&self, text: &str) -> u64 {
+        self.secret.hash_one(text)
+    }
+
+    pub fn key(&self, request: &Request<'_>) -> Key {
+        let Request { origin, rule, .. } = request;
+        let mut text = Text::default();
+        self.salt.iter().for_each(|word| text.0.extend_from_slice(&word.to_le_bytes()));
+        let [high, low] = origin.port.to_be_bytes();
+        let head = request.method == Method::HEAD;
+        text.add(&[high, low, origin.tls.into(), head.into(), rule.unvalidated_links.into()]);
+        text.add(request.provider.as_bytes());
+        text.add(origin.host.as_bytes());
+        text.add(request.target.as_bytes());
+        // A reply kept while a header was ignored must not pass, after a reload, for the reply
+        // to a request without that header.
+        rule.ignore_headers.iter().for_each(|name| text.add(name.as_ref()));
+        text.add(b"");
+
+        let keyed = request.headers.iter().filter(|(name, _)| is_keyed(name, rule));
+        let mut keyed: SmallVec<[_; 16]> = keyed.collect();
+        keyed.sort_by_key(|(name, _)| name.as_str());
+        for (name, value) in keyed {
+            text.add(name.as_ref());
+            text.add(value.as_bytes());
+        }
+        Key { url: self.url(origin, request.target), digest: text.digest() }
+    }
+}
+
+impl Key {
+    /// The key of a further variant, chosen by [`Vary::select`].
+    pub fn beside(&self, selected: &Digest) -> Key {
+        let mut text = Text::default();
+        text.add(&self.digest);
+        text.add(selected);
+        Key { url: self.url, digest: text.digest() }
+    }
+
+    pub fn short(&self) -> u64 {
+        u64::from_le_bytes(self.digest.first_chunk().copied().unwrap_or_default())
+    }
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.short());
+    }
+}
+
+impl UrlHash {
+    pub fn shard(self, shards: usize) -> usize {
+        self.0 as usize % shards
+    }
+}
+
+impl Vary {
+    /// `None` if no other request can match.
+    pub fn new(reply: &HeaderMap, request: &Request<'_>) -> Option<Vary> {
+        let mut names = Vec::new();
+        for member in members(reply, header::VARY) {
+            let name = HeaderName::from_bytes(member).ok().filter(|name| name != "*")?;
+            if !is_keyed(&name, request.rule) && !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        let mut vary = Vary { names: names.into(), selected: Digest::default() };
+        vary.selected = vary.select(request.headers);
+        Some(vary)
+    }
+
+    pub fn matches(&self, request: &HeaderMap) -> bool {
+        self.names.is_empty() || self.select(request) == self.selected
+    }
+
+    pub fn select(&self, request: &HeaderMap) -> Digest {
+        if self.names.is_empty() {
+            return Digest::default();
+        }
+        let mut text = Text::default();
+        for name in &self.names {
+            for value in request.get_all(name) {
+                text.add(name.as_ref());
+                text.add(value.as_bytes());
+            }
+            text.add(name.as_ref());
+            text.add(b"\n");
+        }
+        text.digest()
+    }
+
+    pub fn selected(&self) -> &Digest {
+        &self.selected
+    }
+
+    pub fn names(&self) -> &[HeaderName] {
+        &self.names
+    }
+}
+
+/// Whether the request bears something known to be a credential.
+pub fn is_authenticated(request: &Request<'_>) -> bool {
+    let query = request.target.split_once('?').map_or("", |(_, query)| query);
+    let parameters = query.split('&').filter_map(|pair| Some(pair.split_once('=')?.0));
+    let headers = request.headers.keys().filter(|name| is_keyed(name, request.rule));
+    headers.map(HeaderName::as_str).chain(parameters).any(|name| {
+        name == "key"
+            || is_account_field(name, request.rule)
+            || name.parse().is_ok_and(|name| CacheRule::is_credential(&name))
+    })
+}
+
+fn is_account_field(name: &str, rule: &CacheRule) -> bool {
+    rule.account_fields.iter().any(|field| field == name)
+}
+
+#[rustfmt::skip]
+fn is_keyed(name: &HeaderName, rule: &CacheRule) -> bool {
+    match name.as_str() {
+        text if is_account_field(text, rule) => true,
+        // These never reach the provider as the caller wrote them.
+        "host" | "connection" | "keep-alive" | "te" | "content-length" | "proxy-connection"
+        | "proxy-authorization" => false,
+        // The cache itself acts on these.
+        "cache-control" | "pragma" | "if-none-match" | "if-modified-since" | "if-range"
+        | "range" => false,
+        _ if is_incidental(name) => false,
+        _ => !rule.ignore_headers.contains(name) || CacheRule::is_credential(name),
+    }
+}
+
+/// Whether a header only describes the client, traces the call, or is meant for the gateway.
+pub fn is_incidental(name: &HeaderName) -> bool {
+    match name.as_str() {
+        "user-agent"
+        | "via"
+        | "priority"
+        | "traceparent"
+        | "tracestate"
+        | "baggage"
+        | "b3"
+        | "request-id"
+        | "x-request-id"
+        | "x-correlation-id"
+        | "x-amzn-trace-id"
+        | "x-cloud-trace-context"
+        | "sentry-trace"
+        | "uber-trace-id"
+        | "newrelic"
+        | "amz-sdk-invocation-id"
+        | "amz-sdk-request"
+        | "x-ms-client-request-id"
+        | "x-goog-api-client"
+        | "x-stripe-client-user-agent"
+        | "x-stripe-client-telemetry"
+        | "x-datadog-trace-id"
+        | "x-datadog-parent-id"
+        | "x-datadog-sampling-priority"
+        | "x-datadog-origin"
+        | "x-datadog-tags" => true,
+        text if text.starts_with("egress-") => true,
+        text => {
+            (text.starts_with("x-b3-") || text.starts_with("x-stainless-"))
+                && !CacheRule::is_credential(name)
+        }
+    }
+}
+
+/// Parts with their lengths before them, so that no two lists of parts read the same.
+#[derive(Default)]
+struct Text(SmallVec<[u8; 512]>);
+
+impl Text {
+    fn add(&mut self, part: &[u8]) {
+        self.0.extend_from_slice(&(part.len() as u32).to_le_bytes());
+        self.0.extend_from_slice(part);
+    }
+
+    fn digest(&self) -> Digest {
+        digest(&SHA256, &self.0).as_ref().first_chunk().copied().unwrap_or_default()
+    }
+}

@@ -1,0 +1,346 @@
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use serde::{Deserialize, Serialize};
+
+use super::bucket::{self, Deficit};
+use super::log::{Entry, Log};
+use super::usage::Usage;
+use super::watch::{Observation, Watch};
+use super::{LimitStatus, Wait};
+use crate::model::{Amount, Claim, ClockReading, Kind, Limit, ReserveId, Time};
+
+/// A sliding window is logged in at most this many cells, which costs under 0.1% of it.
+const CELLS_PER_WINDOW: i64 = 1024;
+const BUCKET_GRAIN: i64 = 1_000;
+/// A spread limit keeps its rhythm when a timer fires this much late.
+pub(super) const TIMER_SLACK: Duration = Duration::from_millis(5);
+
+/// What one scope has spent of one limit.
+///
+/// Every kind keeps a log of amounts with their ends. A rate's unit ends one window after the
+/// provider counted it, a quota's with its period, and a concurrency slot when it is given back.
+/// A bucket's unit leaves the log once counted, and from then on refills.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Meter {
+    /// The [`Limit::shape`] that the ends in `log` were worked out for.
+    shape: i64,
+    log: Log,
+    deficit: Deficit,
+    /// When a spread limit lets the next call go.
+    next_turn: Time,
+    watch: Option<Box<Watch>>,
+}
+
+/// One call's part in a meter.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Charge {
+    pub end: Time,
+    pub reserved: Amount,
+    pub shared: Amount,
+    /// Set while an observed limit counts the call as in flight.
+    pub flight: Option<Time>,
+}
+
+/// What has been learned of a call since it was admitted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Correction {
+    pub from: Charge,
+    /// Never of a greater amount than `from`.
+    pub to: Charge,
+    /// Cost beyond the hold, and when that ends.
+    pub debt: Option<(Amount, Time)>,
+    pub observation: Option<Observation>,
+}
+
+/// A meter as operators see it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MeterReading {
+    pub used: Amount,
+    /// Until all that is used now has come back.
+    pub reset: Duration,
+    /// The provider's count, and how long that holds.
+    pub observed: Option<(Amount, Duration)>,
+}
+
+impl Meter {
+    /// Must come before any other use at `now`. Returns whether the limit's shape is new.
+    pub fn advance(&mut self, limit: &Limit, clock: ClockReading) -> bool {
+        let now = clock.time;
+        let reshaped = self.shape != limit.shape();
+        let refills = !reshaped && matches!(limit.kind, Kind::Bucket { .. });
+        while let Some(entry) = self.log.pop_ended(now) {
+            if refills {
+                self.deficit.refill_to(limit, entry.end);
+                self.deficit.add(entry.lane, entry.amount);
+            }
+        }
+        if reshaped {
+            self.carry_over(limit, clock);
+        }
+        self.deficit.refill_to(limit, now);
+        if limit.observe.is_none() {
+            self.watch = None;
+        }
+        if let Some(watch) = &mut self.watch {
+            let ours = limit.capacity - self.log.usage().total();
+            let low = ours.min(Amount::from_micros(limit.capacity.micros() / 2));
+            watch.advance(low, now);
+        }
+        reshaped
+    }
+
+    /// A new kind or window counts all that is in use as just spent.
+    fn carry_over(&mut self, limit: &Limit, clock: ClockReading) {
+        let (usage, now) = (self.usage(), clock.time);
+        *self = Meter { shape: limit.shape(), watch: self.watch.take(), ..Meter::default() };
+        self.deficit.refill_to(limit, now);
+        // Nothing would ever give such slots back.
+        if limit.kind != Kind::Concurrency {
+            for (lane, amount) in usage.lanes() {
+                self.record(limit, Entry { end: limit.end_of(clock), lane, amount }, now);
+            }
+        }
+    }
+
+    pub fn standing(&self, claim: &Claim, clock: ClockReading) -> LimitStatus {
+        let (usage, now) = (self.usage(), clock.time);
+        let ours = usage.room(claim, None);
+        let mut wait = (ours < claim.cost).then(|| self.time_to_fit(&usage, claim, clock));
+        if matches!(claim.limit.kind, Kind::Rate { spread: true, .. }) && now < self.next_turn {
+            wait = wait.max(Some(Wait::AtLeast(self.next_turn - now)));
+        }
+        if let Some((theirs, lasts)) = self.providers_room(&usage, claim, now)
+            && theirs < claim.cost
+            && theirs < ours
+        {
+            wait = wait.max(Some(Wait::AtLeast(lasts)));
+        }
+        if !matches!(claim.limit.kind, Kind::Bucket { .. })
+            && let Some(lease) = self.watch.as_ref().and_then(|watch| watch.scouting(now))
+        {
+            wait = wait.max(Some(Wait::Unknown(Some(lease))));
+        }
+        let (remaining, reset) = self.remaining(claim, clock);
+        LimitStatus { remaining, reset, wait }
+    }
+
+    /// [`LimitStatus::remaining`] and [`LimitStatus::reset`].
+    pub fn remaining(&self, claim: &Claim, clock: ClockReading) -> (Amount, Duration) {
+        let (usage, now) = (self.usage(), clock.time);
+        let ours = usage.room(claim, None);
+        let (room, reset) = match self.providers_room(&usage, claim, now) {
+            Some((theirs, lasts)) if theirs < ours => (theirs, lasts),
+            _ => (ours, self.time_to_more(&usage, claim, clock)),
+        };
+        (room.at_least_zero(), reset)
+    }
+
+    /// What the provider's count leaves the claim, and for how long.
+    fn providers_room(
+        &self,
+        usage: &Usage,
+        claim: &Claim,
+        now: Time,
+    ) -> Option<(Amount, Duration)> {
+        // In a bucket, an observation has already lowered the level.
+        let bucket = matches!(claim.limit.kind, Kind::Bucket { .. });
+        let watch = self.watch.as_ref().filter(|_| !bucket)?;
+        Some((usage.room(claim, watch.ceiling()), watch.seen()?.until - now))
+    }
+
+    /// Records the claim as ending at `end`, the latest that it can.
+    pub fn take(&mut self, claim: &Claim, end: Time, now: Time) -> Charge {
+        if let Kind::Rate { spread: true, .. } = claim.limit.kind {
+            let on_time = now - self.next_turn <= TIMER_SLACK && now >= self.next_turn;
+            let turn = if on_time { self.next_turn } else { now };
+            self.next_turn = turn + claim.steady_gap().unwrap_or_default();
+        }
+        let mut hold = self.charge(claim, claim.cost, end, now);
+        if claim.limit.observe.is_some() {
+            hold.flight = Some(self.watch.get_or_insert_default().take_off(claim.cost, now));
+        }
+        hold
+    }
+
+    /// Records spend whether or not there is room.
+    pub fn charge(&mut self, claim: &Claim, amount: Amount, end: Time, now: Time) -> Charge {
+        let reserved = self.usage().reserved_part(claim, amount);
+        let hold = Charge { end, reserved, shared: amount - reserved, flight: None };
+        for entry in hold.entries(claim) {
+            self.record(&claim.limit, entry, now);
+        }
+        hold
+    }
+
+    /// Records an amount with its end and lane, as [`Meter::spend`] gives them.
+    pub fn put(&mut self, limit: &Limit, entry: (Time, ReserveId, Amount), now: Time) {
+        self.record(limit, entry.into(), now);
+    }
+
+    /// All that is in use, soonest end first. What a bucket lacks ends `now`.
+    pub fn spend(&self, now: Time) -> Vec<(Time, ReserveId, Amount)> {
+        let lacking = self.deficit.usage(&Usage::default());
+        let lacking = lacking.lanes().map(|(lane, amount)| (now, lane, amount));
+        lacking.chain(self.log.entries().map(|entry| (*entry).into())).collect()
+    }
+
+    /// A meter whose whole limit was spent at `counted`.
+    pub fn full(limit: &Limit, counted: ClockReading) -> Meter {
+        let mut meter = Meter { shape: limit.shape(), ..Meter::default() };
+        for (lane, amount) in
+            limit.reserves.iter().copied().chain([(ReserveId::SHARED, limit.shared())])
+        {
+            meter.log.add(Entry { end: limit.end_of(counted), lane, amount }, grain(limit));
+        }
+        meter
+    }
+
+    /// Returns false, having changed nothing, if the limit has since become of another shape.
+    pub fn revise(&mut self, claim: &Claim, change: &Correction, now: Time) -> bool {
+        let limit = &claim.limit;
+        if self.shape != limit.shape() {
+            return false;
+        }
+        // The shape is the same, so no calendar is consulted.
+        self.advance(limit, now.into());
+        let refilling = matches!(limit.kind, Kind::Bucket { .. }) && change.from.end <= now;
+        for (from, to) in change.from.entries(claim).into_iter().zip(change.to.entries(claim)) {
+            if refilling {
+                self.deficit.add(from.lane, to.amount - from.amount);
+            } else if from != to {
+                if from.end > now {
+                    self.log.remove(from, grain(limit));
+                }
+                self.record(limit, to, now);
+            }
+        }
+        if let Some((amount, end)) = change.debt {
+            self.charge(claim, amount, end, now);
+        }
+        self.follow_provider(claim, change, now);
+        true
+    }
+
+    fn follow_provider(&mut self, claim: &Claim, change: &Correction, now: Time) {
+        let Some(watch) = &mut self.watch else { return };
+        let mut unseen = change.debt.map_or(Amount::ZERO, |(amount, _)| amount);
+        if let (Some(end), None) = (change.from.flight, change.to.flight) {
+            watch.land(claim.cost, end);
+            unseen += change.to.amount();
+        }
+        let Some(observation) = change.observation else { return watch.deduct(unseen) };
+        if watch.observe(observation, now) && matches!(claim.limit.kind, Kind::Bucket { .. }) {
+            let counted = self.deficit.usage(&Usage::default()).total();
+            let others = claim.limit.capacity - observation.remaining - counted;
+            let lane = if claim.limit.shared() > Amount::ZERO {
+                ReserveId::SHARED
+            } else {
+                claim.reserve_id
+            };
+            self.deficit.add(lane, others.at_least_zero());
+        }
+    }
+
+    pub fn reading(&self, limit: &Limit, clock: ClockReading) -> MeterReading {
+        let (usage, now) = (self.usage(), clock.time);
+        let reset = match limit.kind {
+            Kind::Rate { .. } => self.log.last_end().min(limit.end_of(clock)) - now,
+            Kind::Bucket { .. } => bucket::time_to_fill(&usage, limit),
+            Kind::Quota(_) => limit.end_of(clock) - now,
+            Kind::Concurrency => Duration::ZERO,
+        };
+        let seen = self.watch.as_ref().and_then(|watch| watch.seen());
+        let observed = seen.map(|seen| (seen.remaining.at_least_zero(), seen.until - now));
+        MeterReading { used: usage.total(), reset, observed }
+    }
+
+    /// From when the meter is as good as new, if nothing more happens.
+    pub fn idle_at(&self, limit: &Limit, now: Time) -> Time {
+        let mut idle_at = self.log.last_end();
+        if let Kind::Bucket { .. } = limit.kind {
+            idle_at = idle_at.max(now) + bucket::time_to_fill(&self.usage(), limit);
+        }
+        let watched = self.watch.as_ref().map_or(Time::ZERO, |watch| watch.idle_at());
+        idle_at.max(watched).max(self.next_turn)
+    }
+
+    /// See [`Time::shift`].
+    pub fn shift(&mut self, step: SignedDuration) {
+        self.log.shift(step);
+        self.deficit.shift(step);
+        self.next_turn.shift(step);
+        self.watch.iter_mut().for_each(|watch| watch.shift(step));
+    }
+
+    fn usage(&self) -> Usage {
+        self.deficit.usage(self.log.usage())
+    }
+
+    fn record(&mut self, limit: &Limit, entry: Entry, now: Time) {
+        if entry.end > now {
+            self.log.add(entry, grain(limit));
+        } else if let Kind::Bucket { .. } = limit.kind {
+            self.deficit.add(entry.lane, entry.amount);
+        }
+    }
+
+    /// Units whose end is still open are treated as if the provider counted them now.
+    fn time_to_fit(&self, usage: &Usage, claim: &Claim, clock: ClockReading) -> Wait {
+        let wait = match claim.limit.kind {
+            Kind::Concurrency => None,
+            Kind::Bucket { .. } => bucket::time_to_fit(usage, claim, claim.cost),
+            Kind::Rate { .. } | Kind::Quota(_) => {
+                let mut later = usage.clone();
+                let freeing = self.log.entries().find(|entry| {
+                    later.remove(entry.lane, entry.amount);
+                    later.room(claim, None) >= claim.cost
+                });
+                freeing.map(|entry| entry.end.min(claim.limit.end_of(clock)) - clock.time)
+            }
+        };
+        wait.map_or(Wait::Unknown(None), Wait::AtLeast)
+    }
+
+    fn time_to_more(&self, usage: &Usage, claim: &Claim, clock: ClockReading) -> Duration {
+        let (limit, now) = (&claim.limit, clock.time);
+        match limit.kind {
+            Kind::Concurrency => Duration::ZERO,
+            Kind::Quota(_) => limit.end_of(clock) - now,
+            Kind::Rate { .. } => {
+                let first = self.log.entries().next();
+                first.map_or(now, |entry| entry.end.min(limit.end_of(clock))) - now
+            }
+            Kind::Bucket { .. } => {
+                let lacking = Amount::ONE.min(usage.total()).micros() as f64;
+                let window = limit.window().unwrap_or_default().as_micros() as f64;
+                Duration::from_micros((window * lacking / limit.capacity.micros() as f64) as u64)
+            }
+        }
+    }
+}
+
+impl Charge {
+    pub fn amount(&self) -> Amount {
+        self.reserved + self.shared
+    }
+
+    /// The shared part is given back first, since the reserve is spent first.
+    pub fn reduced_to(self, amount: Amount) -> Charge {
+        let reserved = self.reserved.min(amount);
+        Charge { reserved, shared: self.shared.min(amount - reserved), ..self }
+    }
+
+    fn entries(&self, claim: &Claim) -> [Entry; 2] {
+        [(claim.reserve_id, self.reserved), (ReserveId::SHARED, self.shared)]
+            .map(|(lane, amount)| Entry { end: self.end, lane, amount })
+    }
+}
+
+fn grain(limit: &Limit) -> i64 {
+    match limit.kind {
+        Kind::Rate { window, .. } => (window.as_micros() as i64 / CELLS_PER_WINDOW).max(1),
+        Kind::Bucket { .. } => BUCKET_GRAIN,
+        Kind::Quota(_) | Kind::Concurrency => 1,
+    }
+}

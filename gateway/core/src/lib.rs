@@ -1,0 +1,9 @@
+//! The gateway's rules, with no sockets, no runtime and no clock: time is always an argument.
+
+pub mod budget;
+pub mod model;
+pub mod policy;
+pub mod scan;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+pub mod throttle;

@@ -1,0 +1,40 @@
+//! The words that every other module shares. Nothing here does I/O.
+
+mod amount;
+mod cache;
+mod calendar;
+mod directory;
+mod fields;
+mod incident;
+mod key;
+mod keys;
+mod limit;
+mod origin;
+mod reading;
+mod refusal;
+mod request;
+mod scope;
+mod store;
+mod throttle;
+mod time;
+
+pub use amount::Amount;
+pub use cache::CacheRule;
+pub use calendar::{Calendar, Period};
+pub use directory::{Directory, Handle};
+pub use fields::{Fields, JsonPath, Step, Value};
+pub use incident::{Decided, Decision, Hint, Incident, Observed};
+pub use key::{BudgetKey, Partition, PauseKey};
+pub use keys::{Keys, hex};
+pub use limit::{Kind, Limit, ReserveId, Unit};
+pub use origin::Origin;
+pub use reading::{Condition, Observe, Pattern, Reply, Source, TimeFormat};
+pub use refusal::{Reason, Refusal};
+pub use request::{BudgetRequest, Claim, Priority, Timing};
+pub use scope::{Label, Scope};
+pub use store::{PolicySummary, Sentinel, SharedStore, Topology};
+pub use throttle::{Backoff, Outcome, Rule, Throttling, Unreadable, WaitSource};
+pub use time::{ClockReading, Time};
+
+/// A short name from the policy or a request. Up to 24 bytes need no allocation.
+pub type Name = compact_str::CompactString;

@@ -1,0 +1,113 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::{Amount, BudgetKey, Kind, Limit, Name, Partition, ReserveId, Scope, Unit};
+
+/// All that admission and the store need to know of a call.
+#[derive(Clone, Debug)]
+pub struct BudgetRequest {
+    /// The provider's name, for messages.
+    pub provider: Name,
+    /// Where the call waits, and where its pauses are kept.
+    pub partition: Partition,
+    pub caller: Name,
+    pub timing: Timing,
+    pub priority: Priority,
+    /// In order of limit name, which is also the order in which their locks are taken.
+    pub claims: SmallVec<[Claim; 2]>,
+    /// Every scope whose pause would stop this call.
+    pub pause_scopes: SmallVec<[Scope; 4]>,
+    /// Where the call waits. Any two calls that can need the same limit and scope share this.
+    pub queue: Scope,
+    /// The longest that the provider can take to count the call: connecting, then `margin`.
+    pub reach: Duration,
+    /// The provider counts a call within this long of being handed it.
+    pub margin: Duration,
+    pub max_scopes: usize,
+}
+
+/// What a call needs from one limit.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub limit: Arc<Limit>,
+    pub key: BudgetKey,
+    /// The policy names every value in the scope, so it never falls into the overflow.
+    pub listed: bool,
+    /// As known on admission.
+    pub cost: Amount,
+    /// The caller's reserve in this limit, or [`ReserveId::SHARED`] if it has none.
+    pub reserve_id: ReserveId,
+    /// How much of the shared part this call must leave.
+    pub headroom: Amount,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Priority {
+    Low,
+    #[default]
+    Normal,
+    High,
+}
+
+/// Whether a caller waits for the reply. A caller's live calls and its deferred calls take turns
+/// separately, so that neither kind waits behind all of the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Timing {
+    Live,
+    Deferred,
+}
+
+impl BudgetRequest {
+    pub fn is_deferred(&self) -> bool {
+        self.timing == Timing::Deferred
+    }
+
+    /// The gate that is the account's alone.
+    pub fn account_scope(&self) -> Option<&Scope> {
+        let is_account = |text: &str| text.starts_with("account=") && !text.contains(',');
+        self.pause_scopes.iter().find(|gate| is_account(gate.as_str()))
+    }
+
+    /// The steady gap between calls like this one under their tightest rate or bucket.
+    pub fn steady_gap(&self) -> Option<Duration> {
+        let paced = self.claims.iter().filter(|claim| {
+            claim.limit.enforce
+                && claim.limit.unit != Unit::Seconds
+                && matches!(claim.limit.kind, Kind::Rate { .. } | Kind::Bucket { .. })
+        });
+        paced.filter_map(Claim::steady_gap).max()
+    }
+}
+
+impl Claim {
+    /// The most that this call could ever take at once.
+    pub fn ceiling(&self) -> Amount {
+        self.limit.reserve_of(self.reserve_id)
+            + (self.limit.shared() - self.headroom).at_least_zero()
+    }
+
+    /// The share of the limit's window that this call's cost stands for.
+    pub fn steady_gap(&self) -> Option<Duration> {
+        let share = self.cost.micros() as f64 / self.limit.capacity.micros() as f64;
+        let micros = self.limit.window()?.as_micros() as f64 * share.min(1.0);
+        Some(Duration::from_micros(micros as u64))
+    }
+}
+
+impl Priority {
+    pub const ALL: [Priority; 3] = [Priority::Low, Priority::Normal, Priority::High];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Priority::Low => "low",
+            Priority::Normal => "normal",
+            Priority::High => "high",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Priority> {
+        Priority::ALL.into_iter().find(|priority| priority.name().eq_ignore_ascii_case(name))
+    }
+}

@@ -1,0 +1,287 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::civil::Weekday;
+use jiff::tz::TimeZone;
+
+use super::scopes::Scopes;
+use super::throttle::{condition, source};
+use super::{each, each_named, known, lasting, named, narrowing};
+use crate::model::{
+    Amount, Calendar, Kind, Limit, Name, Observe, Period, ReserveId, Scope, Source, Unit,
+};
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::limits::{ScopedLimit, Variant};
+use crate::policy::raw::{self, Either, Flag, Terms};
+use crate::policy::scopes::Shape;
+
+/// In the order of [`Terms::amounts`].
+const KINDS: [&str; 4] = ["rate", "bucket", "quota", "concurrency"];
+
+/// Names of a scope, each with its dimension's index and a value.
+type Selector = Vec<((Name, usize), Name)>;
+
+/// In order of name, each with its overrides and the accounts' plans for it.
+pub fn limits(raw: &raw::Provider, scopes: &mut Scopes<'_, '_>) -> Checked<Vec<ScopedLimit>> {
+    let limits = each_named(&raw.limits, |name, limit| scoped(name, limit, raw, scopes));
+    let mut limits = limits.at("limits")?;
+    each_named(&raw.accounts, |account, plans| {
+        let planned = each_named(&plans.limits, |name, plan| {
+            known("limit", name, &raw.limits)?;
+            let mut all = limits.iter_mut().zip(&raw.limits);
+            let Some((limit, (_, written))) = all.find(|(_, (known, _))| *known == name) else {
+                return Ok(());
+            };
+            let by_account = limit.by.0.iter().find(|(name, _)| name == "account").cloned();
+            let by_account = by_account
+                .ok_or_else(|| Mistake::new("this limit's `by` does not have `account`"))?;
+            add_variant(limit, written, vec![(by_account, account.into())], plan, scopes)
+        });
+        planned.at("limits")
+    })
+    .at("accounts")?;
+    Ok(limits)
+}
+
+pub fn unit(name: &str) -> Checked<Unit> {
+    Ok(match named(name)?.to_lowercase() {
+        name if name == "requests" => Unit::Requests,
+        name if name == "seconds" => Unit::Seconds,
+        name => Unit::Named(name),
+    })
+}
+
+fn scoped(
+    name: &str,
+    raw: &raw::Limit,
+    provider: &raw::Provider,
+    scopes: &mut Scopes<'_, '_>,
+) -> Checked<ScopedLimit> {
+    let route = |name: &raw::Text| known("route", &name.0, &provider.routes);
+    each(narrowing(&raw.routes).at("routes")?.unwrap_or_default(), route).at("routes")?;
+    each(&raw.except_routes, route).at("except_routes")?;
+    let both = raw.routes.is_some() && !raw.except_routes.is_empty();
+    ensure(!both, "a limit has `routes` or `except_routes`, not both").at("except_routes")?;
+
+    let mut limit = ScopedLimit {
+        by: scopes.shape(raw.by.as_deref()).at("by")?,
+        declared: variant(name, raw, raw.terms(), scopes)?,
+        variants: Vec::new(),
+    };
+    for (key, plan) in &raw.overrides {
+        selector(key, &limit.by, scopes)
+            .and_then(|selector| add_variant(&mut limit, raw, selector, plan, scopes))
+            .at(key)
+            .at("overrides")?;
+    }
+    Ok(limit)
+}
+
+/// Reads `a=1,b=2`, or a value alone where it is plain which name it belongs to.
+fn selector(key: &str, by: &Shape, scopes: &mut Scopes<'_, '_>) -> Checked<Selector> {
+    let mut selector = Selector::new();
+    if key.contains('=') {
+        for pair in key.split(',') {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            let names = by.0.iter().map(|(name, _)| name.as_str());
+            let unknown = || Mistake::unknown("name of this limit's scope", name.trim(), names);
+            let name = by.0.iter().find(|(known, _)| known == name.trim()).ok_or_else(unknown)?;
+            let once = !value.trim().is_empty() && selector.iter().all(|(other, _)| other != name);
+            ensure(once, "write it like model=large,group=data, with each name once")?;
+            selector.push((name.clone(), scopes.list(name.1, value.trim())?));
+        }
+        selector.sort();
+        return Ok(selector);
+    }
+    let mut names = by.0.iter().filter(|(name, _)| by.0.len() == 1 || name != "account");
+    match (names.next(), names.next()) {
+        (Some(name), None) => Ok(vec![(name.clone(), scopes.list(name.1, key)?)]),
+        (Some((name, _)), Some(_)) => {
+            Err(Mistake::new(format!("`by` has several names, so say which, as in {name}={key}")))
+        }
+        (None, _) => Err(Mistake::new("`by` is empty, so there is no value to override")),
+    }
+}
+
+fn add_variant(
+    limit: &mut ScopedLimit,
+    raw: &raw::Limit,
+    selector: Selector,
+    plan: &raw::Plan,
+    scopes: &mut Scopes<'_, '_>,
+) -> Checked<()> {
+    let variant = variant(&limit.declared.limit.name, raw, changed(raw.terms(), plan)?, scopes)?;
+    let scope = Scope::new(selector.iter().map(|((name, _), value)| (&**name, &**value)));
+    let shape = Shape(selector.into_iter().map(|(name, _)| name).collect());
+    let index = limit.variants.iter().position(|(known, _)| *known == shape).unwrap_or_else(|| {
+        limit.variants.push((shape, HashMap::new()));
+        limit.variants.len() - 1
+    });
+    let earlier = limit.variants[index].1.insert(scope, variant);
+    ensure(earlier.is_none(), "the limit's `overrides` give this scope an amount already")
+}
+
+fn changed<'a>(base: Terms<'a>, plan: &'a raw::Plan) -> Checked<Terms<'a>> {
+    let own = match plan {
+        Either::Short(amount) => {
+            return Ok(Terms {
+                amounts: base.amounts.map(|given| given.and(Some(amount))),
+                ..base
+            });
+        }
+        Either::Long(changes) => changes.terms(),
+    };
+    let mut amounts = base.amounts;
+    for ((kind, amount), changed) in KINDS.iter().zip(&mut amounts).zip(own.amounts) {
+        ensure(changed.is_none() || amount.is_some(), "the limit is of another kind").at(kind)?;
+        *amount = changed.or(*amount);
+    }
+    Ok(Terms {
+        amounts,
+        per: own.per.or(base.per),
+        refill: own.refill.or(base.refill),
+        spread: own.spread.or(base.spread),
+        timezone: own.timezone.or(base.timezone),
+        start_day: own.start_day.or(base.start_day),
+        reserve: own.reserve.or(base.reserve),
+        headroom: own.headroom.or(base.headroom),
+        enforce: own.enforce.or(base.enforce),
+    })
+}
+
+fn variant(
+    name: &str,
+    raw: &raw::Limit,
+    terms: Terms<'_>,
+    scopes: &mut Scopes<'_, '_>,
+) -> Checked<Variant> {
+    let mut given = KINDS.into_iter().zip(terms.amounts).filter_map(|(key, n)| Some((key, n?)));
+    let (Some((key, amount)), None) = (given.next(), given.next()) else {
+        return Err(Mistake::new("a limit has one of `rate`, `bucket`, `quota` and `concurrency`"));
+    };
+    let mut limit = Limit::new(name, kind(key, terms)?, amount.amount());
+    if limit.kind == Kind::Concurrency {
+        let unfit = "concurrency counts calls in flight, so this does not apply";
+        ensure(raw.unit.is_none(), unfit).at("unit")?;
+        ensure(raw.refund.is_empty(), unfit).at("refund")?;
+        ensure(raw.observe.is_none(), unfit).at("observe")?;
+    }
+    limit.unit = raw.unit.as_ref().map_or(Ok(Unit::Requests), |name| unit(&name.0)).at("unit")?;
+    let counts_calls = limit.unit == Unit::Requests;
+    let whole = match limit.kind {
+        Kind::Rate { .. } => {
+            "calls are whole; for one call in two seconds, write `rate: 1, per: 2s`"
+        }
+        _ => "calls are whole, so this must be a whole number",
+    };
+    ensure(!counts_calls || amount.0.fract() == 0.0, whole).at(key)?;
+    limit.observe = raw.observe.as_ref().map(observe).transpose().at("observe")?;
+    limit.enforce = terms.enforce.is_none_or(|enforce| enforce.0);
+    limit.own_budget = Flag::or(&raw.own_budget, false);
+    limit.free_not_modified = raw.refund.contains(&raw::Refund::NotModified);
+    limit.free_throttled = raw.refund.contains(&raw::Refund::Throttled);
+
+    // A fraction of a call is of use to nobody, and would strand the rest of that call.
+    let part = |part: &raw::Part, whole: Amount| match part.of(whole) {
+        amount if counts_calls => Amount::whole(amount.floor() as i64),
+        amount => amount,
+    };
+    let mut lanes = HashMap::new();
+    for (caller, reserve) in terms.reserve.into_iter().flatten() {
+        let lane = ReserveId::of(caller);
+        lanes.insert(scopes.context.caller(caller).at(caller).at("reserve")?, lane);
+        limit.reserves.push((lane, part(reserve, limit.capacity)));
+    }
+    let shared = limit.shared();
+    ensure(shared >= Amount::ZERO, "the reserves come to more than the limit").at("reserve")?;
+
+    let kept = terms.headroom.map_or([&None; 3], |kept| [&kept.low, &kept.normal, &kept.high]);
+    let [low, normal, high] =
+        kept.map(|kept| kept.as_ref().map_or(Amount::ZERO, |n| part(n, shared)));
+    let headroom = [low.max(normal).max(high), normal.max(high), high];
+    let fits = headroom[0] <= shared || limit.capacity == Amount::ZERO;
+    ensure(fits, "it is more than the limit's shared amount").at("headroom")?;
+    Ok(Variant { limit: Arc::new(limit), lanes, headroom })
+}
+
+fn kind(key: &str, terms: Terms<'_>) -> Checked<Kind> {
+    for (other, given, applies) in [
+        ("per", terms.per.is_some(), key != "concurrency"),
+        ("spread", terms.spread.is_some(), key == "rate"),
+        ("refill", terms.refill.is_some(), key == "bucket"),
+        ("timezone", terms.timezone.is_some(), key == "quota"),
+        ("start_day", terms.start_day.is_some(), key == "quota"),
+    ] {
+        ensure(!given || applies, &format!("it does not go with `{key}`")).at(other)?;
+    }
+    let needs = |other: &str| Mistake::new(format!("`{key}` needs `{other}`"));
+    let per = || terms.per.map(|per| per.0.as_str()).ok_or_else(|| needs("per"));
+    let window = || {
+        let text = per()?;
+        let hint = "such as 1s, 5m or 1d (for a calendar month, use a quota)";
+        let invalid = || Mistake::new(format!("`{text}` is not a duration {hint}"));
+        raw::span(text).ok_or_else(invalid).and_then(lasting).at("per")
+    };
+    Ok(match key {
+        "rate" => Kind::Rate { window: window()?, spread: terms.spread.is_some_and(|on| on.0) },
+        "bucket" => {
+            let refill = terms.refill.ok_or_else(|| needs("refill"))?.amount();
+            ensure(refill > Amount::ZERO, "it must be more than 0").at("refill")?;
+            Kind::Bucket { refill, per: window()? }
+        }
+        "quota" => Kind::Quota(Calendar {
+            period: period(per()?, terms.start_day.map(|day| day.0.as_str()))?,
+            zone: terms.timezone.map_or(TimeZone::UTC, |zone| zone.0.clone()),
+        }),
+        _ => Kind::Concurrency,
+    })
+}
+
+fn period(per: &str, start_day: Option<&str>) -> Checked<Period> {
+    let all = [
+        Period::Minute,
+        Period::Hour,
+        Period::Day,
+        Period::Week(Weekday::Monday),
+        Period::Month(1),
+    ];
+    let unknown = || Mistake::unknown("calendar period", per, all.map(Period::name)).at("per");
+    let period = all.into_iter().find(|period| period.name().eq_ignore_ascii_case(per));
+    let started = match (period.ok_or_else(unknown)?, start_day) {
+        (period, None) => Ok(period),
+        (Period::Week(_), Some(day)) => weekday(day).map(Period::Week),
+        (Period::Month(_), Some(day)) => {
+            let number = day.parse().ok().filter(|day| (1..=31).contains(day));
+            number.map(Period::Month).ok_or_else(|| Mistake::new("it must be from 1 to 31"))
+        }
+        _ => Err(Mistake::new("only a week or a month has a start day")),
+    };
+    started.at("start_day")
+}
+
+fn weekday(name: &str) -> Checked<Weekday> {
+    let names = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+    let mut days = names.into_iter().zip(Weekday::Monday.cycle_forward());
+    let found = days.find(|(known, _)| known.eq_ignore_ascii_case(name));
+    found.map(|(_, day)| day).ok_or_else(|| Mistake::unknown("weekday", name, names))
+}
+
+fn observe(raw: &raw::Observe) -> Checked<Observe> {
+    let read = |written: &Either<raw::Header, raw::Source>| match written {
+        Either::Short(header) => Ok(Source::Header(header.0.clone())),
+        Either::Long(written) => source(written.place()),
+    };
+    let count = match (&raw.remaining, &raw.used) {
+        (Some(remaining), None) => read(remaining).at("remaining")?,
+        (None, Some(used)) => read(used).at("used")?,
+        _ => return Err(Mistake::new("it needs either `remaining` or `used`")),
+    };
+    ensure(raw.reset.is_some() || raw.format.is_none(), "it needs `reset`").at("format")?;
+    Ok(Observe {
+        count,
+        used: raw.used.is_some(),
+        reset: raw.reset.as_ref().map(read).transpose().at("reset")?,
+        format: raw.format.map(Into::into).unwrap_or_default(),
+        when: each(&raw.when, condition).at("when")?,
+    })
+}

@@ -1,0 +1,127 @@
+use std::time::Duration;
+
+use http::Uri;
+
+use super::route::{self, Treatments};
+use super::scopes::Scopes;
+use super::{
+    Context, at_least_one, deferral, each, each_named, lasting, limit, narrowing, throttle,
+};
+use crate::model::Origin;
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::hosts::HostPattern;
+use crate::policy::limits::ScopedLimit;
+use crate::policy::raw::{self, Flag, Span};
+use crate::policy::scopes::Shape;
+use crate::policy::{BaseUrl, Docs, Provider, Retry, escapes_root};
+
+/// Each comes with the key that gave it.
+pub type Hosts = Vec<(&'static str, HostPattern)>;
+
+pub fn host_patterns(raw: &raw::Provider) -> Checked<Hosts> {
+    let listed = each(&raw.hosts, |raw::Text(host)| {
+        let forms = "api.example, api.example:8443, \"*.example\" or \"*\"";
+        let invalid = || Mistake::new(format!("`{host}` is not a host; write it like {forms}"));
+        HostPattern::parse(host).map(|pattern| ("hosts", pattern)).ok_or_else(invalid)
+    });
+    let mut hosts = listed.at("hosts")?;
+    let implied = base_url(raw)?.and_then(|base| HostPattern::parse(&base.origin.authority()));
+    hosts.extend(implied.map(|pattern| ("base_url", pattern)));
+    ensure(!hosts.is_empty(), "a provider needs `hosts` or a `base_url`")?;
+    Ok(hosts)
+}
+
+pub fn provider(
+    name: &str,
+    raw: &raw::Provider,
+    hosts: &Hosts,
+    context: &mut Context<'_>,
+) -> Checked<Provider> {
+    let callers = narrowing(&raw.callers).at("callers")?;
+    let callers = callers.map(|names| each(names, |name| context.caller(&name.0)));
+    let mut callers = callers.transpose().at("callers")?;
+    callers.iter_mut().for_each(|names| names.sort());
+
+    let patterns = each_named(&raw.routes, |_, route| route::patterns(route)).at("routes")?;
+    let mut scopes = Scopes::new(raw, hosts, patterns.iter().flatten(), context)?;
+    let limits = limit::limits(raw, &mut scopes)?;
+    let (throttling, gates) = throttle::throttling(raw, &mut scopes).at("throttle")?;
+    let queue = common_names(&limits).unwrap_or_else(Scopes::account_shape);
+    let treatments = Treatments::new(raw, &limits, gates.iter().chain([&queue]), &mut scopes)?;
+    let (tree, patterns) = route::matchers(raw, patterns, treatments.routed).at("routes")?;
+
+    let timeout = |span, seconds| lasting(Span::or(span, Duration::from_secs(seconds)));
+    Ok(Provider {
+        partition: crate::model::Partition::new(name),
+        name: name.into(),
+        base_url: base_url(raw)?,
+        docs: raw.docs.as_ref().map(docs).transpose().at("docs")?.unwrap_or_default(),
+        limits: limits.iter().map(|limit| limit.declared.limit.clone()).collect(),
+        pause_scopes: gates.iter().map(Shape::names).collect(),
+        max_wait: Span::or(&raw.queue.max_wait, Duration::from_secs(10)),
+        max_queue: raw.queue.max_size.as_ref().map_or(10_000, |size| size.0),
+        max_scopes: at_least_one(&raw.max_scopes).at("max_scopes")?.unwrap_or(100_000),
+        connect_timeout: timeout(&raw.timeout.connect, 10).at("connect").at("timeout")?,
+        idle_timeout: timeout(&raw.timeout.idle, 600).at("idle").at("timeout")?,
+        margin: Span::or(&raw.margin, Duration::from_millis(100)),
+        latency_credit: Flag::or(&raw.latency_credit, true),
+        retry: retry(&raw.retry).at("retry")?,
+        throttling,
+        deferral: deferral::deferral(raw).at("defer")?,
+        x_ratelimit: Flag::or(&raw.x_ratelimit_headers, false),
+        callers,
+        dimensions: scopes.dimensions,
+        scoped_limits: limits,
+        gates,
+        queue,
+        tree,
+        patterns,
+        unrouted: treatments.unrouted,
+    })
+}
+
+/// The names that every limit is counted by.
+fn common_names(limits: &[ScopedLimit]) -> Option<Shape> {
+    let mut common = limits.first()?.by.clone();
+    common.0.retain(|name| limits.iter().all(|limit| limit.by.0.contains(name)));
+    Some(common)
+}
+
+fn base_url(raw: &raw::Provider) -> Checked<Option<BaseUrl>> {
+    // The URL is not quoted, since one that is refused may well hold a password.
+    let invalid = || {
+        Mistake::new("write it like https://api.example/v1, with no user, query or dot segments")
+    };
+    let parse = |url: &raw::Text| web_address(&url.0).filter(|_| !url.0.contains(['?', '#']));
+    raw.base_url.as_ref().map(|url| parse(url).ok_or_else(invalid)).transpose().at("base_url")
+}
+
+fn web_address(url: &str) -> Option<BaseUrl> {
+    let uri: Uri = url.parse().ok()?;
+    let tls = match uri.scheme_str()?.to_lowercase().as_str() {
+        "https" => true,
+        "http" => false,
+        _ => return None,
+    };
+    let origin = Origin::parse(uri.authority()?.as_str(), tls)?;
+    let path = uri.path().trim_end_matches('/');
+    (!path.split('/').any(escapes_root)).then(|| BaseUrl { origin, path: path.to_owned() })
+}
+
+fn docs(raw: &raw::Docs) -> Checked<Docs> {
+    let url = raw.url.as_ref().map(|url| url.0.clone());
+    let sound = url.as_ref().is_none_or(|url| web_address(url).is_some());
+    ensure(sound, "it must be an http or https URL").at("url")?;
+    Ok(Docs { url, reviewed: raw.reviewed.as_ref().map(|date| date.0) })
+}
+
+fn retry(raw: &raw::Retry) -> Checked<Retry> {
+    let attempts = raw.attempts.as_ref().map_or(1, |attempts| attempts.0);
+    let range = "it counts the first attempt too, and must be from 1 to 100";
+    ensure((1..=100).contains(&attempts), range).at("attempts")?;
+    Ok(Retry {
+        attempts: attempts as u32,
+        budget: raw.budget.as_ref().map_or(0.1, |budget| budget.0),
+        idempotency_header: raw.idempotency_header.as_ref().map(|header| header.0.clone()),
+    })
+}

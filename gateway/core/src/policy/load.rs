@@ -1,0 +1,111 @@
+//! The ways from a file to a policy, and the texts that come with the language.
+
+use std::io;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::error::{Checked, Mistake};
+use super::read::{self, Environment, Node, Presets, Variables};
+use super::{Policy, PolicyError, check, raw, short_hash};
+
+/// A commented policy that runs as it is.
+pub const STARTER: &str = include_str!("../../../../config/outpace.yaml");
+
+pub fn load(file: &Path) -> Result<Policy, PolicyError> {
+    let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
+    from_text(file, &text, &|name| std::env::var(name).ok(), read::BUILT_IN)
+}
+
+/// For commands that serve no calls: a password, key or token that is not set gets a stand-in.
+/// Also gives the keys of those, such as `server.secret`.
+pub fn load_without_secrets(file: &Path) -> Result<(Policy, Vec<String>), PolicyError> {
+    let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
+    let (environment, mut unset) = (|name: &str| std::env::var(name).ok(), Vec::new());
+    let policy = prepared(file, &text, &environment, read::BUILT_IN, |root, variables| {
+        unset = read::stand_in_for_secrets(root, variables);
+    })?;
+    Ok((policy, unset))
+}
+
+/// The policy in `file` with its presets merged in, and its variables left as they are written.
+pub fn merged_text(file: &Path) -> Result<String, PolicyError> {
+    let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
+    merged(file, &text, read::BUILT_IN)
+}
+
+pub fn preset_names() -> impl Iterator<Item = &'static str> {
+    read::BUILT_IN.iter().map(|(name, _)| *name)
+}
+
+/// A preset's YAML, or a sentence that names the nearest preset.
+pub fn preset_text(name: &str) -> Result<&'static str, String> {
+    read::preset_text(name, read::BUILT_IN).map_err(|mistake| mistake.cause)
+}
+
+/// The JSON Schema of a policy, for editors.
+pub fn schema() -> String {
+    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    format!("{:#}\n", generator.into_root_schema_for::<raw::Policy>().as_value())
+}
+
+pub(super) fn from_text(
+    file: &Path,
+    text: &str,
+    environment: Environment<'_>,
+    presets: Presets<'_>,
+) -> Result<Policy, PolicyError> {
+    prepared(file, text, environment, presets, |_, _| {})
+}
+
+/// `prepare` sees the policy before its variables are filled in.
+fn prepared(
+    file: &Path,
+    text: &str,
+    environment: Environment<'_>,
+    presets: Presets<'_>,
+    mut prepare: impl FnMut(&mut Node, &mut Variables<'_>),
+) -> Result<Policy, PolicyError> {
+    let text = text.replace("\r\n", "\n");
+    let absolute = std::path::absolute(file).map_err(|error| unreadable(file, &error))?;
+    let folder = absolute.parent().unwrap_or(&absolute);
+    let mut variables = Variables::new(folder, environment);
+    let mut root = Node::default();
+    let mut build = || -> Checked<_> {
+        root = read::parse(&text)?;
+        // Far more often a file caught while it is being written than a wish for no limits.
+        super::error::ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
+        prepare(&mut root, &mut variables);
+        variables.fill(&mut root)?;
+        read::merge(&mut root, presets)?;
+        check::policy(&raw::Policy::deserialize(&root)?, folder)
+    };
+    let built = build();
+    let locate = |mistake: Mistake| {
+        located(file, &root, Mistake { cause: variables.conceal(&mistake.cause), ..mistake })
+    };
+    let (mut policy, doubts) = built.map_err(locate)?;
+    policy.warnings = doubts.into_iter().map(|doubt| locate(doubt).to_string()).collect();
+    policy.revision = short_hash(&text);
+    policy.files = variables.files;
+    policy.files.sort();
+    policy.files.dedup();
+    policy.files.insert(0, absolute.clone());
+    Ok(policy)
+}
+
+pub(super) fn merged(file: &Path, text: &str, presets: Presets<'_>) -> Result<String, PolicyError> {
+    let mut root = read::parse(text).map_err(|mistake| located(file, &Node::default(), mistake))?;
+    let printed = read::merge(&mut root, presets).and_then(|()| read::print(&root));
+    printed.map_err(|mistake| located(file, &root, mistake))
+}
+
+pub(super) fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError {
+    let Mistake { path, line, cause } = mistake;
+    let cause = if path.is_empty() { cause } else { format!("{}: {cause}", path.join(".")) };
+    PolicyError { file: file.to_owned(), line: line.or_else(|| root.line_of(&path)), cause }
+}
+
+pub(super) fn unreadable(file: &Path, error: &io::Error) -> PolicyError {
+    PolicyError { file: file.to_owned(), line: None, cause: format!("cannot read it: {error}") }
+}

@@ -1,0 +1,143 @@
+//! One API, as the policy describes it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderName;
+
+use super::Caller;
+use super::cost::Cost;
+use super::limits::ScopedLimit;
+use super::routes::{RoutePattern, RouteTree};
+use super::scopes::{Dimension, Shape};
+use crate::model::{CacheRule, JsonPath, Limit, Name, Origin, Partition, Scope, Throttling};
+
+pub struct Provider {
+    pub name: Name,
+    /// What its spend and pauses are stored under.
+    pub partition: Partition,
+    pub base_url: Option<BaseUrl>,
+    pub docs: Docs,
+    /// Every limit as declared, before overrides, in order of name.
+    pub limits: Vec<Arc<Limit>>,
+    /// The sorted names of each scope that a pause can have: the whole provider, the account,
+    /// `throttle.pause` and every rule's. A call's `gates` come in this order.
+    pub pause_scopes: Vec<Vec<Name>>,
+    pub max_wait: Duration,
+    pub max_queue: usize,
+    pub max_scopes: usize,
+    pub connect_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub margin: Duration,
+    /// Take steady latency off the time for which a unit stays counted.
+    pub latency_credit: bool,
+    pub retry: Retry,
+    pub throttling: Throttling,
+    pub deferral: Deferral,
+    /// Also send `X-RateLimit-*` copies of our fields.
+    pub x_ratelimit: bool,
+    /// Sorted. `None` for everyone.
+    pub(super) callers: Option<Vec<Name>>,
+    pub(super) dimensions: Vec<Dimension>,
+    /// In step with `limits`.
+    pub(super) scoped_limits: Vec<ScopedLimit>,
+    /// In step with `pause_scopes`.
+    pub(super) gates: Vec<Shape>,
+    pub(super) queue: Shape,
+    /// Gives an index into `patterns`.
+    pub(super) tree: RouteTree,
+    pub(super) patterns: Vec<Matcher>,
+    /// For calls of no route.
+    pub(super) unrouted: Arc<Treatment>,
+}
+
+pub struct BaseUrl {
+    pub origin: Origin,
+    /// Empty, or with a leading slash and no trailing one.
+    pub path: String,
+}
+
+/// Where the provider states its limits, and when that was last read.
+#[derive(Default)]
+pub struct Docs {
+    pub url: Option<Name>,
+    pub reviewed: Option<jiff::civil::Date>,
+}
+
+pub struct Retry {
+    pub attempts: u32,
+    /// Retries as a fraction of recent calls.
+    pub budget: f64,
+    /// The provider makes a call with this header safe to repeat.
+    pub idempotency_header: Option<HeaderName>,
+}
+
+pub struct Deferral {
+    /// New calls are accepted. Stored ones are sent either way.
+    pub enabled: bool,
+    /// In all, for a call that is safe to repeat.
+    pub attempts: u32,
+    /// Calls that have not ended.
+    pub max_calls: u64,
+    /// Bytes of all stored calls and replies.
+    pub max_size: u64,
+    pub max_body: usize,
+    pub max_reply: usize,
+    /// The most that `Egress-Defer` may ask for.
+    pub max_age: Duration,
+    /// How long a call can be read once it has ended.
+    pub keep: Duration,
+}
+
+pub struct Route {
+    pub name: Name,
+    /// The pattern that matched, as in `GET /items/{id}`.
+    pub template: String,
+}
+
+pub(super) struct Matcher {
+    pub pattern: RoutePattern,
+    pub route: Arc<Route>,
+    pub treatment: Arc<Treatment>,
+}
+
+/// All that can be worked out for a route's calls ahead of time.
+pub(super) struct Treatment {
+    /// The index of each limit that a call claims from, and its cost there.
+    pub charges: Vec<(usize, Arc<Cost>)>,
+    /// For each dimension, whether a call's value is ever used.
+    pub needs: Vec<bool>,
+    pub body_fields: Vec<JsonPath>,
+    pub needs_body_size: bool,
+    pub cost_fields: Vec<JsonPath>,
+    pub cache: Option<CacheRule>,
+    pub idempotent: Option<bool>,
+}
+
+impl Provider {
+    pub fn serves(&self, caller: &Caller) -> bool {
+        self.callers.as_ref().is_none_or(|callers| callers.binary_search(&caller.name.text).is_ok())
+    }
+
+    /// The limit of this name as it applies to `scope`, with overrides and account plans.
+    pub fn limit_for(&self, name: &str, scope: &Scope) -> Option<&Arc<Limit>> {
+        let index = self.limits.binary_search_by(|limit| limit.name.as_str().cmp(name)).ok()?;
+        Some(self.scoped_limits.get(index)?.for_scope(scope))
+    }
+
+    /// With overrides and account plans.
+    pub fn every_limit(&self) -> impl Iterator<Item = &Arc<Limit>> {
+        self.scoped_limits.iter().flat_map(|scoped| {
+            let variants = scoped.variants.iter().flat_map(|(_, variants)| variants.values());
+            variants.chain([&scoped.declared]).map(|variant| &variant.limit)
+        })
+    }
+
+    /// Whether the policy names every value in `scope`.
+    pub fn lists(&self, scope: &Scope) -> bool {
+        scope.pairs().all(|(name, value)| {
+            let dimension = self.dimensions.iter().find(|dimension| dimension.name == name);
+            dimension.is_some_and(|dimension| dimension.listed.contains(&*value))
+        })
+    }
+}

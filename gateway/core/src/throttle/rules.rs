@@ -1,0 +1,133 @@
+use std::time::Duration;
+
+use http::StatusCode;
+use http::header::RETRY_AFTER;
+
+use super::retry_after::RetryAfter;
+use super::times::{date_of, stated};
+use crate::model::{
+    Claim, ClockReading, Hint, JsonPath, Kind, Name, Outcome, Reply, Rule, Throttling, Unreadable,
+    WaitSource,
+};
+
+/// A provider's throttle rules, as they apply to one call.
+#[derive(Clone, Copy)]
+pub struct Judge<'a> {
+    pub throttling: &'a Throttling,
+    pub route: Option<&'a str>,
+    pub claims: &'a [Claim],
+}
+
+/// A reply that says stop.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub rule: Option<Name>,
+    /// The names of the scope to pause.
+    pub pause: Vec<Name>,
+    pub scope_declared: bool,
+    pub exhausted: bool,
+    pub hint: Hint,
+    /// What the reply itself asked for.
+    pub stated: Option<Duration>,
+    /// The least that the pause lasts. The backoff may make it longer.
+    pub wait: Duration,
+    /// Until an operator resumes the scope.
+    pub hold: bool,
+}
+
+impl<'a> Judge<'a> {
+    /// The fields of the body that could change what the head of `reply` means.
+    pub fn body_fields(&self, reply: Reply<'_>) -> Vec<&'a JsonPath> {
+        let mut fields = Vec::new();
+        for rule in self.rules_for(reply.status) {
+            let on_head = rule.conditions.iter().filter(|on| on.source.json_path().is_none());
+            if !on_head.into_iter().all(|condition| condition.holds(reply)) {
+                continue;
+            }
+            let known = fields.len();
+            fields.extend(rule.conditions.iter().filter_map(|on| on.source.json_path()));
+            let decided_by_head = fields.len() == known;
+            fields.extend(rule.wait.iter().filter_map(|wait| match wait {
+                WaitSource::Reply(source, _) => source.json_path(),
+                WaitSource::Reset(_) | WaitSource::Fixed(_) => None,
+            }));
+            if decided_by_head {
+                break;
+            }
+        }
+        fields
+    }
+
+    pub fn judge(&self, reply: Reply<'_>, now: ClockReading) -> Option<Finding> {
+        let matches = |rule: &&Rule| rule.conditions.iter().all(|condition| condition.holds(reply));
+        let rule = self.rules_for(reply.status).find(matches);
+        let outcome = rule.map_or_else(|| default_outcome(reply), |rule| rule.outcome);
+        if outcome == Outcome::Ignore {
+            return None;
+        }
+        let header = RetryAfter::of(reply.headers, now.time);
+        let sources = rule.map_or(&[][..], |rule| &rule.wait);
+        let ruled = sources.iter().find_map(|source| self.wait_from(source, reply, header, now));
+        let from_reply = ruled.filter(|(_, from_reply)| *from_reply).map(|(wait, _)| wait);
+        let ruled = ruled.map(|(wait, _)| wait);
+        let least = match outcome {
+            Outcome::Exhausted { probe } if ruled.is_none() => Some(probe),
+            _ => (header.hint == Hint::OutOfRange).then_some(self.throttling.backoff.max),
+        };
+        let scope = rule.and_then(|rule| rule.pause.as_ref());
+        let holds = self.throttling.unreadable == Unreadable::Hold;
+        Some(Finding {
+            rule: rule.map(|rule| rule.name.clone()),
+            pause: scope.unwrap_or(&self.throttling.pause).clone(),
+            scope_declared: scope.is_some() || self.throttling.pause_declared,
+            exhausted: matches!(outcome, Outcome::Exhausted { .. }),
+            hint: header.hint,
+            stated: header.wait.max(from_reply),
+            wait: header.wait.max(ruled).max(least).unwrap_or_default(),
+            hold: holds && header.hint.is_unreadable() && from_reply.is_none(),
+        })
+    }
+
+    fn rules_for(&self, status: StatusCode) -> impl Iterator<Item = &'a Rule> {
+        let route = self.route;
+        self.throttling.rules.iter().filter(move |rule| {
+            let Rule { statuses, routes, .. } = rule;
+            (statuses.is_empty() || statuses.iter().any(|range| range.contains(&status.as_u16())))
+                && (routes.is_empty() || routes.iter().any(|name| Some(name.as_str()) == route))
+        })
+    }
+
+    /// The wait, and whether the reply stated it.
+    fn wait_from(
+        &self,
+        source: &WaitSource,
+        reply: Reply<'_>,
+        header: RetryAfter,
+        now: ClockReading,
+    ) -> Option<(Duration, bool)> {
+        match source {
+            WaitSource::Reply(source, format) => {
+                let sent = date_of(reply.headers).unwrap_or(now.time);
+                Some((stated(source, *format, reply, now.time)?.wait(sent), true))
+            }
+            WaitSource::Reset(name) => {
+                let limit = &self.claims.iter().find(|claim| claim.limit.name == *name)?.limit;
+                match limit.kind {
+                    Kind::Quota(_) => Some((limit.end_of(now) - now.time, false)),
+                    _ => Some((limit.window()?, false)),
+                }
+            }
+            WaitSource::Fixed(wait) => header.wait.is_none().then_some((*wait, false)),
+        }
+    }
+}
+
+fn default_outcome(reply: Reply<'_>) -> Outcome {
+    match reply.status {
+        StatusCode::TOO_MANY_REQUESTS => Outcome::Throttled,
+        StatusCode::SERVICE_UNAVAILABLE if reply.headers.contains_key(RETRY_AFTER) => {
+            Outcome::Throttled
+        }
+        _ => Outcome::Ignore,
+    }
+}

@@ -1,0 +1,223 @@
+//! The format of the state file. Meters, gates and incidents are stored as their JSON.
+
+use std::path::Path;
+
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, Transaction, params};
+
+use super::disk::Write;
+use super::slot::SavedMeter;
+use super::steps::Anchor;
+use crate::SHORT_WINDOW;
+use outpace_clock::Clock;
+use outpace_core::budget::PauseState;
+use outpace_core::model::{Amount, BudgetKey, Incident, Partition, Scope, Time};
+
+const VERSION: i64 = 1;
+const TABLES: &str = "
+    CREATE TABLE run (running INTEGER NOT NULL, crashed_at INTEGER);
+    INSERT INTO run VALUES (0, NULL);
+    CREATE TABLE meters (
+        provider TEXT, name TEXT, scope TEXT,
+        meter TEXT NOT NULL, prepaid INTEGER NOT NULL, idle_at INTEGER NOT NULL,
+        PRIMARY KEY (provider, name, scope));
+    CREATE TABLE gates (
+        provider TEXT, scope TEXT, gate TEXT NOT NULL, idle_at INTEGER NOT NULL,
+        PRIMARY KEY (provider, scope));
+    CREATE INDEX gates_by_end ON gates (idle_at);
+    CREATE TABLE incidents (id TEXT NOT NULL UNIQUE, incident TEXT NOT NULL);";
+
+pub struct Saved {
+    pub meters: Vec<(BudgetKey, SavedMeter)>,
+    pub gates: Vec<(Partition, Scope, PauseState)>,
+    /// When a start last found that the run before it had not stopped cleanly.
+    pub crashed_at: Option<Time>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "it is damaged ({0}). Restore it from a backup, or move it away to start every budget afresh"
+    )]
+    Damaged(String),
+    #[error("it has format {0}, from a later release; this one reads format {VERSION}")]
+    Newer(i64),
+    #[error(transparent)]
+    Sqlite(rusqlite::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+pub fn open(path: &Path, clock: &Clock) -> Result<(Connection, Saved), Error> {
+    if !path.exists() {
+        create_database(path, TABLES, VERSION)?;
+    } else if path.metadata()?.len() == 0 {
+        // SQLite would take this for a new database, and delete its log.
+        return Err(Error::Damaged("it is empty".into()));
+    }
+    let has_log = path.with_extension("db-wal").exists();
+    let mut connection = Connection::open(path)?;
+    match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
+        VERSION => {}
+        newer if newer > VERSION => return Err(Error::Newer(newer)),
+        _ => return Err(Error::Damaged("it is not a state file".into())),
+    }
+    let health: String = connection.pragma_query_value(None, "quick_check", |row| row.get(0))?;
+    if health != "ok" {
+        return Err(Error::Damaged(health.replace('\n', " ")));
+    }
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
+    let transaction = connection.transaction()?;
+    let crashed = "SELECT EXISTS (SELECT 1 FROM run WHERE running)";
+    if !has_log && transaction.query_row(crashed, [], |row| row.get(0))? {
+        tracing::warn!(file = %path.display(), "the last run did not stop cleanly and its -wal file is gone: recent spend and pauses may be lost");
+    }
+    if let Some(anchor) = Anchor::of(clock) {
+        anchor.take_over(&transaction)?;
+    }
+    let saved = load(&transaction, clock.now())?;
+    transaction.commit()?;
+    fold_log(&connection)?;
+    Ok((connection, saved))
+}
+
+/// Moves SQLite's log into the file itself, which is all that people tend to copy.
+fn fold_log(connection: &Connection) -> Result<(), Error> {
+    Ok(connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?)
+}
+
+/// Under another name first, so that a crash never leaves half a database.
+pub fn create_database(path: &Path, tables: &str, version: i64) -> Result<(), Error> {
+    let folder = path.parent().unwrap_or(path);
+    let new = tempfile::NamedTempFile::new_in(folder)?;
+    let statements = format!("BEGIN; {tables} PRAGMA user_version = {version}; COMMIT;");
+    Connection::open(new.path())?.execute_batch(&statements)?;
+    // The log of a database that was moved away must not be applied to this one.
+    for leftover in ["db-wal", "db-shm"].map(|ending| path.with_extension(ending)) {
+        if leftover.exists() {
+            std::fs::remove_file(leftover)?;
+        }
+    }
+    new.persist(path).map_err(|failed| failed.error)?;
+    Ok(())
+}
+
+fn load(transaction: &Transaction<'_>, now: Time) -> Result<Saved, Error> {
+    let mark = "UPDATE run SET crashed_at = IIF(running, ?1, crashed_at), running = 1
+                RETURNING crashed_at";
+    let crashed_at: Option<Option<i64>> =
+        transaction.query_row(mark, [now.micros()], |row| row.get(0)).optional()?;
+    let crashed_at = crashed_at.ok_or_else(|| Error::Damaged("a row is missing".into()))?;
+    let crashed_at = crashed_at.map(Time::from_micros).filter(|at| now - *at < 2 * SHORT_WINDOW);
+    transaction.execute("DELETE FROM meters WHERE idle_at <= ? AND prepaid = 0", [now.micros()])?;
+
+    let text = |row: &Row<'_>, at| row.get::<_, String>(at);
+    let meters = "SELECT provider, name, scope, meter, prepaid, idle_at FROM meters";
+    let meters = select(transaction, meters, [], |row| {
+        let (partition, limit) = (Partition::new(&text(row, 0)?), text(row, 1)?.into());
+        let saved = SavedMeter {
+            meter: serde_json::from_str(&text(row, 3)?)?,
+            prepaid: Amount::from_micros(row.get(4)?),
+            idle_at: Time::from_micros(row.get(5)?),
+        };
+        Ok((BudgetKey { partition, limit, scope: Scope::from_stored(&text(row, 2)?) }, saved))
+    })?;
+    let gates = "SELECT provider, scope, gate FROM gates WHERE idle_at > ?";
+    let gates = select(transaction, gates, [now.micros()], |row| {
+        let scope = Scope::from_stored(&text(row, 1)?);
+        Ok((Partition::new(&text(row, 0)?), scope, serde_json::from_str(&text(row, 2)?)?))
+    })?;
+    Ok(Saved { meters, gates, crashed_at })
+}
+
+pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error> {
+    let transaction = connection.transaction()?;
+    let run =
+        |sql, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
+    for write in writes {
+        match write {
+            Write::Meter(key, saved) => run(
+                "REPLACE INTO meters VALUES (?, ?, ?, ?, ?, ?)",
+                params![
+                    key.partition.as_str(),
+                    key.limit.as_str(),
+                    key.scope.as_str(),
+                    serde_json::to_string(&saved.meter)?,
+                    saved.prepaid.micros(),
+                    saved.idle_at.micros()
+                ],
+            )?,
+            Write::Forget(key) => run(
+                "DELETE FROM meters WHERE provider = ? AND name = ? AND scope = ?",
+                params![key.partition.as_str(), key.limit.as_str(), key.scope.as_str()],
+            )?,
+            Write::Pause(provider, scope, gate) => {
+                let (json, idle_at) = (serde_json::to_string(gate)?, gate.idle_at().micros());
+                run(
+                    "REPLACE INTO gates VALUES (?, ?, ?, ?)",
+                    params![provider.as_str(), scope.as_str(), json, idle_at],
+                )?
+            }
+            Write::Incident(incident) => {
+                let received = Time::from(incident.received_at);
+                let json = serde_json::to_string(incident)?;
+                run("REPLACE INTO incidents VALUES (?, ?)", params![incident.id, json])?;
+                let last_dropped = transaction.last_insert_rowid() - Incident::MAX_KEPT as i64;
+                run("DELETE FROM incidents WHERE rowid <= ?", params![last_dropped])?;
+                run("DELETE FROM incidents WHERE id < ?", params![oldest_kept(received)])?;
+                // Gates come from throttles, so this keeps pace with them.
+                run("DELETE FROM gates WHERE idle_at <= ?", params![received.micros()])?
+            }
+            Write::SystemAhead(ahead) => {
+                run("UPDATE clock SET system_ahead = ?", params![ahead.as_micros() as i64])?
+            }
+            Write::CleanStop => run("UPDATE run SET running = 0", params![])?,
+        };
+    }
+    transaction.commit()?;
+    if matches!(writes.last(), Some(Write::CleanStop)) {
+        fold_log(connection)?;
+    }
+    Ok(())
+}
+
+pub fn incidents(
+    connection: &Connection,
+    before: Option<&str>,
+    limit: usize,
+    now: Time,
+) -> Result<Vec<Incident>, Error> {
+    let sql = "SELECT incident FROM incidents WHERE id >= ? AND id < ? ORDER BY id DESC LIMIT ?";
+    let limit = limit.min(Incident::MAX_KEPT) as i64;
+    let values = params![oldest_kept(now), before.unwrap_or("~"), limit];
+    select(connection, sql, values, |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?))
+}
+
+fn oldest_kept(now: Time) -> String {
+    Incident::first_id_at(now - Incident::MAX_AGE)
+}
+
+fn select<T>(
+    connection: &Connection,
+    sql: &str,
+    values: impl rusqlite::Params,
+    read: impl FnMut(&Row<'_>) -> Result<T, Error>,
+) -> Result<Vec<T>, Error> {
+    connection.prepare(sql)?.query_and_then(values, read)?.collect()
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Error {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+                Error::Damaged(error.to_string())
+            }
+            _ => Error::Sqlite(error),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Error {
+        Error::Damaged(error.to_string())
+    }
+}

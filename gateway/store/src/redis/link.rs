@@ -1,0 +1,241 @@
+//! A connection to one server, to the primary that Sentinels name, or to a cluster.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use redis::aio::{ConnectionLike, MultiplexedConnection};
+use redis::cluster::ClusterClientBuilder;
+use redis::cluster_async::ClusterConnection;
+use redis::sentinel::{SentinelClientBuilder, SentinelServerType};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind, FromRedisValue,
+    IntoConnectionInfo, ProtocolVersion, PushInfo, RedisError, RedisResult, ServerErrorKind,
+    TlsCertificates, TlsMode,
+};
+
+use crate::StoreError;
+use outpace_core::model::{Sentinel, SharedStore, Topology};
+
+/// In every key, so that a release with another layout keeps apart from this one.
+const FORMAT_VERSION: u32 = 1;
+
+/// How to reach the store.
+pub struct Address {
+    servers: Vec<ConnectionInfo>,
+    topology: Topology,
+    roots: Option<TlsCertificates>,
+    timeout: Duration,
+    prefix: Arc<str>,
+}
+
+/// Commands are sent in order and never sent again. Clones share the connection.
+#[derive(Clone)]
+pub struct Link {
+    connection: Connection,
+    timeout: Duration,
+    prefix: Arc<str>,
+}
+
+#[derive(Clone)]
+enum Connection {
+    Server(MultiplexedConnection),
+    Cluster(ClusterConnection),
+}
+
+pub struct Script {
+    text: String,
+    hash: String,
+}
+
+impl Address {
+    pub fn new(settings: &SharedStore) -> anyhow::Result<Address> {
+        let server = |url: &String| {
+            let info =
+                url.as_str().into_connection_info().ok().context("a bad server.store.url")?;
+            // Version 3 carries news on the same connection, in order with replies.
+            let mut login = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
+            if let Some(password) = &settings.password {
+                login = login.set_password(password);
+            }
+            let tcp = info.tcp_settings().clone().set_nodelay(true);
+            anyhow::Ok(info.set_redis_settings(login).set_tcp_settings(tcp))
+        };
+        let read = |path: &std::path::PathBuf| {
+            let pem = std::fs::read(path)
+                .with_context(|| format!("cannot read server.store.ca {}", path.display()))?;
+            let holds_one = pem::parse_many(&pem).is_ok_and(|blocks| !blocks.is_empty());
+            anyhow::ensure!(holds_one, "server.store.ca {} is not PEM", path.display());
+            Ok(TlsCertificates { client_tls: None, root_cert: Some(pem) })
+        };
+        Ok(Address {
+            servers: settings.urls.iter().map(server).collect::<Result<_, _>>()?,
+            topology: settings.topology.clone(),
+            roots: settings.ca.as_ref().map(read).transpose()?,
+            timeout: settings.timeout,
+            prefix: format!("{}:{FORMAT_VERSION}", settings.prefix).into(),
+        })
+    }
+
+    /// Hosts and ports only.
+    pub fn describe(&self) -> String {
+        self.servers.iter().map(|server| server.addr().to_string()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// A server's databases share its channels.
+    pub fn channel(&self) -> String {
+        let database = self.servers.first().map_or(0, |server| server.redis_settings().db());
+        format!("{}:news:{database}", self.prefix)
+    }
+
+    /// `hear` is given what is published on [`Address::channel`], and word of a lost connection.
+    pub async fn connect(
+        &self,
+        hear: impl Fn(PushInfo) + Send + Sync + 'static,
+    ) -> Result<Link, StoreError> {
+        let hear = move |push| {
+            hear(push);
+            Ok::<(), ()>(())
+        };
+        let connect = async {
+            if self.topology == Topology::Cluster {
+                let mut cluster =
+                    self.cluster().push_sender(hear).build()?.get_async_connection().await?;
+                cluster.subscribe(self.channel()).await?;
+                return Ok(Connection::Cluster(cluster));
+            }
+            let config = AsyncConnectionConfig::new()
+                .set_connection_timeout(None)
+                .set_response_timeout(None)
+                .set_push_sender(hear);
+            let client = self.primary().await?;
+            let mut server = client.get_multiplexed_async_connection_with_config(&config).await?;
+            server.subscribe(self.channel()).await?;
+            Ok(Connection::Server(server))
+        };
+        // Each listed server may take its time to prove dead.
+        let patience = self.timeout * (1 + self.servers.len() as u32);
+        let connection = within(patience, connect).await?;
+        Ok(Link { connection, timeout: self.timeout, prefix: self.prefix.clone() })
+    }
+
+    fn cluster(&self) -> ClusterClientBuilder {
+        let builder = ClusterClientBuilder::new(self.servers.clone())
+            .use_protocol(ProtocolVersion::RESP3)
+            .connection_timeout(self.timeout)
+            .response_timeout(self.timeout)
+            // A script that may have run must not run again.
+            .retries(0);
+        self.roots.iter().fold(builder, |builder, roots| builder.certs(roots.clone()))
+    }
+
+    async fn primary(&self) -> RedisResult<Client> {
+        let first = self.servers.first().ok_or((ErrorKind::InvalidClientConfig, "no url"))?;
+        let mut server = first.clone();
+        if let Topology::Sentinel(sentinel) = &self.topology {
+            let found = self.sentinels(sentinel, first)?.build()?.async_get_client().await?;
+            server = server.set_addr(found.get_connection_info().addr().clone());
+        }
+        match &self.roots {
+            Some(roots) => Client::build_with_tls(server, roots.clone()),
+            None => Client::open(server),
+        }
+    }
+
+    fn sentinels(
+        &self,
+        sentinel: &Sentinel,
+        first: &ConnectionInfo,
+    ) -> RedisResult<SentinelClientBuilder> {
+        let addresses = self.servers.iter().map(|server| server.addr().clone());
+        let mut builder =
+            SentinelClientBuilder::new(addresses, &sentinel.master, SentinelServerType::Master)?;
+        if let Some(name) = first.redis_settings().username() {
+            builder = builder.set_client_to_redis_username(name);
+        }
+        if let Some(password) = first.redis_settings().password() {
+            builder = builder.set_client_to_redis_password(password);
+        }
+        if let Some(password) = &sentinel.password {
+            builder = builder.set_client_to_sentinel_password(password);
+        }
+        if matches!(first.addr(), ConnectionAddr::TcpTls { .. }) {
+            builder = builder
+                .set_client_to_redis_tls_mode(TlsMode::Secure)
+                .set_client_to_sentinel_tls_mode(TlsMode::Secure);
+        }
+        if let Some(roots) = &self.roots {
+            builder = builder
+                .set_client_to_redis_certificates(roots.clone())
+                .set_client_to_sentinel_certificates(roots.clone());
+        }
+        Ok(builder)
+    }
+}
+
+impl Link {
+    /// The start of a key. Keys with the same `tag` are in one slot of a cluster, so one script
+    /// can use them all.
+    pub fn key(&self, tag: &str) -> String {
+        format!("{}:{{{tag}}}", self.prefix)
+    }
+
+    /// Whether a script is confined to the keys of one tag.
+    pub fn is_cluster(&self) -> bool {
+        matches!(self.connection, Connection::Cluster(_))
+    }
+
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
+        within(self.timeout, self.send(command)).await
+    }
+
+    /// `key` is `KEYS[1]`. The script may use any key with the same tag.
+    pub async fn run<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        key: &str,
+        arguments: &[Vec<u8>],
+    ) -> Result<T, StoreError> {
+        let command = |name, script: &str| {
+            let mut command = redis::cmd(name);
+            command.arg(script).arg(1).arg(key).arg(arguments);
+            command
+        };
+        let run = async {
+            match self.send(&command("EVALSHA", &script.hash)).await {
+                Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                    self.send(&command("EVAL", &script.text)).await
+                }
+                result => result,
+            }
+        };
+        within(self.timeout, run).await
+    }
+
+    async fn send<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        let value = match self.connection.clone() {
+            Connection::Server(mut server) => server.req_packed_command(command).await,
+            Connection::Cluster(mut cluster) => cluster.req_packed_command(command).await,
+        };
+        Ok(redis::from_redis_value(value?.extract_error()?)?)
+    }
+}
+
+impl Script {
+    pub fn new(text: impl Into<String>) -> Script {
+        let text = text.into();
+        Script { hash: redis::Script::new(&text).get_hash().to_owned(), text }
+    }
+}
+
+pub fn too_slow(timeout: Duration) -> StoreError {
+    StoreError(format!("the store did not answer within {timeout:?}"))
+}
+
+async fn within<T>(
+    timeout: Duration,
+    work: impl Future<Output = RedisResult<T>>,
+) -> Result<T, StoreError> {
+    let failed = |error: RedisError| StoreError(format!("the store failed: {error}"));
+    tokio::time::timeout(timeout, work).await.map_err(|_| too_slow(timeout))?.map_err(failed)
+}

@@ -1,0 +1,193 @@
+//! Both stores, on a time that the test sets. Redis is a real server with two nodes, which take
+//! turns to be asked.
+
+mod alike;
+mod format;
+mod nodes;
+mod outages;
+mod verdicts;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Runtime};
+
+use super::{Embedded, Grant, Redis, Store, TakeOutcome};
+use outpace_clock::Clock;
+use outpace_core::budget::{
+    Availability, Correction, MeterReading, PauseState, PauseUpdate, Throttle, Wait,
+};
+use outpace_core::model::{
+    Amount, Backoff, BudgetRequest, Claim, PolicySummary, SharedStore, Time,
+};
+use outpace_core::testing::{START, account, api, millis, shared_store};
+use outpace_testkit::RedisServer;
+
+struct Server {
+    redis: RedisServer,
+    runtime: Runtime,
+}
+
+struct Rig {
+    nodes: Vec<Arc<dyn Store>>,
+    shared: Vec<Arc<Redis>>,
+    /// The embedded store's.
+    clock: Clock,
+    now: Time,
+    turn: usize,
+    runtime: Runtime,
+}
+
+/// An admitted call.
+struct Call {
+    request: Arc<BudgetRequest>,
+    grant: Grant,
+    node: usize,
+}
+
+fn on_both_stores(test: impl Fn(&mut Rig)) {
+    println!("on the embedded store");
+    test(&mut Rig::embedded());
+    println!("on Redis");
+    test(&mut Server::start().rig("outpace"));
+}
+
+fn throttle(wait_millis: u64) -> Throttle {
+    let backoff = Backoff { first: millis(1000), max: millis(60_000) };
+    Throttle { wait: millis(wait_millis), backoff, exhausted: false, hold: false, jitter: 0.0 }
+}
+
+impl Server {
+    fn start() -> Server {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        Server { redis: runtime.block_on(RedisServer::start()), runtime }
+    }
+
+    fn rig(&self, prefix: &str) -> Rig {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let settings = SharedStore { prefix: prefix.into(), ..shared_store(self.redis.url()) };
+        let open = |_| {
+            let edition = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
+            let node = Redis::open(&settings, edition, "secret".into(), Clock::system());
+            let node = runtime.block_on(node).unwrap();
+            assert_eq!(node.trouble(), None);
+            node.pin(START);
+            node
+        };
+        let shared: Vec<_> = (0..2).map(open).collect();
+        let nodes = shared.iter().map(|node| node.clone() as _).collect();
+        Rig { nodes, shared, clock: Clock::stopped_at(START), now: START, turn: 0, runtime }
+    }
+
+    fn query<T: redis::FromRedisValue>(&self, words: &[&str]) -> T {
+        self.runtime.block_on(self.redis.query(words))
+    }
+}
+
+impl Rig {
+    fn embedded() -> Rig {
+        let runtime = Builder::new_current_thread().build().unwrap();
+        let clock = Clock::stopped_at(START);
+        let store = runtime.block_on(async { Embedded::in_memory(clock.clone()) });
+        Rig { nodes: vec![store], shared: Vec::new(), clock, now: START, turn: 0, runtime }
+    }
+
+    fn pass(&mut self, span: Duration) {
+        self.now = self.now + span;
+        self.shared.iter().for_each(|node| node.pin(self.now));
+        if let Clock::Virtual(clock) = &self.clock {
+            clock.advance(span);
+        }
+    }
+
+    fn next_node(&mut self) -> usize {
+        self.turn += 1;
+        self.turn % self.nodes.len()
+    }
+
+    fn take(&mut self, request: &BudgetRequest) -> Option<Call> {
+        let node = self.next_node();
+        self.take_at(node, request, None)
+    }
+
+    /// With `patience`, the call waits if it is blocked.
+    fn take_at(
+        &self,
+        node: usize,
+        request: &BudgetRequest,
+        patience: Option<Duration>,
+    ) -> Option<Call> {
+        let (store, request) = (&self.nodes[node], Arc::new(request.clone()));
+        let verdict = match patience {
+            Some(patience) => store.take_waiting(&request, patience),
+            None => store.take(&request),
+        };
+        match self.runtime.block_on(verdict).unwrap() {
+            TakeOutcome::Granted(grant) => Some(Call { request, grant, node }),
+            TakeOutcome::Blocked(_) => None,
+        }
+    }
+
+    /// How many such calls can go now. The provider counts each at once.
+    fn spend_all(&mut self, request: &BudgetRequest) -> usize {
+        for calls in 0..1000 {
+            let Some(mut call) = self.take(request) else { return calls };
+            self.counted(&mut call, self.now);
+        }
+        panic!("nothing limits this call");
+    }
+
+    fn peek(&mut self, request: &BudgetRequest) -> Availability {
+        let node = self.next_node();
+        self.runtime.block_on(self.nodes[node].peek(request)).unwrap()
+    }
+
+    fn wait(&mut self, request: &BudgetRequest) -> Option<Wait> {
+        self.peek(request).block(request).map(|block| block.wait)
+    }
+
+    /// `edit` is given each claim, with a change that changes nothing.
+    fn revise(&self, call: &mut Call, edit: impl Fn(&Claim, &mut Correction)) {
+        let holds = call.request.claims.iter().zip(&mut call.grant.holds);
+        let changes = holds.map(|(claim, hold)| {
+            let mut change = Correction { from: *hold, to: *hold, debt: None, observation: None };
+            edit(claim, &mut change);
+            *hold = change.to;
+            change
+        });
+        let changes: Vec<_> = changes.enumerate().collect();
+        self.runtime.block_on(async {
+            call.grant.reservation.revise(&call.request, &changes, &[]);
+            // A node's steps run in order, so the revision is then done.
+            self.nodes[call.node].peek(&call.request).await.unwrap();
+        });
+    }
+
+    fn counted(&self, call: &mut Call, at: Time) {
+        self.revise(call, |claim, change| change.to.end = claim.limit.end_of(at.into()));
+    }
+
+    fn refund(&self, call: &mut Call) {
+        self.revise(call, |_, change| change.to = change.to.reduced_to(Amount::ZERO));
+    }
+
+    /// To the gate of account `a`.
+    fn order(&mut self, order: PauseUpdate) -> PauseState {
+        let (node, provider, scope) = (self.next_node(), api(), account("a"));
+        self.runtime.block_on(self.nodes[node].order(&provider, &scope, order)).unwrap()
+    }
+
+    /// What operators are shown of the claim's meter, if anything is in use or observed.
+    fn reading(&mut self, claim: &Claim) -> Option<MeterReading> {
+        let (node, now, limit, mut found) = (self.next_node(), self.now, &claim.limit, None);
+        let mut visit = |scope: &_, meter: &outpace_core::budget::Meter| {
+            let mut meter = meter.clone();
+            meter.advance(limit, now.into());
+            found = found.or((*scope == claim.key.scope).then(|| meter.reading(limit, now.into())));
+        };
+        let provider = api();
+        let read = self.nodes[node].meters(&provider, &limit.name, None, &mut visit);
+        self.runtime.block_on(read).unwrap();
+        found.filter(|reading| reading.used > Amount::ZERO || reading.observed.is_some())
+    }
+}

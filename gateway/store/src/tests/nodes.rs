@@ -1,0 +1,71 @@
+//! What only a shared store does: turns between nodes, and news.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::Server;
+use crate::News;
+use crate::redis::{Script, Signal};
+use outpace_core::budget::Resource;
+use outpace_core::model::{Amount, Kind, Limit};
+use outpace_core::testing::{claim, millis, rate, request};
+
+const PATIENCE: Option<std::time::Duration> = Some(std::time::Duration::from_secs(60));
+
+#[test]
+fn a_node_that_waits_is_told_when_another_makes_room() {
+    let server = Server::start();
+    let rig = server.rig("outpace");
+    let request = request([claim(&Arc::new(Limit::new("a", Kind::Concurrency, Amount::ONE)), 1)]);
+    let (tell, mut news) = mpsc::unbounded_channel();
+    rig.nodes[1].listen(Box::new(move |news| drop(tell.send(news))));
+    let mut call = rig.take_at(0, &request, None).unwrap();
+    assert!(rig.take_at(1, &request, PATIENCE).is_none());
+
+    rig.refund(&mut call);
+
+    let heard =
+        rig.runtime.block_on(async { tokio::time::timeout(millis(60_000), news.recv()).await });
+    let Ok(Some(News::Room(_, resource))) = heard else { panic!("no news of room") };
+    assert_eq!(resource, Some(Resource::limit(&request.claims[0])));
+}
+
+#[test]
+fn room_is_kept_for_the_node_that_has_waited_longest_but_not_for_ever() {
+    let server = Server::start();
+    let mut rig = server.rig("outpace");
+    let request = request([claim(&Arc::new(rate("a", 1, 1000)), 1)]);
+    rig.spend_all(&request);
+    assert!(rig.take_at(1, &request, PATIENCE).is_none());
+    rig.pass(millis(1000));
+
+    assert!(rig.take_at(0, &request, PATIENCE).is_none());
+    let mut call = rig.take_at(1, &request, PATIENCE).unwrap();
+    rig.counted(&mut call, rig.now);
+
+    // Node 0 has the place now, and never comes back for it.
+    assert!(rig.take_at(0, &request, PATIENCE).is_none());
+    rig.pass(millis(1000));
+    assert!(rig.take_at(1, &request, None).is_none());
+    rig.pass(millis(250));
+    assert!(rig.take_at(1, &request, None).is_some());
+}
+
+#[test]
+fn another_module_can_run_a_script_and_signal_every_node() {
+    let server = Server::start();
+    let rig = server.rig("outpace");
+    let [one, other] = [0, 1].map(|at| rig.nodes[at].clone().shared().unwrap());
+    let mut signals = other.subscribe();
+    rig.runtime.block_on(async {
+        let (link, add) =
+            (one.link().unwrap(), Script::new("return redis.call('INCRBY', KEYS[1], ARGV[1])"));
+        for sum in [2, 4] {
+            assert_eq!(link.run::<i64>(&add, &link.key("sum"), &[b"2".into()]).await.unwrap(), sum);
+        }
+        one.publish("sums", "four").await.unwrap();
+        let heard = tokio::time::timeout(millis(60_000), signals.recv()).await.unwrap().unwrap();
+        assert_eq!(heard, Signal::Published { topic: "sums".into(), text: "four".into() });
+    });
+}

@@ -1,0 +1,58 @@
+//! What the end-to-end tests and the benchmarks share: a mock provider, the real gateway as a
+//! child process, and a client for each way in. It shares no code with the gateway.
+//!
+//! ```ignore
+//! let mock = Mock::ok(Wire::Tls).await;
+//! let gateway = Gateway::before(&mock, "limits: { minute: { rate: 1, per: 1m } }").await;
+//! gateway.client(Way::TunnelH2, &mock).get("/a").await.assert_ok();
+//! gateway.api().get("/b").await.assert_refused(429, "limit");
+//! assert_eq!(mock.targets(), ["/a"]);
+//! ```
+
+// A helper that fails is a test that fails.
+#![allow(clippy::unwrap_used)]
+
+mod answer;
+mod body;
+mod client;
+mod faulty;
+mod gateway;
+mod incidents;
+mod machine;
+mod metrics;
+mod mock;
+mod nodes;
+mod policy;
+mod program;
+mod raw;
+mod redis;
+mod reply;
+mod strict;
+pub mod tls;
+mod wait;
+
+pub use self::redis::RedisServer;
+pub use answer::Answer;
+pub use body::{Body, Feed};
+pub use client::{Call, Client, Way};
+pub use faulty::{Faulty, Then};
+pub use gateway::{Gateway, Setup, memory_of};
+pub use incidents::pause_of;
+pub use machine::{Dns, FakeClock, FakeResolver};
+pub use metrics::Metrics;
+pub use mock::{Arrival, Mock, Wire};
+pub use policy::Policy;
+pub use program::{Program, Ran, outpace_path, project_path};
+pub use raw::Raw;
+pub use reply::{Reply, Streamed};
+pub use strict::{Contract, Strict, Tally};
+pub use wait::{Gate, PATIENCE, clear_of_midnight, eventually, millis, patiently, secs};
+
+pub use anyhow::Error;
+
+/// Every value of a header, joined as one line.
+fn header_text(headers: &http::HeaderMap, name: &str) -> Option<String> {
+    let values = headers.get_all(name).iter();
+    let values: Vec<_> = values.map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
+    (!values.is_empty()).then(|| values.join(", "))
+}

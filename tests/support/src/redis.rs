@@ -1,0 +1,131 @@
+//! A real Redis, as a child process on loopback. `REDIS_SERVER` may name another program, such as
+//! `valkey-server`.
+
+use std::fs::{self, File};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use redis::{Client, FromRedisValue, RedisResult};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Below the ports that the system hands out, so that one stays free while its server is down. A
+/// cluster's node also takes the port 10,000 above.
+const PORTS: std::ops::Range<u16> = 11_000..21_000;
+
+/// Keeps nothing on disk unless told to `SAVE`. Killed when dropped.
+pub struct RedisServer {
+    pub port: u16,
+    process: Option<Child>,
+    dir: TempDir,
+    config: String,
+}
+
+impl RedisServer {
+    pub async fn start() -> RedisServer {
+        RedisServer::configured("", &[]).await
+    }
+
+    /// `config` is more lines of redis.conf, in which `{port}` is the port. `files` are written
+    /// beside it.
+    pub async fn configured(config: &str, files: &[(&str, &str)]) -> RedisServer {
+        let dir = TempDir::with_prefix("outpace-redis-").expect("a folder");
+        for (name, text) in files {
+            fs::write(dir.path().join(name), text).expect("a writable folder");
+        }
+        let mut server = RedisServer { port: 0, process: None, dir, config: config.to_owned() };
+        for _ in 0..10 {
+            server.port = fastrand::u16(PORTS);
+            if server.spawn().await {
+                return server;
+            }
+        }
+        panic!("Redis did not start:\n{}", server.log());
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().and_then(Child::id).expect("Redis is running")
+    }
+
+    /// As `kill -9`.
+    pub async fn kill(&mut self) {
+        self.process.take().expect("Redis is running").kill().await.expect("a child");
+    }
+
+    /// On the same port, once it has been killed. It has only what it last saved.
+    pub async fn start_again(&mut self) {
+        assert!(self.process.is_none(), "kill Redis first");
+        assert!(self.spawn().await, "Redis did not start again:\n{}", self.log());
+    }
+
+    /// Connections stay open, but nothing is answered until [`RedisServer::thaw`].
+    pub async fn freeze(&self) {
+        self.signal("STOP").await;
+        // The signal may go to a thread that is not running, and the main one answers until then.
+        let (status, start) = (format!("/proc/{}/status", self.pid()), Instant::now());
+        while !fs::read_to_string(&status).expect("Linux").contains("(stopped)") {
+            assert!(start.elapsed() < PATIENCE, "Redis did not stop");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    pub async fn thaw(&self) {
+        self.signal("CONT").await;
+    }
+
+    /// Sends one command, without a password or TLS.
+    pub async fn query<T: FromRedisValue>(&self, words: &[&str]) -> T {
+        self.attempt(words).await.unwrap_or_else(|error| panic!("{words:?}: {error}"))
+    }
+
+    pub async fn attempt<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+        let config = redis::AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(PATIENCE))
+            .set_response_timeout(Some(PATIENCE));
+        let client = Client::open(self.url())?;
+        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        redis::cmd(words[0]).arg(&words[1..]).query_async(&mut connection).await
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.dir.path().join("log")).unwrap_or_default()
+    }
+
+    async fn signal(&self, name: &str) {
+        let kill = format!("kill -s {name} {}", self.pid());
+        assert!(Command::new("sh").args(["-c", &kill]).status().await.expect("sh").success());
+    }
+
+    /// Returns whether it came to listen.
+    async fn spawn(&mut self) -> bool {
+        let config = format!("bind 127.0.0.1\nport {{port}}\nsave \"\"\n{}\n", self.config);
+        let config = config.replace("{port}", &self.port.to_string());
+        let path = self.dir.path().join("redis.conf");
+        fs::write(&path, config).expect("a writable folder");
+        let log = File::create(self.dir.path().join("log")).expect("a log");
+        let program = std::env::var("REDIS_SERVER").unwrap_or_else(|_| "redis-server".into());
+        let mut command = Command::new(&program);
+        command.arg(path).args(self.config.contains("sentinel monitor").then_some("--sentinel"));
+        command.current_dir(&self.dir).stdin(Stdio::null()).kill_on_drop(true);
+        command.stdout(log.try_clone().expect("a log")).stderr(log);
+        let spawned = command.spawn();
+        let mut process =
+            spawned.unwrap_or_else(|error| panic!("{program}: {error}; run tests/run"));
+
+        let start = Instant::now();
+        while !["Ready to accept", "+monitor"].iter().any(|sign| self.log().contains(sign)) {
+            if process.try_wait().expect("a child").is_some() {
+                return false;
+            }
+            assert!(start.elapsed() < PATIENCE, "gave up waiting for Redis:\n{}", self.log());
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        self.process = Some(process);
+        true
+    }
+}
