@@ -16,7 +16,7 @@ pub const ROUNDS: usize = 5;
 pub struct Report {
     version: u32,
     pub benchmark: &'static str,
-    /// The folder of Cargo's profile: `release`, `quick` or `debug`.
+    /// The folder of Cargo's profile: `dist`, `release` or `debug`.
     build: String,
     cores: usize,
     started: jiff::Timestamp,

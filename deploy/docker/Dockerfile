@@ -4,8 +4,8 @@ WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/source/target \
-    cargo build --locked --release --bin outpace \
-    && cp target/release/outpace /outpace
+    cargo build --locked --profile dist --bin outpace \
+    && cp target/dist/outpace /outpace
 
 FROM debian:bookworm-slim
 RUN apt-get update \

@@ -26,11 +26,10 @@ class Image(Case):
     def test_the_build_gets_every_file_that_the_compiler_read(self) -> None:
         lines = (DEPLOY / "docker/Dockerfile.dockerignore").read_text().splitlines()
         sent = [PROJECT / line[1:] for line in lines if line.startswith("!")]
-        lists = (PROJECT / "target/debug/deps").glob("outpace-*.d")
+        lists = (PROJECT / "target/debug/deps").glob("outpace*.d")
         read = {
             (PROJECT / line.removesuffix(":")).resolve()
             for each in lists
-            if "src/testing.rs" not in each.read_text()
             for line in each.read_text().splitlines()
             if line.endswith(":") and not line.startswith("#")
         }

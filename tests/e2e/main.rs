@@ -23,7 +23,6 @@ mod explaining;
 mod faults;
 mod guards;
 mod incidents;
-mod layout;
 mod mock_provider;
 mod nodes;
 mod operating;
