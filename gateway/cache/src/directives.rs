@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, header};
+use http::{HeaderMap, HeaderName, header};
 
-/// RFC 9111, section 1.2.2: what a number too large to hold stands for.
+/// The value of a number of seconds that is too large to hold (RFC 9111, section 1.2.2).
 pub const FOREVER: Duration = Duration::from_secs(1 << 31);
 
 /// Where a directive is repeated the strictest counts, and an unreadable number is zero.
@@ -13,7 +13,7 @@ pub struct Directives {
     pub no_store: bool,
     pub no_cache: bool,
     pub private: bool,
-    /// Or `proxy-revalidate`.
+    /// Set by `must-revalidate` and by `proxy-revalidate`.
     pub must_revalidate: bool,
     pub must_understand: bool,
     pub only_if_cached: bool,
@@ -30,7 +30,7 @@ impl Directives {
         if headers.contains_key(header::CACHE_CONTROL) {
             return Directives::of(headers);
         }
-        let mut pragmas = super::members(headers, header::PRAGMA);
+        let mut pragmas = members(headers, header::PRAGMA);
         let no_cache = pragmas.any(|pragma| pragma.eq_ignore_ascii_case(b"no-cache"));
         Directives { no_cache, ..Directives::default() }
     }
@@ -46,7 +46,7 @@ impl Directives {
         directives
     }
 
-    /// Of a request: no stored reply will do as it is.
+    /// Whether a request forbids using any stored reply before the provider has validated it.
     pub fn demands_validation(&self) -> bool {
         self.no_cache || self.max_age == Some(Duration::ZERO)
     }
@@ -83,8 +83,13 @@ pub fn seconds(digits: &[u8]) -> Option<Duration> {
     number(digits).map(|count| Duration::from_secs(count).min(FOREVER))
 }
 
-/// Digits and nothing else. It saturates.
-pub fn number(digits: &[u8]) -> Option<u64> {
+/// As [`number`], for a length or a position in a body.
+pub fn size(digits: &[u8]) -> Option<usize> {
+    number(digits).map(|count| usize::try_from(count).unwrap_or(usize::MAX))
+}
+
+/// Parses a number made only of digits. One that is too large becomes `u64::MAX`.
+fn number(digits: &[u8]) -> Option<u64> {
     let add = |sum: u64, digit: &u8| sum.saturating_mul(10).saturating_add(u64::from(digit - b'0'));
     (!digits.is_empty() && digits.iter().all(u8::is_ascii_digit))
         .then(|| digits.iter().fold(0, add))
@@ -103,4 +108,11 @@ pub fn split_outside_quotes(line: &[u8]) -> impl Iterator<Item = &[u8]> {
         false
     };
     line.split(is_separator).map(<[u8]>::trim_ascii)
+}
+
+/// The members of a header that is a plain comma-separated list.
+pub fn members(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(name).into_iter();
+    let members = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    members.map(<[u8]>::trim_ascii).filter(|member| !member.is_empty())
 }

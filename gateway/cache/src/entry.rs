@@ -1,88 +1,101 @@
 //! A stored reply: whether it may be kept, and for how long it may be used.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
-use super::directives::{Directives, FOREVER, seconds};
-use super::key::{Vary, is_authenticated};
-use super::memory::{Buffer, Charge, allocated};
-use super::purge::Address;
-use super::shard::SLOT_BYTES;
-use super::{Cache, Received, Request, members, paging};
+use crate::directives::{Directives, FOREVER, members, seconds};
+use crate::key::{KeyHasher, Vary, is_authenticated};
+use crate::memory::{Allocation, CountedBuffer, allocated_size};
+use crate::purge::EntryUrl;
+
+use crate::{CacheRequest, ReceivedHead, paging};
 use outpace_core::model::{CacheRule, Limit, Source, Time};
 
-/// What a header's name that is not a standard one allocates, beside its text.
+/// The bytes that a non-standard header name allocates, in addition to its text.
 const NAME_BYTES: usize = 32;
+/// The bytes that one entry takes in its shard's two indexes, when both have the most spare room.
+const INDEX_BYTES: usize = 224;
 
-pub struct Entry {
+type Header = (HeaderName, HeaderValue);
+
+pub struct CacheEntry {
     pub status: StatusCode,
-    pub headers: Box<[(HeaderName, HeaderValue)]>,
+    pub headers: Box<[Header]>,
     /// `None` for the reply to a HEAD.
     pub body: Option<Bytes>,
     pub vary: Vary,
-    pub address: Address,
-    /// When the request left that fetched or last validated it.
+    pub url: EntryUrl,
+    /// When the request that fetched or last validated this reply was sent.
     pub sent: Time,
-    /// See [`paging`].
+    /// The body may be a page of a list with no room for another item. See [`paging`].
     pub full_page: bool,
-    freshness: Freshness,
-    _charge: Charge,
+    pub freshness: Freshness,
+    _allocation: Allocation,
 }
 
+/// Whether a stored reply may be served to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reuse {
     Yes,
     /// Stale, but within the provider's `stale-while-revalidate`.
     WhileRefreshing,
+    /// Only if the provider confirms it first.
     Validate,
     /// Fresh, but not as fresh as the request demands.
-    Unwanted,
+    NotFreshEnough,
 }
 
 #[derive(Clone, Copy)]
-struct Freshness {
-    received: Time,
-    /// When its age was zero.
-    born: Time,
-    /// As the provider stated it.
+pub struct Freshness {
+    pub received: Time,
+    /// When the provider generated the reply, which is when its age was zero.
+    generated: Time,
+    /// How long the reply is fresh, if the provider said so.
     lifetime: Option<Duration>,
     directives: Directives,
 }
 
-impl Entry {
-    /// `None` if the reply may not be kept, would be of no use, or finds no room.
-    pub fn new(cache: &Cache, request: &Request<'_>, reply: &Received<'_>) -> Option<Entry> {
+impl CacheEntry {
+    /// An entry without its body. `None` if the reply may not be stored, could never be used again,
+    /// or does not fit in memory.
+    pub fn new(
+        request: &CacheRequest<'_>,
+        reply: &ReceivedHead<'_>,
+        hasher: &KeyHasher,
+        allocate: impl Fn(usize) -> Option<Allocation>,
+    ) -> Option<CacheEntry> {
         let directives = Directives::of(reply.headers);
         if !is_worth_keeping(request, reply, &directives) {
             return None;
         }
         let vary = Vary::new(reply.headers, request)?;
-        let address = Address::new(request, &cache.keyer);
+        let url = EntryUrl::new(request, hasher);
 
         let hop_by_hop: Vec<_> = members(reply.headers, header::CONNECTION).collect();
         let is_kept = |name: &HeaderName| {
             !hop_by_hop.iter().any(|listed| listed.eq_ignore_ascii_case(name.as_ref()))
-                && !is_about_the_transfer(name)
-                && !is_about_the_moment(name, reply.limits)
+                && !is_per_transfer(name)
+                && !reports_rate_limit(name, reply.limits)
                 && (name != header::CONTENT_LENGTH || request.method == Method::HEAD)
         };
         let kept: Vec<_> = reply.headers.iter().filter(|(name, _)| is_kept(name)).collect();
-        let names = kept.iter().map(|(name, _)| *name).chain(vary.names());
-        let bytes = SLOT_BYTES
-            + allocated(size_of::<Entry>() + 2 * size_of::<usize>())
-            + allocated((kept.len() + vary.names().len()) * size_of::<(HeaderName, HeaderValue)>())
-            + names.map(|name| NAME_BYTES + allocated(name.as_str().len())).sum::<usize>()
-            + address.heap_bytes();
-        Some(Entry {
-            _charge: cache.charge(bytes)?,
+        let names = kept.iter().map(|(name, _)| *name).chain(vary.names.iter());
+        let bytes = INDEX_BYTES
+            + allocated_size(size_of::<CacheEntry>() + 2 * size_of::<usize>())
+            + allocated_size((kept.len() + vary.names.len()) * size_of::<Header>())
+            + names.map(|name| NAME_BYTES + allocated_size(name.as_str().len())).sum::<usize>()
+            + url.heap_bytes();
+        Some(CacheEntry {
+            _allocation: allocate(bytes)?,
             status: reply.status,
-            headers: copy_headers(cache, &kept)?,
+            headers: copy_headers(&kept, allocate)?,
             body: None,
             vary,
-            address,
+            url,
             sent: reply.sent,
             full_page: false,
             freshness: Freshness::new(reply, directives),
@@ -97,12 +110,8 @@ impl Entry {
         date(self.header(name)?)
     }
 
-    pub fn received(&self) -> Time {
-        self.freshness.received
-    }
-
     pub fn age(&self, now: Time) -> Duration {
-        (now - self.freshness.born).min(FOREVER)
+        (now - self.freshness.generated).min(FOREVER)
     }
 
     /// Seconds of freshness left; negative when stale.
@@ -111,47 +120,54 @@ impl Entry {
         if micros > 0 { (micros + 999_999) / 1_000_000 } else { (micros / 1_000_000).min(-1) }
     }
 
-    pub fn reuse(&self, rule: &CacheRule, wants: &Directives, now: Time) -> Reuse {
+    pub fn reuse(&self, rule: &CacheRule, requested: &Directives, now: Time) -> Reuse {
         let stated = &self.freshness.directives;
         if rule.revalidate || stated.no_cache {
             return Reuse::Validate;
         }
         let expiry = self.expiry(rule);
-        let unwanted = wants.demands_validation()
-            || wants.max_age.is_some_and(|most| self.age(now) > most)
-            || wants.min_fresh.is_some_and(|least| now + least > expiry);
+        let too_old = requested.demands_validation()
+            || requested.max_age.is_some_and(|most| self.age(now) > most)
+            || requested.min_fresh.is_some_and(|least| now + least > expiry);
         let within = |window| self.may_be_stale() && self.is_within(window, rule, now);
-        match (now < expiry, unwanted) {
+        match (now < expiry, too_old) {
             (true, false) => Reuse::Yes,
-            (true, true) => Reuse::Unwanted,
+            (true, true) => Reuse::NotFreshEnough,
             (false, false) if within(stated.stale_while_revalidate) => Reuse::WhileRefreshing,
-            (false, false) if within(wants.max_stale) => Reuse::Yes,
+            (false, false) if within(requested.max_stale) => Reuse::Yes,
             (false, _) => Reuse::Validate,
         }
     }
 
-    /// Whether a reply like this one serves the calls that waited for it.
+    /// Whether a reply like this one can be given to the calls that waited for it. One that is
+    /// stale from the start cannot, except under `revalidate`.
     pub fn is_shareable(&self, rule: &CacheRule) -> bool {
         rule.revalidate || (!self.freshness.directives.no_cache && self.sent < self.expiry(rule))
     }
 
-    pub fn stands_in_for_error(&self, rule: &CacheRule, wants: &Directives, now: Time) -> bool {
+    /// Whether `stale-if-error`, from the caller or the provider, lets this reply be served in
+    /// place of an error.
+    pub fn may_replace_error(&self, rule: &CacheRule, requested: &Directives, now: Time) -> bool {
         let offered =
-            self.freshness.directives.stale_if_error.filter(|_| !wants.demands_validation());
+            self.freshness.directives.stale_if_error.filter(|_| !requested.demands_validation());
         !rule.revalidate
             && self.may_be_stale()
-            && self.is_within(wants.stale_if_error.or(offered), rule, now)
+            && self.is_within(requested.stale_if_error.or(offered), rule, now)
     }
 
-    /// The operator's word outweighs `s-maxage`, which only implies what the other two say.
-    pub fn stands_in_for_refusal(&self, rule: &CacheRule, wants: &Directives, now: Time) -> bool {
+    /// Whether `stale_when_limited` lets this reply be served in place of a refusal or a throttle.
+    ///
+    /// `no-cache` and `must-revalidate` forbid that outright. `s-maxage` only implies it, so the
+    /// operator's setting overrides `s-maxage`.
+    pub fn may_replace_refusal(&self, rule: &CacheRule, requested: &Directives, now: Time) -> bool {
         let stated = &self.freshness.directives;
-        !(stated.no_cache || stated.must_revalidate || wants.demands_validation())
-            && wants.max_age.is_none_or(|most| self.age(now) <= most)
+        !(stated.no_cache || stated.must_revalidate || requested.demands_validation())
+            && requested.max_age.is_none_or(|most| self.age(now) <= most)
             && self.is_within(rule.stale_when_limited, rule, now)
     }
 
-    /// The condition under which a 304 proves this reply current.
+    /// The conditional header to send, so that a 304 proves this reply to be current. `None` if
+    /// there is no such header, as for the full last page of a list (see [`paging`]).
     pub fn validator(&self, rule: &CacheRule) -> Option<(HeaderName, &HeaderValue)> {
         let is_next =
             |(name, value): &(_, _)| name == header::LINK && paging::names_next_page(value);
@@ -161,21 +177,23 @@ impl Entry {
         if let Some(tag) = self.header(header::ETAG) {
             return Some((header::IF_NONE_MATCH, tag));
         }
-        // A date cannot tell apart two writes in one second.
+        // A date cannot tell apart two writes in one second, and `revalidate` promises to see every
+        // write.
         let modified = self.header(header::LAST_MODIFIED)?;
         (!rule.revalidate || self.has_strong_date())
             .then_some((header::IF_MODIFIED_SINCE, modified))
     }
 
     /// Whether the caller's own condition is the one that we would send.
-    pub fn is_named_by(&self, request: &Request<'_>) -> bool {
+    pub fn has_validator_of(&self, request: &CacheRequest<'_>) -> bool {
         self.validator(request.rule).is_some_and(|(name, value)| {
             (name == header::IF_NONE_MATCH || !request.headers.contains_key(header::IF_NONE_MATCH))
                 && request.headers.get_all(name).iter().eq([value])
         })
     }
 
-    /// RFC 9110, section 8.8.2.2.
+    /// Whether `Last-Modified` is a strong validator: at least a second before the reply's `Date`
+    /// (RFC 9110, section 8.8.2.2).
     pub fn has_strong_date(&self) -> bool {
         let served = self.date(header::DATE).unwrap_or(self.sent);
         let modified = self.date(header::LAST_MODIFIED);
@@ -185,15 +203,9 @@ impl Entry {
     /// The stored headers with those of a 304 laid over them (RFC 9111, section 3.2).
     pub fn updated_headers(&self, update: &HeaderMap) -> HeaderMap {
         let describes_stored_bytes = |name: &HeaderName| {
-            matches!(
-                name.as_str(),
-                "content-length"
-                    | "content-encoding"
-                    | "content-range"
-                    | "content-md5"
-                    | "content-digest"
-                    | "etag"
-            )
+            let content = name.as_str().strip_prefix("content-");
+            matches!(content, Some("length" | "encoding" | "range" | "md5" | "digest"))
+                || name == header::ETAG
         };
         let is_new = |name: &HeaderName| update.contains_key(name) && !describes_stored_bytes(name);
         let old = self.headers.iter().map(|(name, value)| (name, value));
@@ -206,11 +218,11 @@ impl Entry {
     }
 
     fn expiry(&self, rule: &CacheRule) -> Time {
-        let Freshness { received, born, lifetime, .. } = self.freshness;
+        let Freshness { received, generated, lifetime, .. } = self.freshness;
         match (lifetime, rule.ttl) {
-            (Some(lifetime), _) => born + lifetime,
+            (Some(lifetime), _) => generated + lifetime,
             (None, Some(ttl)) => received + ttl,
-            (None, None) => born,
+            (None, None) => generated,
         }
     }
 
@@ -225,13 +237,14 @@ impl Entry {
 }
 
 impl Freshness {
-    /// RFC 9111, sections 4.2.1 and 4.2.3. What cannot be read makes the reply stale.
-    fn new(reply: &Received<'_>, directives: Directives) -> Freshness {
+    /// Follows RFC 9111, sections 4.2.1 and 4.2.3. An `Expires` or `Age` that is repeated or cannot
+    /// be parsed makes the reply stale.
+    fn new(reply: &ReceivedHead<'_>, directives: Directives) -> Freshness {
         let only = |name| {
             let mut lines = reply.headers.get_all(name).into_iter();
             lines.next().map(|first| lines.next().is_none().then_some(first))
         };
-        let served = reply.headers.get(header::DATE).and_then(date).unwrap_or(reply.at);
+        let served = reply.headers.get(header::DATE).and_then(date).unwrap_or(reply.received);
         let expires = only(header::EXPIRES)
             .map(|line| line.and_then(date).map_or(Duration::ZERO, |expires| expires - served));
         let mut lifetime = directives.s_maxage.or(directives.max_age).or(expires);
@@ -239,10 +252,11 @@ impl Freshness {
         if age == Some(None) {
             lifetime = lifetime.map(|_| Duration::ZERO);
         }
-        // `Date` is rounded down, which alone must not age a reply.
-        let apparent_age = (reply.at - served).saturating_sub(Duration::from_secs(1));
-        let born = (reply.sent - age.flatten().unwrap_or_default()).min(reply.at - apparent_age);
-        Freshness { received: reply.at, born, lifetime, directives }
+        // `Date` is rounded down to a whole second, so one second of difference is not age.
+        let apparent_age = (reply.received - served).saturating_sub(Duration::from_secs(1));
+        let generated =
+            (reply.sent - age.flatten().unwrap_or_default()).min(reply.received - apparent_age);
+        Freshness { received: reply.received, generated, lifetime, directives }
     }
 }
 
@@ -255,7 +269,11 @@ pub fn is_event_stream(media_type: &HeaderValue) -> bool {
     media_type.as_bytes().get(..NAME.len()).is_some_and(|start| start.eq_ignore_ascii_case(NAME))
 }
 
-fn is_worth_keeping(request: &Request<'_>, reply: &Received<'_>, stated: &Directives) -> bool {
+fn is_worth_keeping(
+    request: &CacheRequest<'_>,
+    reply: &ReceivedHead<'_>,
+    stated: &Directives,
+) -> bool {
     let has = |name| reply.headers.contains_key(name);
     let rule = request.rule;
     let has_validator = || has(header::ETAG) || has(header::LAST_MODIFIED);
@@ -270,7 +288,8 @@ fn is_worth_keeping(request: &Request<'_>, reply: &Received<'_>, stated: &Direct
         || (reply.status == StatusCode::OK && (stale_use.is_some() || has_validator()));
     useful
         && !stated.no_store
-        // These answer a condition, a range or a rate, none of which is in the key.
+        // 206, 304, 412 and 416 depend on a range or a condition, and 429 on the rate of calls.
+        // None of those is in the key, so the reply would be wrong for the next call.
         && !matches!(reply.status.as_u16(), ..200 | 206 | 304 | 412 | 416 | 429 | 600..)
         && (!stated.must_understand || reply.status.canonical_reason().is_some())
         && (!stated.private || is_authenticated(request))
@@ -278,7 +297,7 @@ fn is_worth_keeping(request: &Request<'_>, reply: &Received<'_>, stated: &Direct
         && !reply.headers.get(header::CONTENT_TYPE).is_some_and(is_event_stream)
 }
 
-fn is_about_the_transfer(name: &HeaderName) -> bool {
+fn is_per_transfer(name: &HeaderName) -> bool {
     matches!(
         name.as_str(),
         "connection"
@@ -295,8 +314,9 @@ fn is_about_the_transfer(name: &HeaderName) -> bool {
     )
 }
 
-/// A provider's count of its limits is wrong by the time it would be replayed.
-fn is_about_the_moment(name: &HeaderName, limits: &[std::sync::Arc<Limit>]) -> bool {
+/// Whether a header holds the provider's count of its limits, which would be out of date when the
+/// stored reply is served.
+fn reports_rate_limit(name: &HeaderName, limits: &[Arc<Limit>]) -> bool {
     const WORDS: [&str; 7] =
         ["ratelimit", "rate-limit", "retry-after", "quota", "call-limit", "limit-info", "-usage"];
     let observed = limits.iter().flat_map(|limit| &limit.observe);
@@ -308,13 +328,14 @@ fn is_about_the_moment(name: &HeaderName, limits: &[std::sync::Arc<Limit>]) -> b
         })
 }
 
-/// Values as they arrive are slices of a network buffer, which they would keep alive.
+/// Copies the values into one buffer. They arrive as slices of a network buffer, and storing them
+/// as they are would keep that whole buffer in memory.
 fn copy_headers(
-    cache: &Cache,
     headers: &[(&HeaderName, &HeaderValue)],
-) -> Option<Box<[(HeaderName, HeaderValue)]>> {
+    allocate: impl Fn(usize) -> Option<Allocation>,
+) -> Option<Box<[Header]>> {
     let length = headers.iter().map(|(_, value)| value.len()).sum();
-    let mut block = Buffer::new(length, |bytes| cache.charge(bytes))?;
+    let mut block = CountedBuffer::new(length, allocate)?;
     for (_, value) in headers {
         block.fill(value.as_bytes());
     }

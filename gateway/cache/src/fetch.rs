@@ -6,242 +6,243 @@ use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Method, StatusCode};
 
-use super::directives::{Directives, number};
-use super::entry::Entry;
-use super::flight::{Departure, Flight, Landing};
-use super::memory::Buffer;
-use super::{Answer, Cache, Forward, Found, Received, Request, Status, paging};
+use crate::directives::{Directives, size};
+use crate::entry::CacheEntry;
+use crate::memory::CountedBuffer;
+use crate::shared::{AdmittedFlag, SharedFetch, SharedResult};
+use crate::status::{CacheStatus, FetchFailure, ForwardReason};
+use crate::storage::Found;
+use crate::{Cache, CacheRequest, CachedReply, ReceivedHead, paging};
 use outpace_core::model::Time;
 
-/// The least and the most by which a body of unknown length grows.
-const PIECE_BYTES: (usize, usize) = (4 << 10, 256 << 10);
+/// A body of unknown length is copied in pieces. Each is about as large as the body so far, within
+/// these bounds.
+const MIN_PIECE: usize = 4 << 10;
+const MAX_PIECE: usize = 256 << 10;
 
-/// Dropping it hands the lead to one of its followers.
+/// A call that goes to the provider for a reply that the cache may store. If it is dropped without
+/// a result, one of the calls that wait for it fetches in its place.
 pub struct Fetch<'c> {
-    cache: &'c Cache,
-    found: Found,
-    /// The shard's count of writes at the lookup.
-    began: u64,
-    flight: Option<Arc<Flight>>,
-    validation: Validation,
+    pub(crate) cache: &'c Cache,
+    pub(crate) found: Found,
+
+    /// Set while other calls may wait for this fetch.
+    pub(crate) shared: Option<Arc<SharedFetch>>,
 }
 
-pub enum Verdict<'c> {
-    /// The provider's 304 vouched for the stored reply.
-    Validated(Answer),
-    /// Relay the reply, and show its body to this.
-    Store(Box<Fill<'c>>),
-    Pass,
+/// What the proxy is to do with the provider's reply.
+pub enum ReplyAction<'c> {
+    /// The provider's 304 confirmed the stored reply. Serve this in place of the 304.
+    Validated(CachedReply),
+    /// Relay the reply, and give each chunk of its body to this writer.
+    Store(Box<EntryWriter<'c>>),
+    /// Relay the reply, and store nothing.
+    Relay,
 }
 
-/// What a stale copy may stand in for, with the provider's status if it answered.
-#[derive(Clone, Copy)]
-pub enum Trouble {
-    Limited(Option<StatusCode>),
-    Failed(Option<StatusCode>),
-}
-
-/// A body being copied as it passes. Dropping it stores nothing.
-pub struct Fill<'c> {
+/// Copies a body into the cache while it is relayed. If it is dropped before
+/// [`EntryWriter::finish`], nothing is stored.
+pub struct EntryWriter<'c> {
     fetch: Fetch<'c>,
     /// `None` once the body has proved too large.
-    entry: Option<Entry>,
-    pieces: Vec<Buffer>,
+    entry: Option<CacheEntry>,
+    pieces: Vec<CountedBuffer>,
     length: usize,
-    announced: Option<usize>,
+    content_length: Option<usize>,
     is_head: bool,
-    /// Set where a full last page cannot be validated.
+    /// The list's page size, if the route has `unvalidated_links`. See [`paging`].
     page_size: Option<usize>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Validation {
-    None,
-    /// We add the stored reply's validator.
-    Ours,
-    /// The caller sent that very validator.
-    Callers,
-}
-
 impl<'c> Fetch<'c> {
-    pub(super) fn new(
-        cache: &'c Cache,
-        request: &Request<'_>,
-        found: Found,
-        began: u64,
-        flight: Option<Arc<Flight>>,
-    ) -> Fetch<'c> {
+    pub fn reason(&self) -> ForwardReason {
+        self.found.reason
+    }
+
+    /// The stored reply's validator, to add to the request that goes to the provider. `None` if
+    /// there is none, or if the caller sent a condition of its own.
+    pub fn condition(&self, request: &CacheRequest<'_>) -> Option<(HeaderName, HeaderValue)> {
         let has = |name| request.headers.contains_key(name);
-        let validation = match &found.entry {
-            Some(entry) if entry.is_named_by(request) => Validation::Callers,
-            Some(_) if has(header::IF_NONE_MATCH) || has(header::IF_MODIFIED_SINCE) => {
-                Validation::None
-            }
-            Some(entry) if entry.validator(request.rule).is_some() => Validation::Ours,
-            _ => Validation::None,
-        };
-        Fetch { cache, found, began, flight, validation }
-    }
-
-    pub fn why(&self) -> Forward {
-        self.found.why
-    }
-
-    /// A header to add to the request while it goes to the provider.
-    pub fn condition(&self, request: &Request<'_>) -> Option<(HeaderName, HeaderValue)> {
-        let entry = self.found.entry.as_ref().filter(|_| self.validation == Validation::Ours)?;
+        let is_conditional = has(header::IF_NONE_MATCH) || has(header::IF_MODIFIED_SINCE);
+        let entry = self.found.entry.as_ref().filter(|_| !is_conditional)?;
         entry.validator(request.rule).map(|(name, value)| (name, value.clone()))
     }
 
-    /// `None` unless other calls may follow this one.
-    pub fn departure(&self) -> Option<Departure> {
-        self.flight.clone().map(Departure)
+    /// `None` if no other call can wait for this fetch.
+    pub fn admitted_flag(&self) -> Option<AdmittedFlag> {
+        self.shared.clone().map(AdmittedFlag)
     }
 
-    /// The stale copy, if it may be served in place of `trouble`.
-    pub fn stand_in(&self, request: &Request<'_>, trouble: Trouble, now: Time) -> Option<Answer> {
+    /// The stale copy, if it may be served in place of `failure`.
+    pub fn stale_reply(
+        &self,
+        request: &CacheRequest<'_>,
+        failure: FetchFailure,
+        now: Time,
+    ) -> Option<CachedReply> {
         let entry = self.found.entry.as_ref().filter(|entry| entry.status.as_u16() < 500)?;
-        let (rule, wants) = (request.rule, Directives::of_request(request.headers));
-        let ttl = entry.ttl(rule, now);
-        let (allowed, status) = match trouble {
-            Trouble::Limited(reply) => {
-                (entry.stands_in_for_refusal(rule, &wants, now), Status::Limited { ttl, reply })
-            }
-            Trouble::Failed(reply) => {
-                (entry.stands_in_for_error(rule, &wants, now), Status::Failed { ttl, reply })
-            }
+        let (rule, requested) = (request.rule, Directives::of_request(request.headers));
+        let allowed = match failure {
+            FetchFailure::Limited(_) => entry.may_replace_refusal(rule, &requested, now),
+            FetchFailure::Failed(_) => entry.may_replace_error(rule, &requested, now),
         };
+        let status = CacheStatus::Stale { ttl: entry.ttl(rule, now), failure };
         let url = self.found.key.url;
-        (allowed && !self.cache.shard(url).is_written_since(url, self.began))
-            .then(|| Answer::new(entry, request, status, now))
+        (allowed && !self.cache.shard(url).is_written_since(url, self.found.writes))
+            .then(|| entry.reply(request, status, now))
     }
 
-    /// Ends without a reply for the cache. After a failure the followers do not take turns to
-    /// lead, since each could take a whole timeout to fail.
-    pub fn abandon(mut self, trouble: Option<Trouble>) {
-        if matches!(trouble, Some(Trouble::Failed(_))) {
-            self.land(Landing::Unshared);
+    /// Ends the fetch without a reply for the cache.
+    ///
+    /// After a refusal or a throttle, one waiter takes over. After a provider's failure all waiters
+    /// go at once: if they led one after another, each could take a whole timeout to fail.
+    pub fn abandon(mut self, failure: Option<FetchFailure>) {
+        if matches!(failure, Some(FetchFailure::Failed(_))) {
+            self.notify_waiters(SharedResult::Unshared);
         }
     }
 
-    /// `request` is the caller's own, without [`Fetch::condition`].
-    pub fn receive(mut self, request: &Request<'_>, reply: &Received<'_>) -> Verdict<'c> {
+    /// Reads the head of the provider's reply. `request` must be the caller's own, without the
+    /// header from [`Fetch::condition`].
+    pub fn receive(
+        mut self,
+        request: &CacheRequest<'_>,
+        reply: &ReceivedHead<'_>,
+    ) -> ReplyAction<'c> {
+        // A 304 confirms the stored reply only if its validator was sent, by us or by the caller.
         if reply.status == StatusCode::NOT_MODIFIED
-            && self.validation != Validation::None
+            && let Some(entry) = &self.found.entry
+            && (entry.has_validator_of(request) || self.condition(request).is_some())
             && let Some(stored) = self.found.entry.take()
         {
-            return Verdict::Validated(self.renew(&stored, request, reply));
+            return ReplyAction::Validated(self.renew(&stored, request, reply));
         }
-        let announced = match request.method == Method::HEAD
-            || reply.status == StatusCode::NO_CONTENT
-        {
+        let is_head = request.method == Method::HEAD;
+        let content_length = match is_head || reply.status == StatusCode::NO_CONTENT {
             true => Some(0),
-            false => {
-                reply.headers.get(header::CONTENT_LENGTH).and_then(|text| number(text.as_bytes()))
-            }
+            false => reply.headers.get(header::CONTENT_LENGTH).and_then(|it| size(it.as_bytes())),
         };
-        let announced = announced.map(|length| usize::try_from(length).unwrap_or(usize::MAX));
-        let fits = announced.is_none_or(|length| length <= self.cache.memory.max_body());
-        if let Some(entry) = fits.then(|| Entry::new(self.cache, request, reply)).flatten() {
+        let fits = content_length.is_none_or(|length| length <= self.cache.memory.max_body());
+        if let Some(entry) = fits.then(|| self.new_entry(request, reply)).flatten() {
             if !entry.is_shareable(request.rule) {
-                self.land(Landing::Unshared);
+                self.notify_waiters(SharedResult::Unshared);
             }
-            return Verdict::Store(Box::new(Fill {
+            let page_size =
+                request.rule.unvalidated_links.then(|| paging::page_size(request.target));
+            return ReplyAction::Store(Box::new(EntryWriter {
                 fetch: self,
                 entry: Some(entry),
                 pieces: Vec::new(),
                 length: 0,
-                announced,
-                is_head: request.method == Method::HEAD,
-                page_size: request
-                    .rule
-                    .unvalidated_links
-                    .then(|| paging::page_size(request.target)),
+                content_length,
+                is_head,
+                page_size,
             }));
         }
         match reply.status.as_u16() {
-            // These say nothing of what a plain request would get.
-            206 | 304 | 412 | 416 => self.land(Landing::Unshared),
-            // A stored reply outlives an error, to be validated or to stand in.
-            408 | 429 | 500.. if self.found.entry.is_some() => self.land(Landing::Unshared),
-            _ => self.give_up(),
+            // These answer a range or a condition, so they do not show whether the whole reply
+            // could be stored.
+            206 | 304 | 412 | 416 => self.notify_waiters(SharedResult::Unshared),
+            // An error does not remove the stored reply, which may yet be validated or served
+            // stale.
+            408 | 429 | 500.. if self.found.entry.is_some() => {
+                self.notify_waiters(SharedResult::Unshared)
+            }
+            _ => self.mark_uncacheable(),
         }
-        Verdict::Pass
+        ReplyAction::Relay
     }
 
-    fn renew(&mut self, stored: &Entry, request: &Request<'_>, update: &Received<'_>) -> Answer {
+    fn new_entry(&self, request: &CacheRequest<'_>, head: &ReceivedHead<'_>) -> Option<CacheEntry> {
+        CacheEntry::new(request, head, &self.cache.hasher, |bytes| self.cache.allocate(bytes))
+    }
+
+    /// Updates the stored reply from a 304, and returns it for the caller.
+    fn renew(
+        &mut self,
+        stored: &CacheEntry,
+        request: &CacheRequest<'_>,
+        update: &ReceivedHead<'_>,
+    ) -> CachedReply {
         let headers = stored.updated_headers(update.headers);
-        let reply = Received { status: stored.status, headers: &headers, ..*update };
-        let kept = match Entry::new(self.cache, request, &reply) {
+        let reply = ReceivedHead { status: stored.status, headers: &headers, ..*update };
+        let kept = match self.new_entry(request, &reply) {
             Some(mut entry) => {
                 entry.body = stored.body.clone();
                 entry.full_page = stored.full_page;
-                self.store(entry, update.at)
+                self.store(entry, update.received)
             }
             None => {
-                self.give_up();
+                self.mark_uncacheable();
                 false
             }
         };
-        // This caller also gets what is not kept: the 304's cookies and rate-limit headers.
-        let status = Status::Validated { why: self.found.why, stored: kept };
-        Answer::with_headers(stored, headers, request, status)
+        // This caller also gets the headers that are not stored, such as the 304's cookies and
+        // rate-limit headers.
+        let status = CacheStatus::Validated { reason: self.found.reason, stored: kept };
+        stored.reply_with(headers, request, status)
     }
 
-    /// After a write the reply still serves the followers, who all came before that write ended.
-    fn store(&mut self, entry: Entry, now: Time) -> bool {
+    /// Stores `entry` and gives it to the waiters. Returns whether it was stored.
+    ///
+    /// It is not stored if its URL was written during the fetch. The waiters still get it, since
+    /// they all arrived before that write ended.
+    fn store(&mut self, entry: CacheEntry, now: Time) -> bool {
         let (entry, key) = (Arc::new(entry), self.found.key);
         let mut shard = self.cache.shard(key.url);
-        let current = !shard.is_written_since(key.url, self.began);
+        let current = !shard.is_written_since(key.url, self.found.writes);
         if current {
             shard.put(key, entry.clone(), now);
         }
         shard.set_unshared(&self.found.slot, false);
         drop(shard);
-        self.land(Landing::Reply(entry));
+        self.notify_waiters(SharedResult::Reply(entry));
         current
     }
 
-    /// The reply cannot be kept: it outdates the stored one, and equal calls stop waiting.
-    fn give_up(&mut self) {
+    /// For a reply that cannot be stored. The stored one is now out of date and is removed, and
+    /// equal calls stop waiting for each other.
+    fn mark_uncacheable(&mut self) {
         let slot = &self.found.slot;
         let mut shard = self.cache.shard(slot.url);
         shard.remove(slot);
         shard.set_unshared(slot, true);
         drop(shard);
-        self.land(Landing::Unshared);
+        self.notify_waiters(SharedResult::Unshared);
     }
 
-    fn land(&mut self, landing: Landing) {
-        if let Some(flight) = self.flight.take() {
-            self.cache.land(&self.found.slot, &flight, landing);
+    fn notify_waiters(&mut self, result: SharedResult) {
+        if let Some(shared) = self.shared.take() {
+            self.cache.shard(self.found.slot.url).remove_shared_fetch(&self.found.slot, &shared);
+            shared.finish(result);
         }
     }
 }
 
 impl Drop for Fetch<'_> {
     fn drop(&mut self) {
-        self.land(Landing::Abandoned);
+        self.notify_waiters(SharedResult::Abandoned);
     }
 }
 
-impl Fill<'_> {
+impl EntryWriter<'_> {
     pub fn push(&mut self, chunk: &[u8]) {
         if self.entry.is_some() && self.copy(chunk).is_none() {
             (self.entry, self.pieces) = (None, Vec::new());
-            self.fetch.give_up();
+            self.fetch.mark_uncacheable();
         }
     }
 
-    /// The body was whole, and no throttle.
+    /// Stores the reply. Call this only if the body ended normally and did not turn out to be a
+    /// throttle.
     pub fn finish(&mut self, now: Time) {
-        let whole = self.announced.is_none_or(|length| length == self.length);
+        let whole = self.content_length.is_none_or(|length| length == self.length);
         let Some(mut entry) = self.entry.take().filter(|_| whole) else {
             return;
         };
         if !self.is_head {
             let Some(body) = self.join() else {
-                return self.fetch.give_up();
+                return self.fetch.mark_uncacheable();
             };
             entry.body = Some(body);
         }
@@ -254,13 +255,13 @@ impl Fill<'_> {
 
     fn copy(&mut self, mut chunk: &[u8]) -> Option<()> {
         let cache = self.fetch.cache;
-        let most = self.announced.unwrap_or(cache.memory.max_body());
+        let most = self.content_length.unwrap_or(cache.memory.max_body());
         self.length = self.length.checked_add(chunk.len()).filter(|length| *length <= most)?;
         while !chunk.is_empty() {
-            if self.pieces.last().is_none_or(|piece| piece.room() == 0) {
-                let size =
-                    self.announced.unwrap_or(self.length.clamp(PIECE_BYTES.0, PIECE_BYTES.1));
-                self.pieces.push(Buffer::new(size, |bytes| cache.charge(bytes))?);
+            if self.pieces.last().is_none_or(|piece| piece.spare() == 0) {
+                let capacity =
+                    self.content_length.unwrap_or(self.length.clamp(MIN_PIECE, MAX_PIECE));
+                self.pieces.push(CountedBuffer::new(capacity, |bytes| cache.allocate(bytes))?);
             }
             chunk = self.pieces.last_mut()?.fill(chunk);
         }
@@ -269,10 +270,10 @@ impl Fill<'_> {
 
     /// The body in one allocation of its exact size.
     fn join(&mut self) -> Option<Bytes> {
-        if matches!(self.pieces.as_slice(), [only] if only.room() == 0) {
-            return self.pieces.pop().map(Buffer::freeze);
+        if matches!(self.pieces.as_slice(), [only] if only.spare() == 0) {
+            return self.pieces.pop().map(CountedBuffer::freeze);
         }
-        let mut body = Buffer::new(self.length, |bytes| self.fetch.cache.charge(bytes))?;
+        let mut body = CountedBuffer::new(self.length, |bytes| self.fetch.cache.allocate(bytes))?;
         for piece in self.pieces.drain(..) {
             body.fill(piece.as_ref());
         }

@@ -7,53 +7,57 @@ use http::{HeaderMap, Method};
 use ring::digest::{SHA256, digest};
 use smallvec::SmallVec;
 
-use super::{Request, members};
+use crate::CacheRequest;
+use crate::directives::members;
 use outpace_core::model::{CacheRule, Origin};
 
 pub type Digest = [u8; 32];
 
 /// Keys sort by URL, so the variants of one URL are neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key {
+pub struct CacheKey {
     pub url: UrlHash,
-    /// Covers the URL too, and alone decides who gets a reply.
+    /// A hash of the whole request, URL included. Two calls get the same reply only if this is
+    /// equal.
     pub digest: Digest,
 }
 
-/// Groups keys for invalidation. A collision only drops a reply early.
+/// Groups the keys of one URL, so that a write can drop them all. A collision is harmless: it only
+/// drops another reply early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct UrlHash(u64);
+pub struct UrlHash(pub u64);
 
 /// Hashes under a secret that lasts as long as the process.
-pub struct Keyer {
+pub struct KeyHasher {
     secret: RandomState,
     salt: [u64; 2],
 }
 
-/// The headers outside the key that a reply varies on, and what its request had in them.
+/// The headers in a reply's `Vary` that are not already part of the key, such as `User-Agent`.
 #[derive(Clone, Default)]
 pub struct Vary {
-    names: Box<[HeaderName]>,
-    selected: Digest,
+    pub names: Box<[HeaderName]>,
+    /// A digest of the values that the request had in those headers.
+    pub selected: Digest,
 }
 
-impl Keyer {
-    pub fn new() -> Keyer {
+impl KeyHasher {
+    pub fn new() -> KeyHasher {
         let secret = RandomState::new();
-        Keyer { salt: [secret.hash_one(0), secret.hash_one(1)], secret }
+        KeyHasher { salt: [secret.hash_one(0), secret.hash_one(1)], secret }
     }
 
     pub fn url(&self, origin: &Origin, target: &str) -> UrlHash {
         UrlHash(self.secret.hash_one((origin, target)))
     }
 
-    pub fn mark(&self, text: &str) -> u64 {
+    pub fn query_hash(&self, text: &str) -> u64 {
         self.secret.hash_one(text)
     }
 
-    pub fn key(&self, request: &Request<'_>) -> Key {
-        let Request { origin, rule, .. } = request;
-        let mut text = Text::default();
+    pub fn key(&self, request: &CacheRequest<'_>) -> CacheKey {
+        let CacheRequest { origin, rule, .. } = request;
+        let mut text = DigestInput::default();
         self.salt.iter().for_each(|word| text.0.extend_from_slice(&word.to_le_bytes()));
         let [high, low] = origin.port.to_be_bytes();
         let head = request.method == Method::HEAD;
@@ -61,8 +65,9 @@ impl Keyer {
         text.add(request.provider.as_bytes());
         text.add(origin.host.as_bytes());
         text.add(request.target.as_bytes());
-        // A reply kept while a header was ignored must not pass, after a reload, for the reply
-        // to a request without that header.
+        // The list of ignored headers is part of the key. Suppose that a reply to `X-Tenant: a` is
+        // stored while `X-Tenant` is ignored, and a reload then stops ignoring it. That reply must
+        // not be served to a request without the header.
         rule.ignore_headers.iter().for_each(|name| text.add(name.as_ref()));
         text.add(b"");
 
@@ -73,39 +78,33 @@ impl Keyer {
             text.add(name.as_ref());
             text.add(value.as_bytes());
         }
-        Key { url: self.url(origin, request.target), digest: text.digest() }
+        CacheKey { url: self.url(origin, request.target), digest: text.digest() }
     }
 }
 
-impl Key {
-    /// The key of a further variant, chosen by [`Vary::select`].
-    pub fn beside(&self, selected: &Digest) -> Key {
-        let mut text = Text::default();
+impl CacheKey {
+    /// The key for a further variant of the same request. `selected` comes from [`Vary::select`].
+    pub fn variant(&self, selected: &Digest) -> CacheKey {
+        let mut text = DigestInput::default();
         text.add(&self.digest);
         text.add(selected);
-        Key { url: self.url, digest: text.digest() }
+        CacheKey { url: self.url, digest: text.digest() }
     }
 
-    pub fn short(&self) -> u64 {
+    pub fn prefix(&self) -> u64 {
         u64::from_le_bytes(self.digest.first_chunk().copied().unwrap_or_default())
     }
 }
 
-impl Hash for Key {
+impl Hash for CacheKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.short());
-    }
-}
-
-impl UrlHash {
-    pub fn shard(self, shards: usize) -> usize {
-        self.0 as usize % shards
+        state.write_u64(self.prefix());
     }
 }
 
 impl Vary {
-    /// `None` if no other request can match.
-    pub fn new(reply: &HeaderMap, request: &Request<'_>) -> Option<Vary> {
+    /// `None` if no other request can match, as with `Vary: *`.
+    pub fn new(reply: &HeaderMap, request: &CacheRequest<'_>) -> Option<Vary> {
         let mut names = Vec::new();
         for member in members(reply, header::VARY) {
             let name = HeaderName::from_bytes(member).ok().filter(|name| name != "*")?;
@@ -126,7 +125,7 @@ impl Vary {
         if self.names.is_empty() {
             return Digest::default();
         }
-        let mut text = Text::default();
+        let mut text = DigestInput::default();
         for name in &self.names {
             for value in request.get_all(name) {
                 text.add(name.as_ref());
@@ -137,18 +136,10 @@ impl Vary {
         }
         text.digest()
     }
-
-    pub fn selected(&self) -> &Digest {
-        &self.selected
-    }
-
-    pub fn names(&self) -> &[HeaderName] {
-        &self.names
-    }
 }
 
 /// Whether the request bears something known to be a credential.
-pub fn is_authenticated(request: &Request<'_>) -> bool {
+pub fn is_authenticated(request: &CacheRequest<'_>) -> bool {
     let query = request.target.split_once('?').map_or("", |(_, query)| query);
     let parameters = query.split('&').filter_map(|pair| Some(pair.split_once('=')?.0));
     let headers = request.headers.keys().filter(|name| is_keyed(name, request.rule));
@@ -215,11 +206,12 @@ pub fn is_incidental(name: &HeaderName) -> bool {
     }
 }
 
-/// Parts with their lengths before them, so that no two lists of parts read the same.
+/// The bytes to hash. Each part has its length before it, so that `["ab", "c"]` and `["a", "bc"]`
+/// give different digests.
 #[derive(Default)]
-struct Text(SmallVec<[u8; 512]>);
+struct DigestInput(SmallVec<[u8; 512]>);
 
-impl Text {
+impl DigestInput {
     fn add(&mut self, part: &[u8]) {
         self.0.extend_from_slice(&(part.len() as u32).to_le_bytes());
         self.0.extend_from_slice(part);

@@ -1,4 +1,5 @@
-//! The bound on memory. Whatever holds bytes holds a [`Charge`] for them, until it is dropped.
+//! The bound on the cache's memory. Whatever holds bytes also holds an [`Allocation`], which counts
+//! them against the capacity until it is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -10,29 +11,24 @@ const MAX_BODY_BYTES: usize = 8 << 20;
 /// What [`Bytes::from_owner`] allocates beside the bytes.
 const OWNER_BYTES: usize = 64;
 
+#[derive(Default)]
 pub struct Memory {
     capacity: AtomicUsize,
     used: AtomicUsize,
 }
 
-pub struct Charge {
+pub struct Allocation {
     memory: Arc<Memory>,
     bytes: usize,
 }
 
-/// A buffer that is paid for, and never grows.
-pub struct Buffer {
+/// A buffer of a fixed size that is counted against the capacity.
+pub struct CountedBuffer {
     bytes: Vec<u8>,
-    _charge: Charge,
+    _allocation: Allocation,
 }
 
 impl Memory {
-    pub fn new(capacity: u64) -> Arc<Memory> {
-        let memory = Memory { capacity: AtomicUsize::new(0), used: AtomicUsize::new(0) };
-        memory.set_capacity(capacity);
-        Arc::new(memory)
-    }
-
     pub fn set_capacity(&self, capacity: u64) {
         self.capacity.store(usize::try_from(capacity).unwrap_or(usize::MAX), Relaxed);
     }
@@ -45,54 +41,58 @@ impl Memory {
         self.used.load(Relaxed)
     }
 
-    /// One reply may not push out most of the others.
+    /// The largest body that is stored, so that one reply cannot evict most of the others.
     pub fn max_body(&self) -> usize {
         (self.capacity() / 8).min(MAX_BODY_BYTES)
     }
 
-    pub fn charge(self: &Arc<Memory>, bytes: usize) -> Option<Charge> {
+    pub fn allocate(self: &Arc<Memory>, bytes: usize) -> Option<Allocation> {
         let add = |used: usize| used.checked_add(bytes).filter(|sum| *sum <= self.capacity());
         self.used.fetch_update(Relaxed, Relaxed, add).ok()?;
-        Some(Charge { memory: self.clone(), bytes })
+        Some(Allocation { memory: self.clone(), bytes })
     }
 }
 
-impl Drop for Charge {
+impl Drop for Allocation {
     fn drop(&mut self) {
         self.memory.used.fetch_sub(self.bytes, Relaxed);
     }
 }
 
-impl Buffer {
-    pub fn new(capacity: usize, pay: impl FnOnce(usize) -> Option<Charge>) -> Option<Buffer> {
-        let charge = pay(allocated(capacity) + OWNER_BYTES)?;
-        Some(Buffer { bytes: Vec::with_capacity(capacity), _charge: charge })
+impl CountedBuffer {
+    pub fn new(
+        capacity: usize,
+        allocate: impl FnOnce(usize) -> Option<Allocation>,
+    ) -> Option<CountedBuffer> {
+        let allocation = allocate(allocated_size(capacity) + OWNER_BYTES)?;
+        Some(CountedBuffer { bytes: Vec::with_capacity(capacity), _allocation: allocation })
     }
 
-    pub fn room(&self) -> usize {
+    pub fn spare(&self) -> usize {
         self.bytes.capacity() - self.bytes.len()
     }
 
     /// Takes as much of `chunk` as fits, and returns the rest.
     pub fn fill<'a>(&mut self, chunk: &'a [u8]) -> &'a [u8] {
-        let (fits, rest) = chunk.split_at(self.room().min(chunk.len()));
+        let (fits, rest) = chunk.split_at(self.spare().min(chunk.len()));
         self.bytes.extend_from_slice(fits);
         rest
     }
 
-    /// The charge lasts as long as any slice of the result.
+    /// The memory stays counted for as long as any slice of the result exists.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
     }
 }
 
-impl AsRef<[u8]> for Buffer {
+impl AsRef<[u8]> for CountedBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-/// What an allocator sets aside for `bytes`: it has four sizes to each power of two.
-pub fn allocated(bytes: usize) -> usize {
+/// How much the allocator really sets aside for `bytes`. It has four size classes for each power of
+/// two, so 1,100 bytes take 1,280.
+pub fn allocated_size(bytes: usize) -> usize {
     bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(16))
 }

@@ -1,5 +1,8 @@
-//! Lists whose validator covers the body alone, as GitHub's does. When an item is added after a
-//! full last page, that page's body stays the same and only its `Link` changes.
+//! Paged lists whose validator covers only the body, as GitHub's `ETag` does.
+//!
+//! When an item is added after a full last page, that page's body stays the same and only its
+//! `Link` header changes. The provider still answers 304, and the stored `Link` would hide the new
+//! page. So a full last page is never validated, but fetched again.
 
 use std::io::{BufReader, Read};
 
@@ -8,14 +11,15 @@ use http::HeaderValue;
 use serde::de::IgnoredAny;
 
 const DEFAULT_PAGE_SIZE: usize = 30;
-/// Each list cuts `per_page` down to one of these.
+/// A provider may cap `per_page` at one of these, so a page of that length may be full even though
+/// the caller asked for more.
 const PAGE_SIZE_CAPS: [usize; 2] = [50, 100];
 const MAX_DECODED_BYTES: u64 = 16 << 20;
 
 pub fn page_size(target: &str) -> usize {
     let query = target.split_once('?').map_or("", |(_, query)| query);
-    let asked = query.rsplit('&').find_map(|pair| pair.strip_prefix("per_page=")?.parse().ok());
-    asked.filter(|size| *size > 0).unwrap_or(DEFAULT_PAGE_SIZE)
+    let requested = query.rsplit('&').find_map(|pair| pair.strip_prefix("per_page=")?.parse().ok());
+    requested.filter(|size| *size > 0).unwrap_or(DEFAULT_PAGE_SIZE)
 }
 
 /// Whether `body` may be a JSON array with no room for another item.
@@ -37,7 +41,9 @@ fn is_full(size: usize, body: impl Read) -> bool {
     let body = BufReader::new(body.take(MAX_DECODED_BYTES));
     match serde_json::from_reader::<_, Vec<IgnoredAny>>(body) {
         Ok(items) => items.len() >= size || PAGE_SIZE_CAPS.contains(&items.len()),
-        // A list inside an object comes with a total, which the validator covers.
+        // JSON that is not an array is safe to validate: a list inside an object comes with a
+        // total, which the validator covers. A body that was cut short or could not be decoded may
+        // be a full page.
         Err(error) => error.is_eof() || error.is_io(),
     }
 }

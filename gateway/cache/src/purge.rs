@@ -1,11 +1,13 @@
-//! What an operator can drop, and what a stored reply remembers of its URL for that.
+//! Purges, by which an operator drops stored replies, and the part of a reply's URL that is kept to
+//! match them.
 
-use super::key::Keyer;
-use super::memory::allocated;
-use super::{Request, split_url};
+use crate::CacheRequest;
+use crate::key::KeyHasher;
+use crate::memory::allocated_size;
+use crate::urls::split_url;
 use outpace_core::model::Name;
 
-/// The replies that fit every part given.
+/// Selects the replies that match both the provider and the prefix. One that is `None` matches all.
 #[derive(Debug)]
 pub struct Purge {
     provider: Option<Name>,
@@ -17,16 +19,17 @@ pub struct Purge {
 pub struct BadPrefix;
 
 #[derive(Clone)]
-pub(super) struct Address {
+pub(crate) struct EntryUrl {
     provider: Name,
     /// The URL without its query.
     location: Box<str>,
-    /// Queries carry keys, so only a hash is kept of the query up to the end of each parameter.
-    query_marks: Box<[u64]>,
+    /// A query may hold a credential, so only hashes are kept, one for each run of whole parameters
+    /// from its start. `k=1&p=2` gives the hashes of `k=1` and of `k=1&p=2`.
+    query_hashes: Box<[u64]>,
 }
 
 impl Purge {
-    /// A query in `prefix` matches by whole parameters.
+    /// A query in `prefix` matches by whole parameters: `?k=1` matches `?k=1&p=2`, but not `?k=12`.
     pub fn new(provider: Option<&str>, prefix: Option<&str>) -> Result<Purge, BadPrefix> {
         let normal = |prefix: &str| {
             let (origin, target) = split_url(prefix.trim()).ok_or(BadPrefix)?;
@@ -35,41 +38,43 @@ impl Purge {
         Ok(Purge { provider: provider.map(Name::from), prefix: prefix.map(normal).transpose()? })
     }
 
-    pub(super) fn matcher(&self, keyer: &Keyer) -> impl Fn(&Address) -> bool {
+    pub(crate) fn matcher(&self, hasher: &KeyHasher) -> impl Fn(&EntryUrl) -> bool {
         let prefix = self.prefix.as_deref().unwrap_or_default();
         let with_query = prefix.split_once('?').map(|(location, query)| {
             let query = query.trim_end_matches('&');
-            (location, (!query.is_empty()).then(|| keyer.mark(query)))
+            (location, (!query.is_empty()).then(|| hasher.query_hash(query)))
         });
-        move |address| {
-            let marks = &address.query_marks;
-            self.provider.as_ref().is_none_or(|provider| *provider == address.provider)
+        move |url| {
+            let hashes = &url.query_hashes;
+            self.provider.as_ref().is_none_or(|provider| *provider == url.provider)
                 && match with_query {
-                    None => address.location.starts_with(prefix),
-                    Some((location, _)) if *location != *address.location => false,
-                    Some((_, mark)) => mark.map_or(!marks.is_empty(), |mark| marks.contains(&mark)),
+                    None => url.location.starts_with(prefix),
+                    Some((location, _)) if *location != *url.location => false,
+                    Some((_, None)) => !hashes.is_empty(),
+                    Some((_, Some(hash))) => hashes.contains(&hash),
                 }
         }
     }
 }
 
-impl Address {
+impl EntryUrl {
     /// A purge cannot name more of a query than this many parameters.
-    const MAX_MARKS: usize = 32;
+    const MAX_PARAMETERS: usize = 32;
 
-    pub fn new(request: &Request<'_>, keyer: &Keyer) -> Address {
+    pub fn new(request: &CacheRequest<'_>, hasher: &KeyHasher) -> EntryUrl {
         let (path, query) = request.target.split_once('?').unwrap_or((request.target, ""));
         let starts = query.match_indices('&').filter_map(|(end, _)| query.get(..end));
-        let starts = starts.take(Address::MAX_MARKS).chain([query]).filter(|text| !text.is_empty());
-        Address {
+        let starts =
+            starts.take(EntryUrl::MAX_PARAMETERS).chain([query]).filter(|text| !text.is_empty());
+        EntryUrl {
             provider: request.provider.into(),
             location: format!("{}{path}", request.origin).as_str().into(),
-            query_marks: starts.map(|text| keyer.mark(text)).collect(),
+            query_hashes: starts.map(|text| hasher.query_hash(text)).collect(),
         }
     }
 
     pub fn heap_bytes(&self) -> usize {
-        let parts = [self.provider.len(), self.location.len(), size_of_val(&*self.query_marks)];
-        parts.into_iter().map(allocated).sum()
+        let parts = [self.provider.len(), self.location.len(), size_of_val(&*self.query_hashes)];
+        parts.into_iter().map(allocated_size).sum()
     }
 }

@@ -1,35 +1,37 @@
-//! One lock's share of the cache: its replies, its calls under way and its recent writes.
+//! The part of the cache that one lock guards: its stored replies, its running fetches and its
+//! recent writes.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use lru::LruCache;
 
-use super::entry::Entry;
-use super::flight::{Flight, Landing};
-use super::key::{Key, UrlHash};
+use crate::entry::CacheEntry;
+use crate::key::{CacheKey, UrlHash};
+use crate::shared::{SharedFetch, SharedResult};
 use outpace_core::model::{Priority, Time};
 
-/// What one reply costs in `entries` and `by_url`, when both are at their emptiest.
-pub const SLOT_BYTES: usize = 224;
 const RECENT_WRITES: usize = 1024;
-const UNSHARED_TAGS: usize = 2048;
+const UNSHARED_KEYS: usize = 2048;
 
 pub struct Shard {
-    entries: LruCache<Key, Slot>,
-    by_url: BTreeSet<Key>,
-    flights: HashMap<Key, Arc<Flight>>,
-    /// Keys whose last reply could not be kept. It is a fixed table, so that an API that is never
-    /// cacheable displaces no reply; a forgotten key only makes equal calls wait once more.
+    entries: LruCache<CacheKey, LruValue>,
+    /// The same keys in order of URL, to find all the variants that a write invalidates.
+    by_url: BTreeSet<CacheKey>,
+    shared_fetches: HashMap<CacheKey, Arc<SharedFetch>>,
+    /// Keys whose last reply could not be stored, so that equal calls do not wait for each other.
+    /// The table has a fixed size, so an API that is never cacheable takes no memory from stored
+    /// replies. If a key is overwritten, its calls only wait once more.
     unshared: Box<[u64]>,
     /// How many invalidations and purges there have been.
     writes: u64,
-    /// The URLs of the last of those, back to the last purge at most.
+    /// The URLs of the latest invalidations, newest last. A purge clears the list, which makes
+    /// every URL count as written.
     recent_writes: VecDeque<UrlHash>,
 }
 
-struct Slot {
-    entry: Arc<Entry>,
+struct LruValue {
+    entry: Arc<CacheEntry>,
     used: Time,
 }
 
@@ -38,8 +40,8 @@ impl Shard {
         Shard {
             entries: LruCache::unbounded(),
             by_url: BTreeSet::new(),
-            flights: HashMap::new(),
-            unshared: vec![0; UNSHARED_TAGS].into(),
+            shared_fetches: HashMap::new(),
+            unshared: vec![0; UNSHARED_KEYS].into(),
             writes: 0,
             recent_writes: VecDeque::new(),
         }
@@ -49,34 +51,34 @@ impl Shard {
         self.entries.len()
     }
 
-    pub fn get(&mut self, key: &Key, now: Time) -> Option<Arc<Entry>> {
+    pub fn get(&mut self, key: &CacheKey, now: Time) -> Option<Arc<CacheEntry>> {
         let slot = self.entries.get_mut(key)?;
         slot.used = now;
         Some(slot.entry.clone())
     }
 
-    /// Stores `entry` under `key`, or beside it if another variant is there.
-    pub fn put(&mut self, key: Key, entry: Arc<Entry>, now: Time) {
+    /// Stores `entry` under `key`. If another variant is there, `entry` gets a key of its own.
+    pub fn put(&mut self, key: CacheKey, entry: Arc<CacheEntry>, now: Time) {
         let mut slot = key;
-        if !entry.vary.names().is_empty() {
-            let beside = key.beside(entry.vary.selected());
-            let is_sibling = |first: &Slot| {
-                first.entry.vary.names() == entry.vary.names()
-                    && first.entry.vary.selected() != entry.vary.selected()
+        if !entry.vary.names.is_empty() {
+            let variant = key.variant(&entry.vary.selected);
+            let is_sibling = |first: &LruValue| {
+                first.entry.vary.names == entry.vary.names
+                    && first.entry.vary.selected != entry.vary.selected
             };
             match self.entries.peek(&key).is_some_and(is_sibling) {
-                true => slot = beside,
-                false => self.remove(&beside),
+                true => slot = variant,
+                false => self.remove(&variant),
             }
         }
-        // A slow reply must not replace one that was asked for later.
+        // A slow reply must not replace one whose request was sent later.
         if self.entries.peek(&slot).is_none_or(|known| known.entry.sent <= entry.sent) {
             self.by_url.insert(slot);
-            self.entries.put(slot, Slot { entry, used: now });
+            self.entries.put(slot, LruValue { entry, used: now });
         }
     }
 
-    pub fn remove(&mut self, key: &Key) {
+    pub fn remove(&mut self, key: &CacheKey) {
         if self.entries.pop(key).is_some() {
             self.by_url.remove(key);
         }
@@ -86,14 +88,14 @@ impl Shard {
         self.entries.peek_lru().map(|(_, slot)| slot.used)
     }
 
-    pub fn pop_oldest(&mut self) -> Option<Arc<Entry>> {
+    pub fn pop_oldest(&mut self) -> Option<Arc<CacheEntry>> {
         let (key, slot) = self.entries.pop_lru()?;
         self.by_url.remove(&key);
         Some(slot.entry)
     }
 
     pub fn invalidate(&mut self, url: UrlHash) {
-        let variants = Key { url, digest: [0; 32] }..=Key { url, digest: [u8::MAX; 32] };
+        let variants = CacheKey { url, digest: [0; 32] }..=CacheKey { url, digest: [u8::MAX; 32] };
         for key in self.by_url.extract_if(variants, |_| true) {
             self.entries.pop(&key);
         }
@@ -104,9 +106,9 @@ impl Shard {
         self.writes += 1;
     }
 
-    pub fn purge(&mut self, covers: impl Fn(&Entry) -> bool) -> usize {
+    pub fn purge(&mut self, covers: impl Fn(&CacheEntry) -> bool) -> usize {
         let covered = self.entries.iter().filter(|(_, slot)| covers(&slot.entry));
-        let keys: Vec<Key> = covered.map(|(key, _)| *key).collect();
+        let keys: Vec<CacheKey> = covered.map(|(key, _)| *key).collect();
         keys.iter().for_each(|key| self.remove(key));
         self.recent_writes.clear();
         self.writes += 1;
@@ -124,38 +126,40 @@ impl Shard {
             || self.recent_writes.iter().rev().take(since).any(|written| *written == url)
     }
 
-    /// The call under way for `key`, unless a write has overtaken it.
-    pub fn flight(&self, key: &Key) -> Option<&Arc<Flight>> {
-        self.flights.get(key).filter(|flight| !self.is_written_since(key.url, flight.began))
+    /// The fetch that calls for `key` may wait for. `None` if the URL was written after it began,
+    /// since it may bring the old value.
+    pub fn running_fetch(&self, key: &CacheKey) -> Option<&Arc<SharedFetch>> {
+        self.shared_fetches.get(key).filter(|shared| !self.is_written_since(key.url, shared.writes))
     }
 
-    /// The followers of a leader that is outranked move over to the new one.
-    pub fn lead(&mut self, key: Key, priority: Priority) -> Arc<Flight> {
-        let flight = Arc::new(Flight::new(priority, self.writes));
-        let former = self.flights.insert(key, flight.clone());
+    /// Makes a call the leader for `key`. If it outranks a leader that is still queued, the waiters
+    /// of that one are woken to wait for the new one.
+    pub fn start_shared_fetch(&mut self, key: CacheKey, priority: Priority) -> Arc<SharedFetch> {
+        let shared = Arc::new(SharedFetch::new(priority, self.writes));
+        let former = self.shared_fetches.insert(key, shared.clone());
         if let Some(former) = former.filter(|former| former.is_outranked_by(priority)) {
-            former.land(Landing::Abandoned);
+            former.finish(SharedResult::Abandoned);
         }
-        flight
+        shared
     }
 
-    pub fn forget_flight(&mut self, key: &Key, flight: &Arc<Flight>) {
-        if self.flights.get(key).is_some_and(|known| Arc::ptr_eq(known, flight)) {
-            self.flights.remove(key);
+    pub fn remove_shared_fetch(&mut self, key: &CacheKey, shared: &Arc<SharedFetch>) {
+        if self.shared_fetches.get(key).is_some_and(|known| Arc::ptr_eq(known, shared)) {
+            self.shared_fetches.remove(key);
         }
     }
 
-    pub fn is_unshared(&self, key: &Key) -> bool {
-        self.unshared[tag_index(key)] == key.short()
+    pub fn is_unshared(&self, key: &CacheKey) -> bool {
+        self.unshared[unshared_index(key)] == key.prefix()
     }
 
-    pub fn set_unshared(&mut self, key: &Key, unshared: bool) {
+    pub fn set_unshared(&mut self, key: &CacheKey, unshared: bool) {
         if unshared != self.is_unshared(key) {
-            self.unshared[tag_index(key)] = if unshared { key.short() } else { 0 };
+            self.unshared[unshared_index(key)] = if unshared { key.prefix() } else { 0 };
         }
     }
 }
 
-fn tag_index(key: &Key) -> usize {
-    key.short() as usize % UNSHARED_TAGS
+fn unshared_index(key: &CacheKey) -> usize {
+    key.prefix() as usize % UNSHARED_KEYS
 }

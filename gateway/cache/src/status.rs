@@ -3,34 +3,33 @@
 use http::{HeaderValue, StatusCode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    /// `ttl` is the freshness left in seconds, and negative when stale.
-    Hit {
-        ttl: i64,
-    },
-    Forwarded(Forward),
-    Stored(Forward),
+pub enum CacheStatus {
+    /// `ttl` is the freshness left in seconds, and negative when the reply is stale.
+    Hit { ttl: i64 },
+    /// The call went to the provider, and its reply was not stored.
+    Forwarded(ForwardReason),
+    /// The call went to the provider, and its reply is being stored.
+    Stored(ForwardReason),
     /// The provider answered 304 to the stored validator.
-    Validated {
-        why: Forward,
-        stored: bool,
-    },
-    Collapsed(Forward),
-    /// A stale copy in place of a refusal or, with its status, of the provider's throttle.
-    Limited {
-        ttl: i64,
-        reply: Option<StatusCode>,
-    },
-    /// A stale copy in place of a failure.
-    Failed {
-        ttl: i64,
-        reply: Option<StatusCode>,
-    },
+    Validated { reason: ForwardReason, stored: bool },
+    /// The call got the reply that an equal call fetched.
+    Collapsed(ForwardReason),
+    /// A stale copy was served in place of `failure`.
+    Stale { ttl: i64, failure: FetchFailure },
+}
+
+/// Why a fetch brought no usable reply. Each holds the provider's status, if it answered at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FetchFailure {
+    /// The gateway had no budget for the call, or the provider throttled it.
+    Limited(Option<StatusCode>),
+    /// The provider answered with a server error, or did not answer.
+    Failed(Option<StatusCode>),
 }
 
 /// Why a call went to the provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Forward {
+pub enum ForwardReason {
     Bypass,
     Method,
     UriMiss,
@@ -39,37 +38,41 @@ pub enum Forward {
     Stale,
 }
 
-impl Status {
+impl CacheStatus {
     pub fn header(self) -> HeaderValue {
         let text = match self {
-            Status::Forwarded(why) => return HeaderValue::from_static(why.member()),
-            Status::Hit { ttl } => format!("outpace; hit; ttl={ttl}"),
-            Status::Stored(why) => format!("{}; stored", why.member()),
-            Status::Validated { why, stored } => {
-                format!("{}; fwd-status=304{}", why.member(), if stored { "; stored" } else { "" })
+            CacheStatus::Forwarded(reason) => return HeaderValue::from_static(reason.member()),
+            CacheStatus::Hit { ttl } => format!("outpace; hit; ttl={ttl}"),
+            CacheStatus::Stored(reason) => format!("{}; stored", reason.member()),
+            CacheStatus::Validated { reason, stored } => {
+                let stored = if stored { "; stored" } else { "" };
+                format!("{}; fwd-status=304{stored}", reason.member())
             }
-            Status::Collapsed(why) => format!("{}; collapsed", why.member()),
-            Status::Limited { ttl, reply } => stand_in(ttl, reply, "stale-when-limited"),
-            Status::Failed { ttl, reply } => stand_in(ttl, reply, "stale-if-error"),
+            CacheStatus::Collapsed(reason) => format!("{}; collapsed", reason.member()),
+            CacheStatus::Stale { ttl, failure } => stale_member(ttl, failure),
         };
         HeaderValue::try_from(text).unwrap_or(HeaderValue::from_static("outpace"))
     }
 }
 
-impl Forward {
+impl ForwardReason {
     fn member(self) -> &'static str {
         match self {
-            Forward::Bypass => "outpace; fwd=bypass",
-            Forward::Method => "outpace; fwd=method",
-            Forward::UriMiss => "outpace; fwd=uri-miss",
-            Forward::VaryMiss => "outpace; fwd=vary-miss",
-            Forward::Request => "outpace; fwd=request",
-            Forward::Stale => "outpace; fwd=stale",
+            ForwardReason::Bypass => "outpace; fwd=bypass",
+            ForwardReason::Method => "outpace; fwd=method",
+            ForwardReason::UriMiss => "outpace; fwd=uri-miss",
+            ForwardReason::VaryMiss => "outpace; fwd=vary-miss",
+            ForwardReason::Request => "outpace; fwd=request",
+            ForwardReason::Stale => "outpace; fwd=stale",
         }
     }
 }
 
-fn stand_in(ttl: i64, reply: Option<StatusCode>, detail: &str) -> String {
+fn stale_member(ttl: i64, failure: FetchFailure) -> String {
+    let (reply, detail) = match failure {
+        FetchFailure::Limited(reply) => (reply, "stale-when-limited"),
+        FetchFailure::Failed(reply) => (reply, "stale-if-error"),
+    };
     let start = match reply {
         Some(status) => format!("outpace; fwd=stale; fwd-status={}", status.as_u16()),
         None => "outpace; hit".to_owned(),

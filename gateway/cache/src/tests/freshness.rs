@@ -1,10 +1,10 @@
 use super::*;
 
 /// The first whole second at which the reply is no longer served, looking as far as 100.
-fn served_for(call: &Call, status: u16, head: &str) -> u64 {
-    let rig = Rig::new();
-    call.reply(rig.fetch(call), status, head, b"x");
-    (0..100).find(|at| !rig.has(&call.at(*at))).unwrap_or(100)
+fn served_for(call: &TestCall, status: u16, head: &str) -> u64 {
+    let fixture = Fixture::new();
+    call.reply(fixture.fetch(call), status, head, b"x");
+    (0..100).find(|at| !fixture.has(&call.at(*at))).unwrap_or(100)
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn a_private_reply_is_kept_for_a_call_with_a_credential() {
 
 #[test]
 fn a_request_says_how_fresh_a_reply_must_be() {
-    let rig = Rig::holding(&get("/"), FRESH, "x");
+    let fixture = Fixture::holding(&get("/"), FRESH, "x");
     for (at, request, served) in [
         (10, "cache-control: no-cache", false),
         (10, "pragma: no-cache", false),
@@ -89,45 +89,45 @@ fn a_request_says_how_fresh_a_reply_must_be() {
         (10, "if-match: \"a\"", false),
         (10, "cache-control: only-if-cached", true),
     ] {
-        assert_eq!(rig.has(&get("/").with(request).at(at)), served, "{request}");
+        assert_eq!(fixture.has(&get("/").with(request).at(at)), served, "{request}");
     }
     let late = get("/").with("cache-control: only-if-cached").at(60);
-    assert!(matches!(rig.lookup(&late), Lookup::NotCached));
+    assert!(matches!(fixture.lookup(&late), Lookup::NotCached));
 }
 
 #[test]
 fn a_304_renews_the_reply_and_its_headers() {
     let head = "cache-control: max-age=5 | etag: \"a\" | x-old: 1 | x-both: 1 | age: 2";
-    let (rig, call) = (Rig::holding(&get("/"), head, "body"), get("/").at(10));
-    let fetch = rig.fetch(&call);
+    let (fixture, call) = (Fixture::holding(&get("/"), head, "body"), get("/").at(10));
+    let fetch = fixture.fetch(&call);
     assert_eq!(fetch.condition(&call.request()).unwrap().1, "\"a\"");
     let update = "cache-control: max-age=50 | x-both: 2 | content-length: 0 | x-ratelimit-used: 7";
-    let answer = call.reply(fetch, 304, update, b"").unwrap();
-    assert_eq!((answer.status.as_u16(), &answer.body[..]), (200, &b"body"[..]));
-    assert_eq!(answer.headers["x-ratelimit-used"], "7");
-    assert_eq!(answer.cache_status.header(), "outpace; fwd=stale; fwd-status=304; stored");
+    let cached = call.reply(fetch, 304, update, b"").unwrap();
+    assert_eq!((cached.status.as_u16(), &cached.body[..]), (200, &b"body"[..]));
+    assert_eq!(cached.headers["x-ratelimit-used"], "7");
+    assert_eq!(cached.cache_status.header(), "outpace; fwd=stale; fwd-status=304; stored");
 
     let expected = "cache-control: max-age=50 | etag: \"a\" | x-old: 1 | x-both: 2 | age: 49 | content-length: 4";
-    assert_eq!(rig.hit(&call.at(59)).unwrap().headers, headers(expected));
+    assert_eq!(fixture.hit(&call.at(59)).unwrap().headers, headers(expected));
 }
 
 #[test]
 fn a_cookie_on_a_304_reaches_only_its_own_caller() {
-    let rig = Rig::holding(&get("/"), "etag: \"a\"", "body");
+    let fixture = Fixture::holding(&get("/"), "etag: \"a\"", "body");
     let update = "cache-control: max-age=60 | set-cookie: a=b";
-    let answer = get("/").reply(rig.fetch(&get("/")), 304, update, b"").unwrap();
-    assert_eq!(answer.headers["set-cookie"], "a=b");
-    assert!(!rig.has(&get("/")));
+    let cached = get("/").reply(fixture.fetch(&get("/")), 304, update, b"").unwrap();
+    assert_eq!(cached.headers["set-cookie"], "a=b");
+    assert!(!fixture.has(&get("/")));
 }
 
 #[test]
 fn a_304_to_the_callers_other_validator_renews_nothing() {
-    let (rig, call) =
-        (Rig::holding(&get("/"), "etag: \"a\"", "old"), get("/").with("if-none-match: \"b\""));
-    let fetch = rig.fetch(&call);
+    let (fixture, call) =
+        (Fixture::holding(&get("/"), "etag: \"a\"", "old"), get("/").with("if-none-match: \"b\""));
+    let fetch = fixture.fetch(&call);
     assert!(fetch.condition(&call.request()).is_none());
     assert!(call.reply(fetch, 304, FRESH, b"").is_none());
-    assert!(!rig.has(&get("/")));
+    assert!(!fixture.has(&get("/")));
 }
 
 #[test]
@@ -136,8 +136,8 @@ fn revalidate_trusts_no_date_from_the_second_of_the_reply() {
     for (modified, trusted) in [(0, false), (-1, true)] {
         let head =
             format!("{FRESH} | date: {} | last-modified: {}", http_date(0), http_date(modified));
-        let rig = Rig::holding(&call, &head, "x");
-        assert_eq!(rig.fetch(&call).condition(&call.request()).is_some(), trusted);
+        let fixture = Fixture::holding(&call, &head, "x");
+        assert_eq!(fixture.fetch(&call).condition(&call.request()).is_some(), trusted);
     }
 }
 
@@ -162,18 +162,19 @@ fn a_full_last_page_is_fetched_without_a_condition() {
         ("/", "content-encoding: gzip", gzip(&list(30)), false),
         ("/", "content-encoding: gzip", gzip(&list(3)), true),
     ] {
-        let (rig, call) = (Rig::new(), get(target).under(|rule| rule.unvalidated_links = true));
-        call.reply(rig.fetch(&call), 200, &format!("etag: \"a\" | {head}"), &body);
-        let condition = rig.fetch(&call).condition(&call.request());
+        let (fixture, call) =
+            (Fixture::new(), get(target).under(|rule| rule.unvalidated_links = true));
+        call.reply(fixture.fetch(&call), 200, &format!("etag: \"a\" | {head}"), &body);
+        let condition = fixture.fetch(&call).condition(&call.request());
         assert_eq!(condition.is_some(), conditional, "{target} {head} {}", body.len());
     }
 }
 
 #[test]
-fn a_stale_copy_stands_in_only_where_that_was_allowed() {
-    let (limited, failed) = (Trouble::Limited(None), Trouble::Failed(None));
+fn a_stale_copy_is_served_only_where_that_was_allowed() {
+    let (limited, failed) = (FetchFailure::Limited(None), FetchFailure::Failed(None));
     let lenient = get("/").under(|rule| rule.stale_when_limited = Some(Duration::from_secs(20)));
-    for (call, directives, trouble, stands_in) in [
+    for (call, directives, failure, stands_in) in [
         (get("/").at(15), "", limited, false),
         (get("/").at(15), "", failed, false),
         (get("/").at(15), "stale-if-error=20", limited, false),
@@ -187,22 +188,23 @@ fn a_stale_copy_stands_in_only_where_that_was_allowed() {
         (lenient.at(15), "must-revalidate", limited, false),
         (lenient.at(15).with("cache-control: no-cache"), "", limited, false),
     ] {
-        let rig =
-            Rig::holding(&call.at(0), &format!("cache-control: max-age=10, {directives}"), "x");
-        let answer = rig.fetch(&call).stand_in(&call.request(), trouble, time(call.at));
-        assert_eq!(answer.is_some(), stands_in, "{directives} at {}", call.at);
+        let fixture =
+            Fixture::holding(&call.at(0), &format!("cache-control: max-age=10, {directives}"), "x");
+        let cached = fixture.fetch(&call).stale_reply(&call.request(), failure, time(call.at));
+        assert_eq!(cached.is_some(), stands_in, "{directives} at {}", call.at);
     }
 }
 
 #[test]
 fn one_refresh_at_a_time_runs_behind_stale_hits() {
-    let rig = Rig::holding(&get("/"), "cache-control: max-age=5, stale-while-revalidate=60", "old");
+    let fixture =
+        Fixture::holding(&get("/"), "cache-control: max-age=5, stale-while-revalidate=60", "old");
     let call = get("/").at(10);
-    assert!(matches!(rig.lookup(&call), Lookup::HitAndRefresh(_)));
-    let refresh = rig.cache.refresh(&call.request(), time(10)).unwrap();
-    assert!(matches!(rig.lookup(&call), Lookup::Hit(_)));
-    assert!(rig.cache.refresh(&call.request(), time(10)).is_none());
+    assert!(matches!(fixture.lookup(&call), Lookup::HitAndRefresh(_)));
+    let refresh = fixture.cache.refresh(&call.request(), time(10)).unwrap();
+    assert!(matches!(fixture.lookup(&call), Lookup::Hit(_)));
+    assert!(fixture.cache.refresh(&call.request(), time(10)).is_none());
     call.reply(refresh, 200, FRESH, b"new");
-    assert_eq!(rig.hit(&call).unwrap().body, "new");
-    assert!(rig.cache.refresh(&call.request(), time(10)).is_none());
+    assert_eq!(fixture.hit(&call).unwrap().body, "new");
+    assert!(fixture.cache.refresh(&call.request(), time(10)).is_none());
 }

@@ -1,25 +1,28 @@
 //! The cache as the proxy drives it, on a clock that the tests move.
 
-mod answers;
 mod bounds;
 mod freshness;
 mod privacy;
+mod replies;
 mod sharing;
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use http::{HeaderMap, Method, StatusCode, header};
+
 use super::*;
+use outpace_core::model::{CacheRule, Origin, Priority, Time};
 
 const START: u64 = 1_800_000_000;
 const FRESH: &str = "cache-control: max-age=60";
 
-struct Rig {
+struct Fixture {
     cache: Cache,
 }
 
 /// One caller's request. Headers are written `name: value | name: value`.
 #[derive(Clone, Debug)]
-struct Call {
+struct TestCall {
     provider: &'static str,
     rule: CacheRule,
     method: Method,
@@ -46,8 +49,8 @@ fn headers(text: &str) -> HeaderMap {
         .collect()
 }
 
-fn get(target: &str) -> Call {
-    Call {
+fn get(target: &str) -> TestCall {
+    TestCall {
         provider: "crm",
         rule: CacheRule::default(),
         method: Method::GET,
@@ -59,23 +62,23 @@ fn get(target: &str) -> Call {
     }
 }
 
-impl Call {
-    fn with(&self, text: &str) -> Call {
-        Call { headers: headers(text), ..self.clone() }
+impl TestCall {
+    fn with(&self, text: &str) -> TestCall {
+        TestCall { headers: headers(text), ..self.clone() }
     }
 
-    fn at(&self, at: u64) -> Call {
-        Call { at, ..self.clone() }
+    fn at(&self, at: u64) -> TestCall {
+        TestCall { at, ..self.clone() }
     }
 
-    fn under(&self, edit: impl FnOnce(&mut CacheRule)) -> Call {
+    fn under(&self, edit: impl FnOnce(&mut CacheRule)) -> TestCall {
         let mut call = self.clone();
         edit(&mut call.rule);
         call
     }
 
-    fn request(&self) -> Request<'_> {
-        Request {
+    fn request(&self) -> CacheRequest<'_> {
+        CacheRequest {
             provider: self.provider,
             rule: &self.rule,
             method: &self.method,
@@ -87,43 +90,45 @@ impl Call {
         }
     }
 
-    /// Gives `fetch` a reply at once. Returns the answer if that was a 304 for the stored reply.
-    fn reply(&self, fetch: Fetch<'_>, status: u16, head: &str, body: &[u8]) -> Option<Answer> {
+    /// Gives `fetch` a reply at once. Returns the caller's reply if that was a 304 for the stored
+    /// reply.
+    fn reply(&self, fetch: Fetch<'_>, status: u16, head: &str, body: &[u8]) -> Option<CachedReply> {
         match self.head(fetch, status, head) {
-            Verdict::Validated(answer) => return Some(answer),
-            Verdict::Store(mut fill) => {
-                body.chunks(1000).for_each(|chunk| fill.push(chunk));
-                fill.finish(time(self.at));
+            ReplyAction::Validated(cached) => return Some(cached),
+            ReplyAction::Store(mut writer) => {
+                body.chunks(1000).for_each(|chunk| writer.push(chunk));
+                writer.finish(time(self.at));
             }
-            Verdict::Pass => {}
+            ReplyAction::Relay => {}
         }
         None
     }
 
-    fn head<'c>(&self, fetch: Fetch<'c>, status: u16, head: &str) -> Verdict<'c> {
+    fn head<'c>(&self, fetch: Fetch<'c>, status: u16, head: &str) -> ReplyAction<'c> {
         let (status, now) = (StatusCode::from_u16(status).unwrap(), time(self.at));
-        let reply = Received { status, headers: &headers(head), sent: now, at: now, limits: &[] };
+        let reply =
+            ReceivedHead { status, headers: &headers(head), sent: now, received: now, limits: &[] };
         fetch.receive(&self.request(), &reply)
     }
 }
 
-impl Rig {
-    fn new() -> Rig {
-        Rig { cache: Cache::new(1 << 20) }
+impl Fixture {
+    fn new() -> Fixture {
+        Fixture { cache: Cache::new(1 << 20) }
     }
 
-    fn holding(call: &Call, head: &str, body: &str) -> Rig {
-        let rig = Rig::new();
-        rig.store(call, head, body);
-        rig
+    fn holding(call: &TestCall, head: &str, body: &str) -> Fixture {
+        let fixture = Fixture::new();
+        fixture.store(call, head, body);
+        fixture
     }
 
-    fn lookup(&self, call: &Call) -> Lookup<'_> {
+    fn lookup(&self, call: &TestCall) -> Lookup<'_> {
         self.cache.lookup(&call.request(), Sharing::Share, time(call.at))
     }
 
     #[track_caller]
-    fn fetch(&self, call: &Call) -> Fetch<'_> {
+    fn fetch(&self, call: &TestCall) -> Fetch<'_> {
         match self.lookup(call) {
             Lookup::Fetch(fetch) => fetch,
             _ => panic!("the call should go to the provider"),
@@ -131,26 +136,26 @@ impl Rig {
     }
 
     #[track_caller]
-    fn follow(&self, call: &Call) -> Follower {
+    fn waiter_for(&self, call: &TestCall) -> FetchWaiter {
         match self.lookup(call) {
-            Lookup::Follow(follower) => follower,
-            _ => panic!("the call should follow another"),
+            Lookup::Wait(waiter) => waiter,
+            _ => panic!("the call should wait for another"),
         }
     }
 
     #[track_caller]
-    fn store(&self, call: &Call, head: &str, body: &str) {
+    fn store(&self, call: &TestCall, head: &str, body: &str) {
         call.reply(self.fetch(call), 200, head, body.as_bytes());
     }
 
-    fn hit(&self, call: &Call) -> Option<Answer> {
+    fn hit(&self, call: &TestCall) -> Option<CachedReply> {
         match self.lookup(call) {
-            Lookup::Hit(answer) | Lookup::HitAndRefresh(answer) => Some(answer),
+            Lookup::Hit(cached) | Lookup::HitAndRefresh(cached) => Some(cached),
             _ => None,
         }
     }
 
-    fn has(&self, call: &Call) -> bool {
+    fn has(&self, call: &TestCall) -> bool {
         self.hit(call).is_some()
     }
 }

@@ -7,46 +7,52 @@ use super::*;
 #[test]
 fn neutral_headers_and_the_order_of_headers_make_no_difference() {
     let call = get("/").under(|rule| rule.ignore_headers = vec!["x-job".parse().unwrap()]);
-    let rig = Rig::holding(&call.with("a: 1 | b: 2 | user-agent: x | x-job: 1"), FRESH, "x");
-    assert!(rig.has(&call.with("b: 2 | a: 1 | traceparent: t | egress-priority: low | x-job: 2")));
+    let fixture =
+        Fixture::holding(&call.with("a: 1 | b: 2 | user-agent: x | x-job: 1"), FRESH, "x");
+    assert!(
+        fixture.has(&call.with("b: 2 | a: 1 | traceparent: t | egress-priority: low | x-job: 2"))
+    );
 }
 
 #[test]
 fn any_other_difference_is_a_miss() {
     let call = get("/a?b").with("x-a: 1 | x-a: 2");
-    let rig = Rig::holding(&call, FRESH, "x");
-    let on =
-        |authority, tls| Call { origin: Origin::parse(authority, tls).unwrap(), ..call.clone() };
+    let fixture = Fixture::holding(&call, FRESH, "x");
+    let on = |authority, tls| TestCall {
+        origin: Origin::parse(authority, tls).unwrap(),
+        ..call.clone()
+    };
     for other in [
         on("api.example:443", false),
         on("api.example:444", true),
         on("www.example", true),
-        Call { target: "/%61?b".into(), ..call.clone() },
-        Call { provider: "erp", ..call.clone() },
+        TestCall { target: "/%61?b".into(), ..call.clone() },
+        TestCall { provider: "erp", ..call.clone() },
         call.with("x-a: 2 | x-a: 1"),
         call.with("x-a: 12"),
         call.with("x-a: 1 | x-a: 2 | x-b:"),
     ] {
-        assert!(!rig.has(&other));
+        assert!(!fixture.has(&other));
     }
-    assert!(rig.has(&call));
+    assert!(fixture.has(&call));
 }
 
 #[test]
 fn a_header_that_is_no_longer_ignored_does_not_expose_what_was_kept() {
     let ignoring = get("/").under(|rule| rule.ignore_headers = vec!["x-tenant".parse().unwrap()]);
-    assert!(!Rig::holding(&ignoring.with("x-tenant: a"), FRESH, "a's").has(&get("/")));
+    assert!(!Fixture::holding(&ignoring.with("x-tenant: a"), FRESH, "a's").has(&get("/")));
 }
 
 #[test]
 fn whatever_names_the_account_is_a_credential() {
     let call = get("/").under(|rule| rule.account_fields = vec!["user-agent".into()]);
-    let rig = Rig::holding(&call.with("user-agent: a"), "cache-control: private, max-age=9", "x");
-    assert!(rig.has(&call.with("user-agent: a")) && !rig.has(&call.with("user-agent: b")));
+    let fixture =
+        Fixture::holding(&call.with("user-agent: a"), "cache-control: private, max-age=9", "x");
+    assert!(fixture.has(&call.with("user-agent: a")) && !fixture.has(&call.with("user-agent: b")));
 }
 
 /// A call, and the credentials that it bears.
-fn caller() -> impl Strategy<Value = (Call, String)> {
+fn caller() -> impl Strategy<Value = (TestCall, String)> {
     const PLACES: &[&str] =
         &["authorization", "cookie", "x-api-key", "x-b3-token", "x-unheard-of", "?key", "?k"];
     const NOISE: &[&str] = &["", "user-agent: a", "cache-control: max-stale", "range: bytes=0-"];
@@ -54,10 +60,10 @@ fn caller() -> impl Strategy<Value = (Call, String)> {
         prop::collection::btree_map(select(PLACES), select(&["", "a", "b", "a,b"][..]), 0..3);
     (credentials, select(NOISE)).prop_map(|(credentials, noise)| {
         let (mut target, mut head) = ("/me?".to_owned(), noise.to_owned());
-        for (place, value) in &credentials {
-            match place.strip_prefix('?') {
+        for (name, value) in &credentials {
+            match name.strip_prefix('?') {
                 Some(name) => target += &format!("{name}={value}&"),
-                None => head += &format!("| {place}: {value}"),
+                None => head += &format!("| {name}: {value}"),
             }
         }
         (get(&target).with(&head), format!("{credentials:?}"))
@@ -91,7 +97,7 @@ proptest! {
         rounds in prop::collection::vec((reply_head(), any::<bool>()), 2..8),
         revalidate: bool,
     ) {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let rule = |rule: &mut CacheRule| {
             rule.revalidate = revalidate;
             rule.ttl = Some(Duration::from_secs(6));
@@ -102,25 +108,25 @@ proptest! {
             let (mut seen, mut fetches, mut followers) = (Vec::new(), Vec::new(), Vec::new());
             for (call, owner) in callers.iter().chain(&callers) {
                 let call = call.under(rule).at(round * 4);
-                match rig.lookup(&call) {
-                    Lookup::Hit(answer) | Lookup::Shared(answer) | Lookup::HitAndRefresh(answer) => seen.push((Some(answer), owner)),
+                match fixture.lookup(&call) {
+                    Lookup::Hit(cached) | Lookup::Shared(cached) | Lookup::HitAndRefresh(cached) => seen.push((Some(cached), owner)),
                     Lookup::Fetch(fetch) => fetches.push((call, fetch, owner)),
-                    Lookup::Follow(follower) => followers.push((call, follower, owner)),
+                    Lookup::Wait(waiter) => followers.push((call, waiter, owner)),
                     Lookup::Bypass | Lookup::NotCached => prop_assert!(false, "nothing here bypasses"),
                 }
             }
             for (call, fetch, owner) in fetches {
-                seen.push((fetch.stand_in(&call.request(), Trouble::Limited(None), time(call.at)), owner));
+                seen.push((fetch.stale_reply(&call.request(), FetchFailure::Limited(None), time(call.at)), owner));
                 let status = if *unchanged && fetch.condition(&call.request()).is_some() { 304 } else { 200 };
                 seen.push((call.at(call.at + 1).reply(fetch, status, head, owner.as_bytes()), owner));
             }
-            for (call, follower, owner) in followers {
-                if let Followed::Answer(answer) = follower.outcome(&call.request(), time(call.at + 1)) {
-                    seen.push((Some(answer), owner));
+            for (call, waiter, owner) in followers {
+                if let SharedOutcome::Reply(cached) = waiter.outcome(&call.request(), time(call.at + 1)) {
+                    seen.push((Some(cached), owner));
                 }
             }
-            for (answer, owner) in seen {
-                prop_assert!(answer.is_none_or(|answer| answer.body == *owner));
+            for (cached, owner) in seen {
+                prop_assert!(cached.is_none_or(|cached| cached.body == *owner));
             }
         }
     }

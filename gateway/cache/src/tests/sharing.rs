@@ -1,28 +1,29 @@
 use super::*;
 
-fn outcome(follower: Follower, call: &Call) -> String {
-    match follower.outcome(&call.request(), time(call.at)) {
-        Followed::Answer(answer) => String::from_utf8_lossy(&answer.body).into(),
-        Followed::Again(Sharing::Share) => "again".into(),
-        Followed::Again(Sharing::Alone) => "alone".into(),
+fn outcome(waiter: FetchWaiter, call: &TestCall) -> String {
+    match waiter.outcome(&call.request(), time(call.at)) {
+        SharedOutcome::Reply(cached) => String::from_utf8_lossy(&cached.body).into(),
+        SharedOutcome::LookUpAgain(Sharing::Share) => "again".into(),
+        SharedOutcome::LookUpAgain(Sharing::Alone) => "alone".into(),
     }
 }
 
 #[tokio::test]
-async fn followers_get_the_leaders_reply() {
-    let (rig, call) = (Rig::new(), get("/"));
-    let (leader, follower) = (rig.fetch(&call), rig.follow(&call));
-    tokio::join!(follower.landed(), async { call.reply(leader, 200, FRESH, b"shared") });
-    assert_eq!(outcome(follower, &call), "shared");
+async fn waiters_get_the_leaders_reply() {
+    let (fixture, call) = (Fixture::new(), get("/"));
+    let (leader, waiter) = (fixture.fetch(&call), fixture.waiter_for(&call));
+    tokio::join!(waiter.finished(), async { call.reply(leader, 200, FRESH, b"shared") });
+    assert_eq!(outcome(waiter, &call), "shared");
 }
 
 #[test]
-fn one_follower_takes_over_from_a_leader_that_left() {
-    let (rig, call) = (Rig::new(), get("/"));
-    let (leader, first, second) = (rig.fetch(&call), rig.follow(&call), rig.follow(&call));
+fn one_waiter_takes_over_from_a_leader_that_left() {
+    let (fixture, call) = (Fixture::new(), get("/"));
+    let (leader, first, second) =
+        (fixture.fetch(&call), fixture.waiter_for(&call), fixture.waiter_for(&call));
     drop(call.head(leader, 200, FRESH));
     assert_eq!([outcome(first, &call), outcome(second, &call)], ["again", "again"]);
-    let (leader, second) = (rig.fetch(&call), rig.follow(&call));
+    let (leader, second) = (fixture.fetch(&call), fixture.waiter_for(&call));
     call.reply(leader, 200, FRESH, b"shared");
     assert_eq!(outcome(second, &call), "shared");
 }
@@ -33,71 +34,74 @@ fn calls_stop_waiting_while_their_replies_cannot_be_reused() {
     for (head, body) in
         [("", "x"), ("etag: \"a\"", "x"), ("cache-control: no-store", "x"), (FRESH, &large)]
     {
-        let (rig, call) = (Rig::new(), get("/"));
-        let (leader, follower) = (rig.fetch(&call), rig.follow(&call));
+        let (fixture, call) = (Fixture::new(), get("/"));
+        let (leader, waiter) = (fixture.fetch(&call), fixture.waiter_for(&call));
         call.reply(leader, 200, head, body.as_bytes());
-        assert_eq!(outcome(follower, &call), "alone", "{head}");
+        assert_eq!(outcome(waiter, &call), "alone", "{head}");
 
-        let (first, _second) = (rig.fetch(&call), rig.fetch(&call));
+        let (first, _second) = (fixture.fetch(&call), fixture.fetch(&call));
         call.reply(first, 200, FRESH, b"x");
-        let _leader = rig.fetch(&call.at(60));
-        rig.follow(&call.at(60));
+        let _leader = fixture.fetch(&call.at(60));
+        fixture.waiter_for(&call.at(60));
     }
 }
 
 #[test]
-fn a_follower_overtakes_a_lower_leader_only_while_that_is_queued() {
-    let (rig, call) = (Rig::new(), get("/"));
-    let high = Call { priority: Priority::High, ..get("/") };
-    let (leader, follower) = (rig.fetch(&call), rig.follow(&call));
-    leader.departure().unwrap().set(true);
-    rig.follow(&high);
-    leader.departure().unwrap().set(false);
-    let overtaker = rig.fetch(&high);
-    assert_eq!(outcome(follower, &call), "again");
+fn a_waiter_overtakes_a_lower_leader_only_while_that_is_queued() {
+    let (fixture, call) = (Fixture::new(), get("/"));
+    let high = TestCall { priority: Priority::High, ..get("/") };
+    let (leader, waiter) = (fixture.fetch(&call), fixture.waiter_for(&call));
+    leader.admitted_flag().unwrap().set(true);
+    fixture.waiter_for(&high);
+    leader.admitted_flag().unwrap().set(false);
+    let overtaker = fixture.fetch(&high);
+    assert_eq!(outcome(waiter, &call), "again");
     drop(leader);
-    let follower = rig.follow(&call);
+    let waiter = fixture.waiter_for(&call);
     high.reply(overtaker, 200, FRESH, b"sooner");
-    assert_eq!(outcome(follower, &call), "sooner");
+    assert_eq!(outcome(waiter, &call), "sooner");
 }
 
 #[test]
 fn a_call_whose_reply_may_be_of_no_use_to_others_does_not_lead() {
     for request in ["range: bytes=0-1", "if-none-match: \"a\"", "accept: text/event-stream"] {
-        assert!(Rig::new().fetch(&get("/").with(request)).departure().is_none(), "{request}");
+        assert!(
+            Fixture::new().fetch(&get("/").with(request)).admitted_flag().is_none(),
+            "{request}"
+        );
     }
 }
 
 #[test]
-fn a_follower_gets_no_other_variant() {
-    let (rig, ours, theirs) =
-        (Rig::new(), get("/").with("user-agent: a"), get("/").with("user-agent: b"));
-    let (leader, follower) = (rig.fetch(&ours), rig.follow(&theirs));
+fn a_waiter_gets_no_other_variant() {
+    let (fixture, ours, theirs) =
+        (Fixture::new(), get("/").with("user-agent: a"), get("/").with("user-agent: b"));
+    let (leader, waiter) = (fixture.fetch(&ours), fixture.waiter_for(&theirs));
     ours.reply(leader, 200, "cache-control: max-age=60 | vary: user-agent", b"a");
-    assert_eq!(outcome(follower, &theirs), "again");
+    assert_eq!(outcome(waiter, &theirs), "again");
 }
 
 #[test]
 fn under_revalidate_only_a_request_sent_after_a_call_came_serves_it() {
-    let (rig, call) = (Rig::new(), get("/").under(|rule| rule.revalidate = true));
+    let (fixture, call) = (Fixture::new(), get("/").under(|rule| rule.revalidate = true));
     let (leader, early, late) =
-        (rig.fetch(&call), rig.follow(&call.at(1)), rig.follow(&call.at(3)));
+        (fixture.fetch(&call), fixture.waiter_for(&call.at(1)), fixture.waiter_for(&call.at(3)));
     call.at(2).reply(leader, 200, "cache-control: max-age=60 | etag: \"a\"", b"as of 2");
     assert_eq!(outcome(early, &call.at(1)), "as of 2");
     assert_eq!(outcome(late, &call.at(3)), "again");
 
-    call.at(4).reply(rig.fetch(&call.at(3)), 304, "", b"");
-    assert!(matches!(rig.lookup(&call.at(3)), Lookup::Shared(_)));
-    rig.fetch(&call.at(4));
+    call.at(4).reply(fixture.fetch(&call.at(3)), 304, "", b"");
+    assert!(matches!(fixture.lookup(&call.at(3)), Lookup::Shared(_)));
+    fixture.fetch(&call.at(4));
 }
 
 #[test]
 fn a_write_drops_every_variant_of_its_url_and_no_other() {
-    let rig = Rig::new();
+    let fixture = Fixture::new();
     let calls = [get("/a").with("x-key: 1"), get("/a").with("x-key: 2"), get("/a?b"), get("/b")];
-    calls.iter().for_each(|call| rig.store(call, FRESH, "x"));
-    rig.cache.invalidate(&get("/").origin, "/a");
-    assert_eq!(calls.map(|call| rig.has(&call)), [false, false, true, true]);
+    calls.iter().for_each(|call| fixture.store(call, FRESH, "x"));
+    fixture.cache.invalidate(&get("/").origin, "/a");
+    assert_eq!(calls.map(|call| fixture.has(&call)), [false, false, true, true]);
 }
 
 #[test]
@@ -110,55 +114,55 @@ fn a_write_drops_what_its_reply_names_on_the_same_origin() {
         ("https://other.example/items/7", false),
         ("?7", false),
     ] {
-        let (call, rig) = (get("/items/7"), Rig::holding(&get("/items/7"), FRESH, "x"));
-        rig.cache.invalidate_named(
+        let (call, fixture) = (get("/items/7"), Fixture::holding(&get("/items/7"), FRESH, "x"));
+        fixture.cache.invalidate_named(
             &call.origin,
             "/items/new?a=/",
             &headers(&format!("location: {location}")),
         );
-        assert_eq!(!rig.has(&call), dropped, "{location}");
+        assert_eq!(!fixture.has(&call), dropped, "{location}");
     }
 }
 
 #[test]
 fn a_read_that_a_write_overtook_is_neither_stored_nor_joined() {
     for other_writes in [0, 100, 50_000] {
-        let (rig, call) = (Rig::new(), get("/"));
-        let (slow, before) = (rig.fetch(&call), rig.follow(&call));
-        rig.cache.invalidate(&call.origin, "/");
-        (0..other_writes).for_each(|n| rig.cache.invalidate(&call.origin, &format!("/{n}")));
-        let _after = rig.fetch(&call);
+        let (fixture, call) = (Fixture::new(), get("/"));
+        let (slow, before) = (fixture.fetch(&call), fixture.waiter_for(&call));
+        fixture.cache.invalidate(&call.origin, "/");
+        (0..other_writes).for_each(|n| fixture.cache.invalidate(&call.origin, &format!("/{n}")));
+        let _after = fixture.fetch(&call);
         call.reply(slow, 200, FRESH, b"old");
         assert_eq!(outcome(before, &call), "old");
-        assert!(!rig.has(&call));
+        assert!(!fixture.has(&call));
     }
 }
 
 #[test]
 fn writes_to_other_urls_do_not_keep_a_read_from_being_stored() {
-    let (rig, call) = (Rig::new(), get("/"));
-    let slow = rig.fetch(&call);
-    (0..5000).for_each(|n| rig.cache.invalidate(&call.origin, &format!("/{n}")));
+    let (fixture, call) = (Fixture::new(), get("/"));
+    let slow = fixture.fetch(&call);
+    (0..5000).for_each(|n| fixture.cache.invalidate(&call.origin, &format!("/{n}")));
     call.reply(slow, 200, FRESH, b"x");
-    assert!(rig.has(&call));
+    assert!(fixture.has(&call));
 }
 
 #[test]
-fn a_written_copy_does_not_stand_in() {
+fn a_stale_copy_is_not_served_after_a_write() {
     let call = get("/").under(|rule| rule.stale_when_limited = Some(Duration::from_secs(600)));
-    let rig = Rig::holding(&call, FRESH, "old");
-    let queued = rig.fetch(&call.at(70));
-    rig.cache.invalidate(&call.origin, "/");
-    assert!(queued.stand_in(&call.request(), Trouble::Limited(None), time(71)).is_none());
+    let fixture = Fixture::holding(&call, FRESH, "old");
+    let queued = fixture.fetch(&call.at(70));
+    fixture.cache.invalidate(&call.origin, "/");
+    assert!(queued.stale_reply(&call.request(), FetchFailure::Limited(None), time(71)).is_none());
 }
 
 #[test]
 fn a_slow_reply_does_not_replace_a_later_one() {
-    let (rig, call) = (Rig::new(), get("/").with("cache-control: no-cache"));
-    let slow = rig.fetch(&call);
-    rig.store(&call.at(1), FRESH, "new");
+    let (fixture, call) = (Fixture::new(), get("/").with("cache-control: no-cache"));
+    let slow = fixture.fetch(&call);
+    fixture.store(&call.at(1), FRESH, "new");
     call.reply(slow, 200, FRESH, b"old");
-    assert_eq!(rig.hit(&get("/").at(2)).unwrap().body, "new");
+    assert_eq!(fixture.hit(&get("/").at(2)).unwrap().body, "new");
 }
 
 #[test]
@@ -167,7 +171,7 @@ fn a_purge_drops_what_it_names() {
         get("/a/1"),
         get("/a/12?k=1&p=2"),
         get("/a/12?k=12"),
-        Call { provider: "erp", ..get("/b") },
+        TestCall { provider: "erp", ..get("/b") },
     ];
     for (provider, prefix, dropped) in [
         (Some("crm"), None, [true, true, true, false]),
@@ -177,10 +181,10 @@ fn a_purge_drops_what_it_names() {
         (None, Some("https://api.exam"), [false; 4]),
         (Some("erp"), Some("https://api.example/a"), [false; 4]),
     ] {
-        let rig = Rig::new();
-        calls.iter().for_each(|call| rig.store(call, FRESH, "x"));
-        let count = rig.cache.purge(&Purge::new(provider, prefix).unwrap());
-        assert_eq!(calls.each_ref().map(|call| !rig.has(call)), dropped, "{prefix:?}");
+        let fixture = Fixture::new();
+        calls.iter().for_each(|call| fixture.store(call, FRESH, "x"));
+        let count = fixture.cache.purge(&Purge::new(provider, prefix).unwrap());
+        assert_eq!(calls.each_ref().map(|call| !fixture.has(call)), dropped, "{prefix:?}");
         assert_eq!(count, dropped.iter().filter(|dropped| **dropped).count());
     }
     assert!(Purge::new(None, Some("/a")).is_err());
@@ -188,9 +192,9 @@ fn a_purge_drops_what_it_names() {
 
 #[test]
 fn a_read_under_way_does_not_undo_a_purge() {
-    let (rig, call) = (Rig::new(), get("/"));
-    let slow = rig.fetch(&call);
-    rig.cache.purge(&Purge::new(Some("crm"), None).unwrap());
+    let (fixture, call) = (Fixture::new(), get("/"));
+    let slow = fixture.fetch(&call);
+    fixture.cache.purge(&Purge::new(Some("crm"), None).unwrap());
     call.reply(slow, 200, FRESH, b"old");
-    assert!(!rig.has(&call));
+    assert!(!fixture.has(&call));
 }

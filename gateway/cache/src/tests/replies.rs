@@ -1,14 +1,14 @@
 use super::*;
 
-fn rig() -> Rig {
+fn fixture() -> Fixture {
     let head = format!("{FRESH} | etag: \"a,b\" | last-modified: {}", http_date(-50));
-    Rig::holding(&get("/"), &head, "0123456789")
+    Fixture::holding(&get("/"), &head, "0123456789")
 }
 
 #[test]
 fn conditions_and_ranges_are_answered_from_the_stored_reply() {
     const WHOLE: &str = "0123456789";
-    let rig = rig();
+    let fixture = fixture();
     for (request, status, body) in [
         ("if-none-match: \"a,b\"", 304, ""),
         ("if-none-match: \"x\", W/\"a,b\"", 304, ""),
@@ -29,32 +29,33 @@ fn conditions_and_ranges_are_answered_from_the_stored_reply() {
         ("range: bytes=2-4 | if-range: \"x\"", 200, WHOLE),
         (&format!("range: bytes=2-4 | if-range: {}", http_date(-50)), 206, "234"),
     ] {
-        let answer = rig.hit(&get("/").with(request)).unwrap();
+        let reply = fixture.hit(&get("/").with(request)).unwrap();
         assert_eq!(
-            (answer.status.as_u16(), &answer.body[..]),
+            (reply.status.as_u16(), &reply.body[..]),
             (status, body.as_bytes()),
             "{request}"
         );
     }
-    let part = rig.hit(&get("/").with("range: bytes=2-4")).unwrap();
+    let part = fixture.hit(&get("/").with("range: bytes=2-4")).unwrap();
     assert_eq!(part.headers["content-range"], "bytes 2-4/10");
     assert_eq!(part.headers["content-length"], "3");
 }
 
 #[test]
 fn a_range_in_another_unit_is_left_to_the_provider() {
-    assert!(matches!(rig().lookup(&get("/").with("range: items=0-9")), Lookup::Bypass));
+    assert!(matches!(fixture().lookup(&get("/").with("range: items=0-9")), Lookup::Bypass));
 }
 
 #[test]
 fn a_get_answers_a_head_but_not_the_reverse() {
-    let head = Call { method: Method::HEAD, ..get("/") };
-    let answer = rig().hit(&head).unwrap();
-    assert_eq!((answer.body.len(), &answer.headers["content-length"]), (0, &10.into()));
+    let head = TestCall { method: Method::HEAD, ..get("/") };
+    let reply = fixture().hit(&head).unwrap();
+    assert_eq!((reply.body.len(), &reply.headers["content-length"]), (0, &10.into()));
 
-    let rig = Rig::holding(&head, "cache-control: max-age=60 | content-length: 12345678", "");
-    assert_eq!(rig.hit(&head).unwrap().headers["content-length"], "12345678");
-    assert!(!rig.has(&get("/")));
+    let fixture =
+        Fixture::holding(&head, "cache-control: max-age=60 | content-length: 12345678", "");
+    assert_eq!(fixture.hit(&head).unwrap().headers["content-length"], "12345678");
+    assert!(!fixture.has(&get("/")));
 }
 
 #[test]
@@ -62,21 +63,21 @@ fn headers_of_one_connection_or_one_moment_are_not_replayed() {
     let head = "cache-control: max-age=60 | connection: X-Hop | x-hop: 1 | transfer-encoding: chunked \
         | ratelimit: \"a\";r=1 | x-ratelimit-remaining: 1 | sforce-limit-info: api-usage=1/9 \
         | link: <a> | link: <b>";
-    let answer = Rig::holding(&get("/"), head, "x").hit(&get("/").at(7)).unwrap();
+    let reply = Fixture::holding(&get("/"), head, "x").hit(&get("/").at(7)).unwrap();
     let kept = "cache-control: max-age=60 | link: <a> | link: <b> | age: 7 | content-length: 1";
-    assert_eq!(answer.headers, headers(kept));
-    assert_eq!(answer.cache_status.header(), "outpace; hit; ttl=53");
+    assert_eq!(reply.headers, headers(kept));
+    assert_eq!(reply.cache_status.header(), "outpace; hit; ttl=53");
 }
 
 #[test]
 fn variants_by_a_neutral_header_are_kept_side_by_side() {
-    let rig = Rig::new();
+    let fixture = Fixture::new();
     let agents = ["user-agent: a", "user-agent: b", "user-agent:", ""];
     for agent in agents {
-        rig.store(&get("/").with(agent), "cache-control: max-age=60 | vary: User-Agent", agent);
+        fixture.store(&get("/").with(agent), "cache-control: max-age=60 | vary: User-Agent", agent);
     }
     for agent in agents {
-        assert_eq!(rig.hit(&get("/").with(agent)).unwrap().body, agent);
+        assert_eq!(fixture.hit(&get("/").with(agent)).unwrap().body, agent);
     }
-    assert_eq!(rig.fetch(&get("/").with("user-agent: c")).why(), Forward::VaryMiss);
+    assert_eq!(fixture.fetch(&get("/").with("user-agent: c")).reason(), ForwardReason::VaryMiss);
 }
