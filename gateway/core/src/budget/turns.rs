@@ -1,89 +1,98 @@
+//! Whose turn is next among waiting calls.
+//!
+//! The priorities high, normal and low share turns 16:4:1. Within one priority, callers take turns
+//! in rotation. If caller A has queued a1, a2 and a3, and caller B then queues b1, the order is a1,
+//! b1, a2, a3.
+
 use std::collections::HashMap;
 
 use crate::model::{BudgetRequest, Name, Priority, Timing};
 
-/// Whose turn is next: priorities share 16:4:1, and within one the callers go round.
+/// Priorities are ordered by stride scheduling. Each has a virtual time, and the one with the
+/// earliest goes next. A turn adds the priority's [`stride`] to its virtual time.
 #[derive(Default)]
 pub struct Turns {
-    /// Stride scheduling: each turn moves its priority on by the inverse of its share.
-    passes: [u64; 3],
-    /// The pass of the last turn. A priority that has been idle starts from here, with no credit.
-    current_pass: u64,
-    callers: HashMap<(Priority, Participant), Place>,
-    next_place: u64,
+    /// By priority.
+    virtual_times: [u64; 3],
+    /// The virtual time of the last turn. A priority that has been idle starts from here, so it
+    /// cannot save up turns.
+    virtual_now: u64,
+    participants: HashMap<Participant, Membership>,
+    last_position: u64,
 }
 
-/// Who takes turns: a caller's live calls, or its deferred calls.
+/// Who takes turns: one caller's live calls of one priority, or its deferred calls of one priority.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Participant {
-    pub caller: Name,
+    caller: Name,
     pub timing: Timing,
+    priority: Priority,
 }
 
-struct Place {
-    place: u64,
+struct Membership {
+    /// See [`Turns::position`].
+    position: u64,
+    /// How many of the participant's calls are in the queue.
     waiting: usize,
 }
 
-/// Lower goes first.
+/// The lowest rank goes first. At equal virtual times, that is the higher priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    pass: u64,
+    virtual_time: u64,
     stride: u64,
-    place: u64,
+    position: u64,
 }
 
 impl Participant {
     pub fn of(request: &BudgetRequest) -> Participant {
-        Participant { caller: request.caller.clone(), timing: request.timing }
+        let (timing, priority) = (request.timing, request.priority);
+        Participant { caller: request.caller.clone(), timing, priority }
     }
 }
 
 impl Turns {
-    pub fn join(&mut self, priority: Priority, caller: &Participant) {
-        let place = self.back_of_the_round();
-        let newcomer = Place { place, waiting: 0 };
-        self.callers.entry((priority, caller.clone())).or_insert(newcomer).waiting += 1;
+    /// Counts one more waiting call. A participant that had none starts at the back.
+    pub fn join(&mut self, participant: Participant) {
+        self.last_position += 1;
+        let newcomer = Membership { position: self.last_position, waiting: 0 };
+        self.participants.entry(participant).or_insert(newcomer).waiting += 1;
     }
 
-    pub fn leave(&mut self, priority: Priority, caller: &Participant) {
-        let key = (priority, caller.clone());
-        if let Some(place) = self.callers.get_mut(&key) {
-            place.waiting -= 1;
-            if place.waiting == 0 {
-                self.callers.remove(&key);
-            }
+    pub fn leave(&mut self, participant: &Participant) {
+        let Some(membership) = self.participants.get_mut(participant) else { return };
+        membership.waiting -= 1;
+        if membership.waiting == 0 {
+            self.participants.remove(participant);
         }
     }
 
-    pub fn take_turn(&mut self, priority: Priority, caller: &Participant) {
-        self.current_pass = self.pass(priority);
-        self.passes[priority as usize] = self.current_pass + stride(priority);
-        let back = self.back_of_the_round();
-        if let Some(place) = self.callers.get_mut(&(priority, caller.clone())) {
-            place.place = back;
+    /// Advances the virtual time of the participant's priority, and moves it to the back.
+    pub fn take_turn(&mut self, participant: &Participant) {
+        let priority = participant.priority;
+        self.virtual_now = self.virtual_time(priority);
+        self.virtual_times[priority as usize] = self.virtual_now + stride(priority);
+        self.last_position += 1;
+        if let Some(membership) = self.participants.get_mut(participant) {
+            membership.position = self.last_position;
         }
     }
 
-    /// The caller's place in its priority's round. It only ever grows.
-    pub fn place(&self, priority: Priority, caller: &Participant) -> u64 {
-        self.callers.get(&(priority, caller.clone())).map_or(u64::MAX, |caller| caller.place)
+    /// Orders the participants of one priority: the lowest goes first. A position never decreases.
+    pub fn position(&self, participant: &Participant) -> u64 {
+        self.participants.get(participant).map_or(u64::MAX, |membership| membership.position)
     }
 
-    pub fn rank(&self, priority: Priority, place: u64) -> Rank {
-        Rank { pass: self.pass(priority), stride: stride(priority), place }
+    pub fn rank(&self, priority: Priority, position: u64) -> Rank {
+        Rank { virtual_time: self.virtual_time(priority), stride: stride(priority), position }
     }
 
-    fn pass(&self, priority: Priority) -> u64 {
-        self.passes[priority as usize].max(self.current_pass)
-    }
-
-    fn back_of_the_round(&mut self) -> u64 {
-        self.next_place += 1;
-        self.next_place
+    fn virtual_time(&self, priority: Priority) -> u64 {
+        self.virtual_times[priority as usize].max(self.virtual_now)
     }
 }
 
+/// The inverse of a priority's share of turns.
 fn stride(priority: Priority) -> u64 {
     match priority {
         Priority::High => 1,
