@@ -1,64 +1,53 @@
-//! Timers and permits over `budget` and `store`: a call goes now, waits its turn or is refused.
+//! Admission decides whether a call goes now, waits its turn or is refused. It adds queues, timers
+//! and permits to the arithmetic in `budget` and the state in `store`.
+//!
+//! A call that competes with no waiting call goes straight to the store. Any other joins the queue
+//! that its request names (`wait`, `scope_queue`), which belongs to its partition (`partition`). An
+//! admitted call gets a [`Permit`].
 
-mod line;
+mod partition;
 mod permit;
-mod pulse;
 mod refusal;
-mod room;
+mod scope_queue;
 #[cfg(test)]
 mod tests;
+mod traffic;
+mod wait;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use tokio::sync::watch;
 
+pub use partition::{Load, Waiting};
 pub use permit::Permit;
-pub use refusal::Refused;
-pub use room::{Load, Waiting};
+pub use refusal::{AdmitError, DetailedRefusal};
+pub use wait::WaitOptions;
 
-use self::line::Turn;
-use self::room::Room;
+use self::partition::PartitionState;
+use self::scope_queue::WaitOutcome;
+use self::wait::QueuedCall;
 use outpace_clock::Clock;
-use outpace_core::budget::{Availability, PauseState, PauseUpdate, Ticket};
-use outpace_core::model::{BudgetRequest, Directory, Handle, Partition, Reason, Scope, Time};
+use outpace_core::budget::{Availability, PauseState, PauseUpdate};
+use outpace_core::model::{BudgetRequest, Directory, Handle, Partition, Reason, Scope};
 use outpace_store::{News, Store, StoreError, TakeOutcome};
 
 pub struct Admission {
     store: Arc<dyn Store>,
     clock: Clock,
-    rooms: Directory<Partition, Room>,
+    partitions: Directory<Partition, PartitionState<Permit>>,
     /// Counts changes of policy.
     generation: AtomicU64,
 }
 
-/// How a call may wait.
-#[derive(Clone, Copy, Debug)]
-pub struct WaitOptions {
-    /// Keeps its place across attempts and reloads.
-    pub arrived: Time,
-    /// How much longer it may wait.
-    pub max_wait: Duration,
-    pub max_queue: usize,
-    /// [`Admission::generation`] from before the call's policy was read.
-    pub generation: u64,
-}
-
-pub enum Denial {
-    Refused(Box<Refused>),
-    /// The policy changed while the call waited. It must be matched against the new one.
-    Replan,
-}
-
 impl Admission {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> Arc<Admission> {
-        let (rooms, generation) = Default::default();
-        let admission = Arc::new(Admission { store, clock, rooms, generation });
+        let (partitions, generation) = (Directory::default(), AtomicU64::new(0));
+        let admission = Arc::new(Admission { store, clock, partitions, generation });
         let weak = Arc::downgrade(&admission);
         admission.store.listen(Box::new(move |news| {
             if let Some(admission) = weak.upgrade() {
-                admission.changed(news);
+                admission.store_changed(news);
             }
         }));
         admission
@@ -68,27 +57,31 @@ impl Admission {
         &self.store
     }
 
-    /// Dropping the future gives up the call's place, and spends nothing.
+    /// Waits until the call may go. Dropping the future takes the call out of its queue, and spends
+    /// nothing.
     pub async fn admit(
         &self,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
-    ) -> Result<Permit, Denial> {
+    ) -> Result<Permit, AdmitError> {
         if options.generation != self.generation() {
-            return Err(Denial::Replan);
+            return Err(AdmitError::Replan);
         }
-        let room = self.room(&request.partition);
-        // A backlog's calls come together. While the store was asked about one, the next could pass.
+        let state = self.state(&request.partition);
+        // Deferred calls always queue, to keep their order. A backlog's calls arrive together, and
+        // if each asked the store itself, a later one could be admitted while the store was still
+        // answering an earlier one.
         if request.is_deferred() {
-            return Box::pin(self.wait(room, request, options)).await;
+            return Box::pin(self.wait(state, request, options)).await;
         }
-        let availability = if room.is_contested(request) {
+        let availability = if state.must_queue(request) {
             self.store.peek(request).await?
         } else {
-            let asked = self.clock.now();
+            let requested_at = self.clock.now();
             match self.store.take(request).await? {
                 TakeOutcome::Granted(grant) => {
-                    return Permit::new(room, request.clone(), grant, asked).recorded().await;
+                    let permit = Permit::new(state, request.clone(), grant, requested_at);
+                    return permit.recorded().await;
                 }
                 TakeOutcome::Blocked(availability) => availability,
             }
@@ -96,43 +89,41 @@ impl Admission {
         if let Some(block) = availability.block(request)
             && (block.outlasts(options.max_wait) || options.max_wait.is_zero())
         {
-            room.turned_away(options.arrived);
-            return Err(Refused::new(request, block.reason, availability).into());
+            state.if_queues(|queues| queues.mark_replanned(options.arrived));
+            return Err(DetailedRefusal::new(request, block.reason, availability).into());
         }
-        Box::pin(self.wait(room, request, options)).await
+        Box::pin(self.wait(state, request, options)).await
     }
 
     async fn wait(
         &self,
-        room: Handle<Room>,
+        state: Handle<PartitionState<Permit>>,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
-    ) -> Result<Permit, Denial> {
-        let ticket = Ticket { arrived: options.arrived, serial: room.next_serial() };
-        let place = room.join(ticket, request, options);
-        // A reload between reading the policy and joining has not seen this call.
+    ) -> Result<Permit, AdmitError> {
+        let queued = QueuedCall::join(&state, request, options);
+        // If a reload came after the call read its policy but before it joined the queue, that
+        // reload has not told the call to replan.
         if options.generation != self.generation() {
-            return Err(Denial::Replan);
+            return Err(AdmitError::Replan);
         }
-        match place.turn().await {
-            Turn::Admitted(permit) => permit.recorded().await,
-            Turn::Replan => Err(Denial::Replan),
-            Turn::Failed(error) => Err(error.into()),
-            Turn::Refused(reason) => {
+        match queued.outcome().await {
+            WaitOutcome::Admitted(permit) => permit.recorded().await,
+            WaitOutcome::Replan => Err(AdmitError::Replan),
+            WaitOutcome::Failed(error) => Err(error.into()),
+            WaitOutcome::Refused(reason) => {
                 let availability = self.store.peek(request).await.unwrap_or_default();
-                let stopped = availability.block(request).map(|block| block.reason);
-                let reason = match stopped {
-                    _ if reason == Reason::Deadline && options.max_wait.is_zero() => {
-                        stopped.unwrap_or(Reason::Limit)
-                    }
-                    Some(first @ (Reason::Exhausted | Reason::Paused))
-                        if reason != Reason::Deadline =>
-                    {
-                        first
-                    }
+                let blocked_by = availability.block(request).map(|block| block.reason);
+                // Name the cause that helps the caller most. A call that was not willing to wait
+                // has missed no deadline, and a pause explains more than a full queue or a limit
+                // does.
+                let reason = match (reason, blocked_by) {
+                    (Reason::Deadline, _) if !options.max_wait.is_zero() => reason,
+                    (Reason::Deadline, _) => blocked_by.unwrap_or(Reason::Limit),
+                    (_, Some(pause @ (Reason::Exhausted | Reason::Paused))) => pause,
                     _ => reason,
                 };
-                Err(Refused::new(request, reason, availability).into())
+                Err(DetailedRefusal::new(request, reason, availability).into())
             }
         }
     }
@@ -141,55 +132,59 @@ impl Admission {
         self.store.peek(request).await
     }
 
-    /// Pauses or resumes a scope, and has the calls that wait on it judged anew.
-    pub async fn order(
+    /// Pauses or resumes a scope, and has the waiting calls that need it tried again.
+    pub async fn update_pause(
         &self,
-        provider: &Partition,
+        partition: &Partition,
         scope: &Scope,
-        order: PauseUpdate,
+        update: PauseUpdate,
     ) -> Result<PauseState, StoreError> {
-        let gate = self.store.order(provider, scope, order).await;
-        self.room(provider).reconsider(scope);
-        gate
+        let pause = self.store.order(partition, scope, update).await;
+        self.state(partition).pause_changed(scope);
+        pause
     }
 
-    fn changed(&self, news: News) {
+    fn store_changed(&self, news: News) {
         match news {
-            News::Room(provider, resource) => self
-                .room(&provider)
-                .unblock_all(|blocked| resource.as_ref().is_none_or(|changed| changed == blocked)),
-            News::Pause(provider, scope) => self.room(&provider).reconsider(&scope),
+            News::Room(partition, None) => self.state(&partition).unblock_all(|_| true),
+            News::Room(partition, Some(freed)) => {
+                self.state(&partition).unblock_all(|it| *it == freed)
+            }
+            News::Pause(partition, scope) => self.state(&partition).pause_changed(&scope),
             News::Anything => {
-                self.rooms.all().iter().for_each(|(_, room)| room.unblock_all(|_| true))
+                self.partitions.all().iter().for_each(|(_, state)| state.unblock_all(|_| true))
             }
         }
     }
 
-    /// Marked from now on whenever one of the provider's gates, or the policy, changes.
-    pub fn pause_or_policy_changes(&self, provider: &Partition) -> watch::Receiver<()> {
-        self.room(provider).pause_or_policy_changes.subscribe()
+    /// A receiver that is signalled whenever, from now on, one of the partition's pauses or the
+    /// policy changes.
+    pub fn pause_or_policy_changes(&self, partition: &Partition) -> watch::Receiver<()> {
+        self.state(partition).pause_or_policy_changes.subscribe()
     }
 
     pub fn generation(&self) -> u64 {
         self.generation.load(Ordering::SeqCst)
     }
 
-    /// Sends every waiting call back to be matched against a policy that is now in force.
+    /// Ends the wait of every queued call with [`AdmitError::Replan`]. Call this once a new policy
+    /// is in force.
     pub fn replan(&self) {
         self.generation.fetch_add(1, Ordering::SeqCst);
-        self.rooms.all().iter().for_each(|(_, room)| room.replan());
+        self.partitions.all().iter().for_each(|(_, state)| state.replan());
     }
 
-    pub fn load(&self, provider: &Partition) -> Load {
-        self.room(provider).load()
+    pub fn load(&self, partition: &Partition) -> Load {
+        self.state(partition).load()
     }
 
     /// This node's waiting live calls, by account and caller.
-    pub fn waiting(&self, provider: &Partition) -> Vec<Waiting> {
-        self.room(provider).waiting()
+    pub fn waiting(&self, partition: &Partition) -> Vec<Waiting> {
+        self.state(partition).waiting()
     }
 
-    fn room(&self, provider: &Partition) -> Handle<Room> {
-        self.rooms.get(provider, || Room::new(self.store.clone(), self.clock.clone()))
+    fn state(&self, partition: &Partition) -> Handle<PartitionState<Permit>> {
+        self.partitions
+            .get(partition, || PartitionState::new(self.store.clone(), self.clock.clone()))
     }
 }

@@ -1,135 +1,149 @@
+//! An admitted call, and how what it really cost is reported to the store.
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::Denial;
-use super::room::Room;
+use crate::partition::PartitionState;
+use crate::refusal::AdmitError;
 use outpace_core::budget::{
-    Availability, Charge, Correction, Observation, PauseUpdate, Recovery, Resource,
+    Availability, Correction, Observation, PauseUpdate, Recovery, Resource,
 };
 use outpace_core::model::{Amount, BudgetRequest, ClockReading, Handle, Kind, Scope, Time, Unit};
 use outpace_store::Grant;
 
-/// An admitted call's hold on its limits. It is told how the call goes, and dropping it settles
-/// the account: a call that was never handed over costs nothing.
+/// An admitted call's reservation of its limits.
+///
+/// Admission charged an estimate, to be counted for the longest time possible. The proxy reports
+/// each step of the call here, and the permit corrects the charge. Dropping it makes the last
+/// corrections and frees any concurrency slot. A call that was never sent costs nothing.
 pub struct Permit {
-    room: Handle<Room>,
+    state: Handle<PartitionState<Permit>>,
     request: Arc<BudgetRequest>,
     grant: Grant,
-    /// When the store was asked, on our clock. Times are carried over to the store's clock from
-    /// here, which can only make them late.
-    asked: Time,
+    /// When the store was asked, on this node's clock. See [`Permit::store_time`].
+    requested_at: Time,
+    /// The partition's count of reloads at admission.
     replans: u64,
-    handed: Option<Time>,
+    sent_at: Option<Time>,
     /// What each claim has been charged in place of its estimate.
     settled: SmallVec<[Option<Amount>; 2]>,
-    /// Not yet sent to the store.
-    changes: SmallVec<[(usize, Correction); 2]>,
-    orders: Vec<(usize, PauseUpdate)>,
+    /// Corrections by the index of their claim, not yet sent to the store.
+    corrections: SmallVec<[(usize, Correction); 2]>,
+    /// Updates by the index of their pause scope, not yet sent to the store.
+    pause_updates: Vec<(usize, PauseUpdate)>,
 }
 
 impl Permit {
-    pub(super) fn new(
-        room: Handle<Room>,
+    pub(crate) fn new(
+        state: Handle<PartitionState<Permit>>,
         request: Arc<BudgetRequest>,
         mut grant: Grant,
-        asked: Time,
+        requested_at: Time,
     ) -> Permit {
         let request = grant.request.take().unwrap_or(request);
-        room.pulse.add_in_flight(1);
+        state.traffic.add_in_flight(1);
         Permit {
-            replans: room.replans.load(Ordering::SeqCst),
+            replans: state.replans.load(Ordering::SeqCst),
             settled: request.claims.iter().map(|_| None).collect(),
-            room,
+            state,
             request,
             grant,
-            asked,
-            handed: None,
-            changes: SmallVec::new(),
-            orders: Vec::new(),
+            requested_at,
+            sent_at: None,
+            corrections: SmallVec::new(),
+            pause_updates: Vec::new(),
         }
     }
 
-    pub(super) async fn recorded(mut self) -> Result<Permit, Denial> {
+    /// Waits until the spend would outlast a crash.
+    pub(crate) async fn recorded(mut self) -> Result<Permit, AdmitError> {
         if self.grant.reservation.is_pending() {
             self.grant.reservation.recorded().await?;
         }
         Ok(self)
     }
 
-    /// Where the call stood with its limits once admitted.
+    /// The state of the call's limits just after it was admitted.
     pub fn availability(&self) -> &Availability {
         &self.grant.availability
     }
 
-    /// How long to wait before sending, because the provider has suddenly got faster and the
-    /// units that made room for this call may have been let go too soon.
+    /// How long to wait before sending, which is nearly always zero.
+    ///
+    /// Earlier calls' units were released early, by the provider's steady latency. If that latency
+    /// has suddenly dropped, this call could reach the provider while those are still in its
+    /// window. That matters only for a limit that is at least half spent.
     pub fn delay(&self) -> Duration {
         let claims = self.request.claims.iter().zip(&self.grant.availability.limits);
-        let near_limit = claims.filter(|(claim, standing)| {
-            standing.remaining + standing.remaining <= claim.limit.capacity
-        });
-        // A quota's units do not end a window after they were counted.
+        let near_limit =
+            claims.filter(|(claim, it)| it.remaining + it.remaining <= claim.limit.capacity);
+        // A quota's units end with its period, so latency makes no difference to them.
         let timed = near_limit.filter(|(claim, _)| !matches!(claim.limit.kind, Kind::Quota(_)));
         let Some(window) = timed.filter_map(|(claim, _)| claim.limit.window()).max() else {
             return Duration::ZERO;
         };
-        self.room.pulse.floor().overcredit(window, self.asked).min(self.request.margin)
+        self.state.traffic.floor().overcredit(window, self.requested_at).min(self.request.margin)
     }
 
     /// The request is about to be written to a connected upstream.
     pub fn mark_sent(&mut self) {
-        let now = self.room.clock.now();
-        self.handed = Some(now);
-        self.counted_by(now + self.request.margin, |_, end| end);
-        // No end has come sooner than those who wait were told.
-        self.send();
+        let now = self.state.clock.now();
+        self.sent_at = Some(now);
+        self.set_counted_by(now + self.request.margin, |_, end| end);
+        // No waiter needs waking: no unit now ends sooner than the waiters were told.
+        self.send_to_store();
     }
 
-    /// The reply's head has come. Returns how long that took.
+    /// The reply's head has come, so the provider has counted the call. Returns the time since
+    /// [`Permit::mark_sent`].
     pub fn mark_replied(&mut self, credit_steady_latency: bool) -> Duration {
-        let now = self.room.clock.now();
-        let latency = now - self.handed.unwrap_or(now);
-        self.room.pulse.note_reply(now);
-        let credit = credit_steady_latency.then(|| self.room.pulse.credit(latency, now));
-        self.counted_by(now - credit.unwrap_or_default(), Time::min);
+        let now = self.state.clock.now();
+        let latency = now - self.sent_at.unwrap_or(now);
+        self.state.traffic.note_reply(now);
+        let credit = credit_steady_latency.then(|| self.state.traffic.record_latency(latency, now));
+        self.set_counted_by(now - credit.unwrap_or_default(), Time::min);
         latency
     }
 
-    /// The reply has shown the provider's count of the claim at `at`, or will not.
-    pub fn observe(&mut self, at: usize, observation: Option<Observation>) {
+    /// Reports the provider's own count for the claim at `index`. `None` if the reply has none.
+    pub fn observe(&mut self, index: usize, observation: Option<Observation>) {
         let admitted = self.grant.at;
-        let change = self.change(at);
-        change.to.flight = None;
-        change.observation = observation.map(|observation| Observation { admitted, ..observation });
+        let correction = self.correction(index);
+        correction.to.flight = None;
+        correction.observation =
+            observation.map(|observation| Observation { admitted, ..observation });
     }
 
-    /// The claim at `at` turned out to cost this much.
-    pub fn settle(&mut self, at: usize, cost: Amount) {
-        let charged = self.settled[at].replace(cost).unwrap_or(self.request.claims[at].cost);
+    /// Reports the real cost of the claim at `index`. What exceeds the charge becomes debt. A lower
+    /// cost first cancels debt that the store has not yet been told of, and the rest is refunded.
+    pub fn settle(&mut self, index: usize, cost: Amount) {
+        let charged = self.settled[index].replace(cost).unwrap_or(self.request.claims[index].cost);
         if cost > charged {
-            let end = self.request.claims[at].limit.end_of(self.store_time(self.room.clock.now()));
-            let change = self.change(at);
-            let earlier = change.debt.map_or(Amount::ZERO, |(amount, _)| amount);
-            change.debt = Some((earlier + cost - charged, end));
+            let now = self.store_time(self.state.clock.now());
+            let end = self.request.claims[index].limit.end_of(now);
+            let correction = self.correction(index);
+            let earlier = correction.debt.map_or(Amount::ZERO, |(amount, _)| amount);
+            correction.debt = Some((earlier + cost - charged, end));
         } else if cost < charged {
-            let change = self.change(at);
-            let mut back = charged - cost;
-            if let Some((debt, _)) = &mut change.debt {
-                let forgiven = back.min(*debt);
+            let correction = self.correction(index);
+            let mut refund = charged - cost;
+            if let Some((debt, _)) = &mut correction.debt {
+                let forgiven = refund.min(*debt);
                 *debt -= forgiven;
-                back -= forgiven;
+                refund -= forgiven;
             }
-            change.debt.take_if(|(debt, _)| *debt == Amount::ZERO);
-            change.to = change.to.reduced_to((change.to.amount() - back).at_least_zero());
+            correction.debt.take_if(|(debt, _)| *debt == Amount::ZERO);
+            let left = (correction.to.amount() - refund).at_least_zero();
+            correction.to = correction.to.reduced_to(left);
         }
     }
 
     /// What each claim has cost, with the time spent upstream so far.
     pub fn costs(&self) -> impl Iterator<Item = Amount> {
-        let spent = self.handed.map(|handed| self.room.clock.now() - handed);
+        let spent = self.sent_at.map(|sent_at| self.state.clock.now() - sent_at);
         self.request.claims.iter().zip(&self.settled).map(move |(claim, settled)| match spent {
             None => Amount::ZERO,
             Some(spent) if claim.limit.unit == Unit::Seconds && settled.is_none() => {
@@ -141,105 +155,115 @@ impl Permit {
 
     /// The reply was no throttle, which ends any pause that this call was probing.
     pub fn mark_not_throttled(&mut self, ramp: Duration) {
-        let passes = self.grant.passes.drain(..);
-        self.orders.extend(passes.map(|(at, pass)| (at, PauseUpdate::Answered { pass, ramp })));
+        let recoveries = self.grant.passes.drain(..);
+        self.pause_updates
+            .extend(recoveries.map(|(index, pass)| (index, PauseUpdate::Answered { pass, ramp })));
     }
 
-    /// The call's part in the recovery of `scope`, for the throttle that its reply turned out to be.
+    /// Takes the call's part in the recovery of `scope` from a pause, such as being its probe. Use
+    /// it when the reply is a throttle, whose update must say which part the call had.
     pub fn take_recovery(&mut self, scope: &Scope) -> Option<Recovery> {
-        let at = self
-            .grant
-            .passes
-            .iter()
-            .position(|(at, _)| self.request.pause_scopes[*at] == *scope)?;
-        Some(self.grant.passes.remove(at).1)
+        let (recoveries, scopes) = (&mut self.grant.passes, &self.request.pause_scopes);
+        let position = recoveries.iter().position(|(index, _)| scopes[*index] == *scope)?;
+        Some(recoveries.remove(position).1)
     }
 
     /// Tells the store what has been learned, and wakes the calls that may go because of it.
     pub fn commit(&mut self) {
-        let limits: SmallVec<[usize; 2]> = self.changes.iter().map(|(at, _)| *at).collect();
-        let gates: Vec<usize> = self.orders.iter().map(|(at, _)| *at).collect();
-        self.send();
+        let limits: SmallVec<[usize; 2]> =
+            self.corrections.iter().map(|(index, _)| *index).collect();
+        let pauses: Vec<usize> = self.pause_updates.iter().map(|(index, _)| *index).collect();
+        self.send_to_store();
         let (request, overflowed) = (&self.request, self.grant.overflowed);
         let changed = |resource: &Resource| match resource {
-            Resource::Limit(name, scope) => {
-                limits.iter().map(|at| &request.claims[*at]).any(|claim| {
-                    claim.limit.name == *name && (overflowed || claim.key.scope == *scope)
-                })
+            Resource::Limit(limit, scope) => {
+                let mut keys = limits.iter().map(|index| &request.claims[*index].key);
+                keys.any(|key| key.limit == *limit && (overflowed || key.scope == *scope))
             }
-            Resource::Pause(scope) => gates.iter().any(|at| request.pause_scopes[*at] == *scope),
+            Resource::Pause(scope) => {
+                pauses.iter().any(|index| request.pause_scopes[*index] == *scope)
+            }
         };
-        let replanned = self.replans != self.room.replans.load(Ordering::SeqCst);
-        // Each of these can hold up lines other than the call's own.
-        if !gates.is_empty() || overflowed || replanned {
-            self.room.unblock_all(changed);
+        let replanned = self.replans != self.state.replans.load(Ordering::SeqCst);
+        // Usually only the call's own queue can be waiting for its budgets. But a pause or the
+        // overflow budget is shared between queues, and a reload may have moved calls to other
+        // queues.
+        if !pauses.is_empty() || overflowed || replanned {
+            self.state.unblock_all(changed);
         } else if !limits.is_empty() {
-            self.room.unblock(&request.queue, changed);
+            self.state.if_queues(|queues| queues.edit(&request.queue, |it| it.unblock(changed)));
         }
     }
 
-    fn send(&mut self) {
-        if self.changes.is_empty() && self.orders.is_empty() {
+    fn send_to_store(&mut self) {
+        if self.corrections.is_empty() && self.pause_updates.is_empty() {
             return;
         }
-        self.grant.reservation.revise(&self.request, &self.changes, &self.orders);
-        self.orders.clear();
-        for (at, change) in self.changes.drain(..) {
-            self.grant.holds[at] = change.to;
+        self.grant.reservation.revise(&self.request, &self.corrections, &self.pause_updates);
+        self.pause_updates.clear();
+        for (index, correction) in self.corrections.drain(..) {
+            self.grant.holds[index] = correction.to;
         }
     }
 
-    /// `pick` chooses between a hold's present end and the one that `counted` gives.
-    fn counted_by(&mut self, counted: Time, pick: fn(Time, Time) -> Time) {
+    /// The provider has counted the call by `counted`, which gives each charge a new end. `pick`
+    /// chooses between the charge's present end and that new one.
+    fn set_counted_by(&mut self, counted: Time, pick: fn(Time, Time) -> Time) {
         let counted = self.store_time(counted);
-        for at in 0..self.request.claims.len() {
-            let (limit, present) = (&self.request.claims[at].limit, self.grant.holds[at].end);
+        for index in 0..self.request.claims.len() {
+            let (limit, present) = (&self.request.claims[index].limit, self.grant.holds[index].end);
             if limit.kind == Kind::Concurrency {
                 continue;
             }
             let end = pick(present, limit.end_of(counted));
             if end != present {
-                self.change(at).to.end = end;
+                self.correction(index).to.end = end;
             }
         }
     }
 
-    fn change(&mut self, at: usize) -> &mut Correction {
-        let position =
-            self.changes.iter().position(|(claim, _)| *claim == at).unwrap_or_else(|| {
-                let hold: Charge = self.grant.holds[at];
-                self.changes
-                    .push((at, Correction { from: hold, to: hold, debt: None, observation: None }));
-                self.changes.len() - 1
-            });
-        &mut self.changes[position].1
+    /// The unsent correction for the claim at `index`, which is added if there is none.
+    fn correction(&mut self, index: usize) -> &mut Correction {
+        let known = self.corrections.iter().position(|(claim, _)| *claim == index);
+        let position = known.unwrap_or(self.corrections.len());
+        if known.is_none() {
+            let from = self.grant.holds[index];
+            self.corrections
+                .push((index, Correction { from, to: from, debt: None, observation: None }));
+        }
+        &mut self.corrections[position].1
     }
 
+    /// Converts a time on this node's clock to the store's. The store made its grant some time
+    /// after `requested_at`, so the result may be late but never early, and a unit never ends too
+    /// soon.
     fn store_time(&self, time: Time) -> ClockReading {
-        self.room.clock.reading_at(self.grant.at + (time - self.asked))
+        self.state.clock.reading_at(self.grant.at + (time - self.requested_at))
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         let costs: SmallVec<[Amount; 2]> = self.costs().collect();
-        for (at, cost) in costs.into_iter().enumerate() {
-            let limit = &self.request.claims[at].limit;
-            let (slot, timed) = (limit.kind == Kind::Concurrency, limit.unit == Unit::Seconds);
-            if slot || timed {
-                // Time is counted when it has been spent, not from when it was estimated.
-                self.settle(at, Amount::ZERO);
+        for (index, cost) in costs.into_iter().enumerate() {
+            let limit = &self.request.claims[index].limit;
+            let (is_concurrency, timed) =
+                (limit.kind == Kind::Concurrency, limit.unit == Unit::Seconds);
+            if is_concurrency || timed {
+                // A concurrency slot is given back. So is an estimate of seconds: the real time is
+                // then charged in full, to count from now and not from admission.
+                self.settle(index, Amount::ZERO);
             }
-            if !slot {
-                self.settle(at, cost);
+            if !is_concurrency {
+                self.settle(index, cost);
             }
-            if self.grant.holds[at].flight.is_some() {
-                self.change(at).to.flight = None;
+            if self.grant.holds[index].flight.is_some() {
+                self.correction(index).to.flight = None;
             }
         }
-        let passes = self.grant.passes.drain(..);
-        self.orders.extend(passes.map(|(at, pass)| (at, PauseUpdate::Lost(pass))));
-        self.room.pulse.add_in_flight(-1);
+        let recoveries = self.grant.passes.drain(..);
+        self.pause_updates.extend(recoveries.map(|(index, pass)| (index, PauseUpdate::Lost(pass))));
+        self.state.traffic.add_in_flight(-1);
         self.commit();
     }
 }

@@ -1,31 +1,33 @@
+//! What a call is told when it is not admitted.
+
 use std::time::Duration;
 
-use super::Denial;
 use outpace_core::budget::{Availability, PauseReason};
 use outpace_core::model::{BudgetRequest, Reason, Refusal};
 use outpace_store::StoreError;
 
-/// What to tell a caller whose scope is paused until a person acts.
+/// The `Retry-After` for a call whose scope is paused until an operator resumes it.
 const OPEN_ENDED_WAIT: Duration = Duration::from_secs(300);
 
-/// A refusal, and where the call stood with its limits.
-pub struct Refused {
+/// Why a call got no permit.
+pub enum AdmitError {
+    Refused(Box<DetailedRefusal>),
+    /// The policy changed while the call waited. It must be matched against the new one.
+    Replan,
+}
+
+/// A refusal, with the state of the call's limits and pauses at that time.
+pub struct DetailedRefusal {
     pub refusal: Refusal,
     pub availability: Availability,
 }
 
-impl Refused {
-    pub(super) fn new(
-        request: &BudgetRequest,
-        reason: Reason,
-        availability: Availability,
-    ) -> Refused {
-        let violated: Vec<_> = availability
-            .violated(request)
-            .map(|(at, _)| request.claims[at].limit.name.clone())
-            .collect();
-        let open_ended = |why| matches!(why, PauseReason::Operator | PauseReason::Held);
-        let by_operator = availability.pauses.iter().any(|(_, stop)| open_ended(stop.why));
+impl DetailedRefusal {
+    pub(crate) fn new(request: &BudgetRequest, reason: Reason, availability: Availability) -> Self {
+        let claims = availability.violated(request).map(|(index, _)| &request.claims[index]);
+        let violated: Vec<_> = claims.map(|claim| claim.limit.name.clone()).collect();
+        let open_ended = |reason| matches!(reason, PauseReason::Operator | PauseReason::Held);
+        let by_operator = availability.pauses.iter().any(|(_, pause)| open_ended(pause.why));
         let mut wait = availability.longest_wait(request);
         if by_operator && wait > Duration::from_secs(366 * 86_400) {
             wait = OPEN_ENDED_WAIT;
@@ -43,28 +45,26 @@ impl Refused {
             _ => format!("{provider} has no room under its limit {}", violated.join(", ")),
         };
         let retry_after = Some(wait.max(Duration::from_secs(1)));
-        Refused {
-            refusal: Refusal { retry_after, violated, ..Refusal::new(reason, detail) },
-            availability,
-        }
+        let refusal = Refusal { retry_after, violated, ..Refusal::new(reason, detail) };
+        DetailedRefusal { refusal, availability }
     }
 }
 
-impl From<Refusal> for Refused {
-    fn from(refusal: Refusal) -> Refused {
-        Refused { refusal, availability: Availability::default() }
+impl From<Refusal> for DetailedRefusal {
+    fn from(refusal: Refusal) -> DetailedRefusal {
+        DetailedRefusal { refusal, availability: Availability::default() }
     }
 }
 
-impl From<Refused> for Denial {
-    fn from(refused: Refused) -> Denial {
-        Denial::Refused(Box::new(refused))
+impl From<DetailedRefusal> for AdmitError {
+    fn from(refused: DetailedRefusal) -> AdmitError {
+        AdmitError::Refused(Box::new(refused))
     }
 }
 
-impl From<StoreError> for Denial {
-    fn from(error: StoreError) -> Denial {
+impl From<StoreError> for AdmitError {
+    fn from(error: StoreError) -> AdmitError {
         let detail = format!("the gateway cannot keep count: {error}");
-        Refused::from(Refusal::new(Reason::StoreUnavailable, detail)).into()
+        DetailedRefusal::from(Refusal::new(Reason::StoreUnavailable, detail)).into()
     }
 }

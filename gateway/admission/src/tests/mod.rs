@@ -1,9 +1,9 @@
-//! Admission over the embedded store, on a virtual clock. `order` needs a real Redis.
+//! Admission over the embedded store, on a virtual clock. `deferred_order` needs a real Redis.
 
+mod deferred_order;
+mod limits;
 mod observing;
-mod order;
 mod pauses;
-mod promises;
 mod sharing;
 mod strategies;
 
@@ -14,7 +14,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use super::{Admission, Denial, Permit, WaitOptions};
+use super::{Admission, AdmitError, Permit, WaitOptions};
 use outpace_clock::Clock;
 use outpace_core::model::{BudgetRequest, Refusal};
 use outpace_core::testing::START;
@@ -24,11 +24,11 @@ const FOREVER: Duration = Duration::from_secs(86_400);
 
 /// A gateway without its sockets.
 #[derive(Clone)]
-struct Rig {
+struct Fixture {
     admission: Arc<Admission>,
     clock: Clock,
     max_queue: usize,
-    /// The calls that [`Rig::queue`] got through, with the time of each.
+    /// The calls that [`Fixture::queue`] got through, with the time of each.
     served: Arc<Mutex<Vec<(String, Duration)>>>,
 }
 
@@ -49,16 +49,16 @@ async fn timeout<T>(span: Duration, work: impl Future<Output = T>) -> Result<T, 
     }
 }
 
-fn on_virtual_clock<T>(test: impl AsyncFnOnce(Rig) -> T) -> T {
+fn on_virtual_clock<T>(test: impl AsyncFnOnce(Fixture) -> T) -> T {
     let (clock, runtime) = Clock::simulated(START).unwrap();
     CLOCK.set(clock.clone());
     runtime.block_on(async {
         let admission = Admission::new(Embedded::in_memory(clock.clone()), clock.clone());
-        test(Rig { admission, clock, max_queue: 10_000, served: Arc::default() }).await
+        test(Fixture { admission, clock, max_queue: 10_000, served: Arc::default() }).await
     })
 }
 
-impl Rig {
+impl Fixture {
     fn elapsed(&self) -> Duration {
         self.clock.now() - START
     }
@@ -66,11 +66,10 @@ impl Rig {
     async fn admit(&self, request: &BudgetRequest, max_wait: Duration) -> Result<Permit, Refusal> {
         let (arrived, generation) = (self.clock.now(), self.admission.generation());
         let options = WaitOptions { arrived, max_wait, max_queue: self.max_queue, generation };
-        self.admission.admit(&Arc::new(request.clone()), options).await.map_err(|denial| {
-            match denial {
-                Denial::Refused(refused) => refused.refusal,
-                Denial::Replan => panic!("the policy did not change"),
-            }
+        self.admission.admit(&Arc::new(request.clone()), options).await.map_err(|error| match error
+        {
+            AdmitError::Refused(refused) => refused.refusal,
+            AdmitError::Replan => panic!("the policy did not change"),
         })
     }
 
@@ -100,10 +99,10 @@ impl Rig {
         request: &BudgetRequest,
         max_wait: Duration,
     ) -> JoinHandle<Result<(), Refusal>> {
-        let (rig, name, request) = (self.clone(), name.to_owned(), request.clone());
+        let (fixture, name, request) = (self.clone(), name.to_owned(), request.clone());
         let call = tokio::spawn(async move {
-            rig.call(&request, max_wait).await?;
-            rig.served.lock().push((name, rig.elapsed()));
+            fixture.call(&request, max_wait).await?;
+            fixture.served.lock().push((name, fixture.elapsed()));
             Ok(())
         });
         tokio::task::yield_now().await;

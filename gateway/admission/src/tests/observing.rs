@@ -1,9 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::sleep;
-
-use super::{Permit, Rig, on_virtual_clock};
+use super::{Fixture, Permit, on_virtual_clock, sleep};
 use outpace_core::budget::Observation;
 use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, Time};
 use outpace_core::testing::{self, START, claim, millis, rate, request};
@@ -12,7 +10,7 @@ fn observed(limit: Limit) -> BudgetRequest {
     request([claim(&Arc::new(testing::observed(limit)), 1)])
 }
 
-impl Rig {
+impl Fixture {
     async fn sent(&self, request: &BudgetRequest) -> Permit {
         let mut permit = self.admit(request, Duration::ZERO).await.unwrap();
         permit.mark_sent();
@@ -40,74 +38,77 @@ impl Rig {
 
 #[test]
 fn a_lower_count_wins_until_its_reset_less_the_calls_in_flight() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let request = observed(rate("a", 100, 60_000));
-        let (first, _second, _third) =
-            (rig.sent(&request).await, rig.sent(&request).await, rig.sent(&request).await);
-        rig.reply(first, 10, 5000).await;
-        assert_eq!(rig.spend_all(&request).await, 8);
+        let (first, _second, _third) = (
+            fixture.sent(&request).await,
+            fixture.sent(&request).await,
+            fixture.sent(&request).await,
+        );
+        fixture.reply(first, 10, 5000).await;
+        assert_eq!(fixture.spend_all(&request).await, 8);
         sleep(millis(5000)).await;
-        assert_eq!(rig.spend_all(&request).await, 1, "a scout, which brings no count");
+        assert_eq!(fixture.spend_all(&request).await, 1, "a probe, which brings no count");
         sleep(millis(1000)).await;
-        assert_eq!(rig.spend_all(&request).await, 100 - 3 - 8 - 1);
+        assert_eq!(fixture.spend_all(&request).await, 100 - 3 - 8 - 1);
     });
 }
 
 #[test]
 fn a_queue_does_not_outrun_the_first_count_of_a_new_window() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let request = observed(rate("a", 100, 60_000));
-        rig.reply(rig.sent(&request).await, 0, 5000).await;
+        fixture.reply(fixture.sent(&request).await, 0, 5000).await;
         sleep(millis(5000)).await;
-        let scout = rig.sent(&request).await;
-        rig.flood("waiting", &request, 90).await;
-        assert_eq!(rig.count("waiting"), 0);
-        rig.reply(scout, 59, 10_000).await;
+        let probe = fixture.sent(&request).await;
+        fixture.flood("waiting", &request, 90).await;
+        assert_eq!(fixture.count("waiting"), 0);
+        fixture.reply(probe, 59, 10_000).await;
         sleep(millis(1)).await;
-        assert_eq!(rig.count("waiting"), 59);
+        assert_eq!(fixture.count("waiting"), 59);
     });
 }
 
 #[test]
-fn a_count_that_never_ran_low_calls_for_no_scout() {
-    on_virtual_clock(async |rig| {
+fn a_count_that_never_ran_low_calls_for_no_probe() {
+    on_virtual_clock(async |fixture| {
         let request = observed(rate("a", 100, 60_000));
-        rig.reply(rig.sent(&request).await, 70, 5000).await;
+        fixture.reply(fixture.sent(&request).await, 70, 5000).await;
         sleep(millis(5000)).await;
-        assert_eq!(rig.spend_all(&request).await, 99);
+        assert_eq!(fixture.spend_all(&request).await, 99);
     });
 }
 
 #[test]
 fn a_count_never_raises_a_limit() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let request = observed(rate("a", 5, 60_000));
-        rig.reply(rig.sent(&request).await, 1000, 5000).await;
-        assert_eq!(rig.spend_all(&request).await, 4);
+        fixture.reply(fixture.sent(&request).await, 1000, 5000).await;
+        assert_eq!(fixture.spend_all(&request).await, 4);
     });
 }
 
 #[test]
 fn an_older_reply_never_overrides_a_newer_one() {
     for (newer, older, left) in [((3, 9000), (50, 9000), 3), ((50, 9000), (0, 4000), 50)] {
-        on_virtual_clock(async |rig| {
+        on_virtual_clock(async |fixture| {
             let request = observed(rate("a", 100, 60_000));
-            let (slow, fast) = (rig.sent(&request).await, rig.sent(&request).await);
-            rig.reply(fast, newer.0, newer.1).await;
-            rig.reply(slow, older.0, older.1).await;
-            assert_eq!(rig.spend_all(&request).await, left);
+            let (slow, fast) = (fixture.sent(&request).await, fixture.sent(&request).await);
+            fixture.reply(fast, newer.0, newer.1).await;
+            fixture.reply(slow, older.0, older.1).await;
+            assert_eq!(fixture.spend_all(&request).await, left);
         });
     }
 }
 
 #[test]
 fn in_a_bucket_a_count_lowers_the_level_and_the_refill_goes_on() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let kind = Kind::Bucket { refill: Amount::whole(2), per: millis(1000) };
         let request = observed(Limit::new("a", kind, Amount::whole(40)));
-        rig.reply(rig.sent(&request).await, 3, 60_000).await;
-        assert_eq!(rig.spend_all(&request).await, 3);
+        fixture.reply(fixture.sent(&request).await, 3, 60_000).await;
+        assert_eq!(fixture.spend_all(&request).await, 3);
         sleep(millis(2001)).await;
-        assert_eq!(rig.spend_all(&request).await, 4);
+        assert_eq!(fixture.spend_all(&request).await, 4);
     });
 }

@@ -1,14 +1,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::sleep;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::{FOREVER, Permit, Rig, on_virtual_clock};
+use super::{FOREVER, Fixture, Permit, on_virtual_clock, sleep};
 use outpace_core::budget::{PauseUpdate, Throttle};
 use outpace_core::model::{Backoff, BudgetRequest, Reason};
-use outpace_core::testing::{account, api, claim, millis, rate, request, seeded};
+use outpace_core::testing::{account, api, claim, claim_of, millis, rate, request, seeded};
 
 const THROTTLE: Throttle = Throttle {
     wait: Duration::ZERO,
@@ -18,14 +17,15 @@ const THROTTLE: Throttle = Throttle {
     jitter: 0.0,
 };
 
-impl Rig {
-    async fn order(&self, order: PauseUpdate) {
-        self.admission.order(&api(), &account("a"), order).await.unwrap();
+impl Fixture {
+    async fn update_pause(&self, update: PauseUpdate) {
+        self.admission.update_pause(&api(), &account("a"), update).await.unwrap();
     }
 
     async fn throttle(&self, mut permit: Permit, throttle: Throttle) {
         permit.mark_sent();
-        self.order(PauseUpdate::Throttle(throttle, permit.take_recovery(&account("a")))).await;
+        self.update_pause(PauseUpdate::Throttle(throttle, permit.take_recovery(&account("a"))))
+            .await;
     }
 
     async fn refusal(&self, request: &BudgetRequest, max_wait: Duration) -> Reason {
@@ -39,13 +39,13 @@ fn the_backoff_doubles_with_each_throttled_probe_and_jitter_only_adds() {
         (0.0, [1000, 2000, 4000, 8000, 16_000, 30_000, 30_000]),
         (1.0, [1100, 2200, 4400, 8800, 17_000, 31_000, 31_000]),
     ] {
-        on_virtual_clock(async |rig| {
-            let mut permit = rig.admit(&request([]), FOREVER).await.unwrap();
+        on_virtual_clock(async |fixture| {
+            let mut permit = fixture.admit(&request([]), FOREVER).await.unwrap();
             for wait in expected {
-                let throttled = rig.elapsed();
-                rig.throttle(permit, Throttle { jitter, ..THROTTLE }).await;
-                permit = rig.admit(&request([]), FOREVER).await.unwrap();
-                assert_eq!(rig.elapsed() - throttled, millis(wait));
+                let throttled = fixture.elapsed();
+                fixture.throttle(permit, Throttle { jitter, ..THROTTLE }).await;
+                permit = fixture.admit(&request([]), FOREVER).await.unwrap();
+                assert_eq!(fixture.elapsed() - throttled, millis(wait));
             }
         });
     }
@@ -53,28 +53,28 @@ fn the_backoff_doubles_with_each_throttled_probe_and_jitter_only_adds() {
 
 #[test]
 fn replies_to_calls_in_flight_do_not_double_the_backoff() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let mut in_flight = Vec::new();
         for _ in 0..5 {
-            in_flight.push(rig.admit(&request([]), FOREVER).await.unwrap());
+            in_flight.push(fixture.admit(&request([]), FOREVER).await.unwrap());
         }
         for permit in in_flight {
-            rig.throttle(permit, THROTTLE).await;
+            fixture.throttle(permit, THROTTLE).await;
         }
-        rig.call(&request([]), FOREVER).await.unwrap();
-        assert_eq!(rig.elapsed(), millis(1000));
+        fixture.call(&request([]), FOREVER).await.unwrap();
+        assert_eq!(fixture.elapsed(), millis(1000));
     });
 }
 
 #[test]
 fn after_a_pause_the_pace_climbs_to_the_full_rate() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let request = request([claim(&Arc::new(rate("a", 100, 1000)), 1)]);
-        rig.order(PauseUpdate::Throttle(THROTTLE, None)).await;
-        rig.flood("call", &request, 1000).await;
+        fixture.update_pause(PauseUpdate::Throttle(THROTTLE, None)).await;
+        fixture.flood("call", &request, 1000).await;
         sleep(millis(6_000)).await;
         let sent = |from, to| {
-            let served = rig.served.lock();
+            let served = fixture.served.lock();
             served.iter().filter(|(_, at)| (millis(from)..millis(to)).contains(at)).count()
         };
         assert_eq!(sent(0, 1000), 0);
@@ -86,12 +86,12 @@ fn after_a_pause_the_pace_climbs_to_the_full_rate() {
 
 #[test]
 fn with_no_rate_limit_calls_in_flight_double_from_one() {
-    on_virtual_clock(async |rig| {
-        rig.order(PauseUpdate::Throttle(THROTTLE, None)).await;
+    on_virtual_clock(async |fixture| {
+        fixture.update_pause(PauseUpdate::Throttle(THROTTLE, None)).await;
         sleep(millis(1000)).await;
         for expected in [1, 1, 2, 4, 8] {
             let mut round = Vec::new();
-            while let Ok(permit) = rig.admit(&request([]), Duration::ZERO).await {
+            while let Ok(permit) = fixture.admit(&request([]), Duration::ZERO).await {
                 round.push(permit);
             }
             assert_eq!(round.len(), expected);
@@ -102,54 +102,60 @@ fn with_no_rate_limit_calls_in_flight_double_from_one() {
 
 #[test]
 fn a_long_pause_refuses_waiting_calls_at_once_and_spares_other_scopes() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let ours = request([claim(&Arc::new(rate("a", 1, 5000)), 1)]);
-        rig.spend_all(&ours).await;
-        let waiting = rig.queue("waiting", &ours, millis(10_000)).await;
+        fixture.spend_all(&ours).await;
+        let waiting = fixture.queue("waiting", &ours, millis(10_000)).await;
         sleep(millis(1)).await;
-        rig.order(PauseUpdate::Throttle(Throttle { wait: millis(120_000), ..THROTTLE }, None))
+        fixture
+            .update_pause(PauseUpdate::Throttle(
+                Throttle { wait: millis(120_000), ..THROTTLE },
+                None,
+            ))
             .await;
         assert_eq!(waiting.await.unwrap().unwrap_err().reason, Reason::Paused);
-        assert_eq!(rig.elapsed(), millis(1));
-        let other = request([outpace_core::testing::claim_of("other", &ours.claims[0].limit, 1)]);
-        rig.call(&other, Duration::ZERO).await.unwrap();
+        assert_eq!(fixture.elapsed(), millis(1));
+        let other = request([claim_of("other", &ours.claims[0].limit, 1)]);
+        fixture.call(&other, Duration::ZERO).await.unwrap();
     });
 }
 
 #[test]
 fn an_exhausted_scope_refuses_at_once_and_is_probed_now_and_then() {
-    on_virtual_clock(async |rig| {
+    on_virtual_clock(async |fixture| {
         let exhausted = Throttle { wait: millis(5000), exhausted: true, ..THROTTLE };
-        rig.order(PauseUpdate::Throttle(exhausted, None)).await;
-        assert_eq!(rig.refusal(&request([]), FOREVER).await, Reason::Exhausted);
+        fixture.update_pause(PauseUpdate::Throttle(exhausted, None)).await;
+        assert_eq!(fixture.refusal(&request([]), FOREVER).await, Reason::Exhausted);
         sleep(millis(5000)).await;
-        let mut probe = rig.admit(&request([]), FOREVER).await.unwrap();
-        assert_eq!(rig.refusal(&request([]), FOREVER).await, Reason::Exhausted);
+        let mut probe = fixture.admit(&request([]), FOREVER).await.unwrap();
+        assert_eq!(fixture.refusal(&request([]), FOREVER).await, Reason::Exhausted);
         probe.mark_not_throttled(Duration::ZERO);
         drop(probe);
-        rig.call(&request([]), Duration::ZERO).await.unwrap();
+        fixture.call(&request([]), Duration::ZERO).await.unwrap();
     });
 }
 
 #[test]
 fn an_operator_ends_a_hold_but_the_providers_wait_only_by_force() {
-    on_virtual_clock(async |rig| {
-        rig.order(PauseUpdate::Throttle(Throttle { hold: true, ..THROTTLE }, None)).await;
+    on_virtual_clock(async |fixture| {
+        fixture
+            .update_pause(PauseUpdate::Throttle(Throttle { hold: true, ..THROTTLE }, None))
+            .await;
         sleep(millis(3_600_000)).await;
-        assert_eq!(rig.refusal(&request([]), FOREVER).await, Reason::Paused);
-        rig.order(PauseUpdate::Resume { force: false }).await;
-        let probe = rig.admit(&request([]), Duration::ZERO).await.unwrap();
+        assert_eq!(fixture.refusal(&request([]), FOREVER).await, Reason::Paused);
+        fixture.update_pause(PauseUpdate::Resume { force: false }).await;
+        let probe = fixture.admit(&request([]), Duration::ZERO).await.unwrap();
 
-        rig.throttle(probe, Throttle { wait: millis(60_000), ..THROTTLE }).await;
-        rig.order(PauseUpdate::Resume { force: false }).await;
-        assert_eq!(rig.refusal(&request([]), Duration::ZERO).await, Reason::Paused);
-        rig.order(PauseUpdate::Resume { force: true }).await;
-        rig.call(&request([]), Duration::ZERO).await.unwrap();
+        fixture.throttle(probe, Throttle { wait: millis(60_000), ..THROTTLE }).await;
+        fixture.update_pause(PauseUpdate::Resume { force: false }).await;
+        assert_eq!(fixture.refusal(&request([]), Duration::ZERO).await, Reason::Paused);
+        fixture.update_pause(PauseUpdate::Resume { force: true }).await;
+        fixture.call(&request([]), Duration::ZERO).await.unwrap();
     });
 }
 
 #[derive(Clone, Debug)]
-enum Event {
+enum PauseEvent {
     Call,
     Time(u64),
     Throttled(usize, u64),
@@ -159,15 +165,15 @@ enum Event {
     Hung(usize),
 }
 
-fn event() -> impl Strategy<Value = Event> {
+fn event() -> impl Strategy<Value = PauseEvent> {
     let which = || 0..8usize;
     prop_oneof![
-        4 => Just(Event::Call),
-        3 => (0..4000u64).prop_map(Event::Time),
-        2 => (which(), 0..6000u64).prop_map(|(which, wait)| Event::Throttled(which, wait)),
-        2 => which().prop_map(Event::Answered),
-        1 => which().prop_map(Event::Lost),
-        1 => which().prop_map(Event::Hung),
+        4 => Just(PauseEvent::Call),
+        3 => (0..4000u64).prop_map(PauseEvent::Time),
+        2 => (which(), 0..6000u64).prop_map(|(which, wait)| PauseEvent::Throttled(which, wait)),
+        2 => which().prop_map(PauseEvent::Answered),
+        1 => which().prop_map(PauseEvent::Lost),
+        1 => which().prop_map(PauseEvent::Hung),
     ]
 }
 
@@ -176,28 +182,30 @@ proptest! {
 
     #[test]
     fn no_order_of_replies_lets_a_call_in_early_or_leaves_a_scope_stuck(events in vec(event(), 1..80)) {
-        on_virtual_clock(async |rig| {
+        on_virtual_clock(async |fixture| {
             let (mut out, mut hung, mut owed) = (Vec::new(), Vec::new(), Duration::ZERO);
             let pick = |out: &mut Vec<Permit>, which: usize| (!out.is_empty()).then(|| out.remove(which % out.len()));
             for event in events {
                 match event {
-                    Event::Call => {
-                        let admitted = rig.admit(&request([]), Duration::ZERO).await.ok();
-                        assert!(admitted.is_none() || rig.elapsed() >= owed);
+                    PauseEvent::Call => {
+                        let admitted = fixture.admit(&request([]), Duration::ZERO).await.ok();
+                        assert!(admitted.is_none() || fixture.elapsed() >= owed);
                         out.extend(admitted);
                     }
-                    Event::Time(span) => sleep(millis(span)).await,
-                    Event::Throttled(which, wait) => if let Some(permit) = pick(&mut out, which) {
-                        owed = owed.max(rig.elapsed() + millis(wait.max(1000)));
-                        rig.throttle(permit, Throttle { wait: millis(wait), ..THROTTLE }).await;
+                    PauseEvent::Time(span) => sleep(millis(span)).await,
+                    PauseEvent::Throttled(which, wait) => if let Some(permit) = pick(&mut out, which) {
+                        owed = owed.max(fixture.elapsed() + millis(wait.max(1000)));
+                        fixture.throttle(permit, Throttle { wait: millis(wait), ..THROTTLE }).await;
                     },
-                    Event::Answered(which) => pick(&mut out, which).iter_mut().for_each(|permit| permit.mark_not_throttled(millis(3000))),
-                    Event::Lost(which) => drop(pick(&mut out, which)),
-                    Event::Hung(which) => hung.extend(pick(&mut out, which)),
+                    PauseEvent::Answered(which) => if let Some(mut permit) = pick(&mut out, which) {
+                        permit.mark_not_throttled(millis(3000));
+                    },
+                    PauseEvent::Lost(which) => drop(pick(&mut out, which)),
+                    PauseEvent::Hung(which) => hung.extend(pick(&mut out, which)),
                 }
             }
-            rig.call(&request([]), millis(31_000)).await.unwrap();
-            assert!(rig.elapsed() >= owed);
+            fixture.call(&request([]), millis(31_000)).await.unwrap();
+            assert!(fixture.elapsed() >= owed);
         });
     }
 }

@@ -13,7 +13,7 @@ pub const CALLERS: [&str; 3] = ["orders", "export", "search"];
 
 /// What a call needs, before it is laid against limits.
 #[derive(Clone, Debug)]
-pub struct Want {
+pub struct CallSpec {
     pub caller: usize,
     pub priority: Priority,
     /// For each limit; zero if the call does not need it.
@@ -46,14 +46,14 @@ pub fn limits(shared: bool) -> impl Strategy<Value = Vec<Arc<Limit>>> {
     })
 }
 
-pub fn want() -> impl Strategy<Value = Want> {
+pub fn spec() -> impl Strategy<Value = CallSpec> {
     let cost = || prop_oneof![1 => Just(0), 4 => Just(1), 1 => 2..4i64];
     (0..CALLERS.len(), 0..3usize, [cost(), cost(), cost()]).prop_map(|(caller, priority, costs)| {
-        Want { caller, priority: Priority::ALL[priority], costs }
+        CallSpec { caller, priority: Priority::ALL[priority], costs }
     })
 }
 
-impl Want {
+impl CallSpec {
     /// Where a limit has a reserve, `low` must also leave one unit of headroom.
     pub fn request(&self, limits: &[Arc<Limit>]) -> BudgetRequest {
         let caller = CALLERS[self.caller];
@@ -61,13 +61,9 @@ impl Want {
         let claims = needed.map(|(limit, cost)| {
             let cost = if limit.kind == Kind::Concurrency { 1 } else { cost };
             let owner = limit.reserve_of(ReserveId::of(caller)) > Amount::ZERO;
-            let lane = if owner { ReserveId::of(caller) } else { ReserveId::SHARED };
+            let reserve_id = if owner { ReserveId::of(caller) } else { ReserveId::SHARED };
             let headroom = self.priority == Priority::Low && !limit.reserves.is_empty();
-            Claim {
-                reserve_id: lane,
-                headroom: Amount::whole(headroom.into()),
-                ..claim(limit, cost)
-            }
+            Claim { reserve_id, headroom: Amount::whole(headroom.into()), ..claim(limit, cost) }
         });
         BudgetRequest { caller: caller.into(), priority: self.priority, ..request(claims) }
     }

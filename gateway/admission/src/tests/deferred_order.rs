@@ -3,10 +3,10 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::{FOREVER, Rig};
+use super::{FOREVER, Fixture};
 use crate::Admission;
 use outpace_clock::Clock;
-use outpace_core::model::{Amount, Kind, Limit, PolicySummary};
+use outpace_core::model::{Amount, Kind, Limit, PolicySummary, Timing};
 use outpace_core::testing::{api, claim, request, shared_store};
 use outpace_store::Redis;
 use outpace_testkit::RedisServer;
@@ -14,19 +14,19 @@ use outpace_testkit::RedisServer;
 #[tokio::test]
 async fn a_slot_that_comes_back_between_two_deferred_calls_goes_to_the_earlier() {
     let (server, clock) = (RedisServer::start().await, Clock::system());
-    let edition = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
+    let summary = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
     let store =
-        Redis::open(&shared_store(server.url()), edition, "secret".into(), clock.clone()).await;
+        Redis::open(&shared_store(server.url()), summary, "secret".into(), clock.clone()).await;
     let admission = Admission::new(store.unwrap(), clock.clone());
-    let rig = Rig { admission, clock, max_queue: 10, served: Arc::default() };
+    let fixture = Fixture { admission, clock, max_queue: 10, served: Arc::default() };
     let mut request =
         request([claim(&Arc::new(Limit::new("one", Kind::Concurrency, Amount::whole(1))), 1)]);
-    request.timing = outpace_core::model::Timing::Deferred;
-    let first = rig.admit(&request, FOREVER).await.unwrap();
+    request.timing = Timing::Deferred;
+    let first = fixture.admit(&request, FOREVER).await.unwrap();
 
     // All within one round trip to the store.
     let (mut second, mut third) =
-        (pin!(rig.admit(&request, FOREVER)), pin!(rig.admit(&request, FOREVER)));
+        (pin!(fixture.admit(&request, FOREVER)), pin!(fixture.admit(&request, FOREVER)));
     assert!(second.as_mut().now_or_never().is_none());
     drop(first);
     assert!(third.as_mut().now_or_never().is_none());

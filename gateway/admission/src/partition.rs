@@ -1,0 +1,210 @@
+//! One partition's calls on this node: the queues of those that wait, and counts of the others.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::scope_queue::{OutcomeSender, ScopeQueue, WaitOutcome};
+use crate::traffic::Traffic;
+use outpace_clock::Clock;
+use outpace_core::budget::Resource;
+use outpace_core::model::{BudgetRequest, Scope, Time};
+use outpace_store::Store;
+
+/// The longest that the queues wait for calls to return after a reload. Some never do, as when the
+/// new policy denies them.
+const REPLAN_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// For `P`, see [`ScopeQueue`].
+pub struct PartitionState<P> {
+    pub store: Arc<dyn Store>,
+    pub clock: Clock,
+    queues: Mutex<Queues<P>>,
+    /// While this is false, no call waits or is being replanned, and calls skip the lock on
+    /// `queues`.
+    pub has_queues: AtomicBool,
+    /// For the id of the next waiter.
+    pub next_serial: AtomicU64,
+    /// Counts reloads. After one, the calls that a permit holds up may be in other queues than the
+    /// one that its request names.
+    pub replans: AtomicU64,
+    pub traffic: Traffic,
+    /// Signals a change of a pause or of the policy to calls that are in no queue.
+    pub pause_or_policy_changes: watch::Sender<()>,
+}
+
+pub struct Queues<P> {
+    pub by_scope: HashMap<Scope, ScopeQueue<P>>,
+    /// How many live calls wait in all the queues.
+    live: usize,
+    /// The calls that a reload took out of the queues to be matched against the new policy, counted
+    /// by their time of arrival. They return in any order. So that they keep their old order, no
+    /// call is served until all have returned or `replan_deadline` has passed.
+    replanning: HashMap<Time, usize>,
+    replan_deadline: Time,
+}
+
+/// How busy a partition is on this node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub in_flight: usize,
+    pub calls_per_second: f64,
+    pub waiting: usize,
+    /// How long ago the oldest waiting call arrived.
+    pub oldest: Duration,
+}
+
+/// One caller's waiting calls on one account.
+#[derive(Clone, Debug)]
+pub struct Waiting {
+    /// The call that has waited longest.
+    pub first: Arc<BudgetRequest>,
+    pub count: usize,
+    /// How long ago `first` arrived.
+    pub oldest: Duration,
+}
+
+impl<P> PartitionState<P> {
+    pub fn new(store: Arc<dyn Store>, clock: Clock) -> PartitionState<P> {
+        let (by_scope, replanning) = (HashMap::new(), HashMap::new());
+        PartitionState {
+            store,
+            clock,
+            queues: Queues { by_scope, live: 0, replanning, replan_deadline: Time::ZERO }.into(),
+            has_queues: AtomicBool::new(false),
+            next_serial: AtomicU64::new(0),
+            replans: AtomicU64::new(0),
+            traffic: Traffic::default(),
+            pause_or_policy_changes: watch::Sender::new(()),
+        }
+    }
+
+    pub fn with_queues<R>(&self, change: impl FnOnce(&mut Queues<P>) -> R) -> R {
+        let mut queues = self.queues.lock();
+        let result = change(&mut queues);
+        let is_idle = queues.by_scope.is_empty() && queues.replanning.is_empty();
+        self.has_queues.store(!is_idle, Ordering::SeqCst);
+        result
+    }
+
+    /// As [`PartitionState::with_queues`], but takes no lock and returns `None` if there are none.
+    pub fn if_queues<R>(&self, change: impl FnOnce(&mut Queues<P>) -> R) -> Option<R> {
+        self.has_queues.load(Ordering::SeqCst).then(|| self.with_queues(change))
+    }
+
+    /// Whether admitting `request` now could take budget that a waiting call should get first.
+    pub fn must_queue(&self, request: &BudgetRequest) -> bool {
+        let competes = |queues: &mut Queues<P>| {
+            queues.suspended_until(self.clock.now()).is_some()
+                || queues.by_scope.get(&request.queue).is_some_and(|it| it.competes_with(request))
+        };
+        self.if_queues(competes).unwrap_or(false)
+    }
+
+    /// Has the calls in any queue that are blocked on a `changed` resource tried again.
+    pub fn unblock_all(&self, changed: impl Fn(&Resource) -> bool) {
+        self.if_queues(|queues| queues.by_scope.values_mut().for_each(|it| it.unblock(&changed)));
+    }
+
+    /// Has every call that needs `scope` tried again, even one that is blocked on a limit. If the
+    /// scope is now paused past a call's deadline, that call is then refused at once.
+    pub fn pause_changed(&self, scope: &Scope) {
+        self.pause_or_policy_changes.send_replace(());
+        let pause = Resource::Pause(scope.clone());
+        self.if_queues(|all| all.by_scope.values_mut().for_each(|it| it.pause_changed(&pause)));
+    }
+
+    /// Empties the queues, and tells each call to match itself against the new policy.
+    pub fn replan(&self) {
+        self.replans.fetch_add(1, Ordering::SeqCst);
+        self.pause_or_policy_changes.send_replace(());
+        let senders: Vec<_> = self.with_queues(|queues| {
+            queues.live = 0;
+            for (id, _) in queues.by_scope.values().flat_map(|queue| queue.waiters.waiting()) {
+                *queues.replanning.entry(id.arrived).or_default() += 1;
+                queues.replan_deadline = self.clock.now() + REPLAN_TIMEOUT;
+            }
+            queues.by_scope.values_mut().flat_map(ScopeQueue::drain).collect()
+        });
+        for sender in senders {
+            let _ = sender.send(WaitOutcome::Replan);
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        let waiting = self.waiting();
+        Load {
+            in_flight: self.traffic.in_flight(),
+            calls_per_second: self.traffic.rate(self.clock.now()),
+            waiting: waiting.iter().map(|waiting| waiting.count).sum(),
+            oldest: waiting.iter().map(|waiting| waiting.oldest).max().unwrap_or_default(),
+        }
+    }
+
+    pub fn waiting(&self) -> Vec<Waiting> {
+        let now = self.clock.now();
+        let queues = self.queues.lock();
+        let mut found = HashMap::new();
+        let all = queues.by_scope.values().flat_map(|queue| queue.waiters.waiting());
+        for (id, request) in all.filter(|(_, request)| !request.is_deferred()) {
+            let new = || Waiting { first: request.clone(), count: 0, oldest: Duration::ZERO };
+            let own = found.entry((request.account_scope(), &request.caller)).or_insert_with(new);
+            own.count += 1;
+            if now - id.arrived > own.oldest {
+                (own.oldest, own.first) = (now - id.arrived, request.clone());
+            }
+        }
+        found.into_values().collect()
+    }
+}
+
+impl<P> Queues<P> {
+    /// Changes the queue of `scope`, if there is one. Whatever adds or removes a waiter must go
+    /// through here, to keep `live` right.
+    pub fn edit<R>(&mut self, scope: &Scope, f: impl FnOnce(&mut ScopeQueue<P>) -> R) -> Option<R> {
+        let queue = self.by_scope.get_mut(scope)?;
+        let before = queue.waiters.live();
+        let result = f(queue);
+        self.live = self.live + queue.waiters.live() - before;
+        Some(result)
+    }
+
+    /// `Some` while no call may be served because others are being replanned. It holds the latest
+    /// time at which that ends.
+    pub fn suspended_until(&mut self, now: Time) -> Option<Time> {
+        if now >= self.replan_deadline {
+            self.replanning.clear();
+        }
+        (!self.replanning.is_empty()).then_some(self.replan_deadline)
+    }
+
+    /// The call that arrived at `arrived` has joined a queue or been refused. If it was the last of
+    /// those being replanned, the queues are served again.
+    pub fn mark_replanned(&mut self, arrived: Time) {
+        let Some(count) = self.replanning.get_mut(&arrived) else { return };
+        *count -= 1;
+        if *count == 0 {
+            self.replanning.remove(&arrived);
+        }
+        if self.replanning.is_empty() {
+            self.by_scope.values_mut().for_each(ScopeQueue::wake);
+        }
+    }
+
+    /// If more than `max_queue` live calls wait, removes one from the longest queue, so that the
+    /// account that fills the queues is the one that is refused.
+    pub fn shed(&mut self, max_queue: usize) -> Option<OutcomeSender<P>> {
+        if self.live <= max_queue {
+            return None;
+        }
+        let most = self.by_scope.values().map(|queue| queue.waiters.live()).max()?;
+        let longest = self.by_scope.iter().filter(|(_, queue)| queue.waiters.live() == most);
+        let crowded = longest.filter_map(|(scope, it)| Some((it.waiters.most_crowded()?, scope)));
+        let ((_, id), scope) = crowded.max()?;
+        self.edit(&scope.clone(), |queue| queue.remove(id))?
+    }
+}
