@@ -1,3 +1,5 @@
+//! Resolving names, with a cache.
+
 use std::io;
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
@@ -13,47 +15,50 @@ use tokio::time::{Instant, timeout, timeout_at};
 use outpace_core::model::{Name, Origin};
 
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
-/// The system's resolver does not tell a record's own lifetime.
+/// How long addresses are cached. The system's resolver does not report a record's TTL.
 const KEEP_ADDRESSES: Duration = Duration::from_secs(30);
 const KEEP_FAILURE: Duration = Duration::from_secs(1);
-/// While a name does not resolve, its last addresses serve for this long after they were found.
-/// Only for TLS: an address may have changed hands, and only a certificate would tell.
+/// If a name stops resolving, its last addresses are used until this long after they were found.
+/// This applies only to TLS: an address may have a new owner, and only a certificate would show
+/// that.
 const KEEP_FALLBACK: Duration = Duration::from_secs(3600);
-/// How long calls wait for a look-up when there are such addresses.
+/// How long calls wait for a look-up before they use those last addresses.
 const FALLBACK_AFTER: Duration = Duration::from_secs(1);
-/// Each takes one of Tokio's 512 threads for blocking work, which reloads need too.
+/// The most look-ups at a time. Each takes one of Tokio's 512 threads for blocking work, and
+/// reloads need those threads too.
 const MAX_LOOK_UPS: usize = 256;
-const TURN_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a look-up may wait to become one of those.
+const SLOT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The system's resolver, run off the proxy's threads, with one look-up a name at a time.
+/// The system's resolver, run off the proxy's threads. Calls for one name share one look-up.
 pub struct Resolver {
     names: Mutex<LruCache<Name, Arc<LookUp>>>,
-    turns: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
 }
 
 #[derive(Default)]
 pub struct Addresses {
     all: Vec<IpAddr>,
-    /// The last to answer, whose connections are in the pool.
+    /// The index of the address that last accepted a connection. The pooled connections go to it.
     preferred: AtomicUsize,
 }
 
 struct LookUp {
     began: Instant,
-    answer: SetOnce<Answer>,
-    /// From the last look-up that succeeded before this one, with when that began.
+    result: SetOnce<LookUpResult>,
+    /// The addresses from the last look-up that succeeded before this one, and when that one began.
     earlier: Option<(Arc<Addresses>, Instant)>,
 }
 
-struct Answer {
+struct LookUpResult {
     addresses: Result<Arc<Addresses>, Arc<io::Error>>,
     until: Instant,
 }
 
 impl Default for Resolver {
     fn default() -> Resolver {
-        let turns = Arc::new(Semaphore::new(MAX_LOOK_UPS));
-        Resolver { names: Mutex::new(LruCache::sparse(MAX_NAMES)), turns }
+        let slots = Arc::new(Semaphore::new(MAX_LOOK_UPS));
+        Resolver { names: Mutex::new(LruCache::sparse(MAX_NAMES)), slots }
     }
 }
 
@@ -63,53 +68,53 @@ impl Resolver {
             return Ok(Arc::new(Addresses { all: vec![ip], ..Addresses::default() }));
         }
         let look_up = self.look_up(&origin.host);
-        if let Some(Answer { addresses: Ok(addresses), .. }) = look_up.answer.get() {
+        if let Some(LookUpResult { addresses: Ok(addresses), .. }) = look_up.result.get() {
             return Ok(addresses.clone());
         }
         let usable = |(_, found): &&(_, Instant)| origin.tls && found.elapsed() < KEEP_FALLBACK;
         let Some((earlier, _)) = look_up.earlier.as_ref().filter(usable) else {
-            return look_up.answer.wait().await.addresses.clone();
+            return look_up.result.wait().await.addresses.clone();
         };
-        let answer = Box::pin(timeout_at(look_up.began + FALLBACK_AFTER, look_up.answer.wait()));
-        let fresh = answer.await.ok().and_then(|answer| answer.addresses.as_ref().ok());
+        let result = Box::pin(timeout_at(look_up.began + FALLBACK_AFTER, look_up.result.wait()));
+        let fresh = result.await.ok().and_then(|result| result.addresses.as_ref().ok());
         Ok(fresh.unwrap_or(earlier).clone())
     }
 
     /// The address to try first, if that is known without waiting.
     pub fn preferred(&self, origin: &Origin) -> Option<IpAddr> {
         origin.ip().or_else(|| {
-            self.look_up(&origin.host).answer.get()?.addresses.as_ref().ok()?.in_order().next()
+            self.look_up(&origin.host).result.get()?.addresses.as_ref().ok()?.in_order().next()
         })
     }
 
     fn look_up(&self, host: &Name) -> Arc<LookUp> {
         let mut names = self.names.lock();
-        let earlier = match names.get(host).map(|known| (known, known.answer.get())) {
-            Some((known, Some(answer))) if answer.until <= Instant::now() => {
-                let found = answer.addresses.clone().ok().map(|found| (found, known.began));
+        let earlier = match names.get(host).map(|known| (known, known.result.get())) {
+            Some((known, Some(result))) if result.until <= Instant::now() => {
+                let found = result.addresses.clone().ok().map(|found| (found, known.began));
                 found.or_else(|| known.earlier.clone())
             }
             Some((known, _)) => return known.clone(),
             None => None,
         };
-        let look_up = Arc::new(LookUp { began: Instant::now(), answer: SetOnce::new(), earlier });
+        let look_up = Arc::new(LookUp { began: Instant::now(), result: SetOnce::new(), earlier });
         names.put(host.clone(), look_up.clone());
-        let (host, pending, turns) = (host.clone(), look_up.clone(), self.turns.clone());
+        let (host, pending, slots) = (host.clone(), look_up.clone(), self.slots.clone());
         // A task of its own, so that it outlives a caller that leaves.
         tokio::spawn(async move {
-            let found = ask_the_system(&host, &turns).await;
+            let found = resolve_with_system(&host, &slots).await;
             let until = Instant::now() + if found.is_ok() { KEEP_ADDRESSES } else { KEEP_FAILURE };
             let addresses = found.map(Arc::new).map_err(Arc::new);
-            let _ = pending.answer.set(Answer { addresses, until });
+            let _ = pending.result.set(LookUpResult { addresses, until });
         });
         look_up
     }
 }
 
-async fn ask_the_system(host: &str, turns: &Semaphore) -> io::Result<Addresses> {
-    let turn = timeout(TURN_TIMEOUT, turns.acquire()).await;
-    let _turn =
-        turn.map_err(|_| io::Error::other("too many names are waiting for the resolver"))?;
+async fn resolve_with_system(host: &str, slots: &Semaphore) -> io::Result<Addresses> {
+    let slot = timeout(SLOT_TIMEOUT, slots.acquire()).await;
+    let _slot =
+        slot.map_err(|_| io::Error::other("too many names are waiting for the resolver"))?;
     let found = tokio::net::lookup_host((host, 0)).await?;
     let all = found.map(|address| address.ip().to_canonical()).collect();
     Ok(Addresses { all, ..Addresses::default() })
@@ -122,8 +127,8 @@ impl Addresses {
     }
 
     pub fn prefer(&self, ip: IpAddr) {
-        if let Some(at) = self.all.iter().position(|known| *known == ip) {
-            self.preferred.store(at, Ordering::Relaxed);
+        if let Some(index) = self.all.iter().position(|known| *known == ip) {
+            self.preferred.store(index, Ordering::Relaxed);
         }
     }
 }

@@ -1,8 +1,23 @@
 //! Which addresses a call may be sent to.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
 
-use super::Destination;
+use ipnet::IpNet;
+
+use outpace_core::model::Origin;
+use outpace_core::policy::UpstreamProxy;
+
+/// Where a call goes, and what the policy allows on the way there.
+pub struct Destination<'a> {
+    pub origin: &'a Origin,
+    /// The policy names exactly this host and port, so it may have a private address.
+    pub named: bool,
+    pub allow_private: &'a [IpNet],
+    pub timeout: Duration,
+    /// `None` to go directly.
+    pub proxy: Option<&'a UpstreamProxy>,
+}
 
 pub fn check(
     address: SocketAddr,
@@ -25,8 +40,8 @@ pub fn check_not_own(address: SocketAddr, own_ports: &[SocketAddr]) -> Result<()
     }
 }
 
-/// For a name that another will resolve. Resolvers take `127.1` and `0x7f000001` for addresses, and
-/// not all for the same one.
+/// Checks a name that the upstream proxy will resolve. Some resolvers read names such as `127.1`
+/// and `0x7f000001` as addresses, and they disagree on which, so those are refused.
 pub fn check_name(host: &str) -> Result<(), &'static str> {
     let last = host.rsplit('.').next().unwrap_or_default();
     let (digits, radix) = last.strip_prefix("0x").map_or((last, 10), |digits| (digits, 16));
@@ -38,7 +53,8 @@ pub fn check_name(host: &str) -> Result<(), &'static str> {
 
 /// Whether dialling `ip` can arrive at a listener bound to `listener`.
 fn reaches(ip: IpAddr, listener: IpAddr) -> bool {
-    // Only an address of this machine can be bound.
+    // A listener on `0.0.0.0` is reached by any address of this machine. Binding a socket to `ip`
+    // succeeds only if it is one.
     ip == listener.to_canonical()
         || ip.is_unspecified()
         || (listener.is_unspecified() && (ip.is_loopback() || UdpSocket::bind((ip, 0)).is_ok()))
@@ -101,7 +117,7 @@ mod tests {
     }
 
     fn allowed(address: &str, named: bool, allow_private: &str, own: &str) -> bool {
-        let origin = &outpace_core::model::Origin::parse("api.example", true).unwrap();
+        let origin = &Origin::parse("api.example", true).unwrap();
         let allow_private = &[allow_private.parse().unwrap()];
         let to =
             Destination { origin, named, allow_private, timeout: Default::default(), proxy: None };

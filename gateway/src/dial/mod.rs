@@ -1,42 +1,42 @@
-//! Reaching a destination: names, the guard on addresses, the upstream proxy, and the pools of
+//! Connecting to a destination: DNS, the guard on addresses, the upstream proxy, and the pools of
 //! connections.
 
-mod chain;
 mod dns;
-mod fault;
+mod error;
 mod guard;
 mod idle;
 mod pools;
 mod roots;
+mod upstream_proxy;
 
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use http::header::UPGRADE;
-use ipnet::IpNet;
+
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::ALPN;
 use pingora::protocols::http::client::HttpSession;
 use pingora::upstreams::peer::HttpPeer;
-use pingora::{ErrorType, OrErr};
+
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
+pub use self::guard::Destination;
 pub use self::roots::bundle as root_bundle;
 
-use self::chain::{Relay, Tunnel};
 use self::dns::Resolver;
-use self::fault::Fault;
+use self::error::DialError;
 use self::pools::Pools;
+use self::upstream_proxy::{ProxyRelay, ProxyTunnel, connect_tcp};
 use outpace_core::model::{Origin, Reason, Refusal};
-use outpace_core::policy::UpstreamProxy;
 
 const H2_STREAMS: usize = 100;
 /// Bounds what a provider can make us hold for a caller that reads slowly.
 const H2_STREAM_WINDOW: u32 = 1 << 20;
-/// How long an address gets while there are others to try.
-const ADDRESS_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to try one address of a name, if it has others that are still untried.
+const ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Dialer {
     resolver: Resolver,
@@ -44,22 +44,13 @@ pub struct Dialer {
     own_ports: Vec<SocketAddr>,
 }
 
-pub struct Destination<'a> {
-    pub origin: &'a Origin,
-    /// The policy names this very host and port, so it may be a private address.
-    pub named: bool,
-    pub allow_private: &'a [IpNet],
-    pub timeout: Duration,
-    /// `None` to go directly.
-    pub proxy: Option<&'a UpstreamProxy>,
-}
-
-/// An exchange on a pooled or a new connection.
-pub struct Link {
+/// A connection to a destination, pooled or new, for one request and its reply. On h2 it is one
+/// stream.
+pub struct UpstreamConnection {
     pub session: HttpSession,
     pub reused: bool,
     peer: HttpPeer,
-    relay: Option<Relay>,
+    relay: Option<ProxyRelay>,
 }
 
 impl Dialer {
@@ -67,9 +58,14 @@ impl Dialer {
         Ok(Dialer { resolver: Resolver::default(), pools: Pools::new(upstream_ca)?, own_ports })
     }
 
-    /// A link on a pooled connection, if there is one to the address that would be dialled first.
-    pub async fn reuse(&self, to: &Destination<'_>, head: &RequestHeader) -> Option<Box<Link>> {
-        // Asking for an address starts a look-up, and these names are the proxy's to resolve.
+    /// A pooled connection, if there is one to the address that would be dialled first.
+    pub async fn reuse(
+        &self,
+        to: &Destination<'_>,
+        head: &RequestHeader,
+    ) -> Option<Box<UpstreamConnection>> {
+        // Behind an upstream proxy the proxy resolves names, and `preferred` would start a look-up
+        // here.
         if to.proxy.is_some() {
             return None;
         }
@@ -78,78 +74,85 @@ impl Dialer {
         guard::check(address, to, &self.own_ports).ok()?;
         let peer = peer(address, to.origin, head);
         let session = self.pools.reuse(&peer).await?;
-        Some(Box::new(Link { session, reused: true, peer, relay: None }))
+        Some(Box::new(UpstreamConnection { session, reused: true, peer, relay: None }))
     }
 
     pub async fn http(
         &self,
         to: &Destination<'_>,
         head: &RequestHeader,
-    ) -> Result<Box<Link>, Refusal> {
+    ) -> Result<Box<UpstreamConnection>, Refusal> {
         let (origin, upgrade) = (to.origin, head.headers.contains_key(UPGRADE));
         let connect = |address| async move {
             let mut peer = peer(address, origin, head);
-            let relay = to.proxy.and_then(|proxy| Relay::of(proxy, origin, &head.method, upgrade));
+            let relay =
+                to.proxy.and_then(|proxy| ProxyRelay::of(proxy, origin, &head.method, upgrade));
             if let (Some(proxy), None) = (to.proxy, &relay) {
-                Tunnel::new(proxy, origin).carry(&mut peer);
+                ProxyTunnel::new(proxy, origin).install_on(&mut peer);
             }
             let (session, reused) = match self.pools.reuse(&peer).await {
                 Some(session) => (session, true),
-                None => (Box::pin(self.pools.open(&peer)).await?, false),
+                None => (Box::pin(self.pools.connector.new_http_session(&peer)).await?, false),
             };
-            Ok(Box::new(Link { session, reused, peer, relay }))
+            Ok(Box::new(UpstreamConnection { session, reused, peer, relay }))
         };
-        self.reach(to, connect).await
+        self.dial(to, connect).await
     }
 
     pub async fn tcp(&self, to: &Destination<'_>) -> Result<TcpStream, Refusal> {
         let connect = |address| async move {
             match to.proxy {
-                Some(proxy) => Tunnel::new(proxy, to.origin).open(address).await,
+                Some(proxy) => ProxyTunnel::new(proxy, to.origin).open(address).await,
                 None => connect_tcp(address).await,
             }
         };
-        self.reach(to, connect).await
+        self.dial(to, connect).await
     }
 
-    /// For a link whose exchange ended cleanly.
-    pub async fn release(&self, link: Box<Link>) {
-        self.pools.release(link.session, &link.peer).await;
+    /// Returns a connection to the pool. Only for one whose request and reply both ended cleanly.
+    pub async fn release(&self, connection: Box<UpstreamConnection>) {
+        self.pools.release(connection.session, &connection.peer).await;
     }
 
-    pub fn prefer_http1(&self, link: &Link) {
-        self.pools.prefer_http1(&link.peer);
+    pub fn prefer_http1(&self, connection: &UpstreamConnection) {
+        self.pools.connector.prefer_h1(&connection.peer);
     }
 
-    /// Gives `connect` the addresses of the destination, or those of the proxy.
-    async fn reach<T, F: Future<Output = pingora::Result<T>>>(
+    /// Calls `connect` on each address of the destination until one works. With an upstream proxy,
+    /// those are the proxy's addresses.
+    async fn dial<T, F: Future<Output = pingora::Result<T>>>(
         &self,
         to: &Destination<'_>,
         connect: impl Fn(SocketAddr) -> F,
     ) -> Result<T, Refusal> {
         let first_hop = match to.proxy {
             Some(proxy) => {
-                let checked = Box::pin(self.check_for_proxy(to)).await;
-                let denied = |why| Fault::new(Reason::DeniedAddress, why).refusal(to.origin, false);
-                checked.map_err(denied)?;
+                if let Err(cause) = Box::pin(self.check_for_proxy(to)).await {
+                    return Err(
+                        DialError::new(Reason::DeniedAddress, cause).refusal(to.origin, false)
+                    );
+                }
                 &Destination { origin: &proxy.origin, named: true, ..*to }
             }
             None => to,
         };
         let reached = self.try_addresses(first_hop, connect).await;
-        reached.map_err(|fault| fault.refusal(to.origin, to.proxy.is_some()))
+        reached.map_err(|error| error.refusal(to.origin, to.proxy.is_some()))
     }
 
-    /// A name is the proxy's to check, unless it leads back to us.
+    /// Checks a destination that is reached through the upstream proxy. An IP address gets the
+    /// usual check. A name is left for the proxy to check, except that it must not lead to one of
+    /// the gateway's own ports.
     async fn check_for_proxy(&self, to: &Destination<'_>) -> Result<(), &'static str> {
         let port = to.origin.port;
         if let Some(ip) = to.origin.ip() {
             return guard::check((ip, port).into(), to, &self.own_ports);
         }
         guard::check_name(&to.origin.host)?;
-        // Behind a proxy, outside names often do not resolve at all.
+        // Behind a proxy, outside names often do not resolve at all, so a failed look-up is no
+        // error.
         if self.own_ports.iter().any(|own| own.port() == port)
-            && let Ok(Ok(found)) = timeout(ADDRESS_PATIENCE, self.resolver.resolve(to.origin)).await
+            && let Ok(Ok(found)) = timeout(ADDRESS_TIMEOUT, self.resolver.resolve(to.origin)).await
         {
             let check = |ip| guard::check_not_own((ip, port).into(), &self.own_ports);
             found.in_order().try_for_each(check)?;
@@ -161,50 +164,51 @@ impl Dialer {
         &self,
         to: &Destination<'_>,
         connect: impl Fn(SocketAddr) -> F,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, DialError> {
         let origin = to.origin;
         let deadline = Instant::now() + to.timeout;
         let addresses = match timeout_at(deadline, self.resolver.resolve(origin)).await {
-            Ok(found) => found.map_err(|error| Fault::caused(Reason::Dns, &*error))?,
-            Err(_) => return Err(Fault::new(Reason::Dns, "its name did not resolve in time")),
+            Ok(found) => found.map_err(|error| DialError::from_cause(Reason::Dns, &*error))?,
+            Err(_) => return Err(DialError::new(Reason::Dns, "its name did not resolve in time")),
         };
         let mut last = None;
         let mut untried = addresses.in_order().peekable();
         while let Some(ip) = untried.next() {
             let address = SocketAddr::new(ip, origin.port);
-            if let Err(why) = guard::check(address, to, &self.own_ports) {
-                last.get_or_insert_with(|| Fault::new(Reason::DeniedAddress, why));
+            if let Err(cause) = guard::check(address, to, &self.own_ports) {
+                last.get_or_insert_with(|| DialError::new(Reason::DeniedAddress, cause));
                 continue;
             }
-            let patience = untried.peek().map(|_| Instant::now() + ADDRESS_PATIENCE);
-            let limit = patience.map_or(deadline, |patience| patience.min(deadline));
-            let fault = match timeout_at(limit, connect(address)).await {
+            let limit =
+                untried.peek().map_or(deadline, |_| deadline.min(Instant::now() + ADDRESS_TIMEOUT));
+            let error = match timeout_at(limit, connect(address)).await {
                 Ok(Ok(connected)) => {
                     addresses.prefer(ip);
                     return Ok(connected);
                 }
-                Ok(Err(error)) => Fault::from(error),
-                Err(_) => Fault::new(Reason::ConnectTimeout, "it did not answer in time"),
+                Ok(Err(error)) => DialError::from(error),
+                Err(_) => DialError::new(Reason::ConnectTimeout, "it did not answer in time"),
             };
-            if !fault.is_of_one_address() {
-                return Err(fault);
+            if !error.is_specific_to_address() {
+                return Err(error);
             }
-            last = Some(fault);
+            last = Some(error);
         }
-        Err(last.unwrap_or_else(|| Fault::new(Reason::Dns, "its name has no address")))
+        Err(last.unwrap_or_else(|| DialError::new(Reason::Dns, "its name has no address")))
     }
 }
 
-impl Link {
-    /// Makes `head` one for the upstream proxy, if that is who reads it.
-    pub fn address(&self, head: &mut RequestHeader) -> pingora::Result<()> {
-        self.relay.iter().try_for_each(|relay| relay.address(head))
+impl UpstreamConnection {
+    /// If the upstream proxy relays this request, puts `head` in absolute form and adds the
+    /// credentials for the proxy.
+    pub fn rewrite_for_proxy(&self, head: &mut RequestHeader) -> pingora::Result<()> {
+        self.relay.as_ref().map_or(Ok(()), |relay| relay.rewrite(head))
     }
 
     /// What the caller gets in place of `reply`, if that is an error of the upstream proxy's own.
     pub fn proxy_refusal(&self, reply: &ResponseHeader, origin: &Origin) -> Option<Refusal> {
-        let failed = self.relay.is_some() && Relay::failed(reply);
-        failed.then(|| Fault::of_proxy(reply.status.as_u16()).refusal(origin, true))
+        let failed = self.relay.is_some() && ProxyRelay::failed(reply);
+        failed.then(|| DialError::from_proxy_status(reply.status.as_u16()).refusal(origin, true))
     }
 }
 
@@ -216,12 +220,6 @@ fn peer(address: SocketAddr, origin: &Origin, head: &RequestHeader) -> HttpPeer 
     peer.options.h2_stream_window_size = Some(H2_STREAM_WINDOW);
     peer.options.h2_connection_window_size = Some(H2_STREAM_WINDOW * H2_STREAMS as u32);
     peer
-}
-
-async fn connect_tcp(address: SocketAddr) -> pingora::Result<TcpStream> {
-    let stream = TcpStream::connect(address).await;
-    let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
-    stream.or_err(ErrorType::ConnectError, "connecting")
 }
 
 #[cfg(test)]

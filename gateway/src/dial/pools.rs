@@ -1,5 +1,7 @@
-//! Opening connections and using them again. Pingora's joint connector does both in one future of
-//! 20 KiB, which every call would pay for even when it finds a connection pooled.
+//! Opening connections, and pooling them for reuse.
+//!
+//! Pingora's combined connector does both in one future of 20 KiB. Every call would allocate that,
+//! even one that finds a pooled connection, so the two are kept apart here.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,17 +13,18 @@ use pingora::protocols::ALPN;
 use pingora::protocols::http::client::HttpSession;
 use pingora::protocols::http::v1::client::HttpSession as Http1Session;
 use pingora::upstreams::peer::{HttpPeer, Peer};
+use tokio::time::Instant;
 
-use super::idle::{IdleConnections, Key};
+use super::idle::{IdleConnections, PoolKey};
 use super::roots;
 
-const SIZE: usize = 1024;
+const POOL_SIZE: usize = 1024;
 /// Shorter than most servers keep a connection, so that few are found dead when reused.
-const IDLE: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Pools {
-    /// Opens both kinds, and pools those that speak h2.
-    connector: Connector,
+    /// Opens HTTP/1.1 and h2 connections, and pools those that speak h2.
+    pub connector: Connector,
     http1: Arc<IdleConnections>,
 }
 
@@ -29,8 +32,11 @@ impl Pools {
     pub fn new(upstream_ca: Option<&Path>) -> anyhow::Result<Pools> {
         let bundle = roots::bundle(upstream_ca)?;
         let ca_file = Some(bundle.path().to_string_lossy().into_owned());
-        let options = Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(SIZE) });
-        Ok(Pools { connector: Connector::new(options), http1: IdleConnections::start(SIZE, IDLE) })
+        let options = Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(POOL_SIZE) });
+        Ok(Pools {
+            connector: Connector::new(options),
+            http1: IdleConnections::start(POOL_SIZE, IDLE_TIMEOUT),
+        })
     }
 
     pub async fn reuse(&self, peer: &HttpPeer) -> Option<HttpSession> {
@@ -43,34 +49,26 @@ impl Pools {
         Some(HttpSession::H1(Http1Session::new_with_options(stream, peer)))
     }
 
-    pub async fn open(&self, peer: &HttpPeer) -> pingora::Result<HttpSession> {
-        self.connector.new_http_session(peer).await
-    }
-
     pub async fn release(&self, session: HttpSession, peer: &HttpPeer) {
         match session {
             HttpSession::H1(mut session) => {
                 session.respect_keepalive();
                 if let Some(stream) = session.reuse().await {
-                    self.http1.put(key(peer), stream);
+                    self.http1.put(key(peer), stream, Instant::now());
                 }
             }
             HttpSession::H2(session) => {
-                // Two threads can each list a connection as in use. Pingora would strike out only
-                // one of the entries, and the other would keep it open for good.
+                // Two threads can each list the same connection as in use. Pingora would remove
+                // only one of the entries, and the other would keep the connection open for ever.
                 let in_use = self.connector.in_use_pool();
                 while in_use.release(peer.reuse_hash(), session.fd()).is_some() {}
-                self.connector.release_http_session(session, peer, Some(IDLE));
+                self.connector.release_http_session(session, peer, Some(IDLE_TIMEOUT));
             }
             HttpSession::Custom(_) => {}
         }
     }
-
-    pub fn prefer_http1(&self, peer: &HttpPeer) {
-        self.connector.prefer_h1(peer);
-    }
 }
 
-fn key(peer: &HttpPeer) -> Key {
+fn key(peer: &HttpPeer) -> PoolKey {
     (peer.address().as_inet().copied(), peer.reuse_hash())
 }

@@ -1,3 +1,5 @@
+//! The root certificates by which upstream TLS is verified.
+
 use std::io::Write;
 use std::path::Path;
 
@@ -7,10 +9,10 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tempfile::NamedTempFile;
 
-/// The system's roots and those in `extra`. Pingora takes roots only from a file, and then in place
-/// of the system's.
+/// Writes the system's roots and those in `extra` to one file. Pingora takes extra roots only from
+/// a file, and then uses them in place of the system's.
 pub fn bundle(extra: Option<&Path>) -> anyhow::Result<NamedTempFile> {
-    // Pingora panics on a certificate that it cannot use, so it is given none.
+    // Pingora panics on a certificate that it cannot use, so those are left out.
     let usable = |root: &CertificateDer<'_>| RootCertStore::empty().add(root.clone()).is_ok();
     let mut roots = rustls_native_certs::load_native_certs().certs;
     roots.retain(usable);

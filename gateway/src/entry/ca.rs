@@ -70,7 +70,7 @@ impl Authority {
             .with_context(|| format!("the CA key {key_name} does not belong to {cert_name}"))?;
         let issuer = Issuer::from_ca_cert_der(first, pair)
             .with_context(|| format!("cannot use {cert_name} as a CA"))?;
-        // Written anew, in case the file holds the key as well.
+        // The PEM is encoded again, since the file may hold the key as well.
         let blocks: Vec<_> =
             chain.iter().map(|cert| pem::Pem::new("CERTIFICATE", &cert[..])).collect();
         let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
@@ -91,7 +91,8 @@ impl Authority {
         {
             return Ok(acceptor.clone());
         }
-        // A common name may have 64 bytes, and clients read the host from the alternative name.
+        // The host is not the common name, which may have only 64 bytes. Clients read it from the
+        // alternative name.
         let mut params = params(vec![host.to_string()], "Outpace", LEAF_DAYS)?;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];

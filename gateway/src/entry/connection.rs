@@ -1,4 +1,4 @@
-//! A caller's connection, plain or inside TLS, in the shape that Pingora's sessions take.
+//! A caller's connection, plain or inside TLS, with the traits that Pingora's sessions need.
 
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
@@ -18,78 +18,111 @@ use pingora::protocols::{
 };
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep};
 use tokio_rustls::TlsAcceptor;
 
-use super::stall::Impatient;
+use crate::proxy::CALLER_TIMEOUT;
 
 const READ_SIZE: usize = 4096;
-/// Writes are gathered up to one TLS record, so that a head and a short body leave together.
-const GATHER: usize = 16 << 10;
+/// Writes are buffered up to the size of one TLS record, so that a head and a short body leave in
+/// one packet.
+const MAX_BUFFERED: usize = 16 << 10;
 const LINGER: Duration = Duration::from_secs(1);
 
 trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 
-/// Holds no buffer while it is idle, which is most of the life of a call that waits.
+/// It holds no buffer while it is idle, so a call that waits in a queue costs little memory.
 pub struct Connection {
-    io: Box<dyn Io>,
-    /// Read from `io`, and not yet from this.
+    io: Transport,
+    /// Bytes that were read from `io` ahead of time. The next read returns them first.
     pub unread: BytesMut,
-    /// Written to this, and not yet to `io`. It goes out on a flush, or as soon as anything waits
-    /// to read.
+    /// Bytes that are buffered for `io`. They go out on a flush, or as soon as anything tries to
+    /// read.
     unsent: BytesMut,
-    gathering: bool,
+    buffers_writes: bool,
     pub speaks_h2: bool,
+
     fd: i32,
     socket: Arc<SocketDigest>,
+}
+
+/// The socket, or TLS over another [`Connection`].
+struct Transport {
+    stream: Box<dyn Io>,
+    is_socket: bool,
+    /// Runs while a write to the socket is blocked.
+    write_timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Transport {
+    /// Fails once the caller has taken nothing from the socket for [`CALLER_TIMEOUT`]. Pingora's
+    /// own timeout does not cover heads and flushes.
+    fn poll_write(&mut self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write(context, bytes);
+        if written.is_ready() || !self.is_socket {
+            self.write_timer = None;
+            return written;
+        }
+        let timer = self.write_timer.get_or_insert_with(|| Box::pin(sleep(CALLER_TIMEOUT)));
+        timer.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+    }
 }
 
 impl Connection {
     pub fn accepted(socket: TcpStream) -> Box<Connection> {
         let _ = socket.set_nodelay(true);
         let fd = socket.as_raw_fd();
-        Connection::over(
-            Box::new(Impatient::new(socket)),
-            fd,
-            Arc::new(SocketDigest::from_raw_fd(fd)),
-        )
+        let io = Transport { stream: Box::new(socket), is_socket: true, write_timer: None };
+        Connection::over(io, fd, Arc::new(SocketDigest::from_raw_fd(fd)))
     }
 
-    fn over(io: Box<dyn Io>, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {
-        let (unread, unsent) = Default::default();
-        Box::new(Connection { io, unread, unsent, gathering: true, speaks_h2: false, fd, socket })
+    fn over(io: Transport, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {
+        let (unread, unsent) = (BytesMut::new(), BytesMut::new());
+        Box::new(Connection {
+            io,
+            unread,
+            unsent,
+            buffers_writes: true,
+            speaks_h2: false,
+            fd,
+            socket,
+        })
     }
 
     pub async fn accept_tls(
         mut self: Box<Self>,
         acceptor: TlsAcceptor,
     ) -> io::Result<Box<Connection>> {
-        self.gathering = false;
+        self.buffers_writes = false;
         let (fd, socket) = (self.fd, self.socket.clone());
         let tls = acceptor.accept(self).await?;
         let speaks_h2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-        let mut inner = Connection::over(Box::new(tls), fd, socket);
-        (inner.speaks_h2, inner.gathering) = (speaks_h2, !speaks_h2);
+        let io = Transport { stream: Box::new(tls), is_socket: false, write_timer: None };
+        let mut inner = Connection::over(io, fd, socket);
+        (inner.speaks_h2, inner.buffers_writes) = (speaks_h2, !speaks_h2);
         Ok(inner)
     }
 
-    /// Adds to `unread`. Returns how much came, which is zero at the end.
+    /// Reads more into `unread`. Returns how many bytes came, which is zero once the caller has
+    /// closed.
     pub async fn read_more(&mut self) -> io::Result<usize> {
         poll_fn(|context| {
             let mut space = [MaybeUninit::uninit(); READ_SIZE];
             let mut buffer = ReadBuf::uninit(&mut space);
-            ready!(Pin::new(&mut self.io).poll_read(context, &mut buffer))?;
+            ready!(Pin::new(&mut self.io.stream).poll_read(context, &mut buffer))?;
             self.unread.extend_from_slice(buffer.filled());
             Poll::Ready(Ok(buffer.filled().len()))
         })
         .await
     }
 
-    /// Reads on for a moment after `answer`: closing with bytes unread could reset it away.
-    pub async fn close_with(mut self: Box<Self>, answer: &[u8]) {
+    /// Sends `reply` and closes. In between it keeps reading for up to [`LINGER`], since closing a
+    /// socket with unread bytes resets the connection, and the caller could then lose the reply.
+    pub async fn close_with(mut self: Box<Self>, reply: &[u8]) {
         let closing = async {
-            self.write_all(answer).await?;
+            self.write_all(reply).await?;
             AsyncWriteExt::shutdown(&mut self).await?;
             tokio::io::copy(&mut self, &mut tokio::io::sink()).await
         };
@@ -98,7 +131,7 @@ impl Connection {
 
     fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         while !self.unsent.is_empty() {
-            match ready!(Pin::new(&mut self.io).poll_write(context, &self.unsent))? {
+            match ready!(self.io.poll_write(context, &self.unsent))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 written => self.unsent.advance(written),
             }
@@ -114,13 +147,13 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.gathering
+        if self.buffers_writes
             && let Poll::Ready(Err(error)) = self.as_mut().poll_flush(context)
         {
             return Poll::Ready(Err(error));
         }
         if self.unread.is_empty() {
-            return Pin::new(&mut self.io).poll_read(context, buffer);
+            return Pin::new(&mut self.io.stream).poll_read(context, buffer);
         }
         let length = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.unread[..length]);
@@ -138,7 +171,7 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        if self.gathering && self.unsent.len() + bytes.len() <= GATHER {
+        if self.buffers_writes && self.unsent.len() + bytes.len() <= MAX_BUFFERED {
             if self.unsent.is_empty() {
                 self.unsent.reserve(READ_SIZE);
             }
@@ -146,17 +179,17 @@ impl AsyncWrite for Connection {
             return Poll::Ready(Ok(bytes.len()));
         }
         ready!(self.poll_send(context))?;
-        Pin::new(&mut self.io).poll_write(context, bytes)
+        self.io.poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_send(context))?;
-        Pin::new(&mut self.io).poll_flush(context)
+        Pin::new(&mut self.io.stream).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_send(context))?;
-        Pin::new(&mut self.io).poll_shutdown(context)
+        Pin::new(&mut self.io.stream).poll_shutdown(context)
     }
 }
 

@@ -1,5 +1,6 @@
-//! A first look at each HTTP/1 head, before Pingora parses it: Pingora would swallow the bytes
-//! after a CONNECT, and lets a head take any time and both kinds of framing.
+//! A check of each HTTP/1 head before Pingora parses it. Pingora would discard the bytes that
+//! follow a CONNECT, wait for a head without a time limit, and accept `Content-Length` together
+//! with `Transfer-Encoding`.
 
 use std::mem::MaybeUninit;
 
@@ -8,10 +9,12 @@ use httparse::Header;
 use crate::proxy::Credentials;
 use outpace_core::model::{Origin, Reason, Refusal};
 
+/// The first byte of a TLS connection.
+pub const TLS_HANDSHAKE: u8 = 0x16;
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 256;
 
-pub enum Head {
+pub enum HeadKind {
     Incomplete,
     Request,
     Connect(Connect),
@@ -24,13 +27,11 @@ pub struct Connect {
     pub credentials: Option<Credentials>,
 }
 
-pub fn look_at(bytes: &[u8]) -> Result<Head, Refusal> {
+pub fn inspect(bytes: &[u8]) -> Result<HeadKind, Refusal> {
     let bad = |detail: &str| Refusal::new(Reason::BadRequest, detail);
     let too_large = || {
-        let detail = format!(
-            "a request's head may have {} KiB and {MAX_HEADERS} headers",
-            MAX_HEAD_BYTES >> 10
-        );
+        let kib = MAX_HEAD_BYTES >> 10;
+        let detail = format!("a request's head may have {kib} KiB and {MAX_HEADERS} headers");
         Refusal::new(Reason::HeadTooLarge, detail)
     };
     let mut space = [const { MaybeUninit::uninit() }; MAX_HEADERS];
@@ -38,32 +39,29 @@ pub fn look_at(bytes: &[u8]) -> Result<Head, Refusal> {
     let length = match request.parse_with_uninit_headers(bytes, &mut space) {
         Ok(httparse::Status::Complete(length)) if length <= MAX_HEAD_BYTES => length,
         Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => {
-            return Ok(Head::Incomplete);
+            return Ok(HeadKind::Incomplete);
         }
         Ok(_) | Err(httparse::Error::TooManyHeaders) => return Err(too_large()),
-        Err(_) if bytes.first() == Some(&super::tunnel::TLS_HANDSHAKE) => {
-            return Err(bad(
-                "this port speaks plain HTTP; the proxy's URL must start with http://",
-            ));
+        Err(_) if bytes.first() == Some(&TLS_HANDSHAKE) => {
+            let detail = "this port speaks plain HTTP; the proxy's URL must start with http://";
+            return Err(bad(detail));
         }
         Err(error) => return Err(bad(&format!("the request is not valid HTTP/1.1: {error}"))),
     };
     check_framing(request.headers).map_err(bad)?;
     if request.method != Some("CONNECT") {
-        return Ok(Head::Request);
+        return Ok(HeadKind::Request);
     }
     let origin = request.path.and_then(|authority| Origin::parse(authority, true));
-    Ok(Head::Connect(Connect {
-        length,
-        origin: origin.ok_or_else(|| bad("CONNECT needs a host and a port"))?,
-        credentials: values(request.headers, "proxy-authorization")
-            .next()
-            .and_then(Credentials::from_proxy_authorization),
-    }))
+    let origin = origin.ok_or_else(|| bad("CONNECT needs a host and a port"))?;
+    let authorization = values(request.headers, "proxy-authorization").next();
+    let credentials = authorization.and_then(Credentials::from_proxy_authorization);
+    Ok(HeadKind::Connect(Connect { length, origin, credentials }))
 }
 
-/// The gateway and a provider must not differ on where a body ends. Any coding but `chunked` would
-/// reach the provider unnamed, since `Transfer-Encoding` is written anew.
+/// The gateway and a provider must agree on where a body ends. Codings other than `chunked` are
+/// refused: the gateway writes its own `Transfer-Encoding`, so the provider would not be told of
+/// them.
 fn check_framing(headers: &[Header<'_>]) -> Result<(), &'static str> {
     let mut lengths = values(headers, "content-length");
     let mut codings = values(headers, "transfer-encoding");

@@ -1,24 +1,20 @@
-use std::sync::Arc;
+//! Serving the HTTP/1.1 requests of one caller's connection.
+
 use std::time::Duration;
 
 use pingora::protocols::http::ServerSession;
 use tokio::time::{Instant, timeout_at};
 
+use super::Entry;
 use super::connection::Connection;
-use super::head::{self, Connect, Head, MAX_HEAD_BYTES};
-use super::vigil::Vigil;
-use super::{Entry, tunnel};
+use super::head::{self, Connect, HeadKind, MAX_HEAD_BYTES};
+use super::idle::IdleTimer;
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::CallRecord;
 use outpace_core::model::{Reason, Refusal};
 
-/// From the first byte of a head, or of a TLS handshake, to its last.
+/// The longest that a head or a TLS handshake may take, from its first byte to its last.
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-
-pub async fn serve_port(entry: Arc<Entry>, connection: Box<Connection>) {
-    let Some((connection, connect)) = serve(&entry, connection, None).await else { return };
-    Box::pin(tunnel::open(entry, connection, connect)).await;
-}
 
 /// Serves requests until the connection ends, or until a CONNECT, which it returns.
 pub async fn serve(
@@ -26,10 +22,12 @@ pub async fn serve(
     mut connection: Box<Connection>,
     tunnel: Option<&Tunnel>,
 ) -> Option<(Box<Connection>, Connect)> {
-    let mut vigil = Vigil::new(entry);
+    let mut idle_timer = IdleTimer::new(entry);
     loop {
-        let refusal = match next_head(&mut vigil, &mut connection).await? {
-            Ok(Head::Connect(connect)) if tunnel.is_none() => return Some((connection, connect)),
+        let refusal = match next_head(&mut idle_timer, &mut connection).await? {
+            Ok(HeadKind::Connect(connect)) if tunnel.is_none() => {
+                return Some((connection, connect));
+            }
             Ok(_) => {
                 connection = Box::pin(serve_request(entry, connection, tunnel)).await?;
                 continue;
@@ -42,18 +40,19 @@ pub async fn serve(
 }
 
 async fn next_head(
-    vigil: &mut Vigil<'_>,
+    idle_timer: &mut IdleTimer<'_>,
     connection: &mut Connection,
-) -> Option<Result<Head, Refusal>> {
-    vigil.await_bytes(connection).await?;
+) -> Option<Result<HeadKind, Refusal>> {
+    idle_timer.await_bytes(connection).await?;
     let mut deadline = None;
     loop {
-        match head::look_at(&connection.unread) {
-            Ok(Head::Incomplete) => {}
+        match head::inspect(&connection.unread) {
+            Ok(HeadKind::Incomplete) => {}
             head => return Some(head),
         }
         let deadline = *deadline.get_or_insert_with(|| Instant::now() + HEAD_TIMEOUT);
-        // A head can end only with a line, so one that drips in is not parsed for each byte.
+        // A head can end only at a newline. Waiting for one avoids parsing a slow head again for
+        // each byte.
         let mut from = connection.unread.len();
         while !connection.unread[from..].contains(&b'\n')
             && connection.unread.len() < MAX_HEAD_BYTES
@@ -63,10 +62,8 @@ async fn next_head(
                 Ok(Ok(1..)) => {}
                 Ok(_) => return None,
                 Err(_) => {
-                    return Some(Err(Refusal::new(
-                        Reason::CallerTimeout,
-                        "the request's head came too slowly",
-                    )));
+                    let detail = "the request's head came too slowly";
+                    return Some(Err(Refusal::new(Reason::CallerTimeout, detail)));
                 }
             }
         }
@@ -82,15 +79,11 @@ async fn serve_request(
     session.set_pipelining_enabled(true);
     if !session.read_request().await.unwrap_or(false) {
         let detail = "the request's Host differs from its URL, or its framing is not valid";
-        Box::pin(proxy::refuse_unread(
-            &entry.gateway,
-            session,
-            Refusal::new(Reason::BadRequest, detail),
-        ))
-        .await;
+        let refusal = Refusal::new(Reason::BadRequest, detail);
+        Box::pin(proxy::refuse_unread(&entry.gateway, session, refusal)).await;
         return None;
     }
-    if entry.is_stopping() {
+    if *entry.stopping.borrow() {
         session.set_keepalive(None);
     }
     let (stream, overread) = proxy::serve(&entry.gateway, session, tunnel).await?.into_parts();

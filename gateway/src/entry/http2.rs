@@ -1,3 +1,5 @@
+//! Serving h2 inside an intercepted tunnel.
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -10,24 +12,24 @@ use tokio::time::timeout;
 use super::Entry;
 use super::connection::Connection;
 use super::http1::HEAD_TIMEOUT;
-use super::vigil::{IDLE_TIMEOUT, Vigil};
+use super::idle::{IDLE_TIMEOUT, IdleTimer};
 use crate::proxy::{self, Gateway, Tunnel};
 
-/// Calls that wait hold a stream each.
+/// The most streams on a connection. Each call that waits in a queue holds one.
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 128 << 10;
 const PREFACE_BYTES: usize = 24;
 
-struct Streams {
+struct StreamHandler {
     gateway: Arc<Gateway>,
     tunnel: Tunnel,
     options: HttpServerOptions,
 }
 
 pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunnel) {
-    // Pingora would wait for it for ever.
+    // Pingora would wait for h2's preface without a time limit.
     let preface = async {
-        Vigil::new(entry).await_bytes(&mut connection).await?;
+        IdleTimer::new(entry).await_bytes(&mut connection).await?;
         while connection.unread.len() < PREFACE_BYTES {
             connection.read_more().await.ok().filter(|read| *read > 0)?;
         }
@@ -36,12 +38,12 @@ pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunne
     let Ok(Some(())) = timeout(HEAD_TIMEOUT, preface).await else { return };
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(IDLE_TIMEOUT);
-    let streams = Arc::new(Streams { gateway: entry.gateway.clone(), tunnel, options });
-    streams.process_new(connection, &entry.stopping).await;
+    let handler = Arc::new(StreamHandler { gateway: entry.gateway.clone(), tunnel, options });
+    handler.process_new(connection, &entry.stopping).await;
 }
 
 #[async_trait]
-impl HttpServerApp for Streams {
+impl HttpServerApp for StreamHandler {
     async fn process_new_http(
         self: &Arc<Self>,
         session: ServerSession,
@@ -54,7 +56,8 @@ impl HttpServerApp for Streams {
     fn h2_options(&self) -> Option<H2Options> {
         let mut options = default_h2_options();
         options.max_concurrent_streams(MAX_STREAMS).initial_window_size(STREAM_WINDOW);
-        // The unread bodies of calls that wait must not hold up the one whose turn has come.
+        // The connection's window covers every stream's, so that the unread bodies of queued calls
+        // cannot block the body of a call that has been admitted.
         options.initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW);
         Some(options)
     }

@@ -5,9 +5,10 @@ mod connection;
 mod head;
 mod http1;
 mod http2;
-mod stall;
+mod idle;
+mod splice;
+mod state;
 mod tunnel;
-mod vigil;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,28 +16,24 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+
+use tokio::task::unconstrained;
 use tokio_util::task::TaskTracker;
 
 pub use ca::Authority;
+pub use state::Entry;
 
 use self::connection::Connection;
-use crate::proxy::{Gateway, raw_refusal};
-use crate::telemetry::{CallRecord, Outcome};
+
+use crate::telemetry::CallRecord;
 use outpace_core::model::{Reason, Refusal};
 
-/// While no descriptor is free, connections stay in the kernel's backlog.
+/// How long to wait after `accept` fails. While no file descriptor is free, new connections stay in
+/// the kernel's backlog.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// Connections past `max_connections` that are told so at a time. Any more are just closed.
+/// How many connections beyond `max_connections` may be getting a refusal at one time. Any more are
+/// closed without a reply.
 const MAX_BEING_REFUSED: usize = 256;
-
-pub struct Entry {
-    pub gateway: Arc<Gateway>,
-    /// Without one, TLS to a provider's host is refused.
-    pub authority: Option<Authority>,
-    /// Turns true when the gateway starts to drain.
-    pub stopping: watch::Receiver<bool>,
-}
 
 impl Entry {
     /// Returns when the gateway is stopping and every connection has ended.
@@ -49,67 +46,54 @@ impl Entry {
                 accepted = listener.accept() => accepted,
                 () = entry.stopped() => break,
             };
-            match (std::mem::replace(&mut failing, accepted.is_err()), accepted) {
-                (_, Ok((socket, peer))) => entry.take(socket, peer, &connections),
-                (known, Err(error)) => {
-                    if !known {
+            let was_failing = std::mem::replace(&mut failing, accepted.is_err());
+            match accepted {
+                Ok((socket, peer)) => entry.accept(socket, peer, &connections),
+                Err(error) => {
+                    if !was_failing {
                         tracing::error!(%error, "cannot accept connections");
                     }
                     tokio::time::sleep(ACCEPT_RETRY).await;
                 }
             }
         }
-        // To their callers, the connections in the backlog are already open.
-        while let Some(Ok((socket, peer))) =
-            tokio::task::unconstrained(listener.accept()).now_or_never()
-        {
-            entry.take(socket, peer, &connections);
+        // Accept the connections in the kernel's backlog too, since their callers already see them
+        // as open.
+        while let Some(Ok((socket, peer))) = unconstrained(listener.accept()).now_or_never() {
+            entry.accept(socket, peer, &connections);
         }
         drop(listener);
         connections.close();
         connections.wait().await;
     }
 
-    fn take(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, connections: &TaskTracker) {
+    fn accept(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, connections: &TaskTracker) {
         let server = &self.gateway.policy().server;
         let connection = Connection::accepted(socket);
         // A quarter of the descriptors is kept for reaching providers, or no call could leave.
         let files = rlimit::Resource::NOFILE.get_soft().map_or(usize::MAX, |files| files as usize);
-        let most = server.max_connections.min(files - files / 4);
-        let refusal = if connections.len() >= most + MAX_BEING_REFUSED.min(files / 16) {
+        let max = server.max_connections.min(files - files / 4);
+        let refusal = if connections.len() >= max + MAX_BEING_REFUSED.min(files / 16) {
             return;
-        } else if connections.len() >= most {
-            let bound = match most == server.max_connections {
+        } else if connections.len() >= max {
+            let bound = match max == server.max_connections {
                 true => "server.max_connections",
                 false => "its limit on open files (ulimit -n)",
             };
-            let detail = format!("the gateway has {most} connections, all that {bound} allows");
+            let detail = format!("the gateway has {max} connections, all that {bound} allows");
             Refusal::new(Reason::Overloaded, detail)
         } else if !server.admits(peer.ip()) {
             Refusal::new(Reason::Denied, format!("{} is not in server.allow_from", peer.ip()))
         } else {
-            connections.spawn(http1::serve_port(self.clone(), connection));
+            connections.spawn(serve_connection(self.clone(), connection));
             return;
         };
-        let entry = self.clone();
-        connections
-            .spawn(async move { entry.refuse(connection, refusal, Default::default()).await });
+        let (entry, record) = (self.clone(), CallRecord::default());
+        connections.spawn(async move { entry.refuse(connection, refusal, record).await });
     }
+}
 
-    async fn stopped(&self) {
-        let _ = self.stopping.clone().wait_for(|stopping| *stopping).await;
-    }
-
-    fn is_stopping(&self) -> bool {
-        *self.stopping.borrow()
-    }
-
-    /// Answers where there is no session, and closes.
-    async fn refuse(&self, connection: Box<Connection>, refusal: Refusal, mut record: CallRecord) {
-        record.arrived = self.gateway.clock.now();
-        record.outcome = Outcome::Refused(refusal.reason);
-        record.status = Some(refusal.reason.status().as_u16());
-        self.gateway.call_ended(&record);
-        connection.close_with(&raw_refusal(&refusal)).await;
-    }
+async fn serve_connection(entry: Arc<Entry>, connection: Box<Connection>) {
+    let Some((connection, connect)) = http1::serve(&entry, connection, None).await else { return };
+    Box::pin(tunnel::open(entry, connection, connect)).await;
 }

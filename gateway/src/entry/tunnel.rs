@@ -9,22 +9,22 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::connection::Connection;
-use super::head::Connect;
+use super::head::{Connect, TLS_HANDSHAKE};
 use super::http1::{self, HEAD_TIMEOUT};
-use super::vigil::Vigil;
-use super::{Entry, http2, stall};
+use super::idle::IdleTimer;
+use super::splice::splice;
+use super::{Entry, http2};
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::{CallRecord, Outcome};
 use outpace_core::model::{Origin, Reason, Refusal};
 
-pub const TLS_HANDSHAKE: u8 = 0x16;
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
 pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: Connect) {
     connection.unread.advance(connect.length);
     let (arrived, host) = (entry.gateway.clock.now(), connect.origin.host.clone());
     let mut record = CallRecord { arrived, host, method: Method::CONNECT, ..CallRecord::default() };
-    let upstream = match Box::pin(choose(&entry, &connect, &mut record)).await {
+    let upstream = match Box::pin(dial_if_blind(&entry, &connect, &mut record)).await {
         Ok(upstream) => upstream,
         Err(refusal) => return Box::pin(entry.refuse(connection, refusal, record)).await,
     };
@@ -35,14 +35,15 @@ pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: C
         Some(upstream) => {
             let outcome = Outcome::Tunneled;
             entry.gateway.call_ended(&CallRecord { outcome, status: Some(200), ..record });
-            Box::pin(stall::splice(connection, upstream)).await;
+            Box::pin(splice(connection, upstream)).await;
         }
         None => drop(intercept(&entry, connection, connect).await),
     }
 }
 
-/// The other end of a blind tunnel, or `None` to intercept.
-async fn choose(
+/// Decides what to do with a CONNECT. Returns the connection to the destination for a blind tunnel,
+/// or `None` to intercept.
+async fn dial_if_blind(
     entry: &Entry,
     connect: &Connect,
     record: &mut CallRecord,
@@ -51,7 +52,8 @@ async fn choose(
     let caller = proxy::identify(&policy, connect.credentials.as_ref())?;
     record.caller = caller.name.clone();
     match proxy::provider_of(&policy, &connect.origin, &caller)? {
-        // The answer to CONNECT is the only place to give the reason; port 80 will not carry TLS.
+        // Without a CA the TLS handshake would fail with no explanation, so refuse the CONNECT
+        // itself. Port 80 is let through, since it will not carry TLS.
         (Some(_), _) if entry.authority.is_none() && connect.origin.port != 80 => {
             let detail =
                 "nodes that share a store need server.ca to end TLS; `outpace ca DIR` makes one";
@@ -66,12 +68,12 @@ async fn choose(
 }
 
 async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Connect) -> Option<()> {
-    Vigil::new(entry).await_bytes(&mut connection).await?;
+    IdleTimer::new(entry).await_bytes(&mut connection).await?;
     let tls = connection.unread.first() == Some(&TLS_HANDSHAKE);
     let tunnel =
         Tunnel { origin: Origin { tls, ..connect.origin }, credentials: connect.credentials };
     if tls {
-        connection = Box::pin(end_tls(entry, connection, &tunnel.origin)).await?;
+        connection = Box::pin(terminate_tls(entry, connection, &tunnel.origin)).await?;
     }
     if connection.speaks_h2 {
         Box::pin(http2::serve(entry, connection, tunnel)).await;
@@ -81,7 +83,7 @@ async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Conn
     Some(())
 }
 
-async fn end_tls(
+async fn terminate_tls(
     entry: &Entry,
     connection: Box<Connection>,
     origin: &Origin,

@@ -1,8 +1,10 @@
+//! The access log, and the format of its lines.
+
 use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-use std::sync::Arc;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
@@ -10,27 +12,20 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::CallRecord;
-use outpace_core::model::{BudgetRequest, Claim, Name, Scope};
+use outpace_core::model::{Claim, Name, Scope};
 
-/// Past this many lines that wait for the disk, more are dropped: calls never wait for the log.
-const BACKLOG: usize = 16_384;
+/// The most lines that may wait to be written. Further lines are dropped, so that calls never wait
+/// for the log.
+const MAX_PENDING_LINES: usize = 16_384;
 
 /// One line of JSON for each call, written by a thread of its own.
 pub struct AccessLog {
-    sender: SyncSender<Message>,
+    sender: SyncSender<LogCommand>,
     dropped: AtomicU64,
 }
 
-/// What a call asked of its limits, whether or not it got it.
-#[derive(Clone, Debug)]
-pub struct Asked {
-    pub budget_request: Arc<BudgetRequest>,
-    pub values: BTreeMap<Name, Name>,
-    pub max_wait: Option<Duration>,
-}
-
 /// A line of the log, as it is written and as the planner reads it back.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct AccessLine {
     pub version: u32,
     pub time: jiff::Timestamp,
@@ -59,7 +54,7 @@ pub struct AccessLine {
     pub spent: BTreeMap<Name, f64>,
 }
 
-enum Message {
+enum LogCommand {
     Call(Box<CallRecord>),
     Flush(SyncSender<()>),
 }
@@ -71,13 +66,13 @@ impl AccessLog {
             Some("-") => Box::new(io::stdout()),
             _ => Box::new(OpenOptions::new().create(true).append(true).open(path)?),
         };
-        let (sender, receiver) = mpsc::sync_channel(BACKLOG);
+        let (sender, receiver) = mpsc::sync_channel(MAX_PENDING_LINES);
         std::thread::Builder::new().name("access-log".into()).spawn(|| write(receiver, output))?;
         Ok(AccessLog { sender, dropped: AtomicU64::new(0) })
     }
 
     pub fn record(&self, call: &CallRecord) {
-        if self.sender.try_send(Message::Call(Box::new(call.clone()))).is_err() {
+        if self.sender.try_send(LogCommand::Call(Box::new(call.clone()))).is_err() {
             let dropped = self.dropped.fetch_add(1, Ordering::Relaxed) + 1;
             if dropped.is_power_of_two() {
                 tracing::warn!(dropped, "the access log cannot keep up, and has lost lines");
@@ -88,24 +83,24 @@ impl AccessLog {
     /// Waits, for a second at most, until every line so far is written.
     pub fn flush(&self) {
         let (done, wait) = mpsc::sync_channel(1);
-        if self.sender.try_send(Message::Flush(done)).is_ok() {
+        if self.sender.try_send(LogCommand::Flush(done)).is_ok() {
             let _ = wait.recv_timeout(Duration::from_secs(1));
         }
     }
 }
 
-fn write(receiver: Receiver<Message>, output: Box<dyn Write + Send>) {
+fn write(receiver: Receiver<LogCommand>, output: Box<dyn Write + Send>) {
     let mut output = BufWriter::new(output);
     let mut failing = false;
     while let Ok(first) = receiver.recv() {
         let mut batch = [first].into_iter().chain(receiver.try_iter());
         let written = batch.try_for_each(|message| match message {
-            Message::Call(call) => {
+            LogCommand::Call(call) => {
                 // In one piece, so that no other output lands inside a line.
                 let line = serde_json::to_string(&AccessLine::of(*call))? + "\n";
                 output.write_all(line.as_bytes())
             }
-            Message::Flush(done) => output.flush().map(|()| drop(done)),
+            LogCommand::Flush(done) => output.flush().map(|()| drop(done)),
         });
         let written = written.and_then(|()| output.flush());
         if let (false, Err(error)) = (std::mem::replace(&mut failing, written.is_err()), written) {
@@ -136,23 +131,18 @@ impl AccessLine {
             wait_seconds: call.waited.as_secs_f64(),
             upstream_seconds: call.upstream.as_secs_f64(),
             spent: spent.collect(),
-            max_wait_seconds: None,
-            values: BTreeMap::new(),
-            scopes: BTreeMap::new(),
-            estimate: None,
-            cost: BTreeMap::new(),
+            ..AccessLine::default()
         };
-        let Some(asked) = call.asked else { return line };
-        line.max_wait_seconds = asked.max_wait.map(|wait| wait.as_secs_f64());
-        line.values = asked.values;
+        let Some(details) = call.details else { return line };
+        line.max_wait_seconds = details.max_wait.map(|wait| wait.as_secs_f64());
+        line.values = details.values;
         let estimate = line.estimate.insert(BTreeMap::new());
-        for Claim { limit, key: outpace_core::model::BudgetKey { scope, .. }, cost, .. } in
-            &asked.budget_request.claims
-        {
-            line.scopes.insert(limit.name.clone(), scope.clone());
+        for Claim { limit, key, cost, .. } in &details.budget_request.claims {
+            line.scopes.insert(limit.name.clone(), key.scope.clone());
             estimate.insert(limit.unit.name().into(), cost.as_f64());
             if let Some(spent) = line.spent.get(&limit.name) {
-                // Limits of one unit differ only where one of them gave its share back.
+                // Two limits of one unit differ only if one of them refunded the call, as for a
+                // free 304. The cost is the larger amount.
                 let most = line.cost.entry(limit.unit.name().into()).or_default();
                 *most = spent.max(*most);
             }

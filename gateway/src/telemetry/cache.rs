@@ -3,7 +3,7 @@
 use prometheus::{IntCounterVec, IntGauge, Opts, Registry};
 
 use super::CallRecord;
-use super::metrics::register;
+use super::registry::{GaugeGuard, register};
 
 pub struct CacheMetrics {
     requests: IntCounterVec,
@@ -14,17 +14,14 @@ pub struct CacheMetrics {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CacheResult {
     Hit,
-    /// A stale hit that starts a refresh.
+    /// A stale hit that starts a refresh. It saves no call, since the refresh goes to the provider.
     Refreshing,
     Shared,
     Revalidated,
-    /// A stale copy stood in for a refusal or an error.
+    /// A stale copy was served in place of a refusal or an error.
     Stale,
     Miss,
 }
-
-/// Counts as a follower until it is dropped.
-pub struct Following<'a>(&'a IntGauge);
 
 impl CacheMetrics {
     pub(super) fn new(registry: &Registry) -> prometheus::Result<CacheMetrics> {
@@ -45,9 +42,9 @@ impl CacheMetrics {
         }
     }
 
-    pub fn following(&self) -> Following<'_> {
-        self.followers.inc();
-        Following(&self.followers)
+    /// Counts a call as waiting for an equal call, until the guard is dropped.
+    pub fn track_waiter(&self) -> GaugeGuard<&IntGauge> {
+        GaugeGuard::new(&self.followers)
     }
 }
 
@@ -60,11 +57,5 @@ impl CacheResult {
             CacheResult::Stale => "stale",
             CacheResult::Miss => "miss",
         }
-    }
-}
-
-impl Drop for Following<'_> {
-    fn drop(&mut self) {
-        self.0.dec();
     }
 }

@@ -1,3 +1,5 @@
+//! Bounding the values of metrics' labels.
+
 use dashmap::DashMap;
 use foldhash::fast::RandomState;
 
@@ -22,6 +24,8 @@ pub enum Dimension {
 }
 
 impl Labels {
+    /// The value to use for `label`: its own text, or [`OTHER`] once too many unlisted values have
+    /// been seen.
     pub fn bound<'a>(&self, provider: &Name, dimension: Dimension, label: &'a Label) -> &'a str {
         if label.listed || label.text.is_empty() || self.admit(provider, dimension, &label.text) {
             &label.text

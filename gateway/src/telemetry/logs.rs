@@ -1,3 +1,5 @@
+//! The gateway's own log, on standard error.
+
 use std::io::{IsTerminal, stderr};
 
 use tracing::level_filters::LevelFilter;
@@ -10,7 +12,8 @@ pub enum LogFormat {
     Json,
 }
 
-/// Only this program's own events are logged: its libraries put whole requests into theirs.
+/// Only the gateway's own events are logged, since its libraries put whole requests into theirs.
+/// Targets match by prefix, so `outpace` also covers crates such as `outpace_store`.
 pub fn start_logs(format: LogFormat, level: LevelFilter) {
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     let lines = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);

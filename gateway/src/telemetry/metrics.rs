@@ -1,12 +1,15 @@
+//! The Prometheus metrics that count calls.
+
 use std::time::Duration;
 
 use http::StatusCode;
-use prometheus::core::Collector;
+
 use prometheus::{
     CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
 use super::cache::CacheMetrics;
+use super::registry::{GaugeGuard, register};
 use super::{CallRecord, Dimension, Labels, Spending};
 use outpace_core::model::{Amount, Claim, ClockReading, Hint, Name};
 
@@ -32,9 +35,6 @@ pub struct Metrics {
     reload_failed: IntGauge,
 }
 
-/// Counts as a call in flight until it is dropped.
-pub struct Flying(IntGauge);
-
 impl Metrics {
     pub fn new() -> prometheus::Result<Metrics> {
         let registry = Registry::new_custom(Some("outpace".into()), None)?;
@@ -46,6 +46,7 @@ impl Metrics {
             register(&registry, HistogramVec::new(options, labels))
         };
         let spent = Opts::new("spent_total", "Units spent, by limit and caller");
+        let spent = CounterVec::new(spent, &["provider", "account", "caller", "limit"]);
         let failed = IntGauge::new("reload_failed", "1 while the policy on disk is not in force");
         let in_flight = Opts::new("in_flight", "Calls sent whose reply has not ended");
         Ok(Metrics {
@@ -66,10 +67,7 @@ impl Metrics {
                 "Replies that said stop, by how Retry-After was read",
                 &["provider", "account", "hint"],
             )?,
-            spent: register(
-                &registry,
-                CounterVec::new(spent, &["provider", "account", "caller", "limit"]),
-            )?,
+            spent: register(&registry, spent)?,
             unenforced: counter(
                 "unenforced_total",
                 "Calls that a limit with `enforce: false` would have held back",
@@ -87,7 +85,7 @@ impl Metrics {
     }
 
     pub fn call_ended(&self, call: &CallRecord) {
-        let (provider, account) = self.whose(call);
+        let (provider, account) = self.provider_and_account(call);
         let labels = [provider, account, self.caller(call), &call.route, call.outcome.name()];
         self.requests.with_label_values(&labels).inc();
         if !provider.is_empty() {
@@ -95,16 +93,15 @@ impl Metrics {
         }
     }
 
-    pub fn flying(&self, call: &CallRecord) -> Flying {
-        let (provider, account) = self.whose(call);
-        let gauge = self.in_flight.with_label_values(&[provider, account]);
-        gauge.inc();
-        Flying(gauge)
+    /// Counts a call as in flight, until the guard is dropped.
+    pub fn track_in_flight(&self, call: &CallRecord) -> GaugeGuard {
+        let (provider, account) = self.provider_and_account(call);
+        GaugeGuard::new(self.in_flight.with_label_values(&[provider, account]))
     }
 
     /// `reply` is the status of the reply and how long its head took, if one came.
     pub fn attempted(&self, call: &CallRecord, reply: Option<(StatusCode, Duration)>) {
-        let (provider, account) = self.whose(call);
+        let (provider, account) = self.provider_and_account(call);
         let status = reply.as_ref().map_or("none", |(status, _)| status.as_str());
         self.attempts.with_label_values(&[provider, account, status]).inc();
         if call.attempts > 1 {
@@ -116,19 +113,19 @@ impl Metrics {
     }
 
     pub fn throttled(&self, call: &CallRecord, hint: Hint) {
-        let (provider, account) = self.whose(call);
+        let (provider, account) = self.provider_and_account(call);
         self.throttles.with_label_values(&[provider, account, hint.name()]).inc();
     }
 
     pub fn spent(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
-        let (provider, account) = self.whose(call);
+        let (provider, account) = self.provider_and_account(call);
         let labels = [provider, account, self.caller(call), &claim.limit.name];
         self.spent.with_label_values(&labels).inc_by(amount.as_f64());
-        self.spending.note(&call.provider, claim, &call.caller.text, amount, now);
+        self.spending.note(call, claim, amount, now);
     }
 
     pub fn unenforced(&self, call: &CallRecord, limit: &Name) {
-        let (provider, account) = self.whose(call);
+        let (provider, account) = self.provider_and_account(call);
         self.unenforced.with_label_values(&[provider, account, limit]).inc();
     }
 
@@ -141,26 +138,11 @@ impl Metrics {
         self.reload_failed.get() != 0
     }
 
-    fn whose<'a>(&self, call: &'a CallRecord) -> (&'a str, &'a str) {
+    fn provider_and_account<'a>(&self, call: &'a CallRecord) -> (&'a str, &'a str) {
         (&call.provider, self.labels.bound(&call.provider, Dimension::Account, &call.account))
     }
 
     fn caller<'a>(&self, call: &'a CallRecord) -> &'a str {
         self.labels.bound(&call.provider, Dimension::Caller, &call.caller)
     }
-}
-
-impl Drop for Flying {
-    fn drop(&mut self) {
-        self.0.dec();
-    }
-}
-
-pub(super) fn register<C: Collector + Clone + 'static>(
-    registry: &Registry,
-    collector: prometheus::Result<C>,
-) -> prometheus::Result<C> {
-    let collector = collector?;
-    registry.register(Box::new(collector.clone()))?;
-    Ok(collector)
 }

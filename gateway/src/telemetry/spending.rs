@@ -1,6 +1,7 @@
 //! Who has lately spent what on this node, for the plots, forecasts and top spenders.
 //!
-//! It has room for a fixed number of budgets, and of callers in each. The busiest keep their place.
+//! Memory is bounded. A budget hashes to one of 1,024 sets, each of which keeps the history of 8
+//! budgets, and a history names 8 callers. When there are more, the busiest are kept.
 
 use std::hash::BuildHasher;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 
-use super::labels::OTHER;
+use super::{CallRecord, OTHER};
 use outpace_core::model::{Amount, Claim, ClockReading, Kind, Limit, Name, Scope, Time};
 
 const STEPS: usize = 60;
@@ -17,119 +18,122 @@ const PACE_STEPS: usize = 15;
 const SETS: usize = 1024;
 const BUDGETS_PER_SET: usize = 8;
 const CALLERS: usize = 8;
-/// Bounds how long a budget that has gone quiet can keep a newcomer out.
-const MAX_HEAT: u16 = 256;
+/// The cap on a history's `activity`. It bounds how long a budget that was once busy can keep a new
+/// one out of its set.
+const MAX_ACTIVITY: u16 = 256;
 
 pub struct Spending {
     hasher: RandomState,
-    sets: Box<[Mutex<Vec<Trail>>]>,
+    sets: Box<[Mutex<Vec<SpendHistory>>]>,
 }
 
-/// One budget's recent spend.
+/// One budget's recent spend, in [`STEPS`] steps of equal length.
 #[derive(Clone)]
-pub struct Trail {
+pub struct SpendHistory {
     pub provider: Name,
     pub limit: Name,
     pub scope: Scope,
     pub step: Duration,
-    /// The last one stands for all others, once there are more than `CALLERS`.
-    pub spenders: Vec<Spender>,
+    /// Once more than [`CALLERS`] have spent, an extra last entry sums up those that were replaced.
+    pub spenders: Vec<CallerHistory>,
     began: Time,
     step_ends: Time,
-    /// For a quota.
+    /// When a quota's present period ends. `None` for other limits.
     period_ends: Option<Time>,
-    /// Its calls, less those that found no room beside it.
-    heat: u16,
+    /// Each call on this budget adds one. Each call on a budget that finds the set full takes one
+    /// off. At zero, this history is replaced.
+    activity: u16,
 }
 
 #[derive(Clone)]
-pub struct Spender {
+pub struct CallerHistory {
     pub caller: Name,
     /// Oldest first. The last is still filling.
     steps: [f32; STEPS],
     latest: Amount,
     in_period: Amount,
-    /// Fading spend. A newcomer takes over that of the caller it replaces, so that a heavy one
-    /// cannot be kept out by many light ones.
-    rank: f64,
+    /// Spend that fades by 5% with each step. The caller with the least is the next to be replaced.
+    /// A new caller inherits the weight of the one that it replaces, so that a stream of small
+    /// callers cannot keep a large one out.
+    weight: f64,
 }
 
-/// Of all a budget's callers, in units a second.
+/// How fast all of a budget's callers spend, in units a second.
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
     pub present: f64,
-    /// Lower while a trail is young: the time before it began counts, as idle.
+    /// As `present`, but the time before the history began counts as idle. So it is lower for a new
+    /// history, and a first burst is not taken for a steady pace.
     pub proven: f64,
 }
 
 impl Default for Spending {
     fn default() -> Spending {
-        Spending {
-            hasher: RandomState::default(),
-            sets: (0..SETS).map(|_| Mutex::default()).collect(),
-        }
+        let sets = (0..SETS).map(|_| Mutex::default()).collect();
+        Spending { hasher: RandomState::default(), sets }
     }
 }
 
 impl Spending {
-    pub fn note(
-        &self,
-        provider: &Name,
-        claim: &Claim,
-        caller: &Name,
-        amount: Amount,
-        now: ClockReading,
-    ) {
+    /// Adds `amount` to the history of the budget of `claim`.
+    pub fn note(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
+        let (provider, caller) = (&call.provider, &call.caller.text);
         let (limit, scope) = (&claim.limit, &claim.key.scope);
         let mut set = self.set(provider, &limit.name, scope).lock();
-        if let Some(trail) = set.iter_mut().find(|trail| trail.is(provider, &limit.name, scope)) {
-            return trail.add(limit, caller, amount, now);
+        if let Some(history) =
+            set.iter_mut().find(|history| history.is(provider, &limit.name, scope))
+        {
+            return history.add(limit, caller, amount, now);
         }
         if set.len() == BUDGETS_PER_SET {
-            set.iter_mut().for_each(|trail| trail.heat = trail.heat.saturating_sub(1));
-            let cold = set.iter().position(|trail| trail.heat == 0 || trail.is_over(now.time));
-            let Some(cold) = cold else { return };
-            set.swap_remove(cold);
+            set.iter_mut()
+                .for_each(|history| history.activity = history.activity.saturating_sub(1));
+            let idle = set
+                .iter()
+                .position(|history| history.activity == 0 || history.is_expired(now.time));
+            let Some(idle) = idle else { return };
+            set.swap_remove(idle);
         }
-        let mut trail = Trail::new(provider, limit, scope, now);
-        trail.add(limit, caller, amount, now);
-        set.push(trail);
+        let mut history = SpendHistory::new(provider, limit, scope, now);
+        history.add(limit, caller, amount, now);
+        set.push(history);
     }
 
-    pub fn trail(
+    pub fn history(
         &self,
         provider: &Name,
         limit: &Limit,
         scope: &Scope,
         now: ClockReading,
-    ) -> Option<Trail> {
+    ) -> Option<SpendHistory> {
         let set = self.set(provider, &limit.name, scope).lock();
-        let mut trail = set.iter().find(|trail| trail.is(provider, &limit.name, scope))?.clone();
-        trail.advance(limit, now);
-        Some(trail)
+        let mut history =
+            set.iter().find(|history| history.is(provider, &limit.name, scope))?.clone();
+        history.advance(limit, now);
+        Some(history)
     }
 
-    /// The provider, limit and scope of every trail that still shows something.
+    /// The provider, limit and scope of every history that has not expired.
     pub fn budgets(&self, now: Time) -> Vec<(Name, Name, Scope)> {
         let mut found = Vec::new();
         for set in &self.sets {
             let set = set.lock();
-            let live = set.iter().filter(|trail| !trail.is_over(now));
+            let live = set.iter().filter(|history| !history.is_expired(now));
             found.extend(live.map(|t| (t.provider.clone(), t.limit.clone(), t.scope.clone())));
         }
         found
     }
 
-    fn set(&self, provider: &Name, limit: &Name, scope: &Scope) -> &Mutex<Vec<Trail>> {
+    fn set(&self, provider: &Name, limit: &Name, scope: &Scope) -> &Mutex<Vec<SpendHistory>> {
         &self.sets[self.hasher.hash_one((provider, limit, scope)) as usize % SETS]
     }
 }
 
-impl Trail {
+impl SpendHistory {
     /// All callers' spend in each step, oldest first.
     pub fn steps(&self) -> Vec<f64> {
-        let sum = |at: usize| self.spenders.iter().fold(0.0, |sum, one| sum + one.steps[at]);
-        (0..STEPS).map(|at| sum(at).into()).collect()
+        let sum = |index: usize| self.spenders.iter().fold(0.0, |sum, one| sum + one.steps[index]);
+        (0..STEPS).map(|index| sum(index).into()).collect()
     }
 
     /// How much time the steps cover.
@@ -137,8 +141,8 @@ impl Trail {
         self.span_of(STEPS, now)
     }
 
-    /// In a quota's present period, or else over all the steps.
-    pub fn spent_by(&self, spender: &Spender) -> f64 {
+    /// What one caller has spent: in a quota's present period, or else over all the steps.
+    pub fn spent_by(&self, spender: &CallerHistory) -> f64 {
         match self.period_ends {
             Some(_) => spender.in_period.as_f64(),
             None => total(&spender.steps),
@@ -146,7 +150,7 @@ impl Trail {
     }
 
     /// Units a second.
-    pub fn pace_of(&self, spender: &Spender, now: Time) -> f64 {
+    pub fn pace_of(&self, spender: &CallerHistory, now: Time) -> f64 {
         total(&spender.steps[STEPS - PACE_STEPS..]) / self.span_of(PACE_STEPS, now).as_secs_f64()
     }
 
@@ -156,15 +160,16 @@ impl Trail {
         Pace { present, proven: present * (known / (PACE_STEPS - 1) as f64).min(1.0) }
     }
 
-    /// At least one step, so that a first call is no great pace.
+    /// How much time the last `steps` steps cover. It is at least one step, so that a first call
+    /// does not look like a very high pace.
     fn span_of(&self, steps: usize, now: Time) -> Duration {
         let covered = (self.step * steps as u32).saturating_sub(self.step_ends - now);
         covered.min(now - self.began).max(self.step)
     }
 
-    fn new(provider: &Name, limit: &Limit, scope: &Scope, now: ClockReading) -> Trail {
+    fn new(provider: &Name, limit: &Limit, scope: &Scope, now: ClockReading) -> SpendHistory {
         let step = step_of(limit);
-        Trail {
+        SpendHistory {
             provider: provider.clone(),
             limit: limit.name.clone(),
             scope: scope.clone(),
@@ -173,7 +178,7 @@ impl Trail {
             began: now.time,
             step_ends: now.time + step,
             period_ends: period_end(limit, now),
-            heat: 0,
+            activity: 0,
         }
     }
 
@@ -181,40 +186,40 @@ impl Trail {
         self.scope == *scope && self.limit == *limit && self.provider == *provider
     }
 
-    fn is_over(&self, now: Time) -> bool {
+    fn is_expired(&self, now: Time) -> bool {
         now >= (self.step_ends + self.step * STEPS as u32).max(self.period_ends.unwrap_or_default())
     }
 
     fn add(&mut self, limit: &Limit, caller: &Name, amount: Amount, now: ClockReading) {
         self.advance(limit, now);
-        self.heat = (self.heat + 1).min(MAX_HEAT);
+        self.activity = (self.activity + 1).min(MAX_ACTIVITY);
         let known = self.spenders.iter().take(CALLERS).position(|known| known.caller == *caller);
-        let at = known.unwrap_or_else(|| self.make_room(caller));
-        let spender = &mut self.spenders[at];
+        let index = known.unwrap_or_else(|| self.add_caller(caller));
+        let spender = &mut self.spenders[index];
         spender.latest += amount;
         spender.steps[STEPS - 1] = spender.latest.as_f64() as f32;
         spender.in_period += amount;
-        spender.rank += amount.as_f64();
+        spender.weight += amount.as_f64();
     }
 
-    fn make_room(&mut self, caller: &Name) -> usize {
+    fn add_caller(&mut self, caller: &Name) -> usize {
         if self.spenders.len() < CALLERS {
-            self.spenders.push(Spender::new(caller, 0.0));
+            self.spenders.push(CallerHistory::new(caller, 0.0));
             return self.spenders.len() - 1;
         }
         if self.spenders.len() == CALLERS {
             self.spenders.reserve_exact(1);
-            self.spenders.push(Spender::new(OTHER, 0.0));
+            self.spenders.push(CallerHistory::new(OTHER, 0.0));
         }
-        let rank = |at: &usize| self.spenders[*at].rank;
-        let at = (0..CALLERS).min_by(|a, b| rank(a).total_cmp(&rank(b))).unwrap_or_default();
-        let newcomer = Spender::new(caller, rank(&at));
-        let lightest = std::mem::replace(&mut self.spenders[at], newcomer);
+        let weight = |index: &usize| self.spenders[*index].weight;
+        let index = (0..CALLERS).min_by(|a, b| weight(a).total_cmp(&weight(b))).unwrap_or_default();
+        let newcomer = CallerHistory::new(caller, weight(&index));
+        let lightest = std::mem::replace(&mut self.spenders[index], newcomer);
         let others = &mut self.spenders[CALLERS];
         others.steps.iter_mut().zip(lightest.steps).for_each(|(sum, step)| *sum += step);
         others.latest += lightest.latest;
         others.in_period += lightest.in_period;
-        at
+        index
     }
 
     fn advance(&mut self, limit: &Limit, clock: ClockReading) {
@@ -227,27 +232,29 @@ impl Trail {
             return;
         }
         let period_ends = period_end(limit, clock);
-        if self.is_over(now) || (self.step, self.period_ends) != (step_of(limit), period_ends) {
-            *self =
-                Trail { heat: self.heat, ..Trail::new(&self.provider, limit, &self.scope, clock) };
+        if self.is_expired(now) || (self.step, self.period_ends) != (step_of(limit), period_ends) {
+            *self = SpendHistory {
+                activity: self.activity,
+                ..SpendHistory::new(&self.provider, limit, &self.scope, clock)
+            };
             return;
         }
         let passed = (now - self.step_ends).div_duration_f64(self.step) as u32 + 1;
         self.step_ends = self.step_ends + self.step * passed;
-        let gone = STEPS.min(passed as usize);
+        let shift = STEPS.min(passed as usize);
         for spender in &mut self.spenders {
-            spender.steps.rotate_left(gone);
-            spender.steps[STEPS - gone..].fill(0.0);
+            spender.steps.rotate_left(shift);
+            spender.steps[STEPS - shift..].fill(0.0);
             spender.latest = Amount::ZERO;
-            spender.rank *= 0.95_f64.powi(gone as i32);
+            spender.weight *= 0.95_f64.powi(shift as i32);
         }
     }
 }
 
-impl Spender {
-    fn new(caller: &str, rank: f64) -> Spender {
-        let (latest, in_period) = Default::default();
-        Spender { caller: caller.into(), steps: [0.0; STEPS], latest, in_period, rank }
+impl CallerHistory {
+    fn new(caller: &str, weight: f64) -> CallerHistory {
+        let (latest, in_period) = (Amount::ZERO, Amount::ZERO);
+        CallerHistory { caller: caller.into(), steps: [0.0; STEPS], latest, in_period, weight }
     }
 }
 
@@ -270,28 +277,31 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use outpace_core::testing::{START, account, millis, rate};
+    use outpace_core::model::Label;
+    use outpace_core::testing::{START, account, claim_of, millis, rate};
 
     const API: Name = Name::const_new("api");
 
     fn spend(spending: &Spending, limit: &Arc<Limit>, whose: (&str, &str), now: Time) {
-        let claim = outpace_core::testing::claim_of(whose.0, limit, 1);
-        spending.note(&API, &claim, &whose.1.into(), Amount::ONE, now.into());
+        let claim = claim_of(whose.0, limit, 1);
+        let caller = Label { text: whose.1.into(), listed: false };
+        let call = CallRecord { provider: API, caller, ..CallRecord::default() };
+        spending.note(&call, &claim, Amount::ONE, now.into());
     }
 
     #[test]
     fn the_pace_follows_steady_spend_and_fades_after_it() {
         let (spending, limit) = (Spending::default(), Arc::new(rate("r", 10, 1000)));
         (0..2400).for_each(|n| spend(&spending, &limit, ("a", "app"), START + millis(n * 250)));
-        let at = |seconds: u64| {
+        let after = |seconds: u64| {
             let now = START + millis(seconds * 1000);
-            let trail = spending.trail(&API, &limit, &account("a"), now.into()).unwrap();
-            let first = trail.spenders.first();
-            first.map(|spender| (trail.pace_of(spender, now), trail.spent_by(spender)))
+            let history = spending.history(&API, &limit, &account("a"), now.into()).unwrap();
+            let first = history.spenders.first();
+            first.map(|spender| (history.pace_of(spender, now), history.spent_by(spender)))
         };
-        assert_eq!(at(600), Some((4.0, 4.0 * 295.0)));
-        assert_eq!(at(700), Some((0.0, 4.0 * 195.0)));
-        assert_eq!(at(900), None);
+        assert_eq!(after(600), Some((4.0, 4.0 * 295.0)));
+        assert_eq!(after(700), Some((0.0, 4.0 * 195.0)));
+        assert_eq!(after(900), None);
     }
 
     #[test]
@@ -301,22 +311,22 @@ mod tests {
             let caller = if n > 1000 && n % 3 == 0 { "heavy".into() } else { format!("c{n}") };
             spend(&spending, &limit, ("a", &caller), START);
         }
-        let trail = spending.trail(&API, &limit, &account("a"), START.into()).unwrap();
-        let heavy = trail.spenders.iter().find(|spender| spender.caller == "heavy").unwrap();
-        assert!(trail.spent_by(heavy) > 1300.0);
-        assert_eq!(trail.spenders.len(), CALLERS + 1);
-        assert_eq!(trail.spenders.iter().map(|one| trail.spent_by(one)).sum::<f64>(), 5000.0);
+        let history = spending.history(&API, &limit, &account("a"), START.into()).unwrap();
+        let heavy = history.spenders.iter().find(|spender| spender.caller == "heavy").unwrap();
+        assert!(history.spent_by(heavy) > 1300.0);
+        assert_eq!(history.spenders.len(), CALLERS + 1);
+        assert_eq!(history.spenders.iter().map(|one| history.spent_by(one)).sum::<f64>(), 5000.0);
     }
 
     #[test]
-    fn a_busy_account_keeps_its_place_among_more_than_fit() {
+    fn a_busy_account_is_kept_among_more_than_fit() {
         let (spending, limit) = (Spending::default(), Arc::new(rate("r", 10, 1000)));
         for n in 0..60_000 {
             let name = if n >= 20_000 && n % 20 == 0 { "busy".into() } else { format!("a{n}") };
             spend(&spending, &limit, (&name, "app"), START);
         }
-        let trail = spending.trail(&API, &limit, &account("busy"), START.into()).unwrap();
-        assert!(trail.spent_by(&trail.spenders[0]) > 1900.0);
+        let history = spending.history(&API, &limit, &account("busy"), START.into()).unwrap();
+        assert!(history.spent_by(&history.spenders[0]) > 1900.0);
         assert!(spending.budgets(START).len() <= SETS * BUDGETS_PER_SET);
     }
 }

@@ -8,37 +8,39 @@ use pingora::ErrorType;
 
 use outpace_core::model::{Origin, Reason, Refusal};
 
-pub struct Fault {
+pub struct DialError {
     reason: Reason,
     cause: String,
 }
 
-impl Fault {
-    pub fn new(reason: Reason, cause: impl Display) -> Fault {
-        Fault { reason, cause: cause.to_string() }
+impl DialError {
+    pub fn new(reason: Reason, cause: impl Display) -> DialError {
+        DialError { reason, cause: cause.to_string() }
     }
 
-    /// A lack of descriptors is the gateway's own, and must not read as the provider's.
-    pub fn caused(reason: Reason, cause: &(dyn Error + 'static)) -> Fault {
+    /// Running out of file descriptors is reported as the gateway's overload, whatever `reason` is,
+    /// so that the provider is not blamed.
+    pub fn from_cause(reason: Reason, cause: &(dyn Error + 'static)) -> DialError {
         let code = cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
         let ours = matches!(code, Some(libc::EMFILE | libc::ENFILE));
-        Fault::new(if ours { Reason::Overloaded } else { reason }, cause)
+        DialError::new(if ours { Reason::Overloaded } else { reason }, cause)
     }
 
-    /// Only its status is told: its own words can quote our password.
-    pub fn of_proxy(status: u16) -> Fault {
+    /// The upstream proxy refused. The caller gets only the status, since the proxy's text may
+    /// quote the gateway's password.
+    pub fn from_proxy_status(status: u16) -> DialError {
         match status {
-            403 => Fault::new(Reason::Denied, "the proxy forbids it (403)"),
-            407 => Fault::new(
+            403 => DialError::new(Reason::Denied, "the proxy forbids it (403)"),
+            407 => DialError::new(
                 Reason::UpstreamProxy,
                 "the proxy wants another name or password in server.upstream_proxy (407)",
             ),
-            _ => Fault::new(Reason::UpstreamProxy, format!("the proxy answered {status}")),
+            _ => DialError::new(Reason::UpstreamProxy, format!("the proxy answered {status}")),
         }
     }
 
     /// Whether another address of the same name might do better.
-    pub fn is_of_one_address(&self) -> bool {
+    pub fn is_specific_to_address(&self) -> bool {
         matches!(self.reason, Reason::ConnectFailed | Reason::ConnectTimeout)
     }
 
@@ -49,24 +51,25 @@ impl Fault {
     }
 }
 
-impl From<Box<pingora::Error>> for Fault {
-    fn from(error: Box<pingora::Error>) -> Fault {
+impl From<Box<pingora::Error>> for DialError {
+    fn from(error: Box<pingora::Error>) -> DialError {
         let reason = match error.etype() {
-            ErrorType::HTTPStatus(status) => return Fault::of_proxy(*status),
+            ErrorType::HTTPStatus(status) => return DialError::from_proxy_status(*status),
             ErrorType::ConnectProxyFailure => {
-                return Fault::new(Reason::UpstreamProxy, "the proxy gave no valid reply");
+                return DialError::new(Reason::UpstreamProxy, "the proxy gave no valid reply");
             }
             ErrorType::ConnectTimedout | ErrorType::TLSHandshakeTimedout => Reason::ConnectTimeout,
             ErrorType::InvalidCert | ErrorType::TLSHandshakeFailure => {
-                return Fault::new(Reason::UpstreamTls, tls_cause(&error));
+                return DialError::new(Reason::UpstreamTls, tls_cause(&error));
             }
             _ => Reason::ConnectFailed,
         };
-        Fault::caused(reason, error.root_cause())
+        DialError::from_cause(reason, error.root_cause())
     }
 }
 
-/// Pingora keeps rustls's words only as text, and gives our own address as the root cause.
+/// Cuts rustls's message out of Pingora's error. Pingora keeps it only as text, and its root cause
+/// is just the gateway's own address.
 fn tls_cause(error: &pingora::Error) -> String {
     let context = error.context.as_ref().map_or("", |context| context.as_str());
     let cause = context.rsplit_once("cause: ").map_or(context, |(_, cause)| cause);

@@ -21,34 +21,36 @@ use outpace_core::policy::UpstreamProxy;
 const MAX_REPLY_HEAD: usize = 16 << 10;
 const MAX_REPLY_HEADERS: usize = 128;
 
-/// A `CONNECT` to one destination.
+/// A `CONNECT` through the upstream proxy to one destination.
 #[derive(Debug, Hash)]
-pub struct Tunnel {
+pub struct ProxyTunnel {
     target: String,
     authorization: Option<HeaderValue>,
 }
 
-/// Plain HTTP that the proxy reads and passes on, since most allow `CONNECT` to port 443 alone.
-pub struct Relay {
+/// Plain HTTP that the proxy reads and passes on. It is not tunnelled, since most proxies allow
+/// `CONNECT` only to port 443.
+pub struct ProxyRelay {
     authorization: Option<HeaderValue>,
 }
 
-impl Tunnel {
-    pub fn new(proxy: &UpstreamProxy, to: &Origin) -> Tunnel {
-        Tunnel { target: to.host_and_port(), authorization: proxy.authorization.clone() }
+impl ProxyTunnel {
+    pub fn new(proxy: &UpstreamProxy, to: &Origin) -> ProxyTunnel {
+        ProxyTunnel { target: to.host_and_port(), authorization: proxy.authorization.clone() }
     }
 
-    /// For a peer that has the proxy's address and the destination's name.
-    pub fn carry(self, peer: &mut HttpPeer) {
+    /// Makes Pingora connect to `peer` through this tunnel. `peer` must have the proxy's address
+    /// and the destination's name. Its connections are pooled apart from those of other tunnels.
+    pub fn install_on(self, peer: &mut HttpPeer) {
         let mut pool = DefaultHasher::new();
         self.hash(&mut pool);
         peer.group_key = pool.finish();
         peer.options.custom_l4 = Some(Arc::new(self));
     }
 
-    /// A proxy that says no gives `ErrorType::HTTPStatus`.
+    /// Opens the tunnel. If the proxy refuses, the error is `ErrorType::HTTPStatus`.
     pub async fn open(&self, proxy: SocketAddr) -> pingora::Result<TcpStream> {
-        let mut stream = super::connect_tcp(proxy).await?;
+        let mut stream = connect_tcp(proxy).await?;
         let mut request =
             format!("CONNECT {0} HTTP/1.1\r\nHost: {0}\r\n", self.target).into_bytes();
         if let Some(authorization) = &self.authorization {
@@ -65,14 +67,15 @@ impl Tunnel {
 }
 
 #[async_trait]
-impl L4Connect for Tunnel {
+impl L4Connect for ProxyTunnel {
     async fn connect(&self, proxy: &l4::socket::SocketAddr) -> pingora::Result<l4::stream::Stream> {
         let proxy = proxy.as_inet().ok_or_else(|| Error::new(ErrorType::ConnectProxyFailure))?;
         Ok(self.open(*proxy).await?.into())
     }
 }
 
-/// Reads byte by byte, since what follows the head is the destination's.
+/// Reads the proxy's reply byte by byte, since whatever follows its head comes from the
+/// destination.
 async fn read_status(stream: &mut TcpStream) -> Option<u16> {
     let mut head = Vec::new();
     while head.len() < MAX_REPLY_HEAD {
@@ -88,15 +91,20 @@ async fn read_status(stream: &mut TcpStream) -> Option<u16> {
     None
 }
 
-impl Relay {
+impl ProxyRelay {
     /// `None` if the call needs a tunnel.
-    pub fn of(proxy: &UpstreamProxy, to: &Origin, method: &Method, upgrade: bool) -> Option<Relay> {
+    pub fn of(
+        proxy: &UpstreamProxy,
+        to: &Origin,
+        method: &Method,
+        upgrade: bool,
+    ) -> Option<ProxyRelay> {
         // A proxy may answer TRACE itself, with a copy of the request and our password in it.
         let relayed = !to.tls && !upgrade && method != Method::TRACE;
-        relayed.then(|| Relay { authorization: proxy.authorization.clone() })
+        relayed.then(|| ProxyRelay { authorization: proxy.authorization.clone() })
     }
 
-    pub fn address(&self, head: &mut RequestHeader) -> pingora::Result<()> {
+    pub fn rewrite(&self, head: &mut RequestHeader) -> pingora::Result<()> {
         let host = head.headers.get(HOST).map_or(&[][..], HeaderValue::as_bytes);
         let path = Some(head.raw_path()).filter(|path| *path != b"*").unwrap_or_default();
         head.set_raw_path(&[b"http://", host, path].concat())?;
@@ -106,10 +114,17 @@ impl Relay {
         }
     }
 
-    /// Whether `reply` is the proxy's own error. A caller would take its 407 for ours, and Squid's
-    /// pages quote the request with our password in it.
+    /// Whether `reply` is the proxy's own error, which must not be passed on. A caller would think
+    /// that a 407 came from the gateway, and Squid's error pages quote the request with the proxy's
+    /// password in it.
     pub fn failed(reply: &ResponseHeader) -> bool {
         reply.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
             || reply.headers.contains_key("x-squid-error")
     }
+}
+
+pub async fn connect_tcp(address: SocketAddr) -> pingora::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await;
+    let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
+    stream.or_err(ErrorType::ConnectError, "connecting")
 }

@@ -1,0 +1,39 @@
+//! What all the connections of the proxy's port share.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::ca::Authority;
+use super::connection::Connection;
+use crate::proxy::{Gateway, raw_refusal};
+use crate::telemetry::{CallRecord, Outcome};
+use outpace_core::model::Refusal;
+
+pub struct Entry {
+    pub gateway: Arc<Gateway>,
+    /// Signs certificates for intercepted hosts. Without it, TLS to a provider's host is refused.
+    pub authority: Option<Authority>,
+    /// Turns true when the gateway starts to drain.
+    pub stopping: watch::Receiver<bool>,
+}
+
+impl Entry {
+    pub(super) async fn stopped(&self) {
+        let _ = self.stopping.clone().wait_for(|stopping| *stopping).await;
+    }
+
+    /// Refuses a caller for which Pingora has no session, and closes the connection.
+    pub(super) async fn refuse(
+        &self,
+        connection: Box<Connection>,
+        refusal: Refusal,
+        mut record: CallRecord,
+    ) {
+        record.arrived = self.gateway.clock.now();
+        record.outcome = Outcome::Refused(refusal.reason);
+        record.status = Some(refusal.reason.status().as_u16());
+        self.gateway.call_ended(&record);
+        connection.close_with(&raw_refusal(&refusal)).await;
+    }
+}

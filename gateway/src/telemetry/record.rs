@@ -1,0 +1,94 @@
+//! The record of one call, which the metrics and the access log are made from.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Method;
+use smallvec::SmallVec;
+
+use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
+
+/// One call, from its arrival to its end.
+#[derive(Clone, Debug, Default)]
+pub struct CallRecord {
+    pub arrived: Time,
+    pub method: Method,
+    pub host: Name,
+    /// Empty for a host of no provider.
+    pub provider: Name,
+    pub account: Label,
+    pub caller: Label,
+    pub priority: Priority,
+    /// The route's name, or empty.
+    pub route: Name,
+    pub outcome: Outcome,
+    /// The status that the caller got, if it got a reply.
+    pub status: Option<u16>,
+    pub attempts: u32,
+    /// Time spent in a queue, or waiting for an equal call in the cache.
+    pub waited: Duration,
+    /// The time from sending each attempt to its end, added up.
+    pub upstream: Duration,
+    /// By limit, over all attempts.
+    pub spent: SmallVec<[(Name, Amount); 2]>,
+    /// Kept only for the access log.
+    pub details: Option<Box<RequestDetails>>,
+}
+
+/// What a call requested from its limits, whether or not it was admitted.
+#[derive(Clone, Debug)]
+pub struct RequestDetails {
+    pub budget_request: Arc<BudgetRequest>,
+    pub values: BTreeMap<Name, Name>,
+    pub max_wait: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Outcome {
+    Forwarded,
+    Cached,
+    Tunneled,
+    /// Stored, to be sent later.
+    Deferred,
+    /// The caller asked for the state or the result of a deferred call.
+    LookedUp,
+    Refused(Reason),
+    #[default]
+    CancelledBeforeSending,
+    CancelledAfterSending,
+    /// The provider's reply broke off after its head was passed on.
+    Truncated,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Outcome::Forwarded => "forwarded",
+            Outcome::Cached => "cached",
+            Outcome::Tunneled => "tunneled",
+            Outcome::Deferred => "deferred",
+            Outcome::LookedUp => "looked_up",
+            Outcome::Refused(reason) => reason.name(),
+            Outcome::CancelledBeforeSending => "cancelled_before_sending",
+            Outcome::CancelledAfterSending => "cancelled_after_sending",
+            Outcome::Truncated => "truncated",
+        }
+    }
+}
+
+impl CallRecord {
+    pub fn cancel(&mut self) {
+        self.outcome = match self.attempts {
+            0 => Outcome::CancelledBeforeSending,
+            _ => Outcome::CancelledAfterSending,
+        };
+    }
+
+    pub fn add_spend(&mut self, limit: &Name, amount: Amount) {
+        match self.spent.iter_mut().find(|(name, _)| name == limit) {
+            Some((_, spent)) => *spent += amount,
+            None => self.spent.push((limit.clone(), amount)),
+        }
+    }
+}
