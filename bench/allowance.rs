@@ -47,9 +47,9 @@ async fn measure(report: &mut Report, contract: Contract, keys: &'static [&str],
     report.check("429s from the provider", provider.rejected() as f64, "", Target::Exactly(0.0));
     report.check("errors to callers", load.errors as f64, "", Target::Exactly(0.0));
     for key in keys {
-        let tally = provider.tally(&format!("Bearer {key}"));
-        let used = load.allowance_used(&tally.accepted, tightest);
+        let counts = provider.counts(&format!("Bearer {key}"));
+        let used = load.allowance_used(&counts.accepted, tightest);
         report.check(&format!("allowance used, account {key}"), used, "%", Target::AtLeast(95.0));
-        report.note(&format!("most in flight, account {key}"), tally.most_in_flight as f64, "");
+        report.note(&format!("most in flight, account {key}"), counts.most_in_flight as f64, "");
     }
 }

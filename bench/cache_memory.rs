@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Answer, Body, Gateway, Mock, Policy, Wire};
+use outpace_testkit::{Body, Gateway, Mock, MockReply, Policy, Wire};
 
 const MIB: usize = 1 << 20;
 const CALLERS: usize = 16;
@@ -36,7 +36,7 @@ async fn measure(report: &mut Report, Case { cache_mib, size, .. }: Case) {
     let mock = Mock::answering(Wire::Plain, move |call| {
         let number: usize = call.path().trim_start_matches('/').parse().expect("a number");
         let answer =
-            Answer::status(200).header("cache-control", "max-age=3600").header("etag", number);
+            MockReply::status(200).header("cache-control", "max-age=3600").header("etag", number);
         // Half of the replies declare their length.
         match number % 2 {
             0 => answer.body(filler.slice(..size(number))),

@@ -80,6 +80,6 @@ pub async fn play(between: Between, latency: Latency) -> Score {
         client.get(if caller.is_multiple_of(4) { "/fast" } else { "/items" }).key("a")
     };
     let load = overload(CALLERS, ROUND, call).await;
-    let used = load.allowance_used(&provider.tally("Bearer a").accepted, window);
+    let used = load.allowance_used(&provider.counts("Bearer a").accepted, window);
     [used, provider.rejected() as f64, load.errors as f64]
 }

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 
-use outpace_testkit::{Program, eventually, patiently};
+use outpace_testkit::{Program, eventually, with_timeout};
 
 /// Killed when dropped.
 pub struct Daemon {
@@ -88,6 +88,6 @@ impl Daemon {
     /// SIGTERM, so that it takes its workers along.
     pub async fn stop(mut self) {
         Program::new("sh").args(["-c", &format!("kill {}", self.pid())]).run().await.assert_ok();
-        patiently("a server to exit", self.process.wait()).await.expect("a child");
+        with_timeout("a server to exit", self.process.wait()).await.expect("a child");
     }
 }

@@ -60,7 +60,7 @@ async fn measure(report: &mut Report, stored: impl Fn(Policy) -> Policy) {
     // The first second's calls find the whole limit free, which would flatter.
     provider.received(RATE + 1).await;
     sleep(DRAIN + secs(1)).await;
-    let accepted = provider.tally("").accepted.split_off(RATE);
+    let accepted = provider.counts("").accepted.split_off(RATE);
     let sent = accepted.iter().filter(|at| **at < accepted[0] + DRAIN).count();
     let used = 100.0 * sent as f64 / (RATE as f64 * DRAIN.as_secs_f64());
     report.check("Limit used", used, "%", Target::AtLeast(95.0));

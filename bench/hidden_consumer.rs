@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use crate::load::overload;
 use crate::report::{Report, Target};
-use outpace_testkit::{Answer, Gateway, Mock, Way, Wire, millis, secs};
+use outpace_testkit::{Gateway, Mock, MockReply, Way, Wire, millis, secs};
 
 const LIMIT: u32 = 100;
 const HIDDEN: u32 = 40;
@@ -64,11 +64,11 @@ fn window_now() -> i64 {
     Timestamp::now().as_second() / WINDOW_SECONDS
 }
 
-async fn answer(counts: Counts) -> Answer {
+async fn answer(counts: Counts) -> MockReply {
     let window = window_now();
     let spent = HIDDEN + *counts.lock().entry(window).and_modify(|calls| *calls += 1).or_insert(1);
     sleep(LATENCY).await;
-    Answer::status(if spent > LIMIT { 429 } else { 200 })
+    MockReply::status(if spent > LIMIT { 429 } else { 200 })
         .header("x-ratelimit-remaining", LIMIT.saturating_sub(spent))
         .header("x-ratelimit-reset", (window + 1) * WINDOW_SECONDS)
 }

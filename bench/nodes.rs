@@ -76,7 +76,7 @@ fn overload_each(nodes: &[Gateway; 3]) -> impl Future<Output = Load> + use<> {
 
 /// The allowance used, the provider's 429s and the errors that callers saw.
 fn score(provider: &Strict, load: &Load, window: (usize, Duration)) -> [f64; 3] {
-    let mut accepted = provider.tally("Bearer a").accepted;
+    let mut accepted = provider.counts("Bearer a").accepted;
     accepted.retain(|at| *at >= load.start);
     [load.allowance_used(&accepted, window), provider.rejected() as f64, load.errors as f64]
 }

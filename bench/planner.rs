@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Answer, Mock, Policy, Setup, Way, Wire, millis};
+use outpace_testkit::{Mock, MockReply, Policy, Setup, Way, Wire, millis};
 
 const PAGE_SIZE: usize = 25;
 const LATENCY: Duration = millis(200);
@@ -25,7 +25,7 @@ pub async fn run(report: &mut Report) {
 async fn measure(report: &mut Report, limits: &str, records: usize, workers: usize) {
     let mock = Mock::start(Wire::TlsH1, |_| async {
         tokio::time::sleep(LATENCY).await;
-        Answer::ok("")
+        MockReply::ok("")
     })
     .await;
     let demand = format!(

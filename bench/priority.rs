@@ -49,6 +49,6 @@ pub async fn run(report: &mut Report) {
     report.note("high calls", times.len() as f64, "");
     report.check("429s from the provider", provider.rejected() as f64, "", Target::Exactly(0.0));
     report.check("errors to low callers", load.errors as f64, "", Target::Exactly(0.0));
-    let used = load.allowance_used(&provider.tally("").accepted, (RATE, secs(1)));
+    let used = load.allowance_used(&provider.counts("").accepted, (RATE, secs(1)));
     report.note("allowance used", used, "%");
 }

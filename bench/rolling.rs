@@ -53,7 +53,7 @@ pub async fn run(report: &mut Report) {
     let targets = provider.targets();
     let doubled = targets.len() - targets.iter().collect::<HashSet<_>>().len();
     let used = Load { start, length, errors }
-        .allowance_used(&provider.tally("Bearer a").accepted, TIGHTEST);
+        .allowance_used(&provider.counts("Bearer a").accepted, TIGHTEST);
     report.case("Three nodes replaced");
     report.note("Calls", targets.len() as f64, "");
     report.check("Accepted calls that failed", errors as f64, "", Target::Exactly(0.0));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Answer, Body, Client, Gateway, Mock, Way, Wire, secs};
+use outpace_testkit::{Body, Client, Gateway, Mock, MockReply, Way, Wire, secs};
 
 const SIZE: u64 = 1 << 30;
 const MIB: f64 = (1 << 20) as f64;
@@ -31,12 +31,12 @@ async fn measure(report: &mut Report, way: Way, wire: Wire, transfer: impl Async
     let mock = Mock::streaming(wire, async |request| {
         if request.method() == "GET" {
             // Cacheable and of undeclared length: the gateway learns only late that it is too large.
-            return Answer::status(200)
+            return MockReply::status(200)
                 .header("cache-control", "max-age=60")
                 .stream(Body::filler(SIZE));
         }
         sleep(STALL).await;
-        Answer::ok(Body::measure(request.into_body()).await.unwrap_or(0).to_string())
+        MockReply::ok(Body::measure(request.into_body()).await.unwrap_or(0).to_string())
     })
     .await;
     let gateway = Gateway::before(&mock, "limits: { second: { rate: 10, per: 1s } }").await;

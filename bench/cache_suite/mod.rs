@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Gateway, Policy, patiently, project_path, secs};
+use outpace_testkit::{Gateway, Policy, project_path, secs, with_timeout};
 use rivals::Rival;
 
 /// The suite's own server, which would otherwise listen on every interface.
@@ -110,7 +110,7 @@ async fn start_origin() -> (Child, SocketAddr) {
     let mut child = command.env("npm_config_pidfile", "origin.pid").spawn().expect("node");
     let mut line = String::new();
     let mut output = BufReader::new(child.stdout.as_mut().expect("a pipe"));
-    patiently("the suite's origin", output.read_line(&mut line)).await.expect("a line");
+    with_timeout("the suite's origin", output.read_line(&mut line)).await.expect("a line");
     let address = line.split('/').nth(2).and_then(|address| address.parse().ok());
     (child, address.unwrap_or_else(|| panic!("no address in {line:?}")))
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use outpace_testkit::{
-    Answer, Arrival, Body, Contract, Faulty, Mock, Policy, Strict, Then, Wire, millis, secs,
+    Arrival, Body, Contract, Faulty, Mock, MockReply, Policy, Strict, Then, Wire, millis, secs,
 };
 
 /// What each provider allows an account in any second.
@@ -126,13 +126,13 @@ pub fn fault(target: &str) -> Option<(&'static str, Then)> {
     FAULTS.get(target.split_once("?fault=")?.1.parse::<usize>().ok()?).copied()
 }
 
-fn moody(call: &Arrival) -> Answer {
+fn moody(call: &Arrival) -> MockReply {
     if (call.index + 1).is_multiple_of(THROTTLE_EVERY) {
-        return Answer::status(429).header("retry-after", 1).body("ok");
+        return MockReply::status(429).header("retry-after", 1).body("ok");
     }
     if call.method == "GET" {
         let page = " ".repeat(8000) + "ok";
-        return Answer::ok(page).header("cache-control", "max-age=5");
+        return MockReply::ok(page).header("cache-control", "max-age=5");
     }
     let (feed, events) = Body::fed();
     tokio::spawn(async move {
@@ -142,5 +142,5 @@ fn moody(call: &Arrival) -> Answer {
         }
         feed.send("data: ok");
     });
-    Answer::status(200).header("content-type", "text/event-stream").stream(events)
+    MockReply::status(200).header("content-type", "text/event-stream").stream(events)
 }

@@ -127,7 +127,7 @@ async fn a_caller_needs_its_own_password() {
 
 /// Queues `calls` (a caller, and the priority that it asks for) behind one that holds the only slot.
 async fn order_served(calls: &[(&str, &str)]) -> Vec<String> {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let provider = "{ limits: { parallel: { concurrency: 1 } }, queue: { max_wait: 5m } }";
     let gateway = Gateway::start(&Policy::api(&mock, provider).with(CALLERS)).await;
     let call = |caller| gateway.api().caller(caller, "secret").post(&format!("/{caller}"), "");
@@ -139,7 +139,7 @@ async fn order_served(calls: &[(&str, &str)]) -> Vec<String> {
         waiting.push(call(caller).header("egress-priority", priority).spawn());
         gateway.queued(count).await;
     }
-    gate.open();
+    latch.open();
     for call in waiting {
         call.await.unwrap().assert_ok();
     }

@@ -55,7 +55,7 @@ async fn an_overload_is_served_whole_with_no_429_from_a_strict_provider() {
 
     assert_eq!(strict.rejected(), 0);
     assert!(replies.iter().all(|reply| reply.status == 200), "{replies:?}");
-    assert_eq!(strict.tally("Bearer a").accepted.len(), 20);
+    assert_eq!(strict.counts("Bearer a").accepted.len(), 20);
 }
 
 #[tokio::test]
@@ -104,7 +104,7 @@ async fn a_refusal_by_one_limit_spends_nothing_of_another() {
 
 #[tokio::test]
 async fn waiting_calls_go_in_order_with_their_bodies() {
-    let (mock, gate) = Mock::gated(Wire::Tls).await;
+    let (mock, latch) = Mock::latched(Wire::Tls).await;
     let gateway = Gateway::before(&mock, ONE_AT_ONCE).await;
     let mut calls = vec![gateway.api().post("/", "").spawn()];
     mock.received(1).await;
@@ -115,7 +115,7 @@ async fn waiting_calls_go_in_order_with_their_bodies() {
         gateway.queued(waiting).await;
     }
     assert_eq!(mock.count(), 1);
-    gate.open();
+    latch.open();
 
     for call in calls {
         call.await.unwrap().assert_ok();
@@ -141,7 +141,7 @@ async fn a_slot_is_held_until_the_replys_last_byte() {
 
 #[tokio::test]
 async fn a_call_whose_caller_left_is_never_sent() {
-    let (mock, gate) = Mock::gated(Wire::Tls).await;
+    let (mock, latch) = Mock::latched(Wire::Tls).await;
     let gateway = Gateway::before(&mock, ONE_AT_ONCE).await;
     let first = gateway.api().get("/first").spawn();
     mock.received(1).await;
@@ -155,7 +155,7 @@ async fn a_call_whose_caller_left_is_never_sent() {
             gateway.queued(0).await;
         }
     }
-    gate.open();
+    latch.open();
     first.await.unwrap().assert_ok();
     gateway.api().get("/last").await.assert_ok();
 
@@ -178,7 +178,7 @@ async fn a_call_is_refused_at_once_when_its_turn_cannot_come() {
 
 #[tokio::test]
 async fn a_wait_ends_at_max_wait_which_a_caller_can_only_lower() {
-    let (mock, _gate) = Mock::gated(Wire::Plain).await;
+    let (mock, _gate) = Mock::latched(Wire::Plain).await;
     let policy =
         Policy::api(&mock, ONE_AT_ONCE).provider("api", &mock, "queue: { max_wait: 500ms }");
     let gateway = Gateway::start(&policy).await;
@@ -196,7 +196,7 @@ async fn a_wait_ends_at_max_wait_which_a_caller_can_only_lower() {
 
 #[tokio::test]
 async fn a_full_queue_refuses() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let policy = Policy::api(&mock, ONE_AT_ONCE).provider("api", &mock, "queue: { max_size: 1 }");
     let gateway = Gateway::start(&policy).await;
     let _first = gateway.api().get("/first").spawn();
@@ -205,7 +205,7 @@ async fn a_full_queue_refuses() {
     gateway.queued(1).await;
 
     gateway.api().get("/third").await.assert_refused(429, "queue_full");
-    gate.open();
+    latch.open();
 
     second.await.unwrap().assert_ok();
     assert_eq!(mock.targets(), ["/first", "/second"]);

@@ -6,14 +6,14 @@ use outpace_testkit::*;
 
 const ONE_CALL: &str = "limits: { hour: { rate: 1, per: 1h } }";
 
-pub fn fresh(body: impl ToString) -> Answer {
-    Answer::ok(body.to_string()).header("cache-control", "max-age=600")
+pub fn fresh(body: impl ToString) -> MockReply {
+    MockReply::ok(body.to_string()).header("cache-control", "max-age=600")
 }
 
 /// Past its freshness by 100 seconds on arrival.
-fn stale(body: impl ToString, directives: &str) -> Answer {
+fn stale(body: impl ToString, directives: &str) -> MockReply {
     let directives = format!("max-age=100, {directives}");
-    Answer::ok(body.to_string()).header("cache-control", directives).header("age", 200)
+    MockReply::ok(body.to_string()).header("cache-control", directives).header("age", 200)
 }
 
 pub fn cache_status(reply: &Reply) -> String {
@@ -57,7 +57,7 @@ async fn a_hit_by_any_way_in_spends_nothing() {
 #[tokio::test]
 async fn a_public_reply_never_crosses_credentials() {
     let script = |call: &Arrival| {
-        Answer::ok(call.index.to_string()).header("cache-control", "public, s-maxage=600")
+        MockReply::ok(call.index.to_string()).header("cache-control", "public, s-maxage=600")
     };
     let mock = Mock::answering(Wire::Plain, script).await;
     let gateway = Gateway::before(&mock, "").await;
@@ -82,7 +82,9 @@ async fn a_public_reply_never_crosses_credentials() {
 async fn hits_are_served_during_a_pause() {
     let script = |call: &Arrival| match call.path() {
         "/kept" => fresh("kept"),
-        _ => Answer::status(503).header("retry-after", 600).header("cache-control", "max-age=600"),
+        _ => {
+            MockReply::status(503).header("retry-after", 600).header("cache-control", "max-age=600")
+        }
     };
     let mock = Mock::answering(Wire::Plain, script).await;
     let gateway = Gateway::before(&mock, "").await;
@@ -97,7 +99,7 @@ async fn hits_are_served_during_a_pause() {
 async fn the_policy_says_what_is_kept() {
     let mock = Mock::answering(Wire::Plain, |call| match call.path() {
         "/off" | "/unsafe" => fresh(call.index),
-        _ => Answer::ok(call.index.to_string()),
+        _ => MockReply::ok(call.index.to_string()),
     })
     .await;
     let routes = "routes:
@@ -137,7 +139,7 @@ async fn heads_ranges_and_conditions_are_answered_from_a_stored_reply() {
 async fn a_304_is_charged_and_gives_the_stored_body_its_new_headers() {
     let mock = Mock::answering(Wire::Plain, |call| match call.header("if-none-match") {
         None => fresh("body").header("etag", "\"a\"").header("x-seen", 0),
-        Some(_) => Answer::status(304).header("x-seen", call.index),
+        Some(_) => MockReply::status(304).header("x-seen", call.index),
     })
     .await;
     let policy = "{ cache: { revalidate: true }, limits: { hour: { rate: 3, per: 1h } } }";
@@ -158,7 +160,7 @@ async fn a_stale_copy_stands_in_for_a_refusal_or_a_throttle() {
     for limits in [ONE_CALL, ""] {
         let mock = Mock::answering(Wire::Plain, |call| match call.index {
             0 => stale("old", ""),
-            _ => Answer::status(429).header("retry-after", 600),
+            _ => MockReply::status(429).header("retry-after", 600),
         })
         .await;
         let policy =
@@ -181,8 +183,8 @@ async fn a_stale_copy_stands_in_for_an_error_if_the_provider_allows() {
     let mock = Mock::answering(Wire::Plain, |call| match (call.index, call.header("user-agent")) {
         (0, _) => stale("old", "stale-if-error=3600"),
         (1, _) => stale("old", ""),
-        (_, Some(_)) => Answer::reset(),
-        _ => Answer::status(500),
+        (_, Some(_)) => MockReply::reset(),
+        _ => MockReply::status(500),
     })
     .await;
     let gateway = Gateway::before(&mock, "").await;
@@ -198,8 +200,8 @@ async fn a_stale_copy_stands_in_for_an_error_if_the_provider_allows() {
 
 #[tokio::test]
 async fn a_background_refresh_spends_budget_at_low_priority() {
-    let (mock, gate) =
-        Mock::gated_after(Wire::Plain, Some(stale("old", "stale-while-revalidate=3600")), || {
+    let (mock, latch) =
+        Mock::latched_after(Wire::Plain, Some(stale("old", "stale-while-revalidate=3600")), || {
             fresh("new")
         })
         .await;
@@ -215,7 +217,7 @@ async fn a_background_refresh_spends_budget_at_low_priority() {
     gateway.queued(1).await;
     let later = gateway.api().get("/later").header("egress-priority", "high").spawn();
     gateway.queued(2).await;
-    gate.open();
+    latch.open();
 
     eventually("the refresh", async || gateway.api().get("/item").await.text() == "new").await;
     blocker.await.unwrap().assert_ok();
@@ -226,7 +228,7 @@ async fn a_background_refresh_spends_budget_at_low_priority() {
 #[tokio::test]
 async fn a_successful_write_drops_its_url_for_every_credential() {
     let mock = Mock::answering(Wire::Plain, |call| match &call.body[..] {
-        b"bad" => Answer::status(422),
+        b"bad" => MockReply::status(422),
         _ => fresh(call.index),
     })
     .await;
@@ -247,9 +249,9 @@ async fn a_successful_write_drops_its_url_for_every_credential() {
 #[tokio::test]
 async fn a_write_drops_the_urls_that_its_reply_names_and_one_without_a_reply_its_own() {
     let mock = Mock::answering(Wire::Plain, |call| match &call.body[..] {
-        b"lost" => Answer::reset(),
+        b"lost" => MockReply::reset(),
         b"" => fresh(call.index),
-        name => Answer::status(201).header(str::from_utf8(name).unwrap(), "/item"),
+        name => MockReply::status(201).header(str::from_utf8(name).unwrap(), "/item"),
     })
     .await;
     let gateway = Gateway::before(&mock, "").await;
@@ -266,7 +268,7 @@ async fn a_write_drops_the_urls_that_its_reply_names_and_one_without_a_reply_its
 async fn a_full_last_page_does_not_hide_a_new_one() {
     let mock =
         Mock::answering(Wire::Plain, |call| match (call.header("if-none-match"), call.index) {
-            (Some(_), _) => Answer::status(304),
+            (Some(_), _) => MockReply::status(304),
             (None, 0) => fresh("[1, 2]").header("etag", "\"a\""),
             (None, _) => {
                 fresh("[1, 2]").header("etag", "\"a\"").header("link", "<?page=2>; rel=\"next\"")

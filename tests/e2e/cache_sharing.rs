@@ -8,45 +8,45 @@ use outpace_testkit::*;
 const PATIENT: &str = "queue: { max_wait: 1m }";
 const ONE_AT_A_TIME: &str = "{ queue: { max_wait: 1m }, limits: { one: { concurrency: 1 } } }";
 
-/// A provider that holds the calls that `is_held` picks until the gate opens.
+/// A provider that holds the calls that `is_held` picks until the latch opens.
 async fn holding(
     is_held: fn(&Arrival) -> bool,
-    answer: fn(&Arrival) -> Answer,
+    answer: fn(&Arrival) -> MockReply,
     yaml: &str,
-) -> (Mock, Gate, Gateway) {
-    let gate = Gate::default();
-    let held = gate.clone();
+) -> (Mock, Latch, Gateway) {
+    let latch = Latch::default();
+    let held = latch.clone();
     let mock = Mock::start(Wire::Plain, move |call| {
-        let gate = held.clone();
+        let latch = held.clone();
         async move {
             if is_held(&call) {
-                gate.opened().await;
+                latch.opened().await;
             }
             answer(&call)
         }
     })
     .await;
     let gateway = Gateway::before(&mock, yaml).await;
-    (mock, gate, gateway)
+    (mock, latch, gateway)
 }
 
 async fn following(gateway: &Gateway, calls: u32) {
     gateway.metric_reaches("outpace_cache_followers", &[], calls.into()).await;
 }
 
-fn numbered(call: &Arrival) -> Answer {
+fn numbered(call: &Arrival) -> MockReply {
     fresh(call.index)
 }
 
 #[tokio::test]
 async fn a_hundred_equal_gets_for_each_of_two_keys_make_two_calls() {
     let own_key = |call: &Arrival| fresh(call.header("authorization").unwrap());
-    let (mock, gate, gateway) = holding(|_| true, own_key, PATIENT).await;
+    let (mock, latch, gateway) = holding(|_| true, own_key, PATIENT).await;
     let keys = ["a", "b"].repeat(100);
 
     let calls: Vec<_> = keys.iter().map(|key| gateway.api().get("/me").key(key).spawn()).collect();
     following(&gateway, 198).await;
-    gate.open();
+    latch.open();
 
     let mut collapsed = 0;
     for (key, reply) in keys.iter().zip(join_all(calls).await) {
@@ -60,7 +60,7 @@ async fn a_hundred_equal_gets_for_each_of_two_keys_make_two_calls() {
 
 #[tokio::test]
 async fn a_miss_stays_shared_in_the_queue_and_outlives_its_leader() {
-    let (mock, gate, gateway) = holding(|_| true, numbered, ONE_AT_A_TIME).await;
+    let (mock, latch, gateway) = holding(|_| true, numbered, ONE_AT_A_TIME).await;
     let _blocker = gateway.api().get("/blocker").spawn();
     mock.received(1).await;
     let leader = gateway.api().get("/item").spawn();
@@ -72,7 +72,7 @@ async fn a_miss_stays_shared_in_the_queue_and_outlives_its_leader() {
     drop(leader);
     following(&gateway, 4).await;
     gateway.queued(1).await;
-    gate.open();
+    latch.open();
 
     for reply in join_all(followers).await {
         assert_eq!(reply.unwrap().assert_ok().text(), "1");
@@ -82,7 +82,7 @@ async fn a_miss_stays_shared_in_the_queue_and_outlives_its_leader() {
 
 #[tokio::test]
 async fn a_follower_that_leaves_is_forgotten() {
-    let (mock, gate, gateway) = holding(|_| true, |_| Answer::ok("uncacheable"), PATIENT).await;
+    let (mock, latch, gateway) = holding(|_| true, |_| MockReply::ok("uncacheable"), PATIENT).await;
     let leader = gateway.api().get("/").spawn();
     mock.received(1).await;
     let follower = gateway.api().get("/").spawn();
@@ -90,7 +90,7 @@ async fn a_follower_that_leaves_is_forgotten() {
 
     drop(follower);
     following(&gateway, 0).await;
-    gate.open();
+    latch.open();
 
     leader.await.unwrap().assert_ok();
     assert_eq!(mock.count(), 1);
@@ -99,15 +99,15 @@ async fn a_follower_that_leaves_is_forgotten() {
 #[tokio::test]
 async fn a_leaders_throttle_reaches_no_follower_and_releases_no_herd() {
     let answer = |call: &Arrival| match call.index {
-        0 => Answer::status(429).header("retry-after", 1),
+        0 => MockReply::status(429).header("retry-after", 1),
         index => fresh(index),
     };
-    let (mock, gate, gateway) = holding(|_| true, answer, PATIENT).await;
+    let (mock, latch, gateway) = holding(|_| true, answer, PATIENT).await;
     let leader = gateway.api().get("/").spawn();
     mock.received(1).await;
     let followers: Vec<_> = (0..20).map(|_| gateway.api().get("/").spawn()).collect();
     following(&gateway, 20).await;
-    gate.open();
+    latch.open();
 
     leader.await.unwrap().assert_status(429);
     for reply in join_all(followers).await {
@@ -119,10 +119,10 @@ async fn a_leaders_throttle_reaches_no_follower_and_releases_no_herd() {
 #[tokio::test]
 async fn followers_of_an_uncacheable_reply_go_through_admission() {
     let limits = "{ queue: { max_wait: 1m }, limits: { hour: { rate: 3, per: 1h } } }";
-    let (mock, gate, gateway) = holding(|_| true, |_| Answer::ok("uncacheable"), limits).await;
+    let (mock, latch, gateway) = holding(|_| true, |_| MockReply::ok("uncacheable"), limits).await;
     let calls: Vec<_> = (0..10).map(|_| gateway.api().get("/").spawn()).collect();
     following(&gateway, 9).await;
-    gate.open();
+    latch.open();
 
     let replies = join_all(calls).await.into_iter().map(|reply| reply.unwrap().status);
     assert_eq!((replies.filter(|status| *status == 200).count(), mock.count()), (3, 3));
@@ -130,7 +130,7 @@ async fn followers_of_an_uncacheable_reply_go_through_admission() {
 
 #[tokio::test]
 async fn calls_known_to_be_uncacheable_do_not_wait_for_each_other() {
-    let answer = |_: &Arrival| Answer::ok("uncacheable");
+    let answer = |_: &Arrival| MockReply::ok("uncacheable");
     let (mock, _gate, gateway) =
         holding(|call| call.index > 0, answer, "queue: { max_wait: 1h }").await;
     gateway.api().get("/").await.assert_ok();
@@ -142,7 +142,7 @@ async fn calls_known_to_be_uncacheable_do_not_wait_for_each_other() {
 
 #[tokio::test]
 async fn a_higher_priority_overtakes_a_queued_leader_but_follows_one_that_has_left() {
-    let (mock, gate, gateway) = holding(|_| true, numbered, ONE_AT_A_TIME).await;
+    let (mock, latch, gateway) = holding(|_| true, numbered, ONE_AT_A_TIME).await;
     let get = |path, priority| gateway.api().get(path).header("egress-priority", priority).spawn();
     let _sent = get("/sent", "low");
     mock.received(1).await;
@@ -152,7 +152,7 @@ async fn a_higher_priority_overtakes_a_queued_leader_but_follows_one_that_has_le
     let (follower, overtaker) = (get("/sent", "high"), get("/queued", "high"));
     following(&gateway, 1).await;
     gateway.queued(2).await;
-    gate.open();
+    latch.open();
 
     assert_eq!(follower.await.unwrap().text(), "0");
     assert_eq!(overtaker.await.unwrap().text(), "1");
@@ -160,13 +160,13 @@ async fn a_higher_priority_overtakes_a_queued_leader_but_follows_one_that_has_le
 
 #[tokio::test]
 async fn a_slow_read_of_the_old_value_does_not_outlive_a_write() {
-    let (mock, gate, gateway) =
+    let (mock, latch, gateway) =
         holding(|call| call.index == 0, numbered, "queue: { max_wait: 1h }").await;
     let slow = gateway.api().get("/item").spawn();
     mock.received(1).await;
     gateway.api().post("/item", "new").await.assert_ok();
 
-    gate.open();
+    latch.open();
     assert_eq!(slow.await.unwrap().text(), "0");
 
     assert_eq!(gateway.api().get("/item").await.text(), "2");
@@ -175,12 +175,12 @@ async fn a_slow_read_of_the_old_value_does_not_outlive_a_write() {
 #[tokio::test]
 async fn under_revalidate_late_calls_share_a_request_of_their_own() {
     let policy = "{ queue: { max_wait: 1m }, cache: { revalidate: true } }";
-    let (mock, gate, gateway) = holding(|_| true, numbered, policy).await;
+    let (mock, latch, gateway) = holding(|_| true, numbered, policy).await;
     let first = gateway.api().get("/").spawn();
     mock.received(1).await;
     let late: Vec<_> = (0..10).map(|_| gateway.api().get("/").spawn()).collect();
     following(&gateway, 10).await;
-    gate.open();
+    latch.open();
 
     assert_eq!(first.await.unwrap().text(), "0");
     for reply in join_all(late).await {

@@ -70,7 +70,8 @@ async fn a_cost_that_can_never_fit_is_a_bad_request() {
 #[tokio::test]
 async fn a_header_settles_the_cost_up_or_down() {
     for (stated, cost) in [("30", 30), ("400", 400), ("many", 100), ("-5", 100)] {
-        let mock = Mock::answering(Wire::Plain, move |_| Answer::ok("").header("x-used", stated));
+        let mock =
+            Mock::answering(Wire::Plain, move |_| MockReply::ok("").header("x-used", stated));
         let mock = mock.await;
         let gateway = priced(&mock, "{ estimate: 100, settle: { header: X-Used } }", "").await;
         gateway.api().post("/", "").await.assert_ok();
@@ -87,7 +88,7 @@ async fn a_body_settles_the_cost_in_any_encoding_and_passes_unchanged() {
             let packed = compress(encoding, text);
             let body = packed.clone();
             let mock = Mock::answering(Wire::Plain, move |_| {
-                let answer = Answer::ok(body.clone()).header("content-type", kind);
+                let answer = MockReply::ok(body.clone()).header("content-type", kind);
                 answer.header("content-encoding", encoding)
             })
             .await;
@@ -134,7 +135,7 @@ async fn a_304_or_a_throttle_is_given_back_only_where_the_policy_says() {
     ] {
         // An estimate that is too high, and one that is too low.
         for estimate in [300, 10] {
-            let answer = move |_: &Arrival| Answer::status(status).header("x-used", 100);
+            let answer = move |_: &Arrival| MockReply::status(status).header("x-used", 100);
             let mock = Mock::answering(Wire::Plain, answer).await;
             let price = format!("{{ estimate: {estimate}, settle: {{ header: X-Used }} }}");
             let gateway = priced(&mock, &price, refund).await;
@@ -149,7 +150,7 @@ async fn a_304_or_a_throttle_is_given_back_only_where_the_policy_says() {
 
 #[tokio::test]
 async fn time_spent_is_given_back_too() {
-    let mock = Mock::answering(Wire::Plain, |_| Answer::status(304)).await;
+    let mock = Mock::answering(Wire::Plain, |_| MockReply::status(304)).await;
     let limits = "limits: { time: { rate: 10, per: 1h, unit: seconds, refund: not_modified } }";
     let gateway = Gateway::before(&mock, limits).await;
 
@@ -164,7 +165,8 @@ async fn the_providers_lower_count_wins() {
     for source in ["remaining: X-Left", "used: X-Used", "remaining: { json: left }"] {
         let mock = Mock::answering(Wire::Plain, |call| {
             let left = 2 - call.index;
-            let answer = Answer::status(200).json(json!({ "left": left })).header("x-reset", 600);
+            let answer =
+                MockReply::status(200).json(json!({ "left": left })).header("x-reset", 600);
             answer.header("x-left", left).header("x-used", 1000 - left)
         })
         .await;

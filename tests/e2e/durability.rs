@@ -77,7 +77,7 @@ async fn a_short_window_counts_as_full_after_a_crash() {
 
 #[tokio::test]
 async fn a_pause_outlasts_a_crash_and_a_restart() {
-    let mock = Mock::answering(Wire::Plain, |_| Answer::status(429).header("retry-after", 3600));
+    let mock = Mock::answering(Wire::Plain, |_| MockReply::status(429).header("retry-after", 3600));
     let mock = mock.await;
     let mut gateway = Gateway::before(&mock, "account: { header: Authorization }").await;
     gateway.api().get("/").key("a").await.assert_status(429);

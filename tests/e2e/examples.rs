@@ -21,7 +21,7 @@ async fn start(name: &str, provider: &str, mock: &Mock, callers: &[&str]) -> Gat
 
 #[tokio::test]
 async fn calls_time_and_concurrency_bind_at_once() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let gateway = start("calls-time-concurrency", "erp", &mock, &[]).await;
     let erp = gateway.base_url("erp");
 
@@ -34,7 +34,7 @@ async fn calls_time_and_concurrency_bind_at_once() {
 
     // 52 calls held for 23.1 s use up the 1,200 s, though only 520 s were set aside.
     sleep(millis(23_100)).await;
-    gate.open();
+    latch.open();
     for batch in batches {
         batch.await.unwrap().assert_ok();
     }
@@ -72,7 +72,7 @@ async fn tokens_are_counted_by_model_and_money_by_team() {
         let usage = json!({
             "prompt_tokens": 10_000, "completion_tokens": output, "total_tokens": 10_000 + output,
         });
-        Answer::status(200).json(json!({ "usage": usage }))
+        MockReply::status(200).json(json!({ "usage": usage }))
     })
     .await;
     let callers = ["chatbot", "triage", "notebooks"];
@@ -104,8 +104,8 @@ async fn tokens_are_counted_by_model_and_money_by_team() {
 #[tokio::test]
 async fn a_crawler_is_paced_and_paused_for_each_host() {
     let site = Mock::answering(Wire::Plain, |call| match call.path() {
-        "/busy" => Answer::status(429).header("retry-after", 600),
-        _ => Answer::ok("page"),
+        "/busy" => MockReply::status(429).header("retry-after", 600),
+        _ => MockReply::ok("page"),
     })
     .await;
     let docs = Mock::ok(Wire::Plain).await;

@@ -12,7 +12,7 @@ async fn obliging() -> Mock {
     Mock::answering(Wire::Plain, |call| {
         let lines = call.headers.get_all("x-say").iter().map(|line| line.to_str().unwrap());
         let status = if call.path() == "/ok" { 200 } else { 429 };
-        let answer = Answer::status(status).header("date", DATE);
+        let answer = MockReply::status(status).header("date", DATE);
         lines.fold(answer, |answer, line| answer.header("retry-after", line))
     })
     .await
@@ -113,8 +113,9 @@ throttle: { pause: [account, id] }";
 
 #[tokio::test]
 async fn after_a_pause_one_probe_goes_and_then_the_pace_climbs() {
-    let (mock, gate) =
-        Mock::gated_after(Wire::Plain, Some(Answer::status(429)), || Answer::ok("ok")).await;
+    let (mock, latch) =
+        Mock::latched_after(Wire::Plain, Some(MockReply::status(429)), || MockReply::ok("ok"))
+            .await;
     let policy = "{ limits: { second: { rate: 100, per: 1s } }, queue: { max_wait: 60s } }";
     let gateway = Gateway::before(&mock, policy).await;
 
@@ -124,7 +125,7 @@ async fn after_a_pause_one_probe_goes_and_then_the_pace_climbs() {
     gateway.queued(160).await;
     assert_eq!(mock.count(), 2);
     let opened = std::time::Instant::now();
-    gate.open();
+    latch.open();
     for call in calls {
         call.await.unwrap().assert_ok();
     }
@@ -137,9 +138,9 @@ async fn after_a_pause_one_probe_goes_and_then_the_pace_climbs() {
 #[tokio::test]
 async fn a_probe_whose_caller_leaves_is_replaced_and_cancellations_are_counted_apart() {
     let mock = Mock::start(Wire::Plain, async |call| match call.path() {
-        "/throttled" => Answer::status(429),
+        "/throttled" => MockReply::status(429),
         "/silent" => std::future::pending().await,
-        _ => Answer::ok("ok"),
+        _ => MockReply::ok("ok"),
     })
     .await;
     let gateway = Gateway::before(&mock, "queue: { max_wait: 25s }").await;

@@ -24,12 +24,12 @@ async fn records_what_arrives_on_each_wire() {
 async fn can_reset_and_cut_off() {
     let mock = Mock::answering(Wire::Plain, |call| {
         if call.path() == "/reset" {
-            return Answer::reset();
+            return MockReply::reset();
         }
         let (feed, body) = Body::fed();
         feed.send("half");
         feed.cut();
-        Answer::status(200).stream(body)
+        MockReply::status(200).stream(body)
     })
     .await;
     let client = Client::direct(&mock);
@@ -49,19 +49,20 @@ async fn strict_mode_rejects_what_exceeds_any_window_of_an_account() {
     join_all(["a", "a", "a", "a", "a", "b"].map(|key| client.get("/").key(key).into_future()))
         .await;
 
-    assert_eq!(strict.tally("Bearer a").accepted.len(), 3);
-    assert_eq!(strict.tally("Bearer b").accepted.len(), 1);
+    assert_eq!(strict.counts("Bearer a").accepted.len(), 3);
+    assert_eq!(strict.counts("Bearer b").accepted.len(), 1);
     assert_eq!(strict.rejected(), 2);
 }
 
 #[tokio::test]
 async fn strict_mode_rejects_what_exceeds_its_concurrency() {
-    let contract = Contract { concurrency: Some(1), latency: |_| PATIENCE, ..Contract::default() };
+    let contract =
+        Contract { concurrency: Some(1), latency: |_| TEST_TIMEOUT, ..Contract::default() };
     let strict = Strict::start(Wire::Plain, contract).await;
     let client = Client::direct(&strict);
 
     let _slow = client.get("/").spawn();
-    eventually("the first call", async || strict.tally("").most_in_flight == 1).await;
+    eventually("the first call", async || strict.counts("").most_in_flight == 1).await;
 
     client.get("/").await.assert_status(429);
 }

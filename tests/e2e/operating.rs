@@ -72,9 +72,9 @@ async fn metrics_agree_with_what_the_provider_received() {
 #[tokio::test]
 async fn no_credential_shows_in_logs_or_metrics() {
     let mock = Mock::answering(Wire::Tls, |call| match call.method.as_str() {
-        "PUT" => Answer::reset(),
-        "DELETE" => Answer::status(429).header("retry-after", 600),
-        _ => Answer::ok("").header("set-cookie", "session=planted"),
+        "PUT" => MockReply::reset(),
+        "DELETE" => MockReply::status(429).header("retry-after", 600),
+        _ => MockReply::ok("").header("set-cookie", "session=planted"),
     })
     .await;
     let policy = Policy::api(&mock, "account: { header: Authorization }");
@@ -89,7 +89,7 @@ async fn no_credential_shows_in_logs_or_metrics() {
         }
     }
     let malformed = "GET /api/planted HTTP/1.1\r\nAuthorization: planted\r\nbad line\r\n\r\n";
-    gateway.raw().await.ask(malformed).await.assert_status(400);
+    gateway.raw().await.request(malformed).await.assert_status(400);
     let metrics = gateway.metrics().await.0;
     gateway.stop().await;
 
@@ -118,7 +118,7 @@ async fn sigterm_does_not_wait_for_idle_connections() {
 
 #[tokio::test]
 async fn sigterm_lets_calls_in_flight_finish() {
-    let (mock, gate) = Mock::gated(Wire::Tls).await;
+    let (mock, latch) = Mock::latched(Wire::Tls).await;
     let mut gateway = Gateway::start(&Policy::api(&mock, "").with("server: { drain: 1h }")).await;
     let calls = Way::ALL.map(|way| gateway.client(way, &mock).post("/", "").spawn());
     mock.received(calls.len()).await;
@@ -128,7 +128,7 @@ async fn sigterm_lets_calls_in_flight_finish() {
         !gateway.admin().get("/readyz").attempt().await.is_ok_and(|reply| reply.status == 200)
     })
     .await;
-    gate.open();
+    latch.open();
 
     for call in calls {
         assert_eq!(call.await.unwrap().assert_ok().text(), "ok");
@@ -138,7 +138,7 @@ async fn sigterm_lets_calls_in_flight_finish() {
 
 #[tokio::test]
 async fn a_call_that_outlasts_the_drain_does_not_hold_the_exit() {
-    let (mock, _gate) = Mock::gated(Wire::Plain).await;
+    let (mock, _gate) = Mock::latched(Wire::Plain).await;
     let mut gateway =
         Gateway::start(&Policy::api(&mock, "").with("server: { drain: 500ms }")).await;
     let _call = tokio::spawn(gateway.api().get("/").attempt());
@@ -163,7 +163,7 @@ async fn a_port_that_is_taken_is_named() {
 #[tokio::test]
 async fn a_call_that_a_stop_cuts_off_is_in_the_access_log() {
     for threads in [1, 2] {
-        let (mock, _gate) = Mock::gated(Wire::Plain).await;
+        let (mock, _gate) = Mock::latched(Wire::Plain).await;
         let policy =
             Policy::api(&mock, "").with(&format!("server: {{ drain: 100ms, threads: {threads} }}"));
         let mut gateway = Setup::new(&policy).args(&["--access-log", "access.log"]).start().await;

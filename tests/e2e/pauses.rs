@@ -7,7 +7,7 @@ use httpdate::fmt_http_date;
 use outpace_testkit::*;
 
 /// A provider whose first reply is `first`, behind a gateway with an account for each key.
-async fn after(first: fn() -> Answer) -> (Mock, Gateway) {
+async fn after(first: fn() -> MockReply) -> (Mock, Gateway) {
     let mock = Mock::answering_first(Wire::Plain, first()).await;
     let gateway = Gateway::before(&mock, "account: { header: Authorization }").await;
     (mock, gateway)
@@ -15,13 +15,16 @@ async fn after(first: fn() -> Answer) -> (Mock, Gateway) {
 
 #[tokio::test]
 async fn a_throttle_pauses_its_account_and_no_other() {
-    let throttles: [fn() -> Answer; 4] = [
-        || Answer::status(429).header("retry-after", 600),
-        || Answer::status(503).header("retry-after", 600),
-        || Answer::status(429).header("retry-after", fmt_http_date(SystemTime::now() + secs(600))),
+    let throttles: [fn() -> MockReply; 4] = [
+        || MockReply::status(429).header("retry-after", 600),
+        || MockReply::status(503).header("retry-after", 600),
+        || {
+            MockReply::status(429)
+                .header("retry-after", fmt_http_date(SystemTime::now() + secs(600)))
+        },
         // A provider whose clock is wrong.
         || {
-            Answer::status(503)
+            MockReply::status(503)
                 .header("date", "Sun, 06 Nov 1994 08:00:00 GMT")
                 .header("retry-after", "Sun, 06 Nov 1994 08:10:00 GMT")
         },
@@ -40,7 +43,8 @@ async fn a_throttle_pauses_its_account_and_no_other() {
 
 #[tokio::test]
 async fn the_providers_own_throttle_reaches_the_caller_whole() {
-    let (mock, gateway) = after(|| Answer::status(429).header("retry-after", 7).body("slow")).await;
+    let (mock, gateway) =
+        after(|| MockReply::status(429).header("retry-after", 7).body("slow")).await;
 
     let reply = gateway.api().get("/").await.assert_status(429);
 
@@ -50,9 +54,9 @@ async fn the_providers_own_throttle_reaches_the_caller_whole() {
 
 #[tokio::test]
 async fn calls_wait_out_a_pause_and_then_go() {
-    let throttles: [(fn() -> Answer, _); 2] = [
-        (|| Answer::status(429).header("retry-after", 2), secs(2)),
-        (|| Answer::status(429), secs(1)),
+    let throttles: [(fn() -> MockReply, _); 2] = [
+        (|| MockReply::status(429).header("retry-after", 2), secs(2)),
+        (|| MockReply::status(429), secs(1)),
     ];
     for (throttle, wait) in throttles {
         let (mock, gateway) = after(throttle).await;
@@ -66,8 +70,8 @@ async fn calls_wait_out_a_pause_and_then_go() {
 
 #[tokio::test]
 async fn other_errors_pause_nothing() {
-    let errors: [fn() -> Answer; 2] =
-        [|| Answer::status(503), || Answer::status(500).header("retry-after", 600)];
+    let errors: [fn() -> MockReply; 2] =
+        [|| MockReply::status(503), || MockReply::status(500).header("retry-after", 600)];
     for error in errors {
         let (_mock, gateway) = after(error).await;
 

@@ -157,7 +157,7 @@ async fn the_example_fits_without_the_policys_secrets_and_is_drawn() {
 
 #[tokio::test]
 async fn a_real_log_replays_to_what_happened_and_to_what_other_limits_would_do() {
-    let mock = Mock::answering(Wire::Plain, |_| Answer::ok("").header("x-cost", 10)).await;
+    let mock = Mock::answering(Wire::Plain, |_| MockReply::ok("").header("x-cost", 10)).await;
     let policy = |points: u32| {
         let keys = format!(
             "account: {{ header: Authorization }}

@@ -100,8 +100,8 @@ async fn an_invalid_file_changes_nothing() {
 #[tokio::test]
 async fn sighup_reloads_and_drops_no_call_and_no_pause() {
     let mock = Mock::answering(Wire::Tls, |call| match call.header("authorization") {
-        Some(_) => Answer::status(429).header("retry-after", 3600),
-        None => Answer::ok(call.body.clone()),
+        Some(_) => MockReply::status(429).header("retry-after", 3600),
+        None => MockReply::ok(call.body.clone()),
     })
     .await;
     let provider = "
@@ -179,7 +179,7 @@ async fn a_policy_that_would_lift_a_pause_waits_until_it_is_resumed() {
         ("acme-key", "values: { model: { show: true } }"),
         ("acme-key", overridden),
     ] {
-        let throttle = Answer::status(429).header("retry-after", 3000);
+        let throttle = MockReply::status(429).header("retry-after", 3000);
         let mock = Mock::answering_first(Wire::Plain, throttle).await;
         let policy = Policy::api(&mock, BY_KEY_AND_MODEL);
         let gateway = Gateway::start(&policy).await;

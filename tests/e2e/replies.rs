@@ -33,7 +33,7 @@ async fn every_limit_is_listed_and_the_tightest_fills_the_older_fields() {
 #[tokio::test]
 async fn the_providers_own_fields_pass_unchanged() {
     let mock = Mock::answering(Wire::Plain, |_| {
-        Answer::ok("")
+        MockReply::ok("")
             .header("ratelimit-remaining", 55)
             .header("x-ratelimit-limit", 60)
             .header("ratelimit", r#""theirs";r=55;t=9"#)
@@ -52,7 +52,7 @@ async fn the_providers_own_fields_pass_unchanged() {
 
 #[tokio::test]
 async fn server_timing_gives_the_time_spent_waiting() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let provider = "{ limits: { parallel: { concurrency: 1 } }, queue: { max_wait: 5m } }";
     let gateway = Gateway::before(&mock, provider).await;
     let _first = gateway.api().get("/first").spawn();
@@ -61,7 +61,7 @@ async fn server_timing_gives_the_time_spent_waiting() {
     let second = gateway.api().get("/second").spawn();
     gateway.queued(1).await;
     tokio::time::sleep(millis(200)).await;
-    gate.open();
+    latch.open();
 
     let timing = second.await.unwrap().header("server-timing").unwrap();
     let waited: f64 = timing.strip_prefix("queue;dur=").unwrap().parse().unwrap();

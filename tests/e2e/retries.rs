@@ -22,7 +22,7 @@ const PATHS: [(Way, Wire); 4] = [
 ];
 
 async fn always_throttled(policy: &str) -> (Mock, Gateway) {
-    let script = |call: &Arrival| Answer::status(429).body(call.index.to_string());
+    let script = |call: &Arrival| MockReply::status(429).body(call.index.to_string());
     let mock = Mock::answering(Wire::Plain, script).await;
     let gateway = Gateway::start(&Policy::api(&mock, QUICK).provider("api", &mock, policy)).await;
     (mock, gateway)
@@ -84,7 +84,7 @@ async fn the_backoff_doubles_between_attempts() {
 #[tokio::test]
 async fn a_wait_that_does_not_fit_is_not_cut_short() {
     for (wait, patience) in [(120, 30), (20, 10)] {
-        let answer = Answer::status(429).header("retry-after", wait).body("later");
+        let answer = MockReply::status(429).header("retry-after", wait).body("later");
         let mock = Mock::answering_first(Wire::Plain, answer).await;
         let gateway = Gateway::before(&mock, QUICK).await;
 
@@ -110,7 +110,7 @@ async fn every_attempt_is_charged() {
 async fn a_resend_on_a_dead_pooled_connection_is_charged() {
     for wire in [Wire::Plain, Wire::TlsH1] {
         let script =
-            |call: &Arrival| if call.index == 1 { Answer::reset() } else { Answer::ok("") };
+            |call: &Arrival| if call.index == 1 { MockReply::reset() } else { MockReply::ok("") };
         let mock = Mock::answering(wire, script).await;
         let gateway = Gateway::before(&mock, "limits: { hour: { rate: 3, per: 1h } }").await;
 
@@ -127,10 +127,10 @@ async fn a_resend_on_a_dead_pooled_connection_is_charged() {
 async fn a_post_is_sent_once_under_a_429_a_reset_and_a_timeout() {
     for (way, wire) in PATHS {
         let mock = Mock::start(wire, async |call| match call.path() {
-            "/429" => Answer::status(429),
-            "/502" => Answer::reset(),
+            "/429" => MockReply::status(429),
+            "/502" => MockReply::reset(),
             "/504" => std::future::pending().await,
-            _ => Answer::ok("ok"),
+            _ => MockReply::ok("ok"),
         })
         .await;
         let policy = Policy::api(&mock, QUICK).provider("api", &mock, "timeout: { idle: 2s }");
@@ -148,7 +148,7 @@ async fn a_post_is_sent_once_under_a_429_a_reset_and_a_timeout() {
 #[tokio::test]
 async fn a_put_is_replayed_whole() {
     for (way, wire) in PATHS {
-        let script = |call: &Arrival| Answer::status(if call.index % 3 < 2 { 429 } else { 200 });
+        let script = |call: &Arrival| MockReply::status(if call.index % 3 < 2 { 429 } else { 200 });
         let mock = Mock::answering(wire, script).await;
         let gateway = Gateway::before(&mock, QUICK).await;
         let (feed, chunked) = Body::fed();
@@ -169,8 +169,8 @@ async fn a_put_that_is_throttled_halfway_up_is_replayed_whole() {
         let throttled = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false));
         let mock = Mock::streaming(wire, move |request| {
             let again = throttled.swap(true, std::sync::atomic::Ordering::SeqCst);
-            let echo = Answer::ok("").stream(Body::relay(request.into_body()));
-            std::future::ready(if again { echo } else { Answer::status(429) })
+            let echo = MockReply::ok("").stream(Body::relay(request.into_body()));
+            std::future::ready(if again { echo } else { MockReply::status(429) })
         })
         .await;
         let gateway = Gateway::before(&mock, QUICK).await;

@@ -28,11 +28,11 @@ impl Scene {
                 std::future::pending::<()>().await;
             }
             match (call.header("x-throttle"), call.header("x-left")) {
-                (Some(wait), _) => Answer::status(429).header("retry-after", wait),
+                (Some(wait), _) => MockReply::status(429).header("retry-after", wait),
                 (_, Some(left)) => {
-                    Answer::ok("ok").header("x-left", left).header("x-reset", 40_000)
+                    MockReply::ok("ok").header("x-left", left).header("x-reset", 40_000)
                 }
-                _ => Answer::ok("ok"),
+                _ => MockReply::ok("ok"),
             }
         })
         .await;

@@ -24,9 +24,9 @@ const PROVIDER: &str = "
 #[tokio::test]
 async fn no_planted_secret_shows_in_a_log_a_metric_an_admin_reply_or_a_state_file() {
     let mock = Mock::answering(Wire::Tls, |call| match call.method.as_str() {
-        "PUT" => Answer::reset(),
-        "DELETE" => Answer::status(429).header("retry-after", 600).body("no, planted"),
-        _ => Answer::ok("planted").header("x-session", "planted"),
+        "PUT" => MockReply::reset(),
+        "DELETE" => MockReply::status(429).header("retry-after", 600).body("no, planted"),
+        _ => MockReply::ok("planted").header("x-session", "planted"),
     })
     .await;
     let policy = Policy::api(&mock, PROVIDER).with(&format!(

@@ -11,7 +11,7 @@ pub async fn fed_mock(wire: Wire) -> (Mock, mpsc::UnboundedReceiver<Feed>) {
     let mock = Mock::answering(wire, move |_| {
         let (feed, body) = Body::fed();
         sender.send(feed).ok();
-        Answer::status(200).header("content-type", "text/event-stream").stream(body)
+        MockReply::status(200).header("content-type", "text/event-stream").stream(body)
     });
     (mock.await, feeds)
 }
@@ -39,7 +39,7 @@ async fn events_reach_the_caller_one_by_one() {
 async fn a_body_streams_up_while_the_reply_streams_down() {
     for wire in [Wire::Tls, Wire::TlsH1] {
         let echo = async |request: http::Request<_>| {
-            Answer::status(200).stream(Body::relay(request.into_body()))
+            MockReply::status(200).stream(Body::relay(request.into_body()))
         };
         let mock = Mock::streaming(wire, echo).await;
         let gateway = Gateway::before(&mock, "").await;
@@ -62,7 +62,7 @@ async fn large_bodies_arrive_intact() {
     let mut random = fastrand::Rng::with_seed(1);
     let large: bytes::Bytes = (0..3_000_000).map(|_| random.u8(..)).collect();
     for wire in [Wire::Tls, Wire::TlsH1] {
-        let mock = Mock::answering(wire, |call| Answer::ok(call.body.clone())).await;
+        let mock = Mock::answering(wire, |call| MockReply::ok(call.body.clone())).await;
         let gateway = Gateway::before(&mock, "").await;
 
         for way in Way::ALL {
@@ -99,7 +99,7 @@ async fn a_caller_who_leaves_a_stream_ends_it_upstream() {
             let client = gateway.client(way, &mock);
             drop(client.get("/events").open().await);
             let what = format!("the stream to end, by {way:?} to {wire:?}");
-            patiently(&what, feeds.recv().await.unwrap().abandoned()).await;
+            with_timeout(&what, feeds.recv().await.unwrap().abandoned()).await;
         }
     }
 }
@@ -112,7 +112,7 @@ async fn a_websocket_carries_bytes_both_ways() {
             let (mut from, mut to) = tokio::io::split(socket);
             tokio::io::copy(&mut from, &mut to).await
         });
-        Answer::status(101).header("connection", "upgrade").header("upgrade", "websocket")
+        MockReply::status(101).header("connection", "upgrade").header("upgrade", "websocket")
     })
     .await;
     let gateway = Gateway::before(&mock, "").await;
@@ -120,7 +120,7 @@ async fn a_websocket_carries_bytes_both_ways() {
     let mut socket = gateway.client(Way::Tunnel, &mock).raw().await.unwrap();
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13";
     let request = format!("GET /chat HTTP/1.1\r\nHost: {}\r\n{upgrade}\r\n\r\n", mock.host());
-    socket.ask(request).await.assert_status(101);
+    socket.request(request).await.assert_status(101);
 
     for message in ["ping.", "again."] {
         socket.send(message).await;

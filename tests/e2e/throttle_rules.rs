@@ -22,7 +22,7 @@ throttle:
     - { status: 403, when: { json: code, matches: daily }, wait: { reset: daily } }
 ";
 
-async fn after(first: Answer, policy: &str) -> (Mock, Gateway) {
+async fn after(first: MockReply, policy: &str) -> (Mock, Gateway) {
     let mock = Mock::answering_first(Wire::Tls, first).await;
     let gateway = Gateway::before(&mock, policy).await;
     (mock, gateway)
@@ -38,7 +38,7 @@ async fn a_compressed_body_is_judged_and_relayed_as_it_came() {
     let zstd = zstd::encode_all(&text[..], 3).unwrap();
 
     for (encoding, body) in [("gzip", gzip.finish().unwrap()), ("br", brotli), ("zstd", zstd)] {
-        let answer = Answer::status(403).header("content-encoding", encoding).body(body.clone());
+        let answer = MockReply::status(403).header("content-encoding", encoding).body(body.clone());
         let (_mock, gateway) = after(answer, RULES).await;
 
         assert_eq!(gateway.api().get("/a").await.assert_status(403).body, body);
@@ -56,7 +56,7 @@ async fn a_slow_body_corrects_the_pause_that_its_head_caused() {
         ("other", Some("paused"), Some("paused")),
     ] {
         let (feed, body) = Body::fed();
-        let (mock, gateway) = after(Answer::status(429).stream(body), RULES).await;
+        let (mock, gateway) = after(MockReply::status(429).stream(body), RULES).await;
 
         let mut reply = gateway.api().get("/a").open().await;
         gateway.api().get("/b").await.assert_refused(429, "paused");
@@ -81,7 +81,7 @@ async fn a_body_that_is_cut_off_or_huge_leaves_the_head_to_decide() {
     feed.send(r#"{"code": "lo"#);
     feed.cut();
     for (body, whole) in [(cut, false), (Body::filler(2_000_000), true)] {
-        let mock = Mock::answering_first(Wire::Plain, Answer::status(429).stream(body)).await;
+        let mock = Mock::answering_first(Wire::Plain, MockReply::status(429).stream(body)).await;
         let gateway = Gateway::before(&mock, RULES).await;
 
         assert_eq!(gateway.api().get("/a").attempt().await.is_ok(), whole);
@@ -93,10 +93,10 @@ async fn a_body_that_is_cut_off_or_huge_leaves_the_head_to_decide() {
 #[tokio::test]
 async fn a_late_body_does_not_take_back_another_replys_pause() {
     let (feed, body) = Body::fed();
-    let first = parking_lot::Mutex::new(Some(Answer::status(429).stream(body)));
+    let first = parking_lot::Mutex::new(Some(MockReply::status(429).stream(body)));
     let mock = Mock::answering(Wire::Plain, move |call| match call.path() {
-        "/long" => Answer::status(429).header("retry-after", 600),
-        _ => first.lock().take().unwrap_or_else(|| Answer::ok("ok")),
+        "/long" => MockReply::status(429).header("retry-after", 600),
+        _ => first.lock().take().unwrap_or_else(|| MockReply::ok("ok")),
     })
     .await;
     let policy = Policy::api(&mock, RULES);
@@ -117,7 +117,7 @@ async fn a_late_body_does_not_take_back_another_replys_pause() {
 async fn a_success_whose_head_says_stop_pauses_before_its_body_ends() {
     let (_feed, body) = Body::fed();
     let (_mock, gateway) =
-        after(Answer::status(200).header("x-throttled", 1).stream(body), RULES).await;
+        after(MockReply::status(200).header("x-throttled", 1).stream(body), RULES).await;
 
     let _reply = gateway.api().get("/a").open().await;
 
@@ -127,7 +127,7 @@ async fn a_success_whose_head_says_stop_pauses_before_its_body_ends() {
 #[tokio::test]
 async fn a_throttle_in_a_stream_counts_though_the_caller_hangs_up_on_it() {
     let (feed, body) = Body::fed();
-    let answer = Answer::status(200).header("content-type", "text/event-stream").stream(body);
+    let answer = MockReply::status(200).header("content-type", "text/event-stream").stream(body);
     let (_mock, gateway) = after(answer, RULES).await;
 
     let mut reply = gateway.api().get("/a").open().await;
@@ -145,7 +145,7 @@ async fn a_throttle_inside_a_200_is_relayed_but_neither_retried_nor_cached() {
 retry: { attempts: 3 }
 throttle: { rules: [{ status: 200, when: { json: 'errors[].type', matches: limited } }] }";
     let body = json!({"errors": [{"type": "other"}, {"type": "LIMITED"}]});
-    let answer = Answer::status(200).header("cache-control", "max-age=600").json(body.clone());
+    let answer = MockReply::status(200).header("cache-control", "max-age=600").json(body.clone());
     let (mock, gateway) = after(answer, policy).await;
 
     assert_eq!(gateway.api().get("/").await.json(), body);
@@ -156,7 +156,8 @@ throttle: { rules: [{ status: 200, when: { json: 'errors[].type', matches: limit
 
 #[tokio::test]
 async fn a_spent_daily_quota_waits_for_its_reset() {
-    let (_mock, gateway) = after(Answer::status(403).json(json!({"code": "daily"})), RULES).await;
+    let (_mock, gateway) =
+        after(MockReply::status(403).json(json!({"code": "daily"})), RULES).await;
 
     gateway.api().get("/a").await.assert_status(403);
 
@@ -172,7 +173,7 @@ async fn an_exhausted_scope_is_refused_at_once_until_a_probe_gets_through() {
 retry: { attempts: 3 }
 queue: { max_wait: 5m }
 throttle: { rules: [{ status: 402, outcome: exhausted, probe: 2s }] }";
-    let (mock, gateway) = after(Answer::status(402), policy).await;
+    let (mock, gateway) = after(MockReply::status(402), policy).await;
 
     gateway.api().get("/").await.assert_status(402);
     eventually("a probe", async || {

@@ -47,7 +47,7 @@ async fn connections_are_reused() {
 
 #[tokio::test]
 async fn calls_at_once_share_an_h2_connection() {
-    let (mock, gate) = Mock::gated(Wire::Tls).await;
+    let (mock, latch) = Mock::latched(Wire::Tls).await;
     let gateway = Gateway::before(&mock, "").await;
 
     let mut calls = Vec::new();
@@ -55,7 +55,7 @@ async fn calls_at_once_share_an_h2_connection() {
         calls.push(gateway.api().post("/", "").spawn());
         mock.received(sent).await;
     }
-    gate.open();
+    latch.open();
 
     for call in calls {
         call.await.unwrap().assert_ok();
@@ -80,7 +80,7 @@ async fn a_provider_that_is_down_gives_502() {
 async fn a_write_is_not_sent_again_when_its_connection_drops() {
     for wire in [Wire::Plain, Wire::TlsH1, Wire::Tls] {
         let script =
-            |call: &Arrival| if call.index == 1 { Answer::reset() } else { Answer::ok("") };
+            |call: &Arrival| if call.index == 1 { MockReply::reset() } else { MockReply::ok("") };
         let mock = Mock::answering(wire, script).await;
         let gateway = Gateway::before(&mock, "limits: { one: { concurrency: 1 } }").await;
         let client = gateway.api();
@@ -97,7 +97,7 @@ async fn a_write_is_not_sent_again_when_its_connection_drops() {
 #[tokio::test]
 async fn a_silent_provider_gives_504() {
     for wire in [Wire::Plain, Wire::Tls] {
-        let (mock, _gate) = Mock::gated(wire).await;
+        let (mock, _gate) = Mock::latched(wire).await;
         let gateway = Gateway::before(&mock, "timeout: { idle: 300ms }").await;
 
         let reply = gateway.api().post("/", "").await.assert_refused(504, "upstream_timeout");

@@ -9,7 +9,10 @@ use outpace_testkit::*;
 async fn a_call_and_its_reply_pass_unchanged_by_every_way() {
     for wire in [Wire::Tls, Wire::TlsH1] {
         let mock = Mock::answering(wire, |_| {
-            Answer::status(201).header("set-cookie", "a=1").header("set-cookie", "b=2").body("made")
+            MockReply::status(201)
+                .header("set-cookie", "a=1")
+                .header("set-cookie", "b=2")
+                .body("made")
         })
         .await;
         let gateway = Gateway::before(&mock, "").await;
@@ -72,9 +75,9 @@ async fn connect_is_taken_as_old_clients_send_it_and_after_another_request() {
     let gateway = Gateway::before(&mock, "").await;
     let (host, mut raw) = (mock.host(), gateway.raw().await);
 
-    raw.ask(format!("GET http://{host} HTTP/1.1\r\nHost: {host}\r\n\r\n")).await.assert_ok();
+    raw.request(format!("GET http://{host} HTTP/1.1\r\nHost: {host}\r\n\r\n")).await.assert_ok();
     let inner = format!("GET /inside HTTP/1.1\r\nHost: {host}\r\n\r\n");
-    raw.ask(format!("CONNECT {host} HTTP/1.0\r\n\r\n{inner}")).await.assert_ok();
+    raw.request(format!("CONNECT {host} HTTP/1.0\r\n\r\n{inner}")).await.assert_ok();
 
     assert_eq!(raw.reply().await.assert_ok().text(), "ok");
     assert_eq!(mock.targets(), ["/", "/inside"]);
@@ -84,7 +87,7 @@ async fn connect_is_taken_as_old_clients_send_it_and_after_another_request() {
 async fn a_base_url_keeps_its_path_and_links_stay_on_the_gateway() {
     let mock = Mock::answering(Wire::Tls, |call| {
         let root = format!("https://{}", call.host);
-        Answer::status(302)
+        MockReply::status(302)
             .header("location", format!("{root}/v2/moved?a=1"))
             .header("link", format!("<{root}/v2/items?page=2>; rel=next, <{root}/v20>; rel=help"))
     })
@@ -155,8 +158,8 @@ async fn cookies_split_by_h2_are_joined_for_http_1() {
 #[tokio::test]
 async fn replies_without_a_body_keep_the_connection_usable() {
     let mock = Mock::answering(Wire::TlsH1, |call| match call.path() {
-        "/empty" => Answer::status(204),
-        _ => Answer::ok("twelve bytes"),
+        "/empty" => MockReply::status(204),
+        _ => MockReply::ok("twelve bytes"),
     })
     .await;
     let gateway = Gateway::before(&mock, "").await;

@@ -11,7 +11,7 @@ use outpace_testkit::*;
 
 async fn reading() -> (Mock, Gateway, u64) {
     let mock = Mock::streaming(Wire::Tls, async |request| {
-        Answer::ok(Body::measure(request.into_body()).await.unwrap_or(0).to_string())
+        MockReply::ok(Body::measure(request.into_body()).await.unwrap_or(0).to_string())
     });
     let mock = mock.await;
     let gateway = Gateway::before(&mock, READS_BODIES).await;
@@ -31,9 +31,9 @@ async fn a_head_may_have_64_kib_and_256_headers() {
         format!("GET /api/?{} HTTP/1.1\r\nHost: localhost\r\n{lines}\r\n", "q".repeat(query))
     };
 
-    gateway.raw().await.ask(head(4000, 90, 40)).await.assert_ok();
+    gateway.raw().await.request(head(4000, 90, 40)).await.assert_ok();
     for (query, lines, each) in [(70_000, 0, 0), (0, 1, 70_000), (0, 256, 1)] {
-        let reply = gateway.raw().await.ask(head(query, lines, each)).await;
+        let reply = gateway.raw().await.request(head(query, lines, each)).await;
         assert!(reply.assert_refused(431, "head_too_large").text().contains("64 KiB"));
     }
     let mut endless = gateway.raw().await;
@@ -68,7 +68,7 @@ async fn a_body_that_must_be_read_may_have_32_mib() {
     let reply = gateway.api().post("/read", image.clone()).await.assert_ok();
     assert_eq!((reply.remaining("points"), reply.text()), (993, image.len().to_string()));
 
-    let declared = gateway.raw().await.ask(post("/read", 32 * MIB + 1)).await;
+    let declared = gateway.raw().await.request(post("/read", 32 * MIB + 1)).await;
     assert!(declared.assert_refused(413, "body_too_large").text().contains("32 MiB"));
     for way in [Way::BaseUrl, Way::TunnelH2] {
         let call = gateway.client(way, &mock).call("POST", "/read").stream(Body::filler(33 * MIB));
@@ -91,7 +91,7 @@ async fn all_bodies_together_may_have_256_mib() {
         raw.send(&most).await;
         callers.push(raw);
     }
-    let refused = patiently(
+    let refused = with_timeout(
         "a refusal",
         futures_util::future::select_all(callers.iter_mut().map(|raw| Box::pin(raw.reply()))),
     );
@@ -108,7 +108,7 @@ async fn all_bodies_together_may_have_256_mib() {
 
 #[tokio::test]
 async fn the_bodies_of_calls_that_wait_leave_room_for_those_that_must_be_read() {
-    let (mock, _gate) = Mock::gated(Wire::Plain).await;
+    let (mock, _gate) = Mock::latched(Wire::Plain).await;
     let other = Mock::ok(Wire::Plain).await;
     let waiting = "{ queue: { max_wait: 1h }, limits: { one: { concurrency: 1 } } }";
     let policy = Policy::api(&mock, waiting).provider("other", &other, READS_BODIES);
@@ -156,7 +156,7 @@ async fn a_request_is_decompressed_to_64_mib_in_a_bounded_window() {
 
 #[tokio::test]
 async fn a_reply_that_decompresses_too_far_passes_and_keeps_its_estimate() {
-    let script = |_: &Arrival| Answer::ok(bomb()).header("content-encoding", "gzip");
+    let script = |_: &Arrival| MockReply::ok(bomb()).header("content-encoding", "gzip");
     let mock = Mock::answering(Wire::Plain, script).await;
     let provider = "cost: { points: { estimate: 7, settle: { json: points } } }
 limits: { points: { rate: 10, per: 1h, unit: points } }";

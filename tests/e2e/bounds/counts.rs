@@ -18,14 +18,14 @@ async fn assert_takes(gateway: &Gateway, most: usize, words: &str) {
         open.push(gateway.raw().await);
     }
 
-    let refused = gateway.raw().await.ask(CALL).await.assert_refused(503, "overloaded");
+    let refused = gateway.raw().await.request(CALL).await.assert_refused(503, "overloaded");
     assert!(refused.text().contains(words), "{refused:?}");
     let mut flood = Vec::new();
     for _ in 0..300 {
         flood.push(gateway.raw().await);
     }
     for raw in &mut open {
-        raw.ask(CALL).await.assert_ok();
+        raw.request(CALL).await.assert_ok();
     }
     gateway.admin().get("/healthz").await.assert_ok();
 
@@ -70,7 +70,7 @@ async fn the_admin_port_takes_128_connections_at_a_time() {
 
 #[tokio::test]
 async fn an_h2_connection_carries_256_calls_at_once_and_the_rest_in_turn() {
-    let (mock, gate) = Mock::gated(Wire::Tls).await;
+    let (mock, latch) = Mock::latched(Wire::Tls).await;
     let waiting = "{ queue: { max_wait: 1h }, limits: { one: { concurrency: 1 } } }";
     let gateway = Gateway::before(&mock, waiting).await;
     let client = gateway.client(Way::TunnelH2, &mock);
@@ -80,7 +80,7 @@ async fn an_h2_connection_carries_256_calls_at_once_and_the_rest_in_turn() {
     let calls: Vec<_> = (0..300).map(|_| client.post("/", "").spawn()).collect();
     gateway.queued(255).await;
 
-    gate.open();
+    latch.open();
     for call in calls {
         call.await.unwrap().assert_ok();
     }
@@ -95,7 +95,7 @@ async fn the_4096_leaves_used_last_are_kept() {
         (std::fs::read_to_string(gateway.ca_path()).unwrap(), gateway.memory("VmRSS"));
     let tunnel = async |host: &str| {
         let mut raw = gateway.raw().await;
-        raw.ask(format!("CONNECT {host}:443 HTTP/1.1\r\n\r\n")).await.assert_ok();
+        raw.request(format!("CONNECT {host}:443 HTTP/1.1\r\n\r\n")).await.assert_ok();
         raw
     };
     let leaf = async |host: &'static str| {

@@ -20,9 +20,9 @@ struct Rig {
 impl Rig {
     async fn start() -> Rig {
         let mock = Mock::answering(Wire::Tls, |call| match call.path() {
-            "/endless" => Answer::status(200).stream(Body::filler(u64::MAX)),
-            "/only-a-head" => Answer::status(204).header("x-filler", "x".repeat(15_000)),
-            _ => Answer::ok("ok"),
+            "/endless" => MockReply::status(200).stream(Body::filler(u64::MAX)),
+            "/only-a-head" => MockReply::status(204).header("x-filler", "x".repeat(15_000)),
+            _ => MockReply::ok("ok"),
         });
         let (mock, clock) = (mock.await, FakeClock::every());
         let policy = Policy::api(&mock, READS_BODIES)
@@ -189,7 +189,7 @@ async fn a_blind_tunnel_may_be_quiet_for_an_hour() {
     for _ in 0..2 {
         rig.clock.step(3000);
         sleep(millis(400)).await;
-        tunnel.ask("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").await.assert_ok();
+        tunnel.request("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").await.assert_ok();
     }
 
     rig.is_let_go_after(3600).await;

@@ -20,8 +20,8 @@ async fn in_folder(folder: &Path, script: &str) -> Ran {
     shell.run().await.assert_ok()
 }
 
-/// Git's smart HTTP. The second half of a pack waits for the gate.
-async fn serve(folder: &Path, call: Arrival, gate: Gate) -> Answer {
+/// Git's smart HTTP. The second half of a pack waits for the latch.
+async fn serve(folder: &Path, call: Arrival, latch: Latch) -> MockReply {
     let service = if call.target.ends_with("upload-pack") { "upload-pack" } else { "receive-pack" };
     let (flag, kind) = match call.method.as_str() {
         "GET" => ("--advertise-refs", "advertisement"),
@@ -30,33 +30,33 @@ async fn serve(folder: &Path, call: Arrival, gate: Gate) -> Answer {
     fs::write(folder.join("in"), &call.body).unwrap();
     in_folder(folder, &format!("git {service} --stateless-rpc {flag} bare <in >out")).await;
     let out = fs::read(folder.join("out")).unwrap();
-    let answer =
-        Answer::status(200).header("content-type", format!("application/x-git-{service}-{kind}"));
+    let answer = MockReply::status(200)
+        .header("content-type", format!("application/x-git-{service}-{kind}"));
     if kind == "advertisement" {
         let line = format!("# service=git-{service}\n");
         return answer
             .body([format!("{:04x}{line}0000", line.len() + 4).into_bytes(), out].concat());
     }
     let (first, second) = out.split_at(out.len() / 2);
-    answer.stream(held_back([first.to_vec(), second.to_vec()], &gate))
+    answer.stream(held_back([first.to_vec(), second.to_vec()], &latch))
 }
 
 #[tokio::test]
 async fn a_clone_streams_a_push_arrives_and_a_refusal_shows_its_status() {
-    let (remote, gate) = (TempDir::new().unwrap(), Gate::default());
+    let (remote, latch) = (TempDir::new().unwrap(), Latch::default());
     fs::write(remote.path().join("first"), noise(1)).unwrap();
     in_folder(remote.path(), &format!("git init; {COMMIT}; git clone --bare . bare")).await;
-    let (folder, held) = (remote.path().to_owned(), gate.clone());
+    let (folder, held) = (remote.path().to_owned(), latch.clone());
     let mock = Mock::start(Wire::Tls, move |call| {
-        let (folder, gate) = (folder.clone(), held.clone());
-        async move { serve(&folder, call, gate).await }
+        let (folder, latch) = (folder.clone(), held.clone());
+        async move { serve(&folder, call, latch).await }
     })
     .await;
     // Two calls for the clone. The push probes before it sends, and so takes three.
     let gateway = start(allowing(5, &mock).with(CALLERS)).await;
 
     let clone = format!("git clone --progress {} copy", mock.url("/repository"));
-    streamed(&gateway, AS_CALLER, &clone, "remote: ", &gate).await;
+    streamed(&gateway, AS_CALLER, &clone, "remote: ", &latch).await;
     assert!(fs::read(gateway.path("copy/first")).unwrap() == noise(1));
 
     fs::write(gateway.path("copy/second"), noise(2)).unwrap();

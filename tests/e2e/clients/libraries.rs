@@ -8,41 +8,41 @@ use super::*;
 struct Trial {
     /// Takes a URL, and `stream` after it for the stream.
     command: String,
-    whole: Answer,
+    whole: MockReply,
     stream_type: &'static str,
     piece: fn(&str) -> String,
     /// For `outpace env`.
     flags: &'static str,
     /// Holds the second piece back until the first has been printed.
-    gate: Gate,
+    latch: Latch,
 }
 
 impl Trial {
     fn of_text(command: String) -> Trial {
         Trial {
             command,
-            whole: Answer::ok("whole."),
+            whole: MockReply::ok("whole."),
             stream_type: "text/plain",
             piece: str::to_owned,
             flags: "",
-            gate: Gate::default(),
+            latch: Latch::default(),
         }
     }
 
     fn of_json(command: String, whole: serde_json::Value) -> Trial {
-        Trial { whole: Answer::status(200).json(whole), ..Trial::of_text(command) }
+        Trial { whole: MockReply::status(200).json(whole), ..Trial::of_text(command) }
     }
 
     async fn passes(self) {
-        let (gate, flags) = (self.gate, format!("{AS_CALLER} {}", self.flags));
-        let stream = Answer::status(200).header("content-type", self.stream_type);
-        let stream = stream.stream(held_back(["one.", "two."].map(self.piece), &gate));
+        let (latch, flags) = (self.latch, format!("{AS_CALLER} {}", self.flags));
+        let stream = MockReply::status(200).header("content-type", self.stream_type);
+        let stream = stream.stream(held_back(["one.", "two."].map(self.piece), &latch));
         let mock = answering_in_turn([self.whole, stream]).await;
         let gateway = start(allowing(2, &mock).with(CALLERS)).await;
         let call = format!("{} {}", self.command, mock.url(""));
 
         assert_eq!(shell(&gateway, &flags, &call).run().await.assert_ok().stdout, "whole.");
-        let printed = streamed(&gateway, &flags, &format!("{call} stream"), "one.", &gate).await;
+        let printed = streamed(&gateway, &flags, &format!("{call} stream"), "one.", &latch).await;
         assert!(printed.ends_with("one.two."), "{printed}");
         let refused = shell(&gateway, &flags, &call).run().await.assert_failed(&[]);
         assert_readable(&(refused.stdout + &refused.stderr));
@@ -57,9 +57,10 @@ impl Trial {
     }
 }
 
-async fn answering_in_turn(answers: [Answer; 2]) -> Mock {
+async fn answering_in_turn(answers: [MockReply; 2]) -> Mock {
     let answers = parking_lot::Mutex::new(answers.into_iter());
-    Mock::answering(Wire::Tls, move |_| answers.lock().next().unwrap_or_else(Answer::reset)).await
+    Mock::answering(Wire::Tls, move |_| answers.lock().next().unwrap_or_else(MockReply::reset))
+        .await
 }
 
 #[tokio::test]
@@ -131,7 +132,7 @@ async fn stripe() {
 async fn pygithub() {
     let sdk = Trial::of_json(python("pygithub"), json!({ "name": "whole." }));
     // It reads all of a download before it gives out any.
-    sdk.gate.open();
+    sdk.latch.open();
     sdk.passes().await;
 }
 
@@ -146,19 +147,19 @@ async fn chromium() {
         --disable-gpu --disable-quic --no-first-run --disable-background-networking \
         --disable-component-update --disable-sync --enable-logging=stderr --dump-dom"#;
     const NO_ICON: &str = "<link rel=icon href=data:,>";
-    let gate = Gate::default();
-    let page = || Answer::status(200).header("content-type", "text/html; charset=utf-8");
+    let latch = Latch::default();
+    let page = || MockReply::status(200).header("content-type", "text/html; charset=utf-8");
     let pieces =
         [format!("{NO_ICON}<script>console.log(6 * 7 + ' so far')</script>"), "two.".into()];
     let whole = page().body(format!("{NO_ICON}whole."));
-    let mock = answering_in_turn([whole, page().stream(held_back(pieces, &gate))]).await;
+    let mock = answering_in_turn([whole, page().stream(held_back(pieces, &latch))]).await;
     let gateway = start(allowing(2, &mock)).await;
     let open = format!("{OPEN} {}", mock.url("/"));
     shell(&gateway, "", TRUST).run().await.assert_ok();
 
     let shown = shell(&gateway, "", &open).run().await.assert_ok();
     assert!(shown.stdout.contains("whole."), "{shown:#?}");
-    assert!(streamed(&gateway, "", &open, "42 so far", &gate).await.contains("two."));
+    assert!(streamed(&gateway, "", &open, "42 so far", &latch).await.contains("two."));
     assert_readable(&shell(&gateway, "", &open).run().await.assert_ok().stdout);
     assert_eq!(mock.count(), 2);
 }

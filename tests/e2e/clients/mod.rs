@@ -53,19 +53,19 @@ fn shell(gateway: &Gateway, flags: &str, script: &str) -> Program {
         .env("API_KEY", API_KEY)
 }
 
-/// Runs `script` as [`shell`] does, and opens `gate` once it has printed `first`. Gives its output.
+/// Runs `script` as [`shell`] does, and opens `latch` once it has printed `first`. Gives its output.
 async fn streamed(
     gateway: &Gateway,
     flags: &str,
     script: &str,
     first: &str,
-    gate: &Gate,
+    latch: &Latch,
 ) -> String {
     let printed = || fs::read_to_string(gateway.path("printed")).unwrap_or_default();
     let running = shell(gateway, flags, &format!("exec >printed 2>&1; {script}")).run();
     let watching = async {
         eventually(&format!("{first:?} from {script}"), async || printed().contains(first)).await;
-        gate.open();
+        latch.open();
         std::future::pending().await
     };
     let ran = tokio::select! {
@@ -76,12 +76,12 @@ async fn streamed(
     printed()
 }
 
-/// A body whose second piece waits for the gate.
-fn held_back([first, second]: [impl Into<bytes::Bytes>; 2], gate: &Gate) -> Body {
-    let ((feed, body), gate, second) = (Body::fed(), gate.clone(), second.into());
+/// A body whose second piece waits for the latch.
+fn held_back([first, second]: [impl Into<bytes::Bytes>; 2], latch: &Latch) -> Body {
+    let ((feed, body), latch, second) = (Body::fed(), latch.clone(), second.into());
     feed.send(first);
     tokio::spawn(async move {
-        gate.opened().await;
+        latch.opened().await;
         feed.send(second);
     });
     body

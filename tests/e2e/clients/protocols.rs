@@ -12,8 +12,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::*;
 
 /// Echoes each message. A method named `Fail` then ends in an error, and `Missing` is not there.
-async fn grpc_echo(request: Request<Incoming>) -> Answer {
-    let answer = Answer::status(200).header("content-type", "application/grpc");
+async fn grpc_echo(request: Request<Incoming>) -> MockReply {
+    let answer = MockReply::status(200).header("content-type", "application/grpc");
     let status = match request.uri().path() {
         "/test.Echo/Missing" => return answer.header("grpc-status", 12),
         "/test.Echo/Fail" => "9",
@@ -55,7 +55,7 @@ async fn grpc_streams_both_ways_and_gets_its_trailers_or_a_status_for_a_refusal(
 }
 
 /// Echoes frames of under 126 bytes, up to and including the one that closes.
-async fn websocket_echo(request: Request<Incoming>) -> Answer {
+async fn websocket_echo(request: Request<Incoming>) -> MockReply {
     const SALT: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
     const CLOSE: u8 = 0x88;
     let key = [request.headers()["sec-websocket-key"].as_bytes(), SALT].concat();
@@ -73,7 +73,8 @@ async fn websocket_echo(request: Request<Incoming>) -> Answer {
         anyhow::Ok(())
     });
     let accept = BASE64_STANDARD.encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, &key));
-    let answer = Answer::status(101).header("connection", "upgrade").header("upgrade", "websocket");
+    let answer =
+        MockReply::status(101).header("connection", "upgrade").header("upgrade", "websocket");
     answer.header("sec-websocket-accept", accept)
 }
 
@@ -138,11 +139,11 @@ async fn an_upload_that_expects_100_gets_it_and_is_not_sent_if_refused() {
 
 #[tokio::test]
 async fn a_provider_on_http_1_can_turn_an_upload_down_before_it_is_sent() {
-    let mock = Mock::streaming(Wire::TlsH1, async |_| Answer::status(413)).await;
+    let mock = Mock::streaming(Wire::TlsH1, async |_| MockReply::status(413)).await;
     let gateway = Gateway::before(&mock, "").await;
 
     let head = "PUT /api/ HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: 9";
-    gateway.raw().await.ask(format!("{head}\r\n\r\n")).await.assert_status(413);
+    gateway.raw().await.request(format!("{head}\r\n\r\n")).await.assert_status(413);
 }
 
 #[tokio::test]
@@ -181,7 +182,7 @@ async fn a_signed_request_arrives_as_it_would_without_the_gateway() {
 
 #[tokio::test]
 async fn curl_on_h2_gets_an_answer_that_comes_before_its_upload_has_ended() {
-    let mock = Mock::streaming(Wire::Tls, async |_| Answer::status(401).body("who?")).await;
+    let mock = Mock::streaming(Wire::Tls, async |_| MockReply::status(401).body("who?")).await;
     let gateway = start(allowing(3, &mock)).await;
     fs::write(gateway.path("upload"), vec![b' '; 2 << 20]).unwrap();
     let flags = "--http2 --silent --show-error --output /dev/null --write-out '%{http_code} '";

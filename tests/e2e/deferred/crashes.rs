@@ -21,7 +21,7 @@ async fn kills_at_random_moments_lose_no_call_and_double_no_write() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mock = Mock::start(Wire::Plain, async |call| {
             sleep(millis(call.index as u64 % 4 * 10)).await;
-            Answer::ok(call.target)
+            MockReply::ok(call.target)
         });
         let mock = mock.await;
         let mut gateway = store.gateway(&mock, "").await;
@@ -73,7 +73,7 @@ async fn kills_at_random_moments_lose_no_call_and_double_no_write() {
 #[tokio::test]
 async fn after_a_pause_and_a_kill_calls_go_in_order_unless_expired_or_superseded() {
     on_each_store(async |store| {
-        let throttle = Answer::status(429).header("retry-after", 8);
+        let throttle = MockReply::status(429).header("retry-after", 8);
         let mock = Mock::answering_first(Wire::Plain, throttle).await;
         let mut gateway = store.gateway(&mock, "limits: { one: { concurrency: 1 } }").await;
         let post = |path| gateway.api().post(path, "");
@@ -100,14 +100,14 @@ async fn after_a_pause_and_a_kill_calls_go_in_order_unless_expired_or_superseded
 #[tokio::test]
 async fn a_call_cut_off_by_a_crash_goes_again_only_if_that_is_safe() {
     on_each_store(async |store| {
-        let (mock, gate) = Mock::gated(Wire::Plain).await;
+        let (mock, latch) = Mock::latched(Wire::Plain).await;
         let mut gateway = store.gateway(&mock, "").await;
         let write = defer(gateway.api().post("/write", "")).await;
         let read = defer(gateway.api().get("/read")).await;
         mock.received(2).await;
 
         gateway.kill().await;
-        gate.open();
+        latch.open();
         gateway.start_again().await;
 
         assert_eq!(summary(&ended(&gateway, &write).await), ("unknown", "interrupted", 1));
@@ -120,7 +120,7 @@ async fn a_call_cut_off_by_a_crash_goes_again_only_if_that_is_safe() {
 #[tokio::test]
 async fn a_stop_waits_for_the_call_in_flight_and_sends_no_other() {
     on_each_store(async |store| {
-        let (mock, gate) = Mock::gated(Wire::Plain).await;
+        let (mock, latch) = Mock::latched(Wire::Plain).await;
         let mut gateway = store.gateway(&mock, "limits: { one: { concurrency: 1 } }").await;
         let first = defer(gateway.api().post("/1", "")).await;
         let second = defer(gateway.api().post("/2", "")).await;
@@ -128,7 +128,7 @@ async fn a_stop_waits_for_the_call_in_flight_and_sends_no_other() {
 
         gateway.signal("TERM").await;
         gateway.logged("draining").await;
-        gate.open();
+        latch.open();
         assert!(gateway.exited().await.success());
         assert_eq!(mock.count(), 1);
 
@@ -142,7 +142,7 @@ async fn a_stop_waits_for_the_call_in_flight_and_sends_no_other() {
 
 #[tokio::test]
 async fn the_file_shows_nothing_of_a_call_and_another_secret_deletes_nothing() {
-    let mock = Mock::answering(Wire::Plain, |_| Answer::ok("private reply")).await;
+    let mock = Mock::answering(Wire::Plain, |_| MockReply::ok("private reply")).await;
     let mut gateway = Store::Embedded.gateway(&mock, "").await;
     let call = |gateway: &Gateway, n| {
         let call = gateway.api().post("/private?private", "private body").key("private");
@@ -192,7 +192,7 @@ async fn a_damaged_file_stops_the_start_and_is_left_as_it_is() {
 async fn a_full_disk_refuses_new_calls_and_keeps_the_result_of_one_in_flight() {
     use rlimit::{INFINITY, Resource, prlimit};
 
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let gateway = Store::Embedded.gateway(&mock, "").await;
     let pid = gateway.pid().try_into().unwrap();
     let allow = |size| prlimit(pid, Resource::FSIZE, Some((size, INFINITY)), None).unwrap();
@@ -202,7 +202,7 @@ async fn a_full_disk_refuses_new_calls_and_keeps_the_result_of_one_in_flight() {
     allow(gateway.path(".outpace/calls.db-wal").metadata().unwrap().len());
     let refused = gateway.api().post("/refused", "").header("egress-defer", 60).await;
     refused.assert_refused(503, "store_unavailable");
-    gate.open();
+    latch.open();
     gateway.logged("result cannot be stored yet").await;
 
     allow(INFINITY);

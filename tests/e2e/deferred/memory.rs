@@ -9,14 +9,14 @@ const MIB: usize = 1 << 20;
 
 #[tokio::test]
 async fn requests_in_flight_may_have_128_mib() {
-    let (gate, body) = (Gate::default(), Bytes::from(vec![b' '; 4 * MIB]));
-    let held = gate.clone();
+    let (latch, body) = (Latch::default(), Bytes::from(vec![b' '; 4 * MIB]));
+    let held = latch.clone();
     let mock = Mock::streaming(Wire::Plain, move |request| {
-        let gate = held.clone();
+        let latch = held.clone();
         async move {
             let size = Body::measure(request.into_body()).await.unwrap();
-            gate.opened().await;
-            Answer::status(if size == 4 << 20 { 200 } else { 400 })
+            latch.opened().await;
+            MockReply::status(if size == 4 << 20 { 200 } else { 400 })
         }
     });
     let mock = mock.await;
@@ -29,7 +29,7 @@ async fn requests_in_flight_may_have_128_mib() {
     mock.received(28).await;
     assert!(mock.count() <= 32, "{} calls are in flight", mock.count());
 
-    gate.open();
+    latch.open();
     for location in calls {
         assert_eq!(ended(&gateway, &location).await["status"], 200);
     }
@@ -37,20 +37,20 @@ async fn requests_in_flight_may_have_128_mib() {
 
 #[tokio::test]
 async fn replies_that_are_being_read_may_have_128_mib_and_hold_up_no_small_one() {
-    let (gate, most) = (Gate::default(), Bytes::from(vec![b' '; 4 * MIB]));
-    let held = gate.clone();
+    let (latch, most) = (Latch::default(), Bytes::from(vec![b' '; 4 * MIB]));
+    let held = latch.clone();
     let mock = Mock::answering(Wire::Plain, move |call| {
-        let ((feed, body), gate) = (Body::fed(), held.clone());
+        let ((feed, body), latch) = (Body::fed(), held.clone());
         if call.path() == "/small" {
             feed.send("small");
         } else {
             feed.send(most.clone());
             tokio::spawn(async move {
-                gate.opened().await;
+                latch.opened().await;
                 feed.send("too much to keep");
             });
         }
-        Answer::status(200).stream(body)
+        MockReply::status(200).stream(body)
     });
     let mock = mock.await;
     let gateway = Store::Embedded.gateway(&mock, "").await;
@@ -63,7 +63,7 @@ async fn replies_that_are_being_read_may_have_128_mib_and_hold_up_no_small_one()
     let small = defer(gateway.api().get("/small")).await;
     assert_eq!(summary(&ended(&gateway, &small).await), ("done", "answered", 1));
 
-    gate.open();
+    latch.open();
     for location in calls {
         assert_eq!(summary(&ended(&gateway, &location).await), ("done", "reply_too_large", 1));
     }
@@ -72,7 +72,8 @@ async fn replies_that_are_being_read_may_have_128_mib_and_hold_up_no_small_one()
 
 #[tokio::test]
 async fn stored_replies_that_callers_leave_unread_may_have_128_mib() {
-    let mock = Mock::answering(Wire::Plain, |_| Answer::status(200).stream(Body::filler(30 << 20)));
+    let mock =
+        Mock::answering(Wire::Plain, |_| MockReply::status(200).stream(Body::filler(30 << 20)));
     let mock = mock.await;
     let gateway = Store::Embedded.gateway(&mock, "defer: { max_reply: 32MiB }").await;
     let call = ended(&gateway, &defer(gateway.api().get("/")).await).await;
@@ -115,7 +116,7 @@ async fn replies_that_come_slowly_hold_only_the_room_that_they_fill() {
         if call.path() == "/slow" {
             tokio::spawn(async move { feed.abandoned().await });
         }
-        Answer::status(200).stream(body)
+        MockReply::status(200).stream(body)
     });
     let mock = mock.await;
     let gateway = Store::Embedded.gateway(&mock, "defer: { max_reply: 32MiB }").await;

@@ -28,7 +28,7 @@ async fn any_node_answers_for_a_call_and_exactly_one_sends_it() {
 
 #[tokio::test]
 async fn another_node_takes_over_from_one_that_dies_while_it_sends() {
-    let ((mock, gate), store) = (Mock::gated(Wire::Plain).await, Store::redis().await);
+    let ((mock, latch), store) = (Mock::latched(Wire::Plain).await, Store::redis().await);
     let policy = store.policy(&mock, "limits: { one: { concurrency: 1 } }");
     let [mut dying, heir] = Gateway::nodes(&policy).await;
     let cut_off = defer(dying.api().post("/cut-off", "")).await;
@@ -39,7 +39,7 @@ async fn another_node_takes_over_from_one_that_dies_while_it_sends() {
     mock.received(1).await;
 
     dying.kill().await;
-    gate.open();
+    latch.open();
 
     assert_eq!(summary(&ended(&heir, &cut_off).await), ("unknown", "interrupted", 1));
     assert_eq!(ended(&heir, &last).await["state"], "done");
@@ -48,7 +48,7 @@ async fn another_node_takes_over_from_one_that_dies_while_it_sends() {
 
 #[tokio::test]
 async fn without_the_store_no_call_is_accepted_and_no_result_is_lost() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let mut redis = RedisServer::start().await;
     let gateway = Gateway::start(&Policy::api(&mock, "defer: true").sharing(&redis)).await;
     let location = defer(gateway.api().post("/private", "private").key("private")).await;
@@ -64,7 +64,7 @@ async fn without_the_store_no_call_is_accepted_and_no_result_is_lost() {
     let refused = gateway.api().post("/refused", "").header("egress-defer", 60).await;
     assert_eq!(refused.assert_refused(503, "store_unavailable").json()["sent"], false);
     own(&gateway).get(&location).await.assert_refused(503, "store_unavailable");
-    gate.open();
+    latch.open();
     gateway.logged("result cannot be stored yet").await;
 
     redis.start_again().await;

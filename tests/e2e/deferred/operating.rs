@@ -43,7 +43,7 @@ async fn the_backlog_shows_its_size_age_and_time_to_drain() {
 #[tokio::test]
 async fn the_command_lists_dismisses_and_cancels() {
     on_each_store(async |store| {
-        let mock = Mock::answering(Wire::Plain, |_| Answer::reset()).await;
+        let mock = Mock::answering(Wire::Plain, |_| MockReply::reset()).await;
         let gateway = store.gateway(&mock, "routes: { pay: { match: POST /pay } }").await;
         let admin = gateway.admin_address.to_string();
         let run = async |args: &[&str]| {

@@ -83,13 +83,13 @@ limits: { one: { concurrency: 1 }, slow: { rate: 1, per: 2s, routes: [slow] } }"
 #[tokio::test]
 async fn with_one_slot_a_call_that_must_go_again_is_not_passed() {
     on_each_store(async |store| {
-        let (gate, throttle) = (Gate::default(), "throttle: { backoff: { first: 50ms } }");
-        let held = gate.clone();
+        let (latch, throttle) = (Latch::default(), "throttle: { backoff: { first: 50ms } }");
+        let held = latch.clone();
         let mock = Mock::start(Wire::Plain, move |call| {
-            let gate = held.clone();
+            let latch = held.clone();
             async move {
-                gate.opened().await;
-                if call.index % 2 == 0 { Answer::reset() } else { Answer::ok("ok") }
+                latch.opened().await;
+                if call.index % 2 == 0 { MockReply::reset() } else { MockReply::ok("ok") }
             }
         });
         let mock = mock.await;
@@ -101,7 +101,7 @@ async fn with_one_slot_a_call_that_must_go_again_is_not_passed() {
         put("2").await;
         let last = put("3").await;
 
-        gate.open();
+        latch.open();
 
         assert_eq!(summary(&ended(&gateway, &last).await), ("done", "answered", 2));
         assert_eq!(mock.targets(), [1, 1, 2, 2, 3, 3].map(|version| format!("/item?{version}")));

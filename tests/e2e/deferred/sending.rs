@@ -30,8 +30,8 @@ async fn a_backlog_keeps_to_the_limit() {
 async fn a_throttled_call_goes_again_after_the_wait_only_if_that_is_safe() {
     on_each_store(async |store| {
         let mock = Mock::answering(Wire::Plain, |call| match call.index {
-            0 | 2 => Answer::status(429).header("retry-after", 1).body("slow"),
-            _ => Answer::ok("ok"),
+            0 | 2 => MockReply::status(429).header("retry-after", 1).body("slow"),
+            _ => MockReply::ok("ok"),
         });
         let mock = mock.await;
         let gateway =
@@ -54,7 +54,7 @@ async fn a_throttled_call_goes_again_after_the_wait_only_if_that_is_safe() {
 #[tokio::test]
 async fn attempts_run_out_and_a_write_without_a_reply_is_unknown() {
     on_each_store(async |store| {
-        let mock = Mock::answering(Wire::Plain, |_| Answer::reset()).await;
+        let mock = Mock::answering(Wire::Plain, |_| MockReply::reset()).await;
         let gateway = store.gateway(&mock, &format!("defer: {{ attempts: 3 }}\n{QUICK}")).await;
 
         let read = defer(gateway.api().get("/read")).await;
@@ -103,7 +103,7 @@ async fn a_call_goes_under_the_policy_of_the_moment() {
 #[tokio::test]
 async fn a_forced_resume_lets_a_throttled_call_go() {
     on_each_store(async |store| {
-        let throttle = Answer::status(429).header("retry-after", 3000);
+        let throttle = MockReply::status(429).header("retry-after", 3000);
         let mock = Mock::answering_first(Wire::Plain, throttle).await;
         let gateway = store.gateway(&mock, "throttle: { pause: [] }").await;
         let location = defer(gateway.api().get("/")).await;
@@ -120,7 +120,7 @@ async fn a_forced_resume_lets_a_throttled_call_go() {
 
 #[tokio::test]
 async fn a_backlog_and_live_calls_take_turns() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let yaml = "{ limits: { one: { concurrency: 1 } }, queue: { max_wait: 5m, max_size: 20 } }";
     let gateway = Store::Embedded.gateway(&mock, yaml).await;
     for _ in 0..100 {
@@ -131,7 +131,7 @@ async fn a_backlog_and_live_calls_take_turns() {
     let live: Vec<_> = (0..20).map(|_| gateway.api().post("/live", "").spawn()).collect();
     gateway.queued(20).await;
 
-    gate.open();
+    latch.open();
     for reply in join_all(live).await {
         reply.unwrap().assert_ok();
     }
@@ -144,7 +144,7 @@ async fn a_backlog_and_live_calls_take_turns() {
 #[tokio::test]
 async fn more_backlogs_than_are_held_in_memory_all_get_their_turn() {
     on_each_store(async |store| {
-        let (mock, gate) = Mock::gated(Wire::Plain).await;
+        let (mock, latch) = Mock::latched(Wire::Plain).await;
         let yaml = "{ account: { header: Authorization }, limits: { one: { concurrency: 1 } } }";
         let gateway = store.gateway(&mock, yaml).await;
         for _ in 0..2 {
@@ -157,7 +157,7 @@ async fn more_backlogs_than_are_held_in_memory_all_get_their_turn() {
         mock.received(301).await;
         assert_eq!(mock.count(), 301);
 
-        gate.open();
+        latch.open();
         gateway.metric_reaches("outpace_deferred_calls", &[("state", "done")], 601.0).await;
         assert_eq!(mock.count(), 601);
     })
@@ -196,7 +196,8 @@ timeout: {{ connect: 1m }}"
 
 #[tokio::test]
 async fn a_reply_too_large_to_keep_still_ends_the_call() {
-    let mock = Mock::answering(Wire::Plain, |_| Answer::status(200).stream(Body::filler(1 << 40)));
+    let mock =
+        Mock::answering(Wire::Plain, |_| MockReply::status(200).stream(Body::filler(1 << 40)));
     let mock = mock.await;
     let gateway = Store::Embedded.gateway(&mock, "defer: { max_reply: 1KiB }").await;
 

@@ -7,7 +7,7 @@ use super::*;
 #[tokio::test]
 async fn a_call_is_stored_sent_and_read_back_by_every_way_in() {
     let mock = Mock::answering(Wire::Tls, |call| {
-        Answer::status(201).header("x-made", 7).body(call.body.clone())
+        MockReply::status(201).header("x-made", 7).body(call.body.clone())
     });
     let mock = mock.await;
     let gateway = Store::Embedded.gateway(&mock, "").await;
@@ -34,7 +34,8 @@ async fn a_call_is_stored_sent_and_read_back_by_every_way_in() {
 
 #[tokio::test]
 async fn a_base_url_with_a_path_is_joined_once() {
-    let mock = Mock::answering(Wire::Plain, |_| Answer::status(201).header("location", "/v1/a/7"));
+    let mock =
+        Mock::answering(Wire::Plain, |_| MockReply::status(201).header("location", "/v1/a/7"));
     let mock = mock.await;
     let gateway = Store::Embedded.gateway(&mock, &format!("base_url: {}", mock.url("/v1"))).await;
 
@@ -120,7 +121,7 @@ async fn an_idempotency_key_gives_the_same_call_again() {
 #[tokio::test]
 async fn only_a_waiting_call_can_be_cancelled() {
     on_each_store(async |store| {
-        let (mock, gate) = Mock::gated(Wire::Plain).await;
+        let (mock, latch) = Mock::latched(Wire::Plain).await;
         let gateway = store.gateway(&mock, "limits: { one: { concurrency: 1 } }").await;
         let running = defer(gateway.api().post("/running", "")).await;
         let waiting = defer(gateway.api().post("/cancelled", "")).await;
@@ -135,7 +136,7 @@ async fn only_a_waiting_call_can_be_cancelled() {
             assert_eq!(summary(&call), ("cancelled", "by_caller", 0));
         }
 
-        gate.open();
+        latch.open();
         ended(&gateway, &last).await;
         assert_eq!(mock.targets(), ["/running", "/last"]);
     })

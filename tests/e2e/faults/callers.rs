@@ -9,8 +9,8 @@ use outpace_testkit::*;
 async fn slow_mock(wire: Wire) -> Mock {
     Mock::start(wire, async |call| match call.path() {
         "/held" => std::future::pending().await,
-        "/stream" => Answer::status(200).stream(Body::filler(u64::MAX)),
-        _ => Answer::ok("ok"),
+        "/stream" => MockReply::status(200).stream(Body::filler(u64::MAX)),
+        _ => MockReply::ok("ok"),
     })
     .await
 }
@@ -62,7 +62,7 @@ async fn leaving_while_the_gateway_connects_costs_nothing() {
     for way in Way::ALL {
         let client = if way == Way::BaseUrl { gateway.api() } else { gateway.proxy(way, &url) };
         let call = client.post("/", "").spawn();
-        let (dialled, _) = patiently("a connection", silent.accept()).await.unwrap();
+        let (dialled, _) = with_timeout("a connection", silent.accept()).await.unwrap();
         drop(call);
         Raw(Box::new(dialled)).rest().await;
     }
@@ -116,7 +116,7 @@ async fn leaving_behind_a_long_body_is_seen_while_the_call_waits() {
             "POST /api/ HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
         ))
         .await;
-        patiently("the body to be taken", raw.send(vec![b' '; length])).await;
+        with_timeout("the body to be taken", raw.send(vec![b' '; length])).await;
         gateway.queued(1).await;
         drop(raw);
         gateway.queued(0).await;

@@ -20,8 +20,8 @@ limits:
 /// A gateway whose clock starts at this hour, in UTC.
 async fn start_at(hour: i64) -> (Mock, FakeClock, Gateway) {
     let mock = Mock::answering(Wire::Plain, |call| match call.path() {
-        "/paused" => Answer::status(429).header("retry-after", 10 * HOUR),
-        _ => Answer::ok("ok"),
+        "/paused" => MockReply::status(429).header("retry-after", 10 * HOUR),
+        _ => MockReply::ok("ok"),
     });
     let (mock, clock) = (mock.await, FakeClock::wall());
     clock.step(hour * HOUR - jiff::Timestamp::now().as_second() % DAY);

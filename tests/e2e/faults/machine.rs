@@ -82,10 +82,10 @@ async fn without_descriptors_calls_are_refused_or_wait_and_then_go() {
     let allow = |files| prlimit(pid, Resource::NOFILE, Some((files, hard)), None).unwrap();
     let call = "POST /api/ HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n";
     let mut open = gateway.raw().await;
-    open.ask("GET /none HTTP/1.1\r\nHost: localhost\r\n\r\n").await.assert_status(404);
+    open.request("GET /none HTTP/1.1\r\nHost: localhost\r\n\r\n").await.assert_status(404);
 
     allow(3);
-    let refused = open.ask(call).await.assert_refused(503, "overloaded");
+    let refused = open.request(call).await.assert_refused(503, "overloaded");
     assert!(refused.text().contains("Too many open files"));
     let (late, health) =
         (gateway.api().post("/", "").spawn(), gateway.admin().get("/healthz").spawn());
@@ -127,7 +127,7 @@ async fn a_full_disk_leaks_no_slot_and_loses_only_lines_of_the_logs() {
 
 #[tokio::test]
 async fn a_pause_holds_on_a_full_disk_and_is_written_once_there_is_room() {
-    let throttle = Answer::status(429).header("retry-after", 3600);
+    let throttle = MockReply::status(429).header("retry-after", 3600);
     let mock = Mock::answering_first(Wire::Plain, throttle).await;
     let mut gateway = Gateway::before(&mock, "").await;
 

@@ -172,14 +172,14 @@ async fn a_handshake_that_stalls_gives_504_and_spends_nothing() {
 #[tokio::test]
 async fn an_h2_stream_that_is_reset_or_cut_off_harms_no_other() {
     let mock = Mock::answering(Wire::Tls, |call| match call.path() {
-        "/reset" => Answer::reset(),
+        "/reset" => MockReply::reset(),
         "/cut" => {
             let (feed, body) = Body::fed();
             feed.send("half");
             feed.cut();
-            Answer::status(200).stream(body)
+            MockReply::status(200).stream(body)
         }
-        _ => Answer::ok("ok"),
+        _ => MockReply::ok("ok"),
     })
     .await;
     let gateway = Gateway::start(&limited(&mock.url(""), "")).await;

@@ -23,10 +23,10 @@ async fn assert_unreachable(gateway: &Gateway, host: &str, reason: &str) {
     let client = gateway.proxy(Way::Proxy, &format!("http://{host}"));
     client.get("/").await.assert_refused(403, reason);
     let mut raw = gateway.raw().await;
-    let mut reply = raw.ask(format!("CONNECT {host} HTTP/1.1\r\n\r\n")).await;
+    let mut reply = raw.request(format!("CONNECT {host} HTTP/1.1\r\n\r\n")).await;
     // A provider's tunnel is opened before anything is dialled.
     if reply.status == 200 {
-        reply = raw.ask(format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n")).await;
+        reply = raw.request(format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n")).await;
     }
     reply.assert_refused(403, reason);
 }
@@ -89,7 +89,7 @@ async fn allow_private_is_held_against_the_address_of_each_call() {
 async fn a_redirect_is_not_followed() {
     let inside = Mock::ok(Wire::Plain).await;
     let location = inside.url("/");
-    let redirect = move |_: &Arrival| Answer::status(302).header("location", &location);
+    let redirect = move |_: &Arrival| MockReply::status(302).header("location", &location);
     let mock = Mock::answering(Wire::Plain, redirect).await;
     let gateway = Gateway::before(&mock, "").await;
 
@@ -156,7 +156,7 @@ async fn a_request_inside_a_tunnel_must_name_the_tunnels_host_and_port() {
     for host in [other.host(), mock.address.to_string()] {
         for line in ["GET /".into(), format!("GET https://{host}/"), format!("CONNECT {host}")] {
             let mut raw = gateway.client(Way::Tunnel, &mock).raw().await.unwrap();
-            let reply = raw.ask(format!("{line} HTTP/1.1\r\nHost: {host}\r\n\r\n")).await;
+            let reply = raw.request(format!("{line} HTTP/1.1\r\nHost: {host}\r\n\r\n")).await;
             reply.assert_refused(400, "bad_request");
         }
         assert_eq!(status_by_h2(&host).await, 400);
@@ -215,8 +215,8 @@ async fn other_spellings_of_a_host_or_path_meet_the_same_limit() {
 #[tokio::test]
 async fn a_throttled_call_is_never_given_another_key() {
     let mock = Mock::answering(Wire::Plain, |call| match call.path() {
-        "/throttled" => Answer::status(429).header("retry-after", 3600),
-        _ => Answer::ok("ok"),
+        "/throttled" => MockReply::status(429).header("retry-after", 3600),
+        _ => MockReply::ok("ok"),
     })
     .await;
     let provider = "

@@ -23,7 +23,11 @@ async fn with_callers_nothing_passes_without_a_password() {
         lines.push((format!("CONNECT {}", mock.host()), mock.host()));
     }
     let ask = async |(line, host): &(String, String), login: &str| {
-        gateway.raw().await.ask(format!("{line} HTTP/1.1\r\nHost: {host}\r\n{login}\r\n\r\n")).await
+        gateway
+            .raw()
+            .await
+            .request(format!("{line} HTTP/1.1\r\nHost: {host}\r\n{login}\r\n\r\n"))
+            .await
     };
 
     for line in &lines {
@@ -108,7 +112,7 @@ async fn allow_from_goes_by_the_peers_address_and_no_header_or_password() {
         socket.bind(address.parse().unwrap()).unwrap();
         let mut raw = Raw(Box::new(socket.connect(gateway.address).await.unwrap()));
         let claims = "X-Forwarded-For: 127.0.0.2\r\nEgress-Caller: orders:its-own";
-        raw.ask(format!("GET /api/ HTTP/1.1\r\nHost: localhost\r\n{claims}\r\n\r\n")).await
+        raw.request(format!("GET /api/ HTTP/1.1\r\nHost: localhost\r\n{claims}\r\n\r\n")).await
     };
 
     ask_from("127.0.0.1:0").await.assert_refused(403, "denied");

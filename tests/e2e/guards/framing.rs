@@ -33,7 +33,7 @@ async fn ambiguous_framing_is_refused_and_what_follows_is_not_read_as_a_request(
         ] {
             let mut raw = gateway.client(way, &mock).raw().await.unwrap();
             let head = format!("POST {target} HTTP/{version}\r\nHost: {host}\r\n{framing}\r\n\r\n");
-            let reply = raw.ask(format!("{head}0\r\n\r\n{next}")).await;
+            let reply = raw.request(format!("{head}0\r\n\r\n{next}")).await;
 
             assert_eq!(reply.status, 400, "{framing:?} by {way:?}");
             reply.assert_refused(400, "bad_request");
@@ -57,7 +57,7 @@ async fn a_body_stays_a_body_whatever_connection_lists() {
         ),
     ] {
         let request = format!("GET /api/outer HTTP/1.1\r\nHost: localhost\r\n{rest}");
-        gateway.raw().await.ask(request).await.assert_ok();
+        gateway.raw().await.request(request).await.assert_ok();
         assert_eq!(mock.last().body, body);
     }
     assert_eq!(mock.targets(), ["/outer"; 2]);
@@ -86,7 +86,7 @@ async fn a_reply_with_both_framings_is_passed_on_with_one() {
     let gateway = Gateway::start(&Policy::new(&policy)).await;
 
     let call = gateway.api().get("/").spawn();
-    let mut far = Raw(Box::new(patiently("the call", provider.accept()).await.unwrap().0));
+    let mut far = Raw(Box::new(with_timeout("the call", provider.accept()).await.unwrap().0));
     far.read_until("\r\n\r\n").await;
     let head = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n";
     far.send(format!("{head}5\r\nwhole\r\n0\r\n\r\n")).await;
@@ -108,7 +108,7 @@ async fn a_malformed_request_gets_400_and_the_gateway_goes_on() {
         "GET /api/ HTTP/1.1\r\nHost: localhost\r\nEgress-Max-Wait: soon",
         "POST /api/ HTTP/1.1\r\nHost: localhost\r\nContent-Length: -1",
     ] {
-        let reply = gateway.raw().await.ask(format!("{head}\r\n\r\n")).await;
+        let reply = gateway.raw().await.request(format!("{head}\r\n\r\n")).await;
         assert_eq!(reply.status, 400, "{head}");
     }
     gateway.api().get("/after").await.assert_ok();

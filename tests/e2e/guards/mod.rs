@@ -10,7 +10,11 @@ use outpace_testkit::*;
 const LOOPBACK_ALLOWED: &str = "server: { allow_private: [127.0.0.0/8] }";
 
 async fn connect(gateway: &Gateway, target: &str) -> Reply {
-    gateway.raw().await.ask(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n")).await
+    gateway
+        .raw()
+        .await
+        .request(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n"))
+        .await
 }
 
 /// Puts `policy` in force.

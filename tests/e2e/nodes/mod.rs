@@ -34,6 +34,6 @@ async fn spend_all<'a>(nodes: impl IntoIterator<Item = &'a Gateway>) -> usize {
     served.len()
 }
 
-fn throttle(seconds: u32) -> Answer {
-    Answer::status(429).header("retry-after", seconds)
+fn throttle(seconds: u32) -> MockReply {
+    MockReply::status(429).header("retry-after", seconds)
 }

@@ -65,7 +65,7 @@ async fn a_node_with_another_secret_is_reported_and_spends_no_budget_a_second_ti
 
 #[tokio::test]
 async fn a_node_that_stops_serves_its_waiting_calls_and_gives_back_its_slots() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let yaml = "{ limits: { parallel: { concurrency: 1 } }, queue: { max_wait: 1m } }";
     let (_redis, [mut leaving, staying]) = nodes(&mock, yaml).await;
     let calls = [(); 3].map(|()| leaving.api().post("/", "").spawn());
@@ -73,7 +73,7 @@ async fn a_node_that_stops_serves_its_waiting_calls_and_gives_back_its_slots() {
 
     leaving.signal("TERM").await;
     leaving.logged("draining").await;
-    gate.open();
+    latch.open();
 
     for call in calls {
         call.await.unwrap().assert_ok();

@@ -45,7 +45,7 @@ async fn calls_that_wait_on_three_nodes_are_all_served_within_the_contract() {
 
 #[tokio::test]
 async fn a_waiting_node_does_not_poll() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let (redis, [holder, waiter]) = nodes(&mock, ONE_SLOT).await;
     let first = holder.api().get("/first").spawn();
     mock.received(1).await;
@@ -63,21 +63,21 @@ async fn a_waiting_node_does_not_poll() {
     assert!(runs <= 3 * (start.elapsed().as_secs() + 1), "{stats}");
 
     assert_eq!(mock.count(), 1);
-    gate.open();
+    latch.open();
     first.await.unwrap().assert_ok();
     second.await.unwrap().assert_ok();
 }
 
 #[tokio::test]
 async fn a_busy_node_does_not_starve_a_quiet_one() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let (_redis, [busy, quiet]) = nodes(&mock, ONE_SLOT).await;
     let mut calls: Vec<_> = (0..60).map(|_| busy.api().post("/busy", "").spawn()).collect();
     busy.queued(59).await;
     calls.push(quiet.api().post("/quiet", "").spawn());
     quiet.queued(1).await;
 
-    gate.open();
+    latch.open();
     join_all(calls).await.into_iter().for_each(|reply| drop(reply.unwrap().assert_ok()));
 
     let place = mock.targets().iter().position(|target| target == "/quiet").unwrap();
@@ -86,7 +86,7 @@ async fn a_busy_node_does_not_starve_a_quiet_one() {
 
 #[tokio::test]
 async fn a_slot_is_renewed_through_a_long_call_and_comes_back_when_its_node_dies() {
-    let (mock, gate) = Mock::gated(Wire::Plain).await;
+    let (mock, latch) = Mock::latched(Wire::Plain).await;
     let (_redis, [mut holder, other]) = nodes(&mock, ONE_SLOT).await;
     let _long = tokio::spawn(holder.api().get("/long").attempt());
     mock.received(1).await;
@@ -97,7 +97,7 @@ async fn a_slot_is_renewed_through_a_long_call_and_comes_back_when_its_node_dies
     assert_eq!(mock.count(), 1);
     holder.kill().await;
     let died = Instant::now();
-    gate.open();
+    latch.open();
 
     next.await.unwrap().assert_ok();
     assert!(mock.last().at - died < secs(15));
@@ -122,7 +122,8 @@ async fn one_nodes_throttle_stops_that_account_on_the_others_and_no_other_accoun
 
 #[tokio::test]
 async fn one_probe_goes_out_for_all_nodes() {
-    let (mock, gate) = Mock::gated_after(Wire::Plain, Some(throttle(1)), || Answer::ok("")).await;
+    let (mock, latch) =
+        Mock::latched_after(Wire::Plain, Some(throttle(1)), || MockReply::ok("")).await;
     let (_redis, nodes) = nodes::<3>(&mock, "queue: { max_wait: 1m }").await;
     nodes[0].api().get("/").await.assert_status(429);
 
@@ -137,7 +138,7 @@ async fn one_probe_goes_out_for_all_nodes() {
     assert_eq!(mock.count(), 2);
     assert!(mock.last().at - mock.arrivals()[0].at >= secs(1));
 
-    gate.open();
+    latch.open();
     join_all(calls).await.into_iter().for_each(|reply| drop(reply.unwrap().assert_ok()));
 }
 
@@ -157,8 +158,8 @@ async fn an_operator_pauses_at_one_node_and_resumes_at_another() {
 #[tokio::test]
 async fn what_one_node_learns_of_costs_and_counts_binds_the_other() {
     let mock = Mock::answering(Wire::Plain, |call| match call.path() {
-        "/costly" => Answer::ok("").header("x-cost", 95),
-        _ => Answer::ok("").header("x-left", 0).header("x-reset", 600),
+        "/costly" => MockReply::ok("").header("x-cost", 95),
+        _ => MockReply::ok("").header("x-left", 0).header("x-reset", 600),
     });
     let mock = mock.await;
     let yaml = "account: { header: Authorization }
@@ -184,7 +185,7 @@ async fn steady_latency_comes_off_the_time_for_which_a_shared_unit_counts() {
     // The first reply sets a floor that no delay on a busy machine can undercut.
     let slow = async |call: Arrival| {
         sleep(millis(if call.index == 0 { 2500 } else { 4000 })).await;
-        Answer::ok("")
+        MockReply::ok("")
     };
     let mock = Mock::start(Wire::Plain, slow).await;
     let yaml = "{ margin: 1m, routes: { once: { match: GET /once } },
@@ -251,7 +252,7 @@ async fn nodes_end_tls_only_with_a_ca_that_they_are_given() {
     let mock = Mock::ok(Wire::Tls).await;
     let (redis, [bare]) = nodes(&mock, "").await;
     let connect = format!("CONNECT {0} HTTP/1.1\r\nHost: {0}\r\n\r\n", mock.host());
-    let refusal = bare.raw().await.ask(connect).await.assert_refused(503, "no_ca");
+    let refusal = bare.raw().await.request(connect).await.assert_refused(503, "no_ca");
     assert!(refusal.text().contains("outpace ca"));
 
     let policy = Policy::api(&mock, "").sharing(&redis);

@@ -22,9 +22,9 @@ async fn shopify() {
     let rest = "GET /admin/api/2026-10/orders.json | x-shopify-access-token: a";
     let graphql = "POST /admin/api/2026-10/graphql.json | x-shopify-access-token: a";
     let failed =
-        |code| Answer::status(200).json(json!({"errors": [{"extensions": {"code": code}}]}));
+        |code| MockReply::status(200).json(json!({"errors": [{"extensions": {"code": code}}]}));
 
-    let full = Answer::status(429).header("retry-after", "2.0");
+    let full = MockReply::status(429).header("retry-after", "2.0");
     let scene = answered("shopify", rest, full.header("x-shopify-shop-api-call-limit", "40/40"));
     scene.await.pauses_for(2.0).await.stops(rest).await.spares(graphql).await;
 
@@ -37,7 +37,8 @@ async fn shopify() {
 #[tokio::test]
 async fn slack() {
     let call = |method, token| format!("GET /api/{method} | authorization: Bearer {token}");
-    let failed = |status, error| Answer::status(status).json(json!({"ok": false, "error": error}));
+    let failed =
+        |status, error| MockReply::status(status).json(json!({"ok": false, "error": error}));
 
     for method in ["users.info", "conversations.history"] {
         let limited = failed(429, "ratelimited").header("retry-after", 30);
@@ -55,7 +56,7 @@ async fn hubspot() {
     let contacts = "GET /crm/v3/objects/contacts | authorization: Bearer a";
     let search = "POST /crm/v3/objects/contacts/search | authorization: Bearer a";
     let limited =
-        |name| Answer::status(429).json(json!({"errorType": "RATE_LIMIT", "policyName": name}));
+        |name| MockReply::status(429).json(json!({"errorType": "RATE_LIMIT", "policyName": name}));
 
     let scene = answered("hubspot", contacts, limited("TEN_SECONDLY_ROLLING")).await;
     scene.pauses_for(10.0).await.stops(contacts).await.spares(search).await;
@@ -63,15 +64,16 @@ async fn hubspot() {
     scene.pauses_for(1.0).await.stops(search).await.spares(contacts).await;
     answered("hubspot", contacts, limited("DAILY")).await.exhausts(600.0).await.stops(search).await;
 
-    let unenforced = Answer::ok("{}").header("x-hubspot-ratelimit-secondly-remaining", 0);
+    let unenforced = MockReply::ok("{}").header("x-hubspot-ratelimit-secondly-remaining", 0);
     is_no_throttle("hubspot", contacts, unenforced).await;
 }
 
 #[tokio::test]
 async fn salesforce() {
     let query = |token| format!("GET /services/data/v62.0/query | authorization: Bearer {token}");
-    let refused =
-        |code, message| Answer::status(403).json(json!([{"errorCode": code, "message": message}]));
+    let refused = |code, message| {
+        MockReply::status(403).json(json!([{"errorCode": code, "message": message}]))
+    };
 
     let daily = refused("REQUEST_LIMIT_EXCEEDED", "TotalRequests Limit exceeded.");
     answered("salesforce", &query("a"), daily).await.exhausts(300.0).await.stops(&query("b")).await;

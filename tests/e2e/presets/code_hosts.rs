@@ -7,8 +7,8 @@ const REPO: &str = "GET /repos/o/r | authorization: Bearer a";
 const SEARCH: &str = "GET /search/issues?q=x | authorization: token a";
 const GRAPHQL: &str = r#"POST /graphql | authorization: Bearer a | {"query": "{}"}"#;
 
-fn counted(status: u16, resource: &str, remaining: u32) -> Answer {
-    Answer::status(status)
+fn counted(status: u16, resource: &str, remaining: u32) -> MockReply {
+    MockReply::status(status)
         .header("x-ratelimit-remaining", remaining)
         .header("x-ratelimit-reset", epoch_in(1800))
         .header("x-ratelimit-resource", resource)
@@ -66,9 +66,9 @@ async fn github_revalidates_for_free_and_finds_a_page_added_after_a_full_one() {
     let items = total.clone();
     let mock = Mock::answering(Wire::Plain, move |call| {
         if call.header("if-none-match").is_some() {
-            return Answer::status(304).header("etag", "\"1\"");
+            return MockReply::status(304).header("etag", "\"1\"");
         }
-        let page = Answer::status(200).header("etag", "\"1\"").json(json!([1, 2]));
+        let page = MockReply::status(200).header("etag", "\"1\"").json(json!([1, 2]));
         let page = page.header("cache-control", "private, max-age=60, s-maxage=60");
         match items.load(Ordering::SeqCst) {
             2 => page,
@@ -96,7 +96,7 @@ async fn gitlab() {
     let users = "GET /api/v4/users | private-token: a";
     let issues = "GET /api/v4/projects/7/issues | authorization: Bearer a";
     let limited = |status, remaining| {
-        let answer = Answer::status(status).header("ratelimit-remaining", remaining);
+        let answer = MockReply::status(status).header("ratelimit-remaining", remaining);
         answer.header("ratelimit-reset", epoch_in(600)).body("Retry later")
     };
 
@@ -116,7 +116,7 @@ async fn jira() {
     let read = "GET /ex/jira/one/rest/api/3/issue/A-1 | authorization: Bearer b";
     let other_site = "GET /ex/jira/two/rest/api/3/issue/A-1 | authorization: Bearer c";
     let throttled = async |reason: &str, wait| {
-        let answer = Answer::status(429)
+        let answer = MockReply::status(429)
             .header("ratelimit-reason", format!("jira-{reason}"))
             .header("retry-after", 30)
             .header("date", "Tue, 05 Jan 2027 10:55:00 GMT")
@@ -128,5 +128,6 @@ async fn jira() {
     throttled("burst-based", 30.0).await.stops(other_issue).await.spares(read).await;
     throttled("quota-tenant-based", 300.0).await.stops(read).await.spares(other_site).await;
     throttled("quota-global-based", 300.0).await.stops(other_site).await;
-    is_no_throttle("jira", edit, Answer::status(403).header("x-ratelimit-nearlimit", true)).await;
+    is_no_throttle("jira", edit, MockReply::status(403).header("x-ratelimit-nearlimit", true))
+        .await;
 }

@@ -38,7 +38,7 @@ async fn openai() {
 #[tokio::test]
 async fn openai_takes_an_upload_that_is_too_large_to_read_for_its_model() {
     let mock = Mock::streaming(Wire::Plain, async |request| {
-        Answer::ok(Body::measure(request.into_body()).await.unwrap().to_string())
+        MockReply::ok(Body::measure(request.into_body()).await.unwrap().to_string())
     })
     .await;
     let gateway = under("openai", "", &mock).await;
@@ -56,7 +56,7 @@ async fn anthropic() {
     for (answer, wait) in [
         (error(429, json!({"type": "rate_limit_error"})).header("retry-after", 20), 20.0),
         (error(529, json!({"type": "overloaded_error"})), 1.0),
-        (Answer::ok(stream).header("content-type", "text/event-stream"), 1.0),
+        (MockReply::ok(stream).header("content-type", "text/event-stream"), 1.0),
     ] {
         let scene = answered("anthropic", &large, answer).await.pauses_for(wait).await;
         scene.stops(&large).await.spares(&small).await;
@@ -82,7 +82,7 @@ async fn a_limit_on_tokens_counts_once_it_has_an_amount() {
         ("anthropic", "input_tokens", "/v1/messages"),
         ("anthropic", "output_tokens", "/v1/messages"),
     ] {
-        let answer = Answer::status(200).json(usage.clone());
+        let answer = MockReply::status(200).json(usage.clone());
         let mock = Mock::answering_first(Wire::Plain, answer).await;
         let keys = format!("limits: {{ {limit}: {{ bucket: 1000, refill: 1000 }} }}");
         let gateway = under(preset, &keys, &mock).await;

@@ -22,7 +22,7 @@ struct Scene {
 }
 
 /// `call` is `METHOD PATH`, then any of `| NAME: VALUE` for a header and `| {...}` for a body.
-async fn answered(preset: &str, call: &str, answer: Answer) -> Scene {
+async fn answered(preset: &str, call: &str, answer: MockReply) -> Scene {
     let mock = Mock::answering_first(Wire::Plain, answer).await;
     let gateway = under(preset, "", &mock).await;
     let scene = Scene { mock, gateway, wait: Duration::ZERO, reason: "paused" };
@@ -37,14 +37,14 @@ async fn under(preset: &str, keys: &str, mock: &Mock) -> Gateway {
     Gateway::start(&Policy::new(&format!("providers: {{ api: {provider} }}"))).await
 }
 
-async fn is_no_throttle(preset: &str, call: &str, answer: Answer) {
+async fn is_no_throttle(preset: &str, call: &str, answer: MockReply) {
     let scene = answered(preset, call, answer).await;
     assert_eq!(scene.gateway.incidents().await, [Value::Null; 0], "{call}");
     scene.spares(call).await;
 }
 
-fn error(status: u16, error: Value) -> Answer {
-    Answer::status(status).json(json!({ "error": error }))
+fn error(status: u16, error: Value) -> MockReply {
+    MockReply::status(status).json(json!({ "error": error }))
 }
 
 fn epoch_in(seconds: u64) -> u64 {
@@ -55,7 +55,7 @@ impl Scene {
     async fn pauses_for(self, seconds: f64) -> Scene {
         let pause = pause_of(&self.gateway.incidents_reach(1).await[0]);
         // A point in time was worked out before the gateway started.
-        let early = if seconds >= 600.0 { PATIENCE.as_secs_f64() } else { 0.0 };
+        let early = if seconds >= 600.0 { TEST_TIMEOUT.as_secs_f64() } else { 0.0 };
         assert!((seconds - early..seconds * 1.1 + 10.0).contains(&pause), "paused for {pause} s");
         Scene { wait: Duration::from_secs_f64(seconds - early), ..self }
     }

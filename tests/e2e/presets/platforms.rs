@@ -22,7 +22,7 @@ async fn dataverse() {
     let scene = answered("dataverse", &search, limited()).await.pauses_for(300.0).await;
     scene.stops(&search).await.spares(&accounts("u", 1)).await;
 
-    let hint = Answer::ok("{}").header("x-ms-ratelimit-burst-remaining-xrm-requests", 0);
+    let hint = MockReply::ok("{}").header("x-ms-ratelimit-burst-remaining-xrm-requests", 0);
     is_no_throttle("dataverse", &accounts("u", 1), hint).await;
     is_no_throttle("dataverse", &accounts("u", 1), error(403, json!({"code": "0x80040220"}))).await;
 }
@@ -55,7 +55,7 @@ async fn msgraph() {
 async fn msgraph_batch_waits_for_its_longest_inner_throttle() {
     let batch = signed_in("POST /v1.0/$batch", "t", "u", 1);
     let inner = |wait: &str| json!({"status": 429, "headers": {"Retry-After": wait}});
-    let answer = |responses| Answer::status(200).json(json!({ "responses": responses }));
+    let answer = |responses| MockReply::status(200).json(json!({ "responses": responses }));
 
     let throttled = answer(json!([{"status": 200}, inner("5"), inner("90"), inner("7")]));
     answered("msgraph", &batch, throttled).await.pauses_for(90.0).await.stops(&batch).await;
@@ -71,7 +71,7 @@ async fn google() {
         let details = json!([{"violations": [{"quotaId": quota}]}, {"retryDelay": "36s"}]);
         json!({"status": "RESOURCE_EXHAUSTED", "details": details})
     };
-    let in_array = |error| Answer::status(429).json(json!([{ "error": error }]));
+    let in_array = |error| MockReply::status(429).json(json!([{ "error": error }]));
 
     let scene = answered("google", drive, error(403, older("userRateLimitExceeded"))).await;
     scene.pauses_for(1.0).await.stops(drive).await.spares(calendar).await;

@@ -79,7 +79,7 @@ async fn a_blind_tunnel_goes_through_and_loses_no_first_word() {
 
     let mut near = gateway.raw().await;
     near.send(format!("CONNECT {target} HTTP/1.1\r\n\r\n")).await;
-    let mut far = Raw(Box::new(patiently("Squid", server.accept()).await.unwrap().0));
+    let mut far = Raw(Box::new(with_timeout("Squid", server.accept()).await.unwrap().0));
     far.send("welcome.").await;
 
     near.reply().await.assert_ok();
@@ -135,7 +135,7 @@ async fn the_proxys_refusals_are_named_and_its_password_shows_nowhere() {
             gateway.api().get("/").await,
             gateway.api().get("/the-first-spent-nothing").await,
             gateway.base_url("plain").get("/").await,
-            gateway.raw().await.ask(connect).await,
+            gateway.raw().await.request(connect).await,
         ] {
             let reply = reply.assert_refused(status, reason);
             assert!(reply.text().contains("upstream proxy") && reply.text().contains(word));
@@ -200,7 +200,7 @@ async fn addresses_and_the_gateways_own_ports_are_still_ours_to_check() {
         let client = gateway.proxy(Way::Proxy, &format!("http://{host}"));
         client.get("/healthz").await.assert_refused(403, "denied_address");
         let connect = format!("CONNECT {host} HTTP/1.1\r\n\r\n");
-        gateway.raw().await.ask(connect).await.assert_refused(403, "denied_address");
+        gateway.raw().await.request(connect).await.assert_refused(403, "denied_address");
     }
     gateway.client(Way::Proxy, &mock).get("/by-name").await.assert_ok();
     squid.carried(&[format!("GET {} 200", mock.url("/by-name"))]).await;

@@ -18,11 +18,12 @@ use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::tls::MOCK_CA;
-use super::{Body, Error, Mock, Raw, Reply, Streamed, patiently};
+use super::{Body, Error, Mock, Raw, Reply, Streamed, with_timeout};
 
+/// How a client sends its calls to the gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
-    /// Origin form.
+    /// The provider's name leads the path, as in `GET /api/items`.
     BaseUrl,
     /// Absolute form, as with `HTTP_PROXY`.
     Proxy,
@@ -84,7 +85,8 @@ impl Client {
         self.trusting(MOCK_CA.pem())
     }
 
-    /// Names the caller as this way in does.
+    /// Identifies the caller: in `Egress-Caller` by base URL, and otherwise in
+    /// `Proxy-Authorization`.
     pub fn caller(self, name: &str, password: &str) -> Client {
         Client { caller: Some(format!("{name}:{password}")), idle: Arc::default(), ..self }
     }
@@ -117,7 +119,7 @@ impl Client {
             let login = self.basic().map(|basic| format!("Proxy-Authorization: {basic}\r\n"));
             let login = login.unwrap_or_default();
             let head = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
-            let reply = raw.ask(head).await;
+            let reply = raw.request(head).await;
             ensure!(reply.status == 200, "CONNECT was refused: {reply:?}");
         }
         if secure && self.way != Way::Proxy {
@@ -159,7 +161,8 @@ impl Client {
 }
 
 impl Call {
-    /// Adds a line, beside any of the same name. `Host` replaces the one that the URL implies.
+    /// Adds a header, and keeps any others of the same name. `Host` replaces the one that the URL
+    /// implies.
     pub fn header(mut self, name: &str, value: impl Display) -> Call {
         let name: HeaderName = name.parse().expect("a header name");
         self.headers.append(name, value.to_string().parse().expect("a header value"));
@@ -196,7 +199,7 @@ impl Call {
     /// The whole reply, or the reason why there is none.
     pub async fn attempt(self) -> Result<Reply, Error> {
         let idle = self.client.idle.clone();
-        let mut streamed = patiently("a reply", self.send()).await?;
+        let mut streamed = with_timeout("a reply", self.send()).await?;
         let reply = streamed.finish().await?;
         if let Sender::H1(mut sender) = streamed.sender
             && reply.status < 400
@@ -209,7 +212,7 @@ impl Call {
 
     /// Returns as soon as the reply's head has come.
     pub async fn open(self) -> Streamed {
-        patiently("a reply", self.send()).await.expect("a reply")
+        with_timeout("a reply", self.send()).await.expect("a reply")
     }
 
     async fn send(self) -> Result<Streamed, Error> {

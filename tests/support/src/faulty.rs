@@ -21,7 +21,7 @@ pub struct Faulty {
     _server: AbortOnDropHandle<()>,
 }
 
-/// What follows those bytes.
+/// What a [`Faulty`] provider does after it has sent the bytes of its script.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Then {
     NextCall,
@@ -29,7 +29,7 @@ pub enum Then {
     Reset,
     /// Neither reads nor writes again.
     Stall,
-    /// Sends them over and over.
+    /// Sends the same bytes over and over.
     Repeat,
 }
 
@@ -38,7 +38,7 @@ type Script = Arc<dyn Fn(&str) -> (Vec<u8>, Then) + Send + Sync>;
 impl Faulty {
     pub const OK: &str = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
 
-    /// On [`Wire::Tls`] it takes h2's preface for a head whose target is `*`.
+    /// On [`Wire::Tls`], h2's preface is read as a head, so the script gets the target `*`.
     pub async fn start(
         wire: Wire,
         script: impl Fn(&str) -> (Vec<u8>, Then) + Send + Sync + 'static,
@@ -77,13 +77,13 @@ async fn serve(mut tcp: TcpStream, tls: Option<TlsAcceptor>, script: Script) -> 
         Some(tls) => Box::new(tls.accept(&mut tcp).await?),
         None => Box::new(&mut tcp),
     };
-    if converse(BufReader::new(socket), script).await? == Then::Reset {
+    if serve_requests(BufReader::new(socket), script).await? == Then::Reset {
         tcp.set_zero_linger()?;
     }
     Ok(())
 }
 
-async fn converse(mut socket: BufReader<impl Socket>, script: Script) -> Result<Then, Error> {
+async fn serve_requests(mut socket: BufReader<impl Socket>, script: Script) -> Result<Then, Error> {
     loop {
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {

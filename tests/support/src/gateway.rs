@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::process::Child;
 
 use super::tls::MOCK_CA;
-use super::{Client, Metrics, Mock, Policy, Program, Raw, Way, eventually, patiently};
+use super::{Client, Metrics, Mock, Policy, Program, Raw, Way, eventually, with_timeout};
 
 const POLICY: &str = "outpace.yaml";
 const LOG: &str = "gateway.log";
@@ -29,13 +29,13 @@ pub struct Setup {
     dir: TempDir,
     env: Vec<(String, String)>,
     args: Vec<String>,
-    needed: Vec<Arc<TempDir>>,
+    kept_folders: Vec<Arc<TempDir>>,
 }
 
 impl Setup {
     pub fn new(policy: &Policy) -> Setup {
         let dir = TempDir::with_prefix("outpace-test-").expect("a folder");
-        let setup = Setup { dir, env: Vec::new(), args: Vec::new(), needed: Vec::new() };
+        let setup = Setup { dir, env: Vec::new(), args: Vec::new(), kept_folders: Vec::new() };
         setup.file("mock-ca.pem", MOCK_CA.pem()).file(POLICY, policy.text())
     }
 
@@ -58,8 +58,8 @@ impl Setup {
     }
 
     /// Keeps a folder until the gateway has gone, in whatever order a test drops things.
-    pub(super) fn needing(mut self, folder: &Arc<TempDir>) -> Setup {
-        self.needed.push(folder.clone());
+    pub(super) fn keeping(mut self, folder: &Arc<TempDir>) -> Setup {
+        self.kept_folders.push(folder.clone());
         self
     }
 
@@ -131,7 +131,8 @@ impl Gateway {
         Client::new(Way::BaseUrl, self.address, &format!("http://{}/{provider}", self.address))
     }
 
-    /// A client for the mock by any way in. By base URL it takes the mock to be `api`.
+    /// A client that reaches the mock by `way`. For [`Way::BaseUrl`], the mock must be the provider
+    /// `api`.
     pub fn client(&self, way: Way, mock: &Mock) -> Client {
         match way {
             Way::BaseUrl => self.api(),
@@ -215,7 +216,7 @@ impl Gateway {
     }
 
     pub async fn exited(&mut self) -> ExitStatus {
-        patiently("the gateway to exit", self.process.wait()).await.expect("a child")
+        with_timeout("the gateway to exit", self.process.wait()).await.expect("a child")
     }
 
     /// Sends SIGTERM, and expects a clean exit.

@@ -12,7 +12,6 @@
 // A helper that fails is a test that fails.
 #![allow(clippy::unwrap_used)]
 
-mod answer;
 mod body;
 mod client;
 mod faulty;
@@ -21,6 +20,7 @@ mod incidents;
 mod machine;
 mod metrics;
 mod mock;
+mod mock_reply;
 mod nodes;
 mod policy;
 mod program;
@@ -32,7 +32,6 @@ pub mod tls;
 mod wait;
 
 pub use self::redis::RedisServer;
-pub use answer::Answer;
 pub use body::{Body, Feed};
 pub use client::{Call, Client, Way};
 pub use faulty::{Faulty, Then};
@@ -41,12 +40,13 @@ pub use incidents::pause_of;
 pub use machine::{Dns, FakeClock, FakeResolver};
 pub use metrics::Metrics;
 pub use mock::{Arrival, Mock, Wire};
+pub use mock_reply::MockReply;
 pub use policy::Policy;
 pub use program::{Program, Ran, outpace_path, project_path};
 pub use raw::Raw;
 pub use reply::{Reply, Streamed};
-pub use strict::{Contract, Strict, Tally};
-pub use wait::{Gate, PATIENCE, clear_of_midnight, eventually, millis, patiently, secs};
+pub use strict::{AccountCounts, Contract, Strict};
+pub use wait::{Latch, TEST_TIMEOUT, clear_of_midnight, eventually, millis, secs, with_timeout};
 
 pub use anyhow::Error;
 

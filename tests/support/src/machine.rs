@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::{Gateway, Program, Setup, project_path};
 
-/// By libfaketime.
+/// Moves a gateway's clocks, through libfaketime.
 pub struct FakeClock {
     dir: Arc<TempDir>,
     wall_only: bool,
@@ -19,7 +19,7 @@ pub struct FakeClock {
 
 pub struct FakeResolver(Arc<TempDir>);
 
-/// What `tests/shims/resolver.c` does.
+/// How the fake resolver, `tests/shims/resolver.c`, answers look-ups.
 #[derive(Clone, Copy, Debug)]
 pub enum Dns {
     Works,
@@ -50,7 +50,7 @@ impl FakeClock {
         let library = Path::new(&library).join("libfaketimeMT.so.1");
         assert!(library.exists(), "libfaketime is missing; run tests/run");
         setup
-            .needing(&self.dir)
+            .keeping(&self.dir)
             .preload(&shim("suspend", &self.dir).await)
             .preload(&library)
             .env("SUSPENDED", &self.dir.path().join("suspended").to_string_lossy())
@@ -84,7 +84,7 @@ impl FakeResolver {
     pub async fn start(&self, setup: Setup) -> Gateway {
         let (library, state) = (shim("resolver", &self.0).await, self.0.path().join("state"));
         let setup = setup
-            .needing(&self.0)
+            .keeping(&self.0)
             .preload(&library)
             .env("RESOLVER_STATE", &state.to_string_lossy());
         let gateway = setup.start().await;

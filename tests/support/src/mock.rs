@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::raw::Socket;
 use super::tls::{Authority, LOOPBACK_NAMES, MOCK_CA};
-use super::{Answer, Error, Gate, eventually, header_text};
+use super::{Error, Latch, MockReply, eventually, header_text};
 
 /// Stops serving when dropped.
 pub struct Mock {
@@ -31,6 +31,7 @@ pub struct Mock {
     _server: AbortOnDropHandle<()>,
 }
 
+/// The transport that a mock serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wire {
     Plain,
@@ -45,6 +46,7 @@ pub enum Wire {
     TlsMisnamed,
 }
 
+/// A call as the mock received it.
 #[derive(Clone, Debug)]
 pub struct Arrival {
     /// How many calls came before this one.
@@ -65,58 +67,59 @@ pub struct Arrival {
 }
 
 type Arrivals = Arc<Mutex<Vec<Arrival>>>;
-type Script = Arc<dyn Fn(Arrival, Request<Incoming>) -> BoxFuture<'static, Answer> + Send + Sync>;
+type Script =
+    Arc<dyn Fn(Arrival, Request<Incoming>) -> BoxFuture<'static, MockReply> + Send + Sync>;
 
 impl Mock {
     /// Answers every call with 200 and `ok`.
     pub async fn ok(wire: Wire) -> Mock {
-        Mock::answering(wire, |_| Answer::ok("ok")).await
+        Mock::answering(wire, |_| MockReply::ok("ok")).await
     }
 
     /// Gives `first` to the first call, then answers as [`Mock::ok`] does.
-    pub async fn answering_first(wire: Wire, first: Answer) -> Mock {
+    pub async fn answering_first(wire: Wire, first: MockReply) -> Mock {
         let first = Mutex::new(Some(first));
-        Mock::answering(wire, move |_| first.lock().take().unwrap_or_else(|| Answer::ok("ok")))
+        Mock::answering(wire, move |_| first.lock().take().unwrap_or_else(|| MockReply::ok("ok")))
             .await
     }
 
-    /// Holds every call until the gate opens, then answers as [`Mock::ok`] does.
-    pub async fn gated(wire: Wire) -> (Mock, Gate) {
-        Mock::gated_after(wire, None, || Answer::ok("ok")).await
+    /// Holds every call until the latch opens, then answers as [`Mock::ok`] does.
+    pub async fn latched(wire: Wire) -> (Mock, Latch) {
+        Mock::latched_after(wire, None, || MockReply::ok("ok")).await
     }
 
     /// Gives `first`, if there is one, to the first call at once, and holds every other call until
-    /// the gate opens.
-    pub async fn gated_after(
+    /// the latch opens.
+    pub async fn latched_after(
         wire: Wire,
-        first: Option<Answer>,
-        later: fn() -> Answer,
-    ) -> (Mock, Gate) {
-        let (gate, first) = (Gate::default(), Mutex::new(first));
-        let held = gate.clone();
+        first: Option<MockReply>,
+        later: fn() -> MockReply,
+    ) -> (Mock, Latch) {
+        let (latch, first) = (Latch::default(), Mutex::new(first));
+        let held = latch.clone();
         let mock = Mock::start(wire, move |_| {
-            let (gate, first) = (held.clone(), first.lock().take());
+            let (latch, first) = (held.clone(), first.lock().take());
             async move {
                 if let Some(first) = first {
                     return first;
                 }
-                gate.opened().await;
+                latch.opened().await;
                 later()
             }
         });
-        (mock.await, gate)
+        (mock.await, latch)
     }
 
     /// Reads each call's body, then answers at once.
     pub async fn answering(
         wire: Wire,
-        script: impl Fn(&Arrival) -> Answer + Send + Sync + 'static,
+        script: impl Fn(&Arrival) -> MockReply + Send + Sync + 'static,
     ) -> Mock {
         Mock::start(wire, move |call| std::future::ready(script(&call))).await
     }
 
     /// Reads each call's body, then runs a script that may take its time.
-    pub async fn start<F: Future<Output = Answer> + Send + 'static>(
+    pub async fn start<F: Future<Output = MockReply> + Send + 'static>(
         wire: Wire,
         script: impl Fn(Arrival) -> F + Send + Sync + 'static,
     ) -> Mock {
@@ -125,7 +128,9 @@ impl Mock {
         let read_first = move |mut call: Arrival, request: Request<Incoming>| {
             let (script, record) = (script.clone(), record.clone());
             async move {
-                let Ok(body) = request.into_body().collect().await else { return Answer::reset() };
+                let Ok(body) = request.into_body().collect().await else {
+                    return MockReply::reset();
+                };
                 call.body = body.to_bytes();
                 record.lock()[call.index].body = call.body.clone();
                 script(call).await
@@ -136,7 +141,7 @@ impl Mock {
     }
 
     /// Hands the script each request with its body unread, for uploads and upgrades.
-    pub async fn streaming<F: Future<Output = Answer> + Send + 'static>(
+    pub async fn streaming<F: Future<Output = MockReply> + Send + 'static>(
         wire: Wire,
         script: impl Fn(Request<Incoming>) -> F + Send + Sync + 'static,
     ) -> Mock {
@@ -234,8 +239,8 @@ impl Server {
             stream = Box::new(tls.accept(stream).await?);
         }
         let service = service_fn(move |request| {
-            let answer = (self.script)(self.record(&request, connection), request);
-            answer.map(|answer| answer.into_response().map(|reply| reply.map(|body| body.0)))
+            let scripted = (self.script)(self.record(&request, connection), request);
+            scripted.map(|scripted| scripted.into_response().map(|reply| reply.map(|body| body.0)))
         });
         let builder = auto::Builder::new(TokioExecutor::new());
         let served = builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await;

@@ -30,7 +30,8 @@ impl Policy {
         self
     }
 
-    /// Makes this the policy of a node that shares `redis`. A busy machine is no failure of it.
+    /// Makes this the policy of a node that shares `redis`. The timeout is long, so that a busy
+    /// test machine does not look like a failed store.
     pub fn sharing(self, redis: &RedisServer) -> Policy {
         let store = format!("{{ url: '{}', timeout: 5s }}", redis.url());
         self.with(&format!("server: {{ secret: the-secret-of-every-node, store: {store} }}"))

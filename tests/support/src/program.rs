@@ -7,7 +7,7 @@ use std::process::Stdio;
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::patiently;
+use super::with_timeout;
 
 /// Gets no environment but `PATH` and `HOME`, so the machine's proxy settings never apply.
 pub struct Program(pub(super) Command);
@@ -64,7 +64,7 @@ impl Program {
 
     pub async fn run(mut self) -> Ran {
         let name = self.0.as_std().get_program().display().to_string();
-        let output = patiently(&name, self.0.output()).await;
+        let output = with_timeout(&name, self.0.output()).await;
         let output = output.unwrap_or_else(|error| panic!("{name}: {error}; run tests/run"));
         Ran {
             code: output.status.code(),

@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Error, Reply, patiently, secs, tls};
+use super::{Error, Reply, secs, tls, with_timeout};
 
 pub struct Raw(pub Box<dyn Socket>);
 
@@ -43,11 +43,11 @@ impl Raw {
     pub async fn fill(&mut self, bytes: &[u8]) {
         let sending =
             async { while let Ok(Ok(())) = timeout(secs(1), self.0.write_all(bytes)).await {} };
-        patiently("the peer to stop reading", sending).await;
+        with_timeout("the peer to stop reading", sending).await;
     }
 
     /// Sends a request and reads its reply.
-    pub async fn ask(&mut self, request: impl AsRef<[u8]>) -> Reply {
+    pub async fn request(&mut self, request: impl AsRef<[u8]>) -> Reply {
         self.send(request).await;
         self.reply().await
     }
@@ -58,7 +58,7 @@ impl Raw {
         let mut reply = Reply::parse_head(&head);
         if let Some(length) = reply.header("content-length") {
             let mut body = vec![0; length.parse().expect("a length")];
-            patiently("a body", self.0.read_exact(&mut body)).await.expect("the whole body");
+            with_timeout("a body", self.0.read_exact(&mut body)).await.expect("the whole body");
             reply.body = body.into();
         }
         reply
@@ -68,7 +68,7 @@ impl Raw {
     pub async fn read_until(&mut self, end: &str) -> String {
         let mut bytes = Vec::new();
         while !bytes.ends_with(end.as_bytes()) {
-            match patiently(end, self.0.read_u8()).await {
+            match with_timeout(end, self.0.read_u8()).await {
                 Ok(byte) => bytes.push(byte),
                 Err(error) => panic!("{error} after {:?}", String::from_utf8_lossy(&bytes)),
             }
@@ -79,7 +79,7 @@ impl Raw {
     /// Reads until the peer closes or resets the connection.
     pub async fn rest(mut self) -> String {
         let mut bytes = Vec::new();
-        patiently("the connection to close", self.0.read_to_end(&mut bytes)).await.ok();
+        with_timeout("the connection to close", self.0.read_to_end(&mut bytes)).await.ok();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }

@@ -9,9 +9,10 @@ use redis::{Client, FromRedisValue, RedisResult};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-const PATIENCE: Duration = Duration::from_secs(60);
-/// Below the ports that the system hands out, so that one stays free while its server is down. A
-/// cluster's node also takes the port 10,000 above.
+use super::TEST_TIMEOUT;
+
+/// These are below the ports that the system assigns, so a server's port stays free while the
+/// server is down. A cluster's node also takes the port 10,000 above its own.
 const PORTS: std::ops::Range<u16> = 11_000..21_000;
 
 /// Keeps nothing on disk unless told to `SAVE`. Killed when dropped.
@@ -69,7 +70,7 @@ impl RedisServer {
         // The signal may go to a thread that is not running, and the main one answers until then.
         let (status, start) = (format!("/proc/{}/status", self.pid()), Instant::now());
         while !fs::read_to_string(&status).expect("Linux").contains("(stopped)") {
-            assert!(start.elapsed() < PATIENCE, "Redis did not stop");
+            assert!(start.elapsed() < TEST_TIMEOUT, "Redis did not stop");
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
@@ -85,8 +86,8 @@ impl RedisServer {
 
     pub async fn attempt<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
         let config = redis::AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENCE))
-            .set_response_timeout(Some(PATIENCE));
+            .set_connection_timeout(Some(TEST_TIMEOUT))
+            .set_response_timeout(Some(TEST_TIMEOUT));
         let client = Client::open(self.url())?;
         let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
         redis::cmd(words[0]).arg(&words[1..]).query_async(&mut connection).await
@@ -101,7 +102,8 @@ impl RedisServer {
         assert!(Command::new("sh").args(["-c", &kill]).status().await.expect("sh").success());
     }
 
-    /// Returns whether it came to listen.
+    /// Starts the process. Returns `false` if it exited before it listened, as when its port is
+    /// taken.
     async fn spawn(&mut self) -> bool {
         let config = format!("bind 127.0.0.1\nport {{port}}\nsave \"\"\n{}\n", self.config);
         let config = config.replace("{port}", &self.port.to_string());
@@ -122,7 +124,7 @@ impl RedisServer {
             if process.try_wait().expect("a child").is_some() {
                 return false;
             }
-            assert!(start.elapsed() < PATIENCE, "gave up waiting for Redis:\n{}", self.log());
+            assert!(start.elapsed() < TEST_TIMEOUT, "gave up waiting for Redis:\n{}", self.log());
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         self.process = Some(process);

@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use serde_json::Value;
 
 use super::client::Sender;
-use super::{Body, Error, header_text, patiently};
+use super::{Body, Error, header_text, with_timeout};
 
 #[derive(Clone, Debug)]
 pub struct Reply {
@@ -113,7 +113,7 @@ impl Streamed {
     pub async fn read_until(&mut self, end: &str) -> String {
         let mut text = String::new();
         while !text.ends_with(end) {
-            let frame = patiently(end, self.body.frame()).await;
+            let frame = with_timeout(end, self.body.frame()).await;
             let frame = frame.expect("more of the body").expect("an unbroken body");
             text += &String::from_utf8_lossy(&frame.into_data().unwrap_or_default());
         }
@@ -122,7 +122,7 @@ impl Streamed {
 
     /// The head with what is left of the body, or an error if the body is cut off.
     pub async fn finish(&mut self) -> Result<Reply, Error> {
-        let rest = patiently("a reply's body", (&mut self.body).collect()).await?;
+        let rest = with_timeout("a reply's body", (&mut self.body).collect()).await?;
         let trailers = rest.trailers().cloned().unwrap_or_default();
         Ok(Reply { body: rest.to_bytes(), trailers, ..self.head.clone() })
     }

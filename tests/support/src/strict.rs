@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::{Answer, Arrival, Mock, Wire};
+use super::{Arrival, Mock, MockReply, Wire};
 
 /// A [`Mock`] that answers 429 to any call beyond its contract.
 pub struct Strict {
     mock: Mock,
-    books: Books,
+    accounts: Accounts,
 }
 
 #[derive(Clone)]
@@ -29,7 +29,7 @@ pub struct Contract {
 
 /// What the provider counted for one account.
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct AccountCounts {
     /// When each accepted call was counted, in order.
     pub accepted: Vec<Instant>,
     pub rejected: usize,
@@ -37,7 +37,7 @@ pub struct Tally {
     in_flight: usize,
 }
 
-type Books = Arc<Mutex<HashMap<String, Tally>>>;
+type Accounts = Arc<Mutex<HashMap<String, AccountCounts>>>;
 
 impl Default for Contract {
     fn default() -> Contract {
@@ -52,20 +52,20 @@ impl Default for Contract {
 
 impl Strict {
     pub async fn start(wire: Wire, contract: Contract) -> Strict {
-        let books = Books::default();
-        let (contract, shared) = (Arc::new(contract), books.clone());
-        let script = move |call| judge(call, contract.clone(), shared.clone());
-        Strict { mock: Mock::start(wire, script).await, books }
+        let accounts = Accounts::default();
+        let (contract, shared) = (Arc::new(contract), accounts.clone());
+        let script = move |call| enforce(call, contract.clone(), shared.clone());
+        Strict { mock: Mock::start(wire, script).await, accounts }
     }
 
     /// `account` is the whole `Authorization` header, or empty for calls without one.
-    pub fn tally(&self, account: &str) -> Tally {
-        self.books.lock().get(account).cloned().unwrap_or_default()
+    pub fn counts(&self, account: &str) -> AccountCounts {
+        self.accounts.lock().get(account).cloned().unwrap_or_default()
     }
 
     /// The 429s given to all accounts.
     pub fn rejected(&self) -> usize {
-        self.books.lock().values().map(|tally| tally.rejected).sum()
+        self.accounts.lock().values().map(|counts| counts.rejected).sum()
     }
 }
 
@@ -77,8 +77,8 @@ impl Deref for Strict {
     }
 }
 
-impl Tally {
-    fn enter(&mut self, contract: &Contract) -> bool {
+impl AccountCounts {
+    fn try_accept(&mut self, contract: &Contract) -> bool {
         let now = Instant::now();
         let window_full = contract.windows.iter().any(|&(calls, length)| {
             self.accepted.iter().rev().take_while(|&&at| now - at < length).count() >= calls
@@ -94,17 +94,17 @@ impl Tally {
     }
 }
 
-async fn judge(call: Arrival, contract: Arc<Contract>, books: Books) -> Answer {
+async fn enforce(call: Arrival, contract: Arc<Contract>, accounts: Accounts) -> MockReply {
     // A task of its own, since a provider goes on working when its caller hangs up.
     let work = tokio::spawn(async move {
         let account = call.header("authorization").unwrap_or_default();
         sleep(contract.jitter.mul_f64(fastrand::Rng::with_seed(call.index as u64).f64())).await;
-        if !books.lock().entry(account.clone()).or_default().enter(&contract) {
-            return Answer::status(429).header("retry-after", 1);
+        if !accounts.lock().entry(account.clone()).or_default().try_accept(&contract) {
+            return MockReply::status(429).header("retry-after", 1);
         }
         sleep((contract.latency)(&call)).await;
-        books.lock().entry(account).or_default().in_flight -= 1;
-        Answer::ok("ok")
+        accounts.lock().entry(account).or_default().in_flight -= 1;
+        MockReply::ok("ok")
     });
-    work.await.unwrap_or_else(|_| Answer::reset())
+    work.await.unwrap_or_else(|_| MockReply::reset())
 }

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 /// How long anything may take before a test gives up on it.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Holds a mock's replies back until the test opens it.
 #[derive(Clone, Default)]
-pub struct Gate(CancellationToken);
+pub struct Latch(CancellationToken);
 
-impl Gate {
+impl Latch {
     pub fn open(&self) {
         self.0.cancel();
     }
@@ -29,17 +29,17 @@ pub const fn millis(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
 
-/// Awaits `work`, and panics if it outlasts [`PATIENCE`].
-pub async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
-    let result = tokio::time::timeout(PATIENCE, work).await;
+/// Awaits `work`, and panics if it outlasts [`TEST_TIMEOUT`].
+pub async fn with_timeout<T>(what: &str, work: impl Future<Output = T>) -> T {
+    let result = tokio::time::timeout(TEST_TIMEOUT, work).await;
     result.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
-/// Asks `holds` until it says yes, and panics after [`PATIENCE`].
+/// Polls `holds` until it is true, and panics after [`TEST_TIMEOUT`].
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !holds().await {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TEST_TIMEOUT, "gave up waiting for {what}");
         tokio::time::sleep(millis(10)).await;
     }
 }
@@ -49,7 +49,7 @@ pub async fn clear_of_midnight(zone: &str) {
     let now = jiff::Timestamp::now().in_tz(zone).expect("a time zone");
     let midnight = now.tomorrow().and_then(|day| day.start_of_day()).expect("a next day");
     let left = now.duration_until(&midnight).unsigned_abs();
-    if left < 3 * PATIENCE {
+    if left < 3 * TEST_TIMEOUT {
         tokio::time::sleep(left + secs(1)).await;
     }
 }

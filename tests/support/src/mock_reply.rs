@@ -1,4 +1,4 @@
-//! What a mock answers.
+//! The replies that a test has a mock provider give.
 
 use std::fmt::Display;
 
@@ -7,41 +7,41 @@ use http::{HeaderName, Response, StatusCode};
 
 use super::{Body, Error};
 
-pub struct Answer(Option<Response<Body>>);
+pub struct MockReply(Option<Response<Body>>);
 
-impl Answer {
-    pub fn ok(body: impl Into<Bytes>) -> Answer {
-        Answer::status(200).body(body)
+impl MockReply {
+    pub fn ok(body: impl Into<Bytes>) -> MockReply {
+        MockReply::status(200).body(body)
     }
 
-    pub fn status(status: u16) -> Answer {
+    pub fn status(status: u16) -> MockReply {
         let mut response = Response::new(Body::whole(""));
         *response.status_mut() = StatusCode::from_u16(status).expect("a status");
-        Answer(Some(response))
+        MockReply(Some(response))
     }
 
     /// No reply: the connection is dropped, or on h2 the stream is reset.
-    pub fn reset() -> Answer {
-        Answer(None)
+    pub fn reset() -> MockReply {
+        MockReply(None)
     }
 
-    /// Adds a line, beside any of the same name.
-    pub fn header(mut self, name: &str, value: impl Display) -> Answer {
+    /// Adds a header, and keeps any others of the same name.
+    pub fn header(mut self, name: &str, value: impl Display) -> MockReply {
         let name: HeaderName = name.parse().expect("a header name");
         let value = value.to_string().parse().expect("a header value");
         self.response().headers_mut().append(name, value);
         self
     }
 
-    pub fn body(self, bytes: impl Into<Bytes>) -> Answer {
+    pub fn body(self, bytes: impl Into<Bytes>) -> MockReply {
         self.stream(Body::whole(bytes))
     }
 
-    pub fn json(self, value: serde_json::Value) -> Answer {
+    pub fn json(self, value: serde_json::Value) -> MockReply {
         self.header("content-type", "application/json").body(value.to_string())
     }
 
-    pub fn stream(mut self, body: Body) -> Answer {
+    pub fn stream(mut self, body: Body) -> MockReply {
         *self.response().body_mut() = body;
         self
     }
