@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::{HeaderMap, Method, StatusCode};
-use outpace_cache::{self, Cache, Lookup, Received, Sharing, Verdict};
+use outpace_cache::{self, Cache, Lookup, ReceivedHead, Sharing, ReplyAction};
 use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply};
 use outpace_core::policy::Call;
 use outpace_core::throttle::{Judge, providers_count};
@@ -49,7 +49,7 @@ fn judge(status: StatusCode, message: &Message) {
 fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
     let (cache, origin) =
         (Cache::new(1 << 20), Origin::parse("api.example", true).expect("a host"));
-    let first = cache::Request {
+    let first = cache::CacheRequest {
         provider: "api",
         rule: &CacheRule::default(),
         method: &Method::GET,
@@ -59,9 +59,9 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
         priority: Priority::Normal,
         arrived: NOW,
     };
-    let reply = Received { status, headers: &message.headers, sent: NOW, at: NOW, limits: &[] };
+    let reply = ReceivedHead { status, headers: &message.headers, sent: NOW, received: NOW, limits: &[] };
     if let Lookup::Fetch(fetch) = cache.lookup(&first, Sharing::Alone, NOW)
-        && let Verdict::Store(mut fill) = fetch.receive(&first, &reply)
+        && let ReplyAction::Store(mut fill) = fetch.receive(&first, &reply)
     {
         fill.push(message.body);
         fill.finish(NOW);
@@ -70,13 +70,13 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
     let asked = message.headers.iter().filter_map(|(name, value)| {
         Some((name.as_str().strip_prefix("asked-")?.parse().ok()?, value.clone()))
     });
-    let later = cache::Request { headers: &asked.collect(), ..first };
+    let later = cache::CacheRequest { headers: &asked.collect(), ..first };
     match cache.lookup(&later, Sharing::Alone, NOW + Duration::from_secs(30)) {
         Lookup::Hit(answer) | Lookup::HitAndRefresh(answer) if !answer.body.is_empty() => {
             assert!(message.body.windows(answer.body.len()).any(|part| answer.body == part));
         }
         Lookup::Fetch(fetch) => {
-            drop(fetch.receive(&later, &Received { status: StatusCode::NOT_MODIFIED, ..reply }));
+            drop(fetch.receive(&later, &ReceivedHead { status: StatusCode::NOT_MODIFIED, ..reply }));
         }
         _ => {}
     }

@@ -13,7 +13,7 @@ use super::forecast::forecast;
 use super::paging::{Listing, descending};
 use super::{Params, Problem, Shared, off_thread};
 use crate::proxy::Gateway;
-use crate::telemetry::Trail;
+use crate::telemetry::SpendHistory;
 use outpace_core::model::{Amount, Kind, Limit, Scope, Time};
 
 #[derive(Deserialize, JsonSchema)]
@@ -80,7 +80,7 @@ pub async fn spenders(
             let limit = policy.provider(&provider)?.limit_for(&limit, &scope)?;
             Some((
                 limit,
-                spending.trail(&provider, limit, &scope, admin.gateway.clock.reading_at(now))?,
+                spending.history(&provider, limit, &scope, admin.gateway.clock.reading_at(now))?,
             ))
         });
         let rows = trails.flat_map(|(limit, trail)| {
@@ -106,7 +106,7 @@ pub async fn spenders(
 
 fn budget(gateway: &Gateway, sheet: &Sheet, scope: &Scope, level: &Level) -> Budget {
     let (limit, now) = (&level.limit, gateway.clock.now());
-    let trail = gateway.metrics.spending.trail(
+    let trail = gateway.metrics.spending.history(
         &sheet.provider.name,
         limit,
         scope,
@@ -150,7 +150,7 @@ pub fn kind(limit: &Limit) -> LimitKind {
     }
 }
 
-fn callers(trail: &Trail, now: Time) -> Vec<CallerSpend> {
+fn callers(trail: &SpendHistory, now: Time) -> Vec<CallerSpend> {
     let all = trail.spenders.iter().map(|spender| CallerSpend {
         caller: spender.caller.to_string(),
         spent: trail.spent_by(spender),

@@ -88,7 +88,7 @@ impl Census {
                 let mut sheet = Sheet { provider, declared, scopes: Vec::new() };
                 let mut scopes = Vec::new();
                 let note = |scope: &Scope, level: Level| {
-                    let trail = spending.trail(
+                    let trail = spending.history(
                         &sheet.provider.name,
                         &level.limit,
                         scope,

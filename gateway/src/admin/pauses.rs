@@ -53,7 +53,7 @@ pub async fn pause(
             span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
         });
         let order = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
-        gateway.admission.order(&Partition::new(&provider), &scope, order).await?;
+        gateway.admission.update_pause(&Partition::new(&provider), &scope, order).await?;
         tracing::warn!(provider, %scope, reason, seconds, from = %from.ip(), "paused by an operator");
         ordered(gateway, provider, &scope).await
     })
@@ -93,7 +93,7 @@ pub async fn resume(
             // Deferred calls keep the wait that they were given. Other pauses still hold them.
             gateway.deferred.shelf.hasten(&provider.as_str().into(), gateway.deferred.now()).await?;
         }
-        gateway.admission.order(&Partition::new(&provider), &scope, PauseUpdate::Resume { force }).await?;
+        gateway.admission.update_pause(&Partition::new(&provider), &scope, PauseUpdate::Resume { force }).await?;
         tracing::warn!(provider, %scope, reason, force, from = %from.ip(), "resumed by an operator");
         ordered(gateway, provider, &scope).await
     })

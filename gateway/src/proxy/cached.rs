@@ -11,20 +11,20 @@ use super::downstream::Downstream;
 use super::exchange::{Exchange, Wishes};
 use crate::telemetry::{CacheResult, CallRecord, Outcome};
 use outpace_cache::{
-    self as cache, Fetch, Fill, Followed, Follower, Forward, Lookup, Received, Sharing, Status,
-    Trouble, Verdict,
+    self as cache, CacheStatus, EntryWriter, Fetch, FetchFailure, FetchWaiter, ForwardReason,
+    Lookup, ReceivedHead, ReplyAction, SharedOutcome, Sharing,
 };
 use outpace_clock::Clock;
 use outpace_core::model::{Priority, Reason, Refusal};
 
 /// What the caller is to get once the provider has been asked.
 enum Fetched<'c> {
-    Stored(CacheResult, Box<cache::Answer>),
-    Live(Box<Answer>, Option<Box<Fill<'c>>>),
+    Stored(CacheResult, Box<cache::CachedReply>),
+    Live(Box<Answer>, Option<Box<EntryWriter<'c>>>),
 }
 
 struct Filler<'c> {
-    fill: Option<Box<Fill<'c>>>,
+    fill: Option<Box<EntryWriter<'c>>>,
     clock: Clock,
 }
 
@@ -49,9 +49,9 @@ pub async fn serve(exchange: &mut Exchange, downstream: &mut Downstream) -> Resu
                 tokio::spawn(refresh(in_background(exchange)));
                 (CacheResult::Refreshing, stored)
             }
-            Lookup::Follow(follower) => match follow(follower, exchange, downstream).await? {
-                Followed::Answer(stored) => (CacheResult::Shared, stored),
-                Followed::Again(next) => {
+            Lookup::Wait(follower) => match follow(follower, exchange, downstream).await? {
+                SharedOutcome::Reply(stored) => (CacheResult::Shared, stored),
+                SharedOutcome::LookUpAgain(next) => {
                     sharing = next;
                     continue;
                 }
@@ -86,10 +86,10 @@ pub async fn serve(exchange: &mut Exchange, downstream: &mut Downstream) -> Resu
 }
 
 /// `None` unless the call is a read with the cache on.
-fn request(exchange: &Exchange) -> Option<cache::Request<'_>> {
+fn request(exchange: &Exchange) -> Option<cache::CacheRequest<'_>> {
     let Exchange { call, head, target, record, .. } = exchange;
     let call = call.as_ref().filter(|_| is_read(head))?;
-    Some(cache::Request {
+    Some(cache::CacheRequest {
         provider: &call.provider.name,
         rule: call.cache_rule()?,
         method: &head.method,
@@ -106,25 +106,25 @@ fn is_read(head: &RequestHeader) -> bool {
 }
 
 async fn follow(
-    follower: Follower,
+    follower: FetchWaiter,
     exchange: &mut Exchange,
     downstream: &mut Downstream,
-) -> Result<Followed, Failure> {
+) -> Result<SharedOutcome, Failure> {
     let (clock, max_wait) = (exchange.gateway.clock.clone(), exchange.max_wait());
     if !max_wait.is_zero() {
-        let (_counted, began) = (exchange.gateway.metrics.cache.following(), clock.now());
-        let landed = tokio::time::timeout(max_wait, follower.landed());
+        let (_counted, began) = (exchange.gateway.metrics.cache.track_waiter(), clock.now());
+        let landed = tokio::time::timeout(max_wait, follower.finished());
         let waited = Box::pin(downstream.unless_left(landed)).await;
         exchange.record.waited += clock.now() - began;
         waited?.ok();
     }
     let outcome = request(exchange).map(|request| follower.outcome(&request, clock.now()));
-    Ok(outcome.unwrap_or(Followed::Again(Sharing::Alone)))
+    Ok(outcome.unwrap_or(SharedOutcome::LookUpAgain(Sharing::Alone)))
 }
 
 /// Returns the name of the condition that it added to the request.
 fn prepare(fetch: &Fetch<'_>, exchange: &mut Exchange) -> Option<http::HeaderName> {
-    exchange.departure = fetch.departure();
+    exchange.departure = fetch.admitted_flag();
     let (name, value) = fetch.condition(&request(exchange)?)?;
     exchange.head.insert_header(&name, value).ok().map(|()| name)
 }
@@ -138,37 +138,37 @@ async fn receive<'c>(
     let (Some(request), Some(call)) = (request(exchange), &exchange.call) else {
         return Ok(Fetched::Live(fetched?, None));
     };
-    let (now, why) = (exchange.gateway.clock.now(), fetch.why());
+    let (now, why) = (exchange.gateway.clock.now(), fetch.reason());
     let trouble = match &fetched {
-        Ok(answer) if answer.is_throttle() => Some(Trouble::Limited(Some(answer.head.status))),
+        Ok(answer) if answer.is_throttle() => Some(FetchFailure::Limited(Some(answer.head.status))),
         Ok(answer) => matches!(answer.head.status.as_u16(), 500 | 502..=504)
-            .then_some(Trouble::Failed(Some(answer.head.status))),
+            .then_some(FetchFailure::Failed(Some(answer.head.status))),
         Err(Failure::Refused(refused)) => trouble_in(&refused.refusal),
         Err(_) => None,
     };
-    let stand_in = trouble.and_then(|trouble| fetch.stand_in(&request, trouble, now));
+    let stand_in = trouble.and_then(|trouble| fetch.stale_reply(&request, trouble, now));
     let verdict = match (&fetched, trouble) {
-        (Ok(answer), None | Some(Trouble::Failed(_))) if stand_in.is_none() => {
+        (Ok(answer), None | Some(FetchFailure::Failed(_))) if stand_in.is_none() => {
             let (status, headers, limits) =
                 (answer.head.status, &answer.head.headers, &call.provider.limits);
             fetch.receive(
                 &request,
-                &Received { status, headers, sent: exchange.sent, at: now, limits },
+                &ReceivedHead { status, headers, sent: exchange.sent, received: now, limits },
             )
         }
         (_, trouble) => {
             fetch.abandon(trouble);
-            Verdict::Pass
+            ReplyAction::Relay
         }
     };
     let (result, stored) = match (verdict, stand_in) {
-        (Verdict::Validated(stored), _) => (CacheResult::Revalidated, stored),
+        (ReplyAction::Validated(stored), _) => (CacheResult::Revalidated, stored),
         (_, Some(stored)) => (CacheResult::Stale, stored),
         (verdict, None) => {
             let mut answer = fetched?;
             let (status, fill) = match verdict {
-                Verdict::Store(fill) => (Status::Stored(why), Some(fill)),
-                _ => (Status::Forwarded(why), None),
+                ReplyAction::Store(fill) => (CacheStatus::Stored(why), Some(fill)),
+                _ => (CacheStatus::Forwarded(why), None),
             };
             add_status(&mut answer.head, status);
             return Ok(Fetched::Live(answer, fill));
@@ -180,10 +180,10 @@ async fn receive<'c>(
     Ok(Fetched::Stored(result, Box::new(stored)))
 }
 
-fn trouble_in(refusal: &Refusal) -> Option<Trouble> {
+fn trouble_in(refusal: &Refusal) -> Option<FetchFailure> {
     match refusal.reason {
-        reason if reason.is_limited() => Some(Trouble::Limited(None)),
-        reason => reason.status().is_server_error().then_some(Trouble::Failed(None)),
+        reason if reason.is_limited() => Some(FetchFailure::Limited(None)),
+        reason => reason.status().is_server_error().then_some(FetchFailure::Failed(None)),
     }
 }
 
@@ -207,15 +207,15 @@ pub fn pass(
         }
     }
     if let Ok(answer) = &mut fetched {
-        let why = if is_read(head) { Forward::Bypass } else { Forward::Method };
-        add_status(&mut answer.head, Status::Forwarded(why));
+        let why = if is_read(head) { ForwardReason::Bypass } else { ForwardReason::Method };
+        add_status(&mut answer.head, CacheStatus::Forwarded(why));
     }
     fetched
 }
 
 async fn send(
     result: CacheResult,
-    stored: cache::Answer,
+    stored: cache::CachedReply,
     exchange: &mut Exchange,
     downstream: &mut Downstream,
 ) -> Result<(), Failure> {
@@ -237,7 +237,7 @@ async fn send(
     downstream.send_whole(head, stored.body).await
 }
 
-fn add_status(head: &mut ResponseHeader, status: Status) {
+fn add_status(head: &mut ResponseHeader, status: CacheStatus) {
     let _ = head.append_header("Cache-Status", status.header());
 }
 

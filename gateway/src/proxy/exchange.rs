@@ -9,8 +9,8 @@ use pingora::http::{RequestHeader, ResponseHeader};
 use super::downstream::Downstream;
 use super::target::Target;
 use super::{Courier, Failure, Gateway, heads, ratelimit};
-use crate::telemetry::{Asked, CallRecord};
-use outpace_cache::Departure;
+use crate::telemetry::{CallRecord, RequestDetails};
+use outpace_cache::AdmittedFlag;
 use outpace_core::budget::Availability;
 use outpace_core::model::{Fields, JsonPath, Priority, Reason, Refusal, Source, Time};
 use outpace_core::policy::{self, Call, Policy, Request, RequestBody};
@@ -34,7 +34,7 @@ pub struct Exchange {
     /// When the last attempt was handed to the provider.
     pub sent: Time,
     /// Set if equal calls may be waiting for this one.
-    pub departure: Option<Departure>,
+    pub departure: Option<AdmittedFlag>,
     /// Set for a deferred call.
     pub courier: Option<Arc<dyn Courier>>,
 }
@@ -134,8 +134,11 @@ impl Exchange {
         record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
         if self.gateway.access_log.is_some() {
             let (budget_request, values) = (call.budget_request.clone(), call.values().collect());
-            record.asked =
-                Some(Box::new(Asked { budget_request, values, max_wait: self.wishes.max_wait }));
+            record.details = Some(Box::new(RequestDetails {
+                budget_request,
+                values,
+                max_wait: self.wishes.max_wait,
+            }));
         }
         policy::fits(&call.budget_request)?;
         self.call = Some(call);

@@ -42,7 +42,7 @@ use self::target::Resolved;
 use crate::deferred::{Deferred, Shelf};
 use crate::dial::Dialer;
 use crate::telemetry::{AccessLog, CallRecord, Metrics, Outcome};
-use outpace_admission::{Admission, Denial, Refused};
+use outpace_admission::{Admission, AdmitError, DetailedRefusal};
 use outpace_cache::Cache;
 use outpace_clock::Clock;
 use outpace_core::model::{Keys, Reason, Refusal};
@@ -67,7 +67,7 @@ pub struct Gateway {
 
 /// Why a call did not end in a whole reply.
 pub enum Failure {
-    Refused(Box<Refused>),
+    Refused(Box<DetailedRefusal>),
     /// The policy changed while the call waited, so it starts over.
     Replan,
     CallerLeft,
@@ -235,11 +235,11 @@ impl From<Refusal> for Failure {
     }
 }
 
-impl From<Denial> for Failure {
-    fn from(denial: Denial) -> Failure {
+impl From<AdmitError> for Failure {
+    fn from(denial: AdmitError) -> Failure {
         match denial {
-            Denial::Refused(refused) => Failure::Refused(refused),
-            Denial::Replan => Failure::Replan,
+            AdmitError::Refused(refused) => Failure::Refused(refused),
+            AdmitError::Replan => Failure::Replan,
         }
     }
 }

@@ -11,7 +11,7 @@ use super::downstream::Downstream;
 use super::ratelimit::{self, whole_seconds};
 use super::{Failure, Gateway, grpc};
 use crate::telemetry::{CallRecord, Outcome};
-use outpace_admission::Refused;
+use outpace_admission::DetailedRefusal;
 use outpace_core::model::{Reason, Refusal};
 use outpace_core::policy::Call;
 
@@ -21,7 +21,7 @@ const LONGEST_SDK_WAIT: Duration = Duration::from_secs(60);
 
 pub async fn send(
     downstream: &mut Downstream,
-    refused: &Refused,
+    refused: &DetailedRefusal,
     call: Option<&Call>,
     record: &CallRecord,
 ) -> Result<(), Failure> {

@@ -8,7 +8,7 @@ use pingora::http::ResponseHeader;
 
 use super::exchange::Exchange;
 use super::incident;
-use crate::telemetry::Flying;
+use crate::telemetry::GaugeGuard;
 use outpace_admission::Permit;
 use outpace_core::budget::{Observation, PauseState, PauseUpdate, Throttle};
 use outpace_core::model::{
@@ -21,7 +21,7 @@ use outpace_core::throttle::{Finding, Judge, providers_count};
 pub struct Settlement {
     permit: Box<Permit>,
     /// After `permit`, so that a call counts until its limits are settled.
-    _flying: Flying,
+    _flying: GaugeGuard,
     handed: Time,
     scanner: Option<Box<Scanner>>,
     verdict: Verdict,
@@ -42,7 +42,7 @@ impl Settlement {
         permit.mark_sent();
         Settlement {
             permit,
-            _flying: exchange.gateway.metrics.flying(&exchange.record),
+            _flying: exchange.gateway.metrics.track_in_flight(&exchange.record),
             handed: exchange.sent,
             scanner: None,
             verdict: Verdict::Open,
@@ -147,8 +147,11 @@ impl Settlement {
         if let Some((paused, until)) = mistaken
             && gateway.admission.store().now() < until
         {
-            let retract =
-                gateway.admission.order(&call.provider.partition, &paused, PauseUpdate::Retract);
+            let retract = gateway.admission.update_pause(
+                &call.provider.partition,
+                &paused,
+                PauseUpdate::Retract,
+            );
             let _ = Box::pin(retract).await;
         }
         self.permit.commit();
@@ -202,7 +205,8 @@ impl Settlement {
             jitter: fastrand::f64(),
         };
         let order = PauseUpdate::Throttle(throttle, self.permit.take_recovery(scope));
-        let gate = exchange.gateway.admission.order(&call.provider.partition, scope, order).await;
+        let gate =
+            exchange.gateway.admission.update_pause(&call.provider.partition, scope, order).await;
         gate.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
     }
 

@@ -12,7 +12,7 @@ use pingora::{Error, ErrorType, RetryType};
 
 use super::downstream::Downstream;
 use super::{Failure, heads};
-use crate::dial::{Dialer, Link};
+use crate::dial::{Dialer, UpstreamConnection};
 use outpace_core::model::{Origin, Reason, Refusal};
 
 /// A reply that is always ready lets the upload go first once in this many reads.
@@ -21,7 +21,7 @@ const UPLOAD_TURN: u32 = 16;
 const MAX_INTERIM: u32 = 1000;
 
 pub struct Upstream {
-    pub link: Box<Link>,
+    pub link: Box<UpstreamConnection>,
     idle: Duration,
     upload: Upload,
     reads: u32,
@@ -48,7 +48,7 @@ enum Upload {
 }
 
 impl Upstream {
-    pub fn new(mut link: Box<Link>, idle: Duration) -> Upstream {
+    pub fn new(mut link: Box<UpstreamConnection>, idle: Duration) -> Upstream {
         link.session.set_read_timeout(Some(idle));
         link.session.set_write_timeout(Some(idle));
         Upstream {
@@ -70,7 +70,7 @@ impl Upstream {
     ) -> Result<Box<RequestHeader>, Refusal> {
         let http2 = self.link.session.as_http2().is_some();
         let head = heads::for_attempt(head, origin, http2, downstream.has_body());
-        let head = head.and_then(|mut head| self.link.address(&mut head).map(|()| head));
+        let head = head.and_then(|mut head| self.link.rewrite_for_proxy(&mut head).map(|()| head));
         head.map(Box::new).map_err(|_| Refusal::new(Reason::BadRequest, "the URL is not valid"))
     }
 

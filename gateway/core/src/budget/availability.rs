@@ -90,7 +90,7 @@ impl Availability {
 
 impl Resource {
     pub fn limit(claim: &Claim) -> Resource {
-        Resource::Limit(claim.limit.name.clone(), claim.key.scope.clone())
+        Resource::Limit(claim.key.limit.clone(), claim.key.scope.clone())
     }
 
     pub fn all_of(request: &BudgetRequest) -> impl Iterator<Item = Resource> {

@@ -15,5 +15,5 @@ pub use availability::{Availability, Block, LimitStatus, Resource, Wait};
 pub use latency::LatencyFloor;
 pub use meter::{Charge, Correction, Meter, MeterReading};
 pub use pause::{PauseBlock, PauseReason, PauseState, PauseUpdate, Recovery, Throttle};
-pub use queue::{Candidate, Queue, Ticket};
+pub use queue::{Candidate, Queue, WaiterId};
 pub use watch::Observation;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::task::LocalSet;
 
 use super::tally::Tally;
-use outpace_admission::{Admission, Denial, Permit, WaitOptions};
+use outpace_admission::{Admission, AdmitError, Permit, WaitOptions};
 use outpace_clock::Clock;
 use outpace_core::model::{Amount, BudgetRequest, Reason, Time};
 use outpace_core::policy::{self, Provider};
@@ -56,8 +56,8 @@ impl Model {
         let (arrived, generation) = (self.clock.now(), self.admission.generation());
         let options = WaitOptions { arrived, max_wait, max_queue, generation };
         self.admission.admit(budget_request, options).await.map_err(|denial| match denial {
-            Denial::Refused(refused) => refused.refusal.reason,
-            Denial::Replan => Reason::Overloaded,
+            AdmitError::Refused(refused) => refused.refusal.reason,
+            AdmitError::Replan => Reason::Overloaded,
         })
     }
 
