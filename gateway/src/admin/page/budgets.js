@@ -21,9 +21,9 @@ export const budgets = {
   query: { order: "fullest", limit: "25" },
   columns: ["Budget", "Left", "Recent spend", "Outlook", "Spent by"],
   key,
-  // A page holds the worst. Within it, rows move only when they get much better or worse.
+  // The API sends the fullest budgets. Sort them coarsely, so that rows do not jump at each refresh.
   order: (a, b) => urgency(a) - urgency(b) || key(a).localeCompare(key(b)),
-  cells: (budget) => [name(budget), left(budget), plot(budget), outlook(budget), callers(budget)],
+  cells: (budget) => [name(budget), left(budget), plot(budget), forecast(budget), callers(budget)],
 };
 
 /** @param {Budget} budget */
@@ -31,7 +31,7 @@ function key({ provider, scope, limit }) {
   return `${provider} ${scope} ${limit}`;
 }
 
-/** The least comes first. @param {Budget} budget */
+/** A rank: the lowest is the most urgent. @param {Budget} budget */
 function urgency({ state, capacity, remaining, observed_remaining: observed }) {
   const left = Math.min(remaining, observed ?? remaining) / (capacity || 1);
   return URGENCY[state] + (state === "running_out" ? Math.min(9, Math.floor(left * 10)) / 10 : 0);
@@ -40,22 +40,23 @@ function urgency({ state, capacity, remaining, observed_remaining: observed }) {
 /** @param {Budget} budget */
 function name(budget) {
   const { capacity, unit, kind, window_seconds: window } = budget;
-  let terms = `${amount(capacity)} at once`;
+  let allowance = `${amount(capacity)} at once`;
   if (window !== null) {
     const per = PERIODS[window] ?? (kind === "quota" ? "month" : duration(window));
-    terms = `${amount(capacity)} ${unit} per ${per}`;
-    if (kind === "bucket") terms = `${amount(capacity)} ${unit}, refilled in ${duration(window)}`;
+    allowance = `${amount(capacity)} ${unit} per ${per}`;
+    if (kind === "bucket")
+      allowance = `${amount(capacity)} ${unit}, refilled in ${duration(window)}`;
   }
   return stack(
     [make("strong", budget.provider), ` · ${scope(budget.scope)} · `, make("strong", budget.limit)],
     [
-      `${terms} · ${budget.own_budget ? "our own budget" : "provider's limit"} `,
+      `${allowance} · ${budget.own_budget ? "our own budget" : "provider's limit"} `,
       !budget.enforce && badge("not enforced", "plain"),
     ],
   );
 }
 
-/** Our count as a bar, and the provider's as a mark on it. @param {Budget} budget */
+/** Our count as a bar, and the provider's count as a mark on it. @param {Budget} budget */
 function left({ capacity, remaining, observed_remaining: observed, state }) {
   const share = (/** @type {number} */ part) => `${Math.min(100, (100 * part) / (capacity || 1))}%`;
   const mark = observed !== null && { x1: share(observed), x2: share(observed), y1: 0, y2: 12 };
@@ -81,9 +82,9 @@ function plot({ recent, capacity, window_seconds: window, unit, state, pace_per_
   const allowed = (capacity * step) / window;
   const top = Math.max(allowed, ...steps) * 1.08 || 1;
   const y = (/** @type {number} */ value) => PLOT_HEIGHT * (1 - value / top);
-  const bars = steps.map((value, at) =>
+  const bars = steps.map((value, index) =>
     value > 0
-      ? `M${at} ${PLOT_HEIGHT}V${Math.min(y(value), PLOT_HEIGHT - 1)}h.8V${PLOT_HEIGHT}z`
+      ? `M${index} ${PLOT_HEIGHT}V${Math.min(y(value), PLOT_HEIGHT - 1)}h.8V${PLOT_HEIGHT}z`
       : "",
   );
   const [per, seconds] = step < 60 ? ["s", 1] : ["min", 60];
@@ -105,7 +106,7 @@ function plot({ recent, capacity, window_seconds: window, unit, state, pace_per_
 }
 
 /** @param {Budget} budget */
-function outlook({ state, kind, runs_out_seconds: lasts, reset_seconds: reset }) {
+function forecast({ state, kind, runs_out_seconds: lasts, reset_seconds: reset }) {
   const words = {
     spent: "Spent",
     at_limit: "At its limit",

@@ -1,4 +1,4 @@
-import { ask, explain } from "./api.js";
+import { callApi, errorText } from "./api.js";
 import { badge, make, stack } from "./dom.js";
 import { amount, duration, time } from "./format.js";
 
@@ -8,7 +8,7 @@ export const backlogs = {
   path: "calls",
   title: "Deferred calls",
   query: { limit: "1" },
-  isWhole: true,
+  isUnpaged: true,
   columns: ["Provider", "Waiting#", "Running#", "Oldest#", "Drains in#", "Need a person#"],
   key: ({ provider }) => provider,
   cells(row) {
@@ -53,10 +53,10 @@ function button({ reference }, refresh) {
   const element = make("button", "Dismiss", { type: "button", "aria-label": label });
   element.addEventListener("click", async () => {
     try {
-      await ask("calls/dismiss", { reference });
+      await callApi("calls/dismiss", { reference });
       refresh();
     } catch (error) {
-      element.textContent = `Not dismissed: ${explain(error)}`;
+      element.textContent = `Not dismissed: ${errorText(error)}`;
     }
   });
   return element;

@@ -32,14 +32,14 @@ export function find(id, kind) {
 }
 
 /**
- * Gives `parent` these children, leaving in place each that is the same, with any focus or
- * selection in it.
+ * Gives `parent` these children. An old child that equals the new one is left in place, so that
+ * it keeps any focus or selection.
  * @param {Element} parent
  * @param {Element[]} children
  */
 export function update(parent, children) {
-  children.forEach((child, at) => {
-    const old = parent.children[at];
+  children.forEach((child, index) => {
+    const old = parent.children[index];
     if (!old) parent.append(child);
     else if (!old.isEqualNode(child)) old.replaceWith(child);
   });

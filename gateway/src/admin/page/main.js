@@ -1,4 +1,4 @@
-import { ask, explain, hasToken, Refusal, useToken } from "./api.js";
+import { ApiError, callApi, errorText, hasToken, useToken } from "./api.js";
 import { budgets } from "./budgets.js";
 import { backlogs, callsForReview } from "./calls.js";
 import { find, make, update } from "./dom.js";
@@ -7,8 +7,8 @@ import { incidents, queues, spenders } from "./lists.js";
 import { pauses, startPauses } from "./pauses.js";
 import { Section } from "./section.js";
 
-const EVERY_MS = 2000;
-const TYPING_MS = 150;
+const REFRESH_MS = 2000;
+const FILTER_DELAY_MS = 150;
 
 const main = find("main", HTMLElement);
 const filter = find("filter", HTMLInputElement);
@@ -32,15 +32,15 @@ async function refresh() {
   clearTimeout(timer);
   try {
     /** @type {Status} */
-    const status = await ask("status");
+    const status = await callApi("status");
     await Promise.all(sections.map((section) => section.load(filter.value.trim(), status)));
     showStatus(status);
   } catch (error) {
-    if (error instanceof Refusal && error.status === 401) return askForToken();
+    if (error instanceof ApiError && error.status === 401) return askForToken();
     main.classList.add("stale");
-    showAlarms([`Not up to date: ${explain(error)}.`]);
+    showAlarms([`Not up to date: ${errorText(error)}.`]);
   }
-  if (live.checked && !document.hidden) refreshIn(EVERY_MS);
+  if (live.checked && !document.hidden) refreshIn(REFRESH_MS);
 }
 
 /** @param {number} milliseconds */
@@ -106,9 +106,9 @@ login.addEventListener("submit", (event) => {
   refresh();
 });
 filter.addEventListener("input", () => {
-  // In the address, so that a view can be sent to someone.
+  // Keep the filter in the address, so that a link to the page shows the same view.
   history.replaceState(null, "", `#${new URLSearchParams({ filter: filter.value })}`);
-  refreshIn(TYPING_MS);
+  refreshIn(FILTER_DELAY_MS);
 });
 live.addEventListener("change", refresh);
 document.addEventListener("visibilitychange", () => {

@@ -1,4 +1,4 @@
-import { ask, explain } from "./api.js";
+import { callApi, errorText } from "./api.js";
 import { badge, find, make } from "./dom.js";
 import { duration, scope, time } from "./format.js";
 
@@ -26,15 +26,15 @@ export const pauses = {
   key: ({ provider, scope, cause }) => `${provider} ${scope} ${cause}`,
   cells(pause, status) {
     const [word, tone, note] = CAUSES[pause.cause];
-    const isOver = pause.cause === "recovering";
+    const isRecovering = pause.cause === "recovering";
     return [
       make("span", [make("strong", pause.provider), ` · ${scope(pause.scope)}`]),
       make("span", [badge(word, tone), " ", pause.reason ?? note]),
       pause.since ? time(pause.since) : "",
       pause.remaining_seconds === null
-        ? make("span.quiet", isOver ? "after a probe" : "until resumed")
+        ? make("span.quiet", isRecovering ? "after a probe" : "until resumed")
         : countdown(pause.remaining_seconds),
-      isOver || status.read_only ? "" : button(pause),
+      isRecovering || status.read_only ? "" : button(pause),
     ];
   },
 };
@@ -52,10 +52,15 @@ export function startPauses(refresh) {
     event.preventDefault();
     const { provider, scope } = form.dataset;
     try {
-      await ask("pauses/resume", { provider, scope, reason: reason.value, force: force.checked });
+      await callApi("pauses/resume", {
+        provider,
+        scope,
+        reason: reason.value,
+        force: force.checked,
+      });
       dialog.close();
     } catch (error) {
-      failure.textContent = `Not resumed: ${explain(error)}.`;
+      failure.textContent = `Not resumed: ${errorText(error)}.`;
     }
     refresh();
   });
@@ -72,14 +77,14 @@ function button(pause) {
   const title = `Resume ${pause.provider} · ${scope(pause.scope)}`;
   const element = make("button", "Resume", { type: "button", "aria-label": title });
   element.addEventListener("click", () => {
-    const isTheirs = pause.cause === "throttled" || pause.cause === "exhausted";
+    const needsForce = pause.cause === "throttled" || pause.cause === "exhausted";
     form.reset();
     Object.assign(form.dataset, { provider: pause.provider, scope: pause.scope });
-    force.required = isTheirs;
+    force.required = needsForce;
     failure.textContent = "";
-    find("resume-force-row", HTMLElement).hidden = !isTheirs;
+    find("resume-force-row", HTMLElement).hidden = !needsForce;
     find("resume-title", HTMLElement).textContent = title;
-    find("resume-note", HTMLElement).textContent = isTheirs
+    find("resume-note", HTMLElement).textContent = needsForce
       ? "Calling before its wait is over can make a provider block you for longer."
       : "A wait that the provider asked for will still be kept.";
     dialog.showModal();

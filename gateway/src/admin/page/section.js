@@ -1,4 +1,4 @@
-import { ask, explain, Refusal } from "./api.js";
+import { ApiError, callApi, errorText } from "./api.js";
 import { make, update } from "./dom.js";
 import { amount } from "./format.js";
 
@@ -8,19 +8,19 @@ import { amount } from "./format.js";
  */
 export class Section {
   /** The cursors that led to the page that is shown. @type {string[]} */
-  #trail = [];
+  #cursors = [];
   /** @type {string | null} */
   #next = null;
   #filter = "";
   /** Counts requests, so that a late reply cannot replace a newer one. */
-  #asked = 0;
+  #latest = 0;
   /** @type {Map<string, Element>} */
   #rows = new Map();
   #body = make("tbody");
   #count = make("span.quiet");
   #note = make("p.note");
   #back = make("button", "Previous", { type: "button" });
-  #on = make("button", "Next", { type: "button" });
+  #forward = make("button", "Next", { type: "button" });
   #pager;
   #table;
   #list;
@@ -30,7 +30,9 @@ export class Section {
     this.#list = list;
     const headings = list.columns.map((column) => cell("th", column, label(column)));
     this.#table = make("table", [make("thead", make("tr", headings)), this.#body]);
-    this.#pager = make("nav", [this.#back, this.#on], { "aria-label": `Pages of ${list.name}` });
+    this.#pager = make("nav", [this.#back, this.#forward], {
+      "aria-label": `Pages of ${list.name}`,
+    });
     const title = make("h2", list.title, { id: `${list.name}-title`, tabindex: -1 });
     const head = make("div.head", [title, this.#count, this.#pager]);
     this.element = make("section.card", [head, this.#table, this.#note], {
@@ -38,11 +40,11 @@ export class Section {
       "aria-labelledby": title.id,
     });
     this.#back.addEventListener("click", () => {
-      this.#trail.pop();
+      this.#cursors.pop();
       refresh();
     });
-    this.#on.addEventListener("click", () => {
-      if (this.#next) this.#trail.push(this.#next);
+    this.#forward.addEventListener("click", () => {
+      if (this.#next) this.#cursors.push(this.#next);
       this.#next = null;
       refresh();
     });
@@ -50,24 +52,24 @@ export class Section {
 
   /** @param {string} filter @param {Status} status */
   async load(filter, status) {
-    if (filter !== this.#filter) this.#trail = [];
+    if (filter !== this.#filter) this.#cursors = [];
     this.#filter = filter;
-    const { name, path = name, query, empty = "", isWhole, order } = this.#list;
-    const [cursor, asked] = [this.#trail.at(-1), ++this.#asked];
+    const { name, path = name, query, empty = "", isUnpaged, order } = this.#list;
+    const [cursor, serial] = [this.#cursors.at(-1), ++this.#latest];
     const search = new URLSearchParams({ ...query, q: filter, ...(cursor && { cursor }) });
     try {
       /** @type {{ next: string | null, total?: number } & Record<string, Row[]>} */
-      const page = await ask(`${path}?${search}`);
-      if (asked !== this.#asked) return;
+      const page = await callApi(`${path}?${search}`);
+      if (serial !== this.#latest) return;
       const rows = page[name] ?? [];
       const none = cursor ? "No more." : filter && empty ? "Nothing fits the filter." : empty;
       const isPart = page.total !== undefined && page.total > rows.length;
-      this.#next = isWhole ? null : page.next;
+      this.#next = isUnpaged ? null : page.next;
       this.#count.textContent = isPart ? `${rows.length} of ${amount(page.total ?? 0)}` : "";
       this.#show(order ? rows.sort(order) : rows, status, none);
     } catch (error) {
-      if (!(error instanceof Refusal)) throw error;
-      if (asked === this.#asked) this.#show([], status, `Cannot be shown: ${explain(error)}.`);
+      if (!(error instanceof ApiError)) throw error;
+      if (serial === this.#latest) this.#show([], status, `Cannot be shown: ${errorText(error)}.`);
     }
   }
 
@@ -79,26 +81,26 @@ export class Section {
     this.#rows = new Map();
     for (const row of rows) {
       const element = old.get(key(row)) ?? make("tr");
-      const own = cells(row, status).map((content, at) => cell("td", columns[at] ?? "", content));
+      const own = cells(row, status).map((content, i) => cell("td", columns[i] ?? "", content));
       update(element, own);
       this.#rows.set(key(row), element);
     }
     for (const [name, element] of old) if (!this.#rows.has(name)) element.remove();
-    [...this.#rows.values()].forEach((element, at) => {
-      const present = this.#body.children[at] ?? null;
+    [...this.#rows.values()].forEach((element, index) => {
+      const present = this.#body.children[index] ?? null;
       if (present !== element) this.#body.insertBefore(element, present);
     });
     if (hadFocus && focused instanceof HTMLElement && document.activeElement !== focused) {
-      const heir = focused.isConnected ? focused : this.element.querySelector("h2");
-      heir?.focus({ preventScroll: true });
+      const target = focused.isConnected ? focused : this.element.querySelector("h2");
+      target?.focus({ preventScroll: true });
     }
     this.element.toggleAttribute("hidden", rows.length === 0 && none === "");
     this.#table.toggleAttribute("hidden", rows.length === 0);
     this.#note.textContent = rows.length === 0 ? none : "";
-    this.#pager.toggleAttribute("hidden", !this.#next && this.#trail.length === 0);
-    // A button that is really disabled would drop the focus.
-    this.#back.setAttribute("aria-disabled", String(this.#trail.length === 0));
-    this.#on.setAttribute("aria-disabled", String(!this.#next));
+    this.#pager.toggleAttribute("hidden", !this.#next && this.#cursors.length === 0);
+    // The `disabled` attribute would make a button lose the focus, so use `aria-disabled`.
+    this.#back.setAttribute("aria-disabled", String(this.#cursors.length === 0));
+    this.#forward.setAttribute("aria-disabled", String(!this.#next));
   }
 }
 

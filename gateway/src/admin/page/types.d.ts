@@ -112,17 +112,17 @@ interface DeferredCall {
 interface List<Row> {
   /** The path under /v1/, and the member of its reply that holds the rows. */
   name: string;
-  /** The path, if that differs. */
+  /** The path, if it differs from `name`. */
   path?: string;
   title: string;
-  /** Shown in place of no rows. Without it, an empty section is hidden. */
+  /** Shown when there are no rows. Without it, an empty section is hidden. */
   empty?: string;
-  /** The reply's `next` is not about these rows. */
-  isWhole?: boolean;
+  /** All rows come in one reply, whose `next` belongs to another list. */
+  isUnpaged?: boolean;
   query: Record<string, string>;
-  /** A heading that ends in `#` is of a column of numbers. */
+  /** A heading that ends in `#` marks a column of numbers. */
   columns: string[];
-  /** Tells a row from the others, so that it keeps its elements and the focus. */
+  /** Identifies a row, so that it keeps its elements and the focus across refreshes. */
   key(row: Row): string;
   cells(row: Row, status: Status): (Node | string)[];
   order?(a: Row, b: Row): number;
