@@ -6,6 +6,7 @@ mod cli;
 mod deferred;
 mod dial;
 mod entry;
+mod planner;
 mod proxy;
 mod runner;
 mod telemetry;

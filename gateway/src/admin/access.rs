@@ -1,3 +1,5 @@
+//! Who may use the admin port.
+
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, WWW_AUTHENTICATE};
@@ -6,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
-use super::{Problem, Shared};
+use super::{problem::Problem, state::AdminState};
 use crate::proxy::refuse_other_sites;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,7 +17,8 @@ pub enum Rights {
     Full,
 }
 
-pub async fn check_site(State(admin): Shared, request: Request, next: Next) -> Response {
+/// Refuses requests that a page of another site makes through the user's browser.
+pub async fn check_site(State(admin): AdminState, request: Request, next: Next) -> Response {
     let policy = admin.gateway.policy();
     let has_token = policy.server.admin_token.is_some();
     match refuse_other_sites(request.headers(), &policy.server, has_token) {
@@ -24,24 +27,25 @@ pub async fn check_site(State(admin): Shared, request: Request, next: Next) -> R
     }
 }
 
-pub async fn check(State(admin): Shared, mut request: Request, next: Next) -> Response {
+/// Checks the bearer token, and adds the request's [`Rights`] to its extensions.
+pub async fn check_token(State(admin): AdminState, mut request: Request, next: Next) -> Response {
     let policy = admin.gateway.policy();
     let server = &policy.server;
     let has_token = server.admin_token.is_some();
-    let given = request
-        .headers()
-        .get(AUTHORIZATION)
-        .and_then(|value| str::from_utf8(value.as_bytes()).ok());
-    let given = given.and_then(|value| value.split_once(' '));
+    let given = request.headers().get(AUTHORIZATION);
+    let given = given.and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let is = |token: &Option<String>| {
-        token.as_ref().zip(given).is_some_and(|(token, (_, given))| same(token, given.trim()))
+    let is_given = |token: &Option<String>| {
+        token
+            .as_ref()
+            .zip(given)
+            .is_some_and(|(token, (_, given))| constant_time_eq(token, given.trim()))
     };
-    let reads = is(&server.admin_read_token);
-    if !has_token || is(&server.admin_token) || (reads && request.method().is_safe()) {
-        request.extensions_mut().insert(if reads { Rights::Read } else { Rights::Full });
+    let is_reader = is_given(&server.admin_read_token);
+    if !has_token || is_given(&server.admin_token) || (is_reader && request.method().is_safe()) {
+        request.extensions_mut().insert(if is_reader { Rights::Read } else { Rights::Full });
         ([(CACHE_CONTROL, "no-store")], next.run(request).await).into_response()
-    } else if reads {
+    } else if is_reader {
         Problem(StatusCode::FORBIDDEN, "this token may only read".into()).into_response()
     } else {
         let problem =
@@ -50,8 +54,8 @@ pub async fn check(State(admin): Shared, mut request: Request, next: Next) -> Re
     }
 }
 
-/// Hashed first, so that not even the length shows in the time it takes.
-fn same(token: &str, given: &str) -> bool {
+/// Compares hashes, so that the time taken does not reveal even the token's length.
+fn constant_time_eq(token: &str, given: &str) -> bool {
     let [token, given] = [token, given].map(|text| digest(&SHA256, text.as_bytes()));
     token.as_ref().ct_eq(given.as_ref()).into()
 }

@@ -1,13 +1,14 @@
-//! What the JSON API sends and takes. The comments here are the OpenAPI document's descriptions.
+//! The bodies of the JSON API's requests and replies. The comments on them are the OpenAPI
+//! document's descriptions, and a `rename` keeps a schema's published name.
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::deferred::State;
-use outpace_core::model::Incident;
+use outpace_core::model::{Incident, Kind, Limit};
 
-/// How this node stands.
+/// The status of this node.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub version: String,
@@ -17,7 +18,7 @@ pub struct Status {
     /// Why the store cannot be used, if it cannot.
     pub store_trouble: Option<String>,
     pub draining: bool,
-    /// The token that asked may not pause, resume or purge.
+    /// The request's token may not pause, resume or purge.
     pub read_only: bool,
     pub providers: Vec<ProviderLoad>,
 }
@@ -32,10 +33,10 @@ pub struct ProviderLoad {
     pub oldest_seconds: f64,
 }
 
-/// Where a list goes on.
+/// The size of a list, and how to get its next page.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Rest {
-    /// How many fit the filter, on all pages.
+pub struct PageInfo {
+    /// How many rows match the filter, on all pages.
     pub total: usize,
     /// The `cursor` for the next page, if there is one.
     pub next: Option<String>,
@@ -45,7 +46,7 @@ pub struct Rest {
 pub struct Budgets {
     pub budgets: Vec<Budget>,
     #[serde(flatten)]
-    pub rest: Rest,
+    pub page_info: PageInfo,
 }
 
 /// One limit, for one scope.
@@ -69,14 +70,16 @@ pub struct Budget {
     pub remaining: f64,
     /// What the provider last said was left, less what has been spent since.
     pub observed_remaining: Option<f64>,
-    /// Until all that is used has come back, by the count that leaves less.
+    /// Until all that is used has come back, by the gateway's count or the provider's, whichever
+    /// leaves less.
     pub reset_seconds: f64,
     /// What this node has lately spent, in units a second.
     pub pace_per_second: f64,
     /// Until nothing is left, at that pace. Null if that pace can go on for good.
     pub runs_out_seconds: Option<f64>,
     pub state: BudgetState,
-    /// Null if this node has lately spent nothing, or has no room for so quiet a budget.
+    /// Null if this node has lately spent nothing, or if it already tracks as many busier budgets
+    /// as it can.
     pub recent: Option<Recent>,
 }
 
@@ -107,13 +110,13 @@ pub struct Recent {
     pub step_seconds: f64,
     /// Units in each step, oldest first. The last step is still filling.
     pub steps: Vec<f64>,
-    /// The heaviest first.
+    /// The caller that spent most comes first.
     pub callers: Vec<CallerSpend>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct CallerSpend {
-    /// `other` stands for all but the eight heaviest.
+    /// `other` stands for all callers but the eight that spent most.
     pub caller: String,
     /// In a quota's present period; for other limits, over the recent steps.
     pub spent: f64,
@@ -125,7 +128,7 @@ pub struct Spenders {
     /// The greatest `share` first.
     pub spenders: Vec<Spender>,
     #[serde(flatten)]
-    pub rest: Rest,
+    pub page_info: PageInfo,
 }
 
 /// One caller's part in one budget, on this node.
@@ -146,7 +149,7 @@ pub struct Queues {
     /// The longest first.
     pub queues: Vec<Queue>,
     #[serde(flatten)]
-    pub rest: Rest,
+    pub page_info: PageInfo,
 }
 
 /// One caller's calls that wait on one account, on this node.
@@ -167,7 +170,7 @@ pub struct Queue {
 pub struct Pauses {
     pub pauses: Vec<Pause>,
     #[serde(flatten)]
-    pub rest: Rest,
+    pub page_info: PageInfo,
 }
 
 /// A scope can have two: an operator's, and the provider's.
@@ -176,8 +179,8 @@ pub struct Pause {
     pub provider: String,
     /// Empty for the whole provider.
     pub scope: String,
-    pub cause: Cause,
-    /// The operator's.
+    pub cause: PauseCause,
+    /// The reason that the operator gave, if an operator made the pause.
     pub reason: Option<String>,
     #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
@@ -186,8 +189,8 @@ pub struct Pause {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
+#[serde(rename_all = "snake_case", rename = "Cause")]
+pub enum PauseCause {
     Operator,
     /// The provider's wait could not be read, and the policy says to hold the scope.
     Held,
@@ -199,10 +202,10 @@ pub enum Cause {
     Recovering,
 }
 
-/// Which calls an order is about.
+/// Pauses the calls to a provider, or to one scope of it.
 #[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PauseOrder {
+#[serde(deny_unknown_fields, rename = "PauseOrder")]
+pub struct PauseRequest {
     pub provider: String,
     /// Such as `account=acme`, as lists show it. Without it or `key`, the whole provider.
     pub scope: Option<String>,
@@ -214,8 +217,8 @@ pub struct PauseOrder {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ResumeOrder {
+#[serde(deny_unknown_fields, rename = "ResumeOrder")]
+pub struct ResumeRequest {
     pub provider: String,
     /// As for a pause.
     pub scope: Option<String>,
@@ -227,9 +230,10 @@ pub struct ResumeOrder {
     pub force: bool,
 }
 
-/// How a scope stands after an order.
+/// A scope's pauses after a request to pause or resume it.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Ordered {
+#[serde(rename = "Ordered")]
+pub struct ScopePauses {
     pub provider: String,
     pub scope: String,
     /// What holds its calls now: its own pauses, and those of any scope that contains it.
@@ -270,8 +274,8 @@ pub struct Backlog {
     pub review: u64,
     /// The age of the oldest waiting call.
     pub oldest_seconds: f64,
-    /// Until the last waiting call goes, if no other call spends. Null if there is no telling, as
-    /// under a pause that lasts until it is resumed.
+    /// Until the last waiting call is sent, if no other call spends. Null if that cannot be known,
+    /// as under a pause that lasts until it is resumed.
     pub drain_seconds: Option<f64>,
     pub size_bytes: u64,
     /// The cap on `waiting` and `running` together. Null if the policy has no such provider.
@@ -294,9 +298,9 @@ pub struct DeferredCall {
     pub reason: String,
     pub detail: String,
     pub attempts: u32,
-    /// Of the provider's last reply.
+    /// The HTTP status of the provider's last reply.
     pub status: Option<u16>,
-    /// It needs a person.
+    /// The call needs a person: it failed or its result is unknown, and it has not been dismissed.
     pub review: bool,
     #[schemars(with = "String")]
     pub submitted_at: Timestamp,
@@ -307,18 +311,18 @@ pub struct DeferredCall {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct CancelOrder {
-    /// Of a waiting call.
+#[serde(deny_unknown_fields, rename = "CancelOrder")]
+pub struct CancelRequest {
+    /// The reference of a waiting call.
     pub reference: String,
 }
 
 /// Takes calls off the list of those that need a person. Needs exactly one member.
 #[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct DismissOrder {
+#[serde(deny_unknown_fields, rename = "DismissOrder")]
+pub struct DismissRequest {
     pub reference: Option<String>,
-    /// All of this provider's.
+    /// Dismisses all of this provider's calls.
     pub provider: Option<String>,
 }
 
@@ -329,8 +333,8 @@ pub struct Dismissed {
 
 /// Needs at least one member. With both, a reply must fit both.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PurgeOrder {
+#[serde(deny_unknown_fields, rename = "PurgeOrder")]
+pub struct PurgeRequest {
     pub provider: Option<String>,
     /// The beginning of the provider's URL.
     pub prefix: Option<String>,
@@ -347,4 +351,27 @@ pub struct ProblemDetails {
     pub title: String,
     pub status: u16,
     pub detail: String,
+}
+
+impl LimitKind {
+    pub fn of(limit: &Limit) -> LimitKind {
+        match limit.kind {
+            Kind::Rate { .. } => LimitKind::Rate,
+            Kind::Bucket { .. } => LimitKind::Bucket,
+            Kind::Quota(_) => LimitKind::Quota,
+            Kind::Concurrency => LimitKind::Concurrency,
+        }
+    }
+}
+
+impl Pause {
+    /// A scope that is recovering is listed among the pauses, but lets some calls through.
+    pub fn stops_calls(&self) -> bool {
+        self.cause != PauseCause::Recovering
+    }
+}
+
+/// The name of an enum's variant, as the API's JSON spells it.
+pub fn json_name(variant: impl Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }

@@ -1,20 +1,17 @@
-//! Purging the cache, and the metrics of what it holds.
+//! Purging the cache.
 
-use axum::Json;
-use axum::extract::State;
-use prometheus::proto::MetricFamily;
-use prometheus::{Gauge, IntCounter, Registry};
+use std::net::IpAddr;
+use std::sync::Arc;
 
-use super::api::{PurgeOrder, Purged};
-use super::{Body, Problem, Shared};
-use outpace_cache::{Cache, Purge};
+use super::api::{PurgeRequest, Purged};
+use super::problem::{Problem, find_provider};
+use super::state::Admin;
+use outpace_cache::Purge;
 
-pub async fn purge(
-    State(admin): Shared,
-    Body(PurgeOrder { provider, prefix }): Body<PurgeOrder>,
-) -> Result<Json<Purged>, Problem> {
+pub async fn purge(admin: Arc<Admin>, _: IpAddr, request: PurgeRequest) -> Result<Purged, Problem> {
+    let PurgeRequest { provider, prefix } = request;
     if let Some(name) = &provider {
-        super::provider(&admin.gateway.policy(), name)?;
+        find_provider(&admin.gateway.policy(), name)?;
     } else if prefix.is_none() {
         return Err(Problem::bad("send a JSON object with `provider`, `prefix` or both"));
     }
@@ -22,23 +19,5 @@ pub async fn purge(
     let purge = purge.map_err(|error| Problem::bad(error.to_string()))?;
     let purged = admin.gateway.cache.purge(&purge);
     tracing::info!(provider, purged, "cache purged");
-    Ok(Json(Purged { purged }))
-}
-
-pub fn gather(cache: &Cache) -> prometheus::Result<Vec<MetricFamily>> {
-    let (registry, usage) =
-        (Registry::new_custom(Some("outpace_cache".into()), None)?, cache.usage());
-    for (name, help, value) in [
-        ("size_bytes", "Memory that the cache holds", usage.bytes),
-        ("capacity_bytes", "The policy's cache_size", usage.capacity),
-        ("entries", "Replies stored", usage.entries),
-    ] {
-        let gauge = Gauge::new(name, help)?;
-        gauge.set(value as f64);
-        registry.register(Box::new(gauge))?;
-    }
-    let evictions = IntCounter::new("evictions_total", "Replies dropped to make room")?;
-    evictions.inc_by(usage.evictions);
-    registry.register(Box::new(evictions))?;
-    Ok(registry.gather())
+    Ok(Purged { purged })
 }

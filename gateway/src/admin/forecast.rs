@@ -6,21 +6,23 @@ use super::api::BudgetState;
 use crate::telemetry::Pace;
 use outpace_core::model::{Amount, Kind, Limit};
 
-/// A limit that comes back this soon is meant to be run up to.
+/// Using up a limit that comes back within this long is normal, and raises no alarm.
 const SHORT_WAIT: Duration = Duration::from_secs(60);
 
-/// The seconds until nothing is left, and what that means.
+/// The seconds until nothing is left, and the budget's state.
 type Forecast = (Option<f64>, BudgetState);
 
-/// The first few calls are a poor guide to a whole day, so an alarm needs the proven pace.
+/// The first few calls are a poor guide to a whole day. So a budget counts as running out only at
+/// the proven pace, which takes the time before its first call as idle. The time left is then given
+/// at the present pace.
 pub fn forecast(limit: &Limit, left: Amount, reset: Duration, pace: Pace) -> Forecast {
     match at_pace(limit, left, reset, pace.proven) {
         (_, BudgetState::RunningOut) => at_pace(limit, left, reset, pace.present),
-        calm => calm,
+        other => other,
     }
 }
 
-/// When `left` is gone at `pace` units a second, and what that means.
+/// The forecast if spending goes on at `pace` units a second.
 fn at_pace(limit: &Limit, left: Amount, reset: Duration, pace: f64) -> Forecast {
     let (left, capacity) = (left.as_f64(), limit.capacity.as_f64());
     if left <= 0.0 || left < (capacity / 100.0).min(1.0) {
@@ -31,10 +33,11 @@ fn at_pace(limit: &Limit, left: Amount, reset: Duration, pace: f64) -> Forecast 
     let steady = capacity / window.as_secs_f64();
     let lasts = match limit.kind {
         Kind::Bucket { .. } => (pace > steady).then(|| left / (pace - steady)),
-        // Below the steady pace, only the provider's own count can end a sliding window early.
+        // Below the steady pace, units come back as fast as they are spent. The budget can then run
+        // out only if the provider's own count leaves less than ours.
         Kind::Rate { .. } if pace <= steady => {
-            let is_theirs = limit.observe.is_some();
-            Some(left / pace).filter(|lasts| is_theirs && *lasts < reset.as_secs_f64())
+            let is_observed = limit.observe.is_some();
+            Some(left / pace).filter(|lasts| is_observed && *lasts < reset.as_secs_f64())
         }
         _ => (pace > 0.0).then(|| left / pace),
     };

@@ -1,4 +1,5 @@
-//! `/metrics`, with the gauges of the present state, which are read for each scrape.
+//! `/metrics`: the gateway's counters, and gauges of the present state that each scrape reads
+//! afresh.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,40 +7,37 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
-use serde_json::json;
+use prometheus::{GaugeVec, IntCounter, Opts, Registry, TEXT_FORMAT, TextEncoder};
 
-use super::api::Cause;
-use super::census::Sheet;
-use super::{Admin, Problem, Shared, budgets, cache, calls, off_thread, pauses, queues};
+use super::api::{LimitKind, json_name};
+use super::inventory::{LimitScopes, Series};
+use super::problem::Problem;
+use super::state::{Admin, AdminState, off_thread};
+use super::{calls, pauses, queues};
 use crate::deferred;
 use crate::proxy::Gateway;
 use crate::telemetry::{Dimension, OTHER};
 use outpace_core::model::{Label, Name, Scope};
 use outpace_core::policy::{ANY, Provider};
 
-/// The `account` and `scope` labels, and the scope that is shown under them.
-pub type Series = ([Name; 2], Scope);
-
 struct Gauges(Registry);
 
-pub async fn metrics(State(admin): Shared) -> Result<Response, Problem> {
+pub async fn metrics(State(admin): AdminState) -> Result<Response, Problem> {
     off_thread(admin, async |admin| {
         let gateway = &admin.gateway;
         let gauges = Gauges(Registry::new_custom(Some("outpace".into()), None)?);
-        gauges.terms(gateway)?;
+        gauges.limit_info(gateway)?;
         gauges.queues(gateway)?;
         // A store that is down has no state to show, and `store_up` says so.
         let was_read = gauges.limits(admin).await.is_ok() && gauges.pauses(gateway).await.is_ok();
         let was_read = gauges.backlogs(gateway).await.is_ok() && was_read;
         let is_up = was_read && gateway.admission.store().trouble().is_none();
-        let up = gauges.add("store_up", "0 while the store cannot be used", &[])?;
-        up.with_label_values::<&str>(&[]).set(is_up.into());
+        gauges.set("store_up", "0 while the store cannot be used", is_up.into())?;
         gauges.peers(gateway)?;
 
         let mut families = gateway.metrics.registry.gather();
         families.extend(gauges.0.gather());
-        families.extend(cache::gather(&gateway.cache)?);
+        families.extend(cache_metrics(gateway)?.gather());
         let text = TextEncoder::new().encode_to_string(&families)?;
         Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response())
     })
@@ -52,14 +50,19 @@ impl Gauges {
         self.0.register(Box::new(gauge.clone())).map(|()| gauge)
     }
 
-    fn terms(&self, gateway: &Gateway) -> prometheus::Result<()> {
+    /// Adds a gauge that has no labels.
+    fn set(&self, name: &str, help: &str, value: f64) -> prometheus::Result<()> {
+        self.add(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
+    }
+
+    fn limit_info(&self, gateway: &Gateway) -> prometheus::Result<()> {
         let by = ["provider", "limit", "kind", "unit", "own_budget"];
         let info = self.add("limit_info", "1, with labels that say what a limit is", &by)?;
         for provider in &gateway.policy().providers {
             for limit in &provider.limits {
-                let (kind, own) = (json!(budgets::kind(limit)), limit.own_budget.to_string());
-                let kind = kind.as_str().unwrap_or_default();
-                let labels = [provider.name.as_str(), &limit.name, kind, limit.unit.name(), &own];
+                let (kind, own) = (json_name(LimitKind::of(limit)), limit.own_budget.to_string());
+
+                let labels = [&*provider.name, &limit.name, &kind, limit.unit.name(), &own];
                 info.with_label_values(&labels).set(1.0);
             }
         }
@@ -68,14 +71,9 @@ impl Gauges {
 
     fn peers(&self, gateway: &Gateway) -> prometheus::Result<()> {
         let Some(peers) = gateway.admission.store().peers() else { return Ok(()) };
-        for (name, help, count) in [
-            ("store_nodes", "Nodes that share the store", peers.nodes),
-            ("store_policies", "Different policies among those nodes", peers.policies),
-            ("store_secrets", "Different secrets among those nodes", peers.secrets),
-        ] {
-            self.add(name, help, &[])?.with_label_values::<&str>(&[]).set(count as f64);
-        }
-        Ok(())
+        self.set("store_nodes", "Nodes that share the store", peers.nodes as f64)?;
+        self.set("store_policies", "Different policies among those nodes", peers.policies as f64)?;
+        self.set("store_secrets", "Different secrets among those nodes", peers.secrets as f64)
     }
 
     fn queues(&self, gateway: &Gateway) -> prometheus::Result<()> {
@@ -83,7 +81,7 @@ impl Gauges {
         let size = self.add("queue_size", "Calls waiting", &by)?;
         let oldest = self.add("queue_oldest_seconds", "The longest present wait", &by)?;
         for provider in &gateway.policy().providers {
-            // An empty queue is a zero, not a gap.
+            // Export 0 for an empty queue, so that its series has no gap.
             let unlisted = gateway.metrics.labels.admitted(&provider.name, Dimension::Account);
             let mut accounts = provider.named_accounts();
             accounts.extend(unlisted.iter().map(Name::as_str));
@@ -111,19 +109,19 @@ impl Gauges {
         let reset = self.add("limit_reset_seconds", help, &by[..4])?;
 
         let gateway = &admin.gateway;
-        let census = admin.counter.census(gateway).await?;
-        let choose = || census.sheets.iter().map(|sheet| series(gateway, sheet)).collect();
-        for (sheet, series) in census.sheets.iter().zip(census.series.get_or_init(choose)) {
+        let inventory = admin.inventory.get(gateway).await?;
+        let choose = || inventory.limits.iter().map(|group| series(gateway, group)).collect();
+        for (group, series) in inventory.limits.iter().zip(inventory.series.get_or_init(choose)) {
             let scopes: Vec<_> = series.iter().map(|(_, scope)| scope.clone()).collect();
-            let levels = sheet.read(gateway, &scopes).await?;
-            for (([account, scope], _), level) in series.iter().zip(levels) {
-                let (provider, limit) = (&sheet.provider.name, &sheet.declared.name);
+            let readings = group.read(gateway, &scopes).await?;
+            for (([account, scope], _), budget) in series.iter().zip(readings) {
+                let (provider, limit) = (&group.provider.name, &group.declared.name);
                 let labels = |source| [provider.as_str(), account, scope, limit, source];
                 let ours = labels("estimated");
-                capacity.with_label_values(&ours[..4]).set(level.limit.capacity.as_f64());
-                reset.with_label_values(&ours[..4]).set(level.binding().1.as_secs_f64());
-                remaining.with_label_values(&ours).set(level.estimated().as_f64());
-                if let Some((left, _)) = level.reading.observed {
+                capacity.with_label_values(&ours[..4]).set(budget.limit.capacity.as_f64());
+                reset.with_label_values(&ours[..4]).set(budget.remaining().1.as_secs_f64());
+                remaining.with_label_values(&ours).set(budget.remaining_by_our_count().as_f64());
+                if let Some((left, _)) = budget.meter.observed {
                     remaining.with_label_values(&labels("observed")).set(left.as_f64());
                 }
             }
@@ -157,15 +155,13 @@ impl Gauges {
             let part =
                 |used: u64, cap: Option<u64>| cap.map_or(0.0, |cap| used as f64 / cap as f64);
             let of_calls = part(row.waiting + row.running, row.max_calls);
-            for (gauge, value) in [
-                (&review, row.review as f64),
-                (&oldest, row.oldest_seconds),
-                (&drain, row.drain_seconds.unwrap_or(f64::INFINITY)),
-                (&size, row.size_bytes as f64),
-                (&full, of_calls.max(part(row.size_bytes, row.max_size_bytes))),
-            ] {
-                gauge.with_label_values(&[&row.provider]).set(value);
-            }
+            let set =
+                |gauge: &GaugeVec, value| gauge.with_label_values(&[&row.provider]).set(value);
+            set(&review, row.review as f64);
+            set(&oldest, row.oldest_seconds);
+            set(&drain, row.drain_seconds.unwrap_or(f64::INFINITY));
+            set(&size, row.size_bytes as f64);
+            set(&full, of_calls.max(part(row.size_bytes, row.max_size_bytes)));
         }
         Ok(())
     }
@@ -181,7 +177,7 @@ impl Gauges {
             let Some(provider) = policy.provider(&pause.provider) else { continue };
             let [account, scope] = labels(gateway, provider, &Scope::from_stored(&pause.scope));
             let gauge = paused.with_label_values(&[&provider.name, &account, &scope]);
-            if pause.cause != Cause::Recovering {
+            if pause.stops_calls() {
                 gauge.set(gauge.get().max(pause.remaining_seconds.unwrap_or(f64::INFINITY)));
             }
         }
@@ -189,11 +185,24 @@ impl Gauges {
     }
 }
 
-/// Of the scopes that share their labels, the worst is shown.
-fn series(gateway: &Gateway, sheet: &Sheet) -> Vec<Series> {
+fn cache_metrics(gateway: &Gateway) -> prometheus::Result<Registry> {
+    let gauges = Gauges(Registry::new_custom(Some("outpace_cache".into()), None)?);
+    let usage = gateway.cache.usage();
+    gauges.set("size_bytes", "Memory that the cache holds", usage.bytes as f64)?;
+    gauges.set("capacity_bytes", "The policy's cache_size", usage.capacity as f64)?;
+    gauges.set("entries", "Replies stored", usage.entries as f64)?;
+    let evictions = IntCounter::new("evictions_total", "Replies dropped to make room")?;
+    evictions.inc_by(usage.evictions);
+    gauges.0.register(Box::new(evictions))?;
+    Ok(gauges.0)
+}
+
+/// Chooses the scopes to show. Labels are bounded, so several scopes may share theirs. The most
+/// urgent of those is shown.
+fn series(gateway: &Gateway, group: &LimitScopes) -> Vec<Series> {
     let mut fullest = HashMap::new();
-    for row in &sheet.scopes {
-        let shown = fullest.entry(labels(gateway, &sheet.provider, &row.0)).or_insert(row);
+    for row in &group.scopes {
+        let shown = fullest.entry(labels(gateway, &group.provider, &row.0)).or_insert(row);
         if (row.1, &row.0) > (shown.1, &shown.0) {
             *shown = row;
         }
@@ -201,6 +210,7 @@ fn series(gateway: &Gateway, sheet: &Sheet) -> Vec<Series> {
     fullest.into_iter().map(|(labels, (scope, _))| (labels, scope.clone())).collect()
 }
 
+/// The `account` and `scope` labels of a scope. Values beyond a label's bound become `other`.
 fn labels(gateway: &Gateway, provider: &Provider, scope: &Scope) -> [Name; 2] {
     let account = scope.account().map(|account| account_label(gateway, provider, &account));
     let account = account.unwrap_or_default();

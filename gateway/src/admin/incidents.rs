@@ -1,46 +1,34 @@
-use axum::Json;
-use axum::extract::State;
+//! The list of throttles that providers sent.
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::api::Incidents;
-use super::paging::Listing;
-use super::{Params, Problem, Shared, off_thread};
+use super::paging::ListQuery;
+use super::problem::Problem;
+use super::state::Admin;
 use outpace_core::model::Incident;
 
-/// Under a filter, one request looks through this many.
-const SEARCHED: usize = 1000;
-
 #[derive(Deserialize, JsonSchema)]
-pub struct Flagged {
+pub struct IncidentOptions {
     /// Only those that are flagged for review, or only those that are not.
     review: Option<bool>,
 }
 
 pub async fn list(
-    State(admin): Shared,
-    Params(listing): Params<Listing>,
-    Params(Flagged { review }): Params<Flagged>,
-) -> Result<Json<Incidents>, Problem> {
-    off_thread(admin, async move |admin| {
-        let (filter, limit) = (listing.filter(&admin.gateway.policy())?, listing.limit());
-        let searched = if filter.is_empty() && review.is_none() { limit } else { SEARCHED };
-        let store = admin.gateway.admission.store();
-        let mut found = store.incidents(listing.cursor.as_deref(), searched + 1).await?.into_iter();
-        let (mut incidents, mut last) = (Vec::new(), None);
-        for incident in found.by_ref().take(searched) {
-            last = Some(incident.id.clone());
-            let Incident { provider, account, caller, route, decided, .. } = &incident;
-            let account = format!("account={account}");
-            let names = [&account, caller, &decided.scope, route.as_deref().unwrap_or_default()];
-            if filter.passes(provider, &names) && review.is_none_or(|is| is == decided.review) {
-                incidents.push(incident);
-            }
-            if incidents.len() == limit {
-                break;
-            }
-        }
-        Ok(Json(Incidents { incidents, next: found.next().and(last) }))
-    })
-    .await
+    admin: &Admin,
+    query: ListQuery,
+    options: IncidentOptions,
+) -> Result<Incidents, Problem> {
+    let (filter, review) = (query.filter(&admin.gateway.policy())?, options.review);
+    let searched = query.rows_to_search(!filter.is_empty() || review.is_some());
+    let store = admin.gateway.admission.store();
+    let found = store.incidents(query.cursor.as_deref(), searched + 1).await?;
+    let matches = |Incident { provider, account, caller, route, decided, .. }: &Incident| {
+        let account = format!("account={account}");
+        let names = [&account, caller, &decided.scope, route.as_deref().unwrap_or_default()];
+        filter.matches(provider, &names) && review.is_none_or(|wanted| wanted == decided.review)
+    };
+    let (incidents, next) = query.search(found, searched, |incident| incident.id.clone(), matches);
+    Ok(Incidents { incidents, next })
 }

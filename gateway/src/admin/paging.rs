@@ -1,21 +1,25 @@
-//! What all lists share: filters, and pages that go on from a key rather than a count.
+//! What all lists share: filters and pages. A cursor is the key of the last row, not a count, so
+//! rows that come and go do not shift the next page.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use schemars::JsonSchema;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use super::Problem;
-use super::api::Rest;
+use super::api::PageInfo;
+use super::problem::{Problem, find_provider};
 use outpace_core::policy::Policy;
 
-const PAGE: usize = 100;
-const MAX_PAGE: usize = 1000;
+const DEFAULT_PAGE_SIZE: usize = 100;
+const MAX_PAGE_SIZE: usize = 1000;
+/// Under a filter, one request looks through this many stored rows.
+const MAX_SEARCHED: usize = 1000;
 const MAX_WORDS: usize = 16;
 
 #[derive(Deserialize, JsonSchema)]
-pub struct Listing {
+pub struct ListQuery {
     /// Only this provider's.
     pub provider: Option<String>,
     /// Words that must each be part of some name in the row, in any letter case.
@@ -26,22 +30,26 @@ pub struct Listing {
     pub cursor: Option<String>,
 }
 
-/// A row's place in a list: a rank, then the names that tell it from all others.
-pub type Key<'a> = (i64, [&'a str; 4]);
+/// What a list is sorted by: a rank, and then names that no other row has.
+pub type SortKey<'a> = (i64, [&'a str; 4]);
+
+/// The further parameters of a list that has none.
+#[derive(Deserialize, JsonSchema)]
+pub struct NoOptions {}
 
 pub struct Filter {
     provider: Option<String>,
     words: Vec<String>,
 }
 
-impl Listing {
+impl ListQuery {
     pub fn limit(&self) -> usize {
-        self.limit.unwrap_or(PAGE).clamp(1, MAX_PAGE)
+        self.limit.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE)
     }
 
     pub fn filter(&self, policy: &Policy) -> Result<Filter, Problem> {
         if let Some(name) = &self.provider {
-            super::provider(policy, name)?;
+            find_provider(policy, name)?;
         }
         let words = self.q.iter().flat_map(|text| text.split_whitespace());
         let words: Vec<_> = words.map(str::to_lowercase).collect();
@@ -51,13 +59,15 @@ impl Listing {
         Ok(Filter { provider: self.provider.clone(), words })
     }
 
-    /// The page's rows, in order of `key`. It never holds many more than a page of them.
+    /// Sorts `rows` by `key`, and returns the page after the cursor. At most four pages of rows are
+    /// held in memory, however long the list is.
     pub fn page<T>(
         &self,
         rows: impl Iterator<Item = T>,
-        key: impl for<'a> Fn(&'a T) -> Key<'a>,
-    ) -> Result<(Vec<T>, Rest), Problem> {
-        let after: Option<(i64, [String; 4])> = self.cursor.as_deref().map(decode).transpose()?;
+        key: impl for<'a> Fn(&'a T) -> SortKey<'a>,
+    ) -> Result<(Vec<T>, PageInfo), Problem> {
+        let after: Option<(i64, [String; 4])> =
+            self.cursor.as_deref().map(decode_cursor).transpose()?;
         let after = after.as_ref().map(|(rank, names)| (*rank, names.each_ref().map(|n| &**n)));
         let (limit, mut total, mut later, mut page) = (self.limit(), 0, 0, Vec::new());
         for row in rows {
@@ -73,8 +83,30 @@ impl Listing {
         }
         page.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
         page.truncate(limit);
-        let next = page.last().filter(|_| later > limit).map(|last| encode(&key(last)));
-        Ok((page, Rest { total, next }))
+        let next = page.last().filter(|_| later > limit).map(|last| json!(key(last)).to_string());
+        let next = next.map(|json| URL_SAFE_NO_PAD.encode(json));
+        Ok((page, PageInfo { total, next }))
+    }
+
+    /// How many rows to read from a store for one page. A filter may drop most of them.
+    pub fn rows_to_search(&self, is_filtered: bool) -> usize {
+        if is_filtered { MAX_SEARCHED } else { self.limit() }
+    }
+
+    /// Makes a page from rows that a store gave in order, of which `searched` are looked at. The
+    /// caller reads one more than that, which shows whether there is a next page. Returns the rows
+    /// that match, and the cursor of the last row that was looked at.
+    pub fn search<T>(
+        &self,
+        rows: Vec<T>,
+        searched: usize,
+        cursor: impl Fn(&T) -> String,
+        matches: impl Fn(&T) -> bool,
+    ) -> (Vec<T>, Option<String>) {
+        let (mut rows, mut last) = (rows.into_iter(), None);
+        let looked_at = rows.by_ref().take(searched).inspect(|row| last = Some(cursor(row)));
+        let page = looked_at.filter(matches).take(self.limit()).collect();
+        (page, rows.next().and(last))
     }
 }
 
@@ -83,7 +115,7 @@ impl Filter {
         self.provider.is_none() && self.words.is_empty()
     }
 
-    pub fn passes(&self, provider: &str, others: &[&str]) -> bool {
+    pub fn matches(&self, provider: &str, others: &[&str]) -> bool {
         if self.provider.as_ref().is_some_and(|wanted| wanted != provider) {
             return false;
         }
@@ -91,23 +123,23 @@ impl Filter {
             return true;
         }
         let text = format!("{provider} {}", others.join(" "));
-        // A scope is shown with its values decoded.
+        // Users see scopes with their values percent-decoded, so they search for that form.
         let text = percent_encoding::percent_decode_str(&text).decode_utf8_lossy().to_lowercase();
         self.words.iter().all(|word| text.contains(word))
     }
 }
 
-/// Puts the greatest fraction first.
+/// A rank that sorts the greatest fraction first.
 pub fn descending(fraction: f64) -> i64 {
     (fraction * -1e9) as i64
 }
 
-fn encode(key: &impl Serialize) -> String {
-    URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())
+pub fn bad_cursor() -> Problem {
+    Problem::bad("`cursor` must be the `next` of an earlier page")
 }
 
-fn decode<T: DeserializeOwned>(cursor: &str) -> Result<T, Problem> {
+fn decode_cursor<T: DeserializeOwned>(cursor: &str) -> Result<T, Problem> {
     let json = URL_SAFE_NO_PAD.decode(cursor).ok();
     let key = json.and_then(|json| serde_json::from_slice(&json).ok());
-    key.ok_or_else(|| Problem::bad("`cursor` must be the `next` of an earlier page"))
+    key.ok_or_else(bad_cursor)
 }

@@ -1,118 +1,110 @@
-//! What is paused, and an operator's orders to pause and resume.
+//! The list of pauses, and an operator's requests to pause and resume.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use axum::Json;
-use axum::extract::{ConnectInfo, State};
 use axum::http::StatusCode;
 use percent_encoding::percent_decode_str;
 
-use super::api::{Cause, Ordered, Pause, PauseOrder, Pauses, ResumeOrder};
-use super::paging::Listing;
-use super::{Body, Params, Problem, Shared, off_thread};
+use super::api::{Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses};
+use super::paging::{ListQuery, NoOptions};
+use super::problem::{Problem, find_provider};
+use super::state::Admin;
 use crate::proxy::Gateway;
 use outpace_core::budget::{PauseState, PauseUpdate};
 use outpace_core::model::{Name, Partition, Scope, Time};
 
 const MAX_REASON_CHARS: usize = 500;
-const MAX_SPAN: Duration = Duration::from_secs(3_660 * 86_400);
+const MAX_PAUSE: Duration = Duration::from_secs(3_660 * 86_400);
 
-pub async fn list(
-    State(admin): Shared,
-    Params(listing): Params<Listing>,
-) -> Result<Json<Pauses>, Problem> {
-    off_thread(admin, async move |admin| {
-        let filter = listing.filter(&admin.gateway.policy())?;
-        let rows = all(&admin.gateway).await?.into_iter().filter(|pause| {
-            filter.passes(&pause.provider, &[&pause.scope, pause.reason.as_deref().unwrap_or("")])
-        });
-        let (pauses, rest) = listing
-            .page(rows, |pause| (pause.cause as i64, [&pause.provider, &pause.scope, "", ""]))?;
-        Ok(Json(Pauses { pauses, rest }))
-    })
-    .await
+pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Pauses, Problem> {
+    let filter = query.filter(&admin.gateway.policy())?;
+    let rows = all(&admin.gateway).await?.into_iter().filter(|pause| {
+        filter.matches(&pause.provider, &[&pause.scope, pause.reason.as_deref().unwrap_or("")])
+    });
+    let (pauses, page_info) =
+        query.page(rows, |pause| (pause.cause as i64, [&pause.provider, &pause.scope, "", ""]))?;
+    Ok(Pauses { pauses, page_info })
 }
 
 pub async fn pause(
-    State(admin): Shared,
-    ConnectInfo(from): ConnectInfo<SocketAddr>,
-    Body(order): Body<PauseOrder>,
-) -> Result<Json<Ordered>, Problem> {
-    off_thread(admin, async move |admin| {
-        let PauseOrder { provider, scope, key, reason, seconds } = order;
-        let gateway = &admin.gateway;
-        let scope = named_scope(gateway, &provider, scope.as_deref(), key.as_deref())?;
-        let reason = one_line(&reason)?;
-        if reason.is_empty() {
-            return Err(Problem::bad("a pause needs a reason, for whoever finds it"));
-        }
-        let span = seconds.map(|seconds| {
-            let span = Duration::try_from_secs_f64(seconds).ok();
-            let span = span.filter(|span| !span.is_zero() && *span <= MAX_SPAN);
-            span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
-        });
-        let order = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
-        gateway.admission.update_pause(&Partition::new(&provider), &scope, order).await?;
-        tracing::warn!(provider, %scope, reason, seconds, from = %from.ip(), "paused by an operator");
-        ordered(gateway, provider, &scope).await
-    })
-    .await
+    admin: &Admin,
+    from: IpAddr,
+    request: PauseRequest,
+) -> Result<ScopePauses, Problem> {
+    let PauseRequest { provider, scope, key, reason, seconds } = request;
+    let gateway = &admin.gateway;
+    let scope = requested_scope(gateway, &provider, scope.as_deref(), key.as_deref())?;
+    let reason = clean_reason(&reason)?;
+    if reason.is_empty() {
+        return Err(Problem::bad("a pause needs a reason, for whoever finds it"));
+    }
+    let span = seconds.map(|seconds| {
+        let span = Duration::try_from_secs_f64(seconds).ok();
+        let span = span.filter(|span| !span.is_zero() && *span <= MAX_PAUSE);
+        span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
+    });
+    let update = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
+    gateway.admission.update_pause(&Partition::new(&provider), &scope, update).await?;
+    tracing::warn!(provider, %scope, reason, seconds, %from, "paused by an operator");
+    scope_pauses(gateway, provider, &scope).await
 }
 
 pub async fn resume(
-    State(admin): Shared,
-    ConnectInfo(from): ConnectInfo<SocketAddr>,
-    Body(order): Body<ResumeOrder>,
-) -> Result<Json<Ordered>, Problem> {
-    off_thread(admin, async move |admin| {
-        let ResumeOrder { provider, scope, key, reason, force } = order;
-        let (gateway, reason) = (&admin.gateway, one_line(&reason.unwrap_or_default())?);
-        let mut pauses = all(gateway).await?;
-        pauses.retain(|pause| pause.provider == provider && pause.cause != Cause::Recovering);
-        // What is listed can be resumed, even if the policy could no longer pause it.
-        let text = scope.as_deref().unwrap_or_default();
-        let scope = match key.is_none() && pauses.iter().any(|pause| pause.scope == text) {
-            true => Scope::from_stored(text),
-            false => named_scope(gateway, &provider, scope.as_deref(), key.as_deref())?,
-        };
-        let own = pauses.iter().filter(|pause| pause.scope == scope.as_str());
-        match own.min_by_key(|pause| pause.cause) {
-            None => return Err(not_paused(&pauses)),
-            Some(pause) if pause.cause > Cause::Held && !force => {
-                let seconds = pause.remaining_seconds.unwrap_or_default().ceil();
-                let detail = format!(
-                    "the provider asked for this wait, which has {seconds} s to go; \
-                     ending it early takes `force`"
-                );
-                return Err(Problem(StatusCode::CONFLICT, detail));
-            }
-            Some(_) => {}
+    admin: &Admin,
+    from: IpAddr,
+    request: ResumeRequest,
+) -> Result<ScopePauses, Problem> {
+    let ResumeRequest { provider, scope, key, reason, force } = request;
+    let (gateway, reason) = (&admin.gateway, clean_reason(&reason.unwrap_or_default())?);
+    let mut pauses = all(gateway).await?;
+    pauses.retain(|pause| pause.provider == provider && pause.stops_calls());
+    // A scope that is listed as paused can be resumed under that spelling, even if the policy no
+    // longer has such a scope.
+    let text = scope.as_deref().unwrap_or_default();
+    let scope = match key.is_none() && pauses.iter().any(|pause| pause.scope == text) {
+        true => Scope::from_stored(text),
+        false => requested_scope(gateway, &provider, scope.as_deref(), key.as_deref())?,
+    };
+    let own = pauses.iter().filter(|pause| pause.scope == scope.as_str());
+    match own.min_by_key(|pause| pause.cause) {
+        None => return Err(not_paused(&pauses)),
+        Some(pause) if pause.cause > PauseCause::Held && !force => {
+            let seconds = pause.remaining_seconds.unwrap_or_default().ceil();
+            let detail = format!(
+                "the provider asked for this wait, which has {seconds} s to go; \
+                 ending it early takes `force`"
+            );
+            return Err(Problem(StatusCode::CONFLICT, detail));
         }
-        if force {
-            // Deferred calls keep the wait that they were given. Other pauses still hold them.
-            gateway.deferred.shelf.hasten(&provider.as_str().into(), gateway.deferred.now()).await?;
-        }
-        gateway.admission.update_pause(&Partition::new(&provider), &scope, PauseUpdate::Resume { force }).await?;
-        tracing::warn!(provider, %scope, reason, force, from = %from.ip(), "resumed by an operator");
-        ordered(gateway, provider, &scope).await
-    })
-    .await
+        Some(_) => {}
+    }
+    if force {
+        // Each throttled deferred call has stored the time before which it may not be sent, so
+        // clear those times too. Any other pause still stops those calls.
+        gateway.deferred.shelf.hasten(&provider.as_str().into(), gateway.deferred.now()).await?;
+    }
+    gateway
+        .admission
+        .order(&Partition::new(&provider), &scope, PauseUpdate::Resume { force })
+        .await?;
+    tracing::warn!(provider, %scope, reason, force, %from, "resumed by an operator");
+    scope_pauses(gateway, provider, &scope).await
 }
 
 pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>, Problem> {
     let store = gateway.admission.store();
-    let (gates, now) = (store.gates().await?, store.now());
-    Ok(gates
-        .iter()
-        .flat_map(|(provider, scope, gate)| pauses(provider.as_str(), scope, gate, now))
-        .collect())
+    let (states, now) = (store.gates().await?, store.now());
+    let rows =
+        states.iter().flat_map(|(name, scope, state)| pauses_of(name.as_str(), scope, state, now));
+    Ok(rows.collect())
 }
 
-fn pauses(
+/// A scope's rows in the list: the operator's pause and the provider's, if it has them.
+fn pauses_of(
     provider: &str,
     scope: &Scope,
-    gate: &PauseState,
+    state: &PauseState,
     now: Time,
 ) -> impl Iterator<Item = Pause> {
     let pause = |cause, since: Option<Time>, until: Time| Pause {
@@ -123,33 +115,36 @@ fn pauses(
         since: since.map(Time::timestamp),
         remaining_seconds: (until < Time::NEVER).then(|| (until - now).as_secs_f64()),
     };
-    let operators = gate.operator.as_ref().filter(|own| now < own.until).map(|own| Pause {
+    let operators = state.operator.as_ref().filter(|own| now < own.until).map(|own| Pause {
         reason: Some(own.reason.clone()),
-        ..pause(Cause::Operator, Some(own.since), own.until)
+        ..pause(PauseCause::Operator, Some(own.since), own.until)
     });
-    let providers = match (&gate.pause, &gate.ramp) {
-        (Some(own), _) if own.held => Some(pause(Cause::Held, Some(own.since), Time::NEVER)),
+    let providers = match (&state.pause, &state.ramp) {
+        (Some(own), _) if own.held => Some(pause(PauseCause::Held, Some(own.since), Time::NEVER)),
         (Some(own), _) if now < own.until => {
-            let cause = if own.exhausted { Cause::Exhausted } else { Cause::Throttled };
+            let cause = if own.exhausted { PauseCause::Exhausted } else { PauseCause::Throttled };
             Some(pause(cause, Some(own.since), own.until))
         }
-        (Some(own), _) => (operators.is_none() && gate.stop(None, now).is_some())
-            .then(|| pause(Cause::Recovering, Some(own.since), Time::NEVER)),
-        (None, Some(ramp)) if now < ramp.until => Some(pause(Cause::Recovering, None, ramp.until)),
+        (Some(own), _) => (operators.is_none() && state.stop(None, now).is_some())
+            .then(|| pause(PauseCause::Recovering, Some(own.since), Time::NEVER)),
+        (None, Some(ramp)) if now < ramp.until => {
+            Some(pause(PauseCause::Recovering, None, ramp.until))
+        }
         (None, _) => None,
     };
     operators.into_iter().chain(providers)
 }
 
-async fn ordered(
+/// The pauses of `scope`, and of each scope that contains it.
+async fn scope_pauses(
     gateway: &Gateway,
     provider: String,
     scope: &Scope,
-) -> Result<Json<Ordered>, Problem> {
+) -> Result<ScopePauses, Problem> {
     let contains = |wider: Scope| wider.pairs().all(|pair| scope.pairs().any(|own| own == pair));
     let mut pauses = all(gateway).await?;
     pauses.retain(|pause| pause.provider == provider && contains(Scope::from_stored(&pause.scope)));
-    Ok(Json(Ordered { provider, scope: scope.to_string(), pauses }))
+    Ok(ScopePauses { provider, scope: scope.to_string(), pauses })
 }
 
 fn not_paused(others: &[Pause]) -> Problem {
@@ -166,14 +161,15 @@ fn not_paused(others: &[Pause]) -> Problem {
     Problem(StatusCode::NOT_FOUND, detail)
 }
 
-fn named_scope(
+/// The scope that a request names, by `name=value` pairs, by an account's API key, or by both.
+fn requested_scope(
     gateway: &Gateway,
     provider: &str,
     text: Option<&str>,
     key: Option<&str>,
 ) -> Result<Scope, Problem> {
     let policy = gateway.policy();
-    let provider = super::provider(&policy, provider)?;
+    let provider = find_provider(&policy, provider)?;
     let mut pairs: Vec<(Name, Name)> = Vec::new();
     for part in text.into_iter().filter(|text| !text.is_empty()).flat_map(|text| text.split(',')) {
         let malformed = || Problem::bad("a scope is written as in `account=acme,route=search`");
@@ -195,7 +191,7 @@ fn named_scope(
     policy.pause_scope(provider, pairs).map_err(Problem::bad)
 }
 
-fn one_line(reason: &str) -> Result<String, Problem> {
+fn clean_reason(reason: &str) -> Result<String, Problem> {
     if reason.chars().count() > MAX_REASON_CHARS {
         return Err(Problem::bad(format!("a reason has at most {MAX_REASON_CHARS} characters")));
     }

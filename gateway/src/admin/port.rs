@@ -1,4 +1,5 @@
-//! The admin port's connections, which are few and short so that they cannot starve the proxy's.
+//! The admin port's connections. Their number and lifetime are bounded, so that they cannot use up
+//! the descriptors that the proxy needs.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -15,28 +16,29 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-/// More wait in the kernel's backlog.
+/// Further connections wait in the kernel's listen queue.
 const MAX_CONNECTIONS: usize = 128;
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// From when a connection opens or falls idle to the end of its next head.
+/// The time allowed from when a connection opens or falls idle until the next request head is
+/// whole.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection takes requests for this long, and its last gets as long again.
+/// A connection takes new requests for this long. Its last request then has as long again to end.
 const LIFETIME: Duration = Duration::from_secs(60);
 
 pub async fn serve(mut listener: TcpListener, router: Router) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        // This one waits out a lack of descriptors.
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        // Unlike Tokio's `accept`, axum's waits and tries again when descriptors run out.
         let (socket, peer) = Listener::accept(&mut listener).await;
         let router = router.clone();
         tokio::spawn(async move {
-            converse(socket, peer, router).await;
-            drop(place);
+            serve_connection(socket, peer, router).await;
+            drop(permit);
         });
     }
 }
 
-async fn converse(socket: TcpStream, peer: SocketAddr, router: Router) {
+async fn serve_connection(socket: TcpStream, peer: SocketAddr, router: Router) {
     let service = TowerToHyperService::new(router.layer(Extension(ConnectInfo(peer))));
     let mut connection = pin!(
         http1::Builder::new()

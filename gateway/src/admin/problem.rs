@@ -1,4 +1,4 @@
-//! Errors, and the reading of requests so that theirs have the same form.
+//! The admin port's errors, and extractors that report a bad query or body in the same form.
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Query, Request};
@@ -11,16 +11,17 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::api::ProblemDetails;
+use outpace_core::policy::{Policy, Provider};
 use outpace_store::StoreError;
 
 /// An error, as `application/problem+json`.
 pub struct Problem(pub StatusCode, pub String);
 
 /// A request's query.
-pub struct Params<T>(pub T);
+pub struct QueryParams<T>(pub T);
 
 /// A request's JSON body, whatever its `Content-Type`.
-pub struct Body<T>(pub T);
+pub struct JsonBody<T>(pub T);
 
 impl Problem {
     pub fn bad(detail: impl Into<String>) -> Problem {
@@ -28,37 +29,50 @@ impl Problem {
     }
 }
 
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
+/// Fails with a 404 that suggests the nearest name.
+pub fn find_provider<'a>(policy: &'a Policy, name: &str) -> Result<&'a Provider, Problem> {
+    policy.provider(name).map(|found| &**found).ok_or_else(|| {
+        let names = policy.providers.iter().map(|provider| provider.name.as_str());
+        let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, name));
+        let hint = nearest.map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
+        Problem(StatusCode::NOT_FOUND, format!("the policy has no such provider{hint}"))
+    })
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for QueryParams<T> {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
         let query = Query::try_from_uri(&parts.uri);
-        Ok(Params(query.map_err(|error| Problem::bad(error.body_text()))?.0))
+        Ok(QueryParams(query.map_err(|error| Problem::bad(error.body_text()))?.0))
     }
 }
 
-impl<T: DeserializeOwned + JsonSchema, S: Send + Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned + JsonSchema, S: Send + Sync> FromRequest<S> for JsonBody<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
         let bytes = Bytes::from_request(request, state).await;
         let bytes = bytes.map_err(|error| Problem(error.status(), error.body_text()))?;
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        serde_json::from_slice(bytes).map(Body).map_err(|error| misread::<T>(bytes, &error))
+        serde_json::from_slice(bytes)
+            .map(JsonBody)
+            .map_err(|error| describe_bad_body::<T>(bytes, &error))
     }
 }
 
-/// The parser's own message could quote a key, so only the schema's names are given.
-fn misread<T: JsonSchema>(bytes: &[u8], error: &serde_json::Error) -> Problem {
+/// Says what is wrong with a body, using only names from the schema. The parser's own message could
+/// quote the body, which may hold an API key.
+fn describe_bad_body<T: JsonSchema>(bytes: &[u8], error: &serde_json::Error) -> Problem {
     let schema = schemars::schema_for!(T).to_value();
     let sent = serde_json::from_slice::<Map<String, Value>>(bytes).ok();
     let (mut members, mut fault) = (Vec::new(), None);
     for (name, member) in schema["properties"].as_object().into_iter().flatten() {
         let kind = member["type"].as_str().or(member["type"][0].as_str()).unwrap_or("any");
-        let needed = schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
-        members.push(format!("`{name}` ({kind}{})", if needed { ", required" } else { "" }));
+        let required = schema["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
+        members.push(format!("`{name}` ({kind}{})", if required { ", required" } else { "" }));
         match (kind, sent.as_ref().map(|sent| sent.get(name).unwrap_or(&Value::Null))) {
-            (_, Some(Value::Null)) if needed => fault = Some(format!("lacks `{name}`")),
+            (_, Some(Value::Null)) if required => fault = Some(format!("lacks `{name}`")),
             (_, None | Some(Value::Null))
             | ("string", Some(Value::String(_)))
             | ("number", Some(Value::Number(_)))
@@ -66,11 +80,11 @@ fn misread<T: JsonSchema>(bytes: &[u8], error: &serde_json::Error) -> Problem {
             _ => fault = Some(format!("has a `{name}` that is no {kind}")),
         }
     }
-    let at = format!("at line {}, column {}", error.line(), error.column());
+    let position = format!("at line {}, column {}", error.line(), error.column());
     let is_unknown = |name: &String| schema["properties"].get(name).is_none();
     let fault = match sent.is_some_and(|sent| sent.keys().any(is_unknown)) {
-        true => format!("has an unknown member {at}"),
-        false => fault.unwrap_or(format!("goes wrong {at}")),
+        true => format!("has an unknown member {position}"),
+        false => fault.unwrap_or(format!("goes wrong {position}")),
     };
     Problem::bad(format!("the body {fault}: send a JSON object of {}", members.join(", ")))
 }

@@ -1,55 +1,59 @@
-//! The JSON API's routes. Each is added to the router and to the OpenAPI document in one step.
+//! The JSON API's routes. Each is added to the router and to the OpenAPI document in one step, and
+//! the document takes its schemas from the handler's own types.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use axum::handler::Handler;
+use axum::extract::{ConnectInfo, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use schemars::JsonSchema;
 use schemars::generate::{SchemaGenerator, SchemaSettings};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::api::{
-    Budgets, Calls, CancelOrder, DeferredCall, DismissOrder, Dismissed, Incidents, Ordered,
-    PauseOrder, Pauses, ProblemDetails, PurgeOrder, Purged, Queues, ResumeOrder, Spenders, Status,
-};
-use super::paging::Listing;
-use super::{Admin, budgets, cache, calls, incidents, pauses, queues, status};
+use super::api::{ProblemDetails, Status};
+use super::paging::ListQuery;
+use super::problem::{JsonBody, Problem, QueryParams};
+use super::state::{Admin, off_thread};
+use super::{budgets, cache, calls, incidents, pauses, queues, status};
 
 pub fn api() -> Router<Arc<Admin>> {
-    let mut api = Api::new();
-    api.get::<Status, _>("/v1/status", "How this node stands", status::show, []);
-    let query = [members::<Listing>(), members::<budgets::Sorting>()];
-    api.get::<Budgets, _>("/v1/budgets", "Each limit, by scope", budgets::list, query);
-    let query = [members::<Listing>()];
-    api.get::<Spenders, _>("/v1/spenders", "Who spends most", budgets::spenders, query.clone());
-    api.get::<Queues, _>("/v1/queues", "Who waits, and for what", queues::list, query.clone());
-    api.get::<Pauses, _>("/v1/pauses", "What is paused", pauses::list, query);
-    api.post::<PauseOrder, Ordered, _>("/v1/pauses", "Pause a scope", pauses::pause);
-    api.post::<ResumeOrder, Ordered, _>("/v1/pauses/resume", "Resume a scope", pauses::resume);
-    let query = [members::<Listing>(), members::<incidents::Flagged>()];
-    api.get::<Incidents, _>("/v1/incidents", "Throttles received", incidents::list, query);
-    api.post::<PurgeOrder, Purged, _>("/v1/cache/purge", "Drop cached replies", cache::purge);
-    let query = [members::<Listing>(), members::<calls::Which>()];
-    api.get::<Calls, _>("/v1/calls", "Deferred calls", calls::list, query);
-    api.post::<CancelOrder, DeferredCall, _>("/v1/calls/cancel", "Cancel a call", calls::cancel);
-    api.post::<DismissOrder, Dismissed, _>("/v1/calls/dismiss", "Dismiss calls", calls::dismiss);
+    let mut api = ApiBuilder::new();
+    api.router = api.router.route("/v1/status", get(status::show));
+    api.describe::<Status>("get", "/v1/status", "How this node stands")["parameters"] = json!([]);
+    api.list("/v1/budgets", "Each limit, by scope", budgets::list);
+    api.list("/v1/spenders", "Who spends most", budgets::spenders);
+    api.list("/v1/queues", "Who waits, and for what", queues::list);
+    api.list("/v1/pauses", "What is paused", pauses::list);
+    api.post("/v1/pauses", "Pause a scope", |admin, from, request| {
+        off_thread(admin, async move |admin| pauses::pause(admin, from, request).await)
+    });
+    api.post("/v1/pauses/resume", "Resume a scope", |admin, from, request| {
+        off_thread(admin, async move |admin| pauses::resume(admin, from, request).await)
+    });
+    api.list("/v1/incidents", "Throttles received", incidents::list);
+    api.post("/v1/cache/purge", "Drop cached replies", cache::purge);
+    api.list("/v1/calls", "Deferred calls", calls::list);
+    api.post("/v1/calls/cancel", "Cancel a call", calls::cancel);
+    api.post("/v1/calls/dismiss", "Dismiss calls", calls::dismiss);
     api.finish()
 }
 
-struct Api {
+struct ApiBuilder {
     router: Router<Arc<Admin>>,
     paths: Value,
-    /// Apart, since a member that may be null is optional in a request but always in a reply.
+    /// Requests and replies need a generator each: an `Option` may be left out of a request, but is
+    /// always present in a reply.
     requests: SchemaGenerator,
     replies: SchemaGenerator,
 }
 
-impl Api {
-    fn new() -> Api {
+impl ApiBuilder {
+    fn new() -> ApiBuilder {
         let settings = SchemaSettings::draft2020_12()
             .with(|settings| settings.definitions_path = "/components/schemas".into());
-        Api {
+        ApiBuilder {
             router: Router::new(),
             paths: json!({}),
             requests: settings.clone().for_deserialize().into_generator(),
@@ -57,26 +61,39 @@ impl Api {
         }
     }
 
-    fn get<Reply: JsonSchema, T: 'static>(
-        &mut self,
-        path: &str,
-        summary: &str,
-        handler: impl Handler<T, Arc<Admin>>,
-        query: impl IntoIterator<Item = Vec<Value>>,
-    ) {
-        self.router = self.router.clone().route(path, get(handler));
-        self.describe::<Reply>("get", path, summary)["parameters"] =
-            query.into_iter().flatten().collect();
+    /// Adds a list, whose handler runs [`off_thread`]. `Options` are the parameters that it takes
+    /// besides those of every list.
+    fn list<Options, Reply, F>(&mut self, path: &str, summary: &str, handler: F)
+    where
+        Options: DeserializeOwned + JsonSchema + Send + 'static,
+        Reply: Serialize + JsonSchema + Send + 'static,
+        F: AsyncFn(&Admin, ListQuery, Options) -> Result<Reply, Problem>,
+        F: Copy + Send + Sync + 'static,
+    {
+        let run = move |State(admin), QueryParams(query), QueryParams(options)| {
+            off_thread(admin, async move |admin| handler(admin, query, options).await.map(Json))
+        };
+        self.router = self.router.clone().route(path, get(run));
+        let parameters = [parameters::<ListQuery>(), parameters::<Options>()].concat();
+        self.describe::<Reply>("get", path, summary)["parameters"] = parameters.into();
     }
 
-    fn post<Order: JsonSchema, Reply: JsonSchema, T: 'static>(
+    /// Adds an action. Its handler is given the client's address, for the log.
+    fn post<Request, Reply, F>(
         &mut self,
         path: &str,
         summary: &str,
-        handler: impl Handler<T, Arc<Admin>>,
-    ) {
-        self.router = self.router.clone().route(path, post(handler));
-        let schema = self.requests.subschema_for::<Order>();
+        handler: fn(Arc<Admin>, IpAddr, Request) -> F,
+    ) where
+        Request: DeserializeOwned + JsonSchema + Send + 'static,
+        Reply: Serialize + JsonSchema + 'static,
+        F: Future<Output = Result<Reply, Problem>> + Send + 'static,
+    {
+        let run = move |State(admin), from: ConnectInfo<SocketAddr>, JsonBody(request)| async move {
+            handler(admin, from.ip(), request).await.map(Json)
+        };
+        self.router = self.router.clone().route(path, post(run));
+        let schema = self.requests.subschema_for::<Request>();
         self.describe::<Reply>("post", path, summary)["requestBody"] =
             json!({ "required": true, "content": { "application/json": { "schema": schema } } });
     }
@@ -126,10 +143,13 @@ impl Api {
     }
 }
 
-/// The members of `Query`, as parameters.
-fn members<Query: JsonSchema>() -> Vec<Value> {
+/// The fields of `Query`, as OpenAPI query parameters.
+fn parameters<Query: JsonSchema>() -> Vec<Value> {
     let schema = schemars::schema_for!(Query).to_value();
     let members = schema["properties"].as_object().into_iter().flatten();
-    let parameter = |(name, schema): (_, &Value)| json!({ "name": name, "in": "query", "description": schema["description"], "schema": schema });
-    members.map(parameter).collect()
+    let parameters = members.map(|(name, schema)| {
+        let description = &schema["description"];
+        json!({ "name": name, "in": "query", "description": description, "schema": schema })
+    });
+    parameters.collect()
 }

@@ -1,4 +1,4 @@
-//! How this node stands, for people and for health checks.
+//! This node's status, for people and for health checks.
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -6,11 +6,11 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::json;
 
-use super::Shared;
 use super::access::Rights;
 use super::api::{ProviderLoad, Status};
+use super::state::AdminState;
 
-pub async fn show(State(admin): Shared, Extension(rights): Extension<Rights>) -> Json<Status> {
+pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>) -> Json<Status> {
     let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
     let providers = policy.providers.iter().map(|provider| {
         let load = gateway.admission.load(&provider.partition);
@@ -33,8 +33,9 @@ pub async fn show(State(admin): Shared, Extension(rights): Extension<Rights>) ->
     })
 }
 
-/// Trouble with the store shows in the body only: taking every node out would not mend it.
-pub async fn ready(State(admin): Shared) -> Response {
+/// An unusable store shows in the body but does not fail the check. It affects all nodes alike, and
+/// taking them all out of service would not mend it.
+pub async fn ready(State(admin): AdminState) -> Response {
     let draining = *admin.stopping.borrow();
     let store = admin.gateway.admission.store();
     let trouble = store.trouble();

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 
+use super::output::print;
 use super::run::make_ca;
-use super::table::print;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +28,5 @@ pub fn run(Args { folder }: Args) -> anyhow::Result<()> {
     make_ca(&cert, &key)?;
     let (cert, key) = (cert.display(), key.display());
     print(format!("Wrote {cert} for callers to trust, and its key, {key}.\n"))?;
-    print("Give every node both, as server.ca.cert and server.ca.key.\n")?;
-    Ok(())
+    print("Give every node both, as server.ca.cert and server.ca.key.\n")
 }

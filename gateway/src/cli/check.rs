@@ -1,12 +1,16 @@
+//! `outpace check`: validates a policy, and lists each limit with its source and review date.
+
 use std::path::PathBuf;
 
 use anyhow::anyhow;
-use serde_json::json;
+use jiff::{ToSpan, civil::Date};
+use serde_json::{Value, json};
 
-use super::{PolicyFile, sheet, table};
+use super::output::{self, Cell, STRONG, Table, WARNING, limit_json};
+use super::policy_file::PolicyFile;
 use crate::dial::root_bundle;
 use crate::entry::Authority;
-use outpace_core::policy::{self, Server};
+use outpace_core::policy::{self, Policy, Provider, Server, SheetEntry};
 use outpace_store::redis::Address;
 
 #[derive(clap::Args)]
@@ -35,42 +39,39 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if let (true, Err(error)) = (args.json, &loaded) {
         let error =
             json!({ "file": path.to_string_lossy(), "line": error.line, "cause": error.cause });
-        table::print_if_read(format!("{:#}\n", json!({ "valid": false, "error": error })))?;
+        output::try_print(format!("{:#}\n", json!({ "valid": false, "error": error })))?;
     }
     let policy = loaded?;
     let today = jiff::tz::TimeZone::UTC.to_datetime(jiff::Timestamp::now()).date();
     let mut warnings = policy.warnings.clone();
-    warnings.extend(sheet::stale_reviews(&policy, today));
+    warnings.extend(stale_reviews(&policy, today));
     if !args.without_secrets {
-        let said = |fault| format!("the gateway would not start here: {fault:#}");
-        warnings.extend(unusable_files(&policy.server).map(said));
+        let warning = |error| format!("the gateway would not start here: {error:#}");
+        warnings.extend(unusable_files(&policy.server).map(warning));
     }
-    for warning in &warnings {
-        eprintln!("warning: {}", table::harmless(warning));
-    }
+    output::print_warnings(&warnings);
     if args.merged {
-        return Ok(table::print(policy::merged_text(path)?)?);
+        return output::print(policy::merged_text(path)?);
     }
     if args.json {
-        return Ok(table::print_json(&json!({
+        return output::print_json(&json!({
             "valid": true,
             "revision": policy.revision,
             "warnings": warnings,
-            "limits": sheet::json(&policy),
-        }))?);
+            "limits": sheet_json(&policy),
+        }));
     }
     let limits: usize = policy.providers.iter().map(|provider| provider.limits.len()).sum();
-    let (sheet, providers) = (sheet::text(&policy, today), policy.providers.len());
+    let (sheet, providers) = (sheet_text(&policy, today), policy.providers.len());
     let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (providers, limits) = (count(providers, "provider"), count(limits, "limit"));
-    let verdict = format!("{} is valid: {providers}, {limits}", path.display());
-    Ok(table::print(format!("{sheet}{verdict}\n"))?)
+    output::print(format!("{sheet}{} is valid: {providers}, {limits}\n", path.display()))
 }
 
-/// Of those that only a start reads.
+/// Checks the files and addresses that the gateway reads only when it starts.
 fn unusable_files(server: &Server) -> impl Iterator<Item = anyhow::Error> {
     let folder = &server.state_dir;
-    let faults = [
+    let errors = [
         server.upstream_ca.as_deref().and_then(|path| root_bundle(Some(path)).err()),
         server.ca.as_ref().and_then(|ca| Authority::load(&ca.cert, &ca.key).err()),
         match &server.store {
@@ -78,5 +79,93 @@ fn unusable_files(server: &Server) -> impl Iterator<Item = anyhow::Error> {
             None => folder.is_file().then(|| anyhow!("state_dir {} is a file", folder.display())),
         },
     ];
-    faults.into_iter().flatten()
+    errors.into_iter().flatten()
+}
+
+fn stale_reviews(policy: &Policy, today: Date) -> impl Iterator<Item = String> {
+    policy.providers.iter().filter(move |provider| is_stale(provider, today)).map(|provider| {
+        let (name, date) = (&provider.name, provider.docs.reviewed.unwrap_or_default());
+        format!(
+            "the limits of {name} were reviewed on {date}, over a year ago; \
+             compare them with the provider's, then set docs.reviewed"
+        )
+    })
+}
+
+fn sheet_text(policy: &Policy, today: Date) -> String {
+    let sheets = policy.providers.iter().map(|provider| {
+        let source = provider.docs.url.as_deref().unwrap_or("no source");
+        let reviewed = match provider.docs.reviewed {
+            Some(date) => Cell::new(format!("reviewed {date}")),
+            None => Cell::new("no review date"),
+        };
+        let reviewed = reviewed.style_if(is_stale(provider, today), WARNING);
+        let name = Cell::new(&provider.name).style(STRONG);
+        format!("{name} ({}, {reviewed})\n{}\n", Cell::new(source), limit_table(provider))
+    });
+    sheets.collect()
+}
+
+fn sheet_json(policy: &Policy) -> Value {
+    let entries = policy.providers.iter().flat_map(|provider| {
+        provider.sheet().map(move |entry| {
+            let variants = entry.variants.iter().map(|(scope, limit)| {
+                let mut variant = limit_json(limit);
+                variant["scope"] = json!(scope);
+                variant
+            });
+            let mut row = limit_json(&entry.limit);
+            row["overrides"] = variants.collect();
+            row["provider"] = json!(provider.name);
+            row["by"] = json!(entry.by);
+            row["routes"] = json!((!entry.general).then_some(&entry.routes));
+            row["except_routes"] = json!(entry.general.then_some(&entry.routes));
+            row["source"] = json!(provider.docs.url);
+            row["reviewed"] = json!(provider.docs.reviewed);
+            row
+        })
+    });
+    entries.collect()
+}
+
+/// Each override and each account's plan has a row of its own, under its limit's.
+fn limit_table(provider: &Provider) -> String {
+    if provider.limits.is_empty() {
+        return "no limits\n".into();
+    }
+    let mut rows = Vec::new();
+    for entry in provider.sheet() {
+        let by = if entry.by.is_empty() { "provider".into() } else { entry.by.join(", ") };
+        rows.push((entry.limit.clone(), by, routes(&entry)));
+        for (scope, limit) in &entry.variants {
+            rows.push((limit.clone(), scope.to_string(), routes(&entry)));
+        }
+    }
+    Table::of(&rows)
+        .text("LIMIT", |(limit, ..)| &limit.name)
+        .number("AMOUNT", |(limit, ..)| output::amount(limit.capacity.as_f64()))
+        .text("UNIT", |(limit, ..)| limit.unit.name())
+        .text("WINDOW", |(limit, ..)| output::window_text(limit))
+        .text("RESET", |(limit, ..)| output::reset_text(limit))
+        .text("SCOPE", |(_, scope, _)| scope)
+        .text("ROUTES", |(.., routes)| routes)
+        .text("WHOSE", |(limit, ..)| {
+            let whose = if limit.own_budget { "ours" } else { "provider's" };
+            format!("{whose}{}", if limit.enforce { "" } else { ", not enforced" })
+        })
+        .render()
+}
+
+fn routes(entry: &SheetEntry) -> String {
+    let names = entry.routes.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(", ");
+    match (entry.general, entry.routes.is_empty()) {
+        (true, true) => "all".into(),
+        (true, false) => format!("all but {names}"),
+        (false, true) => "none".into(),
+        (false, false) => names,
+    }
+}
+
+fn is_stale(provider: &Provider, today: Date) -> bool {
+    provider.docs.reviewed.is_some_and(|date| date.saturating_add(1.year()) < today)
 }

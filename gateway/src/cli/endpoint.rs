@@ -1,4 +1,4 @@
-//! Where a gateway's port is, as people type it or as the policy has it.
+//! The address of a gateway's port, taken from a flag or from the policy.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -25,10 +25,11 @@ impl Endpoint {
             (plain && !host.is_empty() && matches!(uri.path(), "" | "/"))
                 .then(|| Endpoint { host: host.to_owned(), port })
         });
-        // The text is not repeated, since it may hold a password.
+        // The error does not quote the text, since it may hold a password.
         endpoint.context("--gateway and --admin take HOST, HOST:PORT or http://HOST:PORT")
     }
 
+    /// Where to reach a gateway on this machine that listens on `listen`.
     pub fn local(listen: SocketAddr) -> anyhow::Result<Endpoint> {
         ensure!(listen.port() != 0, "the policy leaves the port open");
         let host = match listen {
@@ -44,6 +45,7 @@ impl Endpoint {
         format!("{}:{}", self.host, self.port)
     }
 
+    /// The host without the brackets of an IPv6 address.
     pub fn bare_host(&self) -> &str {
         self.host.trim_matches(['[', ']'])
     }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use serde_json::{Value, json};
 
-use super::table::{self, Cell, Table, Tone};
-use super::{PolicyFile, sheet};
+use super::output::{self, BAD, Cell, STRONG, Table, allowance, amount, enforcement_note};
+use super::policy_file::PolicyFile;
 use crate::proxy::{self, Wishes};
 use outpace_core::model::{CacheRule, Keys, Origin, Reason, Refusal};
 use outpace_core::policy::{self, Call, Caller, Policy, Request, RequestBody};
@@ -35,8 +35,8 @@ pub struct Args {
     json: bool,
 }
 
-/// The call as it was typed.
-struct Typed {
+/// The call as the command line gives it.
+struct GivenCall {
     method: Method,
     url: Uri,
     headers: HeaderMap,
@@ -44,54 +44,48 @@ struct Typed {
     caller: Caller,
 }
 
-struct Matched {
+struct MatchedCall {
     call: Call,
     max_wait: Duration,
-    /// `None` where no reply to this call is kept.
+    /// `None` if no reply to this call is cached.
     cache: Option<CacheRule>,
 }
 
-/// Returns whether the call can go.
+/// Returns `false` if the gateway would always refuse the call.
 pub fn run(args: Args) -> anyhow::Result<bool> {
     let (policy, unset) = policy::load_without_secrets(args.policy.path())?;
-    let typed = args.typed(&policy)?;
+    let given = args.given_call(&policy)?;
     let secret =
         policy.server.secret.clone().filter(|_| !unset.iter().any(|key| key == "server.secret"));
-    let made = || std::fs::read_to_string(policy.server.state_dir.join("secret")).ok();
-    let secret = secret.or_else(|| made().filter(|_| policy.server.secret.is_none()));
-    // Never a fixed key, with which anyone could test guesses against the hashes shown.
+    let stored_secret = || std::fs::read_to_string(policy.server.state_dir.join("secret")).ok();
+    let secret = secret.or_else(|| stored_secret().filter(|_| policy.server.secret.is_none()));
+    // Without the gateway's secret, use a random one. With a fixed one, anyone could test guessed
+    // API keys against the hashes that are printed.
     let random = fastrand::u128(..).to_string();
     let keys = Keys::new(secret.as_deref().unwrap_or(&random).trim().as_bytes());
 
-    let (matched, refusal) = match typed.matched(&policy, &keys) {
-        Ok(Some(matched)) => {
-            let refusal = policy::fits(&matched.call.budget_request).err();
-            (Some(matched), refusal)
-        }
-        Ok(None) => (None, None),
-        Err(refusal) => (None, Some(refusal)),
-    };
-    let matching = matched.as_ref().map(|matched| &*matched.call.provider);
-    let refusal = refusal.or(proxy::vet_deferral(&typed.headers, matching, typed.body.len()).err());
+    let outcome = given.matched(&policy, &keys);
+    let matched = outcome.as_ref().ok().and_then(Option::as_ref);
+    let refusal = outcome.as_ref().err().cloned();
+    let refusal = refusal.or_else(|| policy::fits(&matched?.call.budget_request).err());
+    let provider = matched.map(|matched| &*matched.call.provider);
+    let refusal = refusal.or(proxy::vet_deferral(&given.headers, provider, given.body.len()).err());
     let mut warnings = Vec::new();
-    let provider = matched.as_ref().map(|matched| &matched.call.provider.name);
-    let accounts =
-        format!("providers.{}", provider.map_or(String::new(), |name| format!("{name}.")));
+    let accounts = provider.map_or("providers.".into(), |it| format!("providers.{}.", it.name));
     for key in unset.iter().filter(|key| key.starts_with(&accounts)) {
         warnings
             .push(format!("{key} needs a variable that is not set, so it matches no call here"));
     }
-    if secret.is_none() && matched.as_ref().is_some_and(|matched| !matched.call.account.listed) {
+    if secret.is_none() && matched.is_some_and(|matched| !matched.call.account.listed) {
         warnings.push("without the gateway's secret, a hash here differs from its own".into());
     }
-    if policy.has_callers() && !args.names_caller(&typed) {
+    let names_caller = args.caller.is_some() || given.headers.contains_key("egress-caller");
+    if policy.has_callers() && !names_caller {
         warnings.push("the gateway wants a caller's name; give one with --caller".into());
     }
-    for warning in &warnings {
-        eprintln!("warning: {}", table::harmless(warning));
-    }
+    output::print_warnings(&warnings);
 
-    let mut facts = matched.as_ref().map_or(json!({ "provider": null }), Matched::json);
+    let mut facts = matched.map_or(json!({ "provider": null }), MatchedCall::json);
     facts["warnings"] = json!(warnings);
     facts["refusal"] = json!(refusal.as_ref().map(|Refusal { reason, detail, .. }| {
         json!({ "reason": reason.name(), "status": reason.status().as_u16(), "detail": detail })
@@ -100,43 +94,32 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
         (Some(Refusal { reason, detail, .. }), _) => {
             let line =
                 format!("Refused with {} ({}): {detail}", reason.status().as_u16(), reason.name());
-            format!("{}\n", Cell::new(line).tone(Tone::Bad))
+            Cell::new(line).style(BAD).line()
         }
         (None, None) => "No provider has this host, so the call passes untouched.\n".into(),
         (None, Some(_)) => String::new(),
     };
-    table::print_if_read(match args.json {
+    output::try_print(match args.json {
         true => format!("{facts:#}\n"),
-        false => matched.as_ref().map(Matched::text).unwrap_or_default() + &ending,
+        false => matched.map(MatchedCall::text).unwrap_or_default() + &ending,
     })?;
     Ok(refusal.is_none())
 }
 
 impl Args {
-    /// No error quotes the URL or a header, which may hold a key.
-    fn typed(&self, policy: &Policy) -> anyhow::Result<Typed> {
+    /// No error quotes the URL or a header, since either may hold an API key.
+    fn given_call(&self, policy: &Policy) -> anyhow::Result<GivenCall> {
         let method = self.method.to_uppercase().parse().context("give a method, then a URL")?;
-        let url = match self.url.trim() {
-            url if url.starts_with('/')
-                || url.split(['?', '#']).next().unwrap_or(url).contains("://") =>
-            {
-                url.parse::<Uri>()
-            }
-            url => format!("https://{url}").parse(),
-        };
-        let url = url.context("the URL is not valid")?;
-        let web = matches!(url.scheme_str(), None | Some("http" | "https"));
-        anyhow::ensure!(web, "the URL must start with http://, https:// or /");
+        let url = self.url.trim();
+        let has_scheme = url.split(['?', '#']).next().unwrap_or(url).contains("://");
+        let scheme = if has_scheme || url.starts_with('/') { "" } else { "https://" };
+        let url: Uri = format!("{scheme}{url}").parse().context("the URL is not valid")?;
+        let is_http = matches!(url.scheme_str(), None | Some("http" | "https"));
+        anyhow::ensure!(is_http, "the URL must start with http://, https:// or /");
         let mut headers = HeaderMap::new();
         for (number, line) in (1..).zip(&self.header) {
-            let pair = line.split_once(':').and_then(|(name, value)| {
-                Some((
-                    name.trim().parse::<HeaderName>().ok()?,
-                    value.trim().parse::<HeaderValue>().ok()?,
-                ))
-            });
-            let (name, value) =
-                pair.ok_or_else(|| anyhow!("header {number} is not `Name: value`"))?;
+            let (name, value) = parse_header(line)
+                .with_context(|| format!("header {number} is not `Name: value`"))?;
             headers.append(name, value);
         }
         let data = self.data.as_deref().unwrap_or_default();
@@ -147,17 +130,14 @@ impl Args {
         let in_header = headers.get("egress-caller").and_then(|value| value.to_str().ok());
         let in_header = in_header.and_then(|pair| pair.split(':').next());
         let caller = policy.caller_or_anyone(self.caller.as_deref().or(in_header))?;
-        Ok(Typed { method, url, headers, body: body.into(), caller })
-    }
-
-    fn names_caller(&self, typed: &Typed) -> bool {
-        self.caller.is_some() || typed.headers.contains_key("egress-caller")
+        Ok(GivenCall { method, url, headers, body: body.into(), caller })
     }
 }
 
-impl Typed {
-    fn matched(&self, policy: &Policy, keys: &Keys) -> Result<Option<Matched>, Refusal> {
-        let Typed { method, url, headers, caller, .. } = self;
+impl GivenCall {
+    /// Returns `None` if the host is no provider's.
+    fn matched(&self, policy: &Policy, keys: &Keys) -> Result<Option<MatchedCall>, Refusal> {
+        let GivenCall { method, url, headers, caller, .. } = self;
         let (provider, origin, path) = match url.authority() {
             Some(authority) => {
                 let origin = Origin::parse(authority.as_str(), url.scheme_str() == Some("https"));
@@ -172,30 +152,25 @@ impl Typed {
                 (provider.clone(), base.origin.clone(), format!("{}{rest}", base.path))
             }
         };
-        let wishes = Wishes::of(headers)?;
-        let priority = wishes.priority.unwrap_or(caller.priority).min(caller.top_priority);
+        let options = Wishes::of(headers)?;
+        let priority = options.priority.unwrap_or(caller.priority).min(caller.top_priority);
         let (origin, path, query) = (&origin, path.as_str(), url.query());
         let routed =
             provider.route(Request { method, origin, path, query, headers, caller, priority });
         let fields = proxy::body_fields(routed.body_fields(), headers, [&self.body])?;
         let call = routed.call(&RequestBody { size: self.body.len() as u64, fields }, keys)?;
         let allowed = caller.max_wait.unwrap_or(provider.max_wait);
-        Ok(Some(Matched {
-            max_wait: allowed.min(wishes.max_wait.unwrap_or(allowed)),
-            cache: call
-                .cache_rule()
-                .filter(|_| [Method::GET, Method::HEAD].contains(method))
-                .cloned(),
-            call,
-        }))
+        let max_wait = allowed.min(options.max_wait.unwrap_or(allowed));
+        let cache = call.cache_rule().filter(|_| [Method::GET, Method::HEAD].contains(method));
+        Ok(Some(MatchedCall { max_wait, cache: cache.cloned(), call }))
     }
 }
 
-impl Matched {
+impl MatchedCall {
     fn json(&self) -> Value {
-        let Matched { call, max_wait, cache } = self;
+        let MatchedCall { call, max_wait, cache } = self;
         let limits = call.budget_request.claims.iter().map(|claim| {
-            let mut limit = sheet::limit_json(&claim.limit);
+            let mut limit = output::limit_json(&claim.limit);
             limit["scope"] = json!(claim.key.scope);
             limit["cost"] = json!(claim.cost.as_f64());
             limit["available"] = json!(claim.ceiling().as_f64());
@@ -221,48 +196,49 @@ impl Matched {
     }
 
     fn text(&self) -> String {
-        let Matched { call, max_wait, cache } = self;
+        let MatchedCall { call, max_wait, cache } = self;
         let route = call.route.as_ref().map(|route| format!("{} ({})", route.name, route.template));
         let (caller, priority) = (&call.budget_request.caller, call.budget_request.priority.name());
-        let mut facts = Table::plain();
-        for (name, value) in [
+        let facts = [
             ("Provider", call.provider.name.to_string()),
             ("Account", call.account.text.to_string()),
             ("Route", route.unwrap_or("none".into())),
             ("Caller", format!("{caller}, at {priority} priority")),
-            ("May wait", table::duration(*max_wait)),
+            ("May wait", output::duration(*max_wait)),
             ("Idempotent", if call.idempotent { "yes" } else { "no" }.into()),
             ("Cache", cache.as_ref().map_or("not kept".into(), cache_text)),
-        ] {
-            facts.row([Cell::new(name).tone(Tone::Strong), Cell::new(value)]);
-        }
+        ];
+        let facts = Table::of(&facts)
+            .column("", |(name, _)| Cell::new(name).style(STRONG))
+            .text("", |(_, value)| value)
+            .render_without_headings();
         if call.budget_request.claims.is_empty() {
             return format!("{facts}\nNo limit counts this call.\n");
         }
-        let mut limits = Table::new(["LIMIT", "COST", "OF", "CALLER MAY USE", "SCOPE"]);
-        for claim in &call.budget_request.claims {
-            let unenforced = if claim.limit.enforce { "" } else { " (not enforced)" };
-            limits.row([
-                Cell::new(&claim.limit.name),
-                Cell::number(table::amount(claim.cost.as_f64())),
-                Cell::new(sheet::allowance(&claim.limit) + unenforced),
-                Cell::number(table::amount(claim.ceiling().as_f64())),
-                Cell::new(sheet::scope(&claim.key.scope)),
-            ]);
-        }
-        format!("{facts}\n{limits}")
+        let limits = Table::of(&call.budget_request.claims)
+            .text("LIMIT", |claim| &claim.limit.name)
+            .number("COST", |claim| amount(claim.cost.as_f64()))
+            .text("OF", |claim| allowance(&claim.limit) + enforcement_note(claim.limit.enforce))
+            .number("CALLER MAY USE", |claim| amount(claim.ceiling().as_f64()))
+            .text("SCOPE", |claim| output::scope_name(&claim.key.scope));
+        format!("{facts}\n{}", limits.render())
     }
+}
+
+fn parse_header(line: &str) -> Option<(HeaderName, HeaderValue)> {
+    let (name, value) = line.split_once(':')?;
+    Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
 }
 
 fn cache_text(rule: &CacheRule) -> String {
     let kept = match rule.ttl {
         _ if rule.revalidate => "kept, and revalidated on every call".into(),
-        Some(ttl) => format!("kept as the reply says, else for {}", table::duration(ttl)),
+        Some(ttl) => format!("kept as the reply says, else for {}", output::duration(ttl)),
         None => "kept as the reply says".into(),
     };
     match rule.stale_when_limited {
         Some(span) => {
-            format!("{kept}; up to {} stale in place of a refusal", table::duration(span))
+            format!("{kept}; up to {} stale in place of a refusal", output::duration(span))
         }
         None => kept,
     }

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BODY: usize = 64 << 20;
 
-/// Sends `request` as it stands to `peer`, a host and port.
+/// Sends `request` unchanged to `peer`, which is a host and a port.
 pub async fn fetch(peer: &str, request: Request<Full<Bytes>>) -> anyhow::Result<Response<Bytes>> {
     let exchange = async {
         let stream = TcpStream::connect(peer).await?;
@@ -25,6 +25,6 @@ pub async fn fetch(peer: &str, request: Request<Full<Bytes>>) -> anyhow::Result<
             Limited::new(body, MAX_BODY).collect().await.map_err(anyhow::Error::from_boxed)?;
         Ok(Response::from_parts(head, body.to_bytes()))
     };
-    let answer = tokio::time::timeout(TIMEOUT, exchange).await;
-    answer.with_context(|| format!("no answer within {TIMEOUT:?}"))?
+    let reply = tokio::time::timeout(TIMEOUT, exchange).await;
+    reply.with_context(|| format!("no answer within {TIMEOUT:?}"))?
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 
-use super::table::print;
+use super::output::print;
 use outpace_core::policy::STARTER;
 
 #[derive(clap::Args)]
@@ -25,6 +25,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         written => written.with_context(|| format!("cannot write {name}"))?,
     }
     print(format!("Wrote {name}. Describe your providers in it, then start the gateway:\n\n"))?;
-    print(format!("    outpace run --config {}\n", shlex::try_quote(&name)?))?;
-    Ok(())
+    print(format!("    outpace run --config {}\n", shlex::try_quote(&name)?))
 }

@@ -7,23 +7,21 @@ mod endpoint;
 mod env;
 mod explain;
 mod fetch;
+mod files;
 mod init;
 mod operate;
+mod output;
 mod plan;
+mod policy_file;
 mod preset;
 mod run;
-mod sheet;
-mod table;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use outpace_core::policy::{self, Policy};
-
-const DEFAULT_POLICIES: [&str; 2] = ["outpace.yaml", "config/outpace.yaml"];
+use outpace_core::policy;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -60,23 +58,16 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(clap::Args)]
-pub struct PolicyFile {
-    /// The policy [default: outpace.yaml, else config/outpace.yaml]
-    #[arg(long, short, env = "OUTPACE_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-}
-
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Preset(args) => preset::run(args),
         Command::Operate(command) => operate::run(command),
-        Command::Explain(args) => return answer(explain::run(args)),
-        Command::Plan(args) => return answer(plan::run(args)),
+        Command::Explain(args) => return yes_or_no(explain::run(args)),
+        Command::Plan(args) => return yes_or_no(plan::run(args)),
         Command::Completions { shell } => completions(shell),
-        Command::Schema => table::print(policy::schema()).map_err(Into::into),
+        Command::Schema => output::print(policy::schema()),
         Command::Init(args) => init::run(args),
         Command::Env(args) => env::run(args),
         Command::Demo(args) => demo::run(args),
@@ -84,22 +75,23 @@ pub fn main() -> ExitCode {
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<operate::Attention>() => {
+        Err(error) if error.is::<operate::NeedsAttention>() => {
             eprintln!("{error}");
-            ExitCode::from(operate::Attention::EXIT_CODE)
+            ExitCode::from(operate::NeedsAttention::EXIT_CODE)
         }
         Err(error) => {
-            // `eprintln!` would panic if the error is a full disk, and the log is on it.
+            // `eprintln!` would panic if the error is a full disk and standard error goes to that
+            // disk.
             let _ = writeln!(std::io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
     }
 }
 
-/// For a command that answers yes or no, so that 1 can only mean no.
-fn answer(result: anyhow::Result<bool>) -> ExitCode {
+/// The exit code of a command that answers a question: 0 for yes, 1 for no, and 2 for an error.
+fn yes_or_no(result: anyhow::Result<bool>) -> ExitCode {
     result.map(|yes| ExitCode::from(u8::from(!yes))).unwrap_or_else(|error| {
-        eprintln!("error: {}", table::harmless(&format!("{error:#}")));
+        eprintln!("error: {}", output::escape_controls(&format!("{error:#}")));
         ExitCode::from(2)
     })
 }
@@ -107,16 +99,5 @@ fn answer(result: anyhow::Result<bool>) -> ExitCode {
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_BIN_NAME"), &mut script);
-    Ok(table::print(String::from_utf8(script)?)?)
-}
-
-impl PolicyFile {
-    pub fn path(&self) -> &Path {
-        let present = || DEFAULT_POLICIES.into_iter().map(Path::new).find(|path| path.exists());
-        self.config.as_deref().or_else(present).unwrap_or(Path::new(DEFAULT_POLICIES[0]))
-    }
-
-    pub fn load(&self) -> anyhow::Result<Policy> {
-        Ok(policy::load(self.path())?)
-    }
+    output::print(String::from_utf8(script)?)
 }

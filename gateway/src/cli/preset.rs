@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::table::{print, print_json};
+use super::output::{print, print_json};
 use outpace_core::policy;
 
 #[derive(clap::Args)]
@@ -25,5 +25,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             (yaml.to_owned(), json!({ "name": name.trim().to_lowercase(), "yaml": yaml }))
         }
     };
-    Ok(if args.json { print_json(&json) } else { print(text) }?)
+    if args.json { print_json(&json) } else { print(text) }
 }

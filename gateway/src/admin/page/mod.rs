@@ -1,4 +1,5 @@
-//! The status page. Its files hold no data, so they need no token: the page asks for one.
+//! The status page. Its files hold no data, so they are served without a token. The page asks the
+//! user for the token before it calls the API.
 
 use std::sync::Arc;
 
@@ -8,17 +9,17 @@ use axum::http::header::{
 };
 use axum::routing::get;
 
-use super::Admin;
+use super::state::Admin;
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'";
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 macro_rules! file {
-    ($name:literal, $kind:expr) => {
-        (concat!("/page/", $name), $kind, include_str!($name))
+    ($name:literal, $content_type:expr) => {
+        (concat!("/page/", $name), $content_type, include_str!($name))
     };
 }
 
@@ -38,10 +39,10 @@ const FILES: &[(&str, &str, &str)] = &[
 ];
 
 pub fn routes() -> Router<Arc<Admin>> {
-    FILES.iter().fold(Router::new(), |router, &(path, kind, text)| {
+    FILES.iter().fold(Router::new(), |router, &(path, content_type, text)| {
         let headers = [
-            (CONTENT_TYPE, kind),
-            (CONTENT_SECURITY_POLICY, POLICY),
+            (CONTENT_TYPE, content_type),
+            (CONTENT_SECURITY_POLICY, SECURITY_POLICY),
             (X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (REFERRER_POLICY, "no-referrer"),
             (CACHE_CONTROL, "no-cache"),

@@ -11,14 +11,14 @@ use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-pub struct Api {
+pub struct MockApi {
     pub address: SocketAddr,
-    ledger: Arc<Mutex<Ledger>>,
+    log: Arc<Mutex<CallLog>>,
     _server: AbortOnDropHandle<std::io::Result<()>>,
 }
 
 #[derive(Serialize)]
-pub struct Counted {
+pub struct CallCounts {
     pub received: usize,
     pub served: usize,
     pub rejected: usize,
@@ -27,38 +27,38 @@ pub struct Counted {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct CallLog {
     received: Vec<Instant>,
     served: Vec<Instant>,
     busiest_second: usize,
 }
 
-impl Api {
+impl MockApi {
     /// Serves `limit` calls in any second, and answers 429 to the rest.
-    pub async fn start(limit: usize) -> std::io::Result<Api> {
+    pub async fn start(limit: usize) -> std::io::Result<MockApi> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
-        let ledger = Arc::new(Mutex::new(Ledger::default()));
-        let shared = ledger.clone();
-        let app = Router::new().fallback(async move || shared.lock().judge(limit));
+        let log = Arc::new(Mutex::new(CallLog::default()));
+        let shared = log.clone();
+        let app = Router::new().fallback(async move || shared.lock().receive(limit));
         let server = tokio::spawn(axum::serve(listener, app).into_future());
-        Ok(Api { address, ledger, _server: AbortOnDropHandle::new(server) })
+        Ok(MockApi { address, log, _server: AbortOnDropHandle::new(server) })
     }
 
-    pub fn counted(&self) -> Counted {
-        let ledger = self.ledger.lock();
-        let (received, served) = (ledger.received.len(), ledger.served.len());
-        Counted {
+    pub fn counts(&self) -> CallCounts {
+        let log = self.log.lock();
+        let (received, served) = (log.received.len(), log.served.len());
+        CallCounts {
             received,
             served,
             rejected: received - served,
-            busiest_second: ledger.busiest_second,
+            busiest_second: log.busiest_second,
         }
     }
 }
 
-impl Ledger {
-    fn judge(&mut self, limit: usize) -> StatusCode {
+impl CallLog {
+    fn receive(&mut self, limit: usize) -> StatusCode {
         let now = Instant::now();
         let in_last_second = |times: &[Instant]| {
             times.iter().filter(|&&at| now - at < Duration::from_secs(1)).count()

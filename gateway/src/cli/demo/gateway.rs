@@ -1,4 +1,4 @@
-//! The demo's gateway: this very program, run as a user would run it.
+//! The demo's gateway: this same binary in a child process, started as a user would start it.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -12,14 +12,14 @@ use tempfile::TempDir;
 const SERVER: &str = "server: { listen: '127.0.0.1:0', admin: '127.0.0.1:0' }\n";
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Ends when dropped, and leaves no file behind.
-pub struct Gateway {
+/// Dropping it kills the process and removes its files.
+pub struct GatewayProcess {
     pub address: SocketAddr,
-    _process: Process,
+    _process: KillOnDrop,
     _dir: TempDir,
 }
 
-struct Process(Child);
+struct KillOnDrop(Child);
 
 /// The log line that gives the port.
 #[derive(Deserialize)]
@@ -27,8 +27,8 @@ struct Listening {
     listen: SocketAddr,
 }
 
-impl Gateway {
-    pub async fn start(providers: &str) -> anyhow::Result<Gateway> {
+impl GatewayProcess {
+    pub async fn start(providers: &str) -> anyhow::Result<GatewayProcess> {
         let dir =
             TempDir::with_prefix("outpace-demo-").context("cannot make a temporary folder")?;
         let (policy, log) = (dir.path().join("outpace.yaml"), dir.path().join("gateway.log"));
@@ -39,7 +39,7 @@ impl Gateway {
             .stdout(Stdio::null())
             .stderr(File::create(&log)?)
             .spawn();
-        let mut process = Process(child.context("cannot start the gateway")?);
+        let mut process = KillOnDrop(child.context("cannot start the gateway")?);
 
         let start = Instant::now();
         loop {
@@ -49,14 +49,14 @@ impl Gateway {
             if let Some(Listening { listen }) =
                 log.lines().find_map(|line| serde_json::from_str(line).ok())
             {
-                return Ok(Gateway { address: listen, _process: process, _dir: dir });
+                return Ok(GatewayProcess { address: listen, _process: process, _dir: dir });
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
 }
 
-impl Drop for Process {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.0.kill().and_then(|()| self.0.wait()).ok();
     }

@@ -13,11 +13,11 @@ use serde::Serialize;
 use tokio::task::JoinSet;
 
 use super::fetch::fetch;
-use super::table::{print, print_json};
-use api::{Api, Counted};
-use gateway::Gateway;
+use super::output::{print, print_json};
+use api::{CallCounts, MockApi};
+use gateway::GatewayProcess;
 
-/// What the API allows in any second.
+/// The calls that the API allows in any second.
 const LIMIT: usize = 20;
 const CALLS: u32 = 120;
 const CALLS_A_SECOND: u32 = 100;
@@ -30,9 +30,9 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Round {
+struct Outcome {
     #[serde(flatten)]
-    api: Counted,
+    api: CallCounts,
     failed_for_callers: usize,
     seconds: f64,
 }
@@ -40,9 +40,9 @@ struct Round {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (direct, through) = runtime.block_on(async {
-        // Returning, rather than dying of the signal, lets the gateway and its folder be removed.
+        // Catch Ctrl-C and return, so that the gateway is stopped and its folder is removed.
         tokio::select! {
-            rounds = both_rounds() => rounds,
+            outcomes = run_both_ways() => outcomes,
             _ = tokio::signal::ctrl_c() => bail!("interrupted"),
         }
     })?;
@@ -55,15 +55,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn both_rounds() -> anyhow::Result<(Round, Round)> {
+async fn run_both_ways() -> anyhow::Result<(Outcome, Outcome)> {
     eprintln!("A mock API on this machine allows {LIMIT} calls in any second.");
     eprintln!("A job sends it {CALLS} calls, at {CALLS_A_SECOND} a second.\n");
 
     eprintln!("1. Directly:");
-    let api = Api::start(LIMIT).await?;
+    let api = MockApi::start(LIMIT).await?;
     let direct = overload(&api, api.address).await?;
 
-    let api = Api::start(LIMIT).await?;
+    let api = MockApi::start(LIMIT).await?;
     let provider = format!(
         "providers:
   demo:
@@ -75,7 +75,7 @@ async fn both_rounds() -> anyhow::Result<(Round, Round)> {
 ",
         api.address
     );
-    let gateway = Gateway::start(&provider).await?;
+    let gateway = GatewayProcess::start(&provider).await?;
     eprintln!("\n2. With HTTP_PROXY=http://{}, where Outpace runs this policy:\n", gateway.address);
     for line in provider.lines() {
         eprintln!("     {line}");
@@ -85,7 +85,7 @@ async fn both_rounds() -> anyhow::Result<(Round, Round)> {
 }
 
 /// Sends the job's calls for `api` to `peer`, which is the API itself or a proxy.
-async fn overload(api: &Api, peer: SocketAddr) -> anyhow::Result<Round> {
+async fn overload(api: &MockApi, peer: SocketAddr) -> anyhow::Result<Outcome> {
     let start = Instant::now();
     let mut calls = JoinSet::new();
     for number in 0..CALLS {
@@ -97,46 +97,47 @@ async fn overload(api: &Api, peer: SocketAddr) -> anyhow::Result<Round> {
             fetch(&peer.to_string(), request).await
         });
     }
-    let mut answers = Vec::new();
+    let mut successes = Vec::new();
     while let Some(reply) = calls.join_next().await {
-        answers.push(reply?.is_ok_and(|reply| reply.status() == StatusCode::OK));
-        show_progress(&answers);
+        successes.push(reply?.is_ok_and(|reply| reply.status() == StatusCode::OK));
+        show_progress(&successes);
     }
-    Ok(Round {
-        api: api.counted(),
-        failed_for_callers: answers.iter().filter(|served| !**served).count(),
+    Ok(Outcome {
+        api: api.counts(),
+        failed_for_callers: successes.iter().filter(|served| !**served).count(),
         seconds: start.elapsed().as_secs_f64(),
     })
 }
 
-/// A bar that is redrawn on a terminal, and a line now and then elsewhere.
-fn show_progress(answers: &[bool]) {
+/// Redraws a bar on a terminal. Anywhere else, prints a line for each `LIMIT` calls.
+fn show_progress(successes: &[bool]) {
     const CALLS_A_MARK: usize = 3;
-    let served = answers.iter().filter(|served| **served).count();
+    let served = successes.iter().filter(|served| **served).count();
     let marks =
-        answers.chunks(CALLS_A_MARK).map(|calls| if calls.contains(&false) { 'x' } else { '#' });
+        successes.chunks(CALLS_A_MARK).map(|calls| if calls.contains(&false) { 'x' } else { '#' });
     let (bar, width) = (marks.collect::<String>(), CALLS as usize / CALLS_A_MARK);
-    let line = format!("   [{bar:width$}] {served:3} served, {:3} failed", answers.len() - served);
+    let line =
+        format!("   [{bar:width$}] {served:3} served, {:3} failed", successes.len() - served);
     if std::io::stderr().is_terminal() {
-        eprint!("\r{line}{}", if answers.len() == CALLS as usize { "\n" } else { "" });
-    } else if answers.len().is_multiple_of(LIMIT) {
+        eprint!("\r{line}{}", if successes.len() == CALLS as usize { "\n" } else { "" });
+    } else if successes.len().is_multiple_of(LIMIT) {
         eprintln!("{line}");
     }
 }
 
-fn table(direct: &Round, through: &Round) -> String {
-    let row = |title: &str, cell: fn(&Round) -> String| {
+fn table(direct: &Outcome, through: &Outcome) -> String {
+    let row = |title: &str, cell: fn(&Outcome) -> String| {
         format!("{title:32}{:>10}{:>18}\n", cell(direct), cell(through))
     };
     [
         format!("\n{:32}{:>10}{:>18}\n", "What the API counted", "directly", "through Outpace"),
-        row("  calls received", |round| round.api.received.to_string()),
-        row("  served", |round| round.api.served.to_string()),
-        row("  rejected with 429", |round| round.api.rejected.to_string()),
-        row("  most received in any second", |round| round.api.busiest_second.to_string()),
+        row("  calls received", |outcome| outcome.api.received.to_string()),
+        row("  served", |outcome| outcome.api.served.to_string()),
+        row("  rejected with 429", |outcome| outcome.api.rejected.to_string()),
+        row("  most received in any second", |outcome| outcome.api.busiest_second.to_string()),
         "What the job saw\n".to_owned(),
-        row("  calls that failed", |round| round.failed_for_callers.to_string()),
-        row("  time taken", |round| format!("{:.1} s", round.seconds)),
+        row("  calls that failed", |outcome| outcome.failed_for_callers.to_string()),
+        row("  time taken", |outcome| format!("{:.1} s", outcome.seconds)),
     ]
     .concat()
 }

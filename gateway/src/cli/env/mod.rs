@@ -9,17 +9,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 
-use super::PolicyFile;
 use super::endpoint::{ADMIN_PORT, Endpoint};
-use super::table::{print, print_json};
+use super::output::{print, print_json};
+use super::policy_file::PolicyFile;
 use outpace_core::policy::{self, Policy};
-use trust::Trust;
-use variables::Proxy;
+use trust::TrustFiles;
+use variables::ProxySettings;
 
 const PROXY_PORT: u16 = 8080;
 const THIS_MACHINE: &str = "localhost,127.0.0.1,::1";
-/// For a gateway that the command before this one has just started.
-const FIRST_START: Duration = Duration::from_secs(3);
+/// How long to wait for the CA's file. A script may run this command just after it has started the
+/// gateway, which makes its CA on its first start.
+const CA_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = "Use it as: eval \"$(outpace env)\"")]
@@ -63,18 +64,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
     };
     let policy = policy.as_ref();
-    // A password can be checked only where the policy's own is at hand.
+    // The password cannot be checked if the policy takes it from a variable that is not set here.
     let key = args.caller.as_ref().map(|name| format!("callers.{name}.password"));
     let unchecked = args.password.is_some() && key.is_some_and(|key| unset.contains(&key));
     let login = args.login(policy.filter(|_| !unchecked))?;
-    let trust = Trust::write(&args.ca_pem(&gateway, policy)?, args.dir.as_deref())?;
+    let trust = TrustFiles::write(&args.ca_pem(&gateway, policy)?, args.dir.as_deref())?;
     let bypass = args.bypass(&gateway, policy);
     let local_provider = args.no_proxy.is_none()
         && THIS_MACHINE.split(',').any(|own| !bypass.iter().any(|host| host == own));
-    let variables = variables::all(&Proxy { gateway, login, bypass, local_provider }, &trust)?;
+    let variables =
+        variables::all(&ProxySettings { gateway, login, bypass, local_provider }, &trust)?;
 
     if args.json {
-        return Ok(print_json(&serde_json::Value::from_iter(variables))?);
+        return print_json(&serde_json::Value::from_iter(variables));
     }
     for (name, value) in variables {
         print(format!("export {name}={}\n", shlex::try_quote(&value)?))?;
@@ -84,7 +86,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 impl Args {
     fn login(&self, policy: Option<&Policy>) -> anyhow::Result<Option<(String, String)>> {
-        // Several clients drop a name that comes without a password.
+        // Several clients ignore a user name that has no password, so give a dummy one.
         let password = self.password.as_deref().unwrap_or("none");
         let login = self.caller.as_deref().map(|name| (name, password));
         if let Some((name, _)) = login {
@@ -113,11 +115,11 @@ impl Args {
                 let began = Instant::now();
                 while matches!(file.try_exists(), Ok(false)) {
                     ensure!(
-                        began.elapsed() < FIRST_START,
+                        began.elapsed() < CA_TIMEOUT,
                         "there is no CA at {} yet: `outpace run` makes it on its first start",
                         file.display()
                     );
-                    std::thread::sleep(FIRST_START / 100);
+                    std::thread::sleep(CA_TIMEOUT / 100);
                 }
                 file
             }
@@ -130,7 +132,8 @@ impl Args {
         std::fs::read(&file).with_context(|| format!("cannot read the CA at {}", file.display()))
     }
 
-    /// The gateway refuses to reach this machine's other services, so clients must go round it.
+    /// The hosts for `NO_PROXY`. They include this machine, since the gateway refuses to connect to
+    /// its other services.
     fn bypass(&self, gateway: &Endpoint, policy: Option<&Policy>) -> Vec<String> {
         let (list, policy) = match &self.no_proxy {
             Some(list) => (list.clone(), None),

@@ -1,8 +1,6 @@
 //! The files that make clients trust the gateway's CA as well as the system's roots.
 
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -13,6 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::cli::fetch::fetch;
+use crate::cli::files::{PUBLIC, write_atomically};
 use outpace_core::model::hex;
 
 /// A trust store holds no secret, but the format wants a password. Java reads it without one.
@@ -20,15 +19,15 @@ const JAVA_PASSWORD: &[u8] = b"changeit";
 
 pub const WGETRC: &str = "outpace.wgetrc";
 
-/// Absolute paths.
-pub struct Trust {
+/// The absolute path of each file.
+pub struct TrustFiles {
     pub bundle: String,
     pub java_store: String,
     pub wgetrc: String,
 }
 
-impl Trust {
-    pub fn write(ca_pem: &[u8], dir: Option<&Path>) -> anyhow::Result<Trust> {
+impl TrustFiles {
+    pub fn write(ca_pem: &[u8], dir: Option<&Path>) -> anyhow::Result<TrustFiles> {
         let ca = certificates(ca_pem)?;
         let dir = match dir {
             Some(dir) => std::path::absolute(dir)?,
@@ -45,11 +44,12 @@ impl Trust {
         let bundle = save(&dir, "bundle.pem", pem_bundle(&roots).as_bytes())?;
         let java_store = save(&dir, "truststore.jks", &java_store(&roots)?)?;
         let wgetrc = save(&dir, WGETRC, format!("ca_certificate = {bundle}\n").as_bytes())?;
-        Ok(Trust { bundle, java_store, wgetrc })
+        Ok(TrustFiles { bundle, java_store, wgetrc })
     }
 }
 
-/// Fetches the CA from an admin port. That is plain HTTP, so it shows what it got.
+/// Fetches the CA from an admin port. Plain HTTP proves nothing about the sender, so this prints
+/// the fingerprint for the user to check.
 pub fn download(admin: &str) -> anyhow::Result<Vec<u8>> {
     let url = format!("http://{admin}/ca.pem");
     let request = Request::get("/ca.pem").header("host", admin).body(Default::default())?;
@@ -63,7 +63,7 @@ pub fn download(admin: &str) -> anyhow::Result<Vec<u8>> {
     Ok(reply.into_body().into())
 }
 
-/// At least one.
+/// Fails unless there is at least one certificate.
 fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
     let found = found.context("the gateway's CA is not valid PEM")?;
@@ -100,16 +100,10 @@ fn java_store(roots: &[CertificateDer]) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Replaces the file in one step, since running clients may be reading it.
+/// Writes a file that running clients may be reading, and returns its path.
 fn save(dir: &Path, name: &str, content: &[u8]) -> anyhow::Result<String> {
     let path = dir.join(name);
-    let write = || {
-        fs::create_dir_all(dir)?;
-        let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-        draft.write_all(content)?;
-        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        draft.persist(&path).map_err(|failure| failure.error)
-    };
-    write().with_context(|| format!("cannot write {} (see --dir)", path.display()))?;
+    let written = fs::create_dir_all(dir).and_then(|()| write_atomically(&path, content, PUBLIC));
+    written.with_context(|| format!("cannot write {} (see --dir)", path.display()))?;
     path.to_str().map(str::to_owned).with_context(|| format!("{} is not UTF-8", path.display()))
 }

@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::ensure;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::Endpoint;
-use super::trust::{Trust, WGETRC};
+use super::trust::{TrustFiles, WGETRC};
+use crate::cli::endpoint::Endpoint;
 
-/// curl, git and wget read only some of these in upper case, and others prefer it. aiohttp opens
-/// WebSockets directly without the last two.
+/// Both cases are needed: curl, git and wget ignore some of the upper-case names, and other clients
+/// prefer them. Without the last two, aiohttp opens WebSockets directly.
 const PROXY: [&str; 6] =
     ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "ws_proxy", "wss_proxy"];
 const BYPASS: [&str; 2] = ["NO_PROXY", "no_proxy"];
@@ -26,7 +26,7 @@ const BUNDLE: [&str; 7] = [
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-pub struct Proxy {
+pub struct ProxySettings {
     pub gateway: Endpoint,
     /// The caller's name and password.
     pub login: Option<(String, String)>,
@@ -35,7 +35,10 @@ pub struct Proxy {
     pub local_provider: bool,
 }
 
-pub fn all(proxy: &Proxy, trust: &Trust) -> anyhow::Result<Vec<(&'static str, String)>> {
+pub fn all(
+    proxy: &ProxySettings,
+    trust: &TrustFiles,
+) -> anyhow::Result<Vec<(&'static str, String)>> {
     let mut variables = Vec::new();
     variables.extend(PROXY.map(|name| (name, proxy.url())));
     variables.extend(BYPASS.map(|name| (name, proxy.bypass.join(","))));
@@ -43,7 +46,8 @@ pub fn all(proxy: &Proxy, trust: &Trust) -> anyhow::Result<Vec<(&'static str, St
     variables.push(("NODE_USE_ENV_PROXY", "1".into()));
     variables.push(("JAVA_TOOL_OPTIONS", java_options(proxy, trust)?));
     if proxy.login.is_some() {
-        // Or git waits for a 407, which never comes when the name is only a label.
+        // Otherwise git sends its login only after a 407. The gateway sends no 407 if the policy
+        // has no callers, where the name is only a label.
         variables.push(("GIT_HTTP_PROXY_AUTHMETHOD", "basic".into()));
     }
     if has_own_wgetrc() {
@@ -54,7 +58,7 @@ pub fn all(proxy: &Proxy, trust: &Trust) -> anyhow::Result<Vec<(&'static str, St
     Ok(variables)
 }
 
-impl Proxy {
+impl ProxySettings {
     fn url(&self) -> String {
         let encode = |text| utf8_percent_encode(text, RESERVED);
         let login = self.login.as_ref();
@@ -63,11 +67,12 @@ impl Proxy {
     }
 }
 
-/// Java ignores the proxy variables. Options that are set already stay, ahead of ours, which win.
-fn java_options(proxy: &Proxy, trust: &Trust) -> anyhow::Result<String> {
+/// Java ignores the proxy variables, and needs system properties. Options that are already set are
+/// kept. Ours come after them, and so take precedence.
+fn java_options(proxy: &ProxySettings, trust: &TrustFiles) -> anyhow::Result<String> {
     let (host, port) = (proxy.gateway.bare_host(), proxy.gateway.port.to_string());
     let bypass: Vec<_> = proxy.bypass.iter().flat_map(|host| java_patterns(host)).collect();
-    // Java adds this machine to any list but the empty one.
+    // Java adds this machine to every list of bypassed hosts except the empty one.
     let bypass = if proxy.local_provider { String::new() } else { bypass.join("|") };
     let mut properties = vec![
         ("http.proxyHost", host),
@@ -87,7 +92,8 @@ fn java_options(proxy: &Proxy, trust: &Trust) -> anyhow::Result<String> {
     Ok(format!("{} {ours}", present.trim()).trim_start().to_owned())
 }
 
-/// A `NO_PROXY` entry as Java spells it. A name there covers its subdomains too.
+/// Translates a `NO_PROXY` entry for Java. In `NO_PROXY` a name covers its subdomains too, and Java
+/// needs a second pattern for those.
 fn java_patterns(host: &str) -> Vec<String> {
     let name = host.trim_start_matches(['*', '.']);
     match name.parse() {
@@ -99,7 +105,7 @@ fn java_patterns(host: &str) -> Vec<String> {
     }
 }
 
-/// The JVM knows both quotes, and no escapes.
+/// The JVM accepts single and double quotes, but no escapes.
 fn java_quote(value: &str) -> anyhow::Result<String> {
     if !value.contains(|c: char| c.is_whitespace() || c == '"' || c == '\'') {
         return Ok(value.to_owned());
@@ -109,7 +115,7 @@ fn java_quote(value: &str) -> anyhow::Result<String> {
     Ok(format!("{quote}{value}{quote}"))
 }
 
-/// wget takes its CA from one file of settings, and ours would hide the user's.
+/// wget reads only one user's file of settings, so setting `WGETRC` would hide the user's own.
 fn has_own_wgetrc() -> bool {
     match env::var_os("WGETRC") {
         Some(file) => !Path::new(&file).ends_with(WGETRC),

@@ -1,18 +1,20 @@
-//! `outpace calls`.
+//! `outpace calls`: lists, cancels and dismisses deferred calls.
 
 use anyhow::ensure;
 
-use super::client::{Filter, Target};
-use super::{Attention, seconds, word};
-use crate::admin::api::{Backlog, Calls, CancelOrder, DeferredCall, DismissOrder, Dismissed};
-use crate::cli::table::{Cell, Table, Tone, print, print_json};
+use super::client::{FilterArgs, GatewayArgs};
+use super::common::NeedsAttention;
+use crate::admin::api::{
+    Backlog, Calls, CancelRequest, DeferredCall, DismissRequest, Dismissed, json_name,
+};
+use crate::cli::output::{BAD, Cell, Table, print, print_json, seconds};
 
-const PAGE: usize = 1000;
+const PAGE_SIZE: usize = 1000;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    filter: Filter,
+    filter: FilterArgs,
     /// List the calls in this state, such as waiting, in place of those that need a person
     #[arg(long, value_name = "STATE")]
     state: Option<String>,
@@ -23,42 +25,42 @@ pub struct Args {
     #[arg(long)]
     check: bool,
     /// Cancel a waiting call
-    #[arg(long, value_name = "REFERENCE", group = "order", conflicts_with_all = LISTING)]
+    #[arg(long, value_name = "REFERENCE", group = "action", conflicts_with_all = LIST_FLAGS)]
     cancel: Option<String>,
     /// Take a call off the list of those that need a person
-    #[arg(long, value_name = "REFERENCE", group = "order", conflicts_with_all = LISTING)]
+    #[arg(long, value_name = "REFERENCE", group = "action", conflicts_with_all = LIST_FLAGS)]
     dismiss: Option<String>,
     /// Take all of a provider's calls off that list
-    #[arg(long, value_name = "PROVIDER", group = "order", conflicts_with_all = LISTING)]
+    #[arg(long, value_name = "PROVIDER", group = "action", conflicts_with_all = LIST_FLAGS)]
     dismiss_all: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    target: Target,
+    gateway: GatewayArgs,
 }
 
-const LISTING: [&str; 5] = ["words", "provider", "state", "limit", "check"];
+const LIST_FLAGS: [&str; 5] = ["words", "provider", "state", "limit", "check"];
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let client = args.target.client()?;
+    let client = args.gateway.client()?;
     if let Some(reference) = args.cancel {
         let call: DeferredCall =
-            client.post("/v1/calls/cancel", &CancelOrder { reference }).await?;
-        let said = format!("Cancelled {}.\n", Cell::new(&call.reference));
-        return Ok(if args.json { print_json(&call) } else { print(said) }?);
+            client.post("/v1/calls/cancel", &CancelRequest { reference }).await?;
+        let message = format!("Cancelled {}.\n", Cell::new(&call.reference));
+        return if args.json { print_json(&call) } else { print(message) };
     }
     if args.dismiss.is_some() || args.dismiss_all.is_some() {
-        let order = DismissOrder { reference: args.dismiss, provider: args.dismiss_all };
-        let done: Dismissed = client.post("/v1/calls/dismiss", &order).await?;
-        let said = format!("Calls dismissed: {}.\n", done.dismissed);
-        return Ok(if args.json { print_json(&done) } else { print(said) }?);
+        let request = DismissRequest { reference: args.dismiss, provider: args.dismiss_all };
+        let done: Dismissed = client.post("/v1/calls/dismiss", &request).await?;
+        let message = format!("Calls dismissed: {}.\n", done.dismissed);
+        return if args.json { print_json(&done) } else { print(message) };
     }
 
     let mut all = Calls { backlogs: Vec::new(), calls: Vec::new(), next: None };
     loop {
         let more = [("state", args.state.as_deref()), ("cursor", all.next.as_deref())];
-        let query = args.filter.query(PAGE.min(args.limit as usize - all.calls.len()), &more);
+        let query = args.filter.query(PAGE_SIZE.min(args.limit as usize - all.calls.len()), &more);
         let Calls { backlogs, calls, next } = client.get("/v1/calls", &query).await?;
         all.calls.extend(calls);
         (all.backlogs, all.next) = (backlogs, next);
@@ -72,17 +74,17 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let needs_person = all.backlogs.iter().any(|backlog| backlog.review > 0)
         || all.calls.iter().any(|call| call.review);
-    ensure!(!(args.check && needs_person), Attention("deferred calls need a person".into()));
+    ensure!(!(args.check && needs_person), NeedsAttention("deferred calls need a person"));
     Ok(())
 }
 
 fn report(all: &Calls, by_state: bool) -> String {
     let mut parts = Vec::new();
     if !all.backlogs.is_empty() {
-        parts.push(backlogs(&all.backlogs).to_string());
+        parts.push(backlog_table(&all.backlogs));
     }
     parts.push(match (all.calls.is_empty(), by_state) {
-        (false, _) => calls(&all.calls).to_string(),
+        (false, _) => call_table(&all.calls),
         (true, true) => "No deferred call is in that state.\n".into(),
         (true, false) => "No deferred call needs a person.\n".into(),
     });
@@ -90,59 +92,31 @@ fn report(all: &Calls, by_state: bool) -> String {
     parts.join("\n")
 }
 
-fn backlogs(rows: &[Backlog]) -> Table {
-    let mut table = Table::new([
-        "PROVIDER",
-        "WAITING",
-        "RUNNING",
-        "OLDEST",
-        "DRAINS IN",
-        "DONE",
-        "EXPIRED",
-        "NEED A PERSON",
-    ]);
-    for row in rows {
-        let if_waiting = |text: String| Cell::number(if row.waiting > 0 { &text } else { "-" });
-        let review = Cell::number(row.review);
-        table.row([
-            Cell::new(&row.provider),
-            Cell::number(row.waiting),
-            Cell::number(row.running),
-            if_waiting(seconds(row.oldest_seconds)),
-            if_waiting(row.drain_seconds.map_or("unknown".into(), seconds)),
-            Cell::number(row.done),
-            Cell::number(row.expired),
-            if row.review > 0 { review.tone(Tone::Bad) } else { review },
-        ]);
-    }
-    table
+fn backlog_table(backlogs: &[Backlog]) -> String {
+    let if_waiting = |row: &Backlog, text| if row.waiting > 0 { text } else { "-".to_owned() };
+    let drains_in = |row: &Backlog| row.drain_seconds.map_or("unknown".into(), seconds);
+    Table::of(backlogs)
+        .text("PROVIDER", |row| &row.provider)
+        .number("WAITING", |row| row.waiting)
+        .number("RUNNING", |row| row.running)
+        .number("OLDEST", |row| if_waiting(row, seconds(row.oldest_seconds)))
+        .number("DRAINS IN", |row| if_waiting(row, drains_in(row)))
+        .number("DONE", |row| row.done)
+        .number("EXPIRED", |row| row.expired)
+        .column("NEED A PERSON", |row| Cell::number(row.review).style_if(row.review > 0, BAD))
+        .render()
 }
 
-fn calls(rows: &[DeferredCall]) -> Table {
-    let mut table = Table::new([
-        "REFERENCE",
-        "SUBMITTED",
-        "PROVIDER",
-        "ACCOUNT",
-        "CALLER",
-        "CALL",
-        "STATE",
-        "ATTEMPTS",
-        "WHY",
-    ]);
-    for call in rows {
-        let state = Cell::new(word(call.state));
-        table.row([
-            Cell::new(&call.reference),
-            Cell::new(format!("{:.0}", call.submitted_at)),
-            Cell::new(&call.provider),
-            Cell::new(&call.account),
-            Cell::new(&call.caller),
-            Cell::new(call.route.as_ref().unwrap_or(&call.method)),
-            if call.review { state.tone(Tone::Bad) } else { state },
-            Cell::number(call.attempts),
-            Cell::new(&call.detail),
-        ]);
-    }
-    table
+fn call_table(calls: &[DeferredCall]) -> String {
+    Table::of(calls)
+        .text("REFERENCE", |call| &call.reference)
+        .text("SUBMITTED", |call| format!("{:.0}", call.submitted_at))
+        .text("PROVIDER", |call| &call.provider)
+        .text("ACCOUNT", |call| &call.account)
+        .text("CALLER", |call| &call.caller)
+        .text("CALL", |call| call.route.as_ref().unwrap_or(&call.method))
+        .column("STATE", |call| Cell::new(json_name(call.state)).style_if(call.review, BAD))
+        .number("ATTEMPTS", |call| call.attempts)
+        .text("WHY", |call| &call.detail)
+        .render()
 }

@@ -1,4 +1,4 @@
-//! Finding the admin port, and asking it.
+//! The flags that choose a gateway and filter its lists, and a client for its admin API.
 
 use anyhow::{Context, bail};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
@@ -7,15 +7,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::admin::api::ProblemDetails;
-use crate::cli::PolicyFile;
 use crate::cli::endpoint::{ADMIN_PORT, Endpoint};
 use crate::cli::fetch::fetch;
-use crate::cli::table::harmless;
+use crate::cli::output::escape_controls;
+use crate::cli::policy_file::PolicyFile;
 use outpace_core::policy::load_without_secrets;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which gateway")]
-pub struct Target {
+pub struct GatewayArgs {
     /// Its admin port; no policy is read then [default: the policy's, else 127.0.0.1:8081]
     #[arg(long, env = "OUTPACE_ADMIN", value_name = "HOST[:PORT]")]
     admin: Option<String>,
@@ -27,7 +27,7 @@ pub struct Target {
 }
 
 #[derive(clap::Args)]
-pub struct Filter {
+pub struct FilterArgs {
     /// Only rows whose provider, limit, scope or caller has each of these in its name
     #[arg(value_name = "WORD")]
     words: Vec<String>,
@@ -36,13 +36,13 @@ pub struct Filter {
     pub provider: Option<String>,
 }
 
-pub struct Client {
+pub struct AdminClient {
     peer: String,
     token: Option<String>,
 }
 
-impl Target {
-    pub fn client(&self) -> anyhow::Result<Client> {
+impl GatewayArgs {
+    pub fn client(&self) -> anyhow::Result<AdminClient> {
         let has_policy = self.policy.config.is_some() || self.policy.path().exists();
         let (endpoint, token) = match &self.admin {
             None if has_policy => {
@@ -55,11 +55,12 @@ impl Target {
             given => (Endpoint::parse(given.as_deref().unwrap_or("127.0.0.1"), ADMIN_PORT)?, None),
         };
         let given = self.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
-        Ok(Client { peer: endpoint.authority(), token: given.map(String::from).or(token) })
+        Ok(AdminClient { peer: endpoint.authority(), token: given.map(String::from).or(token) })
     }
 }
 
-impl Filter {
+impl FilterArgs {
+    /// The query string for a list. Pairs in `more` that have no value are left out.
     pub fn query(&self, limit: usize, more: &[(&str, Option<&str>)]) -> String {
         let (words, limit) = (self.words.join(" "), limit.to_string());
         let own =
@@ -69,29 +70,25 @@ impl Filter {
     }
 }
 
-impl Client {
-    pub async fn get<Reply: DeserializeOwned>(
-        &self,
-        path: &str,
-        query: &str,
-    ) -> anyhow::Result<Reply> {
-        self.ask(Method::GET, &format!("{path}?{query}"), Vec::new()).await
+impl AdminClient {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str, query: &str) -> anyhow::Result<T> {
+        self.send(Method::GET, &format!("{path}?{query}"), Vec::new()).await
     }
 
-    pub async fn post<Reply: DeserializeOwned>(
+    pub async fn post<T: DeserializeOwned>(
         &self,
         path: &str,
-        order: &impl Serialize,
-    ) -> anyhow::Result<Reply> {
-        self.ask(Method::POST, path, serde_json::to_vec(order)?).await
+        body: &impl Serialize,
+    ) -> anyhow::Result<T> {
+        self.send(Method::POST, path, serde_json::to_vec(body)?).await
     }
 
-    async fn ask<Reply: DeserializeOwned>(
+    async fn send<T: DeserializeOwned>(
         &self,
         method: Method,
         target: &str,
         body: Vec<u8>,
-    ) -> anyhow::Result<Reply> {
+    ) -> anyhow::Result<T> {
         let peer = &self.peer;
         let request = Request::builder().method(method).uri(target).header(HOST, peer);
         let mut request = request.header(CONTENT_TYPE, "application/json");
@@ -102,9 +99,9 @@ impl Client {
             request.body(body.into()).context("the token or the filter cannot be sent")?;
         let reply = fetch(peer, request).await;
         let reply = reply.with_context(|| format!("cannot reach the admin port at {peer}"))?;
-        let strange = || format!("{peer} does not answer as Outpace's admin port does");
+        let not_outpace = || format!("{peer} does not answer as Outpace's admin port does");
         match reply.status() {
-            StatusCode::OK => serde_json::from_slice(reply.body()).with_context(strange),
+            StatusCode::OK => serde_json::from_slice(reply.body()).with_context(not_outpace),
             StatusCode::UNAUTHORIZED => {
                 bail!("{peer} needs its admin token in OUTPACE_ADMIN_TOKEN")
             }
@@ -113,8 +110,8 @@ impl Client {
             }
             _ => {
                 let problem = serde_json::from_slice::<ProblemDetails>(reply.body());
-                let detail = problem.ok().with_context(strange)?.detail;
-                bail!(harmless(&detail.replace("`force`", "--force")))
+                let detail = problem.ok().with_context(not_outpace)?.detail;
+                bail!(escape_controls(&detail.replace("`force`", "--force")))
             }
         }
     }

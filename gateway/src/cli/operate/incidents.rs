@@ -1,20 +1,20 @@
-//! `outpace incidents`.
+//! `outpace incidents`: lists the throttles that providers sent, as a table, JSON or CSV.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::client::{Filter, Target};
-use super::{parse_span, scope_cell, seconds, word};
-use crate::admin::api::Incidents;
-use crate::cli::table::{Cell, Table, Tone, harmless, print, print_json};
+use super::client::{FilterArgs, GatewayArgs};
+use super::common::{parse_span, scope_or_all};
+use crate::admin::api::{Incidents, json_name};
+use crate::cli::output::{Cell, Table, WARNING, escape_controls, print, print_json, seconds};
 use outpace_core::model::{Incident, Time};
 
 const TABLE_ROWS: usize = 30;
 
 type Column = (&'static str, fn(&Incident) -> String);
 
-const COLUMNS: [Column; 24] = [
+const CSV_COLUMNS: [Column; 24] = [
     ("id", |it| it.id.clone()),
     ("received_at", |it| it.received_at.to_string()),
     ("policy_revision", |it| it.policy_revision.clone()),
@@ -26,7 +26,7 @@ const COLUMNS: [Column; 24] = [
     ("query", |it| it.query.join(" ")),
     ("status", |it| it.observed.status.to_string()),
     ("retry_after", |it| it.observed.retry_after.join(" | ")),
-    ("read_as", |it| word(it.observed.read_as)),
+    ("read_as", |it| json_name(it.observed.read_as)),
     ("wait_seconds", |it| or_blank(&it.observed.wait_seconds)),
     ("date", |it| or_blank(&it.observed.date)),
     ("calls_per_second", |it| it.observed.calls_per_second.to_string()),
@@ -36,7 +36,7 @@ const COLUMNS: [Column; 24] = [
     ("exhausted", |it| it.decided.exhausted.to_string()),
     ("scope", |it| it.decided.scope.clone()),
     ("scope_declared", |it| it.decided.scope_declared.to_string()),
-    ("decision", |it| word(it.decided.decision)),
+    ("decision", |it| json_name(it.decided.decision)),
     ("review", |it| it.decided.review.to_string()),
     ("resume_at", |it| or_blank(&it.decided.resume_at)),
 ];
@@ -44,7 +44,7 @@ const COLUMNS: [Column; 24] = [
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    filter: Filter,
+    filter: FilterArgs,
     /// Only those that are flagged for review
     #[arg(long)]
     review: bool,
@@ -61,13 +61,13 @@ pub struct Args {
     #[arg(long, conflicts_with = "json")]
     csv: bool,
     #[command(flatten)]
-    target: Target,
+    gateway: GatewayArgs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let client = args.target.client()?;
-    let usual = if args.json || args.csv { usize::MAX } else { TABLE_ROWS };
-    let limit = args.limit.map_or(usual, |limit| limit as usize);
+    let client = args.gateway.client()?;
+    let default_limit = if args.json || args.csv { usize::MAX } else { TABLE_ROWS };
+    let limit = args.limit.map_or(default_limit, |limit| limit as usize);
     let earliest = args.since.map_or(Time::ZERO, |span| Time::from(Timestamp::now()) - span);
     let is_wanted = |incident: &Incident| incident.received_at >= earliest.timestamp();
     let (mut all, mut cursor) = (Vec::new(), None);
@@ -82,69 +82,54 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         cursor = next;
     }
     all.retain(is_wanted);
-    let is_cut = all.drain(limit.min(all.len())..).count() > 0;
+    let has_more = all.drain(limit.min(all.len())..).count() > 0;
     match () {
-        () if args.json => print_json(&serde_json::json!({ "incidents": all }))?,
-        () if args.csv => print(csv(&all)?)?,
-        () if all.is_empty() => print("No incidents.\n")?,
-        () if is_cut => print(format!("{}There are more; see --limit.\n", table(&all)))?,
-        () => print(table(&all))?,
+        () if args.json => print_json(&serde_json::json!({ "incidents": all })),
+        () if args.csv => print(csv(&all)?),
+        () if all.is_empty() => print("No incidents.\n"),
+        () if has_more => print(table(&all) + "There are more; see --limit.\n"),
+        () => print(table(&all)),
     }
-    Ok(())
 }
 
-fn table(incidents: &[Incident]) -> Table {
-    let mut table = Table::new([
-        "RECEIVED",
-        "PROVIDER",
-        "SCOPE",
-        "CALLER",
-        "ROUTE",
-        "STATUS",
-        "RETRY-AFTER",
-        "READ AS",
-        "PAUSED",
-        "DECISION",
-    ]);
-    for Incident { received_at, provider, caller, method, route, observed, decided, .. } in
-        incidents
-    {
-        let paused = decided.resume_at.map(|at| at.duration_since(*received_at).as_secs_f64());
-        let read_as = Cell::new(word(observed.read_as));
-        table.row([
-            Cell::new(format!("{received_at:.0}")),
-            Cell::new(provider),
-            scope_cell(&decided.scope),
-            Cell::new(caller),
-            Cell::new(route.as_ref().unwrap_or(method)),
-            Cell::number(observed.status),
-            Cell::new(observed.retry_after.join(" | ")),
-            if decided.review { read_as.tone(Tone::Warning) } else { read_as },
-            Cell::number(paused.map_or("held".into(), |span| seconds(span.max(0.0)))),
-            Cell::new(word(decided.decision)),
-        ]);
-    }
-    table
+fn table(incidents: &[Incident]) -> String {
+    Table::of(incidents)
+        .text("RECEIVED", |it| format!("{:.0}", it.received_at))
+        .text("PROVIDER", |it| &it.provider)
+        .text("SCOPE", |it| scope_or_all(&it.decided.scope))
+        .text("CALLER", |it| &it.caller)
+        .text("ROUTE", |it| it.route.as_ref().unwrap_or(&it.method))
+        .number("STATUS", |it| it.observed.status)
+        .text("RETRY-AFTER", |it| it.observed.retry_after.join(" | "))
+        .column("READ AS", |it| {
+            Cell::new(json_name(it.observed.read_as)).style_if(it.decided.review, WARNING)
+        })
+        .number("PAUSED", |it| match it.decided.resume_at {
+            Some(end) => seconds(end.duration_since(it.received_at).as_secs_f64().max(0.0)),
+            None => "held".into(),
+        })
+        .text("DECISION", |it| json_name(it.decided.decision))
+        .render()
 }
 
 fn csv(incidents: &[Incident]) -> anyhow::Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(COLUMNS.map(|(name, _)| name))?;
+    writer.write_record(CSV_COLUMNS.map(|(name, _)| name))?;
     for incident in incidents {
-        writer.write_record(COLUMNS.map(|(_, read)| inert(&read(incident))))?;
+        writer.write_record(CSV_COLUMNS.map(|(_, read)| escape_formulas(&read(incident))))?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
-/// Puts an apostrophe before whatever would start a formula. Where a spreadsheet is set to split
-/// at semicolons, a cell can also begin after one.
-fn inert(text: &str) -> String {
+/// Puts an apostrophe before text that a spreadsheet would run as a formula. Some spreadsheets
+/// split cells at semicolons, so the text after each semicolon is checked too.
+fn escape_formulas(text: &str) -> String {
     let guard = |part: &str| {
         let start = part.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
         let is_formula = start.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
         format!("{}{part}", if is_formula { "'" } else { "" })
     };
-    harmless(text).split_inclusive(';').map(guard).collect()
+    escape_controls(text).split_inclusive(';').map(guard).collect()
 }
 
 fn or_blank(value: &Option<impl ToString>) -> String {
@@ -157,7 +142,7 @@ mod tests {
 
     #[test]
     fn no_cell_starts_a_formula() {
-        let cells = ["=1+1", " +1", "-5", "@A1", "\t=1", "a;=1", "a=b", "30"].map(inert);
+        let cells = ["=1+1", " +1", "-5", "@A1", "\t=1", "a;=1", "a=b", "30"].map(escape_formulas);
         assert_eq!(cells, ["'=1+1", "' +1", "'-5", "'@A1", "\\t=1", "a;'=1", "a=b", "30"]);
     }
 }

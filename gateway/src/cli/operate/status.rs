@@ -1,4 +1,4 @@
-//! `outpace status`.
+//! `outpace status`: a running gateway's pauses, budgets, top spenders and queues.
 
 use std::fmt::{self, Display};
 use std::io::{IsTerminal, Write, stdout};
@@ -6,22 +6,23 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::client::{Client, Filter, Target};
-use super::{Attention, parse_span, scope_cell, seconds, word};
+use super::client::{AdminClient, FilterArgs, GatewayArgs};
+use super::common::{NeedsAttention, parse_span, scope_or_all};
+use super::pauses::pause_table;
 use crate::admin::api::{
-    Budget, BudgetState, Budgets, Cause, Pause, Pauses, Queue, Queues, Spender, Spenders, Status,
+    Budget, BudgetState, Budgets, Pause, Pauses, Queue, Queues, Spender, Spenders, Status,
 };
-use crate::cli::table::{Cell, Table, Tone, amount, harmless, percent, print, print_json};
+use crate::cli::output::{self, BAD, Cell, GOOD, Table, WARNING, amount, print, seconds};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const TOP_SPENDERS: usize = 10;
 /// `--check` looks at this many of the fullest budgets, whatever is shown.
-const CHECKED: usize = 1000;
+const CHECKED_BUDGETS: usize = 1000;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    filter: Filter,
+    filter: FilterArgs,
     /// Rows to a table, the fullest budgets first
     #[arg(long, default_value = "30", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]
     limit: u16,
@@ -39,11 +40,11 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    target: Target,
+    gateway: GatewayArgs,
 }
 
 #[derive(Serialize)]
-struct Report {
+struct StatusReport {
     #[serde(flatten)]
     status: Status,
     budgets: Vec<Budget>,
@@ -53,7 +54,7 @@ struct Report {
     totals: Totals,
 }
 
-/// Of each list, with the rows that were left out.
+/// The full length of each list, including the rows that `--limit` left out.
 #[derive(Serialize)]
 struct Totals {
     budgets: usize,
@@ -62,28 +63,24 @@ struct Totals {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let client = args.target.client()?;
-    let mut report = Report::read(&client, &args).await?;
+    let client = args.gateway.client()?;
+    let mut report = StatusReport::read(&client, &args).await?;
     if args.watch {
         return watch(&client, &args, report).await;
     }
-    if args.json {
-        print_json(&report)?
-    } else {
-        print(&report)?
-    }
+    if args.json { output::print_json(&report) } else { print(&report) }?;
     if !args.check {
         return Ok(());
     }
     if report.totals.budgets > report.budgets.len() && report.status.store_trouble.is_none() {
-        let query = args.filter.query(CHECKED, &[("order", Some("fullest"))]);
+        let query = args.filter.query(CHECKED_BUDGETS, &[("order", Some("fullest"))]);
         report.budgets = client.get::<Budgets>("/v1/budgets", &query).await?.budgets;
     }
-    report.trouble().map_or(Ok(()), |trouble| Err(Attention(trouble.into()).into()))
+    report.trouble().map_or(Ok(()), |trouble| Err(NeedsAttention(trouble).into()))
 }
 
-/// Outlasts a restart of the gateway.
-async fn watch(client: &Client, args: &Args, first: Report) -> anyhow::Result<()> {
+/// An error is printed and does not end the loop, so this outlasts a restart of the gateway.
+async fn watch(client: &AdminClient, args: &Args, first: StatusReport) -> anyhow::Result<()> {
     let mut report = Ok(first);
     loop {
         if !args.json && stdout().is_terminal() {
@@ -95,31 +92,32 @@ async fn watch(client: &Client, args: &Args, first: Report) -> anyhow::Result<()
             Err(error) => eprintln!("error: {error:#}"),
         }
         tokio::time::sleep(args.every).await;
-        report = Report::read(client, args).await;
+        report = StatusReport::read(client, args).await;
     }
 }
 
-impl Report {
-    async fn read(client: &Client, args: &Args) -> anyhow::Result<Report> {
+impl StatusReport {
+    async fn read(client: &AdminClient, args: &Args) -> anyhow::Result<StatusReport> {
         let status: Status = client.get("/v1/status", "").await?;
         let limit = usize::from(args.limit);
         let query = args.filter.query(limit, &[("order", Some("fullest"))]);
-        let Queues { queues, rest: queued } = client.get("/v1/queues", &query).await?;
+        let Queues { queues, page_info: queued } = client.get("/v1/queues", &query).await?;
         let top = args.filter.query(limit.min(TOP_SPENDERS), &[]);
         let Spenders { spenders, .. } = client.get("/v1/spenders", &top).await?;
         let (budgets, all_budgets) = match client.get("/v1/budgets", &query).await {
-            Ok(Budgets { budgets, rest }) => (budgets, rest.total),
-            // The report says why, and shows what this node knows by itself.
+            Ok(Budgets { budgets, page_info }) => (budgets, page_info.total),
+            // Without the store, the report still shows what this node knows, and says why the rest
+            // is missing.
             Err(_) if status.store_trouble.is_some() => Default::default(),
             Err(error) => return Err(error),
         };
         let (pauses, all_pauses) = match client.get("/v1/pauses", &query).await {
-            Ok(Pauses { pauses, rest }) => (pauses, rest.total),
+            Ok(Pauses { pauses, page_info }) => (pauses, page_info.total),
             Err(_) if status.store_trouble.is_some() => Default::default(),
             Err(error) => return Err(error),
         };
         let totals = Totals { budgets: all_budgets, queues: queued.total, pauses: all_pauses };
-        Ok(Report { status, budgets, spenders, queues, pauses, totals })
+        Ok(StatusReport { status, budgets, spenders, queues, pauses, totals })
     }
 
     fn trouble(&self) -> Option<&'static str> {
@@ -127,7 +125,7 @@ impl Report {
         let troubles = [
             (self.status.store_trouble.is_some(), "the store cannot be used"),
             (self.status.reload_failed, "the policy on disk is not in force"),
-            (self.pauses.iter().any(|pause| pause.cause != Cause::Recovering), "a scope is paused"),
+            (self.pauses.iter().any(Pause::stops_calls), "a scope is paused"),
             (any(BudgetState::Spent), "a budget is spent"),
             (any(BudgetState::RunningOut), "a budget runs out before it resets"),
         ];
@@ -135,12 +133,15 @@ impl Report {
     }
 }
 
-impl Display for Report {
+impl Display for StatusReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Report { status, budgets, spenders, queues, pauses, totals } = self;
+        let StatusReport { status, budgets, spenders, queues, pauses, totals } = self;
         let in_flight: usize = status.providers.iter().map(|load| load.in_flight).sum();
         let waiting: usize = status.providers.iter().map(|load| load.waiting).sum();
-        let node = harmless(&format!("{}, policy {}", status.version, status.policy_revision));
+        let node = output::escape_controls(&format!(
+            "{}, policy {}",
+            status.version, status.policy_revision
+        ));
         writeln!(f, "Outpace {node}: {in_flight} in flight, {waiting} waiting")?;
         let alarms = [
             status.store_trouble.as_ref().map(|why| format!("The store cannot be used: {why}")),
@@ -148,7 +149,7 @@ impl Display for Report {
             status.draining.then(|| "This node is draining.".into()),
         ];
         for alarm in alarms.into_iter().flatten() {
-            writeln!(f, "{}", Cell::new(alarm).tone(Tone::Bad))?;
+            writeln!(f, "{}", Cell::new(alarm).style(BAD))?;
         }
         for (title, table, shown, total) in [
             ("Pauses", pause_table(pauses), pauses.len(), totals.pauses),
@@ -171,110 +172,65 @@ impl Display for Report {
     }
 }
 
-fn budget_table(budgets: &[Budget]) -> Table {
-    let mut table = Table::new([
-        "PROVIDER", "SCOPE", "LIMIT", "WHOSE", "USED", "OF", "UNIT", "LEFT", "THEY SAY", "RESETS",
-        "OUTLOOK",
-    ]);
-    for budget in budgets {
-        let note = if budget.enforce { "" } else { " (not enforced)" };
-        let outlook = match (budget.state, budget.runs_out_seconds) {
-            (BudgetState::Spent, _) => {
-                Cell::new(format!("spent{}", most_by(budget))).tone(Tone::Bad)
-            }
-            (BudgetState::AtLimit, _) => Cell::new("at its limit"),
-            (BudgetState::RunningOut, Some(lasts)) => {
-                Cell::new(format!("runs out in {}{}", seconds(lasts), most_by(budget)))
-                    .tone(Tone::Warning)
-            }
-            _ => Cell::new("ok").tone(Tone::Good),
-        };
-        let reset = Some(budget.reset_seconds).filter(|reset| *reset > 0.0);
-        table.row([
-            Cell::new(&budget.provider),
-            scope_cell(&budget.scope),
-            Cell::new(format!("{}{note}", budget.limit)),
-            Cell::new(if budget.own_budget { "ours" } else { "provider's" }),
-            Cell::number(amount(budget.used)),
-            Cell::number(amount(budget.capacity)),
-            Cell::new(
-                budget.window_seconds.map_or("at once".into(), |window| {
-                    format!("{}/{}", budget.unit, seconds(window))
-                }),
-            ),
-            Cell::number(amount(budget.remaining)),
-            Cell::number(budget.observed_remaining.map_or("-".into(), amount)),
-            Cell::number(reset.map_or("-".into(), seconds)),
-            outlook,
-        ]);
-    }
-    table
+fn budget_table(budgets: &[Budget]) -> String {
+    Table::of(budgets)
+        .text("PROVIDER", |it| &it.provider)
+        .text("SCOPE", |it| scope_or_all(&it.scope))
+        .text("LIMIT", |it| it.limit.clone() + output::enforcement_note(it.enforce))
+        .text("WHOSE", |it| if it.own_budget { "ours" } else { "provider's" })
+        .number("USED", |it| amount(it.used))
+        .number("OF", |it| amount(it.capacity))
+        .text("UNIT", |it| match it.window_seconds {
+            Some(window) => format!("{}/{}", it.unit, seconds(window)),
+            None => "at once".into(),
+        })
+        .number("LEFT", |it| amount(it.remaining))
+        .number("THEY SAY", |it| it.observed_remaining.map_or("-".into(), amount))
+        .number("RESETS", |it| {
+            if it.reset_seconds > 0.0 { seconds(it.reset_seconds) } else { "-".into() }
+        })
+        .column("OUTLOOK", forecast_cell)
+        .render()
 }
 
-/// The top spenders of all budgets together may leave out the one of a budget in trouble.
-fn most_by(budget: &Budget) -> String {
+/// Names the top spender of a budget that is in trouble. The table of top spenders ranks all
+/// budgets together, so it may leave that caller out.
+fn forecast_cell(budget: &Budget) -> Cell {
     let top = budget.recent.as_ref().and_then(|recent| recent.callers.first());
-    top.map(|top| format!(" (most by {})", top.caller)).unwrap_or_default()
+    let most_by = top.map(|top| format!(" (most by {})", top.caller)).unwrap_or_default();
+    match (budget.state, budget.runs_out_seconds) {
+        (BudgetState::Spent, _) => Cell::new(format!("spent{most_by}")).style(BAD),
+        (BudgetState::AtLimit, _) => Cell::new("at its limit"),
+        (BudgetState::RunningOut, Some(lasts)) => {
+            Cell::new(format!("runs out in {}{most_by}", seconds(lasts))).style(WARNING)
+        }
+        _ => Cell::new("ok").style(GOOD),
+    }
 }
 
-fn spender_table(spenders: &[Spender]) -> Table {
-    let mut table = Table::new([
-        "CALLER",
-        "PROVIDER",
-        "SCOPE",
-        "LIMIT",
-        "SPENT",
-        "UNIT",
-        "SHARE",
-        "PER MINUTE",
-    ]);
-    for Spender { provider, limit, scope, unit, spend, share } in spenders {
-        table.row([
-            Cell::new(&spend.caller),
-            Cell::new(provider),
-            scope_cell(scope),
-            Cell::new(limit),
-            Cell::number(amount(spend.spent)),
-            Cell::new(unit),
-            Cell::number(percent(*share)),
-            Cell::number(amount(spend.pace_per_second * 60.0)),
-        ]);
-    }
-    table
+fn spender_table(spenders: &[Spender]) -> String {
+    Table::of(spenders)
+        .text("CALLER", |it| &it.spend.caller)
+        .text("PROVIDER", |it| &it.provider)
+        .text("SCOPE", |it| scope_or_all(&it.scope))
+        .text("LIMIT", |it| &it.limit)
+        .number("SPENT", |it| amount(it.spend.spent))
+        .text("UNIT", |it| &it.unit)
+        .number("SHARE", |it| output::percent(it.share))
+        .number("PER MINUTE", |it| amount(it.spend.pace_per_second * 60.0))
+        .render()
 }
 
-fn queue_table(queues: &[Queue]) -> Table {
-    let mut table = Table::new(["PROVIDER", "ACCOUNT", "CALLER", "CALLS", "OLDEST", "WAITS FOR"]);
-    for queue in queues {
-        let causes =
-            queue.paused.then(|| "a pause".to_owned()).into_iter().chain(queue.limits.clone());
-        table.row([
-            Cell::new(&queue.provider),
-            Cell::new(&queue.account),
-            Cell::new(&queue.caller),
-            Cell::number(amount(queue.size as f64)),
-            Cell::number(seconds(queue.oldest_seconds)),
-            Cell::new(causes.reduce(|all, one| all + ", " + &one).unwrap_or("its turn".into())),
-        ]);
-    }
-    table
-}
-
-pub fn pause_table(pauses: &[Pause]) -> Table {
-    let mut table = Table::new(["PROVIDER", "SCOPE", "CAUSE", "ENDS", "REASON"]);
-    for pause in pauses {
-        let (tone, otherwise) = match pause.cause {
-            Cause::Recovering => (Tone::Good, "after a probe"),
-            _ => (Tone::Warning, "when resumed"),
-        };
-        let ends = pause.remaining_seconds.map(|left| format!("in {}", seconds(left)));
-        table.row([
-            Cell::new(&pause.provider),
-            scope_cell(&pause.scope),
-            Cell::new(word(pause.cause)).tone(tone),
-            Cell::new(ends.as_deref().unwrap_or(otherwise)),
-            Cell::new(pause.reason.as_deref().unwrap_or_default()),
-        ]);
-    }
-    table
+fn queue_table(queues: &[Queue]) -> String {
+    Table::of(queues)
+        .text("PROVIDER", |it| &it.provider)
+        .text("ACCOUNT", |it| &it.account)
+        .text("CALLER", |it| &it.caller)
+        .number("CALLS", |it| amount(it.size as f64))
+        .number("OLDEST", |it| seconds(it.oldest_seconds))
+        .text("WAITS FOR", |it| {
+            let causes = it.paused.then(|| "a pause".into()).into_iter().chain(it.limits.clone());
+            causes.reduce(|all, one| all + ", " + &one).unwrap_or("its turn".into())
+        })
+        .render()
 }

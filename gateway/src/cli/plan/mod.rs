@@ -1,26 +1,22 @@
-//! `outpace plan`: whether a demand fits, or how a log's calls would fare under other limits.
-//!
-//! `sums` judges the long run by arithmetic. `rehearsal` and `replay` send calls through `model`,
-//! the real admission on a virtual clock, and `plot` draws what it tallied.
+//! `outpace plan`: the arguments and the output of [`crate::planner`].
 
-mod log;
-mod model;
+mod demand;
 mod plot;
-mod rehearsal;
 mod replay;
-mod report;
-mod sums;
-mod tally;
 
+use std::fs::File;
+use std::io::{BufReader, stdin};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::Context;
+use jiff::Timestamp;
 use serde_json::Value;
 
 use self::plot::Plot;
-use super::{PolicyFile, table};
-use outpace_core::model::Time;
+use super::output::{print_warnings, try_print};
+use super::policy_file::PolicyFile;
+use crate::planner::{self, ImportedLog, Timeline};
 use outpace_core::policy::{self, Demand, Policy};
 
 #[derive(clap::Args)]
@@ -36,7 +32,7 @@ pub struct Args {
     policy: PolicyFile,
     /// When the planned day begins, as in 2027-01-04T08:00Z [default: the next midnight in UTC]
     #[arg(long, value_name = "TIME")]
-    start: Option<jiff::Timestamp>,
+    start: Option<Timestamp>,
     /// Stop simulating after this many calls, and judge the rest by arithmetic
     #[arg(long, value_name = "N", default_value_t = 500_000)]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
@@ -49,51 +45,55 @@ pub struct Args {
     json: bool,
 }
 
-/// A plan or a replay, in each of its forms.
-struct Answer {
-    fits: bool,
-    tables: String,
-    verdict: String,
-    json: Value,
-    plot: Plot,
-}
-
 /// Returns whether the calls fit.
 pub fn run(args: Args) -> anyhow::Result<bool> {
     let (policy, _) = policy::load_without_secrets(args.policy.path())?;
-    let answer = match (&args.replay, &args.demand) {
-        (Some(log), _) => replay::run(log, &policy)?,
-        (None, demand) => args.plan(demand.as_ref().context("name a demand file")?, &policy)?,
-    };
-    if let Some(file) = &args.svg {
-        std::fs::write(file, answer.plot.svg())
-            .with_context(|| format!("cannot write {}", file.display()))?;
+    match (&args.replay, &args.demand) {
+        (Some(log), _) => args.replay(log, &policy),
+        (None, demand) => args.plan(demand.as_ref().context("name a demand file")?, &policy),
     }
-    table::print_if_read(match args.json {
-        true => format!("{:#}\n", rounded(answer.json)),
-        false => format!("{}\n{}{}", answer.tables, answer.plot.text(), answer.verdict),
-    })?;
-    Ok(answer.fits)
 }
 
 impl Args {
-    fn plan(&self, file: &Path, policy: &Policy) -> anyhow::Result<Answer> {
+    fn plan(&self, file: &Path, policy: &Policy) -> anyhow::Result<bool> {
         let demand = Rc::new(Demand::load(file, policy)?);
-        for warning in &demand.warnings {
-            eprintln!("warning: {}", table::harmless(warning));
+        print_warnings(&demand.warnings);
+        let midnight = Timestamp::from_second((Timestamp::now().as_second() / 86_400 + 1) * 86_400);
+        let plan = planner::plan(&demand, self.start.map_or(midnight, Ok)?.into(), self.max_calls)?;
+        let timeline = &plan.outage_day.as_ref().unwrap_or(&plan.day).timeline;
+        self.print(timeline, demand::json(&plan, &demand.warnings), demand::text(&plan))?;
+        Ok(plan.fits())
+    }
+
+    fn replay(&self, file: &Path, policy: &Policy) -> anyhow::Result<bool> {
+        let name = file.display().to_string();
+        let open = || File::open(file).with_context(|| format!("cannot read {name}"));
+        let log = Rc::new(match name.as_str() {
+            "-" => ImportedLog::read(&name, stdin().lock(), policy)?,
+            _ => ImportedLog::read(&name, BufReader::new(open()?), policy)?,
+        });
+        print_warnings(&log.warnings);
+        let replay = planner::replay(&log)?;
+        self.print(&replay.timeline, replay::json(&log, &replay), replay::text(&log, &replay))?;
+        Ok(replay.refused == 0)
+    }
+
+    /// `text` is what goes above the plot and what goes below it.
+    fn print(&self, timeline: &Timeline, json: Value, text: [String; 2]) -> anyhow::Result<()> {
+        let (plot, [tables, conclusion]) = (Plot::new(timeline), text);
+        if let Some(file) = &self.svg {
+            std::fs::write(file, plot.svg())
+                .with_context(|| format!("cannot write {}", file.display()))?;
         }
-        let tomorrow = || {
-            jiff::Timestamp::from_second((jiff::Timestamp::now().as_second() / 86_400 + 1) * 86_400)
-        };
-        let start = Time::from(self.start.map_or_else(tomorrow, Ok)?);
-        let rehearse = |outage| rehearsal::run(demand.clone(), start, outage, self.max_calls);
-        let usual = rehearse(None)?;
-        let interrupted = demand.outage.map(|outage| rehearse(Some(outage))).transpose()?;
-        Ok(report::answer(&demand, &usual, interrupted.as_ref()))
+        try_print(match self.json {
+            true => format!("{:#}\n", rounded(json)),
+            false => format!("{tables}\n{}{conclusion}", plot.text()),
+        })?;
+        Ok(())
     }
 }
 
-/// To six decimals, and whole numbers without any.
+/// Rounds each number to six decimals, and writes whole numbers without any.
 fn rounded(value: Value) -> Value {
     match value {
         Value::Array(items) => items.into_iter().map(rounded).collect(),

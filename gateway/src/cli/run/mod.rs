@@ -1,4 +1,4 @@
-//! `outpace run`: puts the parts together, and takes them down in order.
+//! `outpace run`: builds and starts the parts of the gateway, and stops them in order.
 
 mod pauses;
 mod reload;
@@ -21,8 +21,8 @@ use tracing::level_filters::LevelFilter;
 pub use self::state::make_ca;
 
 use self::reload::Reloader;
-use self::state::State;
-use super::PolicyFile;
+use self::state::StoredState;
+use super::policy_file::PolicyFile;
 use crate::admin::Admin;
 use crate::dial::Dialer;
 use crate::entry::Entry;
@@ -30,13 +30,15 @@ use crate::proxy::Gateway;
 use crate::runner::Runner;
 use crate::telemetry::{AccessLog, LogFormat, start_logs};
 use outpace_clock::Clock;
-use outpace_core::policy::Policy;
+use outpace_core::policy::{self, Policy};
 
-const BACKLOG: u32 = 8192;
-/// After `drain`, calls that still wait get this long to be told that they were not sent.
-const LAST_ANSWERS: Duration = Duration::from_millis(250);
-const LAST_LINES: Duration = Duration::from_millis(500);
-const GIVE_BACK_EVERY: Duration = Duration::from_secs(5);
+const LISTEN_BACKLOG: u32 = 8192;
+/// When `server.drain` has passed, calls that still wait are refused. This is how long those
+/// refusals may take to reach their callers.
+const REFUSAL_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long the runtime may take to drop the calls that are left.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
+const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,12 +58,13 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     start_logs(args.log_format, args.log_level);
     let reloader = Reloader::new(args.policy.path());
-    let policy = args.policy.load()?;
+    let policy = policy::load(args.policy.path())?;
     policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     // Each call that waits holds a descriptor, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
-    // Pingora's own timers need a thread that wakes every 10 ms, and stay in memory until they are
-    // due, long after their calls. With this, Tokio's serve for every timeout of a second or more.
+    // Pingora's own timers need a thread that wakes every 10 ms, and each stays in memory until it
+    // is due, long after its call has ended. This makes Pingora use Tokio's timers for every
+    // timeout of a second or more.
     set_fast_timeout_to_tokio_threshold(Some(Duration::ZERO));
     let mut runtime = match policy.server.threads {
         Some(1) => tokio::runtime::Builder::new_current_thread(),
@@ -72,16 +75,20 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let runtime = runtime.enable_all().build().context("cannot start the gateway's threads")?;
     let result = runtime.block_on(serve(args, policy, reloader));
-    // This drops the calls that are left, and each writes its line.
-    runtime.shutdown_timeout(LAST_LINES);
-    result.map(|gateway| gateway.access_log.iter().for_each(AccessLog::flush))
+    // This drops the calls that are left, and each writes its line to the access log.
+    runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+    if let Some(access_log) = &result?.access_log {
+        access_log.flush();
+    }
+    Ok(())
 }
 
 async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result<Arc<Gateway>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hangup = signal(SignalKind::hangup())?;
-    // So that a write past `ulimit -f` fails, as on a full disk, and does not end the process.
+    // With a handler for SIGXFSZ, a write past `ulimit -f` fails as on a full disk. Without one, it
+    // would end the process.
     let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let server = &policy.server;
     let (port, admin_port) = (bind(server.listen, "listen")?, bind(server.admin, "admin")?);
@@ -93,10 +100,11 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     });
     let access_log = access_log.transpose()?;
     let clock = Clock::system();
-    let State { store, shelf, keys, authority } = State::open(&policy, clock.clone()).await?;
+    let StoredState { store, shelf, keys, authority } =
+        StoredState::open(&policy, clock.clone()).await?;
     let revision = policy.revision.clone();
     let gateway = Gateway::new(policy, clock, keys, store.clone(), shelf, dialer, access_log)?;
-    pauses::warn_of_lifted(&gateway).await;
+    pauses::warn_of_ineffective(&gateway).await;
     let runner = Runner::start(gateway.clone());
 
     let (stop, stopping) = watch::channel(false);
@@ -104,43 +112,46 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     tokio::spawn(Admin::new(gateway.clone(), ca_pem, stopping.clone()).serve(admin_port));
     let mut entry =
         tokio::spawn(Entry { gateway: gateway.clone(), authority, stopping }.serve(port));
-    tokio::spawn(give_back_memory());
+    tokio::spawn(release_memory());
     tokio::spawn(reloader.watch(gateway.clone(), hangup));
     tracing::info!(%listen, %admin, %revision, version = env!("CARGO_PKG_VERSION"), "listening");
 
-    let mut told_to_stop = async || {
+    let mut stop_signal = async || {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     };
-    told_to_stop().await;
+    stop_signal().await;
     stop.send_replace(true);
     let drain = gateway.policy().server.drain;
     tracing::info!(seconds = drain.as_secs_f64(), "draining");
     let drained = tokio::select! {
         drained = timeout(drain, join(&mut entry, runner.drain())) => drained.is_ok(),
-        () = told_to_stop() => false,
+        () = stop_signal() => false,
     };
     gateway.close();
     if !drained {
         tracing::warn!("calls that are still in flight are cut off");
         if !entry.is_finished() {
-            let _ = timeout(LAST_ANSWERS, entry).await;
+            let _ = timeout(REFUSAL_TIMEOUT, entry).await;
         }
     }
-    gateway.access_log.iter().for_each(AccessLog::flush);
+    if let Some(access_log) = &gateway.access_log {
+        access_log.flush();
+    }
     drop(runner);
-    let shelved = gateway.deferred.shelf.close().await;
-    store.close().await.and(shelved)?;
+    let calls_closed = gateway.deferred.shelf.close().await;
+    store.close().await.and(calls_closed)?;
     tracing::info!("stopped");
     Ok(gateway)
 }
 
-/// The allocator does this only as it works, so a gateway that fell idle would keep its peak.
-async fn give_back_memory() {
+/// Returns free memory to the system. The allocator does so only while it is in use, so an idle
+/// gateway would otherwise stay at its peak size.
+async fn release_memory() {
     loop {
-        tokio::time::sleep(GIVE_BACK_EVERY).await;
+        tokio::time::sleep(RELEASE_MEMORY_EVERY).await;
         mimalloc::collect(true);
     }
 }
@@ -149,10 +160,11 @@ fn bind(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // So that a caller that vanishes without a word is noticed in the end, in a tunnel too.
+        // Keepalive finds a caller that has vanished without closing its connection, even in a
+        // tunnel.
         socket.set_keepalive(true)?;
         socket.bind(address)?;
-        socket.listen(BACKLOG)
+        socket.listen(LISTEN_BACKLOG)
     };
     listen().with_context(|| format!("cannot listen on {address} (server.{key})"))
 }

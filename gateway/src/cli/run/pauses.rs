@@ -1,4 +1,7 @@
-//! A pause is kept under its scope's names and values, so a policy that changes those would lift it.
+//! Keeps a change of policy from ending a pause by accident.
+//!
+//! A pause is stored under the names and values of its scope. If a new policy changes those, no
+//! call matches the pause any more, which lifts it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,13 +13,13 @@ use outpace_core::budget::PauseState;
 use outpace_core::model::{Partition, Scope, Time};
 use outpace_core::policy::Policy;
 
-/// A provider's wait that ends within this long holds up no reload: with many accounts there is
-/// always one.
-const BRIEF: Duration = Duration::from_secs(60);
+/// A provider's pause that ends within this long does not hold up a reload. With many accounts, one
+/// of them nearly always has such a pause.
+const SHORT_PAUSE: Duration = Duration::from_secs(60);
 
 pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::Result<()> {
     let (old, keys) = (gateway.policy(), &gateway.keys);
-    for (name, scopes) in lasting(gateway).await {
+    for (name, scopes) in long_pauses(gateway).await {
         let Some((before, after)) = old.provider_in(&name).zip(new.provider_in(&name)) else {
             continue;
         };
@@ -31,33 +34,33 @@ pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::R
     Ok(())
 }
 
-/// For those that the policy in force has no use for, as after a restart or without their provider.
-pub async fn warn_of_lifted(gateway: &Gateway) {
+/// Warns of each pause that no call can match under the policy in force. That happens after a
+/// restart with another policy, or when a provider is removed.
+pub async fn warn_of_ineffective(gateway: &Gateway) {
     let policy = gateway.policy();
-    for (provider, scopes) in lasting(gateway).await {
-        let is_heeded =
+    for (provider, scopes) in long_pauses(gateway).await {
+        let is_effective =
             policy.provider_in(&provider).map(|known| policy.heeds(known, &gateway.keys));
-        for scope in scopes
-            .iter()
-            .filter(|scope| is_heeded.as_ref().is_none_or(|is_heeded| !is_heeded(scope)))
-        {
+        let stops_calls = |scope| is_effective.as_ref().is_some_and(|check| check(scope));
+        for scope in scopes.iter().filter(|scope| !stops_calls(scope)) {
             tracing::warn!(%provider, %scope, "a pause stops no call: the policy has no such scope");
         }
     }
 }
 
-/// By provider.
-async fn lasting(gateway: &Gateway) -> BTreeMap<Partition, BTreeSet<Scope>> {
+/// The scopes of each partition that have an operator's pause, a held one, or one that outlasts
+/// `SHORT_PAUSE`.
+async fn long_pauses(gateway: &Gateway) -> BTreeMap<Partition, BTreeSet<Scope>> {
     let (store, mut paused) = (gateway.admission.store(), BTreeMap::<_, BTreeSet<_>>::new());
-    // A store that is away must not hold up the policy.
-    let (gates, now) = (store.gates().await.unwrap_or_default(), store.now());
-    for (provider, scope, _) in gates.into_iter().filter(|(_, _, gate)| lasts(gate, now)) {
+    // An unreachable store must not hold up the reload.
+    let (states, now) = (store.gates().await.unwrap_or_default(), store.now());
+    for (provider, scope, _) in states.into_iter().filter(|(_, _, state)| is_long(state, now)) {
         paused.entry(provider).or_default().insert(scope);
     }
     paused
 }
 
-fn lasts(gate: &PauseState, now: Time) -> bool {
-    gate.operator.as_ref().is_some_and(|pause| now < pause.until)
-        || gate.pause.as_ref().is_some_and(|pause| pause.held || now + BRIEF < pause.until)
+fn is_long(state: &PauseState, now: Time) -> bool {
+    state.operator.as_ref().is_some_and(|pause| now < pause.until)
+        || state.pause.as_ref().is_some_and(|pause| pause.held || now + SHORT_PAUSE < pause.until)
 }

@@ -1,4 +1,4 @@
-//! Following the policy's files.
+//! Reloads the policy on SIGHUP, and when one of its files changes.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,41 +12,39 @@ use super::pauses;
 use crate::proxy::Gateway;
 use outpace_core::policy::{self, Policy};
 
-/// Files are looked at rather than watched: that follows a rename, a swapped symlink and a network
-/// disk alike. A change counts once two looks agree, so that half a file is not read.
-const LOOK_EVERY: Duration = Duration::from_millis(300);
+/// Files are polled, not watched, since polling also notices a rename, a swapped symlink and a
+/// change on a network disk. A change is loaded only when two polls in a row agree, so that a
+/// half-written file is not read.
+const POLL_EVERY: Duration = Duration::from_millis(300);
 
 pub struct Reloader {
     path: PathBuf,
-    /// The policy file from before it was last read.
-    read_as: Option<Stamp>,
+    /// The version of the policy file just before the gateway first read it.
+    first_version: Option<FileVersion>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-struct Stamp {
-    inode: u64,
-    length: u64,
-    modified: SystemTime,
-    changed: (i64, i64),
-}
+/// A file's inode, length, time of modification and time of last change. An edit changes at least
+/// one of them.
+type FileVersion = (u64, u64, SystemTime, (i64, i64));
 
 impl Reloader {
-    /// Must come before the policy is first read.
+    /// Call this before the policy is first read, so that no change after that read is missed.
     pub fn new(path: &Path) -> Reloader {
-        Reloader { path: path.into(), read_as: stamp(path) }
+        Reloader { path: path.into(), first_version: version_of(path) }
     }
 
     pub async fn watch(self, gateway: Arc<Gateway>, mut hangup: Signal) {
         let mut files = self.files(&gateway.policy());
-        let mut loaded = stamps(&files);
-        loaded[0] = self.read_as;
+        let mut loaded = versions_of(&files);
+        loaded[0] = self.first_version;
         let (mut seen, mut failure) = (loaded.clone(), None);
         loop {
-            let asked = tokio::time::timeout(LOOK_EVERY, hangup.recv()).await.is_ok();
-            let before = std::mem::replace(&mut seen, stamps(&files));
+            let signalled = tokio::time::timeout(POLL_EVERY, hangup.recv()).await.is_ok();
+            let before = std::mem::replace(&mut seen, versions_of(&files));
             let changed = seen != loaded;
-            // A failure may come of a file that is not yet known to be the policy's.
-            if !asked && (seen != before || !(changed || failure.is_some())) {
+            // After a failure, try again at each poll. The cause may be in a file that only the new
+            // policy names, which is not polled yet.
+            if !signalled && (seen != before || !(changed || failure.is_some())) {
                 continue;
             }
             loaded.clone_from(&seen);
@@ -54,15 +52,15 @@ impl Reloader {
                 Ok(policy) => {
                     if self.files(&policy) != files {
                         files = self.files(&policy);
-                        loaded = [&seen[..1], &stamps(&files[1..])].concat();
+                        loaded = [&seen[..1], &versions_of(&files[1..])].concat();
                     }
                     failure = None;
-                    put_in_force(&gateway, policy);
-                    pauses::warn_of_lifted(&gateway).await;
+                    apply(&gateway, policy);
+                    pauses::warn_of_ineffective(&gateway).await;
                 }
                 Err(error) => {
                     let error = format!("{error:#}");
-                    if asked || changed || failure.as_ref() != Some(&error) {
+                    if signalled || changed || failure.as_ref() != Some(&error) {
                         gateway.metrics.reloaded(false);
                         tracing::error!(
                             error,
@@ -75,7 +73,7 @@ impl Reloader {
         }
     }
 
-    /// The policy file comes first.
+    /// The files to poll, with the policy file first.
     fn files(&self, policy: &Policy) -> Vec<PathBuf> {
         [self.path.clone()].into_iter().chain(policy.files.iter().cloned()).collect()
     }
@@ -83,25 +81,23 @@ impl Reloader {
     async fn load(&self, gateway: &Gateway) -> anyhow::Result<Policy> {
         let path = self.path.clone();
         let mut policy = tokio::task::spawn_blocking(move || policy::load(&path)).await??;
-        keep_fixed_settings(&mut policy, &gateway.policy())?;
+        keep_restart_only_settings(&mut policy, &gateway.policy())?;
         pauses::ensure_none_is_lifted(gateway, &policy).await?;
         Ok(policy)
     }
 }
 
-fn put_in_force(gateway: &Gateway, policy: Policy) {
+fn apply(gateway: &Gateway, policy: Policy) {
     let old = gateway.policy();
     policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     for provider in &policy.providers {
-        let known = old.provider(&provider.name).map_or(&[][..], |old| &old.limits);
-        for limit in
-            provider.limits.iter().filter(|new| known.iter().all(|old| old.name != new.name))
-        {
+        let before = old.provider(&provider.name);
+        let known = before.map_or(&[][..], |before| &before.limits);
+        let is_new = |name| known.iter().all(|limit| limit.name != name);
+        for limit in provider.limits.iter().filter(|limit| is_new(limit.name.as_str())) {
             tracing::warn!(provider = %provider.name, limit = %limit.name, "a limit with a new name starts afresh");
         }
-        for scope in
-            old.provider(&provider.name).into_iter().flat_map(|old| provider.renamed_since(old))
-        {
+        for scope in before.into_iter().flat_map(|before| provider.renamed_since(before)) {
             tracing::warn!(provider = %provider.name, %scope, "an account or a value that is named anew starts afresh");
         }
     }
@@ -112,7 +108,7 @@ fn put_in_force(gateway: &Gateway, policy: Policy) {
 }
 
 /// Puts back the settings that only a restart can change.
-fn keep_fixed_settings(policy: &mut Policy, running: &Policy) -> anyhow::Result<()> {
+fn keep_restart_only_settings(policy: &mut Policy, running: &Policy) -> anyhow::Result<()> {
     let (has_callers, new, old) = (policy.has_callers(), &mut policy.server, &running.server);
     macro_rules! keep {
         ($($key:ident),*) => {$(
@@ -137,17 +133,11 @@ fn keep_fixed_settings(policy: &mut Policy, running: &Policy) -> anyhow::Result<
     Ok(())
 }
 
-fn stamps(files: &[PathBuf]) -> Vec<Option<Stamp>> {
-    files.iter().map(|file| stamp(file)).collect()
+fn versions_of(files: &[PathBuf]) -> Vec<Option<FileVersion>> {
+    files.iter().map(|file| version_of(file)).collect()
 }
 
-fn stamp(file: &Path) -> Option<Stamp> {
+fn version_of(file: &Path) -> Option<FileVersion> {
     let found = file.metadata().ok()?;
-    let changed = (found.ctime(), found.ctime_nsec());
-    Some(Stamp {
-        inode: found.ino(),
-        length: found.len(),
-        modified: found.modified().ok()?,
-        changed,
-    })
+    Some((found.ino(), found.len(), found.modified().ok()?, (found.ctime(), found.ctime_nsec())))
 }

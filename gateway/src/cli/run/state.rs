@@ -1,8 +1,6 @@
 //! What the gateway keeps in `state_dir`. With a shared store it keeps nothing there.
 
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,6 +9,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use ring::rand::{SystemRandom, generate};
 
+use crate::cli::files::{PRIVATE, PUBLIC, write_atomically};
 use crate::deferred::{FileShelf, RedisShelf, Shelf};
 use crate::entry::Authority;
 use outpace_clock::Clock;
@@ -18,18 +17,15 @@ use outpace_core::model::Keys;
 use outpace_core::policy::{Policy, Server};
 use outpace_store::{Embedded, Redis, Store};
 
-const PRIVATE: u32 = 0o600;
-const PUBLIC: u32 = 0o644;
-
-pub struct State {
+pub struct StoredState {
     pub store: Arc<dyn Store>,
     pub shelf: Arc<dyn Shelf>,
     pub keys: Keys,
     pub authority: Option<Authority>,
 }
 
-impl State {
-    pub async fn open(policy: &Policy, clock: Clock) -> anyhow::Result<State> {
+impl StoredState {
+    pub async fn open(policy: &Policy, clock: Clock) -> anyhow::Result<StoredState> {
         let (server, folder) = (&policy.server, &policy.server.state_dir);
         if let (Some(settings), Some(secret)) = (&server.store, &server.secret) {
             let keys = Keys::new(secret.as_bytes());
@@ -37,30 +33,30 @@ impl State {
             let authority = authority.transpose()?;
             let store = Redis::open(settings, policy.summary(), keys.id(), clock).await?;
             let shelf = shelf(store.clone(), server, &keys)?;
-            return Ok(State { store, shelf, keys, authority });
+            return Ok(StoredState { store, shelf, keys, authority });
         }
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make state_dir {}", folder.display()))?;
-        // First, since it takes the folder's lock.
+        // The store is opened first, since it takes the lock on the folder.
         let store = Embedded::open(folder, clock, |key| policy.limit_of(key).cloned())?;
-        let rest = keys(server).and_then(|keys| {
+        let state = keys(server).and_then(|keys| {
             let shelf = shelf(store.clone(), server, &keys)?;
-            Ok((keys, shelf, authority(server)?))
+            Ok(StoredState {
+                store: store.clone(),
+                shelf,
+                keys,
+                authority: Some(authority(server)?),
+            })
         });
-        match rest {
-            Ok((keys, shelf, authority)) => {
-                Ok(State { store, shelf, keys, authority: Some(authority) })
-            }
-            Err(error) => {
-                // Or the next start would take this one for a crash.
-                let _ = store.close().await;
-                Err(error)
-            }
+        if state.is_err() {
+            // Close the store cleanly, or the next start would take this failure for a crash.
+            let _ = store.close().await;
         }
+        state
     }
 }
 
-/// Deferred calls are kept where spend is.
+/// Deferred calls are kept with the budgets: in Redis, or else in `state_dir`.
 fn shelf(store: Arc<dyn Store>, server: &Server, keys: &Keys) -> anyhow::Result<Arc<dyn Shelf>> {
     Ok(match store.clone().shared() {
         Some(redis) => Arc::new(RedisShelf::new(redis, keys.id())?),
@@ -71,7 +67,7 @@ fn shelf(store: Arc<dyn Store>, server: &Server, keys: &Keys) -> anyhow::Result<
 fn keys(server: &Server) -> anyhow::Result<Keys> {
     let secret = match &server.secret {
         Some(secret) => secret.clone(),
-        None => own_secret(&server.state_dir.join("secret"))?,
+        None => stored_secret(&server.state_dir.join("secret"))?,
     };
     let keys = Keys::new(secret.as_bytes());
     let (path, id) = (server.state_dir.join("secret.id"), keys.id());
@@ -82,16 +78,16 @@ fn keys(server: &Server) -> anyhow::Result<Keys> {
                 "server.secret has changed: accounts that the policy does not name start afresh"
             );
         }
-        write_whole(&path, &id, PRIVATE)?;
+        write(&path, &id, PRIVATE)?;
     }
     Ok(keys)
 }
 
-fn own_secret(path: &Path) -> anyhow::Result<String> {
+fn stored_secret(path: &Path) -> anyhow::Result<String> {
     if !path.exists() {
         let random = generate::<[u8; 32]>(&SystemRandom::new());
         let random = random.map_err(|_| anyhow!("the system gives no random numbers"))?;
-        write_whole(path, &STANDARD.encode(random.expose()), PRIVATE)?;
+        write(path, &STANDARD.encode(random.expose()), PRIVATE)?;
     }
     let secret =
         fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -111,20 +107,14 @@ fn authority(server: &Server) -> anyhow::Result<Authority> {
     Authority::load(&cert, &key)
 }
 
-/// The certificate comes last, so that it is never there without its key.
+/// The certificate is written last, so that it never exists without its key.
 pub fn make_ca(cert: &Path, key: &Path) -> anyhow::Result<()> {
     let (cert_pem, key_pem) = Authority::generate()?;
-    write_whole(key, &key_pem, PRIVATE)?;
-    write_whole(cert, &cert_pem, PUBLIC)
+    write(key, &key_pem, PRIVATE)?;
+    write(cert, &cert_pem, PUBLIC)
 }
 
-/// After a crash, the file is either as it was or whole.
-fn write_whole(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
-    let write = || -> std::io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().set_permissions(Permissions::from_mode(mode))?;
-        file.persist(path)?.sync_all()
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+fn write(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
+    write_atomically(path, text.as_bytes(), mode)
+        .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -48,7 +48,7 @@ trait Step: Send {
     fn finish(self: Box<Self>, committed: Result<(), Error>);
 }
 
-struct Asked<F, T> {
+struct RequestDetails<F, T> {
     needs: Needs,
     work: F,
     result: Option<T>,
@@ -142,12 +142,12 @@ impl Disk {
         work: impl Fn(&Connection) -> Result<T, Error> + Send + 'static,
     ) -> Result<Option<T>, StoreError> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.steps.send(Box::new(Asked { needs, work, result: None, answer }));
+        let _ = self.steps.send(Box::new(RequestDetails { needs, work, result: None, answer }));
         answered.await.map_err(|_| stopping())?.map_err(|error| error.about(&self.path))
     }
 }
 
-impl<T: Send, F: Fn(&Connection) -> Result<T, Error> + Send> Step for Asked<F, T> {
+impl<T: Send, F: Fn(&Connection) -> Result<T, Error> + Send> Step for RequestDetails<F, T> {
     fn needs(&self) -> Needs {
         self.needs
     }

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
-use super::client::Target;
-use super::status::pause_table;
-use super::{Attention, parse_span};
-use crate::admin::api::{Cause, Ordered, PauseOrder, ResumeOrder};
-use crate::cli::table::{harmless, print, print_json};
+use super::client::GatewayArgs;
+use super::common::{NeedsAttention, parse_span, scope_or_all};
+use crate::admin::api::{Pause, PauseRequest, ResumeRequest, ScopePauses, json_name};
+use crate::cli::output::{Cell, GOOD, Table, WARNING, escape_controls, print, print_json, seconds};
 use outpace_core::model::Scope;
 
 const MAX_KEY_BYTES: u64 = 32 << 10;
@@ -17,7 +16,7 @@ const MAX_KEY_BYTES: u64 = 32 << 10;
 #[derive(clap::Args)]
 pub struct PauseArgs {
     #[command(flatten)]
-    which: Which,
+    scope_args: ScopeArgs,
     /// Why, for the log and for whoever finds the pause
     #[arg(long, short)]
     reason: String,
@@ -25,14 +24,14 @@ pub struct PauseArgs {
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_span)]
     span: Option<Duration>,
     #[command(flatten)]
-    target: Target,
+    gateway: GatewayArgs,
 }
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 3 if another pause still holds the scope's calls.")]
 pub struct ResumeArgs {
     #[command(flatten)]
-    which: Which,
+    scope_args: ScopeArgs,
     /// Why, for the log
     #[arg(long, short)]
     reason: Option<String>,
@@ -40,11 +39,11 @@ pub struct ResumeArgs {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    target: Target,
+    gateway: GatewayArgs,
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct ScopeArgs {
     provider: String,
     /// As `outpace status` shows it, such as account=acme [default: the whole provider]
     scope: Option<String>,
@@ -60,37 +59,37 @@ struct Which {
 }
 
 pub async fn pause(args: PauseArgs) -> anyhow::Result<()> {
-    let (client, which) = (args.target.client()?, args.which);
-    let order = PauseOrder {
-        provider: which.provider.clone(),
-        scope: which.scope()?,
-        key: which.key()?,
+    let (client, scope_args) = (args.gateway.client()?, args.scope_args);
+    let request = PauseRequest {
+        provider: scope_args.provider.clone(),
+        scope: scope_args.scope()?,
+        key: scope_args.key()?,
         reason: args.reason,
         seconds: args.span.map(|span| span.as_secs_f64()),
     };
-    which.show("Paused", &client.post("/v1/pauses", &order).await?)
+    scope_args.show("Paused", &client.post("/v1/pauses", &request).await?)
 }
 
 pub async fn resume(args: ResumeArgs) -> anyhow::Result<()> {
-    let (client, which) = (args.target.client()?, args.which);
-    let order = ResumeOrder {
-        provider: which.provider.clone(),
-        scope: which.scope()?,
-        key: which.key()?,
+    let (client, scope_args) = (args.gateway.client()?, args.scope_args);
+    let request = ResumeRequest {
+        provider: scope_args.provider.clone(),
+        scope: scope_args.scope()?,
+        key: scope_args.key()?,
         reason: args.reason,
         force: args.force,
     };
-    let ordered: Ordered = client.post("/v1/pauses/resume", &order).await?;
-    which.show("Resumed", &ordered)?;
-    if ordered.pauses.iter().any(|pause| pause.cause != Cause::Recovering) {
-        return Err(Attention("another pause still holds its calls".into()).into());
-    }
+    let reply: ScopePauses = client.post("/v1/pauses/resume", &request).await?;
+    scope_args.show("Resumed", &reply)?;
+    let is_paused = reply.pauses.iter().any(Pause::stops_calls);
+    ensure!(!is_paused, NeedsAttention("another pause still holds its calls"));
     Ok(())
 }
 
-impl Which {
+impl ScopeArgs {
     fn scope(&self) -> anyhow::Result<Option<String>> {
-        // An unset shell variable must not widen the order to the whole provider.
+        // An unset shell variable gives an empty scope, which must not pause or resume the whole
+        // provider.
         let is_blank = self.scope.as_ref().is_some_and(|scope| scope.trim().is_empty());
         ensure!(!is_blank, "the scope is empty; leave it out for the whole provider");
         let account = self.account.as_ref().map(|name| Scope::new([("account", name.trim())]));
@@ -105,7 +104,7 @@ impl Which {
         }
         let mut input = stdin().lock().take(MAX_KEY_BYTES);
         let mut text = String::new();
-        // Whoever types a key ends it with Enter.
+        // On a terminal, Enter ends the key. From a pipe, read everything, to notice a second line.
         let read = match stdin().is_terminal() {
             true => input.read_line(&mut text),
             false => input.read_to_string(&mut text),
@@ -125,15 +124,30 @@ impl Which {
         Ok(Some(key.to_owned()))
     }
 
-    fn show(&self, done: &str, ordered: &Ordered) -> anyhow::Result<()> {
+    fn show(&self, verb: &str, reply: &ScopePauses) -> anyhow::Result<()> {
         if self.json {
-            return Ok(print_json(ordered)?);
+            return print_json(reply);
         }
-        let whose = harmless(&format!("{} {}", ordered.provider, ordered.scope));
-        print(format!("{done} {}.\n", whose.trim_end()))?;
-        if !ordered.pauses.is_empty() {
-            print(format!("\n{}", pause_table(&ordered.pauses)))?;
+        let whose = escape_controls(&format!("{} {}", reply.provider, reply.scope));
+        print(format!("{verb} {}.\n", whose.trim_end()))?;
+        if !reply.pauses.is_empty() {
+            print(format!("\n{}", pause_table(&reply.pauses)))?;
         }
         Ok(())
     }
+}
+
+pub fn pause_table(pauses: &[Pause]) -> String {
+    let style = |pause: &Pause| if pause.stops_calls() { WARNING } else { GOOD };
+    Table::of(pauses)
+        .text("PROVIDER", |pause| &pause.provider)
+        .text("SCOPE", |pause| scope_or_all(&pause.scope))
+        .column("CAUSE", |pause| Cell::new(json_name(pause.cause)).style(style(pause)))
+        .text("ENDS", |pause| match pause.remaining_seconds {
+            Some(left) => format!("in {}", seconds(left)),
+            None if pause.stops_calls() => "when resumed".into(),
+            None => "after a probe".into(),
+        })
+        .text("REASON", |pause| pause.reason.as_deref().unwrap_or_default())
+        .render()
 }

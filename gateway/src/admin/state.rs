@@ -1,0 +1,50 @@
+//! What the admin port's handlers share.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, watch};
+
+use super::inventory::InventoryCache;
+use super::problem::Problem;
+use crate::proxy::Gateway;
+
+/// At most this many slow requests run at once, so that dashboards cannot take every core.
+const THREADS: usize = 4;
+
+pub struct Admin {
+    pub(super) gateway: Arc<Gateway>,
+    pub(super) ca_pem: Option<String>,
+    /// Turns true when the gateway starts to drain.
+    pub(super) stopping: watch::Receiver<bool>,
+    pub(super) inventory: InventoryCache,
+    threads: Arc<Semaphore>,
+}
+
+pub type AdminState = State<Arc<Admin>>;
+
+impl Admin {
+    pub fn new(
+        gateway: Arc<Gateway>,
+        ca_pem: Option<String>,
+        stopping: watch::Receiver<bool>,
+    ) -> Admin {
+        let threads = Arc::new(Semaphore::new(THREADS));
+        Admin { gateway, ca_pem, stopping, inventory: InventoryCache::default(), threads }
+    }
+}
+
+/// Runs `work` on a thread that relays no calls, since it may go through a million scopes.
+pub async fn off_thread<T: Send + 'static>(
+    admin: Arc<Admin>,
+    work: impl AsyncFnOnce(&Admin) -> Result<T, Problem> + Send + 'static,
+) -> Result<T, Problem> {
+    let permit = admin.threads.clone().acquire_owned().await;
+    let done = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        Handle::current().block_on(work(&admin))
+    });
+    done.await.map_err(|error| Problem(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
+}

@@ -1,0 +1,70 @@
+//! How commands describe a limit and a scope.
+
+use serde_json::{Value, json};
+
+use super::numbers::{amount, duration};
+use crate::admin::api::LimitKind;
+use outpace_core::model::{BudgetKey, Kind, Limit, Period, Scope};
+
+pub fn limit_json(limit: &Limit) -> Value {
+    json!({
+        "limit": limit.name,
+        "kind": LimitKind::of(limit),
+        "capacity": limit.capacity.as_f64(),
+        "unit": limit.unit.name(),
+        "window_seconds": limit.window().map(|window| window.as_secs_f64()),
+        "reset": reset_text(limit),
+        "own_budget": limit.own_budget,
+        "enforce": limit.enforce,
+    })
+}
+
+/// What a limit allows, as in `12,000 points a day`.
+pub fn allowance(limit: &Limit) -> String {
+    format!("{} {} {}", amount(limit.capacity.as_f64()), limit.unit.name(), window_text(limit))
+}
+
+/// Goes after a limit's name or amount. It is empty for an enforced limit.
+pub fn enforcement_note(enforce: bool) -> &'static str {
+    if enforce { "" } else { " (not enforced)" }
+}
+
+/// As in `crm/daily (account=acme)`.
+pub fn budget_name(BudgetKey { partition, limit, scope }: &BudgetKey) -> String {
+    format!("{partition}/{limit} ({})", scope_name(scope))
+}
+
+pub fn scope_name(scope: &Scope) -> &str {
+    if *scope == Scope::PROVIDER { "provider" } else { scope.as_str() }
+}
+
+pub fn window_text(limit: &Limit) -> String {
+    match &limit.kind {
+        Kind::Rate { .. } | Kind::Bucket { .. } => {
+            format!("in {}", duration(limit.window().unwrap_or_default()))
+        }
+        Kind::Quota(calendar) if calendar.period == Period::Hour => "an hour".into(),
+        Kind::Quota(calendar) => format!("a {}", calendar.period.name()),
+        Kind::Concurrency => "at once".into(),
+    }
+}
+
+pub fn reset_text(limit: &Limit) -> String {
+    match &limit.kind {
+        Kind::Rate { spread: false, .. } => "sliding".into(),
+        Kind::Rate { spread: true, .. } => "sliding, spread".into(),
+        Kind::Bucket { refill, per } => {
+            format!("refills {} in {}", amount(refill.as_f64()), duration(*per))
+        }
+        Kind::Quota(calendar) => {
+            let zone = calendar.zone.iana_name().unwrap_or("UTC");
+            match calendar.period {
+                Period::Minute | Period::Hour => format!("on the {}", calendar.period.name()),
+                Period::Day => format!("00:00 {zone}"),
+                Period::Week(day) => format!("{day:?} 00:00 {zone}"),
+                Period::Month(day) => format!("day {day}, 00:00 {zone}"),
+            }
+        }
+        Kind::Concurrency => "as calls end".into(),
+    }
+}
