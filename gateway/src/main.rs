@@ -6,9 +6,9 @@ mod cli;
 mod deferred;
 mod dial;
 mod entry;
+mod handler;
 mod planner;
 mod proxy;
-mod runner;
 mod telemetry;
 
 #[global_allocator]

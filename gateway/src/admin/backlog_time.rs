@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::deferred::{State, Tally};
-use crate::proxy::{Gateway, ask_of};
+use crate::deferred::{Deferred, ProviderTotals, State, budget_request_of};
+use crate::proxy::Gateway;
 use outpace_core::budget::{LimitStatus, Resource};
 use outpace_core::model::{Claim, Kind, Unit};
 
@@ -14,17 +14,17 @@ use outpace_core::model::{Claim, Kind, Unit};
 const OPEN_ENDED: Duration = Duration::from_secs(3_661 * 86_400);
 
 /// Returns `None` if the time cannot be known, as under a pause that only an operator can end.
-pub async fn seconds_to_send(gateway: &Arc<Gateway>, tally: &Tally) -> Option<f64> {
-    let (deferred, mut longest) = (&gateway.deferred, 0_f64);
+pub async fn seconds_to_send(gateway: &Arc<Gateway>, totals: &ProviderTotals) -> Option<f64> {
+    let mut longest = 0_f64;
     let mut demands = HashMap::new();
-    for (calls, first) in &tally.backlogs {
-        let sealed = deferred.shelf.content(first).await.ok()?;
+    for (calls, first) in &totals.backlogs {
+        let sealed = deferred.calls.content(first).await.ok()?;
         // Skip a call that has ended since it was counted, and one that the policy now refuses,
         // since that will end at once.
         let Some(stored) = sealed.and_then(|sealed| deferred.open_request(first, sealed)) else {
             continue;
         };
-        let Some(request) = ask_of(gateway, first, &stored).await else { continue };
+        let Some(request) = budget_request_of(gateway, first, &stored).await else { continue };
         let availability = gateway.admission.peek(&request).await.ok()?;
         let pauses = availability.pauses.iter().map(|(_, block)| block.wait.proven());
         let start = pauses.fold(first.eligible - deferred.now(), Duration::max);
@@ -36,7 +36,7 @@ pub async fn seconds_to_send(gateway: &Arc<Gateway>, tally: &Tally) -> Option<f6
             longest = longest.max(time_under_limit(*demand, claim, status, start));
         }
     }
-    Some(if tally.count(State::Waiting) == 0 { 0.0 } else { longest })
+    Some(if totals.count(State::Waiting) == 0 { 0.0 } else { longest })
 }
 
 /// The seconds until the last of `demand` units can be sent, if none is sent before `start`.

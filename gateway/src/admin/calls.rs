@@ -12,8 +12,9 @@ use super::backlog_time;
 use super::paging::{ListQuery, bad_cursor};
 use super::problem::{Problem, find_provider};
 use super::state::Admin;
-use crate::deferred::{self, Cause, REFERENCE_DIGITS, StoredCall, Tally, View};
-use crate::proxy::Gateway;
+use crate::deferred::{
+    self, Cause, Deferred, ListFilter, ProviderTotals, REFERENCE_DIGITS, StoredCall,
+};
 use outpace_core::model::Time;
 
 /// `drain_seconds` is estimated from this many of a provider's largest backlogs.
@@ -28,15 +29,15 @@ pub struct ListOptions {
 pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Result<Calls, Problem> {
     let gateway = &admin.gateway;
     let filter = query.filter(&gateway.policy())?;
-    let view = options.state.as_deref().map_or(Ok(View::Review), view)?;
+    let view = options.state.as_deref().map_or(Ok(ListFilter::Review), view)?;
     let after = query.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| bad_cursor())?;
     let searched = query.rows_to_search(!filter.is_empty());
 
-    let (mut backlogs, mut found) = (backlogs(gateway).await?, Vec::new());
+    let (mut backlogs, mut found) = (backlogs(&admin).await?, Vec::new());
     backlogs.retain(|row| query.provider.as_ref().is_none_or(|only| *only == row.provider));
     for backlog in &backlogs {
         let provider = backlog.provider.as_str().into();
-        found.extend(gateway.deferred.shelf.list(&provider, view, after, searched + 1).await?);
+        found.extend(admin.deferred.calls.list(&provider, view, after, searched + 1).await?);
     }
     backlogs.retain(|row| filter.matches(&row.provider, &[]));
     found.sort_by_key(|call| call.serial);
@@ -55,8 +56,8 @@ pub async fn cancel(
     from: IpAddr,
     request: CancelRequest,
 ) -> Result<DeferredCall, Problem> {
-    let call = find(&admin.gateway, &request.reference).await?;
-    let call = admin.gateway.deferred.cancel(&call, Cause::BY_OPERATOR).await?;
+    let call = find(&admin.deferred, &request.reference).await?;
+    let call = admin.deferred.cancel(&call, Cause::BY_OPERATOR).await?;
     let call = call.ok_or_else(no_such_call)?;
     if call.state != deferred::State::Cancelled {
         let detail =
@@ -72,15 +73,15 @@ pub async fn dismiss(
     from: IpAddr,
     request: DismissRequest,
 ) -> Result<Dismissed, Problem> {
-    let (gateway, shelf) = (&admin.gateway, &admin.gateway.deferred.shelf);
+    let (gateway, store) = (&admin.gateway, &admin.deferred.calls);
     let (provider, only) = match request {
         DismissRequest { reference: Some(reference), provider: None } => {
-            let call = find(gateway, &reference).await?;
+            let call = find(&admin.deferred, &reference).await?;
             (call.backlog.provider, Some(call.reference))
         }
         DismissRequest { reference: None, provider: Some(provider) } => {
             // A provider that has left the policy may still have stored calls.
-            if shelf.tallies(0).await?.iter().all(|tally| tally.provider != provider) {
+            if store.totals(0).await?.iter().all(|totals| totals.provider != provider) {
                 find_provider(&gateway.policy(), &provider)?;
             }
             (provider.into(), None)
@@ -88,7 +89,7 @@ pub async fn dismiss(
         _ => return Err(Problem::bad("give either `reference` or `provider`")),
     };
     let mut dismissed = 0;
-    while let more @ 1.. = shelf.dismiss(&provider, only.as_deref()).await? {
+    while let more @ 1.. = store.dismiss(&provider, only.as_deref()).await? {
         dismissed += more;
     }
     let reference = only.as_deref();
@@ -97,23 +98,27 @@ pub async fn dismiss(
 }
 
 /// One row for each provider that defers calls or has some stored, in order of name.
-pub async fn backlogs(gateway: &Arc<Gateway>) -> Result<Vec<Backlog>, Problem> {
-    let (policy, mut tallies) =
-        (gateway.policy(), gateway.deferred.shelf.tallies(SAMPLED_BACKLOGS).await?);
+pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>, Problem> {
+    let gateway = &admin.gateway;
+    let (policy, mut all_totals) =
+        (gateway.policy(), admin.deferred.calls.totals(SAMPLED_BACKLOGS).await?);
     for provider in policy.providers.iter().filter(|provider| provider.deferral.enabled) {
-        if tallies.iter().all(|tally| tally.provider != provider.name) {
-            tallies.push(Tally { provider: provider.name.clone(), ..Tally::default() });
+        if all_totals.iter().all(|totals| totals.provider != provider.name) {
+            all_totals.push(ProviderTotals {
+                provider: provider.name.clone(),
+                ..ProviderTotals::default()
+            });
         }
     }
-    tallies.sort_by(|a, b| a.provider.cmp(&b.provider));
+    all_totals.sort_by(|a, b| a.provider.cmp(&b.provider));
     let mut backlogs = Vec::new();
-    for tally in tallies {
-        let rules = policy.provider(&tally.provider).map(|provider| &provider.deferral);
-        let age = tally.oldest.map(|oldest| gateway.deferred.now() - oldest);
+    for totals in all_totals {
+        let rules = policy.provider(&totals.provider).map(|provider| &provider.deferral);
+        let age = totals.oldest.map(|oldest| admin.deferred.now() - oldest);
         let [waiting, running, done, failed, expired, superseded, cancelled, unknown] =
-            tally.by_state;
+            totals.by_state;
         backlogs.push(Backlog {
-            provider: tally.provider.to_string(),
+            provider: totals.provider.to_string(),
             waiting,
             running,
             done,
@@ -122,10 +127,10 @@ pub async fn backlogs(gateway: &Arc<Gateway>) -> Result<Vec<Backlog>, Problem> {
             superseded,
             cancelled,
             unknown,
-            review: tally.review,
+            review: totals.review,
             oldest_seconds: age.unwrap_or_default().as_secs_f64(),
-            drain_seconds: backlog_time::seconds_to_send(gateway, &tally).await,
-            size_bytes: tally.bytes,
+            drain_seconds: backlog_time::seconds_to_send(gateway, &totals).await,
+            size_bytes: totals.bytes,
             max_calls: rules.map(|rules| rules.max_calls),
             max_size_bytes: rules.map(|rules| rules.max_size),
         });
@@ -134,14 +139,14 @@ pub async fn backlogs(gateway: &Arc<Gateway>) -> Result<Vec<Backlog>, Problem> {
 }
 
 /// Accepts a call's whole id too, since that begins with its reference.
-async fn find(gateway: &Gateway, reference: &str) -> Result<StoredCall, Problem> {
+async fn find(deferred: &Deferred, reference: &str) -> Result<StoredCall, Problem> {
     let text = reference.trim().to_ascii_lowercase();
     let reference = text.get(..REFERENCE_DIGITS).ok_or_else(no_such_call)?;
-    gateway.deferred.shelf.find(reference).await?.ok_or_else(no_such_call)
+    deferred.calls.find(reference).await?.ok_or_else(no_such_call)
 }
 
-fn view(state: &str) -> Result<View, Problem> {
-    deferred::State::named(state.trim()).map(View::State).ok_or_else(|| {
+fn view(state: &str) -> Result<ListFilter, Problem> {
+    deferred::State::named(state.trim()).map(ListFilter::State).ok_or_else(|| {
         let states = deferred::State::ALL.map(deferred::State::name).join(", ");
         Problem::bad(format!("a call's state is one of {states}"))
     })

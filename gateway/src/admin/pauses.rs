@@ -82,7 +82,7 @@ pub async fn resume(
     if force {
         // Each throttled deferred call has stored the time before which it may not be sent, so
         // clear those times too. Any other pause still stops those calls.
-        gateway.deferred.shelf.hasten(&provider.as_str().into(), gateway.deferred.now()).await?;
+        admin.deferred.calls.make_eligible(&provider.as_str().into(), admin.deferred.now()).await?;
     }
     gateway
         .admission

@@ -9,6 +9,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::inventory::InventoryCache;
 use super::problem::Problem;
+use crate::deferred::Deferred;
 use crate::proxy::Gateway;
 
 /// At most this many slow requests run at once, so that dashboards cannot take every core.
@@ -16,6 +17,7 @@ const THREADS: usize = 4;
 
 pub struct Admin {
     pub(super) gateway: Arc<Gateway>,
+    pub(super) deferred: Arc<Deferred>,
     pub(super) ca_pem: Option<String>,
     /// Turns true when the gateway starts to drain.
     pub(super) stopping: watch::Receiver<bool>,
@@ -28,11 +30,12 @@ pub type AdminState = State<Arc<Admin>>;
 impl Admin {
     pub fn new(
         gateway: Arc<Gateway>,
+        deferred: Arc<Deferred>,
         ca_pem: Option<String>,
         stopping: watch::Receiver<bool>,
     ) -> Admin {
         let threads = Arc::new(Semaphore::new(THREADS));
-        Admin { gateway, ca_pem, stopping, inventory: InventoryCache::default(), threads }
+        Admin { gateway, deferred, ca_pem, stopping, inventory: InventoryCache::default(), threads }
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::output::{self, BAD, Cell, STRONG, Table, allowance, amount, enforcement_note};
 use super::policy_file::PolicyFile;
-use crate::proxy::{self, Wishes};
+use crate::proxy::{self, CallOptions};
 use outpace_core::model::{CacheRule, Keys, Origin, Reason, Refusal};
 use outpace_core::policy::{self, Call, Caller, Policy, Request, RequestBody};
 
@@ -69,7 +69,8 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
     let refusal = outcome.as_ref().err().cloned();
     let refusal = refusal.or_else(|| policy::fits(&matched?.call.budget_request).err());
     let provider = matched.map(|matched| &*matched.call.provider);
-    let refusal = refusal.or(proxy::vet_deferral(&given.headers, provider, given.body.len()).err());
+    let refusal =
+        refusal.or(crate::deferred::validate(&given.headers, provider, given.body.len()).err());
     let mut warnings = Vec::new();
     let accounts = provider.map_or("providers.".into(), |it| format!("providers.{}.", it.name));
     for key in unset.iter().filter(|key| key.starts_with(&accounts)) {
@@ -152,7 +153,7 @@ impl GivenCall {
                 (provider.clone(), base.origin.clone(), format!("{}{rest}", base.path))
             }
         };
-        let options = Wishes::of(headers)?;
+        let options = CallOptions::of(headers)?;
         let priority = options.priority.unwrap_or(caller.priority).min(caller.top_priority);
         let (origin, path, query) = (&origin, path.as_str(), url.query());
         let routed =

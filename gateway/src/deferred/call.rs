@@ -3,20 +3,24 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::SMALL;
 use outpace_core::model::{Name, Time};
+
+/// A request or a reply of up to this size never waits for memory. The bound on the number of calls
+/// in memory also bounds what these take.
+pub const SMALL_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredCall {
-    /// The first half of its id. It names the call to operators, and gives no right to it.
+    /// The first half of its id. Operators name the call by this, but only the whole id gives its reply.
     pub reference: Name,
     /// Grows with each call that is accepted.
     pub serial: i64,
     pub backlog: Backlog,
-    pub about: About,
+    pub about: CallSummary,
     /// The whole id and the request's fingerprint, sealed.
-    pub proof: Vec<u8>,
+    pub sealed_id: Vec<u8>,
     pub submitted: Time,
+    /// It is not sent before this.
     pub eligible: Time,
     pub deadline: Time,
     pub ended: Option<Time>,
@@ -24,11 +28,11 @@ pub struct StoredCall {
     pub cause: Cause,
     /// How often it has been handed to the provider.
     pub attempts: u32,
-    /// How often it has been put back, whether or not it had been sent.
-    pub setbacks: u32,
-    /// Of the provider's last reply.
+    /// How often it has gone back to waiting after a failure, whether or not it had been sent.
+    pub requeues: u32,
+    /// The status of the provider's last reply.
     pub status: Option<u16>,
-    /// Of the sealed request or, once the call has ended, of the sealed reply.
+    /// The bytes of the sealed request or, once the call has ended, of the sealed reply.
     pub size: u64,
     /// A person should look at it.
     pub review: bool,
@@ -41,9 +45,9 @@ pub struct Backlog {
     pub key: Name,
 }
 
-/// Stored as its JSON.
+/// What operators are shown of a call. It is stored as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct About {
+pub struct CallSummary {
     pub account: Name,
     pub caller: Name,
     pub method: Name,
@@ -75,7 +79,7 @@ pub struct Cause {
 
 impl StoredCall {
     pub fn is_small(&self) -> bool {
-        self.size <= SMALL as u64
+        self.size <= SMALL_BYTES as u64
     }
 
     pub fn has_reply(&self) -> bool {

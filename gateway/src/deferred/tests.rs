@@ -1,14 +1,20 @@
-//! Both shelves, held to the same rules on a time that the tests supply.
+//! Holds both stores of deferred calls to the same rules, at times that the tests choose.
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::shelf::{BATCH, OVERHEAD};
+use super::call::*;
+use super::cipher::{Cipher, Part};
+use super::service::MAINTENANCE_GAP;
+use super::store::*;
 use super::*;
 use outpace_clock::Clock;
 use outpace_core::model::PolicySummary;
+use outpace_core::model::{Keys, Time};
 use outpace_core::testing::{START, seeded, shared_store};
 use outpace_store::{Embedded, Redis};
 use outpace_testkit::RedisServer;
@@ -16,17 +22,18 @@ use outpace_testkit::RedisServer;
 const HOUR: Duration = Duration::from_secs(3600);
 const SECRET: &str = "a secret";
 
-fn file_shelf(folder: &Path, now: Time) -> FileShelf {
-    FileShelf::open(folder, SECRET.into(), now).unwrap()
+fn file_store(folder: &Path, now: Time) -> FileCallStore {
+    FileCallStore::open(folder, SECRET.into(), now).unwrap()
 }
 
 async fn redis() -> (RedisServer, Arc<Redis>) {
     let server = RedisServer::start().await;
     let settings = shared_store(server.url());
-    let store = Redis::open(&settings, PolicySummary::default(), SECRET.into(), Clock::system());
-    let store = store.await.unwrap();
-    store.pin(START);
-    (server, store)
+    let redis_store =
+        Redis::open(&settings, PolicySummary::default(), SECRET.into(), Clock::system());
+    let redis_store = redis_store.await.unwrap();
+    redis_store.pin(START);
+    (server, redis_store)
 }
 
 async fn eventually(holds: impl AsyncFn() -> bool) {
@@ -34,16 +41,16 @@ async fn eventually(holds: impl AsyncFn() -> bool) {
         if holds().await {
             return;
         }
-        tokio::time::sleep(TEND_GAP).await;
+        tokio::time::sleep(MAINTENANCE_GAP).await;
     }
     panic!("gave up waiting");
 }
 
-async fn on_each_shelf(test: impl AsyncFn(&dyn Shelf)) {
+async fn on_each_store(test: impl AsyncFn(&dyn CallStore)) {
     let folder = tempfile::tempdir().unwrap();
-    test(&file_shelf(folder.path(), START)).await;
-    let (_server, store) = redis().await;
-    test(&RedisShelf::new(store, SECRET.into()).unwrap()).await;
+    test(&file_store(folder.path(), START)).await;
+    let (_server, redis_store) = redis().await;
+    test(&RedisCallStore::new(redis_store, SECRET.into()).unwrap()).await;
 }
 
 fn backlog() -> Backlog {
@@ -54,8 +61,8 @@ fn new_call(reference: &str) -> NewCall {
     NewCall {
         reference: reference.into(),
         backlog: backlog(),
-        about: About::default(),
-        proof: vec![0, 255],
+        about: CallSummary::default(),
+        sealed_id: vec![0, 255],
         request: vec![255; 10],
         idempotency_key: None,
         supersede_key: None,
@@ -66,81 +73,91 @@ fn new_call(reference: &str) -> NewCall {
     }
 }
 
-async fn stored(shelf: &dyn Shelf, call: NewCall) -> StoredCall {
-    match shelf.submit(call, START).await.unwrap() {
+async fn stored(store: &dyn CallStore, call: NewCall) -> StoredCall {
+    match store.submit(call, START).await.unwrap() {
         Submitted::Stored(call, _) => call,
         other => panic!("{other:?}"),
     }
 }
 
-async fn running(shelf: &dyn Shelf, call: NewCall, repeatable: bool) -> StoredCall {
-    let call = stored(shelf, call).await;
-    assert!(shelf.begin(&call, repeatable, START).await.unwrap());
-    shelf.find(&call.reference).await.unwrap().unwrap()
+async fn running(store: &dyn CallStore, call: NewCall, repeatable: bool) -> StoredCall {
+    let call = stored(store, call).await;
+    assert!(store.mark_running(&call, repeatable, START).await.unwrap());
+    store.find(&call.reference).await.unwrap().unwrap()
 }
 
-async fn state(shelf: &dyn Shelf, reference: &str) -> Option<(State, u32)> {
-    shelf.find(reference).await.unwrap().map(|call| (call.state, call.attempts))
+async fn state(store: &dyn CallStore, reference: &str) -> Option<(State, u32)> {
+    store.find(reference).await.unwrap().map(|call| (call.state, call.attempts))
 }
 
-async fn front(shelf: &dyn Shelf) -> Vec<Front> {
-    shelf.front(&backlog(), Window { calls: 9, bytes: 1000, held: Vec::new() }).await.unwrap()
+async fn window(store: &dyn CallStore) -> Vec<WindowEntry> {
+    store.window(&backlog(), WindowQuery { calls: 9, bytes: 1000, held: Vec::new() }).await.unwrap()
 }
 
 #[tokio::test]
 async fn a_call_is_begun_once_and_never_past_its_deadline() {
-    on_each_shelf(async |shelf| {
-        let call = stored(shelf, new_call("a")).await;
+    on_each_store(async |store| {
+        let call = stored(store, new_call("a")).await;
 
-        assert!(!shelf.begin(&call, true, START + HOUR).await.unwrap());
-        assert!(shelf.begin(&call, true, START).await.unwrap());
-        assert!(!shelf.begin(&call, true, START).await.unwrap());
+        assert!(!store.mark_running(&call, true, START + HOUR).await.unwrap());
+        assert!(store.mark_running(&call, true, START).await.unwrap());
+        assert!(!store.mark_running(&call, true, START).await.unwrap());
 
-        let sent = shelf.find("a").await.unwrap().unwrap();
-        shelf.change(Change::of(&sent, State::Waiting, Cause::THROTTLED), START).await.unwrap();
-        assert!(!shelf.begin(&call, true, START).await.unwrap(), "that copy is out of date");
+        let sent = store.find("a").await.unwrap().unwrap();
+        store
+            .change(StateChange::of(&sent, State::Waiting, Cause::THROTTLED), START)
+            .await
+            .unwrap();
+        assert!(!store.mark_running(&call, true, START).await.unwrap(), "that copy is out of date");
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_call_superseded_while_it_runs_is_not_tried_again() {
-    on_each_shelf(async |shelf| {
+    on_each_store(async |store| {
         let keyed = |reference| NewCall { supersede_key: Some("k".into()), ..new_call(reference) };
-        let older = running(shelf, keyed("older"), true).await;
-        stored(shelf, keyed("newer")).await;
+        let older = running(store, keyed("older"), true).await;
+        stored(store, keyed("newer")).await;
 
-        shelf.change(Change::of(&older, State::Waiting, Cause::THROTTLED), START).await.unwrap();
-        stored(shelf, keyed("newest")).await;
+        store
+            .change(StateChange::of(&older, State::Waiting, Cause::THROTTLED), START)
+            .await
+            .unwrap();
+        stored(store, keyed("newest")).await;
 
-        assert_eq!(state(shelf, "older").await, Some((State::Superseded, 1)));
-        assert_eq!(state(shelf, "newer").await, Some((State::Superseded, 0)));
+        assert_eq!(state(store, "older").await, Some((State::Superseded, 1)));
+        assert_eq!(state(store, "newer").await, Some((State::Superseded, 0)));
     })
     .await;
 }
 
 #[tokio::test]
 async fn more_calls_than_a_batch_expire_and_are_then_forgotten() {
-    on_each_shelf(async |shelf| {
-        let calls = (0..=BATCH).map(|n| stored(shelf, new_call(&n.to_string())));
+    on_each_store(async |store| {
+        let calls = (0..=BATCH).map(|n| stored(store, new_call(&n.to_string())));
         futures_util::future::join_all(calls).await;
-        let tend = async |now| while shelf.tend(now).await.unwrap().next <= now {};
+        let maintain = async |now| while store.maintain(now).await.unwrap().next <= now {};
 
-        tend(START + HOUR).await;
-        let tally = shelf.tallies(0).await.unwrap().remove(0);
+        maintain(START + HOUR).await;
+        let provider_totals = store.totals(0).await.unwrap().remove(0);
         let calls = BATCH as u64 + 1;
-        assert_eq!((tally.count(State::Expired), tally.bytes), (calls, calls * OVERHEAD));
+        assert_eq!(
+            (provider_totals.count(State::Expired), provider_totals.bytes),
+            (calls, calls * OVERHEAD)
+        );
 
-        tend(START + 2 * HOUR).await;
-        assert!(shelf.tallies(0).await.unwrap().is_empty());
+        maintain(START + 2 * HOUR).await;
+        assert!(store.totals(0).await.unwrap().is_empty());
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_dead_nodes_calls_pass_to_another_once_its_lease_has_lapsed() {
-    let (_server, store) = redis().await;
-    let [dead, heir] = [(); 2].map(|()| RedisShelf::new(store.clone(), SECRET.into()).unwrap());
+    let (_server, redis_store) = redis().await;
+    let [dead, heir] =
+        [(); 2].map(|()| RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap());
     let write = running(&dead, new_call("write"), false).await;
     running(&dead, new_call("read"), true).await;
     stored(&heir, new_call("waiting")).await;
@@ -148,55 +165,56 @@ async fn a_dead_nodes_calls_pass_to_another_once_its_lease_has_lapsed() {
     // The heir has been away too, so it does not judge at once.
     let later = |seconds| START + HOUR / 2 + Duration::from_secs(seconds);
     for seconds in 0..3 {
-        assert_eq!(heir.tend(later(seconds)).await.unwrap().backlogs, []);
-        assert_eq!(front(&heir).await, []);
+        assert_eq!(heir.maintain(later(seconds)).await.unwrap().backlogs, []);
+        assert_eq!(window(&heir).await, []);
     }
-    assert_eq!(heir.tend(later(3)).await.unwrap().backlogs, [backlog()]);
+    assert_eq!(heir.maintain(later(3)).await.unwrap().backlogs, [backlog()]);
 
     assert_eq!(state(&heir, "write").await, Some((State::Unknown, 1)));
-    assert_eq!((front(&heir).await.len(), front(&dead).await.len()), (2, 0));
+    assert_eq!((window(&heir).await.len(), window(&dead).await.len()), (2, 0));
     // It was only slow, and knows better.
-    dead.change(Change::of(&write, State::Done, Cause::ANSWERED), later(4)).await.unwrap();
+    dead.change(StateChange::of(&write, State::Done, Cause::ANSWERED), later(4)).await.unwrap();
     assert_eq!(state(&heir, "write").await, Some((State::Done, 1)));
-    assert_eq!(heir.tallies(0).await.unwrap()[0].review, 0);
+    assert_eq!(heir.totals(0).await.unwrap()[0].review, 0);
 }
 
 #[tokio::test]
 async fn a_begin_whose_answer_was_lost_is_taken_back() {
-    let (server, store) = redis().await;
-    let shelf = RedisShelf::new(store.clone(), SECRET.into()).unwrap();
-    let call = stored(&shelf, new_call("write")).await;
+    let (server, redis_store) = redis().await;
+    let store = RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap();
+    let call = stored(&store, new_call("write")).await;
 
     server.freeze().await;
-    assert!(shelf.begin(&call, false, START).await.is_err());
+    assert!(store.mark_running(&call, false, START).await.is_err());
     server.thaw().await;
     let has_begun = |call: Option<StoredCall>| call.unwrap().state == State::Running;
-    eventually(async || shelf.find("write").await.is_ok_and(has_begun)).await;
-    eventually(async || shelf.tend(START).await.is_ok_and(|it| it.backlogs == [backlog()])).await;
+    eventually(async || store.find("write").await.is_ok_and(has_begun)).await;
+    eventually(async || store.maintain(START).await.is_ok_and(|it| it.backlogs == [backlog()]))
+        .await;
 
-    assert_eq!(state(&shelf, "write").await, Some((State::Waiting, 0)));
+    assert_eq!(state(&store, "write").await, Some((State::Waiting, 0)));
 }
 
 #[tokio::test]
 async fn a_call_that_redis_has_evicted_is_not_due_for_ever() {
-    let (server, store) = redis().await;
-    let shelf = RedisShelf::new(store, SECRET.into()).unwrap();
-    stored(&shelf, new_call("a")).await;
+    let (server, redis_store) = redis().await;
+    let store = RedisCallStore::new(redis_store, SECRET.into()).unwrap();
+    stored(&store, new_call("a")).await;
     assert_eq!(server.query::<u8>(&["DEL", "outpace:1:{*calls}:call:a"]).await, 1);
 
     let now = START + 2 * HOUR;
 
-    assert!(shelf.tend(now).await.unwrap().next > now);
+    assert!(store.maintain(now).await.unwrap().next > now);
 }
 
 #[tokio::test]
 async fn a_node_with_another_secret_touches_nothing() {
-    let (_server, store) = redis().await;
-    let own = RedisShelf::new(store.clone(), SECRET.into()).unwrap();
-    let other = RedisShelf::new(store, "another".into()).unwrap();
+    let (_server, redis_store) = redis().await;
+    let own = RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap();
+    let other = RedisCallStore::new(redis_store, "another".into()).unwrap();
     stored(&own, new_call("a")).await;
 
-    let error = other.tend(START + 9 * HOUR).await.unwrap_err();
+    let error = other.maintain(START + 9 * HOUR).await.unwrap_err();
 
     assert!(error.0.contains("another server.secret"), "{error}");
     assert!(other.submit(new_call("b"), START).await.is_err());
@@ -206,10 +224,10 @@ async fn a_node_with_another_secret_touches_nothing() {
 #[derive(Clone, Debug)]
 enum Act {
     Submit { idempotency: Option<u8>, supersede: Option<u8>, size: usize, minutes: u32 },
-    Begin(usize),
+    MarkRunning(usize),
     End(usize, State, Option<usize>),
     Dismiss(usize),
-    Hasten,
+    MakeEligible,
     Pass(u32),
 }
 
@@ -220,21 +238,21 @@ fn act() -> impl Strategy<Value = Act> {
         4 => (key(), key(), 1..2000_usize, 1..90_u32).prop_map(|(idempotency, supersede, size, minutes)| {
             Act::Submit { idempotency, supersede, size, minutes }
         }),
-        4 => call().prop_map(Act::Begin),
+        4 => call().prop_map(Act::MarkRunning),
         4 => (call(), prop::sample::select(states), prop::option::of(1..4000_usize))
             .prop_map(|(call, to, reply)| Act::End(call, to, reply)),
         1 => call().prop_map(Act::Dismiss),
-        1 => Just(Act::Hasten),
+        1 => Just(Act::MakeEligible),
         1 => (1..50_u32).prop_map(Act::Pass),
     ]
 }
 
 /// All that the shelf says along the way.
-async fn play(shelf: &dyn Shelf, acts: &[Act]) -> Vec<String> {
+async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
     let (mut now, mut said, mut submitted, provider) = (START, Vec::new(), 0, backlog().provider);
     let key = |purpose, key: Option<u8>| key.map(|key| format!("{purpose}{key}").into());
     for act in acts {
-        let find = async |n: usize| shelf.find(&n.to_string()).await.unwrap();
+        let find = async |n: usize| store.find(&n.to_string()).await.unwrap();
         said.push(match *act {
             Act::Submit { idempotency, supersede, size, minutes } => {
                 let call = NewCall {
@@ -246,52 +264,55 @@ async fn play(shelf: &dyn Shelf, acts: &[Act]) -> Vec<String> {
                     max_size: 9000,
                     ..new_call(&submitted.to_string())
                 };
-                let answer = shelf.submit(call, now).await.unwrap();
+                let answer = store.submit(call, now).await.unwrap();
                 submitted += usize::from(matches!(answer, Submitted::Stored(..)));
                 format!("{answer:?}")
             }
-            Act::Begin(n) if let Some(call) = find(n).await => {
-                format!("{:?}", shelf.begin(&call, true, now).await.unwrap())
+            Act::MarkRunning(n) if let Some(call) = find(n).await => {
+                format!("{:?}", store.mark_running(&call, true, now).await.unwrap())
             }
             Act::End(n, to, reply)
                 if let Some(call) = find(n).await.filter(|call| !call.state.is_final()) =>
             {
                 let reply = reply.filter(|_| to.is_final()).map(|size| vec![201; size]);
-                let change = Change::of(&call, to, Cause::ANSWERED);
-                let change = Change { reply, room: 9000, eligible: now + HOUR, ..change };
-                let changed = shelf.change(change, now).await.unwrap();
-                format!("{changed:?} {:?}", shelf.content(&call).await.unwrap())
+                let change = StateChange::of(&call, to, Cause::ANSWERED);
+                let change =
+                    StateChange { reply, max_total_size: 9000, eligible: now + HOUR, ..change };
+                let changed = store.change(change, now).await.unwrap();
+                format!("{changed:?} {:?}", store.content(&call).await.unwrap())
             }
             Act::Dismiss(n) => {
                 let only = (n > 3).then(|| (n - 4).to_string());
-                shelf.dismiss(&provider, only.as_deref()).await.unwrap().to_string()
+                store.dismiss(&provider, only.as_deref()).await.unwrap().to_string()
             }
-            Act::Hasten => format!("{:?}", shelf.hasten(&provider, now).await.unwrap()),
+            Act::MakeEligible => {
+                format!("{:?}", store.make_eligible(&provider, now).await.unwrap())
+            }
             Act::Pass(minutes) => {
                 now = now + HOUR / 60 * minutes;
-                shelf.tend(now).await.map(|_| String::new()).unwrap()
+                store.maintain(now).await.map(|_| String::new()).unwrap()
             }
-            Act::Begin(_) | Act::End(..) => String::new(),
+            Act::MarkRunning(_) | Act::End(..) => String::new(),
         });
-        let review = shelf.list(&provider, View::Review, 0, 9).await.unwrap();
-        let tallies = shelf.tallies(1).await.unwrap();
-        said.push(format!("{tallies:?} {:?} {review:?}", front(shelf).await));
+        let review = store.list(&provider, ListFilter::Review, 0, 9).await.unwrap();
+        let totals = store.totals(1).await.unwrap();
+        said.push(format!("{totals:?} {:?} {review:?}", window(store).await));
     }
     said
 }
 
 #[test]
-fn the_shelves_agree() {
+fn the_stores_agree() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let (server, store) = runtime.block_on(redis());
+    let (server, redis_store) = runtime.block_on(redis());
     proptest!(seeded(24), |(acts in prop::collection::vec(act(), 1..60))| {
         let folder = tempfile::tempdir().unwrap();
         let (file, redis) = runtime.block_on(async {
             for key in server.query::<Vec<String>>(&["KEYS", "*calls*"]).await {
                 server.query::<()>(&["DEL", &key]).await;
             }
-            let redis = RedisShelf::new(store.clone(), SECRET.into()).unwrap();
-            (play(&file_shelf(folder.path(), START), &acts).await, play(&redis, &acts).await)
+            let redis = RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap();
+            (play(&file_store(folder.path(), START), &acts).await, play(&redis, &acts).await)
         });
         for (file, redis) in file.into_iter().zip(redis) {
             prop_assert_eq!(file, redis);
@@ -301,9 +322,9 @@ fn the_shelves_agree() {
 
 #[test]
 fn what_is_sealed_opens_only_unchanged_and_as_what_it_was() {
-    let [own, other] = [b"one", b"two"].map(|secret| Seal::new(&Keys::new(secret)));
-    let sealed = own.close(Part::Reply, "a", &[b"head", b""]).unwrap();
-    let opens = |seal: &Seal, part, reference, mut sealed: Vec<u8>| {
+    let [own, other] = [b"one", b"two"].map(|secret| Cipher::new(&Keys::new(secret)));
+    let sealed = own.seal(Part::Reply, "a", &[b"head", b""]).unwrap();
+    let opens = |seal: &Cipher, part, reference, mut sealed: Vec<u8>| {
         seal.open::<2>(part, reference, &mut sealed).map(|pieces| pieces.concat())
     };
 
@@ -330,30 +351,30 @@ async fn the_released_format_is_read() {
     let folder = tempfile::tempdir().unwrap();
     released_format(folder.path(), "");
     let keys = Keys::new(b"the secret of this fixture");
-    let shelf = Arc::new(FileShelf::open(folder.path(), keys.id(), START).unwrap());
-    let deferred = Deferred::new(shelf.clone(), Embedded::in_memory(Clock::system()), &keys);
-    let claim = async |id| deferred.claim(id).await.unwrap().unwrap().call;
+    let store = Arc::new(FileCallStore::open(folder.path(), keys.id(), START).unwrap());
+    let deferred = Deferred::new(store.clone(), Embedded::in_memory(Clock::system()), &keys);
+    let find_by_id = async |id| deferred.find_by_id(id).await.unwrap().unwrap().call;
 
-    let done = claim("c55e87dba948b295f28d0ae6bc3c699e").await;
+    let done = find_by_id("c55e87dba948b295f28d0ae6bc3c699e").await;
     assert_eq!(deferred.reply(&done).await.unwrap().unwrap().body, "made");
-    assert_eq!(claim("c44f32efe43ca54008a82cd44112357c").await.state, State::Unknown);
-    let waiting = claim("7646bc6ca9e2b8ca27ad97002a76153d").await;
-    let sealed = shelf.content(&waiting).await.unwrap().unwrap();
+    assert_eq!(find_by_id("c44f32efe43ca54008a82cd44112357c").await.state, State::Unknown);
+    let waiting = find_by_id("7646bc6ca9e2b8ca27ad97002a76153d").await;
+    let sealed = store.content(&waiting).await.unwrap().unwrap();
     let request = deferred.open_request(&waiting, sealed).unwrap();
-    assert_eq!((&*request.target, &request.message.body[..]), ("/api/waiting", &b"body"[..]));
-    assert_eq!(shelf.tend(waiting.submitted).await.unwrap().backlogs, [waiting.backlog]);
+    assert_eq!((&*request.url.target, &request.message.body[..]), ("/api/waiting", &b"body"[..]));
+    assert_eq!(store.maintain(waiting.submitted).await.unwrap().backlogs, [waiting.backlog]);
 }
 
 #[tokio::test]
 async fn redis_holds_the_released_format() {
-    let (server, store) = redis().await;
-    let shelf = RedisShelf::new(store, SECRET.into()).unwrap();
+    let (server, redis_store) = redis().await;
+    let store = RedisCallStore::new(redis_store, SECRET.into()).unwrap();
     let (idempotency_key, supersede_key) = (Some("i".into()), Some("s".into()));
     for (reference, to) in [("failed", State::Failed), ("waiting", State::Waiting)] {
-        let call = running(&shelf, new_call(reference), true).await;
-        shelf.change(Change::of(&call, to, Cause::THROTTLED), START).await.unwrap();
+        let call = running(&store, new_call(reference), true).await;
+        store.change(StateChange::of(&call, to, Cause::THROTTLED), START).await.unwrap();
     }
-    running(&shelf, NewCall { idempotency_key, supersede_key, ..new_call("running") }, false).await;
+    running(&store, NewCall { idempotency_key, supersede_key, ..new_call("running") }, false).await;
 
     let mut lines = Vec::new();
     for key in server.query::<Vec<String>>(&["KEYS", "*calls*"]).await {
@@ -385,7 +406,7 @@ fn a_later_format_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     released_format(folder.path(), "PRAGMA user_version = 2;");
 
-    let error = FileShelf::open(folder.path(), SECRET.into(), START).err().unwrap();
+    let error = FileCallStore::open(folder.path(), SECRET.into(), START).err().unwrap();
 
     assert!(error.0.contains("format 2, from a later release"), "{error}");
 }

@@ -9,6 +9,7 @@ use super::Entry;
 use super::connection::Connection;
 use super::head::{self, Connect, HeadKind, MAX_HEAD_BYTES};
 use super::idle::IdleTimer;
+use crate::handler;
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::CallRecord;
 use outpace_core::model::{Reason, Refusal};
@@ -86,7 +87,8 @@ async fn serve_request(
     if *entry.stopping.borrow() {
         session.set_keepalive(None);
     }
-    let (stream, overread) = proxy::serve(&entry.gateway, session, tunnel).await?.into_parts();
+    let (stream, overread) =
+        handler::serve(&entry.gateway, &entry.deferred, session, tunnel).await?.into_parts();
     let mut connection = stream.into_any().downcast::<Connection>().ok()?;
     if let Some(mut overread) = overread {
         overread.extend_from_slice(&connection.unread);

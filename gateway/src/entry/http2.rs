@@ -13,7 +13,9 @@ use super::Entry;
 use super::connection::Connection;
 use super::http1::HEAD_TIMEOUT;
 use super::idle::{IDLE_TIMEOUT, IdleTimer};
-use crate::proxy::{self, Gateway, Tunnel};
+use crate::deferred::Deferred;
+use crate::handler;
+use crate::proxy::{Gateway, Tunnel};
 
 /// The most streams on a connection. Each call that waits in a queue holds one.
 const MAX_STREAMS: u32 = 256;
@@ -22,6 +24,7 @@ const PREFACE_BYTES: usize = 24;
 
 struct StreamHandler {
     gateway: Arc<Gateway>,
+    deferred: Arc<Deferred>,
     tunnel: Tunnel,
     options: HttpServerOptions,
 }
@@ -38,7 +41,8 @@ pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunne
     let Ok(Some(())) = timeout(HEAD_TIMEOUT, preface).await else { return };
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(IDLE_TIMEOUT);
-    let handler = Arc::new(StreamHandler { gateway: entry.gateway.clone(), tunnel, options });
+    let (gateway, deferred) = (entry.gateway.clone(), entry.deferred.clone());
+    let handler = Arc::new(StreamHandler { gateway, deferred, tunnel, options });
     handler.process_new(connection, &entry.stopping).await;
 }
 
@@ -49,7 +53,7 @@ impl HttpServerApp for StreamHandler {
         session: ServerSession,
         _: &ShutdownWatch,
     ) -> Option<ReusedHttpStream> {
-        proxy::serve(&self.gateway, Box::new(session), Some(&self.tunnel)).await;
+        handler::serve(&self.gateway, &self.deferred, Box::new(session), Some(&self.tunnel)).await;
         None
     }
 

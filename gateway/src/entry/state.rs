@@ -6,12 +6,14 @@ use tokio::sync::watch;
 
 use super::ca::Authority;
 use super::connection::Connection;
+use crate::deferred::Deferred;
 use crate::proxy::{Gateway, raw_refusal};
 use crate::telemetry::{CallRecord, Outcome};
 use outpace_core::model::Refusal;
 
 pub struct Entry {
     pub gateway: Arc<Gateway>,
+    pub deferred: Arc<Deferred>,
     /// Signs certificates for intercepted hosts. Without it, TLS to a provider's host is refused.
     pub authority: Option<Authority>,
     /// Turns true when the gateway starts to drain.

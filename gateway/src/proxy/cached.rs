@@ -1,44 +1,48 @@
-//! The cache's part in a call: answer from it, wait for an equal call, or fetch and keep the reply.
+//! The cache's part in a live call: answer from it, wait for an equal call, or fetch and store.
 
 use bytes::Bytes;
 use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, RANGE};
 use http::{Method, Response};
-use pingora::http::{RequestHeader, ResponseHeader};
-
-use super::Failure;
-use super::answer::{Answer, Tap};
-use super::downstream::Downstream;
-use super::exchange::{Exchange, Wishes};
-use crate::telemetry::{CacheResult, CallRecord, Outcome};
 use outpace_cache::{
-    self as cache, CacheStatus, EntryWriter, Fetch, FetchFailure, FetchWaiter, ForwardReason,
-    Lookup, ReceivedHead, ReplyAction, SharedOutcome, Sharing,
+    CacheRequest, CacheStatus, CachedReply, EntryWriter, Fetch, FetchFailure, FetchWaiter,
+    ForwardReason, Lookup, ReceivedHead, ReplyAction, SharedOutcome, Sharing,
 };
 use outpace_clock::Clock;
-use outpace_core::model::{Priority, Reason, Refusal};
+use outpace_core::model::{Reason, Refusal};
+use pingora::http::{RequestHeader, ResponseHeader};
+
+use super::fetch::{CacheHooks, fetch};
+use super::stages::{self, BodySink, Planned, Routed, Settled};
+use super::{Downstream, Failure};
+use crate::telemetry::{CacheResult, CallRecord, Outcome};
 
 /// What the caller is to get once the provider has been asked.
-enum Fetched<'c> {
-    Stored(CacheResult, Box<cache::CachedReply>),
-    Live(Box<Answer>, Option<Box<EntryWriter<'c>>>),
+enum Fetched<'p> {
+    Stored(CacheResult, Box<CachedReply>),
+    Live(Settled<'p>, Option<Box<EntryWriter<'p>>>),
 }
 
-struct Filler<'c> {
-    fill: Option<Box<EntryWriter<'c>>>,
-    clock: Clock,
+/// Copies a reply into the cache, if it is to be stored.
+struct CacheSink<'p> {
+    writer: Option<Box<EntryWriter<'p>>>,
+    clock: &'p Clock,
 }
 
 /// Answers a planned call.
-pub async fn serve(exchange: &mut Exchange, downstream: &mut Downstream) -> Result<(), Failure> {
-    let gateway = exchange.gateway.clone();
+pub async fn serve(
+    planned: &Planned,
+    downstream: &mut Downstream,
+    record: &mut CallRecord,
+) -> Result<(), Failure> {
+    let gateway = &planned.routed.gateway;
     let mut sharing = Sharing::Share;
-    let fetch = loop {
-        let lookup = match request(exchange).filter(|_| !downstream.has_body()) {
+    let miss = loop {
+        let lookup = match request(planned, record).filter(|_| !downstream.has_body()) {
             Some(request) => gateway.cache.lookup(&request, sharing, gateway.clock.now()),
             None => Lookup::Bypass,
         };
         let (result, stored) = match lookup {
-            Lookup::Fetch(fetch) => break Some(fetch),
+            Lookup::Fetch(miss) => break Some(miss),
             Lookup::Bypass => break None,
             Lookup::NotCached => {
                 return Err(Failure::refused(Reason::NotCached, "no stored reply fits this call"));
@@ -46,50 +50,51 @@ pub async fn serve(exchange: &mut Exchange, downstream: &mut Downstream) -> Resu
             Lookup::Hit(stored) => (CacheResult::Hit, stored),
             Lookup::Shared(stored) => (CacheResult::Shared, stored),
             Lookup::HitAndRefresh(stored) => {
-                tokio::spawn(refresh(in_background(exchange)));
+                tokio::spawn(refresh(planned.routed.in_background()));
                 (CacheResult::Refreshing, stored)
             }
-            Lookup::Wait(follower) => match follow(follower, exchange, downstream).await? {
-                SharedOutcome::Reply(stored) => (CacheResult::Shared, stored),
-                SharedOutcome::LookUpAgain(next) => {
-                    sharing = next;
-                    continue;
+            Lookup::Wait(waiter) => {
+                match wait_for_equal_call(waiter, planned, downstream, record).await? {
+                    SharedOutcome::Reply(stored) => (CacheResult::Shared, stored),
+                    SharedOutcome::LookUpAgain(next) => {
+                        sharing = next;
+                        continue;
+                    }
                 }
-            },
+            }
         };
-        return Box::pin(send(result, stored, exchange, downstream)).await;
+        return Box::pin(send_stored(result, stored, planned, downstream, record)).await;
     };
-    // Both cases share one `fetch` and one `relay`, which keeps a waiting call's future small.
-    let condition = fetch.as_ref().and_then(|fetch| prepare(fetch, exchange));
-    let fetched = exchange.fetch(downstream).await;
-    let fetched = match fetch {
-        Some(fetch) => {
-            condition.map(|name| exchange.head.remove_header(&name));
-            let fetched = receive(fetch, fetched, exchange).await?;
+
+    // A miss and a bypass share one `fetch` and one `reply`, to keep a waiting call's future small.
+    let hooks = miss.as_ref().map(|miss| hooks(miss, planned, record)).unwrap_or_default();
+    let fetched = fetch(planned, &hooks, downstream, record).await;
+    let fetched = match miss {
+        Some(miss) => {
+            let fetched = receive(miss, fetched, planned, record).await?;
             if matches!(fetched, Fetched::Live(..)) {
-                gateway.metrics.cache.answered(&exchange.record, CacheResult::Miss);
+                gateway.metrics.cache.answered(record, CacheResult::Miss);
             }
             fetched
         }
-        None => Fetched::Live(pass(fetched, exchange)?, None),
+        None => Fetched::Live(bypass(fetched, planned, record)?, None),
     };
     match fetched {
         Fetched::Stored(result, stored) => {
-            Box::pin(send(result, *stored, exchange, downstream)).await
+            Box::pin(send_stored(result, *stored, planned, downstream, record)).await
         }
-        Fetched::Live(answer, fill) => {
-            answer
-                .relay(exchange, downstream, &mut Filler { fill, clock: gateway.clock.clone() })
-                .await
+        Fetched::Live(settled, writer) => {
+            let mut sink = CacheSink { writer, clock: &gateway.clock };
+            stages::reply(settled, &mut sink, downstream, record).await
         }
     }
 }
 
 /// `None` unless the call is a read with the cache on.
-fn request(exchange: &Exchange) -> Option<cache::CacheRequest<'_>> {
-    let Exchange { call, head, target, record, .. } = exchange;
-    let call = call.as_ref().filter(|_| is_read(head))?;
-    Some(cache::CacheRequest {
+fn request<'p>(planned: &'p Planned, record: &CallRecord) -> Option<CacheRequest<'p>> {
+    let Routed { head, target, .. } = &planned.routed;
+    let call = planned.call().filter(|_| is_read(head))?;
+    Some(CacheRequest {
         provider: &call.provider.name,
         rule: call.cache_rule()?,
         method: &head.method,
@@ -105,98 +110,99 @@ fn is_read(head: &RequestHeader) -> bool {
     matches!(head.method, Method::GET | Method::HEAD)
 }
 
-async fn follow(
-    follower: FetchWaiter,
-    exchange: &mut Exchange,
+/// Waits for the reply to an equal call that is already under way.
+async fn wait_for_equal_call(
+    waiter: FetchWaiter,
+    planned: &Planned,
     downstream: &mut Downstream,
+    record: &mut CallRecord,
 ) -> Result<SharedOutcome, Failure> {
-    let (clock, max_wait) = (exchange.gateway.clock.clone(), exchange.max_wait());
+    let (gateway, max_wait) = (&planned.routed.gateway, planned.max_wait(record));
     if !max_wait.is_zero() {
-        let (_counted, began) = (exchange.gateway.metrics.cache.track_waiter(), clock.now());
-        let landed = tokio::time::timeout(max_wait, follower.finished());
-        let waited = Box::pin(downstream.unless_left(landed)).await;
-        exchange.record.waited += clock.now() - began;
+        let (_counted, began) = (gateway.metrics.cache.track_waiter(), gateway.clock.now());
+        let ended = tokio::time::timeout(max_wait, waiter.finished());
+        let waited = Box::pin(downstream.unless_left(ended)).await;
+        record.waited += gateway.clock.now() - began;
         waited?.ok();
     }
-    let outcome = request(exchange).map(|request| follower.outcome(&request, clock.now()));
+    let request = request(planned, record);
+    let outcome = request.map(|request| waiter.outcome(&request, gateway.clock.now()));
     Ok(outcome.unwrap_or(SharedOutcome::LookUpAgain(Sharing::Alone)))
 }
 
-/// Returns the name of the condition that it added to the request.
-fn prepare(fetch: &Fetch<'_>, exchange: &mut Exchange) -> Option<http::HeaderName> {
-    exchange.departure = fetch.admitted_flag();
-    let (name, value) = fetch.condition(&request(exchange)?)?;
-    exchange.head.insert_header(&name, value).ok().map(|()| name)
+fn hooks(miss: &Fetch<'_>, planned: &Planned, record: &CallRecord) -> CacheHooks {
+    let condition = request(planned, record).and_then(|request| miss.condition(&request));
+    CacheHooks { condition, admitted_flag: miss.admitted_flag() }
 }
 
-/// Tells the cache how its fetch ended.
-async fn receive<'c>(
-    fetch: Fetch<'c>,
-    fetched: Result<Box<Answer>, Failure>,
-    exchange: &mut Exchange,
-) -> Result<Fetched<'c>, Failure> {
-    let (Some(request), Some(call)) = (request(exchange), &exchange.call) else {
+/// Tells the cache how the fetch for a miss ended, and learns what to give the caller.
+async fn receive<'p>(
+    miss: Fetch<'p>,
+    fetched: Result<Settled<'p>, Failure>,
+    planned: &Planned,
+    record: &mut CallRecord,
+) -> Result<Fetched<'p>, Failure> {
+    let (Some(request), Some(call)) = (request(planned, record), planned.call()) else {
         return Ok(Fetched::Live(fetched?, None));
     };
-    let (now, why) = (exchange.gateway.clock.now(), fetch.reason());
-    let trouble = match &fetched {
-        Ok(answer) if answer.is_throttle() => Some(FetchFailure::Limited(Some(answer.head.status))),
-        Ok(answer) => matches!(answer.head.status.as_u16(), 500 | 502..=504)
-            .then_some(FetchFailure::Failed(Some(answer.head.status))),
-        Err(Failure::Refused(refused)) => trouble_in(&refused.refusal),
+    let (now, reason) = (planned.routed.gateway.clock.now(), miss.reason());
+    let failure = match &fetched {
+        Ok(reply) if reply.is_throttle() => Some(FetchFailure::Limited(Some(reply.head().status))),
+        Ok(reply) => matches!(reply.head().status.as_u16(), 500 | 502..=504)
+            .then_some(FetchFailure::Failed(Some(reply.head().status))),
+        Err(Failure::Refused(refused)) => failure_in(&refused.refusal),
         Err(_) => None,
     };
-    let stand_in = trouble.and_then(|trouble| fetch.stale_reply(&request, trouble, now));
-    let verdict = match (&fetched, trouble) {
-        (Ok(answer), None | Some(FetchFailure::Failed(_))) if stand_in.is_none() => {
-            let (status, headers, limits) =
-                (answer.head.status, &answer.head.headers, &call.provider.limits);
-            fetch.receive(
-                &request,
-                &ReceivedHead { status, headers, sent: exchange.sent, received: now, limits },
-            )
+    let stale = failure.and_then(|failure| miss.stale_reply(&request, failure, now));
+    let action = match (&fetched, failure) {
+        (Ok(reply), None | Some(FetchFailure::Failed(_))) if stale.is_none() => {
+            let (status, headers) = (reply.head().status, &reply.head().headers);
+            let (sent, limits) = (reply.sent_at(), &call.provider.limits);
+            miss.receive(&request, &ReceivedHead { status, headers, sent, received: now, limits })
         }
-        (_, trouble) => {
-            fetch.abandon(trouble);
+        (_, failure) => {
+            miss.abandon(failure);
             ReplyAction::Relay
         }
     };
-    let (result, stored) = match (verdict, stand_in) {
+    let (result, stored) = match (action, stale) {
         (ReplyAction::Validated(stored), _) => (CacheResult::Revalidated, stored),
         (_, Some(stored)) => (CacheResult::Stale, stored),
-        (verdict, None) => {
-            let mut answer = fetched?;
-            let (status, fill) = match verdict {
-                ReplyAction::Store(fill) => (CacheStatus::Stored(why), Some(fill)),
-                _ => (CacheStatus::Forwarded(why), None),
+        (action, None) => {
+            let mut reply = fetched?;
+            let (status, writer) = match action {
+                ReplyAction::Store(writer) => (CacheStatus::Stored(reason), Some(writer)),
+                _ => (CacheStatus::Forwarded(reason), None),
             };
-            add_status(&mut answer.head, status);
-            return Ok(Fetched::Live(answer, fill));
+            add_status(reply.head_mut(), status);
+            return Ok(Fetched::Live(reply, writer));
         }
     };
-    if let Ok(answer) = fetched {
-        Box::pin(answer.discard(exchange)).await;
+    if let Ok(reply) = fetched {
+        Box::pin(stages::discard(reply, record)).await;
     }
     Ok(Fetched::Stored(result, Box::new(stored)))
 }
 
-fn trouble_in(refusal: &Refusal) -> Option<FetchFailure> {
+fn failure_in(refusal: &Refusal) -> Option<FetchFailure> {
     match refusal.reason {
         reason if reason.is_limited() => Some(FetchFailure::Limited(None)),
         reason => reason.status().is_server_error().then_some(FetchFailure::Failed(None)),
     }
 }
 
-/// A call whose reply is not for the cache. A write outdates what is stored before its caller
-/// learns of it.
-pub fn pass(
-    mut fetched: Result<Box<Answer>, Failure>,
-    exchange: &Exchange,
-) -> Result<Box<Answer>, Failure> {
-    let Exchange { gateway, target, head, record, call: Some(_), .. } = exchange else {
+/// For a call whose reply is not for the cache. If it was a write, the stored replies that it
+/// outdates are dropped before its caller hears of it.
+pub fn bypass<'p>(
+    mut fetched: Result<Settled<'p>, Failure>,
+    planned: &Planned,
+    record: &CallRecord,
+) -> Result<Settled<'p>, Failure> {
+    if planned.call().is_none() {
         return fetched;
-    };
-    let reply = fetched.as_ref().ok().map(|answer| &answer.head);
+    }
+    let Routed { gateway, target, head, .. } = &planned.routed;
+    let reply = fetched.as_ref().ok().map(Settled::head);
     // A write that got no reply may have been carried out.
     let wrote = reply.map_or(record.attempts > 0, |reply| reply.status.as_u16() < 400);
     if wrote && !head.method.is_safe() {
@@ -206,34 +212,33 @@ pub fn pass(
             gateway.cache.invalidate_named(&target.origin, url, &reply.headers);
         }
     }
-    if let Ok(answer) = &mut fetched {
-        let why = if is_read(head) { ForwardReason::Bypass } else { ForwardReason::Method };
-        add_status(&mut answer.head, CacheStatus::Forwarded(why));
+    if let Ok(reply) = &mut fetched {
+        let reason = if is_read(head) { ForwardReason::Bypass } else { ForwardReason::Method };
+        add_status(reply.head_mut(), CacheStatus::Forwarded(reason));
     }
     fetched
 }
 
-async fn send(
+async fn send_stored(
     result: CacheResult,
-    stored: cache::CachedReply,
-    exchange: &mut Exchange,
+    stored: CachedReply,
+    planned: &Planned,
     downstream: &mut Downstream,
+    record: &mut CallRecord,
 ) -> Result<(), Failure> {
-    let Exchange { gateway, call, record, availability, .. } = exchange;
+    let gateway = &planned.routed.gateway;
     record.outcome = if record.attempts == 0 { Outcome::Cached } else { Outcome::Forwarded };
     gateway.metrics.cache.answered(record, result);
-    let budget_request = call.as_ref().map(|call| &call.budget_request);
-    if let Some(budget_request) = budget_request
-        .filter(|budget_request| record.attempts == 0 && !budget_request.claims.is_empty())
-    {
-        // Without the store a hit is still served, only without the RateLimit fields.
-        *availability = gateway.admission.peek(budget_request).await.unwrap_or_default();
+    let request = planned.call().map(|call| &call.budget_request);
+    if let Some(request) = request.filter(|it| record.attempts == 0 && !it.claims.is_empty()) {
+        // If the store cannot be reached, a hit is still served, without the RateLimit fields.
+        record.availability = gateway.admission.peek(request).await.unwrap_or_default();
     }
     let (mut parts, ()) = Response::new(()).into_parts();
     (parts.status, parts.headers) = (stored.status, stored.headers);
     let mut head = ResponseHeader::from(parts);
     add_status(&mut head, stored.cache_status);
-    exchange.decorate(&mut head);
+    planned.decorate(&mut head, record);
     downstream.send_whole(head, stored.body).await
 }
 
@@ -241,53 +246,38 @@ fn add_status(head: &mut ResponseHeader, status: CacheStatus) {
     let _ = head.append_header("Cache-Status", status.header());
 }
 
-/// The same call at low priority, for the whole reply.
-fn in_background(exchange: &Exchange) -> Exchange {
-    let Exchange { gateway, policy, generation, target, head, .. } = exchange;
-    let mut head = head.clone();
+/// Fetches the whole reply anew for a stale hit. If this fails, the next stale hit tries again.
+async fn refresh(mut routed: Routed) -> Option<()> {
     for name in [IF_NONE_MATCH, IF_MODIFIED_SINCE, IF_RANGE, RANGE] {
-        head.remove_header(&name);
+        routed.head.remove_header(&name);
     }
-    let record = CallRecord {
-        arrived: gateway.clock.now(),
-        method: head.method.clone(),
-        ..CallRecord::default()
-    };
-    let wishes = Wishes { priority: Some(Priority::Low), ..Wishes::default() };
-    let fresh =
-        Exchange::new(gateway.clone(), policy.clone(), *generation, target.clone(), head, wishes);
-    Exchange { record, ..fresh }
-}
-
-/// If this fails, the next stale hit starts another.
-async fn refresh(mut exchange: Exchange) -> Option<()> {
-    let (gateway, mut nobody) = (exchange.gateway.clone(), Downstream::detached(Bytes::new()));
-    exchange.plan(&mut nobody).await.ok()?;
-    let fetch = gateway.cache.refresh(&request(&exchange)?, gateway.clock.now())?;
-    let condition = prepare(&fetch, &mut exchange);
-    let fetched = exchange.fetch(&mut nobody).await;
-    condition.map(|name| exchange.head.remove_header(&name));
-    match receive(fetch, fetched, &mut exchange).await.ok()? {
+    let record = &mut CallRecord::new(routed.head.method.clone(), routed.gateway.clock.now());
+    let nobody = &mut Downstream::detached(Bytes::new());
+    let planned = &stages::plan(routed, nobody, record).await.ok()?;
+    let gateway = &planned.routed.gateway;
+    let miss = gateway.cache.refresh(&request(planned, record)?, gateway.clock.now())?;
+    let fetched = fetch(planned, &hooks(&miss, planned, record), nobody, record).await;
+    match receive(miss, fetched, planned, record).await.ok()? {
         Fetched::Stored(..) => {}
-        Fetched::Live(answer, None) => answer.discard(&mut exchange).await,
-        Fetched::Live(answer, fill) => {
-            let mut filler = Filler { fill, clock: gateway.clock.clone() };
-            answer.relay(&mut exchange, &mut nobody, &mut filler).await.ok()?;
+        Fetched::Live(settled, None) => stages::discard(settled, record).await,
+        Fetched::Live(settled, writer) => {
+            let mut sink = CacheSink { writer, clock: &gateway.clock };
+            stages::reply(settled, &mut sink, nobody, record).await.ok()?;
         }
     }
     Some(())
 }
 
-impl Tap for Filler<'_> {
+impl BodySink for CacheSink<'_> {
     fn chunk(&mut self, chunk: &Bytes) {
-        if let Some(fill) = &mut self.fill {
-            fill.push(chunk);
+        if let Some(writer) = &mut self.writer {
+            writer.push(chunk);
         }
     }
 
-    fn end(&mut self, throttled: bool) {
-        if let Some(mut fill) = self.fill.take().filter(|_| !throttled) {
-            fill.finish(self.clock.now());
+    fn end(&mut self, is_throttle: bool) {
+        if let Some(mut writer) = self.writer.take().filter(|_| !is_throttle) {
+            writer.finish(self.clock.now());
         }
     }
 }

@@ -16,7 +16,8 @@ use outpace_core::model::Reason;
 
 /// How long a caller may leave a body unsent, or a reply unread.
 pub const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
-/// For a body that is read before its call is admitted, since it takes memory that all calls share.
+/// The time allowed for a body that is read before its call is admitted. Such a body takes memory
+/// that all calls share.
 const WHOLE_BODY_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the rest of a refused request's body is read, so that the caller gets to the answer.
 const LINGER: Duration = Duration::from_secs(5);
@@ -41,6 +42,7 @@ impl Downstream {
         Downstream { session: Some(session), body: RequestBody::new(pool), has_body, status: None }
     }
 
+    /// For a call that the gateway makes with no caller connected. `content` is the request's body.
     pub fn detached(content: Bytes) -> Downstream {
         let has_body = !content.is_empty();
         let mut body = RequestBody::default();
@@ -62,12 +64,9 @@ impl Downstream {
         self.body.is_replayable() && length.is_none_or(|length| length <= MAX_REPLAYED)
     }
 
+    /// The status that the caller has been sent, if any.
     pub fn status(&self) -> Option<u16> {
         self.status
-    }
-
-    pub fn has_answered(&self) -> bool {
-        self.status.is_some()
     }
 
     /// Runs `work` unless the caller leaves first.
@@ -75,45 +74,47 @@ impl Downstream {
         &mut self,
         work: impl Future<Output = T>,
     ) -> impl Future<Output = Result<T, Failure>> {
-        self.unless_left_behind(MAX_REPLAYED, work)
+        self.unless_left_reading(MAX_REPLAYED, work)
     }
 
-    /// The same, for a wait in the queue. It reads ahead more than sockets hold, or the whole body
-    /// of a caller that has left could still be sent.
+    /// Like [`Downstream::unless_left`], for a wait in the queue. It reads further ahead in the body
+    /// than socket buffers hold. Otherwise a caller could send all of its body into those buffers and
+    /// leave unseen, and its call would still be sent.
     pub fn unless_left_queue<T>(
         &mut self,
         work: impl Future<Output = T>,
     ) -> impl Future<Output = Result<T, Failure>> {
-        self.unless_left_behind(MAX_BUFFERED, work)
+        self.unless_left_reading(MAX_BUFFERED, work)
     }
 
-    async fn unless_left_behind<T>(
+    async fn unless_left_reading<T>(
         &mut self,
-        most: usize,
+        max_bytes: usize,
         work: impl Future<Output = T>,
     ) -> Result<T, Failure> {
         tokio::select! {
             biased;
             done = work => Ok(done),
-            () = self.left_behind(most) => Err(Failure::CallerLeft),
+            () = self.left_reading(max_bytes) => Err(Failure::CallerLeft),
         }
     }
 
     /// Ends when the caller is seen to have left.
     pub fn left(&mut self) -> impl Future<Output = ()> {
-        self.left_behind(MAX_REPLAYED)
+        self.left_reading(MAX_REPLAYED)
     }
 
-    /// On HTTP/1.1 the sign of leaving comes after the body, so one of up to `most` bytes is read
-    /// ahead. Behind a longer one only the socket's state can tell, and only if all of it was sent.
-    async fn left_behind(&mut self, most: usize) {
+    /// On HTTP/1.1 the end of the connection can be read only after the body, so a body of up to
+    /// `max_bytes` is read ahead. With a longer body the socket's TCP state is polled, which shows
+    /// that the caller has left only if all that it sent has reached this machine.
+    async fn left_reading(&mut self, max_bytes: usize) {
         let Some(session) = &mut self.session else { return pending().await };
         if let Some(reset) = session.watch_h2_stream_close() {
             return drop(reset.await);
         }
-        let short = declared_length(session).is_none_or(|length| length <= most);
+        let short = declared_length(session).is_none_or(|length| length <= max_bytes);
         while !session.is_body_done() {
-            if short && self.body.held() <= most && self.body.pool_has_spare() {
+            if short && self.body.held() <= max_bytes && self.body.pool_has_spare() {
                 match session.read_request_body().await {
                     Ok(piece) => piece.into_iter().for_each(|piece| self.body.push(piece)),
                     Err(_) => return,
@@ -139,11 +140,11 @@ impl Downstream {
 
     pub async fn read_body_up_to(
         &mut self,
-        most: usize,
+        max_bytes: usize,
         too_large: impl Fn() -> Failure,
     ) -> Result<(), Failure> {
         let Some(session) = &mut self.session else { return Ok(()) };
-        if self.body.held().max(declared_length(session).unwrap_or(0)) > most {
+        if self.body.held().max(declared_length(session).unwrap_or(0)) > max_bytes {
             return Err(too_large());
         }
         if awaits_continue(session) {
@@ -156,7 +157,7 @@ impl Downstream {
                 return Err(Failure::refused(Reason::CallerTimeout, detail));
             }
             self.body.push(piece);
-            if self.body.held() > most {
+            if self.body.held() > max_bytes {
                 return Err(too_large());
             }
             if !self.body.pool_has_room() {
@@ -202,7 +203,8 @@ impl Downstream {
         self.status = Some(head.status.as_u16());
         let Some(session) = &mut self.session else { return Ok(()) };
         heads::frame(&mut head, session.req_header());
-        // What is left of the body is read after the reply, unless it may never be sent.
+        // The rest of the body is read after the reply. But a caller that waits for `100 Continue` may
+        // never send it, so its connection is closed.
         let unsent = awaits_continue(session);
         session.set_close_on_response_before_downstream_finish(unsent);
         if end && session.is_http2() {
@@ -225,9 +227,9 @@ impl Downstream {
         sent(session.write_response_trailers(trailers).await)
     }
 
-    /// Whether the caller may break its upload off on seeing `status`. curl does, short of the
-    /// length that it declared, and h2 then resets the stream with the reply still in it.
-    pub fn may_break_off(&mut self, status: StatusCode) -> bool {
+    /// Whether the caller may stop its upload when it sees `status`, as curl does on an error. On h2 a
+    /// body that is shorter than its `Content-Length` resets the stream, and the reply is lost with it.
+    pub fn may_abort_upload(&mut self, status: StatusCode) -> bool {
         self.session.as_deref_mut().is_some_and(|session| {
             status.as_u16() >= 300
                 && session.is_http2()
@@ -246,7 +248,7 @@ impl Downstream {
 
     /// A reply that is all in hand. For a HEAD request, `body` is left out.
     pub async fn send_whole(&mut self, head: ResponseHeader, body: Bytes) -> Result<(), Failure> {
-        if self.may_break_off(head.status) {
+        if self.may_abort_upload(head.status) {
             Box::pin(self.discard_body()).await;
         }
         let bodiless =
@@ -255,7 +257,8 @@ impl Downstream {
         if bodiless { Ok(()) } else { self.send_chunk(body, true).await }
     }
 
-    /// A reply that is not `whole` ends so that the caller can tell.
+    /// Ends the call, and returns the connection if it can be used again. If the reply is not `whole`,
+    /// the connection or stream is broken off, so that the caller does not take it for whole.
     pub async fn finish(self, whole: bool) -> Option<ReusableHttpStream> {
         let mut session = self.session?;
         if !whole {
@@ -275,8 +278,8 @@ async fn read_piece(session: &mut ServerSession, timed: bool) -> Result<Option<B
     if session.is_body_done() {
         return Ok(None);
     }
-    let max_wait = if timed { CALLER_TIMEOUT } else { Duration::MAX };
-    match timeout(max_wait, session.read_request_body()).await {
+    let limit = if timed { CALLER_TIMEOUT } else { Duration::MAX };
+    match timeout(limit, session.read_request_body()).await {
         Ok(piece) => piece.map_err(|_| Failure::CallerLeft),
         Err(_) => Err(Failure::refused(Reason::CallerTimeout, "the request's body stopped coming")),
     }

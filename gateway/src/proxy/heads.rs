@@ -38,12 +38,12 @@ pub fn for_upstream(
             head.insert_header(UPGRADE, "websocket")?;
         }
         if request.version == Version::HTTP_2 {
-            let crumbs: Vec<_> =
+            let cookies: Vec<_> =
                 request.headers.get_all(COOKIE).iter().map(|c| c.as_bytes()).collect();
-            if crumbs.len() > 1 {
-                head.insert_header(COOKIE, crumbs.join(&b"; "[..]))?;
+            if cookies.len() > 1 {
+                head.insert_header(COOKIE, cookies.join(&b"; "[..]))?;
             }
-            // gRPC servers insist on it.
+            // gRPC servers refuse a request that lacks `TE: trailers`.
             if has_token(&request.headers, TE, "trailers") {
                 head.insert_header(TE, "trailers")?;
             }
@@ -55,7 +55,7 @@ pub fn for_upstream(
     Ok(head)
 }
 
-/// `head` as it goes on a connection of this kind.
+/// The copy of `head` that one attempt sends, on HTTP/1.1 or h2, without the `Egress-*` headers.
 pub fn for_attempt(
     head: &RequestHeader,
     origin: &Origin,
@@ -81,7 +81,7 @@ pub fn for_attempt(
     Ok(sent)
 }
 
-/// Drops what the provider meant for this hop.
+/// Drops the hop-by-hop headers of a provider's reply.
 pub fn from_upstream(head: &mut ResponseHeader) {
     let upgraded = head.status == StatusCode::SWITCHING_PROTOCOLS;
     for name in hop_by_hop(&head.headers) {
@@ -91,7 +91,7 @@ pub fn from_upstream(head: &mut ResponseHeader) {
     }
 }
 
-/// Frames a reply of unknown length for a caller that speaks `version`.
+/// Makes a reply of unknown length chunked, if the caller speaks HTTP/1.1.
 pub fn frame(head: &mut ResponseHeader, request: &RequestHeader) {
     let bodiless = request.method == Method::HEAD
         || head.status.is_informational()
@@ -105,17 +105,17 @@ pub fn frame(head: &mut ResponseHeader, request: &RequestHeader) {
     head.set_version(Version::HTTP_11);
 }
 
-/// Rewrites the URLs under `base` in `Location` and `Link`, so that they lead back to `called_as`.
-pub fn keep_on_gateway(head: &mut ResponseHeader, base: &BaseUrl, called_as: &str) {
+/// Rewrites the URLs under `base` in `Location` and `UpstreamConnection`, so that they lead back to `called_as`.
+pub fn rewrite_links(head: &mut ResponseHeader, base: &BaseUrl, called_as: &str) {
     let rewrite = |url: &str| rewritten(url, base, called_as).unwrap_or_else(|| url.to_owned());
-    let rewrite_links = |links: &str| {
+    let rewrite_each = |links: &str| {
         let parts = links.split('<').map(|part| match part.split_once('>') {
             Some((url, rest)) => format!("{}>{rest}", rewrite(url)),
             None => part.to_owned(),
         });
         parts.collect::<Vec<_>>().join("<")
     };
-    for (name, edit) in [(LOCATION, &rewrite as &dyn Fn(&str) -> String), (LINK, &rewrite_links)] {
+    for (name, edit) in [(LOCATION, &rewrite as &dyn Fn(&str) -> String), (LINK, &rewrite_each)] {
         let lines: Vec<_> = head.headers.get_all(&name).iter().cloned().collect();
         head.remove_header(&name);
         for line in lines {
@@ -147,11 +147,18 @@ fn hop_by_hop(headers: &HeaderMap) -> SmallVec<[HeaderName; 4]> {
         }
         "proxy-authorization" | "proxy-authenticate" | "proxy-authentication-info" => true,
         "proxy-connection" | "egress-caller" => true,
-        // No list may take away how the message is framed or where it goes.
+        // `Connection` may list these, but dropping them would change the framing or the host.
         "content-length" | "host" => false,
         other => lists && has_token(headers, CONNECTION, other),
     };
     headers.keys().filter(is_for_hop).cloned().collect()
+}
+
+/// The request's path and query, as the caller wrote them.
+pub fn path_and_query(head: &RequestHeader) -> (&str, Option<&str>) {
+    let target = str::from_utf8(head.raw_path()).unwrap_or_default();
+    let target = target.split('#').next().unwrap_or_default();
+    target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)))
 }
 
 pub fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {

@@ -16,7 +16,7 @@ use outpace_core::model::{Reason, Refusal};
 use outpace_core::policy::Call;
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
-/// Some SDKs sleep for as long as they are told, even for days.
+/// A longer wait comes with `x-should-retry: false`, because some SDKs would sleep for days.
 const LONGEST_SDK_WAIT: Duration = Duration::from_secs(60);
 
 pub async fn send(
@@ -36,7 +36,7 @@ pub async fn send(
     downstream.send_whole(head, body).await
 }
 
-/// For a request that `session` could not read.
+/// Refuses a request that `session` could not parse.
 pub async fn refuse_unread(gateway: &Gateway, mut session: Box<ServerSession>, refusal: Refusal) {
     let (outcome, status) =
         (Outcome::Refused(refusal.reason), Some(refusal.reason.status().as_u16()));
@@ -53,10 +53,11 @@ pub async fn refuse_unread(gateway: &Gateway, mut session: Box<ServerSession>, r
 pub fn raw_refusal(refusal: &Refusal) -> Vec<u8> {
     let mut raw =
         format!("HTTP/1.1 {}\r\nConnection: close\r\n", refusal.reason.status()).into_bytes();
-    let answer = answer(refusal, &CallRecord::default()).ok();
-    answer.iter().for_each(|(head, _)| head.header_to_h1_wire(&mut raw));
-    raw.put_slice(b"\r\n");
-    answer.iter().for_each(|(_, body)| raw.put_slice(body));
+    if let Ok((head, body)) = answer(refusal, &CallRecord::default()) {
+        head.header_to_h1_wire(&mut raw);
+        raw.put_slice(b"\r\n");
+        raw.put_slice(&body);
+    }
     raw
 }
 

@@ -16,12 +16,12 @@ struct Field(HeaderName, &'static str);
 
 static POLICY: Field = Field(HeaderName::from_static("ratelimit-policy"), "RateLimit-Policy");
 static STATE: Field = Field(HeaderName::from_static("ratelimit"), "RateLimit");
-static OLDER: [Field; 3] = [
+static EARLIER_DRAFT: [Field; 3] = [
     Field(HeaderName::from_static("ratelimit-limit"), "RateLimit-Limit"),
     Field(HeaderName::from_static("ratelimit-remaining"), "RateLimit-Remaining"),
     Field(HeaderName::from_static("ratelimit-reset"), "RateLimit-Reset"),
 ];
-static COPIES: [Field; 3] = [
+static X_PREFIXED: [Field; 3] = [
     Field(HeaderName::from_static("x-ratelimit-limit"), "X-RateLimit-Limit"),
     Field(HeaderName::from_static("x-ratelimit-remaining"), "X-RateLimit-Remaining"),
     Field(HeaderName::from_static("x-ratelimit-reset"), "X-RateLimit-Reset"),
@@ -36,14 +36,13 @@ pub fn add(head: &mut ResponseHeader, call: &Call, availability: &Availability, 
         let all = call.budget_request.claims.iter().zip(&availability.limits);
         all.filter(|(claim, _)| claim.limit.enforce)
     };
-    let Some((nearest, standing)) =
-        limits().max_by_key(|(claim, standing)| urgency(claim, standing))
+    let Some((nearest, status)) = limits().max_by_key(|(claim, status)| urgency(claim, status))
     else {
         return;
     };
     let (mut policy, mut state) = (String::with_capacity(64), String::with_capacity(64));
-    for (claim, standing) in limits() {
-        let _ = write_members(&mut policy, &mut state, claim, standing);
+    for (claim, status) in limits() {
+        let _ = write_members(&mut policy, &mut state, claim, status);
     }
     for (Field(name, written), ours) in [(&POLICY, policy), (&STATE, state)] {
         if is_named_list(&head.headers, name) {
@@ -51,8 +50,10 @@ pub fn add(head: &mut ResponseHeader, call: &Call, availability: &Availability, 
         }
     }
     let numbers =
-        [nearest.limit.capacity.floor(), standing.remaining.floor(), whole_seconds(standing.reset)];
-    for fields in [Some(&OLDER), call.provider.x_ratelimit.then_some(&COPIES)].into_iter().flatten()
+        [nearest.limit.capacity.floor(), status.remaining.floor(), whole_seconds(status.reset)];
+    for fields in [Some(&EARLIER_DRAFT), call.provider.x_ratelimit.then_some(&X_PREFIXED)]
+        .into_iter()
+        .flatten()
     {
         if !fields.iter().any(|Field(name, _)| head.headers.contains_key(name)) {
             for (Field(_, written), number) in fields.iter().zip(numbers) {
@@ -67,12 +68,12 @@ pub fn whole_seconds(span: Duration) -> u64 {
     span.as_secs().saturating_add((span.subsec_nanos() > 0).into())
 }
 
-/// Sorts the limit nearest to running out last. Slots come back at any moment, so they count only
-/// when they are what holds the call up.
-fn urgency(claim: &Claim, standing: &LimitStatus) -> impl Ord {
-    let calls_left = standing.remaining.micros() / claim.cost.micros().max(1);
+/// Greatest for the limit that is nearest to running out. A concurrency slot can come back at any
+/// moment, so such a limit ranks first only when the call is waiting for it.
+fn urgency(claim: &Claim, status: &LimitStatus) -> impl Ord {
+    let calls_left = status.remaining.micros() / claim.cost.micros().max(1);
     let timed = claim.limit.kind != Kind::Concurrency;
-    (standing.wait, timed, Reverse(calls_left), standing.reset)
+    (status.wait, timed, Reverse(calls_left), status.reset)
 }
 
 /// The policy allows only names and units that need no escaping.
@@ -80,12 +81,12 @@ fn write_members(
     policy: &mut String,
     state: &mut String,
     claim: &Claim,
-    standing: &LimitStatus,
+    status: &LimitStatus,
 ) -> std::fmt::Result {
     let limit = &claim.limit;
     let comma = if policy.is_empty() { "" } else { ", " };
     write!(policy, "{comma}\"{}\";q={}", limit.name, limit.capacity.floor())?;
-    write!(state, "{comma}\"{}\";r={}", limit.name, standing.remaining.floor())?;
+    write!(state, "{comma}\"{}\";r={}", limit.name, status.remaining.floor())?;
     let Some(window) = limit.window() else {
         return write!(policy, ";qu=\"concurrent-requests\"");
     };
@@ -93,10 +94,11 @@ fn write_members(
     if limit.unit != Unit::Requests {
         write!(policy, ";outpace-unit=\"{}\"", limit.unit.name())?;
     }
-    write!(state, ";t={}", whole_seconds(standing.reset))
+    write!(state, ";t={}", whole_seconds(status.reset))
 }
 
-/// Earlier drafts gave these fields another syntax, which an appended member would spoil.
+/// Whether the provider's own field, if it sent one, has the present draft's syntax. Earlier drafts
+/// had another, which a member of ours would make unreadable.
 fn is_named_list(headers: &HeaderMap, name: &HeaderName) -> bool {
     headers.get_all(name).iter().all(|line| {
         let named = |member: &sfv::ListEntry| {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 pub const MAX_REPLAYED: usize = 1 << 20;
 /// The most that is read of a body before its call is admitted.
 pub const MAX_BUFFERED: usize = 32 << 20;
-/// For all calls together.
+/// The most that all calls together may hold.
 const MAX_BUFFERED_IN_ALL: usize = 256 << 20;
 /// What holding a piece costs beside its bytes, so that a body of tiny chunks is bounded too.
 const PIECE_OVERHEAD: usize = 64;
@@ -26,23 +26,23 @@ pub struct RequestBody {
     sent: usize,
     /// Pieces stay after they are sent.
     keeping: bool,
-    lost_some: bool,
+    has_dropped_pieces: bool,
     pool: BufferPool,
 }
 
 /// Bytes that count in the pool until this is dropped.
-pub struct Loan<'a>(&'a BufferPool, usize);
+pub struct BufferShare<'a>(&'a BufferPool, usize);
 
 impl BufferPool {
-    /// From the half that bodies which need not be held may take.
-    pub fn lend(&self, bytes: usize) -> Option<Loan<'_>> {
+    /// Takes `bytes` unless the pool would then be over half full. See [`RequestBody::pool_has_spare`].
+    pub fn try_take(&self, bytes: usize) -> Option<BufferShare<'_>> {
         let add = |held: usize| Some(held + bytes).filter(|all| *all <= MAX_BUFFERED_IN_ALL / 2);
         self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok()?;
-        Some(Loan(self, bytes))
+        Some(BufferShare(self, bytes))
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for BufferShare<'_> {
     fn drop(&mut self) {
         self.0.0.fetch_sub(self.1, Ordering::Relaxed);
     }
@@ -67,7 +67,8 @@ impl RequestBody {
         self.pool.0.load(Ordering::Relaxed) < MAX_BUFFERED_IN_ALL
     }
 
-    /// Bodies that need not be held leave half of the pool to those that must.
+    /// Whether the pool is under half full. Bodies are read ahead or kept for a retry only then, which
+    /// leaves the other half to the bodies that the policy has to read.
     pub fn pool_has_spare(&self) -> bool {
         self.pool.0.load(Ordering::Relaxed) < MAX_BUFFERED_IN_ALL / 2
     }
@@ -84,7 +85,7 @@ impl RequestBody {
     }
 
     pub fn is_replayable(&self) -> bool {
-        !self.lost_some && self.held <= MAX_REPLAYED
+        !self.has_dropped_pieces && self.held <= MAX_REPLAYED
     }
 
     pub fn is_all_sent(&self) -> bool {
@@ -98,7 +99,7 @@ impl RequestBody {
             let freed: usize = self.pieces.drain(..self.sent).map(|piece| piece.len()).sum();
             self.held -= freed;
             self.pool.0.fetch_sub(freed + self.sent * PIECE_OVERHEAD, Ordering::Relaxed);
-            (self.sent, self.lost_some) = (0, true);
+            (self.sent, self.has_dropped_pieces) = (0, true);
         }
         Some(piece)
     }
@@ -107,9 +108,8 @@ impl RequestBody {
 impl Drop for RequestBody {
     fn drop(&mut self) {
         if !self.pieces.is_empty() {
-            self.pool
-                .0
-                .fetch_sub(self.held + self.pieces.len() * PIECE_OVERHEAD, Ordering::Relaxed);
+            let bytes = self.held + self.pieces.len() * PIECE_OVERHEAD;
+            self.pool.0.fetch_sub(bytes, Ordering::Relaxed);
         }
     }
 }

@@ -23,13 +23,13 @@ struct Recent {
 impl RetryBudgets {
     pub fn note_call(&self, provider: &Name, now: Time) {
         let mut recent = self.0.entry(provider.clone()).or_default();
-        recent.turn_to(now);
+        recent.advance(now);
         recent.calls[0] = recent.calls[0].saturating_add(1);
     }
 
     pub fn take_retry(&self, provider: &Name, fraction: f64, now: Time) -> bool {
         let mut recent = self.0.entry(provider.clone()).or_default();
-        recent.turn_to(now);
+        recent.advance(now);
         let sum = |counts: [u32; 2]| counts.into_iter().map(f64::from).sum::<f64>();
         let allowed = sum(recent.retries) + 1.0 <= ALWAYS_ALLOWED.max(fraction * sum(recent.calls));
         recent.retries[0] += u32::from(allowed);
@@ -38,7 +38,7 @@ impl RetryBudgets {
 }
 
 impl Recent {
-    fn turn_to(&mut self, now: Time) {
+    fn advance(&mut self, now: Time) {
         let age = now - self.began;
         if age >= PERIOD {
             let last = |counts: [u32; 2]| [0, if age < 2 * PERIOD { counts[0] } else { 0 }];

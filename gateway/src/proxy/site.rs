@@ -6,7 +6,8 @@ use outpace_core::policy::Server;
 
 /// Keeps another site's page in a browser from using a request addressed to the gateway itself.
 ///
-/// Where there is no password, that includes a site that has pointed its own name at the gateway.
+/// If the gateway needs no password, this also refuses a `Host` that is not one of its names. That
+/// stops a site which has pointed its own DNS name at the gateway's address.
 pub fn refuse_other_sites(
     headers: &HeaderMap,
     server: &Server,

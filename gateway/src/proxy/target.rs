@@ -7,16 +7,18 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{HeaderMap, Method};
-use pingora::http::RequestHeader;
+use pingora::http::{RequestHeader, ResponseHeader};
 
-use super::deferral::Lookup;
 use super::{heads, site};
-use crate::deferred;
+
 use crate::dial::Destination;
 use crate::telemetry::CallRecord;
 use outpace_core::model::{Origin, Reason, Refusal};
 use outpace_core::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
 
+/// The gateway itself answers the paths that start with this. A deferred call's id follows.
+pub const CALLS_PATH: &str = "/.well-known/outpace/calls/";
+/// `timeout.connect` for a host of no provider.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -25,7 +27,7 @@ pub struct Target {
     pub caller: Caller,
     /// `None` for a host of no provider.
     pub provider: Option<Arc<Provider>>,
-    /// The policy names this very host and port.
+    /// The policy names this exact host and port, so it may be a private address.
     pub named: bool,
     /// For a call to a base URL, that URL: `http://gateway:8080/crm`.
     pub called_as: Option<String>,
@@ -34,8 +36,19 @@ pub struct Target {
 #[expect(clippy::large_enum_variant, reason = "boxing would cost every call an allocation")]
 pub enum Resolved {
     /// With the request as it goes upstream: in origin form, with its `Host`.
-    Call(Target, RequestHeader),
-    Lookup(Box<Lookup>),
+    Upstream(Target, RequestHeader),
+    /// With what follows [`CALLS_PATH`].
+    Own(String),
+}
+
+/// A URL in the form in which the caller gave it, from which a later policy can route it again.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CalledUrl {
+    /// `https://api.example` for a call by proxy. For a call to a base URL it is the gateway's own.
+    pub root: String,
+    pub by_base_url: bool,
+    /// The path and query under `root`.
+    pub target: String,
 }
 
 /// An intercepted CONNECT. Its credentials are checked again for each request inside, since the
@@ -133,50 +146,58 @@ pub fn resolve(
         (None, Some((tls, authority))) => parse(authority, tls)?,
         (None, None) => {
             site::refuse_other_sites(&request.headers, &policy.server, policy.has_callers())?;
-            // A client with a base URL puts the provider's name before every path.
+            // A client with a base URL puts the provider's name before every path, ours included.
             let under_base = path.get(1..).and_then(|path| path.get(path.find('/')?..));
-            let lookup = |path| Lookup::of(path, &caller);
-            if let Some(lookup) = lookup(path).or_else(|| lookup(under_base?)) {
-                return Ok(Resolved::Lookup(lookup));
+            if let Some(rest) = own_path(path).or_else(|| own_path(under_base?)) {
+                return Ok(Resolved::Own(rest));
             }
             let (target, head) =
                 to_base_url(policy, request, path, host.unwrap_or_default(), caller)?;
-            return Ok(Resolved::Call(target, head));
+            return Ok(Resolved::Upstream(target, head));
         }
     };
     record.host = origin.host.clone();
     let (target, head) = to_host(policy, request, path, (origin, host), caller)?;
-    match Lookup::of(path, &target.caller).filter(|_| target.provider.is_some()) {
-        Some(lookup) => Ok(Resolved::Lookup(lookup)),
-        None => Ok(Resolved::Call(target, head)),
+    match own_path(path).filter(|_| target.provider.is_some()) {
+        Some(rest) => Ok(Resolved::Own(rest)),
+        None => Ok(Resolved::Upstream(target, head)),
     }
 }
 
-/// Where a stored call goes under this policy. `head` has its method and headers.
-pub fn resolve_stored(
-    policy: &Policy,
-    request: &deferred::Request,
-    head: &RequestHeader,
-    caller: Caller,
-) -> Result<(Target, RequestHeader), Refusal> {
-    let (root, _) = split_target(&request.root)?;
-    let (tls, authority) = root.ok_or_else(|| bad("invalid host"))?;
-    if request.by_base_url {
-        return to_base_url(policy, head, &request.target, authority, caller);
-    }
-    let origin = Origin::parse(authority, tls).ok_or_else(|| bad("invalid host"))?;
-    to_host(policy, head, &request.target, (origin, None), caller)
+fn own_path(path: &str) -> Option<String> {
+    path.strip_prefix(CALLS_PATH).map(String::from)
 }
 
-/// The root and target from which [`resolve_stored`] finds its way again.
-pub fn as_called(target: &Target, head: &RequestHeader) -> (String, String) {
-    let path = str::from_utf8(head.raw_path()).unwrap_or_default();
-    let (Some(provider), Some(called_as)) = (&target.provider, &target.called_as) else {
-        return (target.origin.to_string(), path.into());
-    };
-    let base = provider.base_url.as_ref().map_or("", |base| &base.path);
-    let root = called_as.rsplit_once('/').map_or("", |(root, _)| root);
-    (root.into(), format!("/{}{}", provider.name, path.strip_prefix(base).unwrap_or(path)))
+impl CalledUrl {
+    pub fn of(target: &Target, head: &RequestHeader) -> CalledUrl {
+        let path = str::from_utf8(head.raw_path()).unwrap_or_default();
+        let (Some(provider), Some(called_as)) = (&target.provider, &target.called_as) else {
+            return CalledUrl {
+                root: target.origin.to_string(),
+                by_base_url: false,
+                target: path.into(),
+            };
+        };
+        let base = provider.base_url.as_ref().map_or("", |base| &base.path);
+        let root = called_as.rsplit_once('/').map_or("", |(root, _)| root).into();
+        let target = format!("/{}{}", provider.name, path.strip_prefix(base).unwrap_or(path));
+        CalledUrl { root, by_base_url: true, target }
+    }
+
+    /// Where the call goes under `policy`. `head` has its method and headers.
+    pub fn resolve(
+        &self,
+        policy: &Policy,
+        head: &RequestHeader,
+        caller: Caller,
+    ) -> Result<(Target, RequestHeader), Refusal> {
+        let (tls, authority) = split_target(&self.root)?.0.ok_or_else(|| bad("invalid host"))?;
+        if self.by_base_url {
+            return to_base_url(policy, head, &self.target, authority, caller);
+        }
+        let origin = Origin::parse(authority, tls).ok_or_else(|| bad("invalid host"))?;
+        to_host(policy, head, &self.target, (origin, None), caller)
+    }
 }
 
 /// `host` is as the caller wrote it.
@@ -233,7 +254,16 @@ fn to_base_url(
 }
 
 impl Target {
-    /// A key must not cross the network in the clear to a provider that is known to speak TLS.
+    /// For a call to a base URL, makes the reply's links to the provider lead back to the gateway.
+    pub fn rewrite_links(&self, head: &mut ResponseHeader) {
+        let base = self.provider.as_ref().and_then(|provider| provider.base_url.as_ref());
+        if let Some((base, called_as)) = base.zip(self.called_as.as_ref()) {
+            heads::rewrite_links(head, base, called_as);
+        }
+    }
+
+    /// Turns an `http://` call into an `https://` one if the provider's base URL has TLS, so that no
+    /// API key crosses the network in the clear. Returns whether it did.
     fn upgrade_to_tls(&mut self) -> bool {
         let base = self.provider.as_ref().and_then(|provider| provider.base_url.as_ref());
         let secure = base.map(|base| &base.origin).filter(|base| {

@@ -15,28 +15,27 @@ use super::{Failure, heads};
 use crate::dial::{Dialer, UpstreamConnection};
 use outpace_core::model::{Origin, Reason, Refusal};
 
-/// A reply that is always ready lets the upload go first once in this many reads.
-const UPLOAD_TURN: u32 = 16;
-/// Informational replies, such as `102 Processing`, before the final one.
+/// Reading the reply comes first, so a reply that is always ready could starve the upload. The
+/// upload therefore goes first once in this many reads.
+const READS_PER_UPLOAD: u32 = 16;
+/// The most informational replies, such as `102 Processing`, before the final one.
 const MAX_INTERIM: u32 = 1000;
 
 pub struct Upstream {
-    pub link: Box<UpstreamConnection>,
+    pub connection: Box<UpstreamConnection>,
     idle: Duration,
     upload: Upload,
     reads: u32,
-    /// Of a declared length, how much has not come.
+    /// How many bytes of the reply's `Content-Length` have yet to come.
     outstanding: Option<usize>,
     ended: bool,
     pub trailers: Option<HeaderMap>,
 }
 
-/// Why an attempt broke off.
-pub enum Break {
+/// Which side an attempt failed on.
+pub enum RelayError {
     Caller(Failure),
     Provider(Box<Error>),
-    /// The upstream proxy answered in the provider's place.
-    Proxy(Refusal),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,15 +43,15 @@ enum Upload {
     Running,
     Done,
     /// The provider stopped reading. It may still have answered.
-    Refused,
+    Stopped,
 }
 
 impl Upstream {
-    pub fn new(mut link: Box<UpstreamConnection>, idle: Duration) -> Upstream {
-        link.session.set_read_timeout(Some(idle));
-        link.session.set_write_timeout(Some(idle));
+    pub fn new(mut connection: Box<UpstreamConnection>, idle: Duration) -> Upstream {
+        connection.session.set_read_timeout(Some(idle));
+        connection.session.set_write_timeout(Some(idle));
         Upstream {
-            link,
+            connection,
             idle,
             upload: Upload::Done,
             reads: 0,
@@ -62,39 +61,27 @@ impl Upstream {
         }
     }
 
-    pub fn prepare(
-        &self,
-        head: &RequestHeader,
-        origin: &Origin,
-        downstream: &Downstream,
-    ) -> Result<Box<RequestHeader>, Refusal> {
-        let http2 = self.link.session.as_http2().is_some();
-        let head = heads::for_attempt(head, origin, http2, downstream.has_body());
-        let head = head.and_then(|mut head| self.link.rewrite_for_proxy(&mut head).map(|()| head));
-        head.map(Box::new).map_err(|_| Refusal::new(Reason::BadRequest, "the URL is not valid"))
-    }
-
     /// Sends the request, and returns the head of the final reply.
     pub async fn send(
         &mut self,
         head: Box<RequestHeader>,
         downstream: &mut Downstream,
-    ) -> Result<ResponseHeader, Break> {
+    ) -> Result<ResponseHeader, RelayError> {
         let has_body = downstream.has_body();
         self.upload = if has_body { Upload::Running } else { Upload::Done };
-        match &mut self.link.session {
+        match &mut self.connection.session {
             HttpSession::H2(session) => {
                 session.write_request_header(head, !has_body)?;
-                // Pingora hides an h2 provider's 100, so the caller would wait for nothing.
-                downstream.send_continue().await.map_err(Break::Caller)?;
+                // Pingora does not pass on an h2 provider's `100 Continue`, so the gateway sends its own.
+                downstream.send_continue().await.map_err(RelayError::Caller)?;
             }
             session => session.write_request_header(head).await?,
         }
         for _ in 0..=MAX_INTERIM {
             self.while_uploading(downstream, Read::Head).await?;
-            let head = self.link.session.response_header();
+            let head = self.connection.session.response_header();
             let mut head = head.ok_or_else(|| Error::new(ErrorType::InvalidHTTPHeader))?.clone();
-            match (head.status, &mut self.link.session) {
+            match (head.status, &mut self.connection.session) {
                 (StatusCode::SWITCHING_PROTOCOLS, HttpSession::H1(session))
                     if session.was_upgraded() =>
                 {
@@ -108,7 +95,7 @@ impl Upstream {
                     return Err(Error::new(ErrorType::InvalidHTTPHeader).into());
                 }
                 (StatusCode::CONTINUE, _) => {
-                    downstream.send_continue().await.map_err(Break::Caller)?;
+                    downstream.send_continue().await.map_err(RelayError::Caller)?;
                     continue;
                 }
                 (status, _) if status.is_informational() => continue,
@@ -128,10 +115,11 @@ impl Upstream {
     }
 
     /// The next chunk of the reply's body. The last may be empty.
-    pub async fn next_chunk(&mut self, downstream: &mut Downstream) -> Result<Bytes, Break> {
+    pub async fn next_chunk(&mut self, downstream: &mut Downstream) -> Result<Bytes, RelayError> {
         let chunk = self.while_uploading(downstream, Read::Body).await?;
         self.note_chunk(chunk.as_ref())?;
-        // h2 may mark the end apart from the last byte, at which the caller takes itself as done.
+        // On h2 the end of the stream may come in a frame after the last byte. It is read now, because
+        // a caller that has all of `Content-Length` may hang up, which would look like a cancelled call.
         while self.outstanding == Some(0) && !self.ended {
             let nothing = self.while_uploading(downstream, Read::Body).await?;
             self.note_chunk(nothing.as_ref())?;
@@ -140,30 +128,32 @@ impl Upstream {
     }
 
     /// Like [`Upstream::next_chunk`], but sends nothing, and so may be given up at any point.
-    pub async fn read_chunk(&mut self) -> Result<Bytes, Break> {
-        let chunk = read(&mut self.link.session, Read::Body, &mut self.trailers).await?;
+    pub async fn read_chunk(&mut self) -> Result<Bytes, RelayError> {
+        let chunk = read(&mut self.connection.session, Read::Body, &mut self.trailers).await?;
         self.note_chunk(chunk.as_ref())?;
         Ok(chunk.unwrap_or_default())
     }
 
     /// Keeps the connection for another call if this one left it clean.
     pub async fn release(mut self, dialer: &Dialer) {
-        if self.link.session.as_http2().is_some() || (self.ended && self.upload == Upload::Done) {
-            if let HttpSession::H2(session) = &mut self.link.session {
+        if self.connection.session.as_http2().is_some()
+            || (self.ended && self.upload == Upload::Done)
+        {
+            if let HttpSession::H2(session) = &mut self.connection.session {
                 session.shutdown();
             }
-            dialer.release(self.link).await;
+            dialer.release(self.connection).await;
         }
     }
 
-    /// Whether `error` is what a connection gives that was dead or unfit before this call.
+    /// Whether `error` shows that the connection was dead, or could not speak h2, before this call.
     pub fn was_stale(&self, error: &Error, dialer: &Dialer) -> bool {
         use ErrorType::{ConnectionClosed, H2Downgrade, H2Error, InvalidH2, ReadError, WriteError};
         if matches!(error.etype(), H2Downgrade | InvalidH2) {
-            dialer.prefer_http1(&self.link);
+            dialer.prefer_http1(&self.connection);
         }
         error.retry == RetryType::Decided(true)
-            || self.link.reused
+            || self.connection.reused
                 && matches!(error.etype(), ConnectionClosed | ReadError | WriteError | H2Error)
     }
 
@@ -177,7 +167,7 @@ impl Upstream {
     }
 
     fn note_end(&mut self) -> Result<(), Box<Error>> {
-        self.ended = match &mut self.link.session {
+        self.ended = match &mut self.connection.session {
             HttpSession::H2(session) => session.check_response_end_or_error()?,
             session => session.response_done(),
         };
@@ -188,16 +178,17 @@ impl Upstream {
         &mut self,
         downstream: &mut Downstream,
         what: Read,
-    ) -> Result<Option<Bytes>, Break> {
+    ) -> Result<Option<Bytes>, RelayError> {
         self.reads = self.reads.wrapping_add(1);
         if self.upload == Upload::Running
-            && self.reads.is_multiple_of(UPLOAD_TURN)
+            && self.reads.is_multiple_of(READS_PER_UPLOAD)
             && let Some(piece) = downstream.next_piece().now_or_never()
         {
-            Box::pin(self.forward(piece.map_err(Break::Caller)?, downstream)).await?;
+            Box::pin(self.forward(piece.map_err(RelayError::Caller)?, downstream)).await?;
         }
         loop {
-            // Before reading: a reply that came ahead of the body's end would cost the connection.
+            // The upload is ended before the reply is read. If the reply ended first, the connection
+            // could not be used again.
             if self.upload == Upload::Running && downstream.has_no_more_pieces() {
                 Box::pin(self.forward(None, downstream)).await?;
             }
@@ -211,8 +202,8 @@ impl Upstream {
             };
             let piece = tokio::select! {
                 biased;
-                read = read(&mut self.link.session, what, &mut self.trailers) => return Ok(read?),
-                piece = from_caller => piece.map_err(Break::Caller)?,
+                read = read(&mut self.connection.session, what, &mut self.trailers) => return Ok(read?),
+                piece = from_caller => piece.map_err(RelayError::Caller)?,
             };
             Box::pin(self.forward(piece, downstream)).await?;
         }
@@ -222,8 +213,8 @@ impl Upstream {
         &mut self,
         piece: Option<Bytes>,
         downstream: &mut Downstream,
-    ) -> Result<(), Break> {
-        let session = &mut self.link.session;
+    ) -> Result<(), RelayError> {
+        let session = &mut self.connection.session;
         let upgraded = matches!(session, HttpSession::H1(session) if session.was_upgraded());
         let write = async {
             match piece {
@@ -242,11 +233,11 @@ impl Upstream {
         // What was sent on a WebSocket before it closed is still to be delivered.
         let written = match upgraded {
             true => write.await,
-            false => downstream.unless_left(write).await.map_err(Break::Caller)?,
+            false => downstream.unless_left(write).await.map_err(RelayError::Caller)?,
         };
         match written {
             Err(error) if error.etype() == &ErrorType::WriteTimedout => return Err(error.into()),
-            written => self.upload = written.unwrap_or(Upload::Refused),
+            written => self.upload = written.unwrap_or(Upload::Stopped),
         }
         Ok(())
     }
@@ -273,7 +264,8 @@ async fn read(
     Ok(chunk)
 }
 
-/// The error's own text stays out: it can quote what was on the wire.
+/// The refusal for a failed attempt. It leaves out the error's own text, which can quote secrets
+/// that were on the wire.
 pub fn refusal(error: &Error, origin: &Origin) -> Refusal {
     let (reason, what) = match error.etype() {
         ErrorType::ReadTimedout | ErrorType::WriteTimedout => {
@@ -287,8 +279,8 @@ pub fn refusal(error: &Error, origin: &Origin) -> Refusal {
     Refusal::new(reason, format!("{} {what}", origin.host_and_port()))
 }
 
-impl From<Box<Error>> for Break {
-    fn from(error: Box<Error>) -> Break {
-        Break::Provider(error)
+impl From<Box<Error>> for RelayError {
+    fn from(error: Box<Error>) -> RelayError {
+        RelayError::Provider(error)
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::Method;
 use smallvec::SmallVec;
 
+use outpace_core::budget::Availability;
 use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
 
 /// One call, from its arrival to its end.
@@ -34,6 +35,8 @@ pub struct CallRecord {
     pub spent: SmallVec<[(Name, Amount); 2]>,
     /// Kept only for the access log.
     pub details: Option<Box<RequestDetails>>,
+    /// What its limits had left when it was last admitted, for the RateLimit fields of its reply.
+    pub availability: Availability,
 }
 
 /// What a call requested from its limits, whether or not it was admitted.
@@ -78,6 +81,10 @@ impl Outcome {
 }
 
 impl CallRecord {
+    pub fn new(method: Method, arrived: Time) -> CallRecord {
+        CallRecord { method, arrived, ..CallRecord::default() }
+    }
+
     pub fn cancel(&mut self) {
         self.outcome = match self.attempts {
             0 => Outcome::CancelledBeforeSending,

@@ -24,10 +24,10 @@ use self::reload::Reloader;
 use self::state::StoredState;
 use super::policy_file::PolicyFile;
 use crate::admin::Admin;
+use crate::deferred::{Deferred, Sender};
 use crate::dial::Dialer;
 use crate::entry::Entry;
 use crate::proxy::Gateway;
-use crate::runner::Runner;
 use crate::telemetry::{AccessLog, LogFormat, start_logs};
 use outpace_clock::Clock;
 use outpace_core::policy::{self, Policy};
@@ -100,18 +100,23 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     });
     let access_log = access_log.transpose()?;
     let clock = Clock::system();
-    let StoredState { store, shelf, keys, authority } =
+    let StoredState { store, call_store, keys, authority } =
         StoredState::open(&policy, clock.clone()).await?;
     let revision = policy.revision.clone();
-    let gateway = Gateway::new(policy, clock, keys, store.clone(), shelf, dialer, access_log)?;
+    let deferred = Arc::new(Deferred::new(call_store, store.clone(), &keys));
+    let gateway = Gateway::new(policy, clock, keys, store.clone(), dialer, access_log)?;
     pauses::warn_of_ineffective(&gateway).await;
-    let runner = Runner::start(gateway.clone());
+    let sender = Sender::start(gateway.clone(), deferred.clone());
 
     let (stop, stopping) = watch::channel(false);
     let ca_pem = authority.as_ref().map(|authority| authority.certificate_pem.clone());
-    tokio::spawn(Admin::new(gateway.clone(), ca_pem, stopping.clone()).serve(admin_port));
-    let mut entry =
-        tokio::spawn(Entry { gateway: gateway.clone(), authority, stopping }.serve(port));
+    tokio::spawn(
+        Admin::new(gateway.clone(), deferred.clone(), ca_pem, stopping.clone()).serve(admin_port),
+    );
+    let mut entry = tokio::spawn(
+        Entry { gateway: gateway.clone(), deferred: deferred.clone(), authority, stopping }
+            .serve(port),
+    );
     tokio::spawn(release_memory());
     tokio::spawn(reloader.watch(gateway.clone(), hangup));
     tracing::info!(%listen, %admin, %revision, version = env!("CARGO_PKG_VERSION"), "listening");
@@ -127,7 +132,7 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     let drain = gateway.policy().server.drain;
     tracing::info!(seconds = drain.as_secs_f64(), "draining");
     let drained = tokio::select! {
-        drained = timeout(drain, join(&mut entry, runner.drain())) => drained.is_ok(),
+        drained = timeout(drain, join(&mut entry, sender.drain())) => drained.is_ok(),
         () = stop_signal() => false,
     };
     gateway.close();
@@ -140,8 +145,8 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     if let Some(access_log) = &gateway.access_log {
         access_log.flush();
     }
-    drop(runner);
-    let calls_closed = gateway.deferred.shelf.close().await;
+    drop(sender);
+    let calls_closed = deferred.calls.close().await;
     store.close().await.and(calls_closed)?;
     tracing::info!("stopped");
     Ok(gateway)

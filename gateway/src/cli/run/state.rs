@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use ring::rand::{SystemRandom, generate};
 
 use crate::cli::files::{PRIVATE, PUBLIC, write_atomically};
-use crate::deferred::{FileShelf, RedisShelf, Shelf};
+use crate::deferred::{CallStore, FileCallStore, RedisCallStore};
 use crate::entry::Authority;
 use outpace_clock::Clock;
 use outpace_core::model::Keys;
@@ -19,7 +19,7 @@ use outpace_store::{Embedded, Redis, Store};
 
 pub struct StoredState {
     pub store: Arc<dyn Store>,
-    pub shelf: Arc<dyn Shelf>,
+    pub call_store: Arc<dyn CallStore>,
     pub keys: Keys,
     pub authority: Option<Authority>,
 }
@@ -32,18 +32,18 @@ impl StoredState {
             let authority = server.ca.as_ref().map(|ca| Authority::load(&ca.cert, &ca.key));
             let authority = authority.transpose()?;
             let store = Redis::open(settings, policy.summary(), keys.id(), clock).await?;
-            let shelf = shelf(store.clone(), server, &keys)?;
-            return Ok(StoredState { store, shelf, keys, authority });
+            let call_store = call_store(store.clone(), server, &keys)?;
+            return Ok(StoredState { store, call_store, keys, authority });
         }
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot make state_dir {}", folder.display()))?;
         // The store is opened first, since it takes the lock on the folder.
         let store = Embedded::open(folder, clock, |key| policy.limit_of(key).cloned())?;
         let state = keys(server).and_then(|keys| {
-            let shelf = shelf(store.clone(), server, &keys)?;
+            let call_store = call_store(store.clone(), server, &keys)?;
             Ok(StoredState {
                 store: store.clone(),
-                shelf,
+                call_store,
                 keys,
                 authority: Some(authority(server)?),
             })
@@ -57,10 +57,14 @@ impl StoredState {
 }
 
 /// Deferred calls are kept with the budgets: in Redis, or else in `state_dir`.
-fn shelf(store: Arc<dyn Store>, server: &Server, keys: &Keys) -> anyhow::Result<Arc<dyn Shelf>> {
+fn call_store(
+    store: Arc<dyn Store>,
+    server: &Server,
+    keys: &Keys,
+) -> anyhow::Result<Arc<dyn CallStore>> {
     Ok(match store.clone().shared() {
-        Some(redis) => Arc::new(RedisShelf::new(redis, keys.id())?),
-        None => Arc::new(FileShelf::open(&server.state_dir, keys.id(), store.now())?),
+        Some(redis) => Arc::new(RedisCallStore::new(redis, keys.id())?),
+        None => Arc::new(FileCallStore::open(&server.state_dir, keys.id(), store.now())?),
     })
 }
 

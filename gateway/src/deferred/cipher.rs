@@ -1,0 +1,94 @@
+//! Encryption of what a stored call holds. The format is a nonce, then ChaCha20-Poly1305 over the
+//! pieces, each after its length. Each part of each call has a key of its own.
+
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::hmac;
+use ring::rand::{SecureRandom, SystemRandom};
+
+use outpace_core::model::{Keys, Name, hex};
+use outpace_store::StoreError;
+
+pub struct Cipher {
+    contents: hmac::Key,
+    hashes: hmac::Key,
+}
+
+#[derive(Clone, Copy)]
+pub enum Part {
+    Proof,
+    Request,
+    Reply,
+}
+
+impl Cipher {
+    pub fn new(keys: &Keys) -> Cipher {
+        let key = |purpose| hmac::Key::new(hmac::HMAC_SHA256, &keys.derive(purpose));
+        Cipher { contents: key("deferred contents"), hashes: key("deferred names") }
+    }
+
+    pub fn seal(
+        &self,
+        part: Part,
+        reference: &str,
+        pieces: &[&[u8]],
+    ) -> Result<Vec<u8>, StoreError> {
+        let nonce = random::<NONCE_LEN>()?;
+        let mut sealed = nonce.to_vec();
+        for piece in pieces {
+            sealed.extend((piece.len() as u32).to_be_bytes());
+            sealed.extend_from_slice(piece);
+        }
+        let (nonce, text) = (Nonce::assume_unique_for_key(nonce), &mut sealed[NONCE_LEN..]);
+        let key = self.key(part, reference);
+        let tag =
+            key.and_then(|key| key.seal_in_place_separate_tag(nonce, Aad::empty(), text).ok());
+        let tag = tag.ok_or_else(|| StoreError("the call cannot be encrypted".into()))?;
+        sealed.extend_from_slice(tag.as_ref());
+        Ok(sealed)
+    }
+
+    /// `None` if it was changed, or sealed under another secret or as something else.
+    pub fn open<'a, const N: usize>(
+        &self,
+        part: Part,
+        reference: &str,
+        sealed: &'a mut [u8],
+    ) -> Option<[&'a [u8]; N]> {
+        let (nonce, text) = sealed.split_first_chunk_mut()?;
+        let nonce = Nonce::assume_unique_for_key(*nonce);
+        let mut rest =
+            &*self.key(part, reference)?.open_in_place(nonce, Aad::empty(), text).ok()?;
+        let mut pieces = [&[][..]; N];
+        for piece in &mut pieces {
+            let (length, after) = rest.split_first_chunk()?;
+            (*piece, rest) = after.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+        }
+        Some(pieces)
+    }
+
+    /// A keyed hash of 96 bits, in hex.
+    pub fn hash<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) -> Name {
+        let mut hash = hmac::Context::with_key(&self.hashes);
+        for piece in pieces {
+            hash.update(&(piece.len() as u32).to_be_bytes());
+            hash.update(piece);
+        }
+        hex(&hash.sign().as_ref()[..12])
+    }
+
+    fn key(&self, part: Part, reference: &str) -> Option<LessSafeKey> {
+        let part = match part {
+            Part::Proof => "proof",
+            Part::Request => "request",
+            Part::Reply => "reply",
+        };
+        let key = hmac::sign(&self.contents, format!("{part} {reference}").as_bytes());
+        UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).ok().map(LessSafeKey::new)
+    }
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N], StoreError> {
+    let mut bytes = [0; N];
+    let filled = SystemRandom::new().fill(&mut bytes);
+    filled.map(|()| bytes).map_err(|_| StoreError("the system gives no random numbers".into()))
+}

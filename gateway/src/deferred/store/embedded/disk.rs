@@ -1,0 +1,194 @@
+//! The thread that owns the file. Steps that arrive together share one transaction.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+
+use rusqlite::{Connection, ErrorCode};
+use tokio::sync::oneshot;
+
+use outpace_store::{StoreError, create_database};
+
+const VERSION: i64 = 1;
+const TABLES: &str = include_str!("tables.sql");
+const STEPS_AT_ONCE: usize = 256;
+
+pub struct Disk {
+    path: PathBuf,
+    steps: mpsc::Sender<Box<dyn Step>>,
+}
+
+/// Until the first call comes, there is no file: an empty database in memory stands in for it.
+pub struct Database {
+    path: PathBuf,
+    pub connection: Connection,
+    is_file: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum StepKind {
+    Plain,
+    NeedsFile,
+    /// Nothing runs after this step.
+    Closing,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it is damaged ({0}). Restore it from a backup, or move it away to give up its calls")]
+    Damaged(String),
+    #[error("it has format {0}, from a later release; this one reads format {VERSION}")]
+    Newer(i64),
+    #[error("{0}")]
+    Other(String),
+}
+
+trait Step: Send {
+    fn kind(&self) -> StepKind;
+    fn run(&mut self, connection: &Connection) -> Result<(), Error>;
+    fn finish(self: Box<Self>, committed: Result<(), Error>);
+}
+
+struct QueuedStep<F, T> {
+    kind: StepKind,
+    work: F,
+    result: Option<T>,
+    reply: oneshot::Sender<Result<Option<T>, Error>>,
+}
+
+impl Database {
+    pub fn open(path: &Path) -> Result<Database, Error> {
+        if !path.try_exists().map_err(Error::other)? {
+            let connection = Connection::open_in_memory()?;
+            connection.execute_batch(TABLES)?;
+            return Ok(Database { path: path.into(), connection, is_file: false });
+        }
+        if path.metadata().map_err(Error::other)?.len() == 0 {
+            // SQLite would take this for a new database, and delete its log.
+            return Err(Error::Damaged("it is empty".into()));
+        }
+        let connection = Connection::open(path)?;
+        match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
+            VERSION => {}
+            newer if newer > VERSION => return Err(Error::Newer(newer)),
+            _ => return Err(Error::Damaged("it is not a file of deferred calls".into())),
+        }
+        connection.set_prepared_statement_cache_capacity(64);
+        connection.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;
+             PRAGMA journal_size_limit = 16777216;",
+        )?;
+        Ok(Database { path: path.into(), connection, is_file: true })
+    }
+
+    fn serve(mut self, steps: &mpsc::Receiver<Box<dyn Step>>) {
+        while let Ok(first) = steps.recv() {
+            let batch = [first].into_iter().chain(steps.try_iter()).take(STEPS_AT_ONCE);
+            let (closing, mut batch): (Vec<_>, Vec<_>) =
+                batch.partition(|step| step.kind() == StepKind::Closing);
+            if self.transact(&mut batch).is_ok() {
+                batch.into_iter().for_each(|step| step.finish(Ok(())));
+            } else {
+                // One by one, so that a full disk fails only the steps that need room.
+                for mut step in batch {
+                    let committed = self.transact(std::slice::from_mut(&mut step));
+                    step.finish(committed);
+                }
+            }
+            if !closing.is_empty() {
+                // This moves SQLite's log into the file, which is all that people tend to copy.
+                drop(self);
+                return closing.into_iter().for_each(|step| step.finish(Ok(())));
+            }
+        }
+    }
+
+    fn transact(&mut self, steps: &mut [Box<dyn Step>]) -> Result<(), Error> {
+        if !self.is_file && steps.iter().any(|step| step.kind() == StepKind::NeedsFile) {
+            if !self.path.exists() {
+                create_database(&self.path, TABLES, VERSION).map_err(Error::other)?;
+            }
+            *self = Database::open(&self.path)?;
+        }
+        let transaction = self.connection.transaction()?;
+        steps.iter_mut().try_for_each(|step| step.run(&transaction))?;
+        Ok(transaction.commit()?)
+    }
+}
+
+impl Disk {
+    pub fn start(database: Database) -> Result<Disk, Error> {
+        let (path, (steps, inbox)) = (database.path.clone(), mpsc::channel());
+        let thread = std::thread::Builder::new().name("calls".into());
+        thread.spawn(move || database.serve(&inbox)).map_err(Error::other)?;
+        Ok(Disk { path, steps })
+    }
+
+    /// Returns once `work` is committed. It may be run again after it was rolled back.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        kind: StepKind,
+        work: impl Fn(&Connection) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.run_step(kind, work).await?.ok_or_else(stopping)
+    }
+
+    pub async fn close(&self) -> Result<(), StoreError> {
+        self.run_step(StepKind::Closing, |_| Ok(())).await.map(drop)
+    }
+
+    async fn run_step<T: Send + 'static>(
+        &self,
+        kind: StepKind,
+        work: impl Fn(&Connection) -> Result<T, Error> + Send + 'static,
+    ) -> Result<Option<T>, StoreError> {
+        let (reply, replied) = oneshot::channel();
+        let _ = self.steps.send(Box::new(QueuedStep { kind, work, result: None, reply }));
+        replied.await.map_err(|_| stopping())?.map_err(|error| error.about(&self.path))
+    }
+}
+
+impl<T: Send, F: Fn(&Connection) -> Result<T, Error> + Send> Step for QueuedStep<F, T> {
+    fn kind(&self) -> StepKind {
+        self.kind
+    }
+
+    fn run(&mut self, connection: &Connection) -> Result<(), Error> {
+        self.result = Some((self.work)(connection)?);
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, committed: Result<(), Error>) {
+        let _ = self.reply.send(committed.and(Ok(self.result)));
+    }
+}
+
+fn stopping() -> StoreError {
+    StoreError("the gateway is stopping".into())
+}
+
+impl Error {
+    pub fn about(&self, path: &Path) -> StoreError {
+        StoreError(format!("cannot use {}: {self}", path.display()))
+    }
+
+    fn other(error: impl ToString) -> Error {
+        Error::Other(error.to_string())
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Error {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+                Error::Damaged(error.to_string())
+            }
+            _ => Error::other(error),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Error {
+        Error::Damaged(error.to_string())
+    }
+}

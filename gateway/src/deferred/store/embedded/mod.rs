@@ -1,0 +1,129 @@
+//! A single node's deferred calls: an SQLite file in `state_dir`, under that folder's lock.
+
+mod disk;
+mod reads;
+mod writes;
+
+use std::path::Path;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+
+use self::disk::{Database, Disk, Error, StepKind};
+use super::interface::*;
+use crate::deferred::call::{Backlog, StoredCall};
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
+
+const DATABASE: &str = "calls.db";
+
+pub struct FileCallStore {
+    disk: Disk,
+    secret: Name,
+    /// The first round of maintenance hands these to the sender.
+    left_by_last_run: Mutex<Vec<Backlog>>,
+}
+
+impl FileCallStore {
+    /// `secret` is [`outpace_core::model::Keys::id`].
+    pub fn open(folder: &Path, secret: Name, now: Time) -> Result<FileCallStore, StoreError> {
+        let path = folder.join(DATABASE);
+        let open = || -> Result<FileCallStore, Error> {
+            let mut database = Database::open(&path)?;
+            let transaction = database.connection.transaction()?;
+            writes::check_secret(&transaction, &secret)?;
+            writes::recover(&transaction, now)?;
+            let left_by_last_run = Mutex::new(reads::backlogs(&transaction)?);
+            transaction.commit()?;
+            Ok(FileCallStore { disk: Disk::start(database)?, secret, left_by_last_run })
+        };
+        open().map_err(|error| error.about(&path))
+    }
+}
+
+#[async_trait]
+impl CallStore for FileCallStore {
+    async fn submit(&self, call: NewCall, now: Time) -> Result<Submitted, StoreError> {
+        let secret = self.secret.clone();
+        self.disk.run(StepKind::NeedsFile, move |db| writes::submit(db, &call, &secret, now)).await
+    }
+
+    async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError> {
+        let reference = Name::new(reference);
+        self.disk.run(StepKind::Plain, move |db| reads::find(db, &reference)).await
+    }
+
+    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
+        let reference = call.reference.clone();
+        self.disk.run(StepKind::Plain, move |db| reads::content(db, &reference)).await
+    }
+
+    async fn window(
+        &self,
+        backlog: &Backlog,
+        query: WindowQuery,
+    ) -> Result<Vec<WindowEntry>, StoreError> {
+        let backlog = backlog.clone();
+        self.disk.run(StepKind::Plain, move |db| reads::window(db, &backlog, &query)).await
+    }
+
+    async fn mark_running(
+        &self,
+        call: &StoredCall,
+        repeatable: bool,
+        now: Time,
+    ) -> Result<bool, StoreError> {
+        let call = (call.serial, call.attempts);
+        self.disk
+            .run(StepKind::Plain, move |db| writes::mark_running(db, call, repeatable, now))
+            .await
+    }
+
+    async fn change(
+        &self,
+        change: StateChange,
+        now: Time,
+    ) -> Result<Option<StoredCall>, StoreError> {
+        self.disk.run(StepKind::Plain, move |db| writes::change(db, &change, now)).await
+    }
+
+    async fn make_eligible(&self, provider: &Name, now: Time) -> Result<(), StoreError> {
+        let provider = provider.clone();
+        self.disk.run(StepKind::Plain, move |db| writes::make_eligible(db, &provider, now)).await
+    }
+
+    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> Result<usize, StoreError> {
+        let (provider, only) = (provider.clone(), only.map(Name::new));
+        self.disk
+            .run(StepKind::Plain, move |db| writes::dismiss(db, &provider, only.as_deref()))
+            .await
+    }
+
+    async fn maintain(&self, now: Time) -> Result<Maintenance, StoreError> {
+        let mut maintenance =
+            self.disk.run(StepKind::Plain, move |db| writes::maintain(db, now)).await?;
+        maintenance.backlogs.extend(std::mem::take(&mut *self.left_by_last_run.lock()));
+        Ok(maintenance)
+    }
+
+    async fn totals(&self, backlogs: usize) -> Result<Vec<ProviderTotals>, StoreError> {
+        self.disk.run(StepKind::Plain, move |db| reads::totals(db, backlogs)).await
+    }
+
+    async fn list(
+        &self,
+        provider: &Name,
+        filter: ListFilter,
+        after: i64,
+        limit: usize,
+    ) -> Result<Vec<StoredCall>, StoreError> {
+        let provider = provider.clone();
+        self.disk
+            .run(StepKind::Plain, move |db| reads::list(db, &provider, filter, after, limit))
+            .await
+    }
+
+    async fn close(&self) -> Result<(), StoreError> {
+        self.disk.close().await
+    }
+}

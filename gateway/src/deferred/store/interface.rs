@@ -1,0 +1,204 @@
+//! What every store of deferred calls does. Each step is atomic, and outlasts a crash once it has
+//! returned.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::deferred::call::{Backlog, CallSummary, Cause, State, StoredCall};
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
+
+/// What a call counts for in `max_size`, beside its request or reply.
+pub const OVERHEAD: u64 = 512;
+/// One step expires, forgets or dismisses at most this many calls.
+pub const BATCH: usize = 500;
+
+#[async_trait]
+pub trait CallStore: Send + Sync {
+    async fn submit(&self, call: NewCall, now: Time) -> Result<Submitted, StoreError>;
+
+    async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError>;
+
+    /// The sealed request or, once the call has ended, the sealed reply.
+    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError>;
+
+    /// The first waiting calls of a backlog, in order. Empty if another node sends that backlog.
+    async fn window(
+        &self,
+        backlog: &Backlog,
+        query: WindowQuery,
+    ) -> Result<Vec<WindowEntry>, StoreError>;
+
+    /// Marks a call as running, if it is still waiting, has had no attempt since `call` was read and
+    /// has not expired. This one step decides against expiry, cancelling and any other sender.
+    ///
+    /// Should this node die, the call waits again if it is `repeatable`, and otherwise ends as unknown.
+    async fn mark_running(
+        &self,
+        call: &StoredCall,
+        repeatable: bool,
+        now: Time,
+    ) -> Result<bool, StoreError>;
+
+    /// Returns the call as it then stands, or `None` if it was not as the change expects.
+    async fn change(
+        &self,
+        change: StateChange,
+        now: Time,
+    ) -> Result<Option<StoredCall>, StoreError>;
+
+    /// Lets all of a provider's waiting calls go now, whatever wait they were given.
+    async fn make_eligible(&self, provider: &Name, now: Time) -> Result<(), StoreError>;
+
+    /// Takes one call, or up to [`BATCH`] of a provider's, off the list for review. Returns how many.
+    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> Result<usize, StoreError>;
+
+    /// Expires the calls that are past their deadline, deletes those that have been kept long enough,
+    /// and takes over the calls of nodes that have died.
+    async fn maintain(&self, now: Time) -> Result<Maintenance, StoreError>;
+
+    /// Returns when another node has left a notice for [`CallStore::maintain`] to find.
+    async fn wait_for_notice(&self) {
+        std::future::pending().await
+    }
+
+    /// The totals of each provider that has calls, each with up to `backlogs` of its largest backlogs.
+    async fn totals(&self, backlogs: usize) -> Result<Vec<ProviderTotals>, StoreError>;
+
+    /// Oldest first, from after the serial `after`.
+    async fn list(
+        &self,
+        provider: &Name,
+        filter: ListFilter,
+        after: i64,
+        limit: usize,
+    ) -> Result<Vec<StoredCall>, StoreError>;
+
+    async fn close(&self) -> Result<(), StoreError>;
+}
+
+#[derive(Clone)]
+pub struct NewCall {
+    pub reference: Name,
+    pub backlog: Backlog,
+    pub about: CallSummary,
+    pub sealed_id: Vec<u8>,
+    pub request: Vec<u8>,
+    /// This and the next are keyed hashes of what the caller sent.
+    pub idempotency_key: Option<Name>,
+    pub supersede_key: Option<Name>,
+    pub deadline: Time,
+    /// How long the call is kept once it has ended.
+    pub keep: Duration,
+    /// The provider's caps, on calls that have not ended and on all bytes.
+    pub max_calls: u64,
+    pub max_size: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Submitted {
+    /// With the backlog of the call that it superseded.
+    Stored(StoredCall, Option<Backlog>),
+    /// An earlier call has the same idempotency key.
+    Known(StoredCall),
+    /// The store did not answer, for this reason. It may have stored the call.
+    Unsure(String),
+    TooMany,
+    TooLarge,
+}
+
+/// Asks for the first calls of a backlog.
+#[derive(Clone)]
+pub struct WindowQuery {
+    pub calls: usize,
+    /// The window ends with the call that takes it past this.
+    pub bytes: u64,
+    /// The serials of the calls that the sender already has in memory.
+    pub held: Vec<i64>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum WindowEntry {
+    Held(i64),
+    /// With its sealed request, if that is small.
+    New(Box<StoredCall>, Option<Vec<u8>>),
+}
+
+/// Moves a call from one state to another. A change back to `Waiting` becomes one to `Superseded` if
+/// a newer call with the same key came while this one ran.
+#[derive(Clone)]
+pub struct StateChange {
+    pub reference: Name,
+    /// The state that the call must be in. A change to `Done` is also accepted if another node has
+    /// meanwhile marked the call as interrupted, having taken this node for dead.
+    pub from: State,
+    /// The attempts that the call must have, if that matters.
+    pub attempts: Option<u32>,
+    pub to: State,
+    pub cause: Cause,
+    pub status: Option<u16>,
+    /// When a call that is to wait may be sent again.
+    pub eligible: Time,
+    /// Sealed. It is not kept if the provider's calls would then take more than `max_total_size` bytes.
+    pub reply: Option<Vec<u8>>,
+    pub max_total_size: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Maintenance {
+    /// The backlogs that have changed, or have become this node's to send.
+    pub backlogs: Vec<Backlog>,
+    /// When to come back, unless a call is added or ends meanwhile.
+    pub next: Time,
+}
+
+#[derive(Debug, Default)]
+pub struct ProviderTotals {
+    pub provider: Name,
+    /// In the order of [`State::ALL`].
+    pub by_state: [u64; 8],
+    pub review: u64,
+    pub bytes: u64,
+    /// When the oldest waiting call was accepted.
+    pub oldest: Option<Time>,
+    /// Each backlog's size and first call, largest first.
+    pub backlogs: Vec<(u64, StoredCall)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum ListFilter {
+    State(State),
+    Review,
+}
+
+impl StateChange {
+    /// A change that applies only if the call is still as in `call`.
+    pub fn of(call: &StoredCall, to: State, cause: Cause) -> StateChange {
+        StateChange {
+            reference: call.reference.clone(),
+            from: call.state,
+            attempts: Some(call.attempts),
+            to,
+            cause,
+            status: call.status,
+            eligible: call.eligible,
+            reply: None,
+            max_total_size: 0,
+        }
+    }
+}
+
+impl ProviderTotals {
+    pub fn count(&self, state: State) -> u64 {
+        self.by_state[state as usize]
+    }
+}
+
+/// The error for a store that holds unfinished calls of another secret.
+pub fn other_secret(calls: u64) -> String {
+    format!(
+        "deferred calls that have not ended ({calls}) were stored under another server.secret. \
+         Nothing has been deleted: put that secret back until they have ended"
+    )
+}

@@ -1,0 +1,290 @@
+-- The steps of `CallStore`, as `Step` in wire.rs names them. ARGV[2] is a sealed request or reply.
+--
+-- The reply is: how many calls another secret has locked, the result, any sealed contents, and
+-- the nodes that have new notices.
+
+local key, digits, request = Calls.key, Calls.digits, Calls.request
+local me, now, batch = request.node, request.now, request.batch
+local Steps, contents = {}, {}
+
+local function attach(reference)
+    contents[#contents + 1] = redis.call("GET", key("content", reference)) or ""
+end
+
+local function load_all(references)
+    local calls = {}
+    for _, reference in ipairs(references) do
+        calls[#calls + 1] = Calls.load(reference)
+    end
+    return calls
+end
+
+-- Up to a batch of the calls that have a score in this range.
+local function between(set, least, most, limit)
+    return load_all(redis.call("ZRANGEBYSCORE", set, least, most, "LIMIT", 0, limit or batch))
+end
+
+local function first(set, count)
+    return load_all(redis.call("ZRANGE", set, 0, count - 1))
+end
+
+-- `change` has `to`, `reason` and `detail`, and may have the other members of a `Change`.
+local function apply(call, change, reply)
+    if change.to == "waiting" and call.outdated then
+        change = { to = "superseded", reason = "newer_call", status = change.status }
+    end
+    local had_waited = call.state == "waiting"
+    local free = (change.max_total_size or 0) - Calls.bytes(call.provider)
+    Calls.update(call, function()
+        call.state, call.reason, call.detail = change.to, change.reason, change.detail or ""
+        call.status, call.sender, call.ticket = change.status, nil, nil
+        if change.to == "waiting" then
+            call.eligible, call.setbacks = change.eligible or call.eligible, call.setbacks + 1
+            return
+        end
+        if reply and #reply <= free + call.size then
+            redis.call("SET", key("content", call.reference), reply)
+            call.size = #reply
+        else
+            redis.call("DEL", key("content", call.reference))
+            call.size = 0
+            call.reason = reply and change.to == "done" and "reply_too_large" or call.reason
+        end
+        if call.supersede_key then
+            redis.call("HDEL", key("keys"), call.supersede_key)
+        end
+        call.ended, call.supersede_key = now, nil
+        call.review = change.to == "failed" or change.to == "unknown"
+    end)
+    if had_waited or call.state == "waiting" then
+        Nodes.notify(Nodes.name(call))
+    end
+end
+
+local function move(call, to, reason)
+    apply(call, { to = to, reason = reason, status = call.status })
+end
+
+function Steps.submit(step)
+    local call = step.call
+    local known = Calls.with_key(call.idempotency_key)
+    if known then
+        return { known = known }
+    end
+    local older = Calls.with_key(call.supersede_key)
+    local replaced = older and older.state == "waiting" and older or nil
+    local open = Calls.count(call.provider, "waiting") + Calls.count(call.provider, "running")
+    if open >= step.max_calls + (replaced and 1 or 0) then
+        return "too_many"
+    end
+    local bytes = Calls.bytes(call.provider) + call.size + request.overhead
+    if bytes > step.max_size + (replaced and replaced.size or 0) then
+        return "too_large"
+    end
+    -- The large write comes first: when Redis is out of memory, it refuses only a script's first write.
+    redis.call("SET", key("content", call.reference), ARGV[2])
+    if replaced then
+        move(replaced, "superseded", "newer_call")
+    elseif older then
+        Calls.update(older, function()
+            older.outdated, older.supersede_key = true, nil
+        end)
+    end
+    for _, name in pairs({ call.idempotency_key, call.supersede_key }) do
+        redis.call("HSET", key("keys"), name, call.reference)
+    end
+    redis.call("HSET", KEYS[1], "secret", request.secret)
+    call.serial = redis.call("HINCRBY", KEYS[1], "serial", 1)
+    Calls.save(call)
+    Nodes.notify(Nodes.name(call))
+    return { stored = { call = call, replaced = replaced } }
+end
+
+function Steps.find(step)
+    return Calls.load(step.reference)
+end
+
+function Steps.content(step)
+    attach(step.reference)
+end
+
+function Steps.window(step)
+    local name, window, held, bytes = Nodes.name(step), {}, {}, 0
+    if Nodes.owner(name) ~= me then
+        return window
+    end
+    for _, serial in ipairs(step.held) do
+        held[serial] = true
+    end
+    for _, call in ipairs(first(key("backlog", step.backlog), step.calls)) do
+        if held[call.serial] then
+            window[#window + 1] = { held = call.serial }
+        else
+            window[#window + 1] = { new = call }
+            if call.size <= step.small then
+                attach(call.reference)
+            end
+        end
+        bytes = bytes + call.size
+        if bytes > step.bytes then
+            break
+        end
+    end
+    if #window == 0 then
+        Nodes.release(name)
+    end
+    return window
+end
+
+function Steps.mark_running(step)
+    local call = Calls.load(step.reference)
+    local waits = call and call.state == "waiting" and call.attempts == step.attempts
+    local fence = tonumber(redis.call("HGET", key("fences"), me)) or 0
+    if not (waits and call.deadline > now and step.ticket > fence) then
+        return false
+    end
+    Nodes.renew()
+    Calls.update(call, function()
+        call.state, call.reason, call.detail, call.attempts = "running", "sent", "", call.attempts + 1
+        call.repeatable, call.sender, call.ticket = step.repeatable, me, step.ticket
+    end)
+    return true
+end
+
+function Steps.change(change)
+    local call = Calls.load(change.reference)
+    if not call or (change.attempts and change.attempts ~= call.attempts) then
+        return nil
+    end
+    local was_given_up = call.reason == "interrupted" and (call.state == "unknown" or call.state == "waiting")
+    if call.state ~= change.from and not (was_given_up and change.to == "done") then
+        return nil
+    end
+    apply(call, change, ARGV[2])
+    return call
+end
+
+function Steps.make_eligible(step)
+    local later = between(key("put-back", step.provider), "(" .. digits(now), "+inf")
+    for _, call in ipairs(later) do
+        Calls.update(call, function()
+            call.eligible = now
+        end)
+        Nodes.notify(Nodes.name(call))
+    end
+    return #later
+end
+
+function Steps.dismiss(step)
+    local calls = step.only and load_all({ step.only }) or first(key("review", step.provider), batch)
+    local count = 0
+    for _, call in ipairs(calls) do
+        count = count + (call.review and 1 or 0)
+        Calls.update(call, function()
+            call.review = false
+        end)
+    end
+    return count
+end
+
+-- Undoes each `mark_running` whose answer was lost, and whose call was therefore not sent.
+-- The fence makes the store refuse one that is still on its way.
+local function undo_unsent(unsent)
+    for _, entry in ipairs(unsent) do
+        local fence = tonumber(redis.call("HGET", key("fences"), me)) or 0
+        redis.call("HSET", key("fences"), me, digits(math.max(fence, entry.ticket)))
+        local call = Calls.load(entry.reference)
+        if call and call.sender == me and call.ticket == entry.ticket then
+            call.attempts = call.attempts - 1
+            move(call, "waiting", "queued")
+        end
+    end
+end
+
+local function take_over_from(node)
+    local running = first(key("running", node), batch)
+    local taken = Nodes.take_backlogs(node, batch)
+    for _, call in ipairs(running) do
+        move(call, call.repeatable and "waiting" or "unknown", "interrupted")
+    end
+    if #running < batch and taken < batch then
+        Nodes.forget(node)
+    end
+end
+
+function Steps.maintain(step)
+    if redis.call("HEXISTS", KEYS[1], "open") == 1 or redis.call("EXISTS", key("owned", me)) == 1 then
+        Nodes.renew()
+    end
+    undo_unsent(step.unsent)
+    if step.may_have_missed_notices then
+        redis.call("SUNIONSTORE", key("mail", me), key("mail", me), key("owned", me))
+    end
+    -- A node that stopped cleanly set its lease to zero, so it counts as dead in either case.
+    local lapsed = digits(step.may_expire_leases and now or 0)
+    local dead = redis.call("ZRANGEBYSCORE", key("nodes"), "-inf", lapsed, "LIMIT", 0, 1)[1]
+    if dead then
+        take_over_from(dead)
+    end
+    local due_calls = redis.call("ZRANGEBYSCORE", key("due"), "-inf", digits(now), "LIMIT", 0, batch)
+    for _, reference in ipairs(due_calls) do
+        local call = Calls.load(reference)
+        if not call then
+            -- Evicted. If it stayed due, every node would run maintenance without a pause.
+            redis.call("ZREM", key("due"), reference)
+        elseif call.state == "waiting" then
+            move(call, "expired", "deadline")
+        else
+            Calls.forget(call)
+        end
+    end
+    local notices = redis.call("SPOP", key("mail", me), batch)
+    local due = tonumber(redis.call("ZRANGE", key("due"), 0, 0, "WITHSCORES")[2])
+    return { notices = notices, next = (dead or #notices == batch) and now or due }
+end
+
+function Steps.leave(step)
+    undo_unsent(step.unsent)
+    redis.call("ZADD", key("nodes"), "XX", 0, me)
+end
+
+function Steps.totals(step)
+    local totals, most = {}, step.backlogs
+    for _, provider in ipairs(redis.call("HKEYS", key("bytes"))) do
+        local oldest = first(key("state", provider, "waiting"), 1)[1]
+        local provider_totals = {
+            provider = provider,
+            by_state = {},
+            review = redis.call("ZCARD", key("review", provider)),
+            bytes = Calls.bytes(provider),
+            oldest = oldest and oldest.submitted,
+            backlogs = {},
+        }
+        for position, state in ipairs(Calls.STATES) do
+            provider_totals.by_state[position] = Calls.count(provider, state)
+        end
+        local all = key("backlogs", provider)
+        local largest = redis.call("ZREVRANGEBYSCORE", all, "+inf", 1, "WITHSCORES", "LIMIT", 0, most)
+        for position = 1, #largest, 2 do
+            local call = first(key("backlog", largest[position]), 1)[1]
+            table.insert(provider_totals.backlogs, { tonumber(largest[position + 1]), call })
+        end
+        totals[#totals + 1] = provider_totals
+    end
+    return totals
+end
+
+function Steps.list(step)
+    local set = step.state and key("state", step.provider, step.state) or key("review", step.provider)
+    return between(set, "(" .. digits(step.after), "+inf", step.limit)
+end
+
+local name, step = next(request.step)
+local needs_secret = { submit = true, window = true, mark_running = true, change = true, maintain = true }
+local secret, open = unpack(redis.call("HMGET", KEYS[1], "secret", "open"))
+if needs_secret[name] and open and secret ~= request.secret then
+    return { open, "" }
+end
+local result = Steps[name](step)
+contents[#contents + 1] = table.concat(Nodes.notified, " ")
+return { "0", cmsgpack.pack(result), unpack(contents) }

@@ -1,0 +1,348 @@
+//! The deferred calls that several nodes share. Each step is one run of the scripts in `lua/`.
+//!
+//! A node that sends calls holds a lease, which each round of maintenance renews. When it lapses, another node takes
+//! over the backlogs and deals with the calls that were being sent.
+
+mod wire;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::sync::{Mutex as AsyncMutex, MutexGuard, broadcast};
+use tokio::time::timeout;
+
+use self::wire::{Record, Request, Step, Unsent};
+use super::interface::*;
+use crate::deferred::call::{Backlog, SMALL_BYTES, StoredCall};
+use crate::deferred::cipher;
+use outpace_core::model::{Name, Time, hex};
+use outpace_store::redis::{Link, Redis, Script, Signal, decode, encode};
+use outpace_store::{Store, StoreError};
+
+/// The hash tag of all the keys. No provider can have this name, so none shares it.
+const TAG: &str = "*calls";
+const TOPIC: &str = "calls";
+const LEASE: Duration = Duration::from_secs(5);
+const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
+/// After the store has been away, the other nodes get this long to renew their leases.
+const GRACE: Duration = Duration::from_secs(3);
+/// How long a step with a large body waits for its lock. It must be well under `LEASE`, because the
+/// step renews the lease from the time before it waited.
+const LARGE_BODY_TIMEOUT: Duration = Duration::from_secs(2);
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(
+        "local Calls = (function()\n",
+        include_str!("lua/calls.lua"),
+        "end)()\nlocal Nodes = (function()\n",
+        include_str!("lua/nodes.lua"),
+        "end)()\n",
+        include_str!("lua/steps.lua"),
+    ))
+});
+
+pub struct RedisCallStore {
+    store: Arc<Redis>,
+    /// New on each start.
+    node: Name,
+    secret: Name,
+    /// Numbers each `mark_running`, so that one whose answer was lost can be undone.
+    next_sequence: AtomicU64,
+    /// Admissions use the same connection, and would time out behind many large bodies. So only one
+    /// large body is submitted at a time, and only one other is read or written.
+    submitting: AsyncMutex<()>,
+    serving: AsyncMutex<()>,
+    maintenance_state: Mutex<MaintenanceState>,
+    signals: AsyncMutex<broadcast::Receiver<Signal>>,
+}
+
+#[derive(Default)]
+struct MaintenanceState {
+    unsent: Vec<Unsent>,
+    /// The last round failed, so it may have removed notices that never reached this node.
+    may_have_missed_notices: bool,
+    /// Since when, and until when, rounds have succeeded without a long gap.
+    connected: (Time, Time),
+}
+
+/// A step's result, and the sealed contents that came with it.
+type StepResult<T> = Result<(T, Vec<Vec<u8>>), StoreError>;
+
+impl RedisCallStore {
+    /// `secret` is [`outpace_core::model::Keys::id`].
+    pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisCallStore, StoreError> {
+        let node = hex(&cipher::random::<8>()?);
+        let (next_sequence, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
+        Ok(RedisCallStore {
+            store,
+            node,
+            secret,
+            next_sequence,
+            submitting: AsyncMutex::default(),
+            serving: AsyncMutex::default(),
+            maintenance_state: Mutex::default(),
+            signals,
+        })
+    }
+
+    async fn run_step<T: DeserializeOwned>(
+        &self,
+        step: Step<'_>,
+        now: Time,
+    ) -> Result<T, StoreError> {
+        Ok(self.run_with_contents(step, None, now).await?.0)
+    }
+
+    async fn run_with_contents<T: DeserializeOwned>(
+        &self,
+        step: Step<'_>,
+        sealed: Option<Vec<u8>>,
+        now: Time,
+    ) -> StepResult<T> {
+        read(self.send(&self.store.link()?, step, sealed, now).await?)
+    }
+
+    /// After an error, the step may or may not have been taken.
+    async fn send(
+        &self,
+        link: &Link,
+        step: Step<'_>,
+        sealed: Option<Vec<u8>>,
+        now: Time,
+    ) -> Result<Vec<Vec<u8>>, StoreError> {
+        let (node, secret, lease) = (&self.node, &self.secret, LEASE.as_micros() as u64);
+        let request = Request { node, secret, now, lease, overhead: OVERHEAD, batch: BATCH, step };
+        let arguments: Vec<_> = [encode(&request)].into_iter().chain(sealed).collect();
+        let mut reply: Vec<Vec<u8>> = link.run(&SCRIPT, &link.key(TAG), &arguments).await?;
+        let notified_nodes = String::from_utf8(reply.pop().unwrap_or_default()).unwrap_or_default();
+        if !notified_nodes.is_empty() {
+            // If this message is lost, those nodes find their notices in their next round.
+            let store = self.store.clone();
+            tokio::spawn(async move { store.publish(TOPIC, &notified_nodes).await });
+        }
+        Ok(reply)
+    }
+}
+
+#[async_trait]
+impl CallStore for RedisCallStore {
+    async fn submit(&self, new: NewCall, now: Time) -> Result<Submitted, StoreError> {
+        let (call, NewCall { max_calls, max_size, request, .. }) = (&Record::new(&new, now), new);
+        let step = Step::Submit { call, max_calls, max_size };
+        let _lock = lock_if_large(&self.submitting, request.len()).await?;
+        let reply = match self.send(&self.store.link()?, step, Some(request), now).await {
+            Ok(reply) => reply,
+            Err(error) => return Ok(Submitted::Unsure(error.0)),
+        };
+        Ok(match read(reply)?.0 {
+            wire::Submitted::Stored { call, replaced } => {
+                let replaced = replaced.map(|older| older.read()).transpose()?;
+                Submitted::Stored(call.read()?, replaced.map(|older| older.backlog))
+            }
+            wire::Submitted::Known(call) => Submitted::Known(call.read()?),
+            wire::Submitted::TooMany => Submitted::TooMany,
+            wire::Submitted::TooLarge => Submitted::TooLarge,
+        })
+    }
+
+    async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError> {
+        let found: Option<Record> =
+            self.run_step(Step::Find { reference }, self.store.now()).await?;
+        found.map(Record::read).transpose()
+    }
+
+    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
+        let (reference, _lock) =
+            (&*call.reference, lock_if_large(&self.serving, call.size as usize).await?);
+        let reply = self.run_with_contents(Step::Content { reference }, None, self.store.now());
+        let (IgnoredAny, mut contents) = reply.await?;
+        Ok(contents.pop().filter(|sealed| !sealed.is_empty()))
+    }
+
+    async fn window(
+        &self,
+        backlog: &Backlog,
+        query: WindowQuery,
+    ) -> Result<Vec<WindowEntry>, StoreError> {
+        let (Backlog { provider, key }, WindowQuery { calls, bytes, held }) = (backlog, query);
+        let step =
+            Step::Window { provider, backlog: key, calls, bytes, small: SMALL_BYTES, held: &held };
+        let (window, contents): (Vec<_>, _) =
+            self.run_with_contents(step, None, self.store.now()).await?;
+        let mut contents = contents.into_iter();
+        let entry = |entry| match entry {
+            wire::WindowEntry::Held(serial) => Ok(WindowEntry::Held(serial)),
+            wire::WindowEntry::New(call) => {
+                let call = call.read()?;
+                let request = call.is_small().then(|| contents.next().unwrap_or_default());
+                Ok(WindowEntry::New(call.into(), request))
+            }
+        };
+        window.into_iter().map(entry).collect()
+    }
+
+    async fn mark_running(
+        &self,
+        call: &StoredCall,
+        repeatable: bool,
+        now: Time,
+    ) -> Result<bool, StoreError> {
+        let (link, ticket) =
+            (self.store.link()?, self.next_sequence.fetch_add(1, Ordering::Relaxed));
+        let StoredCall { reference, attempts, .. } = call;
+        let step = Step::MarkRunning { reference, attempts: *attempts, repeatable, ticket };
+        let reply = self.send(&link, step, None, now).await.inspect_err(|_| {
+            self.maintenance_state
+                .lock()
+                .unsent
+                .push(Unsent { reference: reference.clone(), ticket });
+        });
+        Ok(read(reply?)?.0)
+    }
+
+    async fn change(
+        &self,
+        change: StateChange,
+        now: Time,
+    ) -> Result<Option<StoredCall>, StoreError> {
+        let StateChange {
+            reference,
+            from,
+            attempts,
+            to,
+            cause,
+            status,
+            eligible,
+            reply,
+            max_total_size,
+        } = change;
+        let (reference, reason, detail) = (&*reference, &*cause.reason, &*cause.detail);
+        let step = Step::Change {
+            reference,
+            from,
+            attempts,
+            to,
+            reason,
+            detail,
+            status,
+            eligible,
+            max_total_size,
+        };
+        let _lock = lock_if_large(&self.serving, reply.as_ref().map_or(0, Vec::len)).await?;
+        let (changed, _): (Option<Record>, _) = self.run_with_contents(step, reply, now).await?;
+        changed.map(Record::read).transpose()
+    }
+
+    async fn make_eligible(&self, provider: &Name, now: Time) -> Result<(), StoreError> {
+        while self.run_step::<usize>(Step::MakeEligible { provider }, now).await? == BATCH {}
+        Ok(())
+    }
+
+    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> Result<usize, StoreError> {
+        self.run_step(Step::Dismiss { provider, only }, self.store.now()).await
+    }
+
+    async fn maintain(&self, now: Time) -> Result<Maintenance, StoreError> {
+        let next = now + MAINTAIN_EVERY;
+        // The budgets' store logs an outage, so it is no error here.
+        let Ok(link) = self.store.link() else {
+            return Ok(Maintenance { backlogs: Vec::new(), next });
+        };
+        let (unsent, may_have_missed_notices, since) = {
+            let maintenance_state = &mut *self.maintenance_state.lock();
+            let (since, until) = maintenance_state.connected;
+            let may_have_missed_notices =
+                std::mem::replace(&mut maintenance_state.may_have_missed_notices, true);
+            (
+                maintenance_state.unsent.clone(),
+                may_have_missed_notices,
+                if now - until < LEASE / 2 { since } else { now },
+            )
+        };
+        let may_expire_leases = now - since >= GRACE;
+        let step = Step::Maintain { unsent: &unsent, may_have_missed_notices, may_expire_leases };
+        let (maintenance, _): (wire::Maintenance, _) =
+            read(self.send(&link, step, None, now).await?)?;
+        let mut maintenance_state = self.maintenance_state.lock();
+        maintenance_state.unsent.drain(..unsent.len());
+        (maintenance_state.may_have_missed_notices, maintenance_state.connected) =
+            (false, (since, now));
+        let names = maintenance.notices.iter().filter_map(|name| name.split_once(' '));
+        let backlogs =
+            names.map(|(provider, key)| Backlog { provider: provider.into(), key: key.into() });
+        Ok(Maintenance {
+            backlogs: backlogs.collect(),
+            next: maintenance.next.map_or(next, |due| due.min(next)),
+        })
+    }
+
+    async fn wait_for_notice(&self) {
+        let mut signals = self.signals.lock().await;
+        while let Ok(Signal::Published { topic, text }) = signals.recv().await
+            && !(topic == TOPIC && text.contains(self.node.as_str()))
+        {}
+    }
+
+    async fn totals(&self, backlogs: usize) -> Result<Vec<ProviderTotals>, StoreError> {
+        let totals: Vec<_> = self.run_step(Step::Totals { backlogs }, self.store.now()).await?;
+        let provider_totals =
+            |wire::ProviderTotals { provider, by_state, review, bytes, oldest, backlogs }| {
+                let backlogs = backlogs.into_iter().map(|(size, first)| Ok((size, first.read()?)));
+                let backlogs = backlogs.collect::<Result<_, StoreError>>()?;
+                Ok(ProviderTotals { provider, by_state, review, bytes, oldest, backlogs })
+            };
+        totals.into_iter().map(provider_totals).collect()
+    }
+
+    async fn list(
+        &self,
+        provider: &Name,
+        filter: ListFilter,
+        after: i64,
+        limit: usize,
+    ) -> Result<Vec<StoredCall>, StoreError> {
+        let state = match filter {
+            ListFilter::State(state) => Some(state),
+            ListFilter::Review => None,
+        };
+        let step = Step::List { provider, state, after, limit };
+        self.run_step::<Vec<_>>(step, self.store.now())
+            .await?
+            .into_iter()
+            .map(Record::read)
+            .collect()
+    }
+
+    async fn close(&self) -> Result<(), StoreError> {
+        let unsent = self.maintenance_state.lock().unsent.clone();
+        // Without the store, the lease lapses in its own time.
+        let _ =
+            self.run_step::<IgnoredAny>(Step::Leave { unsent: &unsent }, self.store.now()).await;
+        Ok(())
+    }
+}
+
+/// The guard is to be held through a step that carries `bytes`. A small body needs none.
+async fn lock_if_large(
+    lock: &AsyncMutex<()>,
+    bytes: usize,
+) -> Result<Option<MutexGuard<'_, ()>>, StoreError> {
+    if bytes <= SMALL_BYTES {
+        return Ok(None);
+    }
+    let guard = timeout(LARGE_BODY_TIMEOUT, lock.lock()).await;
+    guard.map(Some).map_err(|_| StoreError("the store is busy with large bodies".into()))
+}
+
+fn read<T: DeserializeOwned>(reply: Vec<Vec<u8>>) -> StepResult<T> {
+    let mut parts = reply.into_iter();
+    let locked = parts.next().and_then(|digits| String::from_utf8(digits).ok()?.parse().ok());
+    match locked {
+        Some(calls @ 1..) => Err(StoreError(other_secret(calls))),
+        _ => Ok((decode(&parts.next().unwrap_or_default())?, parts.collect())),
+    }
+}

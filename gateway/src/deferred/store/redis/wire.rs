@@ -1,0 +1,211 @@
+//! What the scripts are asked and what they answer, as MessagePack. A [`Record`] is also how a call
+//! is stored.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
+
+use crate::deferred::call::{Backlog, Cause, State, StoredCall};
+use crate::deferred::store::interface::NewCall;
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
+
+#[derive(Serialize)]
+pub struct Request<'a> {
+    pub node: &'a str,
+    pub secret: &'a str,
+    pub now: Time,
+    /// In microseconds.
+    pub lease: u64,
+    pub overhead: u64,
+    pub batch: usize,
+    pub step: Step<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step<'a> {
+    Submit {
+        call: &'a Record,
+        max_calls: u64,
+        max_size: u64,
+    },
+    Find {
+        reference: &'a str,
+    },
+    Content {
+        reference: &'a str,
+    },
+    Window {
+        provider: &'a str,
+        backlog: &'a str,
+        calls: usize,
+        bytes: u64,
+        small: usize,
+        held: &'a [i64],
+    },
+    MarkRunning {
+        reference: &'a str,
+        attempts: u32,
+        repeatable: bool,
+        ticket: u64,
+    },
+    Change {
+        reference: &'a str,
+        from: State,
+        attempts: Option<u32>,
+        to: State,
+        reason: &'a str,
+        detail: &'a str,
+        status: Option<u16>,
+        eligible: Time,
+        max_total_size: u64,
+    },
+    MakeEligible {
+        provider: &'a str,
+    },
+    Dismiss {
+        provider: &'a str,
+        only: Option<&'a str>,
+    },
+    Maintain {
+        unsent: &'a [Unsent],
+        may_have_missed_notices: bool,
+        may_expire_leases: bool,
+    },
+    Leave {
+        unsent: &'a [Unsent],
+    },
+    Totals {
+        backlogs: usize,
+    },
+    List {
+        provider: &'a str,
+        /// `None` for the calls that need a person.
+        state: Option<State>,
+        after: i64,
+        limit: usize,
+    },
+}
+
+/// A call that was not sent, because the answer to its `mark_running` was lost. The store may
+/// still have it as running.
+#[derive(Clone, Serialize)]
+pub struct Unsent {
+    pub reference: Name,
+    pub ticket: u64,
+}
+
+/// The scripts add members of their own while the call runs.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    reference: Name,
+    serial: i64,
+    provider: Name,
+    backlog: Name,
+    /// JSON.
+    about: String,
+    /// Base64.
+    #[serde(rename = "proof")]
+    sealed_id: String,
+    idempotency_key: Option<Name>,
+    supersede_key: Option<Name>,
+    submitted: Time,
+    eligible: Time,
+    deadline: Time,
+    /// In microseconds.
+    keep: u64,
+    ended: Option<Time>,
+    state: State,
+    reason: Name,
+    detail: String,
+    attempts: u32,
+    #[serde(rename = "setbacks")]
+    requeues: u32,
+    status: Option<u16>,
+    size: u64,
+    review: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Submitted {
+    Stored { call: Box<Record>, replaced: Option<Box<Record>> },
+    Known(Box<Record>),
+    TooMany,
+    TooLarge,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WindowEntry {
+    Held(i64),
+    New(Box<Record>),
+}
+
+#[derive(Deserialize)]
+pub struct Maintenance {
+    /// Each is a provider, a space and a backlog's key.
+    pub notices: Vec<String>,
+    pub next: Option<Time>,
+}
+
+#[derive(Deserialize)]
+pub struct ProviderTotals {
+    pub provider: Name,
+    pub by_state: [u64; 8],
+    pub review: u64,
+    pub bytes: u64,
+    pub oldest: Option<Time>,
+    pub backlogs: Vec<(u64, Record)>,
+}
+
+impl Record {
+    pub fn new(call: &NewCall, now: Time) -> Record {
+        Record {
+            reference: call.reference.clone(),
+            serial: 0,
+            provider: call.backlog.provider.clone(),
+            backlog: call.backlog.key.clone(),
+            about: serde_json::json!(call.about).to_string(),
+            sealed_id: STANDARD.encode(&call.sealed_id),
+            idempotency_key: call.idempotency_key.clone(),
+            supersede_key: call.supersede_key.clone(),
+            submitted: now,
+            eligible: now,
+            deadline: call.deadline,
+            keep: call.keep.as_micros() as u64,
+            ended: None,
+            state: State::Waiting,
+            reason: Cause::QUEUED.reason,
+            detail: String::new(),
+            attempts: 0,
+            requeues: 0,
+            status: None,
+            size: call.request.len() as u64,
+            review: false,
+        }
+    }
+
+    pub fn read(self) -> Result<StoredCall, StoreError> {
+        let damaged = || StoreError("a deferred call in the store is damaged".into());
+        Ok(StoredCall {
+            reference: self.reference,
+            serial: self.serial,
+            backlog: Backlog { provider: self.provider, key: self.backlog },
+            about: serde_json::from_str(&self.about).map_err(|_| damaged())?,
+            sealed_id: STANDARD.decode(self.sealed_id).map_err(|_| damaged())?,
+            submitted: self.submitted,
+            eligible: self.eligible,
+            deadline: self.deadline,
+            ended: self.ended,
+            state: self.state,
+            cause: Cause { reason: self.reason, detail: self.detail },
+            attempts: self.attempts,
+            requeues: self.requeues,
+            status: self.status,
+            size: self.size,
+            review: self.review,
+        })
+    }
+}

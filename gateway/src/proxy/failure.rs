@@ -1,0 +1,33 @@
+use outpace_admission::{AdmitError, DetailedRefusal};
+use outpace_core::model::{Reason, Refusal};
+
+/// Why a call did not end in a whole reply.
+pub enum Failure {
+    Refused(Box<DetailedRefusal>),
+    /// The policy changed while the call waited, so it must be routed again.
+    Replan,
+    CallerLeft,
+    /// The reply broke off after its head was passed on.
+    Truncated,
+}
+
+impl Failure {
+    pub fn refused(reason: Reason, detail: impl Into<String>) -> Failure {
+        Refusal::new(reason, detail).into()
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Failure {
+        Failure::Refused(Box::new(refusal.into()))
+    }
+}
+
+impl From<AdmitError> for Failure {
+    fn from(denial: AdmitError) -> Failure {
+        match denial {
+            AdmitError::Refused(refused) => Failure::Refused(refused),
+            AdmitError::Replan => Failure::Replan,
+        }
+    }
+}

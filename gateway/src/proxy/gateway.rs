@@ -1,0 +1,89 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arc_swap::ArcSwap;
+use outpace_admission::Admission;
+use outpace_cache::Cache;
+use outpace_clock::Clock;
+use outpace_core::model::Keys;
+use outpace_core::policy::Policy;
+use outpace_store::Store;
+
+use super::request_body::BufferPool;
+use super::retries::RetryBudgets;
+use crate::dial::Dialer;
+use crate::telemetry::{AccessLog, CallRecord, Metrics};
+
+/// All that calls share.
+pub struct Gateway {
+    policy: ArcSwap<Policy>,
+    pub clock: Clock,
+    pub keys: Keys,
+    pub admission: Arc<Admission>,
+    pub cache: Cache,
+    pub dialer: Dialer,
+    pub metrics: Metrics,
+    pub access_log: Option<AccessLog>,
+    pub buffers: BufferPool,
+    pub(super) retries: RetryBudgets,
+    closed: AtomicBool,
+}
+
+impl Gateway {
+    pub fn new(
+        policy: Policy,
+        clock: Clock,
+        keys: Keys,
+        store: Arc<dyn Store>,
+        dialer: Dialer,
+        access_log: Option<AccessLog>,
+    ) -> anyhow::Result<Arc<Gateway>> {
+        Ok(Arc::new(Gateway {
+            cache: Cache::new(policy.server.cache_size),
+            policy: ArcSwap::from_pointee(policy),
+            admission: Admission::new(store, clock.clone()),
+            clock,
+            keys,
+            dialer,
+            metrics: Metrics::new()?,
+            access_log,
+            buffers: BufferPool::default(),
+            retries: RetryBudgets::default(),
+            closed: AtomicBool::new(false),
+        }))
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.load_full()
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        self.cache.resize(policy.server.cache_size);
+        self.admission.store().follow(policy.summary());
+        self.policy.store(Arc::new(policy));
+        self.admission.replan();
+    }
+
+    /// Refuses the calls that still wait, and any that come.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::SeqCst);
+        self.admission.replan();
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::SeqCst)
+    }
+
+    /// Counts the call in the metrics and writes its line in the logs.
+    pub fn call_ended(&self, record: &CallRecord) {
+        self.metrics.call_ended(record);
+        if let Some(log) = &self.access_log {
+            log.record(record);
+        }
+        tracing::debug!(
+            method = %record.method, host = %record.host, provider = %record.provider,
+            account = %record.account.text, route = %record.route,
+            outcome = record.outcome.name(), status = record.status, "call"
+        );
+    }
+}

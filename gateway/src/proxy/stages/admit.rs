@@ -1,0 +1,48 @@
+//! The third stage: waiting until every limit has room.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use outpace_admission::{Permit, WaitOptions};
+use outpace_core::model::Reason;
+
+use super::plan::Planned;
+use crate::proxy::{Downstream, Failure};
+use crate::telemetry::CallRecord;
+
+/// One attempt that has its share of each limit. Until it is sent, dropping it costs nothing.
+pub struct Admitted<'p> {
+    pub(super) planned: &'p Planned,
+    /// `None` for a host of no provider.
+    pub(super) permit: Option<Box<Permit>>,
+}
+
+pub async fn admit<'p>(
+    planned: &'p Planned,
+    max_wait: Duration,
+    downstream: &mut Downstream,
+    record: &mut CallRecord,
+) -> Result<Admitted<'p>, Failure> {
+    let (gateway, generation) = (&planned.routed.gateway, planned.routed.generation);
+    if gateway.is_closed() {
+        return Err(Failure::refused(Reason::Overloaded, "the gateway is stopping"));
+    }
+    let Some(call) = planned.call() else { return Ok(Admitted { planned, permit: None }) };
+    let (request, max_queue) = (&call.budget_request, call.provider.max_queue);
+    let options = WaitOptions { arrived: record.arrived, max_wait, max_queue, generation };
+    let began = gateway.clock.now();
+    // Pinned here, because passing the future by value would store it twice in a waiting call.
+    let admission = pin!(gateway.admission.admit(request, options));
+    let admitted = downstream.unless_left_queue(admission).await;
+    record.waited += gateway.clock.now() - began;
+    let permit = admitted??;
+
+    record.availability = permit.availability().clone();
+    for (claim, status) in request.claims.iter().zip(&record.availability.limits) {
+        // Only a limit with `enforce: false` admits a call for which it has no room.
+        if status.wait.is_some() {
+            gateway.metrics.unenforced(record, &claim.limit.name);
+        }
+    }
+    Ok(Admitted { planned, permit: Some(Box::new(permit)) })
+}

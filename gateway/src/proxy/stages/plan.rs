@@ -1,0 +1,126 @@
+//! The second stage: what the policy says of the request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use outpace_core::budget::Availability;
+use outpace_core::model::{Fields, JsonPath, Reason, Refusal, Timing};
+use outpace_core::policy::{self, Call, Request, RequestBody};
+use outpace_core::scan::Scanner;
+use pingora::http::ResponseHeader;
+
+use super::route::Routed;
+use crate::proxy::{Downstream, Failure, heads, ratelimit};
+use crate::telemetry::{CallRecord, RequestDetails};
+
+/// A request with its account, costs and limits. It does not change between attempts.
+pub struct Planned {
+    pub routed: Routed,
+    /// `None` for a host of no provider.
+    call: Option<Call>,
+}
+
+/// Reads the request's body only if the policy needs a field of it, or a size that no header gives.
+pub async fn plan(
+    routed: Routed,
+    downstream: &mut Downstream,
+    record: &mut CallRecord,
+) -> Result<Planned, Failure> {
+    let Routed { gateway, target, head, options, .. } = &routed;
+    let (origin, caller) = (&target.origin, &target.caller);
+    record.host = origin.host.clone();
+    record.caller = caller.name.clone();
+    record.priority = options.priority.unwrap_or(caller.priority).min(caller.top_priority);
+    record.availability = Availability::default();
+    let Some(provider) = &target.provider else { return Ok(Planned { routed, call: None }) };
+    record.provider = provider.name.clone();
+
+    let (path, query) = heads::path_and_query(head);
+    let (method, headers, priority) = (&head.method, &head.headers, record.priority);
+    let matched =
+        provider.route(Request { method, origin, path, query, headers, caller, priority });
+    let mut body = RequestBody::default();
+    if downstream.has_body() {
+        let declared = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
+        let declared = declared.and_then(|length| length.parse().ok());
+        // An upload has no JSON fields, and may be far too large to hold.
+        let fields = if is_multipart(headers) { &[] } else { matched.body_fields() };
+        if !fields.is_empty() || (matched.needs_body_size() && declared.is_none()) {
+            Box::pin(downstream.read_whole_body()).await?;
+        }
+        body.size = declared.unwrap_or(downstream.body.held() as u64);
+        body.fields = body_fields(fields, headers, downstream.body.pieces())?;
+    }
+
+    let mut call = matched.call(&body, &gateway.keys)?;
+    if routed.timing == Timing::Deferred {
+        Arc::make_mut(&mut call.budget_request).timing = Timing::Deferred;
+    }
+    record.account = call.account.clone();
+    record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
+    if gateway.access_log.is_some() {
+        let (budget_request, values) = (call.budget_request.clone(), call.values().collect());
+        record.details =
+            Some(Box::new(RequestDetails { budget_request, values, max_wait: options.max_wait }));
+    }
+    policy::fits(&call.budget_request)?;
+    Ok(Planned { routed, call: Some(call) })
+}
+
+impl Planned {
+    /// `None` for a host of no provider.
+    pub fn call(&self) -> Option<&Call> {
+        self.call.as_ref()
+    }
+
+    /// How much longer a live call may wait, after what `record` says that it has waited.
+    pub fn max_wait(&self, record: &CallRecord) -> Duration {
+        let Routed { target, options, .. } = &self.routed;
+        let provider = target.provider.as_ref().map(|provider| provider.max_wait);
+        let allowed = target.caller.max_wait.or(provider).unwrap_or_default();
+        allowed.min(options.max_wait.unwrap_or(allowed)).saturating_sub(record.waited)
+    }
+
+    /// Whether the request is safe to send twice, and its body could be sent again.
+    pub fn can_repeat(&self, downstream: &Downstream) -> bool {
+        let by_method = self.routed.head.method.is_idempotent();
+        self.call().map_or(by_method, |call| call.idempotent) && downstream.can_replay()
+    }
+
+    /// Makes a reply's head fit for the caller: RateLimit fields, and links that lead back here.
+    pub fn decorate(&self, head: &mut ResponseHeader, record: &CallRecord) {
+        if let Some(call) = &self.call {
+            ratelimit::add(head, call, &record.availability, record.waited);
+            self.routed.target.rewrite_links(head);
+        }
+    }
+}
+
+fn is_multipart(headers: &HeaderMap) -> bool {
+    let kind = headers.get(CONTENT_TYPE).and_then(|is| is.as_bytes().split(|b| *b == b'/').next());
+    kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"multipart"))
+}
+
+/// The values at `paths` in a JSON request body that comes in `pieces`.
+pub fn body_fields<'a>(
+    paths: &[JsonPath],
+    headers: &HeaderMap,
+    pieces: impl IntoIterator<Item = &'a Bytes>,
+) -> Result<Fields, Refusal> {
+    if paths.is_empty() {
+        return Ok(Fields::default());
+    }
+    let mut scanner = Scanner::new(paths.to_vec(), headers);
+    if let Some(scanner) = &mut scanner {
+        pieces.into_iter().for_each(|piece| scanner.push(piece));
+    }
+    let read = scanner.filter(|scanner| !scanner.failed()).map(|scanner| scanner.fields().clone());
+    read.ok_or_else(|| {
+        let detail =
+            "the policy reads the body, but it cannot be decompressed or is too large then";
+        Refusal::new(Reason::BadRequest, detail)
+    })
+}

@@ -1,0 +1,142 @@
+//! The last stage: streaming the reply to the caller, and closing the attempt's accounts.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use pingora::http::ResponseHeader;
+
+use super::send::{BODY_TIMEOUT, BODY_USUAL_DELAY, Sent};
+use super::settle::Settled;
+use super::settlement::Settlement;
+use crate::proxy::upstream::RelayError;
+use crate::proxy::{Downstream, Failure};
+use crate::telemetry::{CallRecord, Outcome};
+
+/// Takes a copy of a reply's body as it passes, for the cache or for a deferred call.
+pub trait BodySink: Send {
+    fn chunk(&mut self, chunk: &Bytes);
+
+    /// Whether to stop reading the reply. Only a sink with no caller beside it may say so.
+    fn is_full(&self) -> bool {
+        false
+    }
+
+    /// What to wait for before the next chunk is read.
+    fn ready(&mut self) -> Option<BoxFuture<'_, ()>> {
+        None
+    }
+
+    /// The whole body has passed. This comes before the caller has its last byte.
+    fn end(&mut self, is_throttle: bool);
+
+    /// The reply paused its scope for this long. Zero if the pause lasts until an operator ends it.
+    fn paused_for(&mut self, _wait: Duration) {}
+}
+
+pub async fn reply(
+    settled: Settled<'_>,
+    sink: &mut dyn BodySink,
+    downstream: &mut Downstream,
+    record: &mut CallRecord,
+) -> Result<(), Failure> {
+    let mut sent = settled.sent;
+    record.outcome = Outcome::Forwarded;
+    if downstream.may_abort_upload(sent.head.status)
+        && Box::pin(sent.read_ahead_for(BODY_TIMEOUT)).await
+    {
+        Box::pin(downstream.discard_body()).await;
+    }
+    let mut head = take_head(&mut sent);
+    sent.planned.decorate(&mut head, record);
+    if sent.upstream.has_ended() && sent.read_ahead.is_empty() {
+        close(sent, Some(sink), true, record).await;
+        return downstream.send_head(head, true).await;
+    }
+
+    let last = stream(&mut sent, head, sink, downstream).await;
+    let trailers = sent.upstream.trailers.take();
+    // Before the last byte goes, so that the caller's next call finds the limits settled.
+    close(sent, Some(sink), last.is_ok(), record).await;
+    downstream.send_chunk(last?, trailers.is_none()).await?;
+    match trailers {
+        Some(trailers) => downstream.send_trailers(trailers).await,
+        None => Ok(()),
+    }
+}
+
+/// For a reply that the caller is not to get. A short body is read, to keep the connection.
+pub async fn discard(settled: Settled<'_>, record: &mut CallRecord) {
+    let mut sent = settled.sent;
+    sent.read_ahead_for(BODY_USUAL_DELAY).await;
+    close(sent, None, false, record).await;
+}
+
+/// Copies the head only if the settlement will read it again at the end of the body.
+fn take_head(sent: &mut Sent<'_>) -> ResponseHeader {
+    if sent.settlement.as_ref().is_some_and(Settlement::needs_end_of_body) {
+        return sent.head.clone();
+    }
+    std::mem::replace(&mut sent.head, http::Response::new(()).into_parts().0.into())
+}
+
+/// Sends the head and all but the last chunk, which it returns.
+async fn stream(
+    sent: &mut Sent<'_>,
+    head: ResponseHeader,
+    sink: &mut dyn BodySink,
+    downstream: &mut Downstream,
+) -> Result<Bytes, Failure> {
+    downstream.send_head(head, false).await?;
+    loop {
+        let chunk = match sent.read_ahead.pop_front() {
+            Some(chunk) => chunk,
+            None if sent.is_broken => return Err(Failure::Truncated),
+            None => match sent.upstream.next_chunk(downstream).await {
+                Ok(chunk) => {
+                    sent.scan(&chunk);
+                    chunk
+                }
+                Err(RelayError::Caller(_)) => return Err(Failure::CallerLeft),
+                Err(RelayError::Provider(_)) => return Err(Failure::Truncated),
+            },
+        };
+        sink.chunk(&chunk);
+        if sent.upstream.has_ended() && sent.read_ahead.is_empty() {
+            return Ok(chunk);
+        }
+        if sink.is_full() {
+            return Err(Failure::CallerLeft);
+        }
+        downstream.send_chunk(chunk, false).await?;
+        if let Some(ready) = sink.ready() {
+            ready.await;
+        }
+    }
+}
+
+/// Ends the attempt. With `is_whole`, the sink has had all of the body.
+async fn close(
+    sent: Box<Sent<'_>>,
+    sink: Option<&mut dyn BodySink>,
+    is_whole: bool,
+    record: &mut CallRecord,
+) {
+    let Sent { planned, head, upstream, settlement, .. } = *sent;
+    let has_ended = upstream.has_ended();
+    // Before the concurrency slot is given back, so that the next call finds the connection pooled.
+    upstream.release(&planned.routed.gateway.dialer).await;
+    let (mut is_throttle, mut pause) = (false, None);
+    if let Some(mut settlement) = settlement {
+        settlement.read_end(&head, has_ended, record).await;
+        (is_throttle, pause) = (settlement.is_throttle(), settlement.pause());
+        settlement.close(record);
+    }
+    let Some(sink) = sink else { return };
+    if let Some(wait) = pause {
+        sink.paused_for(wait);
+    }
+    if is_whole {
+        sink.end(is_throttle);
+    }
+}

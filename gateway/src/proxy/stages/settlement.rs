@@ -1,0 +1,292 @@
+//! Reads one attempt's reply for what it cost, for the provider's counts and for a throttle, and
+//! tells the attempt's permit.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use outpace_admission::Permit;
+use outpace_core::budget::{Observation, PauseState, PauseUpdate, Throttle};
+use outpace_core::model::{
+    Amount, ClockReading, Fields, JsonPath, Kind, Limit, Observe, Reply, Scope, Time,
+};
+use outpace_core::policy::Call;
+use outpace_core::scan::{self, Scanner};
+use outpace_core::throttle::{Finding, Judge, providers_count};
+use pingora::http::ResponseHeader;
+
+use super::incident::{self, Handling};
+use super::route::Routed;
+use crate::telemetry::{CallRecord, GaugeGuard};
+
+pub struct Settlement<'p> {
+    routed: &'p Routed,
+    call: &'p Call,
+    permit: Box<Permit>,
+    /// Dropped after `permit`, so that the call counts as in flight until its limits are settled.
+    _in_flight: GaugeGuard,
+    sent_at: Time,
+    scanner: Option<Box<Scanner>>,
+    throttling: ThrottleState,
+}
+
+enum ThrottleState {
+    Undecided,
+    /// The head alone looked like a throttle, so this scope is paused until this time on the
+    /// store's clock. The body may still show that it was none.
+    Suspected(Scope, Time),
+    NotThrottled,
+    /// With the length of the pause, or zero if it lasts until an operator ends it.
+    Throttled(Duration),
+}
+
+impl<'p> Settlement<'p> {
+    /// The request is about to be written to its connection.
+    pub fn begin(
+        routed: &'p Routed,
+        call: &'p Call,
+        mut permit: Box<Permit>,
+        sent_at: Time,
+        record: &CallRecord,
+    ) -> Settlement<'p> {
+        permit.mark_sent();
+        let (_in_flight, throttling) =
+            (routed.gateway.metrics.track_in_flight(record), ThrottleState::Undecided);
+        Settlement { routed, call, permit, _in_flight, sent_at, scanner: None, throttling }
+    }
+
+    pub fn is_throttle(&self) -> bool {
+        matches!(self.throttling, ThrottleState::Throttled(_) | ThrottleState::Suspected(..))
+    }
+
+    /// See [`ThrottleState::Throttled`].
+    pub fn pause(&self) -> Option<Duration> {
+        if let ThrottleState::Throttled(wait) = self.throttling { Some(wait) } else { None }
+    }
+
+    /// Whether [`Settlement::read_end`] will look at the reply.
+    pub fn needs_end_of_body(&self) -> bool {
+        self.scanner.is_some()
+            || matches!(self.throttling, ThrottleState::Undecided | ThrottleState::Suspected(..))
+    }
+
+    /// `None` unless the policy reads fields of this reply's body.
+    pub fn scanner(&mut self) -> Option<&mut Scanner> {
+        self.scanner.as_deref_mut()
+    }
+
+    /// Settles what the head shows. Returns whether a throttle rule needs the body.
+    pub fn read_head(&mut self, head: &ResponseHeader, record: &CallRecord) -> bool {
+        let (gateway, call, reply) = (&self.routed.gateway, self.call, reply(head, &None));
+        let latency = self.permit.mark_replied(call.provider.latency_credit);
+        gateway.metrics.attempted(record, Some((head.status, latency)));
+
+        let mut wanted = judge(call).body_fields(reply);
+        let rules_need_body = !wanted.is_empty();
+        wanted.extend(call.cost_fields());
+        let claims = call.budget_request.claims.iter();
+        let observed = claims.filter_map(|claim| claim.limit.observe.as_ref());
+        wanted.extend(observed.flat_map(Observe::json_paths));
+        if !wanted.is_empty() {
+            let mut paths: Vec<JsonPath> = Vec::new();
+            for path in wanted {
+                paths.extend((!paths.contains(path)).then(|| path.clone()));
+            }
+            self.scanner = Scanner::new(paths, &head.headers).map(Box::new);
+        }
+        read_usage(&mut self.permit, call, reply, false, gateway.clock.read());
+        rules_need_body
+    }
+
+    /// For a success that a rule on the body could still turn into a throttle.
+    pub async fn decide_after_body(&mut self, head: &ResponseHeader) {
+        self.pause_on_head(head).await;
+        // An event stream may run for minutes. If it is a pause's probe, no other call could go in
+        // that time, so its head is taken as proof that the pause is over.
+        if scan::is_event_stream(&head.headers) && !self.is_throttle() {
+            self.permit.mark_not_throttled(self.call.provider.throttling.ramp);
+            self.permit.commit();
+        }
+    }
+
+    /// Pauses the scope at once if the head alone looks like a throttle.
+    pub async fn pause_on_head(&mut self, head: &ResponseHeader) {
+        let now = self.routed.gateway.clock.read();
+        if let Some(finding) = judge(self.call).judge(reply(head, &None), now) {
+            let scope = self.call.scope(&finding.pause);
+            let pause = self.pause_scope(&scope, &finding).await.and_then(|state| state.pause);
+            let until = pause.map(|pause| if pause.held { Time::NEVER } else { pause.until });
+            self.throttling = ThrottleState::Suspected(scope, until.unwrap_or_default());
+        }
+        self.permit.commit();
+    }
+
+    /// Decides whether the reply is a throttle, on what has been read of it. Returns whether the
+    /// call is to be retried.
+    pub async fn decide(
+        &mut self,
+        head: &ResponseHeader,
+        retry_within: Option<Duration>,
+        record: &CallRecord,
+    ) -> bool {
+        let (gateway, call) = (&self.routed.gateway, self.call);
+        let finding = judge(call).judge(reply(head, &self.scanner), gateway.clock.read());
+        let finding = finding.map(|finding| (call.scope(&finding.pause), finding));
+        let mistaken = match std::mem::replace(&mut self.throttling, ThrottleState::NotThrottled) {
+            ThrottleState::Suspected(paused, until) => Some((paused, until)),
+            _ => None,
+        };
+        let mistaken = mistaken
+            .filter(|(paused, _)| finding.as_ref().is_none_or(|(scope, _)| scope != paused));
+        let mut retry = false;
+        match finding {
+            Some(found) => retry = Box::pin(self.throttle(head, found, retry_within, record)).await,
+            None => self.permit.mark_not_throttled(call.provider.throttling.ramp),
+        }
+        // A mistaken pause is lifted only after the right one stands, or waiting calls could go in
+        // between. Once it has run out it is left alone: the scope's pause may be another reply's.
+        if let Some((paused, until)) = mistaken
+            && gateway.admission.store().now() < until
+        {
+            let partition = &call.provider.partition;
+            let _ =
+                Box::pin(gateway.admission.update_pause(partition, &paused, PauseUpdate::Retract))
+                    .await;
+        }
+        self.permit.commit();
+        retry
+    }
+
+    /// Pauses the scope and records the incident. Returns whether the call is to be retried.
+    async fn throttle(
+        &mut self,
+        head: &ResponseHeader,
+        (scope, finding): (Scope, Finding),
+        retry_within: Option<Duration>,
+        record: &CallRecord,
+    ) -> bool {
+        let (gateway, provider) = (&self.routed.gateway, &self.call.provider);
+        let (load, received) = (gateway.admission.load(&provider.partition), gateway.clock.now());
+        let state = self.pause_scope(&scope, &finding).await;
+        let wait = match state.as_ref().and_then(|state| state.pause.as_ref()) {
+            Some(pause) if pause.held => None,
+            Some(pause) => Some(pause.until - gateway.admission.store().now()),
+            None => Some(finding.wait.max(provider.throttling.backoff.first)),
+        };
+        self.throttling = ThrottleState::Throttled(wait.unwrap_or_default());
+        let retry = state.is_some()
+            && !finding.exhausted
+            && wait.zip(retry_within).is_some_and(|(wait, most)| wait <= most)
+            && gateway.retries.take_retry(&provider.name, provider.retry.budget, received);
+        refund(&mut self.permit, self.call, |limit| limit.free_throttled);
+        gateway.metrics.throttled(record, finding.hint);
+        let resume_at = wait.map(|wait| gateway.clock.now() + wait);
+        let handling = Handling { received, load, scope, resume_at, retry };
+        incident::record(self.routed, self.call, head, finding, handling);
+        retry
+    }
+
+    /// `None` if the pause could not be stored.
+    async fn pause_scope(&mut self, scope: &Scope, finding: &Finding) -> Option<PauseState> {
+        let provider = &self.call.provider;
+        let throttle = Throttle {
+            wait: finding.wait,
+            backoff: provider.throttling.backoff,
+            exhausted: finding.exhausted,
+            hold: finding.hold,
+            jitter: fastrand::f64(),
+        };
+        let update = PauseUpdate::Throttle(throttle, self.permit.take_recovery(scope));
+        let state =
+            self.routed.gateway.admission.update_pause(&provider.partition, scope, update).await;
+        state.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
+    }
+
+    /// Settles what the body showed. If it was not `whole`, the estimated costs stand.
+    pub async fn read_end(&mut self, head: &ResponseHeader, whole: bool, record: &CallRecord) {
+        let (call, now) = (self.call, self.routed.gateway.clock.read());
+        if whole && self.scanner.is_some() {
+            read_usage(&mut self.permit, call, reply(head, &self.scanner), true, now);
+        }
+        // A stream may break off just after the event that says stop.
+        let said_stop = || judge(call).judge(reply(head, &self.scanner), now).is_some();
+        match self.throttling {
+            ThrottleState::NotThrottled => {}
+            ThrottleState::Throttled(_) => refund(&mut self.permit, call, |it| it.free_throttled),
+            ThrottleState::Undecided if !whole && head.status.is_success() && !said_stop() => {}
+            ThrottleState::Undecided | ThrottleState::Suspected(..) => {
+                Box::pin(self.decide(head, None, record)).await;
+            }
+        }
+    }
+
+    /// Gives back the attempt's concurrency slots, and adds what it cost to `record`.
+    pub fn close(self, record: &mut CallRecord) {
+        let (gateway, now) = (&self.routed.gateway, self.routed.gateway.clock.read());
+        record.upstream += now.time - self.sent_at;
+        for (claim, cost) in self.call.budget_request.claims.iter().zip(self.permit.costs()) {
+            if claim.limit.kind != Kind::Concurrency {
+                gateway.metrics.spent(record, claim, cost, now);
+                record.add_spend(&claim.limit.name, cost);
+            }
+        }
+    }
+}
+
+fn judge(call: &Call) -> Judge<'_> {
+    let route = call.route.as_ref().map(|route| route.name.as_str());
+    Judge { throttling: &call.provider.throttling, route, claims: &call.budget_request.claims }
+}
+
+fn reply<'a>(head: &'a ResponseHeader, scanner: &'a Option<Box<Scanner>>) -> Reply<'a> {
+    let fields = scanner.as_ref().map_or(Fields::NONE, |scanner| scanner.fields());
+    Reply { status: head.status, headers: &head.headers, fields }
+}
+
+/// Settles the costs that `reply` states, and follows the provider's counts. A count is read once:
+/// from the body if it has a JSON source, and otherwise from the head.
+fn read_usage(
+    permit: &mut Permit,
+    call: &Call,
+    reply: Reply<'_>,
+    from_body: bool,
+    now: ClockReading,
+) {
+    for (index, claim) in call.budget_request.claims.iter().enumerate() {
+        if let Some(cost) = call.settled_cost(index, reply) {
+            permit.settle(index, cost);
+        }
+        let limit = &claim.limit;
+        let Some(observe) = &limit.observe else { continue };
+        if observe.json_paths().next().is_some() == from_body {
+            let observation =
+                providers_count(observe, limit.capacity, reply, now.time).map(|count| {
+                    Observation {
+                        remaining: count.remaining,
+                        lasts: count.lasts.unwrap_or_else(|| until_reset(limit, now)),
+                        resets_at: count.resets_at.unwrap_or_default(),
+                        dated: count.dated.unwrap_or_default(),
+                        admitted: Time::ZERO,
+                    }
+                });
+            permit.observe(index, observation);
+        }
+    }
+    if reply.status == StatusCode::NOT_MODIFIED {
+        refund(permit, call, |limit| limit.free_not_modified);
+    }
+}
+
+fn until_reset(limit: &Limit, now: ClockReading) -> Duration {
+    match limit.kind {
+        Kind::Quota(_) => limit.end_of(now) - now.time,
+        _ => limit.window().unwrap_or_default(),
+    }
+}
+
+fn refund(permit: &mut Permit, call: &Call, is_free: impl Fn(&Limit) -> bool) {
+    for (index, claim) in call.budget_request.claims.iter().enumerate() {
+        if is_free(&claim.limit) && claim.limit.kind != Kind::Concurrency {
+            permit.settle(index, Amount::ZERO);
+        }
+    }
+}
