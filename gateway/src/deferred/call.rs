@@ -39,7 +39,7 @@ pub struct StoredCall {
 }
 
 /// One caller's calls that need the same limits. They go in order.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 pub struct Backlog {
     pub provider: Name,
     pub key: Name,
@@ -70,7 +70,7 @@ pub enum State {
 }
 
 /// Why a call is in its state.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Cause {
     pub reason: Name,
     /// Empty where the reason says it all. It never holds a credential, a path or a query.

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 use crate::deferred::call::{Backlog, CallSummary, Cause, State, StoredCall};
 use outpace_core::model::{Name, Time};
@@ -96,10 +97,11 @@ pub struct NewCall {
     pub max_size: u64,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Submitted {
     /// With the backlog of the call that it superseded.
-    Stored(StoredCall, Option<Backlog>),
+    Stored(StoredCall, #[serde(default)] Option<Backlog>),
     /// An earlier call has the same idempotency key.
     Known(StoredCall),
     /// The store did not answer, for this reason. It may have stored the call.
@@ -118,16 +120,17 @@ pub struct WindowQuery {
     pub held: Vec<i64>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum WindowEntry {
     Held(i64),
     /// With its sealed request, if that is small.
-    New(Box<StoredCall>, Option<Vec<u8>>),
+    New(Box<StoredCall>, #[serde(skip)] Option<Vec<u8>>),
 }
 
 /// Moves a call from one state to another. A change back to `Waiting` becomes one to `Superseded` if
 /// a newer call with the same key came while this one ran.
-#[derive(Clone)]
+#[derive(Clone, Serialize)]
 pub struct StateChange {
     pub reference: Name,
     /// The state that the call must be in. A change to `Done` is also accepted if another node has
@@ -136,11 +139,13 @@ pub struct StateChange {
     /// The attempts that the call must have, if that matters.
     pub attempts: Option<u32>,
     pub to: State,
+    #[serde(flatten)]
     pub cause: Cause,
     pub status: Option<u16>,
     /// When a call that is to wait may be sent again.
     pub eligible: Time,
     /// Sealed. It is not kept if the provider's calls would then take more than `max_total_size` bytes.
+    #[serde(skip)]
     pub reply: Option<Vec<u8>>,
     pub max_total_size: u64,
 }
@@ -153,7 +158,7 @@ pub struct Maintenance {
     pub next: Time,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Deserialize)]
 pub struct ProviderTotals {
     pub provider: Name,
     /// In the order of [`State::ALL`].

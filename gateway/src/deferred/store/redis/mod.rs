@@ -51,16 +51,16 @@ pub struct RedisCallStore {
     node: Name,
     secret: Name,
     /// Numbers each `mark_running`, so that one whose answer was lost can be undone.
-    next_sequence: AtomicU64,
+    next_ticket: AtomicU64,
     /// Admissions use the same connection, and would time out behind many large bodies. So only one
     /// large body is submitted at a time, and only one other is read or written.
     submitting: AsyncMutex<()>,
     serving: AsyncMutex<()>,
-    maintenance_state: Mutex<MaintenanceState>,
+    maintenance: Mutex<MaintenanceState>,
     signals: AsyncMutex<broadcast::Receiver<Signal>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct MaintenanceState {
     unsent: Vec<Unsent>,
     /// The last round failed, so it may have removed notices that never reached this node.
@@ -76,15 +76,15 @@ impl RedisCallStore {
     /// `secret` is [`outpace_core::model::Keys::id`].
     pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisCallStore, StoreError> {
         let node = hex(&cipher::random::<8>()?);
-        let (next_sequence, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
+        let (next_ticket, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
         Ok(RedisCallStore {
             store,
             node,
             secret,
-            next_sequence,
+            next_ticket,
             submitting: AsyncMutex::default(),
             serving: AsyncMutex::default(),
-            maintenance_state: Mutex::default(),
+            maintenance: Mutex::default(),
             signals,
         })
     }
@@ -134,30 +134,19 @@ impl CallStore for RedisCallStore {
         let (call, NewCall { max_calls, max_size, request, .. }) = (&Record::new(&new, now), new);
         let step = Step::Submit { call, max_calls, max_size };
         let _lock = lock_if_large(&self.submitting, request.len()).await?;
-        let reply = match self.send(&self.store.link()?, step, Some(request), now).await {
-            Ok(reply) => reply,
-            Err(error) => return Ok(Submitted::Unsure(error.0)),
-        };
-        Ok(match read(reply)?.0 {
-            wire::Submitted::Stored { call, replaced } => {
-                let replaced = replaced.map(|older| older.read()).transpose()?;
-                Submitted::Stored(call.read()?, replaced.map(|older| older.backlog))
-            }
-            wire::Submitted::Known(call) => Submitted::Known(call.read()?),
-            wire::Submitted::TooMany => Submitted::TooMany,
-            wire::Submitted::TooLarge => Submitted::TooLarge,
-        })
+        match self.send(&self.store.link()?, step, Some(request), now).await {
+            Ok(reply) => Ok(read(reply)?.0),
+            Err(error) => Ok(Submitted::Unsure(error.0)),
+        }
     }
 
     async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError> {
-        let found: Option<Record> =
-            self.run_step(Step::Find { reference }, self.store.now()).await?;
-        found.map(Record::read).transpose()
+        self.run_step(Step::Find { reference }, self.store.now()).await
     }
 
     async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
-        let (reference, _lock) =
-            (&*call.reference, lock_if_large(&self.serving, call.size as usize).await?);
+        let _lock = lock_if_large(&self.serving, call.size as usize).await?;
+        let reference = &call.reference;
         let reply = self.run_with_contents(Step::Content { reference }, None, self.store.now());
         let (IgnoredAny, mut contents) = reply.await?;
         Ok(contents.pop().filter(|sealed| !sealed.is_empty()))
@@ -171,18 +160,15 @@ impl CallStore for RedisCallStore {
         let (Backlog { provider, key }, WindowQuery { calls, bytes, held }) = (backlog, query);
         let step =
             Step::Window { provider, backlog: key, calls, bytes, small: SMALL_BYTES, held: &held };
-        let (window, contents): (Vec<_>, _) =
+        let (mut window, contents): (Vec<_>, _) =
             self.run_with_contents(step, None, self.store.now()).await?;
         let mut contents = contents.into_iter();
-        let entry = |entry| match entry {
-            wire::WindowEntry::Held(serial) => Ok(WindowEntry::Held(serial)),
-            wire::WindowEntry::New(call) => {
-                let call = call.read()?;
-                let request = call.is_small().then(|| contents.next().unwrap_or_default());
-                Ok(WindowEntry::New(call.into(), request))
+        for entry in &mut window {
+            if let WindowEntry::New(call, request) = entry {
+                *request = call.is_small().then(|| contents.next().unwrap_or_default());
             }
-        };
-        window.into_iter().map(entry).collect()
+        }
+        Ok(window)
     }
 
     async fn mark_running(
@@ -191,50 +177,23 @@ impl CallStore for RedisCallStore {
         repeatable: bool,
         now: Time,
     ) -> Result<bool, StoreError> {
-        let (link, ticket) =
-            (self.store.link()?, self.next_sequence.fetch_add(1, Ordering::Relaxed));
+        let (link, ticket) = (self.store.link()?, self.next_ticket.fetch_add(1, Ordering::Relaxed));
         let StoredCall { reference, attempts, .. } = call;
         let step = Step::MarkRunning { reference, attempts: *attempts, repeatable, ticket };
         let reply = self.send(&link, step, None, now).await.inspect_err(|_| {
-            self.maintenance_state
-                .lock()
-                .unsent
-                .push(Unsent { reference: reference.clone(), ticket });
+            self.maintenance.lock().unsent.push(Unsent { reference: reference.clone(), ticket });
         });
         Ok(read(reply?)?.0)
     }
 
     async fn change(
         &self,
-        change: StateChange,
+        mut change: StateChange,
         now: Time,
     ) -> Result<Option<StoredCall>, StoreError> {
-        let StateChange {
-            reference,
-            from,
-            attempts,
-            to,
-            cause,
-            status,
-            eligible,
-            reply,
-            max_total_size,
-        } = change;
-        let (reference, reason, detail) = (&*reference, &*cause.reason, &*cause.detail);
-        let step = Step::Change {
-            reference,
-            from,
-            attempts,
-            to,
-            reason,
-            detail,
-            status,
-            eligible,
-            max_total_size,
-        };
+        let reply = change.reply.take();
         let _lock = lock_if_large(&self.serving, reply.as_ref().map_or(0, Vec::len)).await?;
-        let (changed, _): (Option<Record>, _) = self.run_with_contents(step, reply, now).await?;
-        changed.map(Record::read).transpose()
+        Ok(self.run_with_contents(Step::Change(&change), reply, now).await?.0)
     }
 
     async fn make_eligible(&self, provider: &Name, now: Time) -> Result<(), StoreError> {
@@ -252,31 +211,26 @@ impl CallStore for RedisCallStore {
         let Ok(link) = self.store.link() else {
             return Ok(Maintenance { backlogs: Vec::new(), next });
         };
-        let (unsent, may_have_missed_notices, since) = {
-            let maintenance_state = &mut *self.maintenance_state.lock();
-            let (since, until) = maintenance_state.connected;
-            let may_have_missed_notices =
-                std::mem::replace(&mut maintenance_state.may_have_missed_notices, true);
-            (
-                maintenance_state.unsent.clone(),
-                may_have_missed_notices,
-                if now - until < LEASE / 2 { since } else { now },
-            )
+        let MaintenanceState { unsent, may_have_missed_notices, connected: (since, until) } = {
+            let state = &mut *self.maintenance.lock();
+            let before = state.clone();
+            // It stays set unless this round succeeds.
+            state.may_have_missed_notices = true;
+            before
         };
+        let since = if now - until < LEASE / 2 { since } else { now };
         let may_expire_leases = now - since >= GRACE;
         let step = Step::Maintain { unsent: &unsent, may_have_missed_notices, may_expire_leases };
-        let (maintenance, _): (wire::Maintenance, _) =
-            read(self.send(&link, step, None, now).await?)?;
-        let mut maintenance_state = self.maintenance_state.lock();
-        maintenance_state.unsent.drain(..unsent.len());
-        (maintenance_state.may_have_missed_notices, maintenance_state.connected) =
-            (false, (since, now));
-        let names = maintenance.notices.iter().filter_map(|name| name.split_once(' '));
+        let (round, _): (wire::Maintenance, _) = read(self.send(&link, step, None, now).await?)?;
+        let mut state = self.maintenance.lock();
+        state.unsent.drain(..unsent.len());
+        (state.may_have_missed_notices, state.connected) = (false, (since, now));
+        let names = round.notices.iter().filter_map(|name| name.split_once(' '));
         let backlogs =
             names.map(|(provider, key)| Backlog { provider: provider.into(), key: key.into() });
         Ok(Maintenance {
             backlogs: backlogs.collect(),
-            next: maintenance.next.map_or(next, |due| due.min(next)),
+            next: round.next.map_or(next, |due| due.min(next)),
         })
     }
 
@@ -288,14 +242,7 @@ impl CallStore for RedisCallStore {
     }
 
     async fn totals(&self, backlogs: usize) -> Result<Vec<ProviderTotals>, StoreError> {
-        let totals: Vec<_> = self.run_step(Step::Totals { backlogs }, self.store.now()).await?;
-        let provider_totals =
-            |wire::ProviderTotals { provider, by_state, review, bytes, oldest, backlogs }| {
-                let backlogs = backlogs.into_iter().map(|(size, first)| Ok((size, first.read()?)));
-                let backlogs = backlogs.collect::<Result<_, StoreError>>()?;
-                Ok(ProviderTotals { provider, by_state, review, bytes, oldest, backlogs })
-            };
-        totals.into_iter().map(provider_totals).collect()
+        self.run_step(Step::Totals { backlogs }, self.store.now()).await
     }
 
     async fn list(
@@ -309,16 +256,11 @@ impl CallStore for RedisCallStore {
             ListFilter::State(state) => Some(state),
             ListFilter::Review => None,
         };
-        let step = Step::List { provider, state, after, limit };
-        self.run_step::<Vec<_>>(step, self.store.now())
-            .await?
-            .into_iter()
-            .map(Record::read)
-            .collect()
+        self.run_step(Step::List { provider, state, after, limit }, self.store.now()).await
     }
 
     async fn close(&self) -> Result<(), StoreError> {
-        let unsent = self.maintenance_state.lock().unsent.clone();
+        let unsent = self.maintenance.lock().unsent.clone();
         // Without the store, the lease lapses in its own time.
         let _ =
             self.run_step::<IgnoredAny>(Step::Leave { unsent: &unsent }, self.store.now()).await;

@@ -3,12 +3,12 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::deferred::call::{Backlog, Cause, State, StoredCall};
-use crate::deferred::store::interface::NewCall;
+use crate::deferred::store::interface::{NewCall, StateChange};
 use outpace_core::model::{Name, Time};
-use outpace_store::StoreError;
 
 #[derive(Serialize)]
 pub struct Request<'a> {
@@ -50,17 +50,7 @@ pub enum Step<'a> {
         repeatable: bool,
         ticket: u64,
     },
-    Change {
-        reference: &'a str,
-        from: State,
-        attempts: Option<u32>,
-        to: State,
-        reason: &'a str,
-        detail: &'a str,
-        status: Option<u16>,
-        eligible: Time,
-        max_total_size: u64,
-    },
+    Change(&'a StateChange),
     MakeEligible {
         provider: &'a str,
     },
@@ -128,36 +118,10 @@ pub struct Record {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Submitted {
-    Stored { call: Box<Record>, replaced: Option<Box<Record>> },
-    Known(Box<Record>),
-    TooMany,
-    TooLarge,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum WindowEntry {
-    Held(i64),
-    New(Box<Record>),
-}
-
-#[derive(Deserialize)]
 pub struct Maintenance {
     /// Each is a provider, a space and a backlog's key.
     pub notices: Vec<String>,
     pub next: Option<Time>,
-}
-
-#[derive(Deserialize)]
-pub struct ProviderTotals {
-    pub provider: Name,
-    pub by_state: [u64; 8],
-    pub review: u64,
-    pub bytes: u64,
-    pub oldest: Option<Time>,
-    pub backlogs: Vec<(u64, Record)>,
 }
 
 impl Record {
@@ -186,26 +150,29 @@ impl Record {
             review: false,
         }
     }
+}
 
-    pub fn read(self) -> Result<StoredCall, StoreError> {
-        let damaged = || StoreError("a deferred call in the store is damaged".into());
+impl<'de> Deserialize<'de> for StoredCall {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<StoredCall, D::Error> {
+        let record = Record::deserialize(deserializer)?;
+        let damaged = || D::Error::custom("a deferred call in the store is damaged");
         Ok(StoredCall {
-            reference: self.reference,
-            serial: self.serial,
-            backlog: Backlog { provider: self.provider, key: self.backlog },
-            about: serde_json::from_str(&self.about).map_err(|_| damaged())?,
-            sealed_id: STANDARD.decode(self.sealed_id).map_err(|_| damaged())?,
-            submitted: self.submitted,
-            eligible: self.eligible,
-            deadline: self.deadline,
-            ended: self.ended,
-            state: self.state,
-            cause: Cause { reason: self.reason, detail: self.detail },
-            attempts: self.attempts,
-            requeues: self.requeues,
-            status: self.status,
-            size: self.size,
-            review: self.review,
+            reference: record.reference,
+            serial: record.serial,
+            backlog: Backlog { provider: record.provider, key: record.backlog },
+            about: serde_json::from_str(&record.about).map_err(|_| damaged())?,
+            sealed_id: STANDARD.decode(record.sealed_id).map_err(|_| damaged())?,
+            submitted: record.submitted,
+            eligible: record.eligible,
+            deadline: record.deadline,
+            ended: record.ended,
+            state: record.state,
+            cause: Cause { reason: record.reason, detail: record.detail },
+            attempts: record.attempts,
+            requeues: record.requeues,
+            status: record.status,
+            size: record.size,
+            review: record.review,
         })
     }
 }

@@ -97,7 +97,7 @@ function Steps.submit(step)
     call.serial = redis.call("HINCRBY", KEYS[1], "serial", 1)
     Calls.save(call)
     Nodes.notify(Nodes.name(call))
-    return { stored = { call = call, replaced = replaced } }
+    return { stored = { call, replaced and { provider = replaced.provider, key = replaced.backlog } } }
 end
 
 function Steps.find(step)
@@ -120,7 +120,7 @@ function Steps.window(step)
         if held[call.serial] then
             window[#window + 1] = { held = call.serial }
         else
-            window[#window + 1] = { new = call }
+            window[#window + 1] = { new = { call } }
             if call.size <= step.small then
                 attach(call.reference)
             end
