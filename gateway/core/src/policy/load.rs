@@ -96,8 +96,8 @@ fn prepared(
 
 pub(super) fn merged(file: &Path, text: &str, presets: Presets<'_>) -> Result<String, PolicyError> {
     let mut root = read::parse(text).map_err(|mistake| located(file, &Node::default(), mistake))?;
-    let printed = read::merge(&mut root, presets).and_then(|()| read::print(&root));
-    printed.map_err(|mistake| located(file, &root, mistake))
+    read::merge(&mut root, presets).map_err(|mistake| located(file, &root, mistake))?;
+    Ok(read::print(&root) + "\n")
 }
 
 pub(super) fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError {

@@ -1,33 +1,19 @@
-//! From a file to the raw types: YAML, then variables, then presets.
+//! Turns a file into the raw types: parses its YAML, fills in variables, merges presets, and
+//! deserializes the result.
 
+mod deserialize;
+mod file;
 mod node;
-mod outline;
 mod presets;
+mod print;
 mod secrets;
-mod typed;
 mod variables;
 mod yaml;
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::Path;
-
+pub use file::text_of;
 pub use node::Node;
 pub use presets::{BUILT_IN, Presets, merge, preset_text};
+pub use print::print;
 pub use secrets::stand_in_for_secrets;
 pub use variables::{Environment, Variables};
-pub use yaml::{parse, print};
-
-const MAX_FILE_MIB: u64 = 4;
-
-/// A file's text, without a byte order mark.
-pub fn text_of(file: &Path) -> io::Result<String> {
-    let most = MAX_FILE_MIB << 20;
-    let mut bytes = Vec::new();
-    File::open(file)?.take(most + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > most {
-        return Err(io::Error::other(format!("it is larger than {MAX_FILE_MIB} MiB")));
-    }
-    let text = String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
+pub use yaml::parse;

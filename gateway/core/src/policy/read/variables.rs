@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::file::text_of;
 use super::node::{Content, Node};
 use crate::policy::error::{At, Checked, Mistake};
 
@@ -80,7 +81,7 @@ impl<'a> Variables<'a> {
     fn value_of(&mut self, name: &str) -> Checked<String> {
         if let Some(path) = name.strip_prefix("file:") {
             let file = self.folder.join(path.trim());
-            let text = super::text_of(&file).map_err(|error| {
+            let text = text_of(&file).map_err(|error| {
                 Mistake::new(format!("cannot read {}: {error}", file.display()))
             })?;
             self.files.push(file);

@@ -1,122 +1,183 @@
-//! YAML text to [`Node`]s and back. No other module uses `serde_yaml`.
+//! Parses YAML text into [`Node`]s.
+//!
+//! The parser's events first become a tree in which an alias shares its anchor's value. That tree
+//! is measured before any alias is copied, because a dozen lines of aliases can stand for
+//! gigabytes.
 
-use std::collections::HashSet;
-use std::fmt;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
-use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Serialize, Serializer};
+use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
 use super::node::{Content, Node};
-use super::outline::{Outline, Shape, outline};
 use crate::policy::error::{Checked, Mistake};
 
+const MAX_DEPTH: usize = 32;
+const MAX_VALUES: usize = 500_000;
+const MAX_TEXT_BYTES: usize = 16 << 20;
+
 pub fn parse(text: &str) -> Checked<Node> {
-    let Some(outline) = outline(text)? else {
-        return Ok(Node::default());
-    };
-    let document = serde_yaml::Deserializer::from_str(text).next();
-    let node = document.map(|document| (&*outline).deserialize(document)).transpose();
-    let mut node = node.map(Option::unwrap_or_default).map_err(|error| Mistake {
-        line: error.location().map(|place| place.line()),
-        ..Mistake::new(format!("not valid YAML: {error}"))
-    })?;
-    settle_keys(&mut node)?;
-    Ok(node)
-}
-
-pub fn print(node: &Node) -> Checked<String> {
-    serde_yaml::to_string(node).map_err(Mistake::custom)
-}
-
-/// Refuses a key that is there twice, and expands `<<`.
-fn settle_keys(node: &mut Node) -> Checked<()> {
-    let entries = match &mut node.value {
-        Content::Map(entries) => entries,
-        Content::List(items) => return items.iter_mut().try_for_each(settle_keys),
-        Content::Null | Content::Text(_) => return Ok(()),
-    };
-    let mut seen = HashSet::new();
-    for (key, child) in entries.iter_mut() {
-        let mistake = |cause| Err(Mistake { line: child.line, ..Mistake::new(cause) });
-        if child.is_null() && key.len() == 3 && key.bytes().all(|byte| byte.is_ascii_digit()) {
-            return mistake("inside { } a comma ends a number; write it like 12_000".to_owned());
-        }
-        if !seen.insert(key.clone()) {
-            return mistake(format!("the key `{key}` is there twice"));
-        }
-        if key == "<<" && child.items().iter().any(|item| !matches!(item.value, Content::Map(_))) {
-            return mistake("<< takes a map, or a list of maps".to_owned());
-        }
-        settle_keys(child)?;
+    let parser = Parser::new_from_str(text);
+    let mut reader = EventReader { text, parser, anchors: HashMap::new() };
+    // The parser takes a NUL for the end of the text, and would drop the rest in silence.
+    if let Some(index) = text.split('\n').position(|line| line.contains(is_forbidden)) {
+        return Err(reader.invalid(index + 1, "control characters are not allowed"));
     }
-    if let Some(index) = entries.iter().position(|(key, _)| key == "<<") {
-        let (_, merged) = entries.remove(index);
-        let offered = merged.items().iter().flat_map(Node::entries);
-        entries.extend(offered.filter(|(key, _)| seen.insert(key.clone())).cloned());
+    match (reader.value(0)?, reader.value(0)?) {
+        (_, Some(second)) if !matches!(second.kind, Syntax::Scalar { is_null: true, .. }) => {
+            Err(Mistake::on_line(second.line, "a policy is one YAML document, and this is another"))
+        }
+        (Some(document), _) => reader.expand(&document, document.line),
+        (None, _) => Ok(Node::default()),
     }
-    Ok(())
 }
 
-/// Knowing the shape beforehand lets each scalar be asked for as the text that was written.
-impl<'de> DeserializeSeed<'de> for &Outline {
-    type Value = Node;
+/// Whether YAML allows `letter` only as an escape inside double quotes.
+pub fn is_forbidden(letter: char) -> bool {
+    letter.is_control() && !"\t\n\r\u{85}".contains(letter) || "\u{fffe}\u{ffff}".contains(letter)
+}
 
-    fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<Node, D::Error> {
-        let value = match self.shape {
-            Shape::Null => IgnoredAny::deserialize(yaml).map(|_| Content::Null)?,
-            Shape::Scalar => Content::Text(String::deserialize(yaml)?),
-            Shape::List(_) => yaml.deserialize_seq(self)?,
-            Shape::Map(_) => yaml.deserialize_map(self)?,
+/// A value whose aliases have not been copied yet.
+struct Unexpanded {
+    line: usize,
+    kind: Syntax,
+    /// The size that the value will have once they are.
+    values: usize,
+    bytes: usize,
+    depth: usize,
+}
+
+enum Syntax {
+    /// A null keeps its text, because as a key `null` is a name like any other.
+    Scalar {
+        text: String,
+        is_null: bool,
+    },
+    List(Vec<Rc<Unexpanded>>),
+    /// Keys and values alternate.
+    Map(Vec<Rc<Unexpanded>>),
+}
+
+struct EventReader<'a> {
+    text: &'a str,
+    parser: Parser<'a, StrInput<'a>>,
+    anchors: HashMap<usize, Rc<Unexpanded>>,
+}
+
+impl EventReader<'_> {
+    /// Reads the next value. Returns `None` at the end of a list, a map or the text.
+    fn value(&mut self, depth: usize) -> Checked<Option<Rc<Unexpanded>>> {
+        while let Some(next) = self.parser.next() {
+            let (event, span) =
+                next.map_err(|bad| self.invalid(bad.marker().line(), bad.info()))?;
+            let line = span.start.line();
+            let (anchor, value) = match event {
+                Event::Scalar(.., Some(_))
+                | Event::SequenceStart(_, Some(_))
+                | Event::MappingStart(_, Some(_)) => {
+                    return Err(Mistake::on_line(line, "a value that begins with ! needs quotes"));
+                }
+                Event::Scalar(text, style, anchor, _) => {
+                    let is_null = style == ScalarStyle::Plain
+                        && matches!(&*text, "" | "~" | "null" | "Null" | "NULL");
+                    let bytes = if is_null { 0 } else { text.len() };
+                    let kind = Syntax::Scalar { text: text.into(), is_null };
+                    (anchor, Unexpanded { line, kind, values: 1, bytes, depth: 0 })
+                }
+                Event::SequenceStart(anchor, _) => (anchor, self.nest(line, depth, Syntax::List)?),
+                Event::MappingStart(anchor, _) => (anchor, self.nest(line, depth, Syntax::Map)?),
+                Event::Alias(anchor) => {
+                    let circular = || Mistake::on_line(line, "an alias refers to what holds it");
+                    return self.anchors.get(&anchor).cloned().map(Some).ok_or_else(circular);
+                }
+                Event::SequenceEnd | Event::MappingEnd | Event::StreamEnd => break,
+                _ => continue,
+            };
+            let value = Rc::new(value);
+            // The parser numbers anchors from 1.
+            if anchor != 0 {
+                self.anchors.insert(anchor, value.clone());
+            }
+            return Ok(Some(value));
+        }
+        Ok(None)
+    }
+
+    /// Reads the rest of a list or a map that starts on `line`, inside `outer` others.
+    fn nest(
+        &mut self,
+        line: usize,
+        outer: usize,
+        kind: fn(Vec<Rc<Unexpanded>>) -> Syntax,
+    ) -> Checked<Unexpanded> {
+        let (mut children, mut values, mut bytes, mut depth) = (Vec::new(), 1, 0, 1);
+        loop {
+            if outer + depth > MAX_DEPTH {
+                return Err(Mistake::on_line(line, format!("nested more than {MAX_DEPTH} deep")));
+            }
+            if values > MAX_VALUES || bytes > MAX_TEXT_BYTES {
+                let most = format!("{MAX_VALUES} values or {} MiB", MAX_TEXT_BYTES >> 20);
+                return Err(Mistake::on_line(line, format!("over {most} with aliases expanded")));
+            }
+            let Some(child) = self.value(outer + 1)? else {
+                return Ok(Unexpanded { line, kind: kind(children), values, bytes, depth });
+            };
+            values += child.values;
+            bytes += child.bytes;
+            depth = depth.max(child.depth + 1);
+            children.push(child);
+        }
+    }
+
+    /// Copies `value` with its aliases. Mistakes in it will be reported on `line`.
+    fn expand(&self, value: &Unexpanded, line: usize) -> Checked<Node> {
+        let value = match &value.kind {
+            Syntax::Scalar { is_null: true, .. } => Content::Null,
+            Syntax::Scalar { text, .. } => Content::Text(text.clone()),
+            Syntax::List(items) => {
+                let items = items.iter().map(|item| self.expand(item, item.line));
+                Content::List(items.collect::<Checked<_>>()?)
+            }
+            Syntax::Map(children) => Content::Map(self.entries(children)?),
         };
-        Ok(Node { line: Some(self.line), value })
-    }
-}
-
-impl<'de> Visitor<'de> for &Outline {
-    type Value = Content;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list or a map")
+        Ok(Node { line: Some(line), value })
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Content, A::Error> {
-        let mut items = Vec::new();
-        if let Shape::List(outlines) = &self.shape {
-            for outline in outlines {
-                items.extend(list.next_element_seed(&**outline)?);
+    /// Refuses a key that is there twice, and replaces `<<` by the entries that it merges in.
+    fn entries(&self, children: &[Rc<Unexpanded>]) -> Checked<Vec<(String, Node)>> {
+        let (mut entries, mut seen, mut merged) = (Vec::new(), HashSet::new(), Node::default());
+        for [key, value] in children.as_chunks().0 {
+            let Syntax::Scalar { text: name, .. } = &key.kind else {
+                return Err(self.invalid(key.line, "a key cannot be a list or a map"));
+            };
+            let mistake = |cause: &str| Err(Mistake::on_line(key.line, cause));
+            if !seen.insert(name.as_str()) {
+                return mistake(&format!("the key `{name}` is there twice"));
+            }
+            let node = self.expand(value, key.line)?;
+            // YAML reads `{ rate: 12,000 }` as `rate: 12` and a key `000` with no value.
+            if node.is_null() && name.len() == 3 && name.bytes().all(|byte| byte.is_ascii_digit()) {
+                return mistake("inside { } a comma ends a number; write it like 12_000");
+            }
+            if name != "<<" {
+                entries.push((name.clone(), node));
+            } else if node.items().iter().all(|item| matches!(item.value, Content::Map(_))) {
+                merged = node;
+            } else {
+                return mistake("<< takes a map, or a list of maps");
             }
         }
-        Ok(Content::List(items))
+        let offered = merged.items().iter().flat_map(Node::entries);
+        entries.extend(offered.filter(|(name, _)| seen.insert(name)).cloned());
+        Ok(entries)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Content, A::Error> {
-        let mut entries = Vec::new();
-        if let Shape::Map(outlines) = &self.shape {
-            for [key_outline, outline] in outlines.as_chunks().0 {
-                let Some(key) = map.next_key()? else { break };
-                let node = map.next_value_seed(&**outline)?;
-                entries.push((key, Node { line: Some(key_outline.line), ..node }));
-            }
-        }
-        Ok(Content::Map(entries))
-    }
-}
-
-impl Serialize for Node {
-    fn serialize<S: Serializer>(&self, yaml: S) -> Result<S::Ok, S::Error> {
-        match &self.value {
-            Content::Null => yaml.serialize_unit(),
-            // Without quotes wherever that reads back as the same text.
-            Content::Text(text) => match (text.parse::<serde_yaml::Number>(), text.parse::<bool>())
-            {
-                (Ok(number), _) if number.to_string() == *text => number.serialize(yaml),
-                (_, Ok(flag)) => flag.serialize(yaml),
-                _ => text.serialize(yaml),
-            },
-            Content::List(items) => items.serialize(yaml),
-            Content::Map(entries) => {
-                yaml.collect_map(entries.iter().map(|(key, node)| (key, node)))
-            }
-        }
+    fn invalid(&self, line: usize, cause: &str) -> Mistake {
+        let written = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        let hint = match written.contains(['{', '*']) {
+            true => " (a value needs quotes if it begins with *, or has braces inside { } or [ ])",
+            false => "",
+        };
+        Mistake::on_line(line, format!("not valid YAML: {cause}{hint}"))
     }
 }

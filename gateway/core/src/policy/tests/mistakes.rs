@@ -47,6 +47,8 @@ fn in_the_yaml() {
         ("version: 1\n---\nversion: 1", 3, "one YAML document"),
         ("a: &a [*a]", 1, "refers to what holds it"),
         ("a: { <<: 1 }", 1, "<< takes a map"),
+        ("version: 1\n\0\nunmatched: deny", 2, "control characters"),
+        ("server:\n  secret: {{ secret }}", 2, "needs quotes"),
         ("- a", 1, "but found a list"),
         (&"- ".repeat(100_000), 1, "nested more than 32"),
         (&format!("a0: &a0 x\n{chain}"), 33, "nested more than 32"),

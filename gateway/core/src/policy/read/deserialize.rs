@@ -1,11 +1,15 @@
-//! Reads the raw types from [`Node`]s, and notes the path to a mistake.
+//! Deserializes the raw types from [`Node`]s, and notes the keys that lead to a mistake.
 //!
 //! Keys and fixed words may be in any letter case, a key set to `null` counts as absent, and a
-//! lone value stands for a list of one.
+//! lone value stands for a list of one. A YAML crate's own deserializer has none of these rules.
+//! It also reads straight from the text, whereas presets and variables are applied to the tree
+//! first.
 
-use serde::de::value::StrDeserializer;
+use std::iter::once;
+
+use serde::de::value::{MapAccessDeserializer, MapDeserializer, StrDeserializer};
 use serde::de::{
-    DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
+    DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor,
 };
 
 use super::node::{Content, Node};
@@ -17,7 +21,7 @@ impl<'de> Deserializer<'de> for &Node {
     type Error = Mistake;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Checked<V::Value> {
-        visitor.visit_str(self.text().ok_or_else(|| self.not("a single value"))?)
+        visitor.visit_str(self.text().ok_or_else(|| self.expected("a single value"))?)
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Checked<V::Value> {
@@ -42,8 +46,8 @@ impl<'de> Deserializer<'de> for &Node {
             Content::Map(_) | Content::Null => {
                 visitor.visit_map(Entries { rest: self.entries(), keys })
             }
-            _ if keys.is_empty() => Err(self.not("a map")),
-            _ => Err(self.not(&format!("a map with keys from {}", keys.join(", ")))),
+            _ if keys.is_empty() => Err(self.expected("a map")),
+            _ => Err(self.expected(&format!("a map with keys from {}", keys.join(", ")))),
         }
     }
 
@@ -54,36 +58,48 @@ impl<'de> Deserializer<'de> for &Node {
         visitor: V,
     ) -> Checked<V::Value> {
         let word = match (words, &self.value) {
-            // `raw::Either`, whose form goes by the node's shape.
+            // `raw::Either` takes its long form for a map, and its short form for anything else.
             ([_, long @ "Long"], Content::Map(_)) => long,
             ([short, "Long"], _) => short,
-            (_, Content::Text(text)) => {
-                spelled(text.trim(), words).ok_or_else(|| Mistake::unknown_variant(text, words))?
-            }
-            _ => return Err(self.not(&format!("one of {}", words.join(", ")))),
+            (_, Content::Text(text)) => known_spelling(text.trim(), words)
+                .ok_or_else(|| Mistake::unknown_variant(text, words))?,
+            _ => return Err(self.expected(&format!("one of {}", words.join(", ")))),
         };
-        visitor.visit_enum(Variant(word, self))
+        visitor.visit_enum(MapAccessDeserializer::new(MapDeserializer::new(once((word, self)))))
+    }
+
+    /// Serde asks this of a variant that has no fields, whose word has been read already.
+    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Checked<V::Value> {
+        visitor.visit_unit()
     }
 
     serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit unit_struct
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit_struct
         newtype_struct tuple tuple_struct identifier ignored_any
     }
 }
 
+impl IntoDeserializer<'_, Mistake> for &Node {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
+    }
+}
+
 impl Node {
-    fn not(&self, expected: &str) -> Mistake {
+    fn expected(&self, wanted: &str) -> Mistake {
         let found = match self.value {
             Content::Null => "nothing",
             Content::Text(_) => "a single value",
             Content::List(_) => "a list",
             Content::Map(_) => "a map",
         };
-        Mistake::new(format!("expected {expected}, but found {found}"))
+        Mistake::new(format!("expected {wanted}, but found {found}"))
     }
 }
 
-fn spelled(word: &str, known: Words) -> Option<&'static str> {
+fn known_spelling(word: &str, known: Words) -> Option<&'static str> {
     known.iter().copied().find(|known| known.eq_ignore_ascii_case(word))
 }
 
@@ -99,7 +115,7 @@ impl<'de> SeqAccess<'de> for Items<'_> {
 
 struct Entries<'a> {
     rest: &'a [(String, Node)],
-    /// Empty where the keys are names of the user's choosing.
+    /// The struct's field names. Empty for a map, whose keys the user chooses.
     keys: Words,
 }
 
@@ -108,12 +124,10 @@ impl<'de> MapAccess<'de> for Entries<'_> {
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Checked<Option<K::Value>> {
         while let Some(((key, node), rest)) = self.rest.split_first() {
-            let known = spelled(key, self.keys);
+            let known = known_spelling(key, self.keys);
             if known.is_none() || !node.is_null() {
-                return seed
-                    .deserialize(StrDeserializer::new(known.unwrap_or(key)))
-                    .map(Some)
-                    .at(key);
+                let spelling = StrDeserializer::new(known.unwrap_or(key));
+                return seed.deserialize(spelling).map(Some).at(key);
             }
             self.rest = rest;
         }
@@ -123,36 +137,5 @@ impl<'de> MapAccess<'de> for Entries<'_> {
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Checked<V::Value> {
         let (key, node) = self.rest.split_off_first().ok_or_else(|| Mistake::new("no value"))?;
         seed.deserialize(node).at(key)
-    }
-}
-
-struct Variant<'a>(&'static str, &'a Node);
-
-impl<'de> EnumAccess<'de> for Variant<'_> {
-    type Error = Mistake;
-    type Variant = Self;
-
-    fn variant_seed<V: DeserializeSeed<'de>>(self, seed: V) -> Checked<(V::Value, Self)> {
-        Ok((seed.deserialize(StrDeserializer::<Mistake>::new(self.0))?, self))
-    }
-}
-
-impl<'de> VariantAccess<'de> for Variant<'_> {
-    type Error = Mistake;
-
-    fn unit_variant(self) -> Checked<()> {
-        Ok(())
-    }
-
-    fn newtype_variant_seed<T: DeserializeSeed<'de>>(self, seed: T) -> Checked<T::Value> {
-        seed.deserialize(self.1)
-    }
-
-    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Checked<V::Value> {
-        self.1.deserialize_seq(visitor)
-    }
-
-    fn struct_variant<V: Visitor<'de>>(self, keys: Words, visitor: V) -> Checked<V::Value> {
-        self.1.deserialize_struct("", keys, visitor)
     }
 }
