@@ -49,7 +49,11 @@ impl UpstreamProxy {
     }
 }
 
-/// No mistake quotes the URL, which may hold a password.
+/// Returns the proxy's origin and its `Proxy-Authorization`. No mistake quotes the URL, which may
+/// hold a password.
+///
+/// The `url` crate does not fit here: people paste passwords that hold an unescaped `/` or `#`,
+/// where it would end the authority.
 fn read_url(url: &str) -> Checked<(Origin, Option<HeaderValue>)> {
     let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
     ensure(scheme.eq_ignore_ascii_case("http"), "only an http:// proxy can be used")?;

@@ -96,6 +96,8 @@ fn base_url(raw: &raw::Provider) -> Checked<Option<BaseUrl>> {
     raw.base_url.as_ref().map(|url| parse(url).ok_or_else(invalid)).transpose().at("base_url")
 }
 
+/// Uses `http::Uri`, which keeps the path as written. The `url` crate would resolve `/a/../b` and
+/// turn the host `127.1` into `127.0.0.1`, and so change what is refused and what is sent.
 fn web_address(url: &str) -> Option<BaseUrl> {
     let uri: Uri = url.parse().ok()?;
     let tls = match uri.scheme_str()?.to_lowercase().as_str() {

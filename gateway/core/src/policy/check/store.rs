@@ -1,6 +1,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::each;
@@ -49,30 +50,71 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
     })
 }
 
-/// Whether it uses TLS, and its database. No error quotes the URL, which may hold a password.
+/// Returns whether the URL uses TLS, and its database.
+///
+/// It accepts the TCP URLs that the `redis` crate accepts, which the core cannot depend on. No
+/// error quotes the URL, which may hold a password.
 fn server(url: &raw::Secret) -> Checked<(bool, i64)> {
-    let malformed = || {
-        Mistake::new(
-            "it must be redis://HOST:PORT or rediss://HOST:PORT; \
-             a password with special characters goes in `password`",
-        )
-    };
-    let url = Url::parse(&url.0).map_err(|_| malformed())?;
-    let tls = match url.scheme() {
-        "redis" | "valkey" => false,
+    let form = "it must be redis://HOST:PORT or rediss://HOST:PORT; \
+                a password with special characters goes in `password`";
+    let url = Url::parse(&url.0).map_err(|_| Mistake::new(form))?;
+    let tls = matches!(url.scheme(), "rediss" | "valkeys");
+    let protocol = url.query_pairs().filter(|(name, _)| name == "protocol").last();
+    let is_utf8 = |text| percent_decode_str(text).decode_utf8().is_ok();
+    let valid = (tls || matches!(url.scheme(), "redis" | "valkey"))
         // The Redis client takes the fragment `#insecure` to mean that any certificate will do.
-        "rediss" | "valkeys" if url.fragment().is_none() => true,
-        _ => return Err(malformed()),
+        && !(tls && url.fragment().is_some())
+        && url.host_str().is_some_and(|host| !matches!(host, "0.0.0.0" | "[::]"))
+        && protocol.is_none_or(|(_, version)| matches!(&*version, "2" | "3" | "resp2" | "resp3"))
+        && url.password().into_iter().chain([url.username()]).all(is_utf8);
+    let database = match url.path().trim_matches('/') {
+        "" => Some(0),
+        number => number.parse().ok(),
     };
-    let is_wildcard = |host: &str| matches!(host, "0.0.0.0" | "[::]");
-    let is_protocol = |value: &str| matches!(value, "2" | "3" | "resp2" | "resp3");
-    if url.host_str().is_none_or(is_wildcard)
-        || url.query_pairs().any(|(name, value)| name == "protocol" && !is_protocol(&value))
-    {
-        return Err(malformed());
-    }
-    match url.path().trim_matches('/') {
-        "" => Ok((tls, 0)),
-        database => Ok((tls, database.parse().map_err(|_| malformed())?)),
+    Ok((tls, database.filter(|_| valid).ok_or_else(|| Mistake::new(form))?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each result is that of `into_connection_info` in redis 1.8, less Unix sockets and
+    /// `#insecure`.
+    #[test]
+    fn a_url_is_read_as_the_redis_client_reads_it() {
+        let read = |url: &str| server(&raw::Secret(url.into())).ok();
+        for (url, tls, database) in [
+            ("redis://store", false, 0),
+            ("REDIS://store:6380/", false, 0),
+            ("valkey://[::1]/3/", false, 3),
+            ("rediss://ann:p%40ss@store/2", true, 2),
+            ("valkeys://:p@ss@store", true, 0),
+            ("redis://store#insecure", false, 0),
+            ("redis://store/?protocol=resp3&other=1", false, 0),
+            ("redis://store?protocol=9&protocol=2", false, 0),
+        ] {
+            assert_eq!(read(url), Some((tls, database)), "{url}");
+        }
+        for url in [
+            "store:6379",
+            "http://store",
+            "redis://",
+            "redis:store",
+            "unix:///run/redis.sock",
+            "redis+unix:///run/redis.sock",
+            "redis://0.0.0.0",
+            "redis://[0::0]:6379",
+            "redis://store:65536",
+            "redis://store/one",
+            "redis://store/1/2",
+            "redis://:p/ss@store",
+            "redis://:%ff@store",
+            "redis://%ff:p@store",
+            "redis://store?protocol=2&protocol=9",
+            "rediss://store#insecure",
+            "rediss://store#",
+        ] {
+            assert_eq!(read(url), None, "{url}");
+        }
     }
 }
