@@ -27,7 +27,7 @@ impl<K: Clone + Eq + Hash + Send, T: Send + Sync> Directory<K, T> {
             return handle.clone();
         }
         let shared = self.all.lock().entry(name.clone()).or_insert_with(|| make().into()).clone();
-        local.borrow_mut().entry(name.clone()).or_insert(shared.into()).clone()
+        local.borrow_mut().entry(name.clone()).or_insert(Handle(Arc::new(shared))).clone()
     }
 
     pub fn all(&self) -> Vec<(K, Arc<T>)> {
@@ -38,12 +38,6 @@ impl<K: Clone + Eq + Hash + Send, T: Send + Sync> Directory<K, T> {
 impl<K: Send, T: Send + Sync> Default for Directory<K, T> {
     fn default() -> Directory<K, T> {
         Directory { all: Mutex::default(), local: ThreadLocal::new() }
-    }
-}
-
-impl<T> From<Arc<T>> for Handle<T> {
-    fn from(shared: Arc<T>) -> Handle<T> {
-        Handle(Arc::new(shared))
     }
 }
 

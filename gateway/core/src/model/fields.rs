@@ -1,4 +1,3 @@
-use std::fmt;
 use std::str::FromStr;
 
 use super::Name;
@@ -59,20 +58,6 @@ impl FromStr for JsonPath {
             }
         }
         Ok(JsonPath(steps))
-    }
-}
-
-impl fmt::Display for JsonPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (position, step) in self.0.iter().enumerate() {
-            match step {
-                Step::Key(key) if position == 0 => write!(f, "{key}")?,
-                Step::Key(key) => write!(f, ".{key}")?,
-                Step::Index(index) => write!(f, "[{index}]")?,
-                Step::Each => f.write_str("[]")?,
-            }
-        }
-        Ok(())
     }
 }
 

@@ -1,6 +1,8 @@
 //! How a policy points at parts of a provider's reply.
 
 use http::{HeaderMap, HeaderName, StatusCode};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::{Fields, JsonPath, Name, Value};
 
@@ -31,17 +33,19 @@ pub struct Condition {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern(String);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+// No doc comments here: they would change the policy's JSON Schema.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum TimeFormat {
     #[default]
     Seconds,
     Milliseconds,
-    /// Seconds since 1970.
+    // Seconds since 1970.
     Epoch,
     EpochMilliseconds,
     Rfc3339,
     HttpDate,
-    /// Such as `1m30s` or `6ms`.
+    // Such as `1m30s` or `6ms`.
     Duration,
 }
 

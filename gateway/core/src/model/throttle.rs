@@ -3,6 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use schemars::JsonSchema;
+use serde::Deserialize;
+
 use super::{Condition, Name, Source, TimeFormat};
 
 #[derive(Clone, Debug)]
@@ -59,8 +62,10 @@ pub struct Backoff {
     pub max: Duration,
 }
 
-/// What a `Retry-After` that is malformed or out of range does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// What a `Retry-After` that is malformed or out of range does: start the usual backoff, or pause
+// until an operator resumes. A doc comment here would change the policy's JSON Schema.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum Unreadable {
     Backoff,
     Hold,

@@ -3,38 +3,17 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use http::{HeaderMap, Method};
 use smallvec::SmallVec;
 
 use super::path::routing_path;
 use super::places::Parts;
 use super::provider::{Matcher, Treatment};
 use super::scopes::Reader;
-use super::{Caller, Provider, Route};
+use super::{Caller, Provider, Request, RequestBody, Route};
 use crate::model::{
-    Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Keys, Label, Name, Origin, Priority,
-    Reason, Refusal, Reply, Scope, Timing,
+    Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Keys, Label, Name, Priority, Reason,
+    Refusal, Reply, Scope, Timing,
 };
-
-/// A request as the provider will receive it.
-#[derive(Clone, Copy)]
-pub struct Request<'a> {
-    pub method: &'a Method,
-    pub origin: &'a Origin,
-    /// Not yet normalised.
-    pub path: &'a str,
-    pub query: Option<&'a str>,
-    pub headers: &'a HeaderMap,
-    pub caller: &'a Caller,
-    pub priority: Priority,
-}
-
-/// What was read of a request's body.
-#[derive(Default)]
-pub struct RequestBody {
-    pub size: u64,
-    pub fields: Fields,
-}
 
 /// A request whose route is known, before its body is read.
 pub struct Routed<'a> {
@@ -93,11 +72,11 @@ impl Routed<'_> {
 
     fn values(&self, fields: &Fields, keys: &Keys) -> Result<SmallVec<[Label; 3]>, Refusal> {
         let pattern = self.matcher.map(|matcher| &matcher.pattern);
-        let parts = Parts { request: self.request, path: &self.path, pattern, fields };
         let route = self.matcher.map(|matcher| &matcher.route.name);
+        let parts = Parts { request: self.request, path: &self.path, pattern, route, fields, keys };
         let dimensions = self.provider.dimensions.iter().zip(&self.treatment.needs);
         let labels = dimensions.map(|(dimension, needed)| match needed {
-            true => dimension.label(&parts, route, keys),
+            true => dimension.label(&parts),
             false => Ok(Label::default()),
         });
         labels.collect()
@@ -136,14 +115,8 @@ impl Call {
     ) -> Call {
         let treatment = matcher.map_or(&provider.unrouted, |matcher| &matcher.treatment);
         let claims = treatment.charges.iter().map(|(limit, cost)| {
-            let cost = cost.estimate(body, &values);
-            provider.scoped_limits[*limit].claim(
-                &provider.partition,
-                caller,
-                priority,
-                &values,
-                cost,
-            )
+            let (limit, cost) = (&provider.scoped_limits[*limit], cost.estimate(body, &values));
+            limit.claim(&provider.partition, caller, priority, &values, cost)
         });
         let budget_request = BudgetRequest {
             provider: provider.name.clone(),

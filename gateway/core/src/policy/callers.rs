@@ -4,10 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use ring::digest::{Digest, SHA256, digest};
-use subtle::ConstantTimeEq;
 
-use super::Policy;
-use super::scopes::{ANONYMOUS, showable};
 use crate::model::{Label, Name, Priority};
 
 /// Who makes a call. Without `callers`, any name stands for itself, and may pick any priority.
@@ -21,10 +18,8 @@ pub struct Caller {
     pub max_wait: Option<Duration>,
 }
 
-pub(super) type Callers = HashMap<Name, (Caller, Password)>;
-
-/// Kept as a digest, so that comparing takes the same time whatever the lengths.
-pub(super) struct Password(Digest);
+/// The policy's `callers` by name, each with the digest of its password.
+pub(super) type Callers = HashMap<Name, (Caller, Digest)>;
 
 impl Caller {
     /// One whose name is only a label.
@@ -34,38 +29,7 @@ impl Caller {
     }
 }
 
-impl Password {
-    pub fn new(text: &str) -> Password {
-        Password(digest(&SHA256, text.as_bytes()))
-    }
-
-    fn is(&self, other: &Password) -> bool {
-        self.0.as_ref().ct_eq(other.0.as_ref()).into()
-    }
-}
-
-impl Policy {
-    /// `credentials` are a name and a password. `None` means that the call gets a 407.
-    pub fn caller(&self, credentials: Option<(&str, &str)>) -> Option<Caller> {
-        if !self.has_callers() {
-            return self.caller_named(credentials.map_or("", |(name, _)| name));
-        }
-        let (name, password) = credentials?;
-        let offered = Password::new(password);
-        let (caller, password) = self.callers.get(name)?;
-        password.is(&offered).then(|| caller.clone())
-    }
-
-    /// A caller that was authenticated earlier, as it stands in this policy.
-    pub fn caller_named(&self, name: &str) -> Option<Caller> {
-        if self.has_callers() {
-            return self.callers.get(name).map(|(caller, _)| caller.clone());
-        }
-        let text = if name.is_empty() { ANONYMOUS } else { showable(name) };
-        Some(Caller::labelled(Label { listed: self.caller_labels.contains(&text), text }))
-    }
-
-    pub fn has_callers(&self) -> bool {
-        !self.callers.is_empty()
-    }
+/// Passwords are compared as digests, so that the time it takes does not depend on their lengths.
+pub(super) fn password_digest(password: &str) -> Digest {
+    digest(&SHA256, password.as_bytes())
 }

@@ -1,11 +1,11 @@
 //! Calls that are named rather than made: those of a demand file or an access log.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::error::{At, Checked, Mistake};
+use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
 use super::raw::Unlisted;
-use super::scopes::{ANONYMOUS, Accounts, DEFAULT, Dimension, NONE, Reader, SHARED};
+use super::scopes::{Accounts, Dimension, Reader};
 use super::{Call, Caller, Policy, Provider, RequestBody};
 use crate::model::{Label, Name, Priority};
 
@@ -57,7 +57,7 @@ impl Policy {
 
 impl Provider {
     /// The names that [`Described::values`] can give a value.
-    pub(super) fn value_names(self: &Arc<Self>) -> impl Iterator<Item = &str> {
+    pub(super) fn value_names(&self) -> impl Iterator<Item = &str> {
         let values = self.dimensions.iter().filter(|one| matches!(one.reader, Reader::Value(_)));
         values.map(|dimension| dimension.name.as_str())
     }

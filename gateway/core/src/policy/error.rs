@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 /// Why a policy was refused. Its `Display` gives file, line and cause.
 #[derive(Debug, thiserror::Error)]
+#[error("{}{}: {cause}", file.display(), line.map_or(String::new(), |line| format!(":{line}")))]
 pub struct PolicyError {
     pub file: PathBuf,
     pub line: Option<usize>,
@@ -27,15 +28,6 @@ pub(super) type Checked<T> = Result<T, Mistake>;
 pub(super) trait At {
     /// Says that the mistake lies under `key`.
     fn at(self, key: impl fmt::Display) -> Self;
-}
-
-impl fmt::Display for PolicyError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "{}:{line}: {}", self.file.display(), self.cause),
-            None => write!(f, "{}: {}", self.file.display(), self.cause),
-        }
-    }
 }
 
 impl Mistake {

@@ -1,6 +1,6 @@
 //! Which provider a host belongs to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use crate::model::{Name, Origin};
 
@@ -67,7 +67,7 @@ impl HostTable {
     pub fn insert(
         &mut self,
         pattern: &HostPattern,
-        callers: Option<&[Name]>,
+        callers: Option<&BTreeSet<Name>>,
         provider: usize,
     ) -> Result<(), usize> {
         let claim = |owner: usize| if owner == provider { Ok(()) } else { Err(owner) };

@@ -5,22 +5,22 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::error::{Checked, Mistake};
+use super::error::{Checked, Mistake, ensure};
+use super::names::short_hash;
 use super::read::{self, Environment, Node, Presets, Variables};
-use super::{Policy, PolicyError, check, raw, short_hash};
+use super::{Policy, PolicyError, check, raw};
 
 /// A commented policy that runs as it is.
 pub const STARTER: &str = include_str!("../../../../config/outpace.yaml");
 
 pub fn load(file: &Path) -> Result<Policy, PolicyError> {
-    let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
-    from_text(file, &text, &|name| std::env::var(name).ok(), read::BUILT_IN)
+    from_text(file, &contents(file)?, &|name| std::env::var(name).ok(), read::BUILT_IN)
 }
 
 /// For commands that serve no calls: a password, key or token that is not set gets a stand-in.
 /// Also gives the keys of those, such as `server.secret`.
 pub fn load_without_secrets(file: &Path) -> Result<(Policy, Vec<String>), PolicyError> {
-    let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
+    let text = contents(file)?;
     let (environment, mut unset) = (|name: &str| std::env::var(name).ok(), Vec::new());
     let policy = prepared(file, &text, &environment, read::BUILT_IN, |root, variables| {
         unset = read::stand_in_for_secrets(root, variables);
@@ -30,8 +30,7 @@ pub fn load_without_secrets(file: &Path) -> Result<(Policy, Vec<String>), Policy
 
 /// The policy in `file` with its presets merged in, and its variables left as they are written.
 pub fn merged_text(file: &Path) -> Result<String, PolicyError> {
-    let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
-    merged(file, &text, read::BUILT_IN)
+    merged(file, &contents(file)?, read::BUILT_IN)
 }
 
 pub fn preset_names() -> impl Iterator<Item = &'static str> {
@@ -74,7 +73,7 @@ fn prepared(
     let mut build = || -> Checked<_> {
         root = read::parse(&text)?;
         // Far more often a file caught while it is being written than a wish for no limits.
-        super::error::ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
+        ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
         prepare(&mut root, &mut variables);
         variables.fill(&mut root)?;
         read::merge(&mut root, presets)?;
@@ -106,6 +105,10 @@ pub(super) fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError
     PolicyError { file: file.to_owned(), line: line.or_else(|| root.line_of(&path)), cause }
 }
 
-pub(super) fn unreadable(file: &Path, error: &io::Error) -> PolicyError {
+pub(super) fn contents(file: &Path) -> Result<String, PolicyError> {
+    read::text_of(file).map_err(|error| unreadable(file, &error))
+}
+
+fn unreadable(file: &Path, error: &io::Error) -> PolicyError {
     PolicyError { file: file.to_owned(), line: None, cause: format!("cannot read it: {error}") }
 }

@@ -1,8 +1,9 @@
 //! The scopes that operators see and name.
 
+use super::names::{ANONYMOUS, showable};
 use super::places::{Credential, Place};
 use super::raw::Unlisted;
-use super::scopes::{ANONYMOUS, Dimension, Reader, showable};
+use super::scopes::{Dimension, Reader};
 use super::{Policy, Provider};
 use crate::model::{Keys, Name, Origin, Scope};
 

@@ -10,17 +10,17 @@ use percent_encoding::percent_decode_str;
 
 use super::Request;
 use super::routes::RoutePattern;
-use crate::model::{Fields, JsonPath, Name, Reason, Refusal, Value};
+use crate::model::{Fields, JsonPath, Keys, Name, Reason, Refusal, Value};
 
 /// Where a value may stand. The first place that has one is used.
 #[derive(Default, PartialEq)]
-pub(super) struct Places {
+pub struct Places {
     pub places: Vec<Place>,
     pub jwt_claims: Vec<Name>,
 }
 
 #[derive(PartialEq)]
-pub(super) enum Place {
+pub enum Place {
     Header(HeaderName),
     Query(Name),
     Capture(Name),
@@ -34,7 +34,10 @@ pub(super) struct Parts<'a> {
     /// Normalised.
     pub path: &'a str,
     pub pattern: Option<&'a RoutePattern>,
+    pub route: Option<&'a Name>,
     pub fields: &'a Fields,
+    /// For hashing a value that may be a credential.
+    pub keys: &'a Keys,
 }
 
 impl Places {
@@ -42,7 +45,10 @@ impl Places {
         Places { places: vec![place], jwt_claims: Vec::new() }
     }
 
-    pub fn read<'a>(&self, parts: &Parts<'a>) -> Result<Option<(&Place, Cow<'a, str>)>, Refusal> {
+    pub(super) fn read<'a>(
+        &self,
+        parts: &Parts<'a>,
+    ) -> Result<Option<(&Place, Cow<'a, str>)>, Refusal> {
         for place in &self.places {
             if let Some(value) = place.read(parts)?.filter(|value| !value.is_empty()) {
                 return Ok(Some((place, value)));

@@ -1,5 +1,6 @@
 //! One API, as the policy describes it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,8 +37,8 @@ pub struct Provider {
     pub deferral: Deferral,
     /// Also send `X-RateLimit-*` copies of our fields.
     pub x_ratelimit: bool,
-    /// Sorted. `None` for everyone.
-    pub(super) callers: Option<Vec<Name>>,
+    /// The callers that the provider applies to, or `None` for all.
+    pub(super) callers: Option<BTreeSet<Name>>,
     pub(super) dimensions: Vec<Dimension>,
     /// In step with `limits`.
     pub(super) scoped_limits: Vec<ScopedLimit>,
@@ -116,7 +117,7 @@ pub(super) struct Treatment {
 
 impl Provider {
     pub fn serves(&self, caller: &Caller) -> bool {
-        self.callers.as_ref().is_none_or(|callers| callers.binary_search(&caller.name.text).is_ok())
+        self.callers.as_ref().is_none_or(|callers| callers.contains(&caller.name.text))
     }
 
     /// The limit of this name as it applies to `scope`, with overrides and account plans.
@@ -136,8 +137,11 @@ impl Provider {
     /// Whether the policy names every value in `scope`.
     pub fn lists(&self, scope: &Scope) -> bool {
         scope.pairs().all(|(name, value)| {
-            let dimension = self.dimensions.iter().find(|dimension| dimension.name == name);
-            dimension.is_some_and(|dimension| dimension.listed.contains(&*value))
+            self.dimension(name).is_some_and(|dimension| dimension.listed.contains(&*value))
         })
+    }
+
+    pub(super) fn dimension(&self, name: &str) -> Option<&Dimension> {
+        self.dimensions.iter().find(|dimension| dimension.name == name)
     }
 }

@@ -4,31 +4,27 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Declared, Dimension, Reader};
+use super::scopes::{Accounts, Dimension, Reader};
 use super::{Policy, Provider};
 use crate::model::{Keys, Name, Scope};
 
 impl Policy {
     /// Tells whether a pause of a scope would stop any call.
     pub fn heeds(&self, provider: &Provider, keys: &Keys) -> impl Fn(&Scope) -> bool {
-        let outdated: HashSet<_> = provider
-            .dimensions
-            .iter()
-            .flat_map(|known| {
-                known
-                    .named_values()
-                    .map(|value| (known.name.as_str(), keys.conceal(value.as_bytes())))
-            })
-            .collect();
+        // Once the policy names a value, calls have that name and no longer the value's hash.
+        let mut outdated = HashSet::new();
+        for dimension in &provider.dimensions {
+            let hashes = dimension.named_values().map(|value| keys.conceal(value.as_bytes()));
+            outdated.extend(hashes.map(|hash| (dimension.name.as_str(), hash)));
+        }
         move |scope| {
             let names = || scope.pairs().map(|(name, _)| name);
-            provider.pause_scopes.iter().any(|shape| shape.iter().map(Name::as_str).eq(names()))
-                && scope.pairs().all(|(name, value)| {
-                    provider
-                        .dimension(name)
-                        .is_some_and(|known| self.value_of(known, &value).is_some())
-                        && !outdated.contains(&(name, value.into()))
-                })
+            let can_occur = |(name, value): (_, Cow<'_, str>)| {
+                provider.dimension(name).is_some_and(|known| self.value_of(known, &value).is_some())
+                    && !outdated.contains(&(name, value.into()))
+            };
+            provider.pause_scopes.iter().any(|known| known.iter().map(Name::as_str).eq(names()))
+                && scope.pairs().all(can_occur)
         }
     }
 
@@ -62,10 +58,6 @@ impl Provider {
         let renamed =
             |new: &&Dimension| old.dimension(&new.name).is_some_and(|old| new.renames(old));
         self.dimensions.iter().filter(renamed).map(|dimension| &dimension.name)
-    }
-
-    fn dimension(&self, name: &str) -> Option<&Dimension> {
-        self.dimensions.iter().find(|dimension| dimension.name == name)
     }
 }
 
@@ -107,7 +99,8 @@ impl Dimension {
         match (&self.reader, &old.reader) {
             (Reader::Account(new), Reader::Account(old)) => new.differ_from(old),
             (Reader::Value(new), Reader::Value(was)) => {
-                new.differs_from(was) || (!new.show && self.listed != old.listed)
+                (&new.places, new.show, &new.aliases) != (&was.places, was.show, &was.aliases)
+                    || (!new.show && self.listed != old.listed)
             }
             _ => false,
         }
@@ -125,11 +118,5 @@ impl Accounts {
             != (&old.places, old.unlisted, &old.by_caller)
             || names(self) != names(old)
             || self.by_key.iter().any(moved)
-    }
-}
-
-impl Declared {
-    fn differs_from(&self, old: &Declared) -> bool {
-        (&self.places, self.show, &self.aliases) != (&old.places, old.show, &old.aliases)
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use http::Method;
 
+use super::names::is_name;
 use super::path::routing_path;
 use crate::model::Name;
 
@@ -124,7 +125,7 @@ impl Segment {
         let starred = text.split_once('*').map(|(before, after)| (before, None, after));
         let braced = text.split_once('{').and_then(|(before, rest)| {
             let (name, after) = rest.split_once('}')?;
-            super::check::is_name(name).then(|| (before, Some(name.into()), after))
+            is_name(name).then(|| (before, Some(name.into()), after))
         });
         match starred.or(braced) {
             Some((before, capture, after)) if !before.contains(MARKS) && !after.contains(MARKS) => {
@@ -175,13 +176,11 @@ impl RouteTree {
 
 impl Methods {
     fn insert(&mut self, method: Option<Method>, number: usize) -> Result<(), usize> {
-        match self.get(method.as_ref()) {
-            Some(other) => Err(other),
-            None => {
-                self.0.push((method, number));
-                Ok(())
-            }
+        if let Some(other) = self.get(method.as_ref()) {
+            return Err(other);
         }
+        self.0.push((method, number));
+        Ok(())
     }
 
     /// Providers count a HEAD as they count the GET.

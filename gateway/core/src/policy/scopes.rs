@@ -4,21 +4,10 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED, showable};
 use super::places::{Credential, Parts, Place, Places};
 use super::raw::Unlisted;
-use super::short_hash;
-use crate::model::{Keys, Label, Name, Pattern, Reason, Refusal, Scope};
-
-/// A caller without a name, and the account of calls that lack the value.
-pub(super) const ANONYMOUS: Name = Name::const_new("anonymous");
-/// The one account of a provider without `account`.
-pub(super) const DEFAULT: Name = Name::const_new("default");
-/// The account of all unlisted values, under `unlisted: shared`.
-pub(super) const SHARED: Name = Name::const_new("shared");
-/// The value of a call that has no group, route, capture or declared value.
-pub(super) const NONE: Name = Name::const_new("none");
-
-const MAX_LABEL_BYTES: usize = 64;
+use crate::model::{Label, Name, Pattern, Reason, Refusal, Scope};
 
 /// One name that a provider's scopes use. `account` is always the first.
 pub(super) struct Dimension {
@@ -76,19 +65,14 @@ impl Shape {
 }
 
 impl Dimension {
-    pub fn label(
-        &self,
-        parts: &Parts<'_>,
-        route: Option<&Name>,
-        keys: &Keys,
-    ) -> Result<Label, Refusal> {
+    pub fn label(&self, parts: &Parts<'_>) -> Result<Label, Refusal> {
         let caller = parts.request.caller;
         let text = match &self.reader {
-            Reader::Account(accounts) => accounts.name(parts, &self.listed, keys)?,
+            Reader::Account(accounts) => accounts.name(parts, &self.listed)?,
             Reader::Caller => caller.name.text.clone(),
             Reader::Group => caller.group.clone().unwrap_or(NONE),
-            Reader::Route => route.cloned().unwrap_or(NONE),
-            Reader::Value(declared) => declared.name(parts, &self.listed, keys)?,
+            Reader::Route => parts.route.cloned().unwrap_or(NONE),
+            Reader::Value(declared) => declared.name(parts, &self.listed)?,
         };
         Ok(Label { listed: self.listed.contains(&text), text })
     }
@@ -104,12 +88,7 @@ impl Dimension {
 }
 
 impl Accounts {
-    fn name(
-        &self,
-        parts: &Parts<'_>,
-        listed: &HashSet<Name>,
-        keys: &Keys,
-    ) -> Result<Name, Refusal> {
+    fn name(&self, parts: &Parts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
         let of_caller = || self.by_caller.get(&parts.request.caller.name.text).cloned();
         let Some((place, value)) = self.places.read(parts)? else {
             let lacking = if self.places.places.is_empty() { DEFAULT } else { ANONYMOUS };
@@ -128,7 +107,7 @@ impl Accounts {
             (_, Place::Host) if listed.contains(&*value) => Ok(value.as_ref().into()),
             (Unlisted::Separate, Place::Host) => Ok(showable(&value)),
             (Unlisted::Separate, _) => {
-                Ok(keys.conceal(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
+                Ok(parts.keys.conceal(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
             }
             (Unlisted::Shared, _) => Ok(SHARED),
             (Unlisted::Deny, _) => {
@@ -139,12 +118,7 @@ impl Accounts {
 }
 
 impl Declared {
-    fn name(
-        &self,
-        parts: &Parts<'_>,
-        listed: &HashSet<Name>,
-        keys: &Keys,
-    ) -> Result<Name, Refusal> {
+    fn name(&self, parts: &Parts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
         let Some((place, mut value)) = self.places.read(parts)? else {
             return Ok(NONE);
         };
@@ -161,19 +135,7 @@ impl Declared {
         Ok(match self.aliases.iter().find(|(pattern, _)| pattern.fits(&value)) {
             Some((_, alias)) => alias.clone(),
             None if self.show || *place == Place::Host => showable(&value),
-            None => keys.conceal(value.as_bytes()),
+            None => parts.keys.conceal(value.as_bytes()),
         })
     }
-}
-
-/// `text` if it is short and plain. Otherwise its beginning, and a hash to tell it from others.
-pub(super) fn showable(text: &str) -> Name {
-    let plain =
-        |letter: char| letter == ' ' || letter.is_ascii_graphic() || letter.is_alphanumeric();
-    if text.len() <= MAX_LABEL_BYTES && text.chars().all(plain) {
-        return text.into();
-    }
-    let hash = short_hash(text);
-    let beginning = &text[..text.floor_char_boundary(MAX_LABEL_BYTES - hash.len() - 1)];
-    beginning.chars().filter(|letter| plain(*letter)).collect::<Name>() + "~" + &hash
 }

@@ -1,48 +1,33 @@
+//! Reads a stream of server-sent events.
+
 use super::json::Json;
 
 const DATA: &[u8] = b"data:";
 
-/// Passes on the `data` of server-sent events, without holding a line.
+/// Passes the `data` of each event on byte by byte, so that no line is ever buffered.
 #[derive(Default)]
 pub struct Events {
-    line: Line,
+    /// How many bytes of `data:` the current line has begun with.
+    matched: usize,
+    /// The current line is a comment or another field.
+    skipping: bool,
     after_carriage_return: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Line {
-    /// This many bytes of `data:` have come.
-    Starting(usize),
-    Data,
-    Other,
-}
-
-impl Default for Line {
-    fn default() -> Line {
-        Line::Starting(0)
-    }
 }
 
 impl Events {
     pub fn push(&mut self, bytes: &[u8], json: &mut Json) {
         for &byte in bytes {
             let ends_crlf = std::mem::replace(&mut self.after_carriage_return, byte == b'\r');
-            self.line = match (self.line, byte) {
-                (line, b'\n') if ends_crlf => line,
-                (Line::Starting(0), b'\r' | b'\n') => {
-                    json.start_afresh();
-                    Line::default()
-                }
-                (_, b'\r' | b'\n') => Line::default(),
-                (Line::Starting(come), _) if DATA.get(come) != Some(&byte) => Line::Other,
-                (Line::Starting(come), _) if come + 1 < DATA.len() => Line::Starting(come + 1),
-                (Line::Starting(_), _) => Line::Data,
-                (Line::Data, _) => {
-                    json.push(&[byte]);
-                    Line::Data
-                }
-                (Line::Other, _) => Line::Other,
-            };
+            match byte {
+                b'\n' if ends_crlf => {}
+                // An empty line ends the event.
+                b'\r' | b'\n' if self.matched == 0 && !self.skipping => json.start_afresh(),
+                b'\r' | b'\n' => (self.matched, self.skipping) = (0, false),
+                _ if self.skipping => {}
+                _ if self.matched == DATA.len() => json.push(&[byte]),
+                _ if DATA[self.matched] == byte => self.matched += 1,
+                _ => self.skipping = true,
+            }
         }
     }
 }

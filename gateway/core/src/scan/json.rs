@@ -9,6 +9,7 @@ const MAX_VALUES_PER_PATH: usize = 64;
 /// Containers deeper than this are counted, not looked into.
 const MAX_DEPTH: usize = 32;
 
+#[derive(Default)]
 pub struct Json {
     /// Each with its values in the document that is being read.
     wanted: Vec<(JsonPath, Vec<Value>)>,
@@ -24,8 +25,9 @@ enum Container {
     Array { length: usize },
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum State {
+    #[default]
     Between,
     String,
     Escape,
@@ -34,14 +36,8 @@ enum State {
 
 impl Json {
     pub fn new(paths: Vec<JsonPath>) -> Json {
-        Json {
-            wanted: paths.into_iter().map(|path| (path, Vec::new())).collect(),
-            fields: Fields::default(),
-            containers: Vec::new(),
-            too_deep: 0,
-            state: State::Between,
-            token: Vec::new(),
-        }
+        let wanted = paths.into_iter().map(|path| (path, Vec::new())).collect();
+        Json { wanted, ..Json::default() }
     }
 
     pub fn fields(&self) -> &Fields {
@@ -144,8 +140,8 @@ impl Json {
             Some(Container::Object { key }) => *key = None,
             Some(Container::Array { length }) => *length += 1,
             None => {
-                for (path, values) in self.wanted.iter_mut().filter(|(_, found)| !found.is_empty())
-                {
+                let found = self.wanted.iter_mut().filter(|(_, values)| !values.is_empty());
+                for (path, values) in found {
                     self.fields.set(path, std::mem::take(values));
                 }
             }

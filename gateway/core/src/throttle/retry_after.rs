@@ -46,7 +46,9 @@ fn values(line: &str) -> Vec<&str> {
 
 fn read(value: &str, sent: Time) -> RetryAfter {
     let read_as = |format| Stated::read(value, format);
-    let near = |time: &Stated| matches!(*time, Stated::Until(time) if (time - sent).max(sent - time) <= LONGEST_WAIT);
+    let distance = |time: Time| (time - sent).max(sent - time);
+    let near =
+        |time: &Stated| matches!(*time, Stated::Until(time) if distance(time) <= LONGEST_WAIT);
     let (hint, stated) = if is_plain_number(value) {
         let epochs = [TimeFormat::Epoch, TimeFormat::EpochMilliseconds];
         match epochs.into_iter().filter_map(read_as).find(near) {

@@ -40,8 +40,8 @@ impl<'a> Judge<'a> {
     pub fn body_fields(&self, reply: Reply<'_>) -> Vec<&'a JsonPath> {
         let mut fields = Vec::new();
         for rule in self.rules_for(reply.status) {
-            let on_head = rule.conditions.iter().filter(|on| on.source.json_path().is_none());
-            if !on_head.into_iter().all(|condition| condition.holds(reply)) {
+            let mut on_head = rule.conditions.iter().filter(|on| on.source.json_path().is_none());
+            if !on_head.all(|condition| condition.holds(reply)) {
                 continue;
             }
             let known = fields.len();
@@ -108,7 +108,7 @@ impl<'a> Judge<'a> {
         match source {
             WaitSource::Reply(source, format) => {
                 let sent = date_of(reply.headers).unwrap_or(now.time);
-                Some((stated(source, *format, reply, now.time)?.wait(sent), true))
+                Some((stated(source, *format, reply, sent)?.wait(sent), true))
             }
             WaitSource::Reset(name) => {
                 let limit = &self.claims.iter().find(|claim| claim.limit.name == *name)?.limit;
@@ -123,11 +123,8 @@ impl<'a> Judge<'a> {
 }
 
 fn default_outcome(reply: Reply<'_>) -> Outcome {
-    match reply.status {
-        StatusCode::TOO_MANY_REQUESTS => Outcome::Throttled,
-        StatusCode::SERVICE_UNAVAILABLE if reply.headers.contains_key(RETRY_AFTER) => {
-            Outcome::Throttled
-        }
-        _ => Outcome::Ignore,
-    }
+    let is_throttle = reply.status == StatusCode::TOO_MANY_REQUESTS
+        || reply.status == StatusCode::SERVICE_UNAVAILABLE
+            && reply.headers.contains_key(RETRY_AFTER);
+    if is_throttle { Outcome::Throttled } else { Outcome::Ignore }
 }

@@ -55,8 +55,7 @@ impl Stated {
 }
 
 /// The latest time at `source` that can be meant.
-pub fn stated(source: &Source, format: TimeFormat, reply: Reply<'_>, now: Time) -> Option<Stated> {
-    let sent = date_of(reply.headers).unwrap_or(now);
+pub fn stated(source: &Source, format: TimeFormat, reply: Reply<'_>, sent: Time) -> Option<Stated> {
     let times = source.texts(reply).into_iter().filter_map(|text| Stated::read(text, format));
     times.filter(|time| time.wait(sent) <= LONGEST_WAIT).max_by_key(|time| time.wait(sent))
 }
@@ -87,17 +86,13 @@ pub fn providers_count(
     let remaining = observe.count.texts(reply).into_iter().filter_map(read).map(Amount::from_f64);
     let remaining = remaining.min()?;
     let dated = date_of(reply.headers);
-    let reset = observe.reset.as_ref().and_then(|at| stated(at, observe.format, reply, now));
+    let sent = dated.unwrap_or(now);
+    let reset = observe.reset.as_ref().and_then(|from| stated(from, observe.format, reply, sent));
     let resets_at = match reset {
         Some(Stated::Until(time)) => Some(time),
         _ => None,
     };
-    Some(Count {
-        remaining,
-        lasts: reset.map(|at| at.wait(dated.unwrap_or(now))),
-        resets_at,
-        dated,
-    })
+    Some(Count { remaining, lasts: reset.map(|reset| reset.wait(sent)), resets_at, dated })
 }
 
 /// Reads `32`, `32/40` and `17/250(app)`.

@@ -1,10 +1,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::common::{each, each_named};
+use super::limit;
 use super::scopes::Scopes;
 use super::throttle::source;
-use super::{each, each_named, limit};
-use crate::model::{JsonPath, Name, Unit};
+use crate::model::{Name, Unit};
 use crate::policy::cost::{Cost, Quantity, Term};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
@@ -16,7 +17,7 @@ pub type Costs = HashMap<Name, Arc<Cost>>;
 pub fn costs(
     raw: &raw::Named<raw::Cost>,
     limits: &[ScopedLimit],
-    scopes: &mut Scopes<'_, '_>,
+    scopes: &mut Scopes<'_>,
 ) -> Checked<Costs> {
     let units = || limits.iter().map(|limit| &limit.declared.limit.unit);
     let costs = each_named(raw, |name, written| {
@@ -36,7 +37,7 @@ pub fn costs(
     Ok(costs.at("cost")?.into_iter().collect())
 }
 
-fn cost(raw: &raw::Cost, scopes: &mut Scopes<'_, '_>) -> Checked<Cost> {
+fn cost(raw: &raw::Cost, scopes: &mut Scopes<'_>) -> Checked<Cost> {
     let raw = match raw {
         Either::Short(number) => return Ok(Cost::Fixed(number.amount())),
         Either::Long(metered) => metered,
@@ -62,13 +63,13 @@ fn sum<T>(
     })
 }
 
-fn request_term(raw: &raw::RequestTerm, scopes: &mut Scopes<'_, '_>) -> Checked<Term> {
+fn request_term(raw: &raw::RequestTerm, scopes: &mut Scopes<'_>) -> Checked<Term> {
     let size = Flag::or(&raw.size, false).then_some(Quantity::RequestSize);
     let quantity = quantity(&raw.json, &raw.length, "size", size)?;
     term(quantity, &raw.default, &raw.weight, scopes)
 }
 
-fn reply_term(raw: &raw::ReplyTerm, scopes: &mut Scopes<'_, '_>) -> Checked<Term> {
+fn reply_term(raw: &raw::ReplyTerm, scopes: &mut Scopes<'_>) -> Checked<Term> {
     let head = match (&raw.header, &raw.member) {
         (None, None) => None,
         (header, member) => Some(source((header.as_ref(), member.as_ref(), None))?),
@@ -83,8 +84,7 @@ fn quantity(
     other_key: &str,
     other: Option<Quantity>,
 ) -> Checked<Quantity> {
-    let paths =
-        |fields: &[raw::Field]| fields.iter().map(|f| f.0.clone()).collect::<Vec<JsonPath>>();
+    let paths = |fields: &[raw::Field]| fields.iter().map(|field| field.0.clone()).collect();
     match (json, length, other) {
         ([_, ..], [], None) => Ok(Quantity::Number(paths(json))),
         ([], [_, ..], None) => Ok(Quantity::Length(paths(length))),
@@ -97,7 +97,7 @@ fn term(
     quantity: Quantity,
     default: &Option<raw::Number>,
     weight: &Option<Either<raw::Number, raw::Weights>>,
-    scopes: &mut Scopes<'_, '_>,
+    scopes: &mut Scopes<'_>,
 ) -> Checked<Term> {
     let (weight, weights) = match weight {
         None => (1.0, None),
@@ -107,10 +107,7 @@ fn term(
     Ok(Term { quantity, default: default.as_ref().map(|number| number.0), weight, weights })
 }
 
-fn weights(
-    raw: &raw::Weights,
-    scopes: &mut Scopes<'_, '_>,
-) -> Checked<(usize, HashMap<Name, f64>)> {
+fn weights(raw: &raw::Weights, scopes: &mut Scopes<'_>) -> Checked<(usize, HashMap<Name, f64>)> {
     let by = scopes.dimension(&raw.by.0).at("by")?;
     let weights = raw
         .values

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use super::{at_least_one, lasting};
+use super::common::{at_least_one, attempts, lasting};
 use crate::policy::Deferral;
 use crate::policy::error::{At, Checked, ensure};
-use crate::policy::raw::{self, Either, Size, Span};
+use crate::policy::raw::{self, Count, Either, Size, Span};
 
 const DAY: Duration = Duration::from_secs(86_400);
 /// A body is held in memory on its way to and from the store.
@@ -15,20 +15,17 @@ pub fn deferral(provider: &raw::Provider) -> Checked<Deferral> {
         Some(Either::Short(on)) => (on.0, &raw::Defer::default()),
         None => (false, &raw::Defer::default()),
     };
-    let attempts = raw.attempts.as_ref().or(provider.retry.attempts.as_ref());
-    let attempts = attempts.map_or(10, |attempts| attempts.0);
-    let range = "it counts the first attempt too, and must be from 1 to 100";
-    ensure((1..=100).contains(&attempts), range).at("attempts")?;
+    let attempts = attempts(Count::or(&raw.attempts, Count::or(&provider.retry.attempts, 10)))?;
     let body = |size: &Option<Size>| {
-        let size = size.as_ref().map_or(4 << 20, |size| size.0);
+        let size = Size::or(size, 4 << 20);
         ensure(size <= MAX_BODY, "it can be at most 32MiB").map(|()| size as usize)
     };
-    let max_size = raw.max_size.as_ref().map_or(1 << 30, |size| size.0);
+    let max_size = Size::or(&raw.max_size, 1 << 30);
     ensure((1 << 10..=1 << 50).contains(&max_size), "it must be from 1KiB to 1,048,576GiB")
         .at("max_size")?;
     Ok(Deferral {
         enabled,
-        attempts: attempts as u32,
+        attempts,
         max_calls: at_least_one(&raw.max_calls).at("max_calls")?.unwrap_or(1_000_000) as u64,
         max_size,
         max_body: body(&raw.max_body).at("max_body")?,

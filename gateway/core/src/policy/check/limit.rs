@@ -4,34 +4,31 @@ use std::sync::Arc;
 use jiff::civil::Weekday;
 use jiff::tz::TimeZone;
 
+use super::common::{each, each_named, known, lasting, named, narrowing};
 use super::scopes::Scopes;
 use super::throttle::{condition, source};
-use super::{each, each_named, known, lasting, named, narrowing};
 use crate::model::{
     Amount, Calendar, Kind, Limit, Name, Observe, Period, ReserveId, Scope, Source, Unit,
 };
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::{ScopedLimit, Variant};
-use crate::policy::raw::{self, Either, Flag, Terms};
+use crate::policy::raw::{self, Either, Flag, LimitSettings};
 use crate::policy::scopes::Shape;
-
-/// In the order of [`Terms::amounts`].
-const KINDS: [&str; 4] = ["rate", "bucket", "quota", "concurrency"];
 
 /// Names of a scope, each with its dimension's index and a value.
 type Selector = Vec<((Name, usize), Name)>;
 
 /// In order of name, each with its overrides and the accounts' plans for it.
-pub fn limits(raw: &raw::Provider, scopes: &mut Scopes<'_, '_>) -> Checked<Vec<ScopedLimit>> {
-    let limits = each_named(&raw.limits, |name, limit| scoped(name, limit, raw, scopes));
+pub fn limits(scopes: &mut Scopes<'_>) -> Checked<Vec<ScopedLimit>> {
+    let raw = scopes.raw;
+    let limits = each_named(&raw.limits, |name, limit| scoped(name, limit, scopes));
     let mut limits = limits.at("limits")?;
     each_named(&raw.accounts, |account, plans| {
         let planned = each_named(&plans.limits, |name, plan| {
-            known("limit", name, &raw.limits)?;
-            let mut all = limits.iter_mut().zip(&raw.limits);
-            let Some((limit, (_, written))) = all.find(|(_, (known, _))| *known == name) else {
-                return Ok(());
-            };
+            let names = || raw.limits.keys().map(String::as_str);
+            let unknown = || Mistake::unknown("limit", name, names());
+            let index = names().position(|known| known == name).ok_or_else(unknown)?;
+            let (limit, written) = (&mut limits[index], &raw.limits[name]);
             let by_account = limit.by.0.iter().find(|(name, _)| name == "account").cloned();
             let by_account = by_account
                 .ok_or_else(|| Mistake::new("this limit's `by` does not have `account`"))?;
@@ -51,13 +48,8 @@ pub fn unit(name: &str) -> Checked<Unit> {
     })
 }
 
-fn scoped(
-    name: &str,
-    raw: &raw::Limit,
-    provider: &raw::Provider,
-    scopes: &mut Scopes<'_, '_>,
-) -> Checked<ScopedLimit> {
-    let route = |name: &raw::Text| known("route", &name.0, &provider.routes);
+fn scoped(name: &str, raw: &raw::Limit, scopes: &mut Scopes<'_>) -> Checked<ScopedLimit> {
+    let route = |name: &raw::Text| known("route", &name.0, &scopes.raw.routes);
     each(narrowing(&raw.routes).at("routes")?.unwrap_or_default(), route).at("routes")?;
     each(&raw.except_routes, route).at("except_routes")?;
     let both = raw.routes.is_some() && !raw.except_routes.is_empty();
@@ -65,7 +57,7 @@ fn scoped(
 
     let mut limit = ScopedLimit {
         by: scopes.shape(raw.by.as_deref()).at("by")?,
-        declared: variant(name, raw, raw.terms(), scopes)?,
+        declared: variant(name, raw, &raw.settings(&LimitSettings::default()), scopes)?,
         variants: Vec::new(),
     };
     for (key, plan) in &raw.overrides {
@@ -78,7 +70,7 @@ fn scoped(
 }
 
 /// Reads `a=1,b=2`, or a value alone where it is plain which name it belongs to.
-fn selector(key: &str, by: &Shape, scopes: &mut Scopes<'_, '_>) -> Checked<Selector> {
+fn selector(key: &str, by: &Shape, scopes: &mut Scopes<'_>) -> Checked<Selector> {
     let mut selector = Selector::new();
     if key.contains('=') {
         for pair in key.split(',') {
@@ -108,9 +100,9 @@ fn add_variant(
     raw: &raw::Limit,
     selector: Selector,
     plan: &raw::Plan,
-    scopes: &mut Scopes<'_, '_>,
+    scopes: &mut Scopes<'_>,
 ) -> Checked<()> {
-    let variant = variant(&limit.declared.limit.name, raw, changed(raw.terms(), plan)?, scopes)?;
+    let variant = variant(&limit.declared.limit.name, raw, &changed(raw, plan)?, scopes)?;
     let scope = Scope::new(selector.iter().map(|((name, _), value)| (&**name, &**value)));
     let shape = Shape(selector.into_iter().map(|(name, _)| name).collect());
     let index = limit.variants.iter().position(|(known, _)| *known == shape).unwrap_or_else(|| {
@@ -121,41 +113,34 @@ fn add_variant(
     ensure(earlier.is_none(), "the limit's `overrides` give this scope an amount already")
 }
 
-fn changed<'a>(base: Terms<'a>, plan: &'a raw::Plan) -> Checked<Terms<'a>> {
-    let own = match plan {
+/// The settings of `limit` for a scope that has `plan`.
+fn changed(limit: &raw::Limit, plan: &raw::Plan) -> Checked<LimitSettings> {
+    let mut base = limit.settings(&LimitSettings::default());
+    match plan {
         Either::Short(amount) => {
-            return Ok(Terms {
-                amounts: base.amounts.map(|given| given.and(Some(amount))),
-                ..base
-            });
+            for given in [&mut base.rate, &mut base.bucket, &mut base.quota, &mut base.concurrency]
+            {
+                *given = given.take().and(Some(amount.clone()));
+            }
+            Ok(base)
         }
-        Either::Long(changes) => changes.terms(),
-    };
-    let mut amounts = base.amounts;
-    for ((kind, amount), changed) in KINDS.iter().zip(&mut amounts).zip(own.amounts) {
-        ensure(changed.is_none() || amount.is_some(), "the limit is of another kind").at(kind)?;
-        *amount = changed.or(*amount);
+        Either::Long(changes) => {
+            for (kind, _) in changes.amounts() {
+                let same = base.amounts().any(|(declared, _)| declared == kind);
+                ensure(same, "the limit is of another kind").at(kind)?;
+            }
+            Ok(limit.settings(changes))
+        }
     }
-    Ok(Terms {
-        amounts,
-        per: own.per.or(base.per),
-        refill: own.refill.or(base.refill),
-        spread: own.spread.or(base.spread),
-        timezone: own.timezone.or(base.timezone),
-        start_day: own.start_day.or(base.start_day),
-        reserve: own.reserve.or(base.reserve),
-        headroom: own.headroom.or(base.headroom),
-        enforce: own.enforce.or(base.enforce),
-    })
 }
 
 fn variant(
     name: &str,
     raw: &raw::Limit,
-    terms: Terms<'_>,
-    scopes: &mut Scopes<'_, '_>,
+    terms: &LimitSettings,
+    scopes: &mut Scopes<'_>,
 ) -> Checked<Variant> {
-    let mut given = KINDS.into_iter().zip(terms.amounts).filter_map(|(key, n)| Some((key, n?)));
+    let mut given = terms.amounts();
     let (Some((key, amount)), None) = (given.next(), given.next()) else {
         return Err(Mistake::new("a limit has one of `rate`, `bucket`, `quota` and `concurrency`"));
     };
@@ -176,7 +161,7 @@ fn variant(
     };
     ensure(!counts_calls || amount.0.fract() == 0.0, whole).at(key)?;
     limit.observe = raw.observe.as_ref().map(observe).transpose().at("observe")?;
-    limit.enforce = terms.enforce.is_none_or(|enforce| enforce.0);
+    limit.enforce = Flag::or(&terms.enforce, true);
     limit.own_budget = Flag::or(&raw.own_budget, false);
     limit.free_not_modified = raw.refund.contains(&raw::Refund::NotModified);
     limit.free_throttled = raw.refund.contains(&raw::Refund::Throttled);
@@ -187,24 +172,24 @@ fn variant(
         amount => amount,
     };
     let mut lanes = HashMap::new();
-    for (caller, reserve) in terms.reserve.into_iter().flatten() {
+    for (caller, reserve) in terms.reserve.iter().flatten() {
         let lane = ReserveId::of(caller);
-        lanes.insert(scopes.context.caller(caller).at(caller).at("reserve")?, lane);
+        lanes.insert(scopes.callers.resolve(caller).at(caller).at("reserve")?, lane);
         limit.reserves.push((lane, part(reserve, limit.capacity)));
     }
     let shared = limit.shared();
     ensure(shared >= Amount::ZERO, "the reserves come to more than the limit").at("reserve")?;
 
-    let kept = terms.headroom.map_or([&None; 3], |kept| [&kept.low, &kept.normal, &kept.high]);
+    let kept = terms.headroom.as_ref().map_or([&None; 3], |all| [&all.low, &all.normal, &all.high]);
     let [low, normal, high] =
-        kept.map(|kept| kept.as_ref().map_or(Amount::ZERO, |n| part(n, shared)));
+        kept.map(|own| own.as_ref().map_or(Amount::ZERO, |own| part(own, shared)));
     let headroom = [low.max(normal).max(high), normal.max(high), high];
     let fits = headroom[0] <= shared || limit.capacity == Amount::ZERO;
     ensure(fits, "it is more than the limit's shared amount").at("headroom")?;
     Ok(Variant { limit: Arc::new(limit), lanes, headroom })
 }
 
-fn kind(key: &str, terms: Terms<'_>) -> Checked<Kind> {
+fn kind(key: &str, terms: &LimitSettings) -> Checked<Kind> {
     for (other, given, applies) in [
         ("per", terms.per.is_some(), key != "concurrency"),
         ("spread", terms.spread.is_some(), key == "rate"),
@@ -215,7 +200,7 @@ fn kind(key: &str, terms: Terms<'_>) -> Checked<Kind> {
         ensure(!given || applies, &format!("it does not go with `{key}`")).at(other)?;
     }
     let needs = |other: &str| Mistake::new(format!("`{key}` needs `{other}`"));
-    let per = || terms.per.map(|per| per.0.as_str()).ok_or_else(|| needs("per"));
+    let per = || terms.per.as_ref().map(|per| per.0.as_str()).ok_or_else(|| needs("per"));
     let window = || {
         let text = per()?;
         let hint = "such as 1s, 5m or 1d (for a calendar month, use a quota)";
@@ -223,36 +208,31 @@ fn kind(key: &str, terms: Terms<'_>) -> Checked<Kind> {
         raw::span(text).ok_or_else(invalid).and_then(lasting).at("per")
     };
     Ok(match key {
-        "rate" => Kind::Rate { window: window()?, spread: terms.spread.is_some_and(|on| on.0) },
+        "rate" => Kind::Rate { window: window()?, spread: Flag::or(&terms.spread, false) },
         "bucket" => {
-            let refill = terms.refill.ok_or_else(|| needs("refill"))?.amount();
+            let refill = terms.refill.as_ref().ok_or_else(|| needs("refill"))?.amount();
             ensure(refill > Amount::ZERO, "it must be more than 0").at("refill")?;
             Kind::Bucket { refill, per: window()? }
         }
         "quota" => Kind::Quota(Calendar {
-            period: period(per()?, terms.start_day.map(|day| day.0.as_str()))?,
-            zone: terms.timezone.map_or(TimeZone::UTC, |zone| zone.0.clone()),
+            period: period(per()?, terms.start_day.as_ref().map(|day| day.0.as_str()))?,
+            zone: raw::Zone::or(&terms.timezone, TimeZone::UTC),
         }),
         _ => Kind::Concurrency,
     })
 }
 
 fn period(per: &str, start_day: Option<&str>) -> Checked<Period> {
-    let all = [
-        Period::Minute,
-        Period::Hour,
-        Period::Day,
-        Period::Week(Weekday::Monday),
-        Period::Month(1),
-    ];
+    use Period::{Day, Hour, Minute, Month, Week};
+    let all = [Minute, Hour, Day, Week(Weekday::Monday), Month(1)];
     let unknown = || Mistake::unknown("calendar period", per, all.map(Period::name)).at("per");
     let period = all.into_iter().find(|period| period.name().eq_ignore_ascii_case(per));
     let started = match (period.ok_or_else(unknown)?, start_day) {
         (period, None) => Ok(period),
-        (Period::Week(_), Some(day)) => weekday(day).map(Period::Week),
-        (Period::Month(_), Some(day)) => {
+        (Week(_), Some(day)) => weekday(day).map(Week),
+        (Month(_), Some(day)) => {
             let number = day.parse().ok().filter(|day| (1..=31).contains(day));
-            number.map(Period::Month).ok_or_else(|| Mistake::new("it must be from 1 to 31"))
+            number.map(Month).ok_or_else(|| Mistake::new("it must be from 1 to 31"))
         }
         _ => Err(Mistake::new("only a week or a month has a start day")),
     };
@@ -281,7 +261,7 @@ fn observe(raw: &raw::Observe) -> Checked<Observe> {
         count,
         used: raw.used.is_some(),
         reset: raw.reset.as_ref().map(read).transpose().at("reset")?,
-        format: raw.format.map(Into::into).unwrap_or_default(),
+        format: raw.format.unwrap_or_default(),
         when: each(&raw.when, condition).at("when")?,
     })
 }

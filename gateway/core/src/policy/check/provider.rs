@@ -1,22 +1,18 @@
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use http::Uri;
 
-use super::route::{self, Treatments};
-use super::scopes::Scopes;
-use super::{
-    Context, at_least_one, deferral, each, each_named, lasting, limit, narrowing, throttle,
-};
-use crate::model::Origin;
+use super::common::{KnownCallers, at_least_one, attempts, each, each_named, lasting, narrowing};
+use super::scopes::{Hosts, Scopes};
+use super::{deferral, limit, route, throttle};
+use crate::model::{Origin, Partition};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::limits::ScopedLimit;
-use crate::policy::raw::{self, Flag, Span};
+use crate::policy::raw::{self, Count, Flag, Percent, Span};
 use crate::policy::scopes::Shape;
 use crate::policy::{BaseUrl, Docs, Provider, Retry, escapes_root};
-
-/// Each comes with the key that gave it.
-pub type Hosts = Vec<(&'static str, HostPattern)>;
 
 pub fn host_patterns(raw: &raw::Provider) -> Checked<Hosts> {
     let listed = each(&raw.hosts, |raw::Text(host)| {
@@ -35,31 +31,30 @@ pub fn provider(
     name: &str,
     raw: &raw::Provider,
     hosts: &Hosts,
-    context: &mut Context<'_>,
+    known_callers: &mut KnownCallers,
 ) -> Checked<Provider> {
     let callers = narrowing(&raw.callers).at("callers")?;
-    let callers = callers.map(|names| each(names, |name| context.caller(&name.0)));
-    let mut callers = callers.transpose().at("callers")?;
-    callers.iter_mut().for_each(|names| names.sort());
+    let callers = callers.map(|names| each(names, |name| known_callers.resolve(&name.0)));
+    let callers = callers.transpose().at("callers")?.map(BTreeSet::from_iter);
 
     let patterns = each_named(&raw.routes, |_, route| route::patterns(route)).at("routes")?;
-    let mut scopes = Scopes::new(raw, hosts, patterns.iter().flatten(), context)?;
-    let limits = limit::limits(raw, &mut scopes)?;
-    let (throttling, gates) = throttle::throttling(raw, &mut scopes).at("throttle")?;
+    let mut scopes = Scopes::new(raw, hosts, patterns.iter().flatten(), known_callers)?;
+    let limits = limit::limits(&mut scopes)?;
+    let (throttling, gates) = throttle::throttling(&mut scopes).at("throttle")?;
     let queue = common_names(&limits).unwrap_or_else(Scopes::account_shape);
-    let treatments = Treatments::new(raw, &limits, gates.iter().chain([&queue]), &mut scopes)?;
-    let (tree, patterns) = route::matchers(raw, patterns, treatments.routed).at("routes")?;
+    let (routed, unrouted) = route::treatments(&limits, gates.iter().chain([&queue]), &mut scopes)?;
+    let (tree, patterns) = route::matchers(raw, patterns, routed).at("routes")?;
 
     let timeout = |span, seconds| lasting(Span::or(span, Duration::from_secs(seconds)));
     Ok(Provider {
-        partition: crate::model::Partition::new(name),
+        partition: Partition::new(name),
         name: name.into(),
         base_url: base_url(raw)?,
         docs: raw.docs.as_ref().map(docs).transpose().at("docs")?.unwrap_or_default(),
         limits: limits.iter().map(|limit| limit.declared.limit.clone()).collect(),
         pause_scopes: gates.iter().map(Shape::names).collect(),
         max_wait: Span::or(&raw.queue.max_wait, Duration::from_secs(10)),
-        max_queue: raw.queue.max_size.as_ref().map_or(10_000, |size| size.0),
+        max_queue: Count::or(&raw.queue.max_size, 10_000),
         max_scopes: at_least_one(&raw.max_scopes).at("max_scopes")?.unwrap_or(100_000),
         connect_timeout: timeout(&raw.timeout.connect, 10).at("connect").at("timeout")?,
         idle_timeout: timeout(&raw.timeout.idle, 600).at("idle").at("timeout")?,
@@ -76,7 +71,7 @@ pub fn provider(
         queue,
         tree,
         patterns,
-        unrouted: treatments.unrouted,
+        unrouted,
     })
 }
 
@@ -89,9 +84,8 @@ fn common_names(limits: &[ScopedLimit]) -> Option<Shape> {
 
 fn base_url(raw: &raw::Provider) -> Checked<Option<BaseUrl>> {
     // The URL is not quoted, since one that is refused may well hold a password.
-    let invalid = || {
-        Mistake::new("write it like https://api.example/v1, with no user, query or dot segments")
-    };
+    let form = "write it like https://api.example/v1, with no user, query or dot segments";
+    let invalid = || Mistake::new(form);
     let parse = |url: &raw::Text| web_address(&url.0).filter(|_| !url.0.contains(['?', '#']));
     raw.base_url.as_ref().map(|url| parse(url).ok_or_else(invalid)).transpose().at("base_url")
 }
@@ -118,12 +112,9 @@ fn docs(raw: &raw::Docs) -> Checked<Docs> {
 }
 
 fn retry(raw: &raw::Retry) -> Checked<Retry> {
-    let attempts = raw.attempts.as_ref().map_or(1, |attempts| attempts.0);
-    let range = "it counts the first attempt too, and must be from 1 to 100";
-    ensure((1..=100).contains(&attempts), range).at("attempts")?;
     Ok(Retry {
-        attempts: attempts as u32,
-        budget: raw.budget.as_ref().map_or(0.1, |budget| budget.0),
+        attempts: attempts(Count::or(&raw.attempts, 1))?,
+        budget: Percent::or(&raw.budget, 0.1),
         idempotency_header: raw.idempotency_header.as_ref().map(|header| header.0.clone()),
     })
 }

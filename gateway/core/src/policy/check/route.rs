@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::common::{each, each_named};
 use super::cost::{Costs, costs};
 use super::scopes::Scopes;
-use super::{each, each_named};
 use crate::model::{Amount, CacheRule, JsonPath, Unit};
 use crate::policy::cost::{Cost, Quantity, Term};
 use crate::policy::error::{At, Checked, Mistake, ensure};
@@ -61,53 +61,43 @@ pub fn unreachable(provider: &Provider) -> impl Iterator<Item = Mistake> {
 /// Warns of a capture that was probably written as web frameworks have it.
 pub fn foreign_captures(provider: &Provider) -> impl Iterator<Item = Mistake> {
     let routes = provider.patterns.iter().map(|matcher| &matcher.route);
-    routes.filter(|route| ["/:", "/<"].iter().any(|start| route.template.contains(start))).map(
-        |route| {
-            let cause = "`:id` and `<id>` match only that very text; write a capture as `{id}`";
-            Mistake::new(cause).at(&route.name).at("routes")
-        },
-    )
+    let is_foreign = |template: &str| template.contains("/:") || template.contains("/<");
+    let cause = "`:id` and `<id>` match only that very text; write a capture as `{id}`";
+    let suspects = routes.filter(move |route| is_foreign(&route.template));
+    suspects.map(move |route| Mistake::new(cause).at(&route.name).at("routes"))
 }
 
-pub struct Treatments {
-    /// In step with the provider's routes.
-    pub routed: Vec<Arc<Treatment>>,
-    pub unrouted: Arc<Treatment>,
-}
-
-impl Treatments {
-    /// `always` are the scopes that every call has, whatever its limits.
-    pub fn new<'a>(
-        raw: &raw::Provider,
-        limits: &[ScopedLimit],
-        always: impl Iterator<Item = &'a Shape>,
-        scopes: &mut Scopes<'_, '_>,
-    ) -> Checked<Treatments> {
-        let defaults = costs(&raw.cost, limits, scopes)?;
-        let own = each_named(&raw.routes, |_, route| costs(&route.cost, limits, scopes));
-        let own = own.at("routes")?;
-        let shared = Shared {
-            limits: limits.iter().zip(raw.limits.values().map(Reach::of)).collect(),
-            dimensions: &scopes.dimensions,
-            always: always.flat_map(Shape::dimensions).collect(),
-            cache: cache(Some(CacheRule::default()), &raw.cache, &scopes.dimensions).at("cache")?,
-            defaults,
-        };
-        let mut routed = Vec::new();
-        for ((name, route), costs) in raw.routes.iter().zip(&own) {
-            let idempotent = route.idempotent.as_ref().map(|flag| flag.0);
-            let cache = cache(shared.cache.clone(), &route.cache, shared.dimensions);
-            let cache = cache.at("cache").at(name).at("routes")?;
-            let cache = cache.filter(|_| idempotent != Some(false));
-            routed.push(Arc::new(Treatment { cache, idempotent, ..shared.treat(name, costs) }));
-        }
-        Ok(Treatments { routed, unrouted: Arc::new(shared.treat("", &Costs::new())) })
+/// Returns the rules for each of the provider's routes in order, and those for calls of no route.
+/// `always` are the scopes that every call has, whatever its limits.
+pub fn treatments<'a>(
+    limits: &[ScopedLimit],
+    always: impl Iterator<Item = &'a Shape>,
+    scopes: &mut Scopes<'_>,
+) -> Checked<(Vec<Arc<Treatment>>, Arc<Treatment>)> {
+    let raw = scopes.raw;
+    let defaults = costs(&raw.cost, limits, scopes)?;
+    let own = each_named(&raw.routes, |_, route| costs(&route.cost, limits, scopes));
+    let own = own.at("routes")?;
+    let shared = Shared {
+        limits: limits.iter().zip(raw.limits.values().map(RouteFilter::of)).collect(),
+        dimensions: &scopes.dimensions,
+        always: always.flat_map(Shape::dimensions).collect(),
+        cache: cache(Some(CacheRule::default()), &raw.cache, &scopes.dimensions).at("cache")?,
+        defaults,
+    };
+    let mut routed = Vec::new();
+    for ((name, route), costs) in raw.routes.iter().zip(&own) {
+        let idempotent = route.idempotent.as_ref().map(|flag| flag.0);
+        let cache = cache(shared.cache.clone(), &route.cache, shared.dimensions);
+        let cache = cache.at("cache").at(name).at("routes")?.filter(|_| idempotent != Some(false));
+        routed.push(Arc::new(Treatment { cache, idempotent, ..shared.treat(name, costs) }));
     }
+    Ok((routed, Arc::new(shared.treat("", &Costs::new()))))
 }
 
 /// What all of a provider's routes have in common.
 struct Shared<'a> {
-    limits: Vec<(&'a ScopedLimit, Reach<'a>)>,
+    limits: Vec<(&'a ScopedLimit, RouteFilter<'a>)>,
     dimensions: &'a [Dimension],
     always: Vec<usize>,
     cache: Option<CacheRule>,
@@ -115,34 +105,27 @@ struct Shared<'a> {
 }
 
 /// The routes that a limit applies to.
-enum Reach<'a> {
-    Only(HashSet<&'a str>),
-    Except(HashSet<&'a str>),
+struct RouteFilter<'a> {
+    names: HashSet<&'a str>,
+    /// The limit applies to `names` alone. Otherwise it applies to every route but them.
+    only: bool,
 }
 
-impl<'a> Reach<'a> {
-    fn of(limit: &'a raw::Limit) -> Reach<'a> {
-        let set = |routes: &'a [raw::Text]| routes.iter().map(|route| route.0.as_str()).collect();
-        match &limit.routes {
-            Some(routes) => Reach::Only(set(routes)),
-            None => Reach::Except(set(&limit.except_routes)),
-        }
-    }
-
-    fn covers(&self, route: &str) -> bool {
-        match self {
-            Reach::Only(routes) => routes.contains(route),
-            Reach::Except(routes) => !routes.contains(route),
-        }
+impl RouteFilter<'_> {
+    fn of(limit: &raw::Limit) -> RouteFilter<'_> {
+        let names = limit.routes.as_ref().unwrap_or(&limit.except_routes).iter();
+        RouteFilter { names: names.map(|name| &*name.0).collect(), only: limit.routes.is_some() }
     }
 }
 
 impl Shared<'_> {
     fn treat(&self, route: &str, own: &Costs) -> Treatment {
-        let reached = self.limits.iter().enumerate().filter(|(_, (_, reach))| reach.covers(route));
-        let charges: Vec<_> = reached
-            .filter_map(|(index, (limit, _))| Some((index, self.cost(limit, own)?)))
-            .collect();
+        let mut charges = Vec::new();
+        for (index, (limit, filter)) in self.limits.iter().enumerate() {
+            if filter.names.contains(route) == filter.only {
+                charges.extend(self.cost(limit, own).map(|cost| (index, cost)));
+            }
+        }
         let estimates = || charges.iter().flat_map(|(_, cost)| cost.terms().0);
         let settlements = || charges.iter().flat_map(|(_, cost)| cost.terms().1);
 

@@ -2,39 +2,42 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 
-use super::provider::Hosts;
-use super::{Context, each, each_named};
+use super::common::{KnownCallers, each, each_named};
 use crate::model::{CacheRule, Name, Origin, Pattern};
 use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::hosts::HostPattern;
+use crate::policy::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
 use crate::policy::places::{Credential, Place, Places};
 use crate::policy::raw::{self, Flag, Unlisted};
 use crate::policy::routes::RoutePattern;
-use crate::policy::scopes::{
-    ANONYMOUS, Accounts, DEFAULT, Declared, Dimension, NONE, Reader, SHARED, Shape,
-};
+use crate::policy::scopes::{Accounts, Declared, Dimension, Reader, Shape};
 
 const BUILT_IN: [&str; 5] = ["account", "caller", "group", "route", "host"];
 
+/// A provider's host patterns, each with the key that gave it: `hosts` or `base_url`.
+pub type Hosts = Vec<(&'static str, HostPattern)>;
+
 /// Gathers one provider's dimensions as its scopes name them.
-pub struct Scopes<'a, 'c> {
+pub struct Scopes<'a> {
     pub dimensions: Vec<Dimension>,
-    pub context: &'a mut Context<'c>,
-    raw: &'a raw::Provider,
+    pub callers: &'a mut KnownCallers,
+    pub raw: &'a raw::Provider,
     captures: HashSet<Name>,
     exact_hosts: Vec<Name>,
 }
 
-impl<'a, 'c> Scopes<'a, 'c> {
+impl<'a> Scopes<'a> {
     pub fn new<'p>(
         raw: &'a raw::Provider,
         hosts: &Hosts,
         patterns: impl Iterator<Item = &'p RoutePattern>,
-        context: &'a mut Context<'c>,
+        callers: &'a mut KnownCallers,
     ) -> Checked<Self> {
         let captures = patterns.flat_map(RoutePattern::captures).cloned().collect();
         let exact_hosts = hosts.iter().filter_map(|(_, host)| host.exact_host()).cloned().collect();
-        let mut scopes = Scopes { dimensions: Vec::new(), context, raw, captures, exact_hosts };
+        let mut scopes = Scopes { dimensions: Vec::new(), callers, raw, captures, exact_hosts };
         let account = scopes.account(hosts.iter().any(|(_, host)| host.is_every_host()))?;
         let values = each_named(&raw.values, |name, value| scopes.declared(name, value));
         scopes.dimensions = [account].into_iter().chain(values.at("values")?).collect();
@@ -73,7 +76,7 @@ impl<'a, 'c> Scopes<'a, 'c> {
         let value = |place| {
             Reader::Value(Declared { places: Places::one(place), show: false, aliases: Vec::new() })
         };
-        let callers = self.context.callers.values().map(|(caller, _)| caller);
+        let callers = self.callers.declared.values().map(|(caller, _)| caller);
         let (reader, listed, lacking): (_, Vec<Name>, _) = match name {
             "caller" => (Reader::Caller, callers.map(|c| c.name.text.clone()).collect(), ANONYMOUS),
             "group" => (Reader::Group, callers.filter_map(|c| c.group.clone()).collect(), NONE),
@@ -101,7 +104,7 @@ impl<'a, 'c> Scopes<'a, 'c> {
         };
         let found = match reader {
             _ if listed.contains(value) => Some(value.into()),
-            Reader::Caller => Some(self.context.caller(value)?),
+            Reader::Caller => Some(self.callers.resolve(value)?),
             Reader::Account(accounts) => host(&accounts.places),
             Reader::Value(declared) if declared.places.places == [Place::Host] => {
                 host(&declared.places)
@@ -117,7 +120,7 @@ impl<'a, 'c> Scopes<'a, 'c> {
 
     fn account(&mut self, every_host: bool) -> Checked<Dimension> {
         let places = match &self.raw.account {
-            Some(account) => self.places(account.places()).at("account")?,
+            Some(account) => self.checked_places(account.places()).at("account")?,
             None if every_host => Places::one(Place::Host),
             None => Places::default(),
         };
@@ -133,7 +136,7 @@ impl<'a, 'c> Scopes<'a, 'c> {
             listed.insert(name.into());
             each(&account.keys, |key| add_key(&mut accounts, &key.0, name)).at("keys")?;
             let callers = each(&account.callers, |caller| {
-                assign(&mut accounts.by_caller, self.context.caller(&caller.0)?, name)
+                assign(&mut accounts.by_caller, self.callers.resolve(&caller.0)?, name)
             });
             callers.at("callers")
         })
@@ -143,18 +146,17 @@ impl<'a, 'c> Scopes<'a, 'c> {
 
     fn declared(&self, name: &str, raw: &raw::Value) -> Checked<Dimension> {
         ensure(!BUILT_IN.contains(&name.to_lowercase().as_str()), "this name is built in")?;
-        let places = self.places(raw.places())?;
+        let places = self.checked_places(raw.places())?;
         let show = Flag::or(&raw.show, false);
         let credential =
             |place: &Place| matches!(place, Place::Header(name) if CacheRule::is_credential(name));
         let secret = places.jwt_claims.is_empty() && places.places.iter().any(credential);
         ensure(!(show && secret), "a header that holds a credential cannot be shown").at("show")?;
 
-        let patterns = raw
-            .aliases
-            .iter()
-            .flat_map(|(alias, patterns)| patterns.iter().map(move |pattern| (&pattern.0, alias)));
-        let mut patterns: Vec<_> = patterns.collect();
+        let mut patterns = Vec::new();
+        for (alias, texts) in &raw.aliases {
+            patterns.extend(texts.iter().map(|pattern| (&pattern.0, alias)));
+        }
         patterns.sort_by_key(|(pattern, _)| Reverse(pattern.len()));
         let aliases = patterns.into_iter().map(|(text, alias)| (Pattern::new(text), alias.into()));
         let listed = each_named(&raw.aliases, |alias, _| Ok(alias.into())).at("aliases")?;
@@ -165,26 +167,22 @@ impl<'a, 'c> Scopes<'a, 'c> {
         })
     }
 
-    fn places(&self, raw: raw::Places<'_>) -> Checked<Places> {
-        let mut places: Vec<_> = raw.header.iter().map(|h| Place::Header(h.0.clone())).collect();
-        places.extend(raw.query.iter().map(|name| Place::Query(name.0.clone())));
-        if let Some(raw::Text(name)) = raw.path {
-            if !self.captures.contains(name) {
+    /// Refuses a capture that no route has. A `jwt` alone is read from `Authorization`.
+    fn checked_places(&self, mut found: Places) -> Checked<Places> {
+        for place in &found.places {
+            if let Place::Capture(name) = place
+                && !self.captures.contains(name)
+            {
                 let known = self.captures.iter().map(Name::as_str);
                 return Err(Mistake::unknown("capture", name, known)).at("path");
             }
-            places.push(Place::Capture(name.clone()));
         }
-        places.extend(raw.json.iter().map(|field| Place::Json(field.0.clone())));
-        places.extend(raw.host.then_some(Place::Host));
-        if places.is_empty() {
-            ensure(
-                !raw.jwt.is_empty(),
-                "it needs `header`, `query`, `path`, `json`, `host` or `jwt`",
-            )?;
-            places.push(Place::Header(http::header::AUTHORIZATION));
+        if found.places.is_empty() {
+            let needs = "it needs `header`, `query`, `path`, `json`, `host` or `jwt`";
+            ensure(!found.jwt_claims.is_empty(), needs)?;
+            found.places.push(Place::Header(http::header::AUTHORIZATION));
         }
-        Ok(Places { places, jwt_claims: raw.jwt.iter().map(|claim| claim.0.clone()).collect() })
+        Ok(found)
     }
 }
 
@@ -202,11 +200,7 @@ fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
     })
 }
 
-fn assign<K: Eq + std::hash::Hash>(
-    owners: &mut HashMap<K, Name>,
-    member: K,
-    account: &str,
-) -> Checked<()> {
+fn assign<K: Eq + Hash>(owners: &mut HashMap<K, Name>, member: K, account: &str) -> Checked<()> {
     let owner = owners.entry(member).or_insert_with(|| account.into());
     ensure(*owner == account, &format!("the account `{owner}` has this one too"))
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::{at_least_one, each, narrowing};
+use super::common::{at_least_one, each, narrowing};
+use super::store::store;
 use crate::model::Origin;
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::{CaFiles, Server, UpstreamProxy, raw};
@@ -13,9 +14,7 @@ const MAX_THREADS: usize = 1024;
 const SOUND_SECRET: usize = 16;
 
 pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Server> {
-    let address = |given: &Option<raw::Address>, port| {
-        given.as_ref().map_or((Ipv4Addr::LOCALHOST, port).into(), |address| address.0)
-    };
+    let address = |given, port| raw::Address::or(given, (Ipv4Addr::LOCALHOST, port).into());
     let secret = |given: &Option<raw::Secret>| given.as_ref().map(|secret| secret.0.clone());
     let path = |text: &raw::Text| folder.join(&text.0);
     let host = |name: &raw::Text| {
@@ -23,6 +22,8 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         Origin::parse(&name.0, false).map(|origin| origin.host).ok_or_else(invalid)
     };
     let upstream_proxy = raw.upstream_proxy.as_ref().map(UpstreamProxy::check);
+    let store = raw.store.as_ref().map(|raw| store(raw, folder));
+    let max_connections = at_least_one(&raw.max_connections).at("max_connections");
     let server = Server {
         listen: address(&raw.listen, 8080),
         admin: address(&raw.admin, 8081),
@@ -38,16 +39,9 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         upstream_proxy: upstream_proxy.transpose().at("upstream_proxy")?,
         drain: raw::Span::or(&raw.drain, Duration::from_secs(30)),
         threads: at_least_one(&raw.threads).at("threads")?,
-        cache_size: raw.cache_size.as_ref().map_or(256 << 20, |size| size.0),
-        max_connections: at_least_one(&raw.max_connections)
-            .at("max_connections")?
-            .unwrap_or(50_000),
-        store: raw
-            .store
-            .as_ref()
-            .map(|raw| super::store::store(raw, folder))
-            .transpose()
-            .at("store")?,
+        cache_size: raw::Size::or(&raw.cache_size, 256 << 20),
+        max_connections: max_connections?.unwrap_or(50_000),
+        store: store.transpose().at("store")?,
     };
     let too_many = format!("it can be at most {MAX_THREADS}");
     ensure(server.threads <= Some(MAX_THREADS), &too_many).at("threads")?;
@@ -68,17 +62,12 @@ pub fn weak_secret(server: &Server) -> Option<Mistake> {
 
 fn check_doors(server: &Server, has_callers: bool) -> Checked<()> {
     let local = |address: SocketAddr| address.ip().to_canonical().is_loopback();
-    ensure(
-        local(server.listen) || has_callers || !server.allow_from.is_empty(),
-        "an address other than loopback needs `callers` or `server.allow_from`, \
-         or anyone could use the gateway",
-    )
-    .at("listen")?;
-    ensure(
-        local(server.admin) || server.admin_token.is_some(),
-        "an address other than loopback needs `server.admin_token`",
-    )
-    .at("admin")?;
+    let guarded = local(server.listen) || has_callers || !server.allow_from.is_empty();
+    let open = "an address other than loopback needs `callers` or `server.allow_from`, \
+                or anyone could use the gateway";
+    ensure(guarded, open).at("listen")?;
+    let guarded = local(server.admin) || server.admin_token.is_some();
+    ensure(guarded, "an address other than loopback needs `server.admin_token`").at("admin")?;
     let apart = server.listen != server.admin || server.listen.port() == 0;
     ensure(apart, "`listen` and `admin` cannot be the same address").at("admin")?;
     let (full, read) = (&server.admin_token, &server.admin_read_token);

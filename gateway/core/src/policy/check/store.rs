@@ -4,7 +4,7 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::each;
+use super::common::each;
 use crate::model::{Sentinel, SharedStore, Topology};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::raw::{self, OnFailure};
@@ -14,7 +14,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
     let secret = |given: &Option<raw::Secret>| given.as_ref().map(|secret| secret.0.clone());
-    let cluster = raw.cluster.as_ref().is_some_and(|cluster| cluster.0);
+    let cluster = raw::Flag::or(&raw.cluster, false);
     ensure(!cluster || raw.sentinel.is_none(), "a store has `cluster` or `sentinel`, not both")?;
     let topology = match &raw.sentinel {
         Some(sentinel) => Topology::Sentinel(Sentinel {

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use compact_str::format_compact;
 
+use super::common::{each, known, lasting, named, narrowing};
 use super::scopes::Scopes;
-use super::{each, known, lasting, named, narrowing};
 use crate::model::{
     Backoff, Condition, Outcome, Pattern, Rule, Source, Throttling, Unreadable, WaitSource,
 };
@@ -12,10 +12,8 @@ use crate::policy::raw::{self, Either, Span};
 use crate::policy::scopes::Shape;
 
 /// With every scope that a pause can have.
-pub fn throttling(
-    provider: &raw::Provider,
-    scopes: &mut Scopes<'_, '_>,
-) -> Checked<(Throttling, Vec<Shape>)> {
+pub fn throttling(scopes: &mut Scopes<'_>) -> Checked<(Throttling, Vec<Shape>)> {
+    let provider = scopes.raw;
     let raw = &provider.throttle;
     let mut gates = vec![Shape::default(), Scopes::account_shape()];
     let mut gate = |names: Option<&[raw::Text]>| -> Checked<_> {
@@ -38,10 +36,7 @@ pub fn throttling(
         pause_declared: raw.pause.is_some(),
         backoff: backoff(&raw.backoff).at("backoff")?,
         ramp: Span::or(&raw.ramp, Duration::from_secs(3)),
-        unreadable: match raw.unreadable {
-            Some(raw::Unreadable::Hold) => Unreadable::Hold,
-            Some(raw::Unreadable::Backoff) | None => Unreadable::Backoff,
-        },
+        unreadable: raw.unreadable.unwrap_or(Unreadable::Backoff),
     };
     Ok((throttling, gates))
 }
@@ -108,8 +103,7 @@ fn wait(raw: &Either<Span, raw::Wait>, provider: &raw::Provider) -> Checked<Wait
         Either::Long(raw) => raw,
     };
     let Some(raw::Text(limit)) = &raw.reset else {
-        let format = raw.format.map(Into::into).unwrap_or_default();
-        return Ok(WaitSource::Reply(source(raw.place())?, format));
+        return Ok(WaitSource::Reply(source(raw.place())?, raw.format.unwrap_or_default()));
     };
     let alone = matches!(raw.place(), (None, None, None)) && raw.format.is_none();
     ensure(alone, "`reset` stands alone; list the other sources apart")?;

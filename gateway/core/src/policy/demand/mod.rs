@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::check::{at_least_one, supported_version};
 use super::error::{At, Checked, Mistake, ensure};
-use super::load::{located, unreadable};
+use super::load::{contents, located};
 use super::raw::{Count, Either, Span, Text};
 use super::read::{self, Node};
 use super::{Described, Policy, PolicyError, Provider};
@@ -57,8 +58,7 @@ pub struct Step {
 
 impl Demand {
     pub fn load(file: &Path, policy: &Policy) -> Result<Demand, PolicyError> {
-        let text = read::text_of(file).map_err(|error| unreadable(file, &error))?;
-        let root = read::parse(&text.replace("\r\n", "\n"));
+        let root = read::parse(&contents(file)?.replace("\r\n", "\n"));
         let root = root.map_err(|mistake| located(file, &Node::default(), mistake))?;
         let checked = raw::Demand::deserialize(&root).and_then(|raw| demand(&raw, policy));
         checked.map_err(|mistake| located(file, &root, mistake))
@@ -116,8 +116,7 @@ impl Task {
 }
 
 fn demand(raw: &raw::Demand, policy: &Policy) -> Checked<Demand> {
-    let version = raw.version.as_ref().map_or(1, |version| version.0);
-    ensure(version == 1, "this release reads version 1 only").at("version")?;
+    supported_version(&raw.version)?;
     ensure(!raw.tasks.is_empty(), "there must be a task").at("tasks")?;
     let mut warnings = Vec::new();
     let tasks = raw.tasks.iter().map(|(name, raw)| task(name, raw, policy, &mut warnings).at(name));
@@ -204,7 +203,7 @@ fn step(
         route: either(&own.route, &task.route),
         account: either(&own.account, &task.account),
         caller: either(&own.caller, &task.caller),
-        priority: own.priority.or(task.priority).map(Into::into),
+        priority: own.priority.or(task.priority),
         values: values.map(|(name, value)| (name.into(), value.0.clone())).collect(),
     };
     let (call, caller) = policy.describe(&described)?;
@@ -260,11 +259,6 @@ fn calls(step: &raw::Step) -> Checked<usize> {
             "a step has `calls`, or `records` with at most one of `page_size` and `batch_size`",
         )),
     }
-}
-
-fn at_least_one(count: &Option<Count>) -> Checked<Option<usize>> {
-    let count = count.as_ref().map(|count| count.0);
-    ensure(count != Some(0), "it must be at least 1").map(|()| count)
 }
 
 fn known<'a>(thing: &str, name: &str, names: impl Iterator<Item = &'a str>) -> Checked<()> {

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-use crate::policy::raw::{Count, Either, List, Named, Number, Percent, Priority, Span, Text};
+use crate::model::Priority;
+use crate::policy::raw::{Count, Either, List, Named, Number, Percent, Span, Text};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -2,15 +2,15 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Condition, Either, Field, Flag, Header, List, Named, Number, Part, Source, Text, TimeFormat,
-    Zone,
+    Condition, Either, Field, Flag, Header, List, Named, Number, Part, Source, Text, Zone,
 };
+use crate::model::TimeFormat;
 
 /// Declares a struct that has the keys which can differ from one scope to the next, and others.
 macro_rules! with_terms {
     ($(#[$meta:meta])* $name:ident { $($rest:tt)* }) => {
-        $(#[$meta])*
         #[derive(Default, Deserialize, JsonSchema)]
+        $(#[$meta])*
         #[serde(default, deny_unknown_fields)]
         pub struct $name {
             /// At most this much in any interval of length per.
@@ -38,38 +38,7 @@ macro_rules! with_terms {
             pub enforce: Option<Flag>,
             $($rest)*
         }
-
-        impl $name {
-            pub fn terms(&self) -> Terms<'_> {
-                Terms {
-                    amounts: [&self.rate, &self.bucket, &self.quota, &self.concurrency]
-                        .map(Option::as_ref),
-                    per: self.per.as_ref(),
-                    refill: self.refill.as_ref(),
-                    spread: self.spread.as_ref(),
-                    timezone: self.timezone.as_ref(),
-                    start_day: self.start_day.as_ref(),
-                    reserve: self.reserve.as_ref(),
-                    headroom: self.headroom.as_ref(),
-                    enforce: self.enforce.as_ref(),
-                }
-            }
-        }
     };
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Terms<'a> {
-    /// Of rate, bucket, quota and concurrency.
-    pub amounts: [Option<&'a Number>; 4],
-    pub per: Option<&'a Text>,
-    pub refill: Option<&'a Number>,
-    pub spread: Option<&'a Flag>,
-    pub timezone: Option<&'a Zone>,
-    pub start_day: Option<&'a Text>,
-    pub reserve: Option<&'a Named<Part>>,
-    pub headroom: Option<&'a Headroom>,
-    pub enforce: Option<&'a Flag>,
 }
 
 with_terms! {
@@ -95,14 +64,46 @@ with_terms! {
 
 with_terms! {
     /// The keys of the limit that differ here.
-    Changes {}
+    #[schemars(rename = "Changes")]
+    LimitSettings {}
+}
+
+impl Limit {
+    /// The limit's settings, with those that `changes` has in place of its own.
+    pub fn settings(&self, changes: &LimitSettings) -> LimitSettings {
+        LimitSettings {
+            rate: changes.rate.as_ref().or(self.rate.as_ref()).cloned(),
+            bucket: changes.bucket.as_ref().or(self.bucket.as_ref()).cloned(),
+            quota: changes.quota.as_ref().or(self.quota.as_ref()).cloned(),
+            concurrency: changes.concurrency.as_ref().or(self.concurrency.as_ref()).cloned(),
+            per: changes.per.as_ref().or(self.per.as_ref()).cloned(),
+            refill: changes.refill.as_ref().or(self.refill.as_ref()).cloned(),
+            spread: changes.spread.as_ref().or(self.spread.as_ref()).cloned(),
+            timezone: changes.timezone.as_ref().or(self.timezone.as_ref()).cloned(),
+            start_day: changes.start_day.as_ref().or(self.start_day.as_ref()).cloned(),
+            reserve: changes.reserve.as_ref().or(self.reserve.as_ref()).cloned(),
+            headroom: changes.headroom.as_ref().or(self.headroom.as_ref()).cloned(),
+            enforce: changes.enforce.as_ref().or(self.enforce.as_ref()).cloned(),
+        }
+    }
+}
+
+/// The keys of which a limit has exactly one.
+pub const KINDS: [&str; 4] = ["rate", "bucket", "quota", "concurrency"];
+
+impl LimitSettings {
+    /// Those of [`KINDS`] that are set, with their amounts.
+    pub fn amounts(&self) -> impl Iterator<Item = (&'static str, &Number)> {
+        let amounts = [&self.rate, &self.bucket, &self.quota, &self.concurrency];
+        KINDS.into_iter().zip(amounts).filter_map(|(kind, amount)| Some((kind, amount.as_ref()?)))
+    }
 }
 
 /// Another amount, or other terms.
-pub type Plan = Either<Number, Changes>;
+pub type Plan = Either<Number, LimitSettings>;
 
 /// The last part of the shared amount, which calls of that priority or below may not take.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Headroom {
     pub low: Option<Part>,

@@ -1,25 +1,23 @@
 //! The policy as it is written. The doc comments here become the JSON Schema's descriptions.
 
+mod containers;
 mod limit;
 mod provider;
 mod scalar;
 mod store;
 mod throttle;
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
-use std::ops::Deref;
-
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use containers::*;
 pub use limit::*;
 pub use provider::*;
 pub use scalar::*;
 pub use store::*;
 pub use throttle::*;
 
-use crate::model;
+use crate::model::Priority;
 
 /// An Outpace policy.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -111,66 +109,4 @@ pub struct Caller {
     pub group: Option<Text>,
     /// Replaces the provider's queue.max_wait.
     pub max_wait: Option<Span>,
-}
-
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Priority {
-    Low,
-    Normal,
-    High,
-}
-
-pub type Named<T> = BTreeMap<String, T>;
-
-// `Long` for a map and `Short` for anything else.
-#[derive(Deserialize, JsonSchema)]
-#[schemars(untagged, inline)]
-pub enum Either<S, L> {
-    Short(S),
-    Long(L),
-}
-
-/// A list, or one item alone.
-#[derive(Deserialize)]
-#[serde(transparent)]
-pub struct List<T>(Vec<T>);
-
-impl<T> Default for List<T> {
-    fn default() -> List<T> {
-        List(Vec::new())
-    }
-}
-
-impl<T> Deref for List<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<T: JsonSchema> JsonSchema for List<T> {
-    fn inline_schema() -> bool {
-        true
-    }
-
-    fn schema_name() -> Cow<'static, str> {
-        format!("List of {}", T::schema_name()).into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let item = generator.subschema_for::<T>();
-        json_schema!({ "anyOf": [{ "type": "array", "items": item }, item] })
-    }
-}
-
-impl From<Priority> for model::Priority {
-    fn from(priority: Priority) -> model::Priority {
-        match priority {
-            Priority::Low => model::Priority::Low,
-            Priority::Normal => model::Priority::Normal,
-            Priority::High => model::Priority::High,
-        }
-    }
 }

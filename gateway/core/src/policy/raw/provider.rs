@@ -5,6 +5,7 @@ use super::{
     Cost, Count, Date, Either, Field, Flag, Header, Limit, List, Named, Percent, Plan, Secret,
     Size, Span, Text, Throttle,
 };
+use crate::policy::places::{Place, Places};
 
 /// One API. It needs hosts, a base_url or a preset.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -82,21 +83,18 @@ macro_rules! with_request_places {
         }
 
         impl $name {
-            pub fn places(&self) -> Places<'_> {
-                let $name { header, query, path, json, host, jwt, .. } = self;
-                Places { header, query, path: path.as_ref(), json, host: Flag::or(host, false), jwt }
+            /// In the order in which they are tried.
+            pub fn places(&self) -> Places {
+                let mut places = Vec::new();
+                places.extend(self.header.iter().map(|name| Place::Header(name.0.clone())));
+                places.extend(self.query.iter().map(|name| Place::Query(name.0.clone())));
+                places.extend(self.path.iter().map(|name| Place::Capture(name.0.clone())));
+                places.extend(self.json.iter().map(|field| Place::Json(field.0.clone())));
+                places.extend(Flag::or(&self.host, false).then_some(Place::Host));
+                Places { places, jwt_claims: self.jwt.iter().map(|claim| claim.0.clone()).collect() }
             }
         }
     };
-}
-
-pub struct Places<'a> {
-    pub header: &'a [Header],
-    pub query: &'a [Text],
-    pub path: Option<&'a Text>,
-    pub json: &'a [Field],
-    pub host: bool,
-    pub jwt: &'a [Text],
 }
 
 with_request_places! {

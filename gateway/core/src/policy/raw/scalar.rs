@@ -22,6 +22,13 @@ macro_rules! scalar {
         #[derive(Clone)]
         pub struct $name(pub $inner);
 
+        impl $name {
+            #[allow(dead_code, reason = "only some types are used with a default")]
+            pub fn or(given: &Option<$name>, default: $inner) -> $inner {
+                given.clone().map_or(default, |given| given.0)
+            }
+        }
+
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(node: D) -> Result<$name, D::Error> {
                 let text = String::deserialize(node)?;
@@ -110,18 +117,6 @@ impl Part {
             Portion::Amount(amount) => amount,
             Portion::Fraction(fraction) => whole.as_f64() * fraction,
         })
-    }
-}
-
-impl Flag {
-    pub fn or(flag: &Option<Flag>, default: bool) -> bool {
-        flag.as_ref().map_or(default, |flag| flag.0)
-    }
-}
-
-impl Span {
-    pub fn or(span: &Option<Span>, default: Duration) -> Duration {
-        span.as_ref().map_or(default, |span| span.0)
     }
 }
 

@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Either, Field, Header, List, Span, Statuses, Text};
-use crate::model;
+use crate::model::{TimeFormat, Unreadable};
 
 /// How the provider says stop, and how calls come back.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -27,13 +27,6 @@ pub struct Backoff {
     pub first: Option<Span>,
     /// Default: 60s.
     pub max: Option<Span>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Unreadable {
-    Backoff,
-    Hold,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -112,31 +105,5 @@ with_reply_place! {
         pub format: Option<TimeFormat>,
         /// Wait until the limit of this name starts afresh.
         pub reset: Option<Text>,
-    }
-}
-
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum TimeFormat {
-    Seconds,
-    Milliseconds,
-    Epoch,
-    EpochMilliseconds,
-    Rfc3339,
-    HttpDate,
-    Duration,
-}
-
-impl From<TimeFormat> for model::TimeFormat {
-    fn from(format: TimeFormat) -> model::TimeFormat {
-        match format {
-            TimeFormat::Seconds => model::TimeFormat::Seconds,
-            TimeFormat::Milliseconds => model::TimeFormat::Milliseconds,
-            TimeFormat::Epoch => model::TimeFormat::Epoch,
-            TimeFormat::EpochMilliseconds => model::TimeFormat::EpochMilliseconds,
-            TimeFormat::Rfc3339 => model::TimeFormat::Rfc3339,
-            TimeFormat::HttpDate => model::TimeFormat::HttpDate,
-            TimeFormat::Duration => model::TimeFormat::Duration,
-        }
     }
 }

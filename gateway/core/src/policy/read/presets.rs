@@ -5,13 +5,12 @@ use std::collections::HashMap;
 use super::node::{Content, Node};
 use super::yaml;
 use crate::policy::error::{At, Checked, Mistake};
+use crate::policy::raw::KINDS;
 
 /// Names and YAML texts.
 pub type Presets<'a> = &'a [(&'a str, &'a str)];
 
 pub const BUILT_IN: Presets<'static> = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
-
-const KINDS: [&str; 4] = ["rate", "bucket", "quota", "concurrency"];
 
 pub fn merge(policy: &mut Node, presets: Presets<'_>) -> Checked<()> {
     let mut parsed = HashMap::new();

@@ -9,13 +9,13 @@ mod presets;
 mod reading;
 mod shipped;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use http::{HeaderMap, HeaderName};
 
 use super::load::from_text;
 use super::*;
-use crate::model::{Fields, Keys, Origin, Priority, Refusal, Value};
+use crate::model::{Fields, JsonPath, Keys, Origin, Priority, Refusal, Value};
 
 const SECRET: &str = "s3cr3t-value";
 
@@ -71,12 +71,12 @@ fn hash(value: &str) -> String {
 }
 
 /// `path=text` and `path=[length]`, apart by spaces.
-fn fields<'a>(text: &str, asked: impl IntoIterator<Item = &'a crate::model::JsonPath>) -> Fields {
+fn fields<'a>(text: &str, asked: impl IntoIterator<Item = &'a JsonPath>) -> Fields {
     let mut fields = Fields::default();
     for path in asked {
-        let prefix = format!("{path}=");
+        let pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
         let values =
-            text.split(' ').filter_map(|pair| pair.strip_prefix(&prefix)).map(|value| match value
+            pairs.filter(|(key, _)| key.parse().as_ref() == Ok(path)).map(|(_, value)| match value
                 .strip_prefix('[')
                 .and_then(|length| length.strip_suffix(']'))
             {

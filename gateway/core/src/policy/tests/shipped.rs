@@ -94,5 +94,5 @@ fn the_schema_file_is_current() {
         fs::write(&file, schema()).unwrap();
     }
     let current = fs::read_to_string(file).unwrap() == schema();
-    assert!(current, "run `UPDATE_SCHEMA=1 cargo test --bin outpace schema`");
+    assert!(current, "run `UPDATE_SCHEMA=1 cargo test -p outpace-core schema`");
 }

@@ -1,0 +1,77 @@
+//! Checks that several sections of a policy share.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use crate::model::Name;
+use crate::policy::callers::Callers;
+use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::names::is_name;
+use crate::policy::raw;
+
+/// The callers that a provider's keys may name.
+pub struct KnownCallers {
+    /// The policy's `callers`.
+    pub declared: Callers,
+    /// If none are declared, every name that the policy has used so far.
+    pub mentioned: HashSet<Name>,
+}
+
+impl KnownCallers {
+    /// Without `callers`, any name will do.
+    pub fn resolve(&mut self, name: &str) -> Checked<Name> {
+        if self.declared.is_empty() {
+            self.mentioned.insert(name.into());
+        } else if !self.declared.contains_key(name) {
+            return Err(Mistake::unknown("caller", name, self.declared.keys().map(Name::as_str)));
+        }
+        Ok(name.into())
+    }
+}
+
+pub fn named(name: &str) -> Checked<Name> {
+    let rule = "1 to 64 of A-Z, a-z, 0-9, -, _ and ., with no dot first";
+    let invalid = || Mistake::new(format!("`{name}` cannot be a name; a name is {rule}"));
+    is_name(name).then(|| name.into()).ok_or_else(invalid)
+}
+
+pub fn known<T>(thing: &str, name: &str, among: &raw::Named<T>) -> Checked<Name> {
+    let unknown = || Mistake::unknown(thing, name, among.keys().map(String::as_str));
+    among.contains_key(name).then(|| name.into()).ok_or_else(unknown)
+}
+
+pub fn each<T, U>(items: &[T], mut check: impl FnMut(&T) -> Checked<U>) -> Checked<Vec<U>> {
+    items.iter().enumerate().map(|(index, item)| check(item).at(index)).collect()
+}
+
+pub fn each_named<'a, T, U>(
+    items: &'a raw::Named<T>,
+    mut check: impl FnMut(&'a str, &'a T) -> Checked<U>,
+) -> Checked<Vec<U>> {
+    items.iter().map(|(name, item)| named(name).and_then(|_| check(name, item)).at(name)).collect()
+}
+
+/// A list that narrows something. Empty, it could mean all or none.
+pub fn narrowing<T>(list: &Option<raw::List<T>>) -> Checked<Option<&[T]>> {
+    let empty = list.as_ref().is_some_and(|list| list.is_empty());
+    ensure(!empty, "the list is empty; leave the key out to mean all")?;
+    Ok(list.as_deref())
+}
+
+pub fn at_least_one(count: &Option<raw::Count>) -> Checked<Option<usize>> {
+    let count = count.as_ref().map(|count| count.0);
+    ensure(count != Some(0), "it must be at least 1").map(|()| count)
+}
+
+pub fn lasting(span: Duration) -> Checked<Duration> {
+    ensure(span >= Duration::from_millis(1), "it must be at least 1ms").map(|()| span)
+}
+
+pub fn supported_version(version: &Option<raw::Count>) -> Checked<()> {
+    ensure(raw::Count::or(version, 1) == 1, "this release reads version 1 only").at("version")
+}
+
+pub fn attempts(count: usize) -> Checked<u32> {
+    let range = "it counts the first attempt too, and must be from 1 to 100";
+    ensure((1..=100).contains(&count), range).map(|()| count as u32).at("attempts")
+}

@@ -1,0 +1,99 @@
+//! A policy that has been loaded, and how to look up a provider, a limit or a caller in it.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use subtle::ConstantTimeEq;
+
+use super::callers::{Callers, password_digest};
+use super::hosts::HostTable;
+use super::names::{ANONYMOUS, showable};
+use super::{Caller, Provider, Server};
+use crate::model::{BudgetKey, Label, Limit, Name, Partition, PolicySummary};
+
+pub struct Policy {
+    /// A short hash of the policy's text, before variables are filled in.
+    pub revision: Name,
+    pub server: Server,
+    pub deny_unmatched: bool,
+    /// In order of name.
+    pub providers: Vec<Arc<Provider>>,
+    /// The policy file and every `${file:...}` it reads.
+    pub files: Vec<PathBuf>,
+    pub warnings: Vec<String>,
+    pub(super) callers: Callers,
+    /// Without `callers`, the names of callers that the policy mentions.
+    pub(super) caller_labels: HashSet<Name>,
+    pub(super) hosts: HostTable,
+}
+
+pub struct HostMatch<'a> {
+    pub provider: &'a Arc<Provider>,
+    /// The policy names this very host and port, so it may be a private address.
+    pub exact: bool,
+}
+
+impl Policy {
+    /// `host` is normalised, as in an `Origin`.
+    pub fn provider_for(&self, host: &str, port: u16, caller: &Caller) -> Option<HostMatch<'_>> {
+        let (index, exact) = self.hosts.find(host, port, &caller.name.text)?;
+        Some(HostMatch { provider: self.providers.get(index)?, exact })
+    }
+
+    /// Whether some provider lists this very host, on any port. `host` is normalised.
+    pub fn names_host(&self, host: &str) -> bool {
+        self.hosts.names(host)
+    }
+
+    pub fn summary(&self) -> PolicySummary {
+        let shapes = self.providers.iter().flat_map(|provider| {
+            let limits = provider.every_limit();
+            limits.map(|limit| (provider.partition.clone(), limit.name.clone(), limit.shape()))
+        });
+        PolicySummary {
+            revision: self.revision.clone(),
+            providers: self.providers.iter().map(|provider| provider.partition.clone()).collect(),
+            shapes: shapes.collect(),
+        }
+    }
+
+    /// The provider whose spend and pauses are stored under `partition`.
+    pub fn provider_in(&self, partition: &Partition) -> Option<&Arc<Provider>> {
+        self.provider(partition.as_str())
+    }
+
+    /// The limit that applies to a stored budget, unless the policy no longer has it.
+    pub fn limit_of(&self, key: &BudgetKey) -> Option<&Arc<Limit>> {
+        self.provider_in(&key.partition)?.limit_for(&key.limit, &key.scope)
+    }
+
+    pub fn provider(&self, name: &str) -> Option<&Arc<Provider>> {
+        let found = self.providers.binary_search_by(|provider| provider.name.as_str().cmp(name));
+        self.providers.get(found.ok()?)
+    }
+
+    /// `credentials` are a name and a password. `None` means that the call gets a 407.
+    pub fn caller(&self, credentials: Option<(&str, &str)>) -> Option<Caller> {
+        if !self.has_callers() {
+            return self.caller_named(credentials.map_or("", |(name, _)| name));
+        }
+        let (name, password) = credentials?;
+        let offered = password_digest(password);
+        let (caller, password) = self.callers.get(name)?;
+        bool::from(password.as_ref().ct_eq(offered.as_ref())).then(|| caller.clone())
+    }
+
+    /// A caller that was authenticated earlier, as it stands in this policy.
+    pub fn caller_named(&self, name: &str) -> Option<Caller> {
+        if self.has_callers() {
+            return self.callers.get(name).map(|(caller, _)| caller.clone());
+        }
+        let text = if name.is_empty() { ANONYMOUS } else { showable(name) };
+        Some(Caller::labelled(Label { listed: self.caller_labels.contains(&text), text }))
+    }
+
+    pub fn has_callers(&self) -> bool {
+        !self.callers.is_empty()
+    }
+}

@@ -1,0 +1,26 @@
+//! What the policy is told about a request.
+
+use http::{HeaderMap, Method};
+
+use super::Caller;
+use crate::model::{Fields, Origin, Priority};
+
+/// A request as the provider will receive it.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub method: &'a Method,
+    pub origin: &'a Origin,
+    /// Not yet normalised.
+    pub path: &'a str,
+    pub query: Option<&'a str>,
+    pub headers: &'a HeaderMap,
+    pub caller: &'a Caller,
+    pub priority: Priority,
+}
+
+/// What was read of a request's body.
+#[derive(Default)]
+pub struct RequestBody {
+    pub size: u64,
+    pub fields: Fields,
+}

@@ -1,0 +1,48 @@
+//! The gateway's own settings: the policy's `server` section, once it is checked.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::UpstreamProxy;
+use crate::model::{Name, SharedStore};
+
+/// Paths are absolute.
+#[derive(Clone, PartialEq)]
+pub struct Server {
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub admin_token: Option<String>,
+    pub admin_read_token: Option<String>,
+    /// Empty for anyone.
+    pub allow_from: Vec<IpNet>,
+    pub allow_private: Vec<IpNet>,
+    /// Names by which callers and browsers may address the gateway, in lower case.
+    pub names: Vec<Name>,
+    pub state_dir: PathBuf,
+    pub secret: Option<String>,
+    pub ca: Option<CaFiles>,
+    pub upstream_ca: Option<PathBuf>,
+    pub upstream_proxy: Option<UpstreamProxy>,
+    pub drain: Duration,
+    pub threads: Option<usize>,
+    pub cache_size: u64,
+    pub max_connections: usize,
+    /// `None` for the embedded store.
+    pub store: Option<SharedStore>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct CaFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Server {
+    pub fn admits(&self, peer: IpAddr) -> bool {
+        let peer = peer.to_canonical();
+        self.allow_from.is_empty() || self.allow_from.iter().any(|net| net.contains(&peer))
+    }
+}
