@@ -1,3 +1,5 @@
+//! Quantities of a limit's unit, in fixed point.
+
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};

@@ -1,21 +1,24 @@
+//! A route's cache settings, once they are checked.
+
 use std::time::Duration;
 
 use http::HeaderName;
 
 use super::Name;
 
-/// How one route's replies are cached: the route's settings laid over the provider's.
+/// How one route's replies are cached. A setting of the route replaces the provider's.
 #[derive(Clone, Debug, Default)]
 pub struct CacheRule {
     /// Freshness for a 200 that states none.
     pub ttl: Option<Duration>,
     /// Ask the provider every time, conditionally.
     pub revalidate: bool,
-    /// Request headers to leave out of the key, beside the neutral ones.
+    /// Request headers to leave out of the key, in addition to those that are always left out.
     pub ignore_headers: Vec<HeaderName>,
-    /// How far past its freshness a copy may stand in for a refusal.
+    /// How long after it has gone stale a copy may still be served in place of a refusal.
     pub stale_when_limited: Option<Duration>,
-    /// The provider's validators cover the body alone, so a 304 does not vouch for `Link`.
+    /// The provider's validators cover only the body, so a 304 does not prove that the stored
+    /// `Link` header is still right.
     pub unvalidated_links: bool,
     /// The headers and query parameters that the account is read from.
     pub account_fields: Vec<Name>,

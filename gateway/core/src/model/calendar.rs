@@ -1,3 +1,5 @@
+//! The calendar periods of quotas, in any time zone.
+
 use std::time::Duration;
 
 use jiff::ToSpan;
@@ -6,7 +8,7 @@ use jiff::tz::TimeZone;
 
 use super::{ClockReading, Time};
 
-/// When a quota starts afresh.
+/// When a quota resets.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Calendar {
     pub period: Period,
@@ -24,7 +26,8 @@ pub enum Period {
 }
 
 impl Calendar {
-    /// The first boundary after `time`, on the clock on which that comes later.
+    /// When the current period ends. If the gateway's clock and the system's differ, this is when
+    /// it has ended on both.
     pub fn end_of(&self, ClockReading { time, system_ahead }: ClockReading) -> Time {
         let after = |time| self.next_boundary(time).unwrap_or(Time::NEVER);
         if system_ahead.is_zero() {
@@ -35,6 +38,7 @@ impl Calendar {
         after(time).max(time + (after(by_system) - by_system))
     }
 
+    /// A hash of the period and the zone. It is stored as part of [`super::Limit::shape`].
     pub(super) fn fingerprint(&self) -> u32 {
         let start = self.period.start();
         let text = self.period.name().bytes().chain(self.zone.iana_name().unwrap_or("").bytes());
@@ -44,7 +48,7 @@ impl Calendar {
     fn next_boundary(&self, time: Time) -> Result<Time, jiff::Error> {
         let today = || self.zone.to_datetime(time.timestamp()).date();
         let first_day = match self.period {
-            Period::Minute | Period::Hour => return Ok(self.next_on_the_clock(time)),
+            Period::Minute | Period::Hour => return Ok(self.next_minute_or_hour(time)),
             Period::Day => today().tomorrow()?,
             Period::Week(start) => today().nth_weekday(1, start)?,
             Period::Month(start) => next_month_start(today(), start)?,
@@ -53,12 +57,14 @@ impl Calendar {
         if boundary > time {
             return Ok(boundary);
         }
-        // Where clocks go back over midnight, the new period has already begun once.
+        // Where clocks go back over midnight, the first midnight is already past. Look again from
+        // an hour later.
         self.next_boundary(time + Period::Hour.usual_length())
     }
 
-    /// Counted from the zone's offset, so an hour that daylight saving repeats is a new hour.
-    fn next_on_the_clock(&self, time: Time) -> Time {
+    /// The next full minute or hour. It is computed from the zone's offset, so an hour that
+    /// daylight saving repeats counts as a new hour.
+    fn next_minute_or_hour(&self, time: Time) -> Time {
         let length = self.period.usual_length().as_micros() as i64;
         let offset = i64::from(self.zone.to_offset(time.timestamp()).seconds()) * 1_000_000;
         Time::from_micros(time.micros() + length - (time.micros() + offset).rem_euclid(length))
@@ -75,7 +81,7 @@ fn next_month_start(today: Date, start: i8) -> Result<Date, jiff::Error> {
 }
 
 impl Period {
-    /// The first day, counted from 1, or 0 if it has none.
+    /// The day on which a week (Monday is 1) or a month starts, or 0 for a shorter period.
     pub fn start(self) -> i8 {
         match self {
             Period::Week(day) => day.to_monday_one_offset(),

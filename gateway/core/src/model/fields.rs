@@ -1,8 +1,10 @@
+//! Paths into a JSON body, and the values found there.
+
 use std::str::FromStr;
 
 use super::Name;
 
-/// A place in a JSON document: `usage.total_tokens`, `errors[].type`, `[0].errorCode`.
+/// A path into a JSON document: `usage.total_tokens`, `errors[].type`, `[0].errorCode`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct JsonPath(Vec<Step>);
 
@@ -14,7 +16,7 @@ pub enum Step {
     Each,
 }
 
-/// What stood at a [`JsonPath`]. A `null` counts as absent.
+/// The value found at a [`JsonPath`]. A `null` counts as absent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     /// A string, or a number or boolean as it was written.

@@ -1,3 +1,6 @@
+//! The record that is kept of each throttle. Doc comments on these types are part of the admin
+//! API's OpenAPI document.
+
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

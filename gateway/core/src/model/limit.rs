@@ -1,3 +1,5 @@
+//! A limit, once it is checked.
+
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -15,7 +17,7 @@ pub struct Limit {
     /// Parts of `capacity` that one caller alone may spend. Together at most `capacity`.
     pub reserves: Vec<(ReserveId, Amount)>,
     pub observe: Option<Observe>,
-    /// Off: the limit counts and reports, but stops nothing.
+    /// If false, the limit counts and reports, but stops nothing.
     pub enforce: bool,
     /// The operator chose this amount; it is not one of the provider's limits.
     pub own_budget: bool,
@@ -64,7 +66,8 @@ impl Limit {
         }
     }
 
-    /// When a unit leaves the log, given that the provider has counted it by `counted`.
+    /// When a spent unit stops counting against the limit, if the provider has counted it by
+    /// `counted`.
     pub fn end_of(&self, counted: ClockReading) -> Time {
         match &self.kind {
             Kind::Rate { window, .. } => counted.time + *window,
@@ -74,7 +77,8 @@ impl Limit {
         }
     }
 
-    /// Differs between limits whose units end differently. It is stored with spend, so it must
+    /// A number for the limit's kind and its window or calendar. Spend that was counted under one
+    /// shape expires at the wrong time under another. The number is stored with spend, so it must
     /// stay the same in every release.
     pub fn shape(&self) -> i64 {
         match &self.kind {
@@ -98,8 +102,8 @@ impl Limit {
         }
     }
 
-    pub fn reserve_of(&self, lane: ReserveId) -> Amount {
-        let reserve = self.reserves.iter().find(|(owner, _)| *owner == lane);
+    pub fn reserve_of(&self, reserve_id: ReserveId) -> Amount {
+        let reserve = self.reserves.iter().find(|(owner, _)| *owner == reserve_id);
         reserve.map_or(Amount::ZERO, |(_, amount)| *amount)
     }
 
@@ -122,7 +126,8 @@ impl Unit {
 impl ReserveId {
     pub const SHARED: ReserveId = ReserveId(0);
 
-    /// Stored with spend, so it must stay the same for a name in every release.
+    /// The id of `caller`'s reserve. It is stored with spend, so a name must have the same id in
+    /// every release.
     pub fn of(caller: &str) -> ReserveId {
         let digest = ring::digest::digest(&ring::digest::SHA256, caller.as_bytes());
         let prefix = digest.as_ref().first_chunk().copied().unwrap_or_default();

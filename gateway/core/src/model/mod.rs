@@ -1,38 +1,38 @@
-//! The words that every other module shares. Nothing here does I/O.
+//! The types that every other module shares. Nothing here does I/O.
 
 mod amount;
 mod cache;
 mod calendar;
-mod directory;
 mod fields;
 mod incident;
 mod key;
-mod keys;
 mod limit;
 mod origin;
-mod reading;
 mod refusal;
+mod reply;
 mod request;
 mod scope;
+mod secret;
 mod store;
+mod thread_cached;
 mod throttle;
 mod time;
 
 pub use amount::Amount;
 pub use cache::CacheRule;
 pub use calendar::{Calendar, Period};
-pub use directory::{Directory, Handle};
 pub use fields::{Fields, JsonPath, Step, Value};
 pub use incident::{Decided, Decision, Hint, Incident, Observed};
 pub use key::{BudgetKey, Partition, PauseKey};
-pub use keys::{Keys, hex};
 pub use limit::{Kind, Limit, ReserveId, Unit};
 pub use origin::Origin;
-pub use reading::{Condition, Observe, Pattern, Reply, Source, TimeFormat};
 pub use refusal::{Reason, Refusal};
+pub use reply::{Condition, Observe, Pattern, Reply, Source, TimeFormat};
 pub use request::{BudgetRequest, Claim, Priority, Timing};
 pub use scope::{Label, Scope};
+pub use secret::{Keys, hex};
 pub use store::{PolicySummary, Sentinel, SharedStore, Topology};
+pub use thread_cached::{Directory, Handle};
 pub use throttle::{Backoff, Outcome, Rule, Throttling, Unreadable, WaitSource};
 pub use time::{ClockReading, Time};
 

@@ -1,3 +1,5 @@
+//! Hosts and ports, normalised so that two spellings of one origin compare equal.
+
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 

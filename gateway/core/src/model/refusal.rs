@@ -1,10 +1,12 @@
+//! The reasons for which the gateway refuses a call, and how each is reported.
+
 use std::time::Duration;
 
 use http::StatusCode;
 
 use super::Name;
 
-/// An answer that the gateway gives in place of a provider's.
+/// A reply that the gateway gives in place of a provider's.
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub reason: Reason,
@@ -63,25 +65,26 @@ impl Refusal {
 impl Reason {
     /// As in a refusal's `reason` and the `outcome` of `requests_total`.
     pub fn name(self) -> &'static str {
-        self.spelling().0
+        self.properties().0
     }
 
     pub fn status(self) -> StatusCode {
-        self.spelling().1
+        self.properties().1
     }
 
     /// The error type of RFC 9209.
     pub fn proxy_error(self) -> &'static str {
-        self.spelling().2
+        self.properties().2
     }
 
-    /// The budget has no room, as opposed to something being wrong.
+    /// Whether the call was refused for lack of budget or for a pause, and not for an error.
     pub fn is_limited(self) -> bool {
         self.status() == StatusCode::TOO_MANY_REQUESTS
     }
 
+    /// The reason's name, its status and its `Proxy-Status` error type.
     #[rustfmt::skip]
-    fn spelling(self) -> (&'static str, StatusCode, &'static str) {
+    fn properties(self) -> (&'static str, StatusCode, &'static str) {
         use StatusCode as S;
         const REQUEST: &str = "http_request_error";
         match self {

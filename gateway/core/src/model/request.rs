@@ -1,3 +1,5 @@
+//! What a call asks of its limits.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,11 +23,13 @@ pub struct BudgetRequest {
     pub claims: SmallVec<[Claim; 2]>,
     /// Every scope whose pause would stop this call.
     pub pause_scopes: SmallVec<[Scope; 4]>,
-    /// Where the call waits. Any two calls that can need the same limit and scope share this.
+    /// The scope of the queue in which the call waits. Two calls that can need the same budget
+    /// always have the same queue.
     pub queue: Scope,
-    /// The longest that the provider can take to count the call: connecting, then `margin`.
+    /// The longest time from admission until the provider has counted the call: the connect timeout
+    /// plus `margin`.
     pub reach: Duration,
-    /// The provider counts a call within this long of being handed it.
+    /// The provider has counted a call within this long after it was sent.
     pub margin: Duration,
     pub max_scopes: usize,
 }
@@ -35,9 +39,10 @@ pub struct BudgetRequest {
 pub struct Claim {
     pub limit: Arc<Limit>,
     pub key: BudgetKey,
-    /// The policy names every value in the scope, so it never falls into the overflow.
+    /// The policy names every value in the scope, so the scope keeps a budget of its own even past
+    /// `max_scopes`.
     pub listed: bool,
-    /// As known on admission.
+    /// The cost as it is known on admission. The reply may correct it.
     pub cost: Amount,
     /// The caller's reserve in this limit, or [`ReserveId::SHARED`] if it has none.
     pub reserve_id: ReserveId,
@@ -69,13 +74,14 @@ impl BudgetRequest {
         self.timing == Timing::Deferred
     }
 
-    /// The gate that is the account's alone.
+    /// The pause scope that names the call's account and nothing else.
     pub fn account_scope(&self) -> Option<&Scope> {
         let is_account = |text: &str| text.starts_with("account=") && !text.contains(',');
-        self.pause_scopes.iter().find(|gate| is_account(gate.as_str()))
+        self.pause_scopes.iter().find(|scope| is_account(scope.as_str()))
     }
 
-    /// The steady gap between calls like this one under their tightest rate or bucket.
+    /// The time between calls like this one, if they were evenly spaced under their tightest rate
+    /// or bucket.
     pub fn steady_gap(&self) -> Option<Duration> {
         let paced = self.claims.iter().filter(|claim| {
             claim.limit.enforce
@@ -93,7 +99,7 @@ impl Claim {
             + (self.limit.shared() - self.headroom).at_least_zero()
     }
 
-    /// The share of the limit's window that this call's cost stands for.
+    /// The part of the limit's window that this cost uses up: 100ms for a cost of 1 at 10 a second.
     pub fn steady_gap(&self) -> Option<Duration> {
         let share = self.cost.micros() as f64 / self.limit.capacity.micros() as f64;
         let micros = self.limit.window()?.as_micros() as f64 * share.min(1.0);

@@ -1,3 +1,5 @@
+//! Scopes, and the values that they are made of.
+
 use std::borrow::Cow;
 use std::fmt;
 
@@ -8,7 +10,8 @@ use super::Name;
 
 const RESERVED: &AsciiSet = &CONTROLS.add(b'%').add(b',').add(b'=').add(b' ');
 
-/// Whose budget or pause: `account=acme,route=search`, or empty for the whole provider.
+/// The calls that a budget or a pause applies to: `account=acme,route=search`, or empty for the
+/// whole provider.
 ///
 /// A scope is stored and shown, so values that could be secrets enter it only as keyed hashes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -18,7 +21,8 @@ pub struct Scope(Name);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Label {
     pub text: Name,
-    /// The policy names this value, so there are only so many like it.
+    /// The policy names this value. The number of such values is bounded, so they are safe as
+    /// metric labels.
     pub listed: bool,
 }
 
@@ -41,7 +45,7 @@ impl Scope {
         Scope(text)
     }
 
-    /// Takes back what [`Scope::as_str`] gave.
+    /// The inverse of [`Scope::as_str`].
     pub fn from_stored(text: &str) -> Scope {
         Scope(text.into())
     }

@@ -1,4 +1,4 @@
-//! How nodes share a store.
+//! The settings of a shared store, and what nodes tell each other of their policies.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -11,14 +11,14 @@ use super::{Name, Partition};
 /// `server.store`.
 #[derive(Clone, PartialEq)]
 pub struct SharedStore {
-    /// They may hold a password.
+    /// A URL may hold a password, which is why this type has no `Debug`.
     pub urls: Vec<String>,
     pub password: Option<String>,
     pub ca: Option<PathBuf>,
     pub topology: Topology,
     pub prefix: String,
     pub timeout: Duration,
-    /// `on_failure: share`.
+    /// `on_failure: share`: while the store is down, each node spends its share of every limit.
     pub shares: bool,
 }
 
@@ -40,6 +40,6 @@ pub struct Sentinel {
 pub struct PolicySummary {
     pub revision: Name,
     pub providers: Vec<Partition>,
-    /// Each provider, limit and shape.
+    /// The partition, name and [`super::Limit::shape`] of every limit.
     pub shapes: BTreeSet<(Partition, Name, i64)>,
 }

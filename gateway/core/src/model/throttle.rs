@@ -1,4 +1,4 @@
-//! A provider's ways of saying stop, as its policy describes them.
+//! How a provider signals a throttle, as its policy describes it.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -33,14 +33,16 @@ pub struct Rule {
     pub conditions: Vec<Condition>,
     pub outcome: Outcome,
     pub pause: Option<Vec<Name>>,
-    /// The first that gives a wait is used. `Retry-After` always counts too: the longer wins.
+    /// The first source that gives a wait is used. If the reply also has `Retry-After`, the longer
+    /// of the two applies.
     pub wait: Vec<WaitSource>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Throttled,
-    /// Refuse at once, and try one call after each `probe`, or after the stated wait.
+    /// The allowance is used up. Calls are refused without waiting, and one probe is sent after
+    /// each `probe`, or after the stated wait.
     Exhausted {
         probe: Duration,
     },
@@ -50,9 +52,10 @@ pub enum Outcome {
 #[derive(Clone, Debug)]
 pub enum WaitSource {
     Reply(Source, TimeFormat),
-    /// Until this limit of the call starts afresh: its period's end, or one whole window.
+    /// Until the limit of this name resets: at the end of a quota's period, or else after one whole
+    /// window.
     Reset(Name),
-    /// Only if the reply states no wait at all.
+    /// Applies only if the reply has no readable `Retry-After`.
     Fixed(Duration),
 }
 

@@ -1,3 +1,5 @@
+//! Points in time. The core never reads a clock, so they always come as arguments.
+
 use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -34,7 +36,7 @@ impl Time {
         self.0
     }
 
-    /// Moves a time onto a clock that is `step` ahead. `ZERO` and `NEVER` are on every clock.
+    /// Converts the time to a clock that is `step` ahead. `ZERO` and `NEVER` stay as they are.
     pub fn shift(&mut self, step: SignedDuration) {
         if ![Time::ZERO, Time::NEVER].contains(self) {
             let span = step.unsigned_abs();
@@ -67,7 +69,7 @@ impl Add<Duration> for Time {
     }
 }
 
-/// For a clock that has no other beside it: a shared store's, or a virtual one.
+/// For a clock with no system clock to compare it to: a shared store's, or a simulated one.
 impl From<Time> for ClockReading {
     fn from(time: Time) -> ClockReading {
         ClockReading { time, system_ahead: SignedDuration::ZERO }

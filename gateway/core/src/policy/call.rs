@@ -1,14 +1,14 @@
-//! From a request to all that the policy says of it.
+//! Works out what the policy says of a request: its route, scopes, costs and claims.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::locations::RequestParts;
 use super::path::routing_path;
-use super::places::Parts;
-use super::provider::{Matcher, Treatment};
-use super::scopes::Reader;
+use super::provider::{Matcher, RouteRules};
+use super::scopes::DimensionKind;
 use super::{Caller, Provider, Request, RequestBody, Route};
 use crate::model::{
     Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Keys, Label, Name, Priority, Reason,
@@ -21,7 +21,7 @@ pub struct Routed<'a> {
     provider: &'a Arc<Provider>,
     path: Cow<'a, str>,
     matcher: Option<&'a Matcher>,
-    treatment: &'a Arc<Treatment>,
+    rules: &'a Arc<RouteRules>,
 }
 
 /// A request, with all that the policy says of it.
@@ -32,8 +32,8 @@ pub struct Call {
     pub budget_request: Arc<BudgetRequest>,
     /// Safe to send twice: by its method, its route or an idempotency header.
     pub idempotent: bool,
-    treatment: Arc<Treatment>,
-    /// For each of the provider's dimensions.
+    rules: Arc<RouteRules>,
+    /// The call's value for each of the provider's dimensions, in their order.
     values: SmallVec<[Label; 3]>,
 }
 
@@ -41,40 +41,42 @@ impl Provider {
     pub fn route<'a>(self: &'a Arc<Self>, request: Request<'a>) -> Routed<'a> {
         let path = routing_path(request.path);
         let matcher = self.tree.find(request.method, &path).map(|index| &self.patterns[index]);
-        let treatment = matcher.map_or(&self.unrouted, |matcher| &matcher.treatment);
-        Routed { request, provider: self, path, matcher, treatment }
+        let rules = matcher.map_or(&self.unrouted, |matcher| &matcher.rules);
+        Routed { request, provider: self, path, matcher, rules }
     }
 }
 
 impl Routed<'_> {
     /// The JSON fields of the request's body that `call` needs.
     pub fn body_fields(&self) -> &[JsonPath] {
-        &self.treatment.body_fields
+        &self.rules.body_fields
     }
 
     /// Whether `call` needs the size of the request's body.
     pub fn needs_body_size(&self) -> bool {
-        self.treatment.needs_body_size
+        self.rules.needs_body_size
     }
 
-    /// Refuses an account that is denied. Whether the call can ever go is for [`fits`] to say.
+    /// Reads the request's values and estimates its costs. It fails if the account is denied or a
+    /// value is ambiguous. [`fits`] checks separately that the costs can ever be admitted.
     pub fn call(self, body: &RequestBody, keys: &Keys) -> Result<Call, Refusal> {
-        let Routed { request, provider, matcher, treatment, .. } = self;
+        let Routed { request, provider, matcher, rules, .. } = self;
         let values = self.values(&body.fields, keys)?;
         let keyed = || {
             let header = provider.retry.idempotency_header.as_ref();
             header.and_then(|name| request.headers.get(name)).is_some_and(|key| !key.is_empty())
         };
         let mut call = Call::new(provider, matcher, request.caller, request.priority, values, body);
-        call.idempotent = treatment.idempotent.unwrap_or(request.method.is_idempotent() || keyed());
+        call.idempotent = rules.idempotent.unwrap_or(request.method.is_idempotent() || keyed());
         Ok(call)
     }
 
     fn values(&self, fields: &Fields, keys: &Keys) -> Result<SmallVec<[Label; 3]>, Refusal> {
         let pattern = self.matcher.map(|matcher| &matcher.pattern);
         let route = self.matcher.map(|matcher| &matcher.route.name);
-        let parts = Parts { request: self.request, path: &self.path, pattern, route, fields, keys };
-        let dimensions = self.provider.dimensions.iter().zip(&self.treatment.needs);
+        let parts =
+            RequestParts { request: self.request, path: &self.path, pattern, route, fields, keys };
+        let dimensions = self.provider.dimensions.iter().zip(&self.rules.needs);
         let labels = dimensions.map(|(dimension, needed)| match needed {
             true => dimension.label(&parts),
             false => Ok(Label::default()),
@@ -83,12 +85,12 @@ impl Routed<'_> {
     }
 }
 
-/// Refuses a cost that can never fit.
+/// Refuses a call that costs more than a limit could ever give it, since waiting would not help.
 pub fn fits(budget_request: &BudgetRequest) -> Result<(), Refusal> {
-    budget_request.claims.iter().try_for_each(fitting)
+    budget_request.claims.iter().try_for_each(claim_fits)
 }
 
-fn fitting(claim: &Claim) -> Result<(), Refusal> {
+fn claim_fits(claim: &Claim) -> Result<(), Refusal> {
     let (limit, cost, ceiling) = (&claim.limit, claim.cost, claim.ceiling());
     if !limit.enforce || cost <= ceiling {
         return Ok(());
@@ -113,8 +115,8 @@ impl Call {
         values: SmallVec<[Label; 3]>,
         body: &RequestBody,
     ) -> Call {
-        let treatment = matcher.map_or(&provider.unrouted, |matcher| &matcher.treatment);
-        let claims = treatment.charges.iter().map(|(limit, cost)| {
+        let rules = matcher.map_or(&provider.unrouted, |matcher| &matcher.rules);
+        let claims = rules.limit_costs.iter().map(|(limit, cost)| {
             let (limit, cost) = (&provider.scoped_limits[*limit], cost.estimate(body, &values));
             limit.claim(&provider.partition, caller, priority, &values, cost)
         });
@@ -125,7 +127,11 @@ impl Call {
             timing: Timing::Live,
             priority,
             claims: claims.collect(),
-            pause_scopes: provider.gates.iter().map(|gate| gate.scope(&values)).collect(),
+            pause_scopes: provider
+                .indexed_pause_scopes
+                .iter()
+                .map(|names| names.scope(&values))
+                .collect(),
             queue: provider.queue.scope(&values),
             reach: provider.connect_timeout + provider.margin,
             margin: provider.margin,
@@ -137,32 +143,32 @@ impl Call {
             account: values[0].clone(),
             budget_request: Arc::new(budget_request),
             idempotent: false,
-            treatment: treatment.clone(),
+            rules: rules.clone(),
             values,
         }
     }
 
     /// Whether the claim at `index` is priced from the request or the reply.
     pub fn is_metered(&self, index: usize) -> bool {
-        self.treatment.charges.get(index).is_some_and(|(_, cost)| !cost.terms().0.is_empty())
+        self.rules.limit_costs.get(index).is_some_and(|(_, cost)| !cost.terms().0.is_empty())
     }
 
-    /// The call's declared values, path captures and host, as far as its scopes use them and as
-    /// they are safe to show.
+    /// The call's declared values, path captures and host, by name. Only those that the policy uses
+    /// for this route are there, and a value that may be a secret is hashed.
     pub fn values(&self) -> impl Iterator<Item = (Name, Name)> {
         let all = self.provider.dimensions.iter().zip(&self.values);
         all.filter(|(known, value)| {
-            matches!(known.reader, Reader::Value(_)) && !value.text.is_empty()
+            matches!(known.kind, DimensionKind::Value(_)) && !value.text.is_empty()
         })
         .map(|(known, value)| (known.name.clone(), value.text.clone()))
     }
 
     /// `None` where the cache is off.
     pub fn cache_rule(&self) -> Option<&CacheRule> {
-        self.treatment.cache.as_ref()
+        self.rules.cache.as_ref()
     }
 
-    /// This call's values for the sorted `names` of one of the provider's pause scopes.
+    /// This call's scope for the sorted `names` of one of the provider's pause scopes.
     pub fn scope(&self, names: &[Name]) -> Scope {
         Scope::new(names.iter().filter_map(|name| {
             let mut known = self.provider.dimensions.iter().zip(&self.values);
@@ -173,12 +179,12 @@ impl Call {
 
     /// The JSON fields of the reply that settle this call's costs.
     pub fn cost_fields(&self) -> &[JsonPath] {
-        &self.treatment.cost_fields
+        &self.rules.cost_fields
     }
 
     /// What the claim at `index` really cost, if the policy reads that from the reply and the
     /// reply says.
     pub fn settled_cost(&self, index: usize, reply: Reply<'_>) -> Option<Amount> {
-        self.treatment.charges.get(index)?.1.settle(reply, &self.values)
+        self.rules.limit_costs.get(index)?.1.settle(reply, &self.values)
     }
 }

@@ -7,7 +7,8 @@ use ring::digest::{Digest, SHA256, digest};
 
 use crate::model::{Label, Name, Priority};
 
-/// Who makes a call. Without `callers`, any name stands for itself, and may pick any priority.
+/// Who makes a call. If the policy has no `callers`, any name is accepted and may ask for any
+/// priority.
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub name: Label,
@@ -22,7 +23,7 @@ pub struct Caller {
 pub(super) type Callers = HashMap<Name, (Caller, Digest)>;
 
 impl Caller {
-    /// One whose name is only a label.
+    /// A caller that the policy does not declare. Its name only labels its calls.
     pub(super) fn labelled(name: Label) -> Caller {
         let (priority, top_priority) = (Priority::Normal, Priority::High);
         Caller { name, group: None, priority, top_priority, max_wait: None }

@@ -7,7 +7,7 @@ use crate::model::{Amount, Fields, JsonPath, Label, Name, Reply, Source, Value};
 
 pub(super) enum Cost {
     Fixed(Amount),
-    /// Two sums. An empty `settle` keeps the estimate.
+    /// Each list is a sum of terms. If `settle` is empty, the estimate is final.
     Metered {
         estimate: Vec<Term>,
         settle: Vec<Term>,
@@ -16,10 +16,11 @@ pub(super) enum Cost {
 
 pub(super) struct Term {
     pub quantity: Quantity,
-    /// For when the call lacks the quantity.
+    /// Used if the request or the reply does not have the quantity.
     pub default: Option<f64>,
     pub weight: f64,
-    /// The index of a dimension, and the weights for its values that replace `weight`.
+    /// The index of a dimension, and weights by the call's value for it. Other values have
+    /// `weight`.
     pub weights: Option<(usize, HashMap<Name, f64>)>,
 }
 
@@ -46,11 +47,12 @@ impl Cost {
             };
             read.or(term.default).unwrap_or(0.0) * term.weight(values)
         });
-        // Never nothing, or the call would pass a budget that has run out.
+        // The estimate is never zero, or the call would be admitted by a budget that has run out.
         Amount::from_f64(weighed.sum()).max(Amount::LEAST)
     }
 
-    /// `None` unless the reply states some term, and every term that has no default.
+    /// The real cost. It is `None`, and the estimate stays, if the reply has none of the terms, or
+    /// lacks one that has no default.
     pub fn settle(&self, reply: Reply<'_>, values: &[Label]) -> Option<Amount> {
         let (mut sum, mut stated) = (0.0, false);
         for term in self.terms().1 {
@@ -68,7 +70,7 @@ impl Cost {
         stated.then(|| Amount::from_f64(sum))
     }
 
-    /// Those of the estimate, and those that settle it.
+    /// The terms of the estimate, and the terms that settle it.
     pub fn terms(&self) -> (&[Term], &[Term]) {
         match self {
             Cost::Fixed(_) => (&[], &[]),

@@ -1,11 +1,11 @@
-//! Calls that are named rather than made: those of a demand file or an access log.
+//! Calls that are only described, in a demand file or an access log, and have no HTTP request.
 
 use std::collections::BTreeMap;
 
 use super::error::{At, Checked, Mistake};
 use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Dimension, Reader};
+use super::scopes::{Accounts, Dimension, DimensionKind};
 use super::{Call, Caller, Policy, Provider, RequestBody};
 use crate::model::{Label, Name, Priority};
 
@@ -22,7 +22,8 @@ pub struct Described {
 }
 
 impl Policy {
-    /// Costs are those of a request without a body.
+    /// The call and the caller that `described` stands for. Costs are those of a request without a
+    /// body.
     pub fn describe(&self, described: &Described) -> Checked<(Call, Caller)> {
         let providers = self.providers.iter().map(|provider| provider.name.as_str());
         let unknown = || Mistake::unknown("provider", &described.provider, providers);
@@ -45,7 +46,8 @@ impl Policy {
         Ok((call, caller))
     }
 
-    /// Without a name, a caller of no group and no reserve, even where the gateway wants a name.
+    /// Looks up a caller by name. Without a name it returns an anonymous caller with no group and
+    /// no reserve, even if the running gateway would demand a name.
     pub fn caller_or_anyone(&self, name: Option<&str>) -> Checked<Caller> {
         let Some(name) = name else {
             return Ok(Caller::labelled(Label { text: ANONYMOUS, listed: true }));
@@ -58,32 +60,35 @@ impl Policy {
 impl Provider {
     /// The names that [`Described::values`] can give a value.
     pub(super) fn value_names(&self) -> impl Iterator<Item = &str> {
-        let values = self.dimensions.iter().filter(|one| matches!(one.reader, Reader::Value(_)));
+        let values =
+            self.dimensions.iter().filter(|one| matches!(one.kind, DimensionKind::Value(_)));
         values.map(|dimension| dimension.name.as_str())
     }
 }
 
 impl Described {
     fn label(&self, dimension: &Dimension, caller: &Caller) -> Checked<Label> {
-        let text = match &dimension.reader {
-            Reader::Account(accounts) => self.account(accounts, dimension, caller)?,
-            Reader::Caller => caller.name.text.clone(),
-            Reader::Group => caller.group.clone().unwrap_or(NONE),
-            Reader::Route => self.route.clone().unwrap_or(NONE),
-            Reader::Value(declared) => self.values.get(&dimension.name).map_or(NONE, |value| {
-                let alias = declared.aliases.iter().find(|(pattern, _)| pattern.fits(value));
-                let alias = alias.filter(|_| !dimension.listed.contains(value));
-                alias.map_or(value, |(_, alias)| alias).clone()
-            }),
+        let text = match &dimension.kind {
+            DimensionKind::Account(accounts) => self.account(accounts, dimension, caller)?,
+            DimensionKind::Caller => caller.name.text.clone(),
+            DimensionKind::Group => caller.group.clone().unwrap_or(NONE),
+            DimensionKind::Route => self.route.clone().unwrap_or(NONE),
+            DimensionKind::Value(declared) => {
+                self.values.get(&dimension.name).map_or(NONE, |value| {
+                    let alias = declared.aliases.iter().find(|(pattern, _)| pattern.fits(value));
+                    let alias = alias.filter(|_| !dimension.listed.contains(value));
+                    alias.map_or(value, |(_, alias)| alias).clone()
+                })
+            }
         };
         Ok(Label { listed: dimension.listed.contains(&text), text })
     }
 
     fn account(&self, accounts: &Accounts, known: &Dimension, caller: &Caller) -> Checked<Name> {
-        let only_one = accounts.places.places.is_empty();
+        let only_one = accounts.locations.list.is_empty();
         let Some(name) = &self.account else {
-            let lacking = if only_one { DEFAULT } else { ANONYMOUS };
-            return Ok(accounts.by_caller.get(&caller.name.text).cloned().unwrap_or(lacking));
+            let fallback = if only_one { DEFAULT } else { ANONYMOUS };
+            return Ok(accounts.by_caller.get(&caller.name.text).cloned().unwrap_or(fallback));
         };
         match accounts.unlisted {
             _ if known.listed.contains(name) => Ok(name.clone()),

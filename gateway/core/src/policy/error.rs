@@ -1,3 +1,5 @@
+//! What is wrong with a policy, and where.
+
 use std::fmt;
 use std::path::PathBuf;
 
@@ -10,15 +12,15 @@ pub struct PolicyError {
     pub cause: String,
 }
 
-/// A fault, and the keys that lead to it from the top of the policy.
+/// One thing that is wrong, and the keys that lead to it from the top of the policy.
 ///
-/// A cause quotes a value whole and between backticks, or not at all. That is how a value which
-/// came from a variable is found again and taken out.
+/// A cause must quote a value whole and between backticks, or not at all. A value that came from a
+/// variable may be a secret, and `Variables::conceal` finds it by those backticks.
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Mistake {
     pub path: Vec<String>,
-    /// Known only before there is a tree in which to follow `path`.
+    /// Set only by the YAML parser. For later mistakes, the line is found by following `path`.
     pub line: Option<usize>,
     pub cause: String,
 }
@@ -39,13 +41,14 @@ impl Mistake {
         Mistake { line: Some(line), ..Mistake::new(cause) }
     }
 
-    /// `name` is no `thing`. Names the nearest of `known`, and all of them if none is near.
+    /// Says that there is no `thing` called `name`. It suggests the nearest of `known`, and lists
+    /// them all if none is near.
     pub fn unknown<'a>(
         thing: &str,
         name: &str,
         known: impl IntoIterator<Item = &'a str>,
     ) -> Mistake {
-        const MOST_LISTED: usize = 24;
+        const MAX_LISTED: usize = 24;
         let typed: String = name.to_lowercase().chars().take(100).collect();
         let distance = |known: &str| strsim::osa_distance(&typed, &known.to_lowercase());
         let mut known: Vec<&str> = known.into_iter().collect();
@@ -53,7 +56,7 @@ impl Mistake {
         known.dedup();
         let hint = match known.iter().min_by_key(|known| distance(known)) {
             None => "there is none".to_owned(),
-            Some(nearest) if distance(nearest) <= 2 || known.len() > MOST_LISTED => {
+            Some(nearest) if distance(nearest) <= 2 || known.len() > MAX_LISTED => {
                 format!("did you mean `{nearest}`?")
             }
             Some(nearest) => format!("the nearest is `{nearest}` (of {})", known.join(", ")),
@@ -93,6 +96,6 @@ impl serde::de::Error for Mistake {
     }
 }
 
-pub(super) fn ensure(holds: bool, cause: &str) -> Checked<()> {
-    if holds { Ok(()) } else { Err(Mistake::new(cause)) }
+pub(super) fn ensure(condition: bool, cause: &str) -> Checked<()> {
+    if condition { Ok(()) } else { Err(Mistake::new(cause)) }
 }

@@ -14,7 +14,7 @@ pub(super) struct HostPattern {
     ports: Vec<u16>,
 }
 
-/// Holds each provider as its index in the policy.
+/// Finds a provider's index in the policy, by host pattern and then by port.
 #[derive(Default)]
 pub(super) struct HostTable(HashMap<Name, HashMap<u16, Owners>>);
 
@@ -37,7 +37,7 @@ impl HostPattern {
         Some(HostPattern { key, ports: vec![plain.port, tls.port] })
     }
 
-    /// Without a port of its own, it stands for every port and not for 80 and 443.
+    /// Makes a pattern that names no port match every port, and not only 80 and 443.
     pub fn on_any_port_by_default(mut self) -> HostPattern {
         if self.ports == [80, 443] {
             self.ports = vec![ANY_PORT];
@@ -63,7 +63,7 @@ impl HostPattern {
 }
 
 impl HostTable {
-    /// A tie gives back the provider that has the host already.
+    /// If another provider has the same host, port and caller, the error is its index.
     pub fn insert(
         &mut self,
         pattern: &HostPattern,
@@ -88,7 +88,8 @@ impl HostTable {
         !host.starts_with('.') && self.0.contains_key(host)
     }
 
-    /// The provider, and whether it names this very host. `host` must be normalised.
+    /// Returns the provider's index, and whether it names this host exactly and not by a wildcard.
+    /// `host` must be normalised.
     pub fn find(&self, host: &str, port: u16, caller: &str) -> Option<(usize, bool)> {
         let owner = |key: &str, port: u16| {
             let owners = self.0.get(key)?.get(&port)?;

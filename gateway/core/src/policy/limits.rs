@@ -5,21 +5,21 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Caller;
-use super::scopes::Shape;
+use super::scopes::ScopeNames;
 use crate::model::{Amount, Claim, Label, Limit, Name, Partition, Priority, ReserveId, Scope};
 
 pub(super) struct ScopedLimit {
-    pub by: Shape,
+    pub by: ScopeNames,
     pub declared: Variant,
-    /// Each is keyed by the values of some of the names in `by`.
-    pub variants: Vec<(Shape, HashMap<Scope, Variant>)>,
+    /// Grouped by which of the names in `by` they select on, and then by the values of those names.
+    pub variants: Vec<(ScopeNames, HashMap<Scope, Variant>)>,
 }
 
 pub(super) struct Variant {
     pub limit: Arc<Limit>,
     /// The callers that have a reserve.
-    pub lanes: HashMap<Name, ReserveId>,
-    /// For each priority, lowest first.
+    pub reserve_ids: HashMap<Name, ReserveId>,
+    /// How much of the shared part a call must leave, for each priority from low to high.
     pub headroom: [Amount; 3],
 }
 
@@ -32,32 +32,38 @@ impl ScopedLimit {
         values: &[Label],
         cost: Amount,
     ) -> Claim {
-        let variant = self.variant(|shape| shape.scope(values));
+        let variant = self.variant(|names| names.scope(values));
         Claim {
             limit: variant.limit.clone(),
             key: partition.budget(&variant.limit.name, self.by.scope(values)),
             listed: self.by.is_listed(values),
             cost,
-            reserve_id: variant.lanes.get(&caller.name.text).copied().unwrap_or(ReserveId::SHARED),
+            reserve_id: variant
+                .reserve_ids
+                .get(&caller.name.text)
+                .copied()
+                .unwrap_or(ReserveId::SHARED),
             headroom: variant.headroom[priority as usize],
         }
     }
 
     pub fn for_scope(&self, scope: &Scope) -> &Arc<Limit> {
         let pairs: Vec<_> = scope.pairs().collect();
-        let part = |shape: &Shape| {
-            let kept = pairs.iter().filter(|(name, _)| shape.0.iter().any(|(own, _)| own == name));
+        let part = |wanted: &ScopeNames| {
+            let kept = pairs.iter().filter(|(name, _)| wanted.0.iter().any(|(own, _)| own == name));
             Scope::new(kept.map(|(name, value)| (*name, value.as_ref())))
         };
         &self.variant(part).limit
     }
 
-    /// The one that names the most of the scope; of equals, the smallest.
-    fn variant(&self, part: impl Fn(&Shape) -> Scope) -> &Variant {
-        let fitting = self.variants.iter().filter_map(|(shape, variants)| {
-            variants.get(&part(shape)).map(|variant| (shape.0.len(), variant))
+    /// The variant that matches the most names of the scope, and of those the one with the least
+    /// capacity. `part` gives the scope cut down to some of its names.
+    fn variant(&self, part: impl Fn(&ScopeNames) -> Scope) -> &Variant {
+        let matching = self.variants.iter().filter_map(|(names, variants)| {
+            variants.get(&part(names)).map(|variant| (names.0.len(), variant))
         });
-        let best = fitting.max_by_key(|(names, variant)| (*names, Reverse(variant.limit.capacity)));
+        let best =
+            matching.max_by_key(|(count, variant)| (*count, Reverse(variant.limit.capacity)));
         best.map_or(&self.declared, |(_, variant)| variant)
     }
 }

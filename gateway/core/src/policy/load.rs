@@ -1,4 +1,4 @@
-//! The ways from a file to a policy, and the texts that come with the language.
+//! Loads a policy from its file. Also gives the starter policy, the presets and the JSON Schema.
 
 use std::io;
 use std::path::Path;
@@ -17,13 +17,13 @@ pub fn load(file: &Path) -> Result<Policy, PolicyError> {
     from_text(file, &contents(file)?, &|name| std::env::var(name).ok(), read::BUILT_IN)
 }
 
-/// For commands that serve no calls: a password, key or token that is not set gets a stand-in.
-/// Also gives the keys of those, such as `server.secret`.
+/// Loads a policy for a command that serves no calls. A password, key or token whose variable is
+/// not set gets a placeholder. Also returns where that happened, such as `server.secret`.
 pub fn load_without_secrets(file: &Path) -> Result<(Policy, Vec<String>), PolicyError> {
     let text = contents(file)?;
     let (environment, mut unset) = (|name: &str| std::env::var(name).ok(), Vec::new());
-    let policy = prepared(file, &text, &environment, read::BUILT_IN, |root, variables| {
-        unset = read::stand_in_for_secrets(root, variables);
+    let policy = from_text_with(file, &text, &environment, read::BUILT_IN, |root, variables| {
+        unset = read::replace_missing_secrets(root, variables);
     })?;
     Ok((policy, unset))
 }
@@ -54,11 +54,11 @@ pub(super) fn from_text(
     environment: Environment<'_>,
     presets: Presets<'_>,
 ) -> Result<Policy, PolicyError> {
-    prepared(file, text, environment, presets, |_, _| {})
+    from_text_with(file, text, environment, presets, |_, _| {})
 }
 
-/// `prepare` sees the policy before its variables are filled in.
-fn prepared(
+/// Loads a policy, and lets `prepare` change it before its variables are filled in.
+fn from_text_with(
     file: &Path,
     text: &str,
     environment: Environment<'_>,
@@ -72,7 +72,8 @@ fn prepared(
     let mut root = Node::default();
     let mut build = || -> Checked<_> {
         root = read::parse(&text)?;
-        // Far more often a file caught while it is being written than a wish for no limits.
+        // An empty file is most likely one that is being rewritten. Loading it would lift every
+        // limit.
         ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
         prepare(&mut root, &mut variables);
         variables.fill(&mut root)?;
@@ -83,8 +84,8 @@ fn prepared(
     let locate = |mistake: Mistake| {
         located(file, &root, Mistake { cause: variables.conceal(&mistake.cause), ..mistake })
     };
-    let (mut policy, doubts) = built.map_err(locate)?;
-    policy.warnings = doubts.into_iter().map(|doubt| locate(doubt).to_string()).collect();
+    let (mut policy, suspects) = built.map_err(locate)?;
+    policy.warnings = suspects.into_iter().map(|warning| locate(warning).to_string()).collect();
     policy.revision = short_hash(&text);
     policy.files = variables.files;
     policy.files.sort();
@@ -99,6 +100,7 @@ pub(super) fn merged(file: &Path, text: &str, presets: Presets<'_>) -> Result<St
     Ok(read::print(&root) + "\n")
 }
 
+/// Adds the file and the line to a mistake.
 pub(super) fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError {
     let Mistake { path, line, cause } = mistake;
     let cause = if path.is_empty() { cause } else { format!("{}: {cause}", path.join(".")) };

@@ -23,7 +23,8 @@ pub struct Policy {
     pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
     pub(super) callers: Callers,
-    /// Without `callers`, the names of callers that the policy mentions.
+    /// If the policy has no `callers`, the names of callers that it mentions elsewhere, such as in
+    /// a `reserve`.
     pub(super) caller_labels: HashSet<Name>,
     pub(super) hosts: HostTable,
 }
@@ -73,7 +74,7 @@ impl Policy {
         self.providers.get(found.ok()?)
     }
 
-    /// `credentials` are a name and a password. `None` means that the call gets a 407.
+    /// Authenticates a name and a password. `None` means that the call gets a 407.
     pub fn caller(&self, credentials: Option<(&str, &str)>) -> Option<Caller> {
         if !self.has_callers() {
             return self.caller_named(credentials.map_or("", |(name, _)| name));
@@ -84,7 +85,7 @@ impl Policy {
         bool::from(password.as_ref().ct_eq(offered.as_ref())).then(|| caller.clone())
     }
 
-    /// A caller that was authenticated earlier, as it stands in this policy.
+    /// Looks up a caller that was authenticated earlier, perhaps under another policy.
     pub fn caller_named(&self, name: &str) -> Option<Caller> {
         if self.has_callers() {
             return self.callers.get(name).map(|(caller, _)| caller.clone());

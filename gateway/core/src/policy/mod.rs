@@ -1,8 +1,9 @@
-//! The policy: YAML turned into checked types, and the matching of requests against them.
-//! It reads the policy's own files and nothing else, and has no clock.
+//! The policy: YAML turned into checked types, and the matching of requests against them. It reads
+//! the policy's own files and nothing else, and has no clock.
 //!
-//! `read` turns text into the types of `raw`, and `check` turns those into a [`Policy`]. The other
-//! modules match requests.
+//! `load` runs two steps: `read` turns text into the types of `raw`, and `check` turns those into a
+//! [`Policy`]. `demand` reads the planner's files in the same way. The other modules hold the
+//! checked types and match requests.
 
 mod call;
 mod callers;
@@ -15,19 +16,19 @@ mod hosts;
 mod limits;
 mod load;
 mod loaded;
+mod locations;
 mod names;
-mod naming;
+mod operator;
 mod path;
-mod places;
 mod provider;
 mod raw;
 mod read;
-mod renames;
+mod reload;
 mod request;
 mod routes;
 mod scopes;
 mod server;
-mod sheet;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod upstream_proxy;
@@ -41,11 +42,11 @@ pub use load::{
     STARTER, load, load_without_secrets, merged_text, preset_names, preset_text, schema,
 };
 pub use loaded::{HostMatch, Policy};
-pub use naming::ANY;
+pub use operator::ANY;
 pub use path::escapes_root;
 pub use provider::{BaseUrl, Deferral, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
 pub use request::{Request, RequestBody};
 pub use server::{CaFiles, Server};
-pub use sheet::SheetEntry;
+pub use summary::SheetEntry;
 pub use upstream_proxy::UpstreamProxy;

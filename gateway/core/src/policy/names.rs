@@ -15,13 +15,15 @@ pub(super) const NONE: Name = Name::const_new("none");
 
 const MAX_LABEL_BYTES: usize = 64;
 
-/// Names go into headers, URLs and labels as they are.
+/// Whether `name` may name a provider, a limit or the like. Names go into headers, URLs and metric
+/// labels without escaping.
 pub(super) fn is_name(name: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     (1..=64).contains(&name.len()) && !name.starts_with('.') && name.bytes().all(plain)
 }
 
-/// `text` if it is short and plain. Otherwise its beginning, and a hash to tell it from others.
+/// Makes any text safe to show: `text` itself if it is short and printable, or else its beginning
+/// and a hash that tells it from others.
 pub(super) fn showable(text: &str) -> Name {
     let plain =
         |letter: char| letter == ' ' || letter.is_ascii_graphic() || letter.is_alphanumeric();

@@ -27,7 +27,7 @@ pub fn normal_path(path: &str) -> Cow<'_, str> {
     Cow::Owned(format!("/{}", kept.join("/")))
 }
 
-/// `path` as routes see it: normalised, and decoded as a server's router would have it, so that
+/// `path` as routes see it: normalised, and decoded as a server's router would decode it, so that
 /// `/%24batch` is `/$batch`. An encoded slash or percent sign stays as it is.
 pub(super) fn routing_path(path: &str) -> Cow<'_, str> {
     let path = normal_path(path);
@@ -40,21 +40,21 @@ pub(super) fn routing_path(path: &str) -> Cow<'_, str> {
 
 /// Whether `path`, however a server decodes it, could climb above its own root.
 pub fn escapes_root(path: &str) -> bool {
-    const MOST_DECODINGS: usize = 4;
+    const MAX_DECODINGS: usize = 4;
     if !path.contains('%') && !path.contains("..") {
         return false;
     }
     let mut depth = 0_usize;
     for segment in path.split('/') {
         let mut bytes = segment.as_bytes().to_vec();
-        for _ in 0..MOST_DECODINGS {
+        for _ in 0..MAX_DECODINGS {
             bytes = percent_decode(&bytes).collect();
         }
         if percent_decode(&bytes).count() != bytes.len() {
             return true;
         }
-        // Some servers split on a hidden slash or a backslash and some do not, so such a segment
-        // climbs as often as it could, and descends only once.
+        // Some servers split a segment at an encoded slash or a backslash, and some do not. Assume
+        // the worst of both: every `..` in it goes up, and it goes down at most once.
         let parts = bytes.split(|byte| matches!(byte, b'/' | b'\\')).map(without_parameters);
         let climbs = parts.clone().filter(|part| *part == b"..").count();
         let descends = climbs == 0 && parts.clone().any(|part| !matches!(part, b"" | b"."));

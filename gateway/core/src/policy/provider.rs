@@ -10,19 +10,20 @@ use super::Caller;
 use super::cost::Cost;
 use super::limits::ScopedLimit;
 use super::routes::{RoutePattern, RouteTree};
-use super::scopes::{Dimension, Shape};
+use super::scopes::{Dimension, ScopeNames};
 use crate::model::{CacheRule, JsonPath, Limit, Name, Origin, Partition, Scope, Throttling};
 
 pub struct Provider {
     pub name: Name,
-    /// What its spend and pauses are stored under.
+    /// The partition under which its spend and pauses are stored.
     pub partition: Partition,
     pub base_url: Option<BaseUrl>,
     pub docs: Docs,
     /// Every limit as declared, before overrides, in order of name.
     pub limits: Vec<Arc<Limit>>,
     /// The sorted names of each scope that a pause can have: the whole provider, the account,
-    /// `throttle.pause` and every rule's. A call's `gates` come in this order.
+    /// `throttle.pause` and every rule's `pause`. A `BudgetRequest` lists its pause scopes in this
+    /// order.
     pub pause_scopes: Vec<Vec<Name>>,
     pub max_wait: Duration,
     pub max_queue: usize,
@@ -40,16 +41,17 @@ pub struct Provider {
     /// The callers that the provider applies to, or `None` for all.
     pub(super) callers: Option<BTreeSet<Name>>,
     pub(super) dimensions: Vec<Dimension>,
-    /// In step with `limits`.
+    /// Each of `limits` with its variants, in the same order.
     pub(super) scoped_limits: Vec<ScopedLimit>,
-    /// In step with `pause_scopes`.
-    pub(super) gates: Vec<Shape>,
-    pub(super) queue: Shape,
+    /// Each of `pause_scopes` with the indexes of its dimensions, in the same order.
+    pub(super) indexed_pause_scopes: Vec<ScopeNames>,
+    /// The names in the scope of a call's queue: those that every limit is counted by.
+    pub(super) queue: ScopeNames,
     /// Gives an index into `patterns`.
     pub(super) tree: RouteTree,
     pub(super) patterns: Vec<Matcher>,
-    /// For calls of no route.
-    pub(super) unrouted: Arc<Treatment>,
+    /// The rules for calls that match no route.
+    pub(super) unrouted: Arc<RouteRules>,
 }
 
 pub struct BaseUrl {
@@ -74,13 +76,13 @@ pub struct Retry {
 }
 
 pub struct Deferral {
-    /// New calls are accepted. Stored ones are sent either way.
+    /// Whether new deferred calls are accepted. Those already stored are sent either way.
     pub enabled: bool,
-    /// In all, for a call that is safe to repeat.
+    /// Attempts including the first, for a call that is safe to repeat.
     pub attempts: u32,
-    /// Calls that have not ended.
+    /// The most stored calls that have not ended.
     pub max_calls: u64,
-    /// Bytes of all stored calls and replies.
+    /// The most bytes of all stored calls and replies.
     pub max_size: u64,
     pub max_body: usize,
     pub max_reply: usize,
@@ -99,14 +101,15 @@ pub struct Route {
 pub(super) struct Matcher {
     pub pattern: RoutePattern,
     pub route: Arc<Route>,
-    pub treatment: Arc<Treatment>,
+    pub rules: Arc<RouteRules>,
 }
 
-/// All that can be worked out for a route's calls ahead of time.
-pub(super) struct Treatment {
+/// What applies to a route's calls. It is worked out when the policy is loaded, to keep it off the
+/// path of a call.
+pub(super) struct RouteRules {
     /// The index of each limit that a call claims from, and its cost there.
-    pub charges: Vec<(usize, Arc<Cost>)>,
-    /// For each dimension, whether a call's value is ever used.
+    pub limit_costs: Vec<(usize, Arc<Cost>)>,
+    /// For each dimension, whether these calls use its value. One that they do not use is not read.
     pub needs: Vec<bool>,
     pub body_fields: Vec<JsonPath>,
     pub needs_body_size: bool,
@@ -126,7 +129,7 @@ impl Provider {
         Some(self.scoped_limits.get(index)?.for_scope(scope))
     }
 
-    /// With overrides and account plans.
+    /// Every limit, and every variant of one that an override or an account's plan makes.
     pub fn every_limit(&self) -> impl Iterator<Item = &Arc<Limit>> {
         self.scoped_limits.iter().flat_map(|scoped| {
             let variants = scoped.variants.iter().flat_map(|(_, variants)| variants.values());

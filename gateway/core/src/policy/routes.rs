@@ -13,10 +13,10 @@ const MAX_SEGMENTS: usize = 64;
 
 /// One entry of a route's `match`.
 pub(super) struct RoutePattern {
-    /// Empty for any.
+    /// If it is empty, any method matches.
     methods: Vec<Method>,
     segments: Vec<Segment>,
-    /// It ends in `**`.
+    /// The pattern ends in `**`.
     open: bool,
 }
 
@@ -30,18 +30,19 @@ enum Segment {
     },
 }
 
-/// Holds each pattern as a number of the caller's choosing.
+/// Maps each pattern to a number that is given on insertion.
 #[derive(Default)]
 pub(super) struct RouteTree {
     literals: HashMap<Name, RouteTree>,
-    /// Keyed by the text around the variable part. The most text comes first.
-    variables: BTreeMap<Reverse<Frame>, HashMap<Name, RouteTree>>,
+    /// Segments with a `*` or a capture, by the length of their fixed text and then by that text.
+    /// The longest comes first, since it is the most specific.
+    variables: BTreeMap<Reverse<FixedBytes>, HashMap<Name, RouteTree>>,
     ending: Methods,
     open: Methods,
 }
 
 /// How many bytes of a segment are fixed: in all, and before its variable part.
-type Frame = (usize, usize);
+type FixedBytes = (usize, usize);
 
 #[derive(Default)]
 struct Methods(Vec<(Option<Method>, usize)>);
@@ -80,7 +81,7 @@ impl RoutePattern {
         })
     }
 
-    /// What stands for `{name}` in a normalised `path` that this pattern matched.
+    /// The text that `{name}` captured in `path`, which must be normalised and match this pattern.
     pub fn capture<'a>(&self, name: &str, path: &'a str) -> Option<&'a str> {
         self.segments.iter().zip(segments(path)).find_map(|(segment, text)| match segment {
             Segment::Variable { before, capture: Some(capture), after } if capture == name => {
@@ -100,7 +101,7 @@ impl RoutePattern {
     }
 }
 
-/// A misspelt method would never match, so only those in real use are taken.
+/// Accepts only methods that are in real use, because a misspelt one would silently never match.
 fn method(word: &str) -> Result<Method, &'static str> {
     const KNOWN: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY MERGE PURGE SEARCH \
         REPORT PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK LINK UNLINK";
@@ -137,13 +138,13 @@ impl Segment {
 }
 
 impl RouteTree {
-    /// A tie gives back the number of the pattern that matches the same calls.
+    /// If another pattern matches exactly the same calls, the error is its number.
     pub fn insert(&mut self, pattern: &RoutePattern, number: usize) -> Result<(), usize> {
         let end = pattern.segments.iter().fold(self, |tree, segment| match segment {
             Segment::Literal(text) => tree.literals.entry(text.clone()).or_default(),
             Segment::Variable { before, after, .. } => {
-                let frame = Reverse((before.len() + after.len(), before.len()));
-                tree.variables.entry(frame).or_default().entry(before.clone() + after).or_default()
+                let fixed = Reverse((before.len() + after.len(), before.len()));
+                tree.variables.entry(fixed).or_default().entry(before.clone() + after).or_default()
             }
         });
         let slot = if pattern.open { &mut end.open } else { &mut end.ending };
@@ -153,7 +154,8 @@ impl RouteTree {
         pattern.methods.iter().try_for_each(|method| slot.insert(Some(method.clone()), number))
     }
 
-    /// The most specific pattern for a normalised `path`, judged from its left.
+    /// The most specific pattern for a normalised `path`. Segments are compared from the left: a
+    /// literal beats a variable, which beats `**`.
     pub fn find(&self, method: &Method, path: &str) -> Option<usize> {
         let path = path.trim_start_matches('/');
         let deeper = if path.is_empty() {

@@ -4,49 +4,51 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+use super::locations::{Credential, Location, Locations, RequestParts};
 use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED, showable};
-use super::places::{Credential, Parts, Place, Places};
 use super::raw::Unlisted;
 use crate::model::{Label, Name, Pattern, Reason, Refusal, Scope};
 
-/// One name that a provider's scopes use. `account` is always the first.
+/// One name that a provider's scopes use, such as `account` or `model`, and how a call's value for
+/// it is read. `account` is always the provider's first dimension.
 pub(super) struct Dimension {
     pub name: Name,
-    pub reader: Reader,
+    pub kind: DimensionKind,
     /// The values that the policy names.
     pub listed: HashSet<Name>,
 }
 
-pub(super) enum Reader {
+pub(super) enum DimensionKind {
     Account(Accounts),
     Caller,
     Group,
     Route,
-    Value(Declared),
+    Value(DeclaredValue),
 }
 
 #[derive(Default)]
 pub(super) struct Accounts {
-    pub places: Places,
+    pub locations: Locations,
     pub by_key: HashMap<String, Name>,
     pub by_caller: HashMap<Name, Name>,
     pub unlisted: Unlisted,
 }
 
 /// A declared value, a path capture or the host.
-pub(super) struct Declared {
-    pub places: Places,
+pub(super) struct DeclaredValue {
+    pub locations: Locations,
     pub show: bool,
-    /// The longest pattern first.
+    /// Patterns and the names that replace a value which fits them. The longest pattern comes
+    /// first.
     pub aliases: Vec<(Pattern, Name)>,
 }
 
 /// The names of one scope in order, each with the index of its [`Dimension`].
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct Shape(pub Vec<(Name, usize)>);
+pub(super) struct ScopeNames(pub Vec<(Name, usize)>);
 
-impl Shape {
-    /// `values` has a call's label for each dimension.
+impl ScopeNames {
+    /// A call's scope. `values` has the call's value for each of the provider's dimensions.
     pub fn scope(&self, values: &[Label]) -> Scope {
         Scope::new(self.0.iter().map(|(name, index)| (name.as_str(), values[*index].text.as_str())))
     }
@@ -59,53 +61,52 @@ impl Shape {
         self.0.iter().map(|(_, index)| *index)
     }
 
-    pub fn names(&self) -> Vec<Name> {
+    pub fn to_vec(&self) -> Vec<Name> {
         self.0.iter().map(|(name, _)| name.clone()).collect()
     }
 }
 
 impl Dimension {
-    pub fn label(&self, parts: &Parts<'_>) -> Result<Label, Refusal> {
+    pub fn label(&self, parts: &RequestParts<'_>) -> Result<Label, Refusal> {
         let caller = parts.request.caller;
-        let text = match &self.reader {
-            Reader::Account(accounts) => accounts.name(parts, &self.listed)?,
-            Reader::Caller => caller.name.text.clone(),
-            Reader::Group => caller.group.clone().unwrap_or(NONE),
-            Reader::Route => parts.route.cloned().unwrap_or(NONE),
-            Reader::Value(declared) => declared.name(parts, &self.listed)?,
+        let text = match &self.kind {
+            DimensionKind::Account(accounts) => accounts.name(parts, &self.listed)?,
+            DimensionKind::Caller => caller.name.text.clone(),
+            DimensionKind::Group => caller.group.clone().unwrap_or(NONE),
+            DimensionKind::Route => parts.route.cloned().unwrap_or(NONE),
+            DimensionKind::Value(declared) => declared.name(parts, &self.listed)?,
         };
         Ok(Label { listed: self.listed.contains(&text), text })
     }
 
-    pub fn places(&self) -> Option<&Places> {
-        match &self.reader {
-            Reader::Account(Accounts { places, .. }) | Reader::Value(Declared { places, .. }) => {
-                Some(places)
-            }
-            Reader::Caller | Reader::Group | Reader::Route => None,
+    pub fn locations(&self) -> Option<&Locations> {
+        match &self.kind {
+            DimensionKind::Account(Accounts { locations, .. })
+            | DimensionKind::Value(DeclaredValue { locations, .. }) => Some(locations),
+            DimensionKind::Caller | DimensionKind::Group | DimensionKind::Route => None,
         }
     }
 }
 
 impl Accounts {
-    fn name(&self, parts: &Parts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
+    fn name(&self, parts: &RequestParts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
         let of_caller = || self.by_caller.get(&parts.request.caller.name.text).cloned();
-        let Some((place, value)) = self.places.read(parts)? else {
-            let lacking = if self.places.places.is_empty() { DEFAULT } else { ANONYMOUS };
-            return Ok(of_caller().unwrap_or(lacking));
+        let Some((location, value)) = self.locations.read(parts)? else {
+            let fallback = if self.locations.list.is_empty() { DEFAULT } else { ANONYMOUS };
+            return Ok(of_caller().unwrap_or(fallback));
         };
-        let credential = match place {
-            Place::Header(_) => Credential::parse(&value),
+        let credential = match location {
+            Location::Header(_) => Credential::parse(&value),
             _ => Credential::Bare(&value),
         };
-        let claims = self.places.claims_of(credential.key());
+        let claims = self.locations.claims_of(credential.key());
         let mut forms = credential.forms().chain(claims.as_deref());
         if let Some(name) = forms.find_map(|key| self.by_key.get(key)).cloned().or_else(of_caller) {
             return Ok(name);
         }
-        match (self.unlisted, place) {
-            (_, Place::Host) if listed.contains(&*value) => Ok(value.as_ref().into()),
-            (Unlisted::Separate, Place::Host) => Ok(showable(&value)),
+        match (self.unlisted, location) {
+            (_, Location::Host) if listed.contains(&*value) => Ok(value.as_ref().into()),
+            (Unlisted::Separate, Location::Host) => Ok(showable(&value)),
             (Unlisted::Separate, _) => {
                 Ok(parts.keys.conceal(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
             }
@@ -117,14 +118,14 @@ impl Accounts {
     }
 }
 
-impl Declared {
-    fn name(&self, parts: &Parts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
-        let Some((place, mut value)) = self.places.read(parts)? else {
+impl DeclaredValue {
+    fn name(&self, parts: &RequestParts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
+        let Some((location, mut value)) = self.locations.read(parts)? else {
             return Ok(NONE);
         };
-        if !self.places.jwt_claims.is_empty() {
-            // Never the token itself, which `show` would then show.
-            match self.places.claims_of(Credential::parse(&value).key()) {
+        if !self.locations.jwt_claims.is_empty() {
+            // Use the claims or nothing. Falling back to the token would let `show` reveal it.
+            match self.locations.claims_of(Credential::parse(&value).key()) {
                 Some(claims) => value = Cow::Owned(claims),
                 None => return Ok(NONE),
             }
@@ -134,7 +135,7 @@ impl Declared {
         }
         Ok(match self.aliases.iter().find(|(pattern, _)| pattern.fits(&value)) {
             Some((_, alias)) => alias.clone(),
-            None if self.show || *place == Place::Host => showable(&value),
+            None if self.show || *location == Location::Host => showable(&value),
             None => parts.keys.conceal(value.as_bytes()),
         })
     }

@@ -9,14 +9,14 @@ use ipnet::IpNet;
 use super::UpstreamProxy;
 use crate::model::{Name, SharedStore};
 
-/// Paths are absolute.
+/// Defaults are filled in, and paths are absolute.
 #[derive(Clone, PartialEq)]
 pub struct Server {
     pub listen: SocketAddr,
     pub admin: SocketAddr,
     pub admin_token: Option<String>,
     pub admin_read_token: Option<String>,
-    /// Empty for anyone.
+    /// If it is empty, anyone may connect.
     pub allow_from: Vec<IpNet>,
     pub allow_private: Vec<IpNet>,
     /// Names by which callers and browsers may address the gateway, in lower case.

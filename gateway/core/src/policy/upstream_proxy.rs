@@ -40,7 +40,7 @@ impl UpstreamProxy {
         Ok(UpstreamProxy { origin, authorization, except })
     }
 
-    /// Whether calls to `origin` go through it.
+    /// Whether calls to `origin` go through the proxy.
     pub fn carries(&self, origin: &Origin) -> bool {
         !self.except.iter().any(|exception| match exception {
             Exception::Hosts(pattern) => pattern.covers(origin),
@@ -78,7 +78,7 @@ impl Exception {
         if let Ok(network) = text.parse().or(text.parse::<IpAddr>().map(IpNet::from)) {
             return Ok(Exception::Addresses(network));
         }
-        // As `NO_PROXY` spells a domain.
+        // `.example` means `*.example`, as it does in `NO_PROXY`.
         let star = if text.starts_with('.') { "*" } else { "" };
         let pattern = HostPattern::parse(&format!("{star}{text}")).ok_or_else(|| {
             let forms = "api.example, api.example:8443, \"*.example\" or 10.0.0.0/8";

@@ -10,13 +10,14 @@ const MAX_VALUES_PER_PATH: usize = 64;
 const MAX_DEPTH: usize = 32;
 
 #[derive(Default)]
-pub struct Json {
-    /// Each with its values in the document that is being read.
+pub struct JsonReader {
+    /// Each wanted path, with its values so far in the current document.
     wanted: Vec<(JsonPath, Vec<Value>)>,
     fields: Fields,
     containers: Vec<Container>,
+    /// How many containers are open beyond `MAX_DEPTH`.
     too_deep: usize,
-    state: State,
+    state: TokenState,
     token: Vec<u8>,
 }
 
@@ -26,7 +27,7 @@ enum Container {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum State {
+enum TokenState {
     #[default]
     Between,
     String,
@@ -34,45 +35,45 @@ enum State {
     Literal,
 }
 
-impl Json {
-    pub fn new(paths: Vec<JsonPath>) -> Json {
+impl JsonReader {
+    pub fn new(paths: Vec<JsonPath>) -> JsonReader {
         let wanted = paths.into_iter().map(|path| (path, Vec::new())).collect();
-        Json { wanted, ..Json::default() }
+        JsonReader { wanted, ..JsonReader::default() }
     }
 
     pub fn fields(&self) -> &Fields {
         &self.fields
     }
 
-    /// Forgets a document that did not end.
-    pub fn start_afresh(&mut self) {
+    /// Discards the current document, if it has not ended.
+    pub fn discard_document(&mut self) {
         self.containers.clear();
         self.wanted.iter_mut().for_each(|(_, values)| values.clear());
-        (self.too_deep, self.state) = (0, State::Between);
+        (self.too_deep, self.state) = (0, TokenState::Between);
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
         for &byte in bytes {
             match (self.state, byte) {
-                (State::String, b'"') => self.end_string(),
-                (State::String, b'\\') => self.keep(byte, State::Escape),
-                (State::String | State::Escape, _) => self.keep(byte, State::String),
+                (TokenState::String, b'"') => self.end_string(),
+                (TokenState::String, b'\\') => self.keep(byte, TokenState::Escape),
+                (TokenState::String | TokenState::Escape, _) => self.keep(byte, TokenState::String),
                 (_, b'{' | b'[' | b'}' | b']' | b',' | b':' | b'"' | ..=b' ') => {
-                    if self.state == State::Literal {
+                    if self.state == TokenState::Literal {
                         self.end_literal();
                     }
                     self.punctuation(byte);
                 }
-                (State::Between, _) => {
+                (TokenState::Between, _) => {
                     self.token.clear();
-                    self.keep(byte, State::Literal);
+                    self.keep(byte, TokenState::Literal);
                 }
-                (State::Literal, _) => self.keep(byte, State::Literal),
+                (TokenState::Literal, _) => self.keep(byte, TokenState::Literal),
             }
         }
     }
 
-    fn keep(&mut self, byte: u8, state: State) {
+    fn keep(&mut self, byte: u8, state: TokenState) {
         if self.token.len() < MAX_TOKEN {
             self.token.push(byte);
         }
@@ -83,7 +84,7 @@ impl Json {
         match byte {
             b'"' => {
                 self.token.clear();
-                self.state = State::String;
+                self.state = TokenState::String;
             }
             b'{' | b'[' if self.containers.len() == MAX_DEPTH => self.too_deep += 1,
             b'}' | b']' if self.too_deep > 0 => self.too_deep -= 1,
@@ -101,7 +102,7 @@ impl Json {
     }
 
     fn end_string(&mut self) {
-        self.state = State::Between;
+        self.state = TokenState::Between;
         match self.containers.last_mut() {
             Some(Container::Object { key: key @ None }) => {
                 *key = Some(unescape(&self.token));
@@ -111,7 +112,8 @@ impl Json {
         }
     }
 
-    /// Of a key given twice servers read the last, and nothing that was under the first.
+    /// If an object has a key twice, servers use the last value. So this discards what was found
+    /// under the earlier one.
     fn forget_earlier_key(&mut self) {
         for (path, values) in self.wanted.iter_mut().filter(|(_, found)| !found.is_empty()) {
             if !path.steps().contains(&Step::Each) && passes_through(path, &self.containers) {
@@ -121,7 +123,7 @@ impl Json {
     }
 
     fn end_literal(&mut self) {
-        self.state = State::Between;
+        self.state = TokenState::Between;
         self.end_value(|token| {
             (token != b"null").then(|| Value::Text(String::from_utf8_lossy(token).into_owned()))
         });

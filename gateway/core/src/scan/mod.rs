@@ -12,8 +12,8 @@ use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
-use self::events::Events;
-use self::json::Json;
+use self::events::EventReader;
+use self::json::JsonReader;
 use crate::model::{Fields, JsonPath};
 
 /// A compressed body is read no further than this.
@@ -31,43 +31,46 @@ pub struct Scanner {
 }
 
 enum Decoder {
-    Plain(Text),
-    Gzip(MultiGzDecoder<Text>),
-    Deflate(ZlibDecoder<Text>),
-    Brotli(Box<brotli::DecompressorWriter<Text>>),
-    Zstd(zstd::stream::write::Decoder<'static, Text>),
+    Plain(Decoded),
+    Gzip(MultiGzDecoder<Decoded>),
+    Deflate(ZlibDecoder<Decoded>),
+    Brotli(Box<brotli::DecompressorWriter<Decoded>>),
+    Zstd(zstd::stream::write::Decoder<'static, Decoded>),
 }
 
-/// Where the decoded body goes.
-struct Text {
-    json: Json,
-    events: Option<Events>,
-    allowance: usize,
+/// Receives the decoded body and passes it to the JSON reader.
+struct Decoded {
+    json: JsonReader,
+    events: Option<EventReader>,
+    /// How many more decoded bytes may be read.
+    bytes_left: usize,
 }
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    let essence =
-        headers.get(CONTENT_TYPE).and_then(|is| is.as_bytes().split(|b| *b == b';').next());
-    essence.is_some_and(|is| is.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
+    let media_type =
+        headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().split(|b| *b == b';').next());
+    media_type.is_some_and(|value| value.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
 }
 
 impl Scanner {
     /// `None` if the body's encoding is not one that can be read.
     pub fn new(paths: Vec<JsonPath>, headers: &HeaderMap) -> Option<Scanner> {
-        let encoding = headers.get(CONTENT_ENCODING).map(|is| is.as_bytes().to_ascii_lowercase());
-        let events = is_event_stream(headers).then(Events::default);
-        let text = Text { json: Json::new(paths), events, allowance: MAX_DECOMPRESSED };
+        let encoding =
+            headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
+        let events = is_event_stream(headers).then(EventReader::default);
+        let decoded =
+            Decoded { json: JsonReader::new(paths), events, bytes_left: MAX_DECOMPRESSED };
         let decoder = match encoding.as_deref() {
             None | Some(b"" | b"identity") => {
-                Decoder::Plain(Text { allowance: usize::MAX, ..text })
+                Decoder::Plain(Decoded { bytes_left: usize::MAX, ..decoded })
             }
-            Some(b"gzip" | b"x-gzip") => Decoder::Gzip(MultiGzDecoder::new(text)),
-            Some(b"deflate") => Decoder::Deflate(ZlibDecoder::new(text)),
+            Some(b"gzip" | b"x-gzip") => Decoder::Gzip(MultiGzDecoder::new(decoded)),
+            Some(b"deflate") => Decoder::Deflate(ZlibDecoder::new(decoded)),
             Some(b"br") => {
-                Decoder::Brotli(Box::new(brotli::DecompressorWriter::new(text, BROTLI_BUFFER)))
+                Decoder::Brotli(Box::new(brotli::DecompressorWriter::new(decoded, BROTLI_BUFFER)))
             }
             Some(b"zstd") => {
-                let mut decoder = zstd::stream::write::Decoder::new(text).ok()?;
+                let mut decoder = zstd::stream::write::Decoder::new(decoded).ok()?;
                 decoder.window_log_max(MAX_ZSTD_WINDOW_LOG).ok()?;
                 Decoder::Zstd(decoder)
             }
@@ -82,7 +85,7 @@ impl Scanner {
             self.failed = first & 0x7f == BROTLI_LARGE_WINDOW;
         }
         let decoder: &mut dyn Write = match &mut self.decoder {
-            Decoder::Plain(text) => text,
+            Decoder::Plain(decoded) => decoded,
             Decoder::Gzip(decoder) => decoder,
             Decoder::Deflate(decoder) => decoder,
             Decoder::Brotli(decoder) => decoder,
@@ -99,21 +102,21 @@ impl Scanner {
 
     /// For each path, the values in the last whole document or event that had any.
     pub fn fields(&self) -> &Fields {
-        let text = match &self.decoder {
-            Decoder::Plain(text) => text,
+        let decoded = match &self.decoder {
+            Decoder::Plain(decoded) => decoded,
             Decoder::Gzip(decoder) => decoder.get_ref(),
             Decoder::Deflate(decoder) => decoder.get_ref(),
             Decoder::Brotli(decoder) => decoder.get_ref(),
             Decoder::Zstd(decoder) => decoder.get_ref(),
         };
-        text.json.fields()
+        decoded.json.fields()
     }
 }
 
-impl Write for Text {
+impl Write for Decoded {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let left = self.allowance.checked_sub(bytes.len());
-        self.allowance = left.ok_or(io::ErrorKind::FileTooLarge)?;
+        let left = self.bytes_left.checked_sub(bytes.len());
+        self.bytes_left = left.ok_or(io::ErrorKind::FileTooLarge)?;
         match &mut self.events {
             Some(events) => events.push(bytes, &mut self.json),
             None => self.json.push(bytes),

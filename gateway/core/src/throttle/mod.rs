@@ -1,5 +1,5 @@
-//! Reading a provider's reply: whether it says stop, for how long, and what it has counted.
-//! No I/O and no clock.
+//! Reads a provider's reply: whether it is a throttle, how long to pause, and what the provider has
+//! counted. No I/O and no clock.
 
 mod retry_after;
 mod rules;

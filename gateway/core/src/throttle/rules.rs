@@ -1,3 +1,5 @@
+//! Applies a provider's throttle rules to a reply.
+
 use std::time::Duration;
 
 use http::StatusCode;
@@ -18,7 +20,7 @@ pub struct Judge<'a> {
     pub claims: &'a [Claim],
 }
 
-/// A reply that says stop.
+/// A reply that is a throttle, and the pause that it calls for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub rule: Option<Name>,
@@ -27,16 +29,17 @@ pub struct Finding {
     pub scope_declared: bool,
     pub exhausted: bool,
     pub hint: Hint,
-    /// What the reply itself asked for.
+    /// The wait that the reply itself stated, if any.
     pub stated: Option<Duration>,
     /// The least that the pause lasts. The backoff may make it longer.
     pub wait: Duration,
-    /// Until an operator resumes the scope.
+    /// The pause lasts until an operator resumes the scope.
     pub hold: bool,
 }
 
 impl<'a> Judge<'a> {
-    /// The fields of the body that could change what the head of `reply` means.
+    /// The JSON fields that the rules need before they can decide, given the status and headers of
+    /// `reply`. Empty if those decide alone.
     pub fn body_fields(&self, reply: Reply<'_>) -> Vec<&'a JsonPath> {
         let mut fields = Vec::new();
         for rule in self.rules_for(reply.status) {
@@ -58,6 +61,7 @@ impl<'a> Judge<'a> {
         fields
     }
 
+    /// Returns `None` if the reply is no throttle.
     pub fn judge(&self, reply: Reply<'_>, now: ClockReading) -> Option<Finding> {
         let matches = |rule: &&Rule| rule.conditions.iter().all(|condition| condition.holds(reply));
         let rule = self.rules_for(reply.status).find(matches);
@@ -67,11 +71,12 @@ impl<'a> Judge<'a> {
         }
         let header = RetryAfter::of(reply.headers, now.time);
         let sources = rule.map_or(&[][..], |rule| &rule.wait);
-        let ruled = sources.iter().find_map(|source| self.wait_from(source, reply, header, now));
-        let from_reply = ruled.filter(|(_, from_reply)| *from_reply).map(|(wait, _)| wait);
-        let ruled = ruled.map(|(wait, _)| wait);
+        let from_rule =
+            sources.iter().find_map(|source| self.wait_from(source, reply, header, now));
+        let from_reply = from_rule.filter(|(_, from_reply)| *from_reply).map(|(wait, _)| wait);
+        let from_rule = from_rule.map(|(wait, _)| wait);
         let least = match outcome {
-            Outcome::Exhausted { probe } if ruled.is_none() => Some(probe),
+            Outcome::Exhausted { probe } if from_rule.is_none() => Some(probe),
             _ => (header.hint == Hint::OutOfRange).then_some(self.throttling.backoff.max),
         };
         let scope = rule.and_then(|rule| rule.pause.as_ref());
@@ -83,7 +88,7 @@ impl<'a> Judge<'a> {
             exhausted: matches!(outcome, Outcome::Exhausted { .. }),
             hint: header.hint,
             stated: header.wait.max(from_reply),
-            wait: header.wait.max(ruled).max(least).unwrap_or_default(),
+            wait: header.wait.max(from_rule).max(least).unwrap_or_default(),
             hold: holds && header.hint.is_unreadable() && from_reply.is_none(),
         })
     }
@@ -97,7 +102,7 @@ impl<'a> Judge<'a> {
         })
     }
 
-    /// The wait, and whether the reply stated it.
+    /// Returns the wait, and whether it came from the reply and not from the policy.
     fn wait_from(
         &self,
         source: &WaitSource,
@@ -108,7 +113,7 @@ impl<'a> Judge<'a> {
         match source {
             WaitSource::Reply(source, format) => {
                 let sent = date_of(reply.headers).unwrap_or(now.time);
-                Some((stated(source, *format, reply, sent)?.wait(sent), true))
+                Some((latest_stated(source, *format, reply, sent)?.wait(sent), true))
             }
             WaitSource::Reset(name) => {
                 let limit = &self.claims.iter().find(|claim| claim.limit.name == *name)?.limit;

@@ -1,3 +1,5 @@
+//! Reads the waits, times and counts that a reply states.
+
 use std::time::Duration;
 
 use http::HeaderMap;
@@ -6,12 +8,12 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::model::{Amount, Observe, Reply, Source, Time, TimeFormat};
 
-/// No provider means a wait longer than this.
+/// A stated wait longer than this is taken to be a mistake.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(366 * 86_400);
 
 /// A span or a point in time, as a reply states it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stated {
+pub enum StatedTime {
     For(Duration),
     Until(Time),
 }
@@ -20,43 +22,51 @@ pub enum Stated {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Count {
     pub remaining: Amount,
+    /// The time until the count resets.
     pub lasts: Option<Duration>,
     /// The reset, if it was stated as a point in time.
     pub resets_at: Option<Time>,
+    /// The reply's `Date`.
     pub dated: Option<Time>,
 }
 
-impl Stated {
-    pub fn read(text: &str, format: TimeFormat) -> Option<Stated> {
+impl StatedTime {
+    pub fn read(text: &str, format: TimeFormat) -> Option<StatedTime> {
         let span = |per_second: f64| {
             let seconds = Source::parse_number(text)? / per_second;
             Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
         };
         Some(match format {
-            TimeFormat::Seconds => Stated::For(span(1.0)?),
-            TimeFormat::Milliseconds => Stated::For(span(1e3)?),
-            TimeFormat::Epoch => Stated::Until(Time::ZERO + span(1.0)?),
-            TimeFormat::EpochMilliseconds => Stated::Until(Time::ZERO + span(1e3)?),
-            TimeFormat::Rfc3339 => Stated::Until(text.parse::<Timestamp>().ok()?.into()),
-            TimeFormat::HttpDate => Stated::Until(http_date(text)?),
+            TimeFormat::Seconds => StatedTime::For(span(1.0)?),
+            TimeFormat::Milliseconds => StatedTime::For(span(1e3)?),
+            TimeFormat::Epoch => StatedTime::Until(Time::ZERO + span(1.0)?),
+            TimeFormat::EpochMilliseconds => StatedTime::Until(Time::ZERO + span(1e3)?),
+            TimeFormat::Rfc3339 => StatedTime::Until(text.parse::<Timestamp>().ok()?.into()),
+            TimeFormat::HttpDate => StatedTime::Until(http_date(text)?),
             TimeFormat::Duration => {
-                Stated::For(text.parse::<SignedDuration>().ok()?.try_into().ok()?)
+                StatedTime::For(text.parse::<SignedDuration>().ok()?.try_into().ok()?)
             }
         })
     }
 
-    /// `sent` is the time on the provider's clock.
+    /// `sent` is when the reply was sent, by the provider's clock, so that a difference between its
+    /// clock and ours does not change the wait.
     pub fn wait(self, sent: Time) -> Duration {
         match self {
-            Stated::For(wait) => wait,
-            Stated::Until(time) => time - sent,
+            StatedTime::For(wait) => wait,
+            StatedTime::Until(time) => time - sent,
         }
     }
 }
 
-/// The latest time at `source` that can be meant.
-pub fn stated(source: &Source, format: TimeFormat, reply: Reply<'_>, sent: Time) -> Option<Stated> {
-    let times = source.texts(reply).into_iter().filter_map(|text| Stated::read(text, format));
+/// The latest time that `reply` has at `source`, leaving out any beyond [`LONGEST_WAIT`].
+pub fn latest_stated(
+    source: &Source,
+    format: TimeFormat,
+    reply: Reply<'_>,
+    sent: Time,
+) -> Option<StatedTime> {
+    let times = source.texts(reply).into_iter().filter_map(|text| StatedTime::read(text, format));
     times.filter(|time| time.wait(sent) <= LONGEST_WAIT).max_by_key(|time| time.wait(sent))
 }
 
@@ -70,6 +80,7 @@ fn http_date(text: &str) -> Option<Time> {
     Some(Time::from(httpdate::parse_http_date(&text.replace(":60 ", ":59 ")).ok()?) + leap)
 }
 
+/// The count that `reply` states for a limit of this `capacity`. Of several, the lowest is used.
 pub fn providers_count(
     observe: &Observe,
     capacity: Amount,
@@ -87,15 +98,17 @@ pub fn providers_count(
     let remaining = remaining.min()?;
     let dated = date_of(reply.headers);
     let sent = dated.unwrap_or(now);
-    let reset = observe.reset.as_ref().and_then(|from| stated(from, observe.format, reply, sent));
+    let reset =
+        observe.reset.as_ref().and_then(|from| latest_stated(from, observe.format, reply, sent));
     let resets_at = match reset {
-        Some(Stated::Until(time)) => Some(time),
+        Some(StatedTime::Until(time)) => Some(time),
         _ => None,
     };
     Some(Count { remaining, lasts: reset.map(|reset| reset.wait(sent)), resets_at, dated })
 }
 
-/// Reads `32`, `32/40` and `17/250(app)`.
+/// What remains, given a usage of `32`, `32/40` or `17/250(app)`. A stated total replaces
+/// `capacity`.
 fn left_after(used: &str, capacity: Amount) -> Option<f64> {
     let Some((used, total)) = used.split_once('/') else {
         return Some(capacity.as_f64() - Source::parse_number(used)?);
@@ -122,7 +135,7 @@ mod tests {
             ("6ms", TimeFormat::Duration, 6),
             ("1.5s", TimeFormat::Duration, 1_500),
         ] {
-            let wait = Stated::read(text, format).unwrap().wait(sent);
+            let wait = StatedTime::read(text, format).unwrap().wait(sent);
             assert_eq!((wait.as_secs_f64() * 1e3).round(), f64::from(millis), "{text}");
         }
     }

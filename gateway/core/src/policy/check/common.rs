@@ -18,7 +18,7 @@ pub struct KnownCallers {
 }
 
 impl KnownCallers {
-    /// Without `callers`, any name will do.
+    /// Checks the name of a caller. If the policy declares none, any name is accepted.
     pub fn resolve(&mut self, name: &str) -> Checked<Name> {
         if self.declared.is_empty() {
             self.mentioned.insert(name.into());
@@ -40,10 +40,12 @@ pub fn known<T>(thing: &str, name: &str, among: &raw::Named<T>) -> Checked<Name>
     among.contains_key(name).then(|| name.into()).ok_or_else(unknown)
 }
 
+/// Checks each item, and adds its index to the path of a mistake.
 pub fn each<T, U>(items: &[T], mut check: impl FnMut(&T) -> Checked<U>) -> Checked<Vec<U>> {
     items.iter().enumerate().map(|(index, item)| check(item).at(index)).collect()
 }
 
+/// Checks each entry and its name, and adds the name to the path of a mistake.
 pub fn each_named<'a, T, U>(
     items: &'a raw::Named<T>,
     mut check: impl FnMut(&'a str, &'a T) -> Checked<U>,
@@ -51,8 +53,9 @@ pub fn each_named<'a, T, U>(
     items.iter().map(|(name, item)| named(name).and_then(|_| check(name, item)).at(name)).collect()
 }
 
-/// A list that narrows something. Empty, it could mean all or none.
-pub fn narrowing<T>(list: &Option<raw::List<T>>) -> Checked<Option<&[T]>> {
+/// Checks a list that restricts something, such as a limit's `routes`. An empty one is refused,
+/// because it could mean all or none.
+pub fn non_empty<T>(list: &Option<raw::List<T>>) -> Checked<Option<&[T]>> {
     let empty = list.as_ref().is_some_and(|list| list.is_empty());
     ensure(!empty, "the list is empty; leave the key out to mean all")?;
     Ok(list.as_deref())
@@ -63,7 +66,7 @@ pub fn at_least_one(count: &Option<raw::Count>) -> Checked<Option<usize>> {
     ensure(count != Some(0), "it must be at least 1").map(|()| count)
 }
 
-pub fn lasting(span: Duration) -> Checked<Duration> {
+pub fn at_least_1ms(span: Duration) -> Checked<Duration> {
     ensure(span >= Duration::from_millis(1), "it must be at least 1ms").map(|()| span)
 }
 

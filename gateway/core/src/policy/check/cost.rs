@@ -1,9 +1,11 @@
+//! Checks the `cost` of a provider or a route.
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::common::{each, each_named};
 use super::limit;
-use super::scopes::Scopes;
+use super::scopes::ScopeBuilder;
 use super::throttle::source;
 use crate::model::{Name, Unit};
 use crate::policy::cost::{Cost, Quantity, Term};
@@ -11,13 +13,13 @@ use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
 use crate::policy::raw::{self, Either, Flag};
 
-/// By the name of their unit.
+/// Costs by the name of their unit.
 pub type Costs = HashMap<Name, Arc<Cost>>;
 
 pub fn costs(
     raw: &raw::Named<raw::Cost>,
     limits: &[ScopedLimit],
-    scopes: &mut Scopes<'_>,
+    scopes: &mut ScopeBuilder<'_>,
 ) -> Checked<Costs> {
     let units = || limits.iter().map(|limit| &limit.declared.limit.unit);
     let costs = each_named(raw, |name, written| {
@@ -37,7 +39,7 @@ pub fn costs(
     Ok(costs.at("cost")?.into_iter().collect())
 }
 
-fn cost(raw: &raw::Cost, scopes: &mut Scopes<'_>) -> Checked<Cost> {
+fn cost(raw: &raw::Cost, scopes: &mut ScopeBuilder<'_>) -> Checked<Cost> {
     let raw = match raw {
         Either::Short(number) => return Ok(Cost::Fixed(number.amount())),
         Either::Long(metered) => metered,
@@ -63,13 +65,13 @@ fn sum<T>(
     })
 }
 
-fn request_term(raw: &raw::RequestTerm, scopes: &mut Scopes<'_>) -> Checked<Term> {
+fn request_term(raw: &raw::RequestTerm, scopes: &mut ScopeBuilder<'_>) -> Checked<Term> {
     let size = Flag::or(&raw.size, false).then_some(Quantity::RequestSize);
     let quantity = quantity(&raw.json, &raw.length, "size", size)?;
     term(quantity, &raw.default, &raw.weight, scopes)
 }
 
-fn reply_term(raw: &raw::ReplyTerm, scopes: &mut Scopes<'_>) -> Checked<Term> {
+fn reply_term(raw: &raw::ReplyTerm, scopes: &mut ScopeBuilder<'_>) -> Checked<Term> {
     let head = match (&raw.header, &raw.member) {
         (None, None) => None,
         (header, member) => Some(source((header.as_ref(), member.as_ref(), None))?),
@@ -97,7 +99,7 @@ fn term(
     quantity: Quantity,
     default: &Option<raw::Number>,
     weight: &Option<Either<raw::Number, raw::Weights>>,
-    scopes: &mut Scopes<'_>,
+    scopes: &mut ScopeBuilder<'_>,
 ) -> Checked<Term> {
     let (weight, weights) = match weight {
         None => (1.0, None),
@@ -107,7 +109,10 @@ fn term(
     Ok(Term { quantity, default: default.as_ref().map(|number| number.0), weight, weights })
 }
 
-fn weights(raw: &raw::Weights, scopes: &mut Scopes<'_>) -> Checked<(usize, HashMap<Name, f64>)> {
+fn weights(
+    raw: &raw::Weights,
+    scopes: &mut ScopeBuilder<'_>,
+) -> Checked<(usize, HashMap<Name, f64>)> {
     let by = scopes.dimension(&raw.by.0).at("by")?;
     let weights = raw
         .values

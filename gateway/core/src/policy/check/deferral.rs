@@ -1,6 +1,8 @@
+//! Checks a provider's `defer`.
+
 use std::time::Duration;
 
-use super::common::{at_least_one, attempts, lasting};
+use super::common::{at_least_1ms, at_least_one, attempts};
 use crate::policy::Deferral;
 use crate::policy::error::{At, Checked, ensure};
 use crate::policy::raw::{self, Count, Either, Size, Span};
@@ -30,7 +32,7 @@ pub fn deferral(provider: &raw::Provider) -> Checked<Deferral> {
         max_size,
         max_body: body(&raw.max_body).at("max_body")?,
         max_reply: body(&raw.max_reply).at("max_reply")?,
-        max_age: lasting(Span::or(&raw.max_age, 35 * DAY)).at("max_age")?,
-        keep: lasting(Span::or(&raw.keep, 7 * DAY)).at("keep")?,
+        max_age: at_least_1ms(Span::or(&raw.max_age, 35 * DAY)).at("max_age")?,
+        keep: at_least_1ms(Span::or(&raw.keep, 7 * DAY)).at("keep")?,
     })
 }

@@ -1,11 +1,13 @@
+//! Checks a provider's limits, with their overrides and the accounts' plans.
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::civil::Weekday;
 use jiff::tz::TimeZone;
 
-use super::common::{each, each_named, known, lasting, named, narrowing};
-use super::scopes::Scopes;
+use super::common::{at_least_1ms, each, each_named, known, named, non_empty};
+use super::scopes::ScopeBuilder;
 use super::throttle::{condition, source};
 use crate::model::{
     Amount, Calendar, Kind, Limit, Name, Observe, Period, ReserveId, Scope, Source, Unit,
@@ -13,13 +15,13 @@ use crate::model::{
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::{ScopedLimit, Variant};
 use crate::policy::raw::{self, Either, Flag, LimitSettings};
-use crate::policy::scopes::Shape;
+use crate::policy::scopes::ScopeNames;
 
-/// Names of a scope, each with its dimension's index and a value.
+/// The scopes that an override applies to: names, each with its dimension's index and a value.
 type Selector = Vec<((Name, usize), Name)>;
 
-/// In order of name, each with its overrides and the accounts' plans for it.
-pub fn limits(scopes: &mut Scopes<'_>) -> Checked<Vec<ScopedLimit>> {
+/// Returns the limits in order of name, each with its overrides and the accounts' plans for it.
+pub fn limits(scopes: &mut ScopeBuilder<'_>) -> Checked<Vec<ScopedLimit>> {
     let raw = scopes.raw;
     let limits = each_named(&raw.limits, |name, limit| scoped(name, limit, scopes));
     let mut limits = limits.at("limits")?;
@@ -48,15 +50,15 @@ pub fn unit(name: &str) -> Checked<Unit> {
     })
 }
 
-fn scoped(name: &str, raw: &raw::Limit, scopes: &mut Scopes<'_>) -> Checked<ScopedLimit> {
+fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checked<ScopedLimit> {
     let route = |name: &raw::Text| known("route", &name.0, &scopes.raw.routes);
-    each(narrowing(&raw.routes).at("routes")?.unwrap_or_default(), route).at("routes")?;
+    each(non_empty(&raw.routes).at("routes")?.unwrap_or_default(), route).at("routes")?;
     each(&raw.except_routes, route).at("except_routes")?;
     let both = raw.routes.is_some() && !raw.except_routes.is_empty();
     ensure(!both, "a limit has `routes` or `except_routes`, not both").at("except_routes")?;
 
     let mut limit = ScopedLimit {
-        by: scopes.shape(raw.by.as_deref()).at("by")?,
+        by: scopes.scope_names(raw.by.as_deref()).at("by")?,
         declared: variant(name, raw, &raw.settings(&LimitSettings::default()), scopes)?,
         variants: Vec::new(),
     };
@@ -69,8 +71,9 @@ fn scoped(name: &str, raw: &raw::Limit, scopes: &mut Scopes<'_>) -> Checked<Scop
     Ok(limit)
 }
 
-/// Reads `a=1,b=2`, or a value alone where it is plain which name it belongs to.
-fn selector(key: &str, by: &Shape, scopes: &mut Scopes<'_>) -> Checked<Selector> {
+/// Reads an override's key: `caller=bot,model=large`, or a value alone if `by` has only one name,
+/// or only one besides `account`.
+fn selector(key: &str, by: &ScopeNames, scopes: &mut ScopeBuilder<'_>) -> Checked<Selector> {
     let mut selector = Selector::new();
     if key.contains('=') {
         for pair in key.split(',') {
@@ -100,13 +103,13 @@ fn add_variant(
     raw: &raw::Limit,
     selector: Selector,
     plan: &raw::Plan,
-    scopes: &mut Scopes<'_>,
+    scopes: &mut ScopeBuilder<'_>,
 ) -> Checked<()> {
     let variant = variant(&limit.declared.limit.name, raw, &changed(raw, plan)?, scopes)?;
     let scope = Scope::new(selector.iter().map(|((name, _), value)| (&**name, &**value)));
-    let shape = Shape(selector.into_iter().map(|(name, _)| name).collect());
-    let index = limit.variants.iter().position(|(known, _)| *known == shape).unwrap_or_else(|| {
-        limit.variants.push((shape, HashMap::new()));
+    let names = ScopeNames(selector.into_iter().map(|(name, _)| name).collect());
+    let index = limit.variants.iter().position(|(known, _)| *known == names).unwrap_or_else(|| {
+        limit.variants.push((names, HashMap::new()));
         limit.variants.len() - 1
     });
     let earlier = limit.variants[index].1.insert(scope, variant);
@@ -137,14 +140,14 @@ fn changed(limit: &raw::Limit, plan: &raw::Plan) -> Checked<LimitSettings> {
 fn variant(
     name: &str,
     raw: &raw::Limit,
-    terms: &LimitSettings,
-    scopes: &mut Scopes<'_>,
+    settings: &LimitSettings,
+    scopes: &mut ScopeBuilder<'_>,
 ) -> Checked<Variant> {
-    let mut given = terms.amounts();
+    let mut given = settings.amounts();
     let (Some((key, amount)), None) = (given.next(), given.next()) else {
         return Err(Mistake::new("a limit has one of `rate`, `bucket`, `quota` and `concurrency`"));
     };
-    let mut limit = Limit::new(name, kind(key, terms)?, amount.amount());
+    let mut limit = Limit::new(name, kind(key, settings)?, amount.amount());
     if limit.kind == Kind::Concurrency {
         let unfit = "concurrency counts calls in flight, so this does not apply";
         ensure(raw.unit.is_none(), unfit).at("unit")?;
@@ -161,62 +164,64 @@ fn variant(
     };
     ensure(!counts_calls || amount.0.fract() == 0.0, whole).at(key)?;
     limit.observe = raw.observe.as_ref().map(observe).transpose().at("observe")?;
-    limit.enforce = Flag::or(&terms.enforce, true);
+    limit.enforce = Flag::or(&settings.enforce, true);
     limit.own_budget = Flag::or(&raw.own_budget, false);
     limit.free_not_modified = raw.refund.contains(&raw::Refund::NotModified);
     limit.free_throttled = raw.refund.contains(&raw::Refund::Throttled);
 
-    // A fraction of a call is of use to nobody, and would strand the rest of that call.
+    // Round a reserve or headroom down to whole calls. Nobody could spend half a call in a reserve,
+    // nor the other half outside it.
     let part = |part: &raw::Part, whole: Amount| match part.of(whole) {
         amount if counts_calls => Amount::whole(amount.floor() as i64),
         amount => amount,
     };
-    let mut lanes = HashMap::new();
-    for (caller, reserve) in terms.reserve.iter().flatten() {
-        let lane = ReserveId::of(caller);
-        lanes.insert(scopes.callers.resolve(caller).at(caller).at("reserve")?, lane);
-        limit.reserves.push((lane, part(reserve, limit.capacity)));
+    let mut reserve_ids = HashMap::new();
+    for (caller, reserve) in settings.reserve.iter().flatten() {
+        let reserve_id = ReserveId::of(caller);
+        reserve_ids.insert(scopes.callers.resolve(caller).at(caller).at("reserve")?, reserve_id);
+        limit.reserves.push((reserve_id, part(reserve, limit.capacity)));
     }
     let shared = limit.shared();
     ensure(shared >= Amount::ZERO, "the reserves come to more than the limit").at("reserve")?;
 
-    let kept = terms.headroom.as_ref().map_or([&None; 3], |all| [&all.low, &all.normal, &all.high]);
+    let kept =
+        settings.headroom.as_ref().map_or([&None; 3], |all| [&all.low, &all.normal, &all.high]);
     let [low, normal, high] =
         kept.map(|own| own.as_ref().map_or(Amount::ZERO, |own| part(own, shared)));
     let headroom = [low.max(normal).max(high), normal.max(high), high];
     let fits = headroom[0] <= shared || limit.capacity == Amount::ZERO;
     ensure(fits, "it is more than the limit's shared amount").at("headroom")?;
-    Ok(Variant { limit: Arc::new(limit), lanes, headroom })
+    Ok(Variant { limit: Arc::new(limit), reserve_ids, headroom })
 }
 
-fn kind(key: &str, terms: &LimitSettings) -> Checked<Kind> {
+fn kind(key: &str, settings: &LimitSettings) -> Checked<Kind> {
     for (other, given, applies) in [
-        ("per", terms.per.is_some(), key != "concurrency"),
-        ("spread", terms.spread.is_some(), key == "rate"),
-        ("refill", terms.refill.is_some(), key == "bucket"),
-        ("timezone", terms.timezone.is_some(), key == "quota"),
-        ("start_day", terms.start_day.is_some(), key == "quota"),
+        ("per", settings.per.is_some(), key != "concurrency"),
+        ("spread", settings.spread.is_some(), key == "rate"),
+        ("refill", settings.refill.is_some(), key == "bucket"),
+        ("timezone", settings.timezone.is_some(), key == "quota"),
+        ("start_day", settings.start_day.is_some(), key == "quota"),
     ] {
         ensure(!given || applies, &format!("it does not go with `{key}`")).at(other)?;
     }
     let needs = |other: &str| Mistake::new(format!("`{key}` needs `{other}`"));
-    let per = || terms.per.as_ref().map(|per| per.0.as_str()).ok_or_else(|| needs("per"));
+    let per = || settings.per.as_ref().map(|per| per.0.as_str()).ok_or_else(|| needs("per"));
     let window = || {
         let text = per()?;
         let hint = "such as 1s, 5m or 1d (for a calendar month, use a quota)";
         let invalid = || Mistake::new(format!("`{text}` is not a duration {hint}"));
-        raw::span(text).ok_or_else(invalid).and_then(lasting).at("per")
+        raw::span(text).ok_or_else(invalid).and_then(at_least_1ms).at("per")
     };
     Ok(match key {
-        "rate" => Kind::Rate { window: window()?, spread: Flag::or(&terms.spread, false) },
+        "rate" => Kind::Rate { window: window()?, spread: Flag::or(&settings.spread, false) },
         "bucket" => {
-            let refill = terms.refill.as_ref().ok_or_else(|| needs("refill"))?.amount();
+            let refill = settings.refill.as_ref().ok_or_else(|| needs("refill"))?.amount();
             ensure(refill > Amount::ZERO, "it must be more than 0").at("refill")?;
             Kind::Bucket { refill, per: window()? }
         }
         "quota" => Kind::Quota(Calendar {
-            period: period(per()?, terms.start_day.as_ref().map(|day| day.0.as_str()))?,
-            zone: raw::Zone::or(&terms.timezone, TimeZone::UTC),
+            period: period(per()?, settings.start_day.as_ref().map(|day| day.0.as_str()))?,
+            zone: raw::Zone::or(&settings.timezone, TimeZone::UTC),
         }),
         _ => Kind::Concurrency,
     })
@@ -249,7 +254,7 @@ fn weekday(name: &str) -> Checked<Weekday> {
 fn observe(raw: &raw::Observe) -> Checked<Observe> {
     let read = |written: &Either<raw::Header, raw::Source>| match written {
         Either::Short(header) => Ok(Source::Header(header.0.clone())),
-        Either::Long(written) => source(written.place()),
+        Either::Long(written) => source(written.location()),
     };
     let count = match (&raw.remaining, &raw.used) {
         (Some(remaining), None) => read(remaining).at("remaining")?,

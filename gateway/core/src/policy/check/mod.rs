@@ -27,7 +27,7 @@ use super::names::ANONYMOUS;
 use super::{Caller, Policy, raw};
 use crate::model::{Label, Name};
 
-/// The policy, and what is probably a mistake in it but does no harm.
+/// Returns the policy, and warnings about what is allowed but probably a mistake.
 pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<Mistake>)> {
     supported_version(&raw.version)?;
     let callers: Callers = each_named(&raw.callers, caller).at("callers")?.into_iter().collect();
@@ -35,7 +35,8 @@ pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<M
 
     let mut callers = KnownCallers { declared: callers, mentioned: HashSet::from([ANONYMOUS]) };
     let mut hosts = HostTable::default();
-    let mut warnings = Vec::from_iter(server::weak_secret(&server).map(|doubt| doubt.at("server")));
+    let mut warnings =
+        Vec::from_iter(server::weak_secret(&server).map(|warning| warning.at("server")));
     let mut index = 0;
     let providers = each_named(&raw.providers, |name, written| {
         let patterns = provider::host_patterns(written)?;
@@ -47,8 +48,9 @@ pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<M
             })?;
         }
         index += 1;
-        let doubts = route::unreachable(&provider).chain(route::foreign_captures(&provider));
-        warnings.extend(doubts.map(|doubt| doubt.at(name).at("providers")));
+        let suspects =
+            route::unreachable_routes(&provider).chain(route::framework_style_captures(&provider));
+        warnings.extend(suspects.map(|warning| warning.at(name).at("providers")));
         Ok(Arc::new(provider))
     });
 

@@ -1,17 +1,21 @@
+//! Checks one provider.
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use http::Uri;
 
-use super::common::{KnownCallers, at_least_one, attempts, each, each_named, lasting, narrowing};
-use super::scopes::{Hosts, Scopes};
+use super::common::{
+    KnownCallers, at_least_1ms, at_least_one, attempts, each, each_named, non_empty,
+};
+use super::scopes::{Hosts, ScopeBuilder};
 use super::{deferral, limit, route, throttle};
 use crate::model::{Origin, Partition};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::limits::ScopedLimit;
 use crate::policy::raw::{self, Count, Flag, Percent, Span};
-use crate::policy::scopes::Shape;
+use crate::policy::scopes::ScopeNames;
 use crate::policy::{BaseUrl, Docs, Provider, Retry, escapes_root};
 
 pub fn host_patterns(raw: &raw::Provider) -> Checked<Hosts> {
@@ -33,26 +37,27 @@ pub fn provider(
     hosts: &Hosts,
     known_callers: &mut KnownCallers,
 ) -> Checked<Provider> {
-    let callers = narrowing(&raw.callers).at("callers")?;
+    let callers = non_empty(&raw.callers).at("callers")?;
     let callers = callers.map(|names| each(names, |name| known_callers.resolve(&name.0)));
     let callers = callers.transpose().at("callers")?.map(BTreeSet::from_iter);
 
     let patterns = each_named(&raw.routes, |_, route| route::patterns(route)).at("routes")?;
-    let mut scopes = Scopes::new(raw, hosts, patterns.iter().flatten(), known_callers)?;
+    let mut scopes = ScopeBuilder::new(raw, hosts, patterns.iter().flatten(), known_callers)?;
     let limits = limit::limits(&mut scopes)?;
-    let (throttling, gates) = throttle::throttling(&mut scopes).at("throttle")?;
-    let queue = common_names(&limits).unwrap_or_else(Scopes::account_shape);
-    let (routed, unrouted) = route::treatments(&limits, gates.iter().chain([&queue]), &mut scopes)?;
+    let (throttling, pause_scopes) = throttle::throttling(&mut scopes).at("throttle")?;
+    let queue = common_names(&limits).unwrap_or_else(ScopeBuilder::account_only);
+    let (routed, unrouted) =
+        route::route_rules(&limits, pause_scopes.iter().chain([&queue]), &mut scopes)?;
     let (tree, patterns) = route::matchers(raw, patterns, routed).at("routes")?;
 
-    let timeout = |span, seconds| lasting(Span::or(span, Duration::from_secs(seconds)));
+    let timeout = |span, seconds| at_least_1ms(Span::or(span, Duration::from_secs(seconds)));
     Ok(Provider {
         partition: Partition::new(name),
         name: name.into(),
         base_url: base_url(raw)?,
         docs: raw.docs.as_ref().map(docs).transpose().at("docs")?.unwrap_or_default(),
         limits: limits.iter().map(|limit| limit.declared.limit.clone()).collect(),
-        pause_scopes: gates.iter().map(Shape::names).collect(),
+        pause_scopes: pause_scopes.iter().map(ScopeNames::to_vec).collect(),
         max_wait: Span::or(&raw.queue.max_wait, Duration::from_secs(10)),
         max_queue: Count::or(&raw.queue.max_size, 10_000),
         max_scopes: at_least_one(&raw.max_scopes).at("max_scopes")?.unwrap_or(100_000),
@@ -67,7 +72,7 @@ pub fn provider(
         callers,
         dimensions: scopes.dimensions,
         scoped_limits: limits,
-        gates,
+        indexed_pause_scopes: pause_scopes,
         queue,
         tree,
         patterns,
@@ -75,8 +80,9 @@ pub fn provider(
     })
 }
 
-/// The names that every limit is counted by.
-fn common_names(limits: &[ScopedLimit]) -> Option<Shape> {
+/// The scope names that all the limits have in their `by`. Calls that differ in one of these share
+/// no budget, so they can wait in separate queues.
+fn common_names(limits: &[ScopedLimit]) -> Option<ScopeNames> {
     let mut common = limits.first()?.by.clone();
     common.0.retain(|name| limits.iter().all(|limit| limit.by.0.contains(name)));
     Some(common)
@@ -106,8 +112,8 @@ fn web_address(url: &str) -> Option<BaseUrl> {
 
 fn docs(raw: &raw::Docs) -> Checked<Docs> {
     let url = raw.url.as_ref().map(|url| url.0.clone());
-    let sound = url.as_ref().is_none_or(|url| web_address(url).is_some());
-    ensure(sound, "it must be an http or https URL").at("url")?;
+    let valid = url.as_ref().is_none_or(|url| web_address(url).is_some());
+    ensure(valid, "it must be an http or https URL").at("url")?;
     Ok(Docs { url, reviewed: raw.reviewed.as_ref().map(|date| date.0) })
 }
 

@@ -1,20 +1,20 @@
-//! Routes, and what is worked out for each ahead of time.
+//! Checks a provider's routes, and works out the rules for each.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::common::{each, each_named};
 use super::cost::{Costs, costs};
-use super::scopes::Scopes;
+use super::scopes::ScopeBuilder;
 use crate::model::{Amount, CacheRule, JsonPath, Unit};
 use crate::policy::cost::{Cost, Quantity, Term};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
-use crate::policy::places::{Place, Places};
-use crate::policy::provider::{Matcher, Treatment};
+use crate::policy::locations::{Location, Locations};
+use crate::policy::provider::{Matcher, RouteRules};
 use crate::policy::raw::{self, Either};
 use crate::policy::routes::{RoutePattern, RouteTree};
-use crate::policy::scopes::{Dimension, Shape};
+use crate::policy::scopes::{Dimension, ScopeNames};
 use crate::policy::{Provider, Route};
 
 pub fn patterns(raw: &raw::Route) -> Checked<Vec<RoutePattern>> {
@@ -25,15 +25,15 @@ pub fn patterns(raw: &raw::Route) -> Checked<Vec<RoutePattern>> {
     each(&raw.patterns, parse).at("match")
 }
 
-/// `patterns` and `treatments` are in step with the provider's routes.
+/// `patterns` and `route_rules` have one item for each of the provider's routes, in order.
 pub fn matchers(
     raw: &raw::Provider,
     patterns: Vec<Vec<RoutePattern>>,
-    treatments: Vec<Arc<Treatment>>,
+    route_rules: Vec<Arc<RouteRules>>,
 ) -> Checked<(RouteTree, Vec<Matcher>)> {
     let mut tree = RouteTree::default();
     let mut matchers: Vec<Matcher> = Vec::new();
-    for (((name, route), patterns), treatment) in raw.routes.iter().zip(patterns).zip(treatments) {
+    for (((name, route), patterns), rules) in raw.routes.iter().zip(patterns).zip(route_rules) {
         for (raw::Text(text), pattern) in route.patterns.iter().zip(patterns) {
             tree.insert(&pattern, matchers.len()).map_err(|other| {
                 let other = matchers.get(other).map_or(name.as_str(), |other| &other.route.name);
@@ -41,14 +41,14 @@ pub fn matchers(
                 Mistake::new(cause).at("match").at(name)
             })?;
             let route = Arc::new(Route { name: name.into(), template: text.to_string() });
-            matchers.push(Matcher { pattern, route, treatment: treatment.clone() });
+            matchers.push(Matcher { pattern, route, rules: rules.clone() });
         }
     }
     Ok((tree, matchers))
 }
 
 /// Warns of a route that was probably written as if it began where `base_url` ends.
-pub fn unreachable(provider: &Provider) -> impl Iterator<Item = Mistake> {
+pub fn unreachable_routes(provider: &Provider) -> impl Iterator<Item = Mistake> {
     let root = provider.base_url.as_ref().map_or("", |base| &base.path);
     let routes = provider.patterns.chunk_by(|one, next| one.route.name == next.route.name);
     let outside = routes.filter(|all| !all.iter().any(|one| one.pattern.reaches_below(root)));
@@ -58,45 +58,45 @@ pub fn unreachable(provider: &Provider) -> impl Iterator<Item = Mistake> {
     })
 }
 
-/// Warns of a capture that was probably written as web frameworks have it.
-pub fn foreign_captures(provider: &Provider) -> impl Iterator<Item = Mistake> {
+/// Warns of a capture that is written as in a web framework, such as `/:id`.
+pub fn framework_style_captures(provider: &Provider) -> impl Iterator<Item = Mistake> {
     let routes = provider.patterns.iter().map(|matcher| &matcher.route);
-    let is_foreign = |template: &str| template.contains("/:") || template.contains("/<");
+    let is_framework_style = |template: &str| template.contains("/:") || template.contains("/<");
     let cause = "`:id` and `<id>` match only that very text; write a capture as `{id}`";
-    let suspects = routes.filter(move |route| is_foreign(&route.template));
+    let suspects = routes.filter(move |route| is_framework_style(&route.template));
     suspects.map(move |route| Mistake::new(cause).at(&route.name).at("routes"))
 }
 
 /// Returns the rules for each of the provider's routes in order, and those for calls of no route.
 /// `always` are the scopes that every call has, whatever its limits.
-pub fn treatments<'a>(
+pub fn route_rules<'a>(
     limits: &[ScopedLimit],
-    always: impl Iterator<Item = &'a Shape>,
-    scopes: &mut Scopes<'_>,
-) -> Checked<(Vec<Arc<Treatment>>, Arc<Treatment>)> {
+    always: impl Iterator<Item = &'a ScopeNames>,
+    scopes: &mut ScopeBuilder<'_>,
+) -> Checked<(Vec<Arc<RouteRules>>, Arc<RouteRules>)> {
     let raw = scopes.raw;
     let defaults = costs(&raw.cost, limits, scopes)?;
     let own = each_named(&raw.routes, |_, route| costs(&route.cost, limits, scopes));
     let own = own.at("routes")?;
-    let shared = Shared {
+    let common = RouteDefaults {
         limits: limits.iter().zip(raw.limits.values().map(RouteFilter::of)).collect(),
         dimensions: &scopes.dimensions,
-        always: always.flat_map(Shape::dimensions).collect(),
+        always: always.flat_map(ScopeNames::dimensions).collect(),
         cache: cache(Some(CacheRule::default()), &raw.cache, &scopes.dimensions).at("cache")?,
         defaults,
     };
     let mut routed = Vec::new();
     for ((name, route), costs) in raw.routes.iter().zip(&own) {
         let idempotent = route.idempotent.as_ref().map(|flag| flag.0);
-        let cache = cache(shared.cache.clone(), &route.cache, shared.dimensions);
+        let cache = cache(common.cache.clone(), &route.cache, common.dimensions);
         let cache = cache.at("cache").at(name).at("routes")?.filter(|_| idempotent != Some(false));
-        routed.push(Arc::new(Treatment { cache, idempotent, ..shared.treat(name, costs) }));
+        routed.push(Arc::new(RouteRules { cache, idempotent, ..common.rules_for(name, costs) }));
     }
-    Ok((routed, Arc::new(shared.treat("", &Costs::new()))))
+    Ok((routed, Arc::new(common.rules_for("", &Costs::new()))))
 }
 
 /// What all of a provider's routes have in common.
-struct Shared<'a> {
+struct RouteDefaults<'a> {
     limits: Vec<(&'a ScopedLimit, RouteFilter<'a>)>,
     dimensions: &'a [Dimension],
     always: Vec<usize>,
@@ -118,37 +118,40 @@ impl RouteFilter<'_> {
     }
 }
 
-impl Shared<'_> {
-    fn treat(&self, route: &str, own: &Costs) -> Treatment {
-        let mut charges = Vec::new();
+impl RouteDefaults<'_> {
+    fn rules_for(&self, route: &str, own: &Costs) -> RouteRules {
+        let mut limit_costs = Vec::new();
         for (index, (limit, filter)) in self.limits.iter().enumerate() {
             if filter.names.contains(route) == filter.only {
-                charges.extend(self.cost(limit, own).map(|cost| (index, cost)));
+                limit_costs.extend(self.cost(limit, own).map(|cost| (index, cost)));
             }
         }
-        let estimates = || charges.iter().flat_map(|(_, cost)| cost.terms().0);
-        let settlements = || charges.iter().flat_map(|(_, cost)| cost.terms().1);
+        let estimates = || limit_costs.iter().flat_map(|(_, cost)| cost.terms().0);
+        let settlements = || limit_costs.iter().flat_map(|(_, cost)| cost.terms().1);
 
         let mut needs = vec![false; self.dimensions.len()];
-        let counted = charges.iter().flat_map(|(index, _)| self.limits[*index].0.by.dimensions());
+        let counted =
+            limit_costs.iter().flat_map(|(index, _)| self.limits[*index].0.by.dimensions());
         let weighed = estimates().chain(settlements()).filter_map(|term| term.weights.as_ref());
         for index in counted.chain(weighed.map(|(by, _)| *by)).chain(self.always.iter().copied()) {
             needs[index] = true;
         }
         let needed = self.dimensions.iter().zip(&needs).filter(|(_, needed)| **needed);
-        let values = needed.filter_map(|(needed, _)| needed.places()).flat_map(Places::json_paths);
-        Treatment {
+        let values =
+            needed.filter_map(|(needed, _)| needed.locations()).flat_map(Locations::json_paths);
+        RouteRules {
             body_fields: distinct(values.chain(estimates().flat_map(Term::json_paths))),
             needs_body_size: estimates().any(|term| matches!(term.quantity, Quantity::RequestSize)),
             cost_fields: distinct(settlements().flat_map(Term::json_paths)),
             cache: self.cache.clone(),
             idempotent: None,
-            charges,
+            limit_costs,
             needs,
         }
     }
 
-    /// `None` for a call that is free, which therefore needs nothing of the limit.
+    /// A call's cost under `limit`. It is `None` for a free call, which claims nothing from the
+    /// limit.
     fn cost(&self, limit: &ScopedLimit, own: &Costs) -> Option<Arc<Cost>> {
         let unit = &limit.declared.limit.unit;
         let priced = own.get(unit.name()).or(self.defaults.get(unit.name()));
@@ -167,17 +170,17 @@ fn distinct<'a>(paths: impl Iterator<Item = &'a JsonPath>) -> Vec<JsonPath> {
     paths.filter(|path| seen.insert(*path)).cloned().collect()
 }
 
-/// `raw` laid over `base`. `None` is a cache that is off.
+/// `base` with the settings in `raw` applied. `None` means that the cache is off.
 fn cache(
     base: Option<CacheRule>,
     raw: &Option<Either<raw::Flag, raw::Cache>>,
     dimensions: &[Dimension],
 ) -> Checked<Option<CacheRule>> {
-    let account = dimensions.first().and_then(Dimension::places);
-    let fields = account.iter().flat_map(|at| &at.places).filter_map(|place| match place {
-        Place::Header(name) => Some(name.as_str().into()),
-        Place::Query(name) => Some(name.clone()),
-        Place::Capture(_) | Place::Json(_) | Place::Host => None,
+    let account = dimensions.first().and_then(Dimension::locations);
+    let fields = account.iter().flat_map(|from| &from.list).filter_map(|location| match location {
+        Location::Header(name) => Some(name.as_str().into()),
+        Location::Query(name) => Some(name.clone()),
+        Location::Capture(_) | Location::Json(_) | Location::Host => None,
     });
     let was_on = base.is_some();
     let base = CacheRule { account_fields: fields.collect(), ..base.unwrap_or_default() };
@@ -187,7 +190,8 @@ fn cache(
         Some(Either::Long(raw)) => raw,
     };
     let neutral = |raw::Header(name): &raw::Header| {
-        let selects = account.is_some_and(|at| at.places.contains(&Place::Header(name.clone())));
+        let selects =
+            account.is_some_and(|from| from.list.contains(&Location::Header(name.clone())));
         let cause = "this header says whose data a reply holds, so it stays in the cache's key";
         ensure(!selects && !CacheRule::is_credential(name), cause).map(|()| name.clone())
     };

@@ -8,19 +8,20 @@ use super::common::{KnownCallers, each, each_named};
 use crate::model::{CacheRule, Name, Origin, Pattern};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
+use crate::policy::locations::{Credential, Location, Locations};
 use crate::policy::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
-use crate::policy::places::{Credential, Place, Places};
 use crate::policy::raw::{self, Flag, Unlisted};
 use crate::policy::routes::RoutePattern;
-use crate::policy::scopes::{Accounts, Declared, Dimension, Reader, Shape};
+use crate::policy::scopes::{Accounts, DeclaredValue, Dimension, DimensionKind, ScopeNames};
 
 const BUILT_IN: [&str; 5] = ["account", "caller", "group", "route", "host"];
 
 /// A provider's host patterns, each with the key that gave it: `hosts` or `base_url`.
 pub type Hosts = Vec<(&'static str, HostPattern)>;
 
-/// Gathers one provider's dimensions as its scopes name them.
-pub struct Scopes<'a> {
+/// Collects one provider's dimensions. Each is added when a limit, a pause or a weight first names
+/// it.
+pub struct ScopeBuilder<'a> {
     pub dimensions: Vec<Dimension>,
     pub callers: &'a mut KnownCallers,
     pub raw: &'a raw::Provider,
@@ -28,7 +29,7 @@ pub struct Scopes<'a> {
     exact_hosts: Vec<Name>,
 }
 
-impl<'a> Scopes<'a> {
+impl<'a> ScopeBuilder<'a> {
     pub fn new<'p>(
         raw: &'a raw::Provider,
         hosts: &Hosts,
@@ -37,28 +38,29 @@ impl<'a> Scopes<'a> {
     ) -> Checked<Self> {
         let captures = patterns.flat_map(RoutePattern::captures).cloned().collect();
         let exact_hosts = hosts.iter().filter_map(|(_, host)| host.exact_host()).cloned().collect();
-        let mut scopes = Scopes { dimensions: Vec::new(), callers, raw, captures, exact_hosts };
+        let mut scopes =
+            ScopeBuilder { dimensions: Vec::new(), callers, raw, captures, exact_hosts };
         let account = scopes.account(hosts.iter().any(|(_, host)| host.is_every_host()))?;
         let values = each_named(&raw.values, |name, value| scopes.declared(name, value));
         scopes.dimensions = [account].into_iter().chain(values.at("values")?).collect();
         Ok(scopes)
     }
 
-    pub fn account_shape() -> Shape {
-        Shape(vec![("account".into(), 0)])
+    pub fn account_only() -> ScopeNames {
+        ScopeNames(vec![("account".into(), 0)])
     }
 
-    /// A `by` or a `pause`.
-    pub fn shape(&mut self, names: Option<&[raw::Text]>) -> Checked<Shape> {
+    /// Resolves the names in a `by` or a `pause`. The default is `[account]`.
+    pub fn scope_names(&mut self, names: Option<&[raw::Text]>) -> Checked<ScopeNames> {
         let Some(names) = names else {
-            return Ok(Scopes::account_shape());
+            return Ok(ScopeBuilder::account_only());
         };
         let indexes = each(names, |name| self.dimension(&name.0))?;
         let named = indexes.into_iter().map(|index| (self.dimensions[index].name.clone(), index));
         let mut names: Vec<_> = named.collect();
         names.sort();
         names.dedup();
-        Ok(Shape(names))
+        Ok(ScopeNames(names))
     }
 
     /// The index of the dimension of this name, which is added if it is new.
@@ -73,44 +75,55 @@ impl<'a> Scopes<'a> {
             let cause = format!("`{written}` is built in, and also a capture; rename the capture");
             return Err(Mistake::new(cause));
         }
-        let value = |place| {
-            Reader::Value(Declared { places: Places::one(place), show: false, aliases: Vec::new() })
+        let value = |location| {
+            DimensionKind::Value(DeclaredValue {
+                locations: Locations::one(location),
+                show: false,
+                aliases: Vec::new(),
+            })
         };
         let callers = self.callers.declared.values().map(|(caller, _)| caller);
-        let (reader, listed, lacking): (_, Vec<Name>, _) = match name {
-            "caller" => (Reader::Caller, callers.map(|c| c.name.text.clone()).collect(), ANONYMOUS),
-            "group" => (Reader::Group, callers.filter_map(|c| c.group.clone()).collect(), NONE),
-            "route" => (Reader::Route, self.raw.routes.keys().map(Name::from).collect(), NONE),
-            "host" => (value(Place::Host), self.exact_hosts.clone(), NONE),
-            _ if captured => (value(Place::Capture(name.into())), Vec::new(), NONE),
+        let (kind, listed, fallback): (_, Vec<Name>, _) = match name {
+            "caller" => {
+                (DimensionKind::Caller, callers.map(|c| c.name.text.clone()).collect(), ANONYMOUS)
+            }
+            "group" => {
+                (DimensionKind::Group, callers.filter_map(|c| c.group.clone()).collect(), NONE)
+            }
+            "route" => {
+                (DimensionKind::Route, self.raw.routes.keys().map(Name::from).collect(), NONE)
+            }
+            "host" => (value(Location::Host), self.exact_hosts.clone(), NONE),
+            _ if captured => (value(Location::Capture(name.into())), Vec::new(), NONE),
             _ => {
                 let values = self.raw.values.keys().map(String::as_str);
                 let known = values.chain(self.captures.iter().map(Name::as_str)).chain(BUILT_IN);
                 return Err(Mistake::unknown("scope name", written, known));
             }
         };
-        let listed = listed.into_iter().chain([lacking]).collect();
-        self.dimensions.push(Dimension { name: name.into(), reader, listed });
+        let listed = listed.into_iter().chain([fallback]).collect();
+        self.dimensions.push(Dimension { name: name.into(), kind, listed });
         Ok(self.dimensions.len() - 1)
     }
 
-    /// Takes note of a value that an override or a weight names, and gives it as calls will have it.
+    /// Records that an override or a weight names `value`, and returns it in the form that calls
+    /// will have.
     pub fn list(&mut self, dimension: usize, value: &str) -> Checked<Name> {
-        let Dimension { name, reader, listed } = &mut self.dimensions[dimension];
-        let host = |places: &Places| {
+        let Dimension { name, kind, listed } = &mut self.dimensions[dimension];
+        let host = |locations: &Locations| {
             let origin =
-                Origin::parse(value, true).filter(|_| places.places.contains(&Place::Host));
+                Origin::parse(value, true).filter(|_| locations.list.contains(&Location::Host));
             origin.filter(|origin| origin.port == 443).map(|origin| origin.host)
         };
-        let found = match reader {
+        let found = match kind {
             _ if listed.contains(value) => Some(value.into()),
-            Reader::Caller => Some(self.callers.resolve(value)?),
-            Reader::Account(accounts) => host(&accounts.places),
-            Reader::Value(declared) if declared.places.places == [Place::Host] => {
-                host(&declared.places)
+            DimensionKind::Caller => Some(self.callers.resolve(value)?),
+            DimensionKind::Account(accounts) => host(&accounts.locations),
+            DimensionKind::Value(declared) if declared.locations.list == [Location::Host] => {
+                host(&declared.locations)
             }
-            Reader::Value(_) => Some(value.into()),
-            Reader::Group | Reader::Route => None,
+            DimensionKind::Value(_) => Some(value.into()),
+            DimensionKind::Group | DimensionKind::Route => None,
         };
         let unknown = || Mistake::unknown(name, value, listed.iter().map(Name::as_str));
         let value: Name = found.ok_or_else(unknown)?;
@@ -119,17 +132,17 @@ impl<'a> Scopes<'a> {
     }
 
     fn account(&mut self, every_host: bool) -> Checked<Dimension> {
-        let places = match &self.raw.account {
-            Some(account) => self.checked_places(account.places()).at("account")?,
-            None if every_host => Places::one(Place::Host),
-            None => Places::default(),
+        let locations = match &self.raw.account {
+            Some(account) => self.checked_locations(account.locations()).at("account")?,
+            None if every_host => Locations::one(Location::Host),
+            None => Locations::default(),
         };
         let unlisted = self.raw.account.as_ref().and_then(|account| account.unlisted);
         let unlisted = unlisted.unwrap_or_default();
         let mut listed =
-            HashSet::from([if places.places.is_empty() { DEFAULT } else { ANONYMOUS }]);
+            HashSet::from([if locations.list.is_empty() { DEFAULT } else { ANONYMOUS }]);
         listed.extend((unlisted == Unlisted::Shared).then_some(SHARED));
-        let mut accounts = Accounts { places, unlisted, ..Accounts::default() };
+        let mut accounts = Accounts { locations, unlisted, ..Accounts::default() };
         each_named(&self.raw.accounts, |name, account| {
             let reached = !account.keys.is_empty() || !account.callers.is_empty();
             ensure(reached || listed.contains(name), "an account needs `keys` or `callers`")?;
@@ -141,16 +154,15 @@ impl<'a> Scopes<'a> {
             callers.at("callers")
         })
         .at("accounts")?;
-        Ok(Dimension { name: "account".into(), reader: Reader::Account(accounts), listed })
+        Ok(Dimension { name: "account".into(), kind: DimensionKind::Account(accounts), listed })
     }
 
     fn declared(&self, name: &str, raw: &raw::Value) -> Checked<Dimension> {
         ensure(!BUILT_IN.contains(&name.to_lowercase().as_str()), "this name is built in")?;
-        let places = self.checked_places(raw.places())?;
+        let locations = self.checked_locations(raw.locations())?;
         let show = Flag::or(&raw.show, false);
-        let credential =
-            |place: &Place| matches!(place, Place::Header(name) if CacheRule::is_credential(name));
-        let secret = places.jwt_claims.is_empty() && places.places.iter().any(credential);
+        let credential = |location: &Location| matches!(location, Location::Header(name) if CacheRule::is_credential(name));
+        let secret = locations.jwt_claims.is_empty() && locations.list.iter().any(credential);
         ensure(!(show && secret), "a header that holds a credential cannot be shown").at("show")?;
 
         let mut patterns = Vec::new();
@@ -162,39 +174,46 @@ impl<'a> Scopes<'a> {
         let listed = each_named(&raw.aliases, |alias, _| Ok(alias.into())).at("aliases")?;
         Ok(Dimension {
             name: name.into(),
-            reader: Reader::Value(Declared { places, show, aliases: aliases.collect() }),
+            kind: DimensionKind::Value(DeclaredValue {
+                locations,
+                show,
+                aliases: aliases.collect(),
+            }),
             listed: listed.into_iter().chain([NONE]).collect(),
         })
     }
 
     /// Refuses a capture that no route has. A `jwt` alone is read from `Authorization`.
-    fn checked_places(&self, mut found: Places) -> Checked<Places> {
-        for place in &found.places {
-            if let Place::Capture(name) = place
+    fn checked_locations(&self, mut found: Locations) -> Checked<Locations> {
+        for location in &found.list {
+            if let Location::Capture(name) = location
                 && !self.captures.contains(name)
             {
                 let known = self.captures.iter().map(Name::as_str);
                 return Err(Mistake::unknown("capture", name, known)).at("path");
             }
         }
-        if found.places.is_empty() {
+        if found.list.is_empty() {
             let needs = "it needs `header`, `query`, `path`, `json`, `host` or `jwt`";
             ensure(!found.jwt_claims.is_empty(), needs)?;
-            found.places.push(Place::Header(http::header::AUTHORIZATION));
+            found.list.push(Location::Header(http::header::AUTHORIZATION));
         }
         Ok(found)
     }
 }
 
-/// A key is listed in each form that the account's places would give for it.
+/// Lists a key in the form that each of the account's locations gives. From a header, for example,
+/// a key comes without `Bearer`.
 fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
-    let Accounts { places: Places { places, .. }, by_key, .. } = accounts;
-    ensure(!places.is_empty(), "keys need `account`, to say where a call has its key")?;
-    places.iter().try_for_each(|place| {
-        let form = match place {
-            Place::Header(_) => Credential::parse(key).key().to_owned(),
-            Place::Host => Origin::parse(key, true).map_or(key.to_owned(), |url| url.host.into()),
-            Place::Query(_) | Place::Capture(_) | Place::Json(_) => key.to_owned(),
+    let Accounts { locations: Locations { list: locations, .. }, by_key, .. } = accounts;
+    ensure(!locations.is_empty(), "keys need `account`, to say where a call has its key")?;
+    locations.iter().try_for_each(|location| {
+        let form = match location {
+            Location::Header(_) => Credential::parse(key).key().to_owned(),
+            Location::Host => {
+                Origin::parse(key, true).map_or(key.to_owned(), |url| url.host.into())
+            }
+            Location::Query(_) | Location::Capture(_) | Location::Json(_) => key.to_owned(),
         };
         assign(by_key, form, account)
     })

@@ -1,17 +1,19 @@
+//! Checks the `server` section.
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::common::{at_least_one, each, narrowing};
+use super::common::{at_least_one, each, non_empty};
 use super::store::store;
 use crate::model::Origin;
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::{CaFiles, Server, UpstreamProxy, raw};
 
 const MAX_THREADS: usize = 1024;
-const SOUND_SECRET: usize = 16;
+const MIN_SECRET_LENGTH: usize = 16;
 
 pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Server> {
     let address = |given, port| raw::Address::or(given, (Ipv4Addr::LOCALHOST, port).into());
@@ -29,7 +31,7 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         admin: address(&raw.admin, 8081),
         admin_token: secret(&raw.admin_token),
         admin_read_token: secret(&raw.admin_read_token),
-        allow_from: networks(narrowing(&raw.allow_from).at("allow_from")?.unwrap_or_default()),
+        allow_from: networks(non_empty(&raw.allow_from).at("allow_from")?.unwrap_or_default()),
         allow_private: networks(&raw.allow_private),
         names: each(&raw.names, host).at("names")?,
         state_dir: raw.state_dir.as_ref().map_or_else(|| folder.join(".outpace"), path),
@@ -47,20 +49,21 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
     ensure(server.threads <= Some(MAX_THREADS), &too_many).at("threads")?;
     let no_secret = "nodes that share a store need the same `server.secret`";
     ensure(server.store.is_none() || server.secret.is_some(), no_secret).at("store")?;
-    check_doors(&server, has_callers)?;
+    check_listeners(&server, has_callers)?;
     Ok(server)
 }
 
 pub fn weak_secret(server: &Server) -> Option<Mistake> {
-    let doubt = format!(
-        "one of under {SOUND_SECRET} characters can be guessed, and it keys the hashes of API keys \
+    let warning = format!(
+        "one of under {MIN_SECRET_LENGTH} characters can be guessed, and it keys the hashes of API keys \
          and the encryption; `openssl rand -hex 24` makes a sound one"
     );
-    let weak = server.secret.as_ref().is_some_and(|secret| secret.len() < SOUND_SECRET);
-    weak.then(|| Mistake::new(doubt).at("secret"))
+    let weak = server.secret.as_ref().is_some_and(|secret| secret.len() < MIN_SECRET_LENGTH);
+    weak.then(|| Mistake::new(warning).at("secret"))
 }
 
-fn check_doors(server: &Server, has_callers: bool) -> Checked<()> {
+/// Refuses listeners that anyone on the network could use, and addresses or tokens that clash.
+fn check_listeners(server: &Server, has_callers: bool) -> Checked<()> {
     let local = |address: SocketAddr| address.ip().to_canonical().is_loopback();
     let guarded = local(server.listen) || has_callers || !server.allow_from.is_empty();
     let open = "an address other than loopback needs `callers` or `server.allow_from`, \
@@ -71,8 +74,8 @@ fn check_doors(server: &Server, has_callers: bool) -> Checked<()> {
     let apart = server.listen != server.admin || server.listen.port() == 0;
     ensure(apart, "`listen` and `admin` cannot be the same address").at("admin")?;
     let (full, read) = (&server.admin_token, &server.admin_read_token);
-    let sound = read.is_none() || (full.is_some() && full != read);
-    ensure(sound, "it needs an `admin_token`, and one that differs").at("admin_read_token")
+    let valid = read.is_none() || (full.is_some() && full != read);
+    ensure(valid, "it needs an `admin_token`, and one that differs").at("admin_read_token")
 }
 
 fn networks(list: &[raw::Network]) -> Vec<IpNet> {

@@ -1,3 +1,5 @@
+//! Checks `server.store`.
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +11,8 @@ use crate::model::{Sentinel, SharedStore, Topology};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::raw::{self, OnFailure};
 
-/// A lease must be renewed, and a failure noticed, well within its ten seconds.
+/// A lease lasts ten seconds. A node must renew it, or notice that the store is down, well before
+/// then.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
@@ -37,8 +40,8 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
     let prefix = raw.prefix.as_ref().map_or("outpace".into(), |prefix| prefix.0.to_string());
     ensure(!prefix.contains(['{', '}']), "it cannot hold { or }").at("prefix")?;
     let timeout = raw::Span::or(&raw.timeout, Duration::from_secs(1));
-    let sound = (Duration::from_millis(10)..=LONGEST_TIMEOUT).contains(&timeout);
-    ensure(sound, "it must be from 10ms to 5s").at("timeout")?;
+    let valid = (Duration::from_millis(10)..=LONGEST_TIMEOUT).contains(&timeout);
+    ensure(valid, "it must be from 10ms to 5s").at("timeout")?;
     Ok(SharedStore {
         urls: raw.url.iter().map(|url| url.0.clone()).collect(),
         password: secret(&raw.password),

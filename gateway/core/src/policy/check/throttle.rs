@@ -1,33 +1,36 @@
+//! Checks a provider's `throttle` section.
+
 use std::time::Duration;
 
 use compact_str::format_compact;
 
-use super::common::{each, known, lasting, named, narrowing};
-use super::scopes::Scopes;
+use super::common::{at_least_1ms, each, known, named, non_empty};
+use super::scopes::ScopeBuilder;
 use crate::model::{
     Backoff, Condition, Outcome, Pattern, Rule, Source, Throttling, Unreadable, WaitSource,
 };
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::raw::{self, Either, Span};
-use crate::policy::scopes::Shape;
+use crate::policy::scopes::ScopeNames;
 
-/// With every scope that a pause can have.
-pub fn throttling(scopes: &mut Scopes<'_>) -> Checked<(Throttling, Vec<Shape>)> {
+/// Also returns the names of every scope that a pause can have.
+pub fn throttling(scopes: &mut ScopeBuilder<'_>) -> Checked<(Throttling, Vec<ScopeNames>)> {
     let provider = scopes.raw;
     let raw = &provider.throttle;
-    let mut gates = vec![Shape::default(), Scopes::account_shape()];
-    let mut gate = |names: Option<&[raw::Text]>| -> Checked<_> {
-        let shape = scopes.shape(names).at("pause")?;
-        if !gates.contains(&shape) {
-            gates.push(shape.clone());
+    let mut pause_scopes = vec![ScopeNames::default(), ScopeBuilder::account_only()];
+    let mut add_pause_scope = |names: Option<&[raw::Text]>| -> Checked<_> {
+        let names = scopes.scope_names(names).at("pause")?;
+        if !pause_scopes.contains(&names) {
+            pause_scopes.push(names.clone());
         }
-        Ok(shape.names())
+        Ok(names.to_vec())
     };
-    let pause = gate(raw.pause.as_deref())?;
+    let pause = add_pause_scope(raw.pause.as_deref())?;
     let mut number = 0;
     let rules = each(&raw.rules, |written| {
         number += 1;
-        let pause = written.pause.as_deref().map(|names| gate(Some(names))).transpose()?;
+        let pause =
+            written.pause.as_deref().map(|names| add_pause_scope(Some(names))).transpose()?;
         Ok(Rule { pause, ..rule(written, number, provider)? })
     });
     let throttling = Throttling {
@@ -38,11 +41,11 @@ pub fn throttling(scopes: &mut Scopes<'_>) -> Checked<(Throttling, Vec<Shape>)> 
         ramp: Span::or(&raw.ramp, Duration::from_secs(3)),
         unreadable: raw.unreadable.unwrap_or(Unreadable::Backoff),
     };
-    Ok((throttling, gates))
+    Ok((throttling, pause_scopes))
 }
 
-pub fn source(place: raw::Place<'_>) -> Checked<Source> {
-    match place {
+pub fn source(location: raw::ReplyLocation<'_>) -> Checked<Source> {
+    match location {
         (Some(header), None, None) => Ok(Source::Header(header.0.clone())),
         (Some(header), Some(member), None) => {
             Ok(Source::Member(header.0.clone(), member.0.clone()))
@@ -53,19 +56,19 @@ pub fn source(place: raw::Place<'_>) -> Checked<Source> {
 }
 
 pub fn condition(raw: &raw::Condition) -> Checked<Condition> {
-    let any_of = match narrowing(&raw.matches).at("matches")? {
+    let any_of = match non_empty(&raw.matches).at("matches")? {
         Some(patterns) => patterns.iter().map(|pattern| Pattern::new(&pattern.0)).collect(),
         None => vec![Pattern::new("*")],
     };
-    Ok(Condition { source: source(raw.place())?, any_of })
+    Ok(Condition { source: source(raw.location())?, any_of })
 }
 
-/// A default gives way to the one bound that is stated.
+/// If only one of `first` and `max` is given, the other's default moves so that `first <= max`.
 fn backoff(raw: &raw::Backoff) -> Checked<Backoff> {
     let first = Span::or(&raw.first, Span::or(&raw.max, Duration::MAX).min(Duration::from_secs(1)));
     let max = Span::or(&raw.max, first.max(Duration::from_secs(60)));
     ensure(first <= max, "it is less than `first`").at("max")?;
-    Ok(Backoff { max: lasting(max).at("max")?, first: lasting(first).at("first")? })
+    Ok(Backoff { max: at_least_1ms(max).at("max")?, first: at_least_1ms(first).at("first")? })
 }
 
 fn rule(raw: &raw::Rule, number: usize, provider: &raw::Provider) -> Checked<Rule> {
@@ -74,7 +77,7 @@ fn rule(raw: &raw::Rule, number: usize, provider: &raw::Provider) -> Checked<Rul
         Some(raw::Outcome::Throttled) | None => Outcome::Throttled,
         Some(raw::Outcome::Ignore) => Outcome::Ignore,
         Some(raw::Outcome::Exhausted) => Outcome::Exhausted {
-            probe: lasting(Span::or(&raw.probe, Duration::from_secs(300))).at("probe")?,
+            probe: at_least_1ms(Span::or(&raw.probe, Duration::from_secs(300))).at("probe")?,
         },
     };
     let probes = matches!(outcome, Outcome::Exhausted { .. });
@@ -85,7 +88,7 @@ fn rule(raw: &raw::Rule, number: usize, provider: &raw::Provider) -> Checked<Rul
         ensure(raw.wait.is_empty(), idle).at("wait")?;
     }
     let name = raw.name.as_ref().map(|name| named(&name.0)).transpose().at("name")?;
-    let routes = narrowing(&raw.routes).at("routes")?.unwrap_or_default();
+    let routes = non_empty(&raw.routes).at("routes")?.unwrap_or_default();
     Ok(Rule {
         name: name.unwrap_or_else(|| format_compact!("rule-{number}")),
         statuses: raw.status.iter().map(|statuses| statuses.0.clone()).collect(),
@@ -103,9 +106,9 @@ fn wait(raw: &Either<Span, raw::Wait>, provider: &raw::Provider) -> Checked<Wait
         Either::Long(raw) => raw,
     };
     let Some(raw::Text(limit)) = &raw.reset else {
-        return Ok(WaitSource::Reply(source(raw.place())?, raw.format.unwrap_or_default()));
+        return Ok(WaitSource::Reply(source(raw.location())?, raw.format.unwrap_or_default()));
     };
-    let alone = matches!(raw.place(), (None, None, None)) && raw.format.is_none();
+    let alone = matches!(raw.location(), (None, None, None)) && raw.format.is_none();
     ensure(alone, "`reset` stands alone; list the other sources apart")?;
     let resets =
         provider.limits.get(limit.as_str()).is_none_or(|limit| limit.concurrency.is_none());

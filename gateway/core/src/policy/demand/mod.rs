@@ -1,4 +1,4 @@
-//! A demand: the calls that someone means to make, checked against a policy's names.
+//! A demand file: the calls that someone means to make, checked against a policy's names.
 
 mod raw;
 
@@ -45,12 +45,12 @@ pub struct Task {
 }
 
 pub struct Step {
-    /// In a run, with retries, so it may have a fraction.
+    /// Calls in one run, including the expected retries, so it may have a fraction.
     pub calls: f64,
     pub provider: Arc<Provider>,
     pub budget_request: Arc<BudgetRequest>,
     pub duration: Duration,
-    /// Between one call's end and the next call.
+    /// The time from the end of one call to the start of the next.
     pub interval: Duration,
     pub workers: Option<usize>,
     pub max_wait: Duration,
@@ -70,26 +70,28 @@ impl Task {
         self.steps.iter().map(|step| step.calls).sum()
     }
 
-    /// An average, where runs do not divide the span.
+    /// How many runs start within `span`, on average.
     pub fn runs_in(&self, span: Duration) -> f64 {
         self.every.map_or(1.0, |every| span.as_secs_f64() / every)
     }
 
-    /// The seconds over which one run's calls count as steady demand.
+    /// The seconds over which one run's calls are averaged: the time between runs, or for a task
+    /// that runs once, `within` but at least a day.
     pub fn period(&self) -> f64 {
         self.every.unwrap_or(self.within.unwrap_or(DAY).max(DAY).as_secs_f64())
     }
 
-    /// The calls in flight that keep up with the runs, and end each in time.
+    /// How many calls must be in flight at once to keep up with the runs and end each in time.
     pub fn concurrency_needed(&self) -> f64 {
         self.busy() / self.within.map_or(f64::MAX, |within| within.as_secs_f64()).min(self.period())
     }
 
-    /// The seconds that a run's calls spend in flight, together.
+    /// The sum of the durations of a run's calls.
     pub fn busy(&self) -> f64 {
         self.steps.iter().map(|step| step.calls * step.duration.as_secs_f64()).sum()
     }
 
+    /// How many of `step`'s calls may be in flight at once.
     pub fn width(&self, step: &Step) -> usize {
         step.workers.unwrap_or(usize::MAX).min(self.workers)
     }
@@ -175,7 +177,8 @@ fn task(name: &str, raw: &raw::Task, policy: &Policy, warnings: &mut Vec<String>
     Ok(task)
 }
 
-/// Whether the key at fault is the step's own, and not one that it has from its task.
+/// Whether the mistake is in a key that the step sets itself, and not in one that it inherits from
+/// its task.
 fn set_by(step: &raw::Step, mistake: &Mistake) -> bool {
     match mistake.path.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["provider"] => step.provider.is_some(),
@@ -252,7 +255,7 @@ fn calls(step: &raw::Step) -> Checked<usize> {
     let batch = at_least_one(&step.batch_size).at("batch_size")?;
     match (&step.calls, &step.records, page, batch) {
         (Some(calls), None, None, None) => Ok(calls.0),
-        // Finding that there is nothing takes a page too.
+        // Even with no records, it takes one page to learn that there are none.
         (None, Some(records), Some(page), None) => Ok(records.0.div_ceil(page).max(1)),
         (None, Some(records), None, batch) => Ok(records.0.div_ceil(batch.unwrap_or(1))),
         _ => Err(Mistake::new(

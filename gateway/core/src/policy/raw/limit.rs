@@ -1,3 +1,5 @@
+//! Limits and costs as they are written.
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -6,8 +8,9 @@ use super::{
 };
 use crate::model::TimeFormat;
 
-/// Declares a struct that has the keys which can differ from one scope to the next, and others.
-macro_rules! with_terms {
+/// Declares a struct with the keys that an override can change, followed by its own. Serde's
+/// `flatten` would not refuse unknown keys.
+macro_rules! with_limit_settings {
     ($(#[$meta:meta])* $name:ident { $($rest:tt)* }) => {
         #[derive(Default, Deserialize, JsonSchema)]
         $(#[$meta])*
@@ -41,7 +44,7 @@ macro_rules! with_terms {
     };
 }
 
-with_terms! {
+with_limit_settings! {
     /// It has one of rate, bucket, quota and concurrency.
     Limit {
         /// requests (the default), seconds spent upstream, or any name that cost prices.
@@ -62,7 +65,7 @@ with_terms! {
     }
 }
 
-with_terms! {
+with_limit_settings! {
     /// The keys of the limit that differ here.
     #[schemars(rename = "Changes")]
     LimitSettings {}
@@ -99,7 +102,7 @@ impl LimitSettings {
     }
 }
 
-/// Another amount, or other terms.
+/// An override or an account's plan: another amount, or other settings.
 pub type Plan = Either<Number, LimitSettings>;
 
 /// The last part of the shared amount, which calls of that priority or below may not take.

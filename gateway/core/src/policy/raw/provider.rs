@@ -1,3 +1,5 @@
+//! A provider as it is written.
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -5,7 +7,7 @@ use super::{
     Cost, Count, Date, Either, Field, Flag, Header, Limit, List, Named, Percent, Plan, Secret,
     Size, Span, Text, Throttle,
 };
-use crate::policy::places::{Place, Places};
+use crate::policy::locations::{Location, Locations};
 
 /// One API. It needs hosts, a base_url or a preset.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -60,8 +62,8 @@ pub struct Docs {
     pub reviewed: Option<Date>,
 }
 
-/// Declares a struct that has the keys which point at a part of a request, and others.
-macro_rules! with_request_places {
+/// Declares a struct with the keys that point at a part of a request, followed by its own.
+macro_rules! with_request_locations {
     ($(#[$meta:meta])* $name:ident { $($rest:tt)* }) => {
         $(#[$meta])*
         #[derive(Default, Deserialize, JsonSchema)]
@@ -84,20 +86,20 @@ macro_rules! with_request_places {
 
         impl $name {
             /// In the order in which they are tried.
-            pub fn places(&self) -> Places {
-                let mut places = Vec::new();
-                places.extend(self.header.iter().map(|name| Place::Header(name.0.clone())));
-                places.extend(self.query.iter().map(|name| Place::Query(name.0.clone())));
-                places.extend(self.path.iter().map(|name| Place::Capture(name.0.clone())));
-                places.extend(self.json.iter().map(|field| Place::Json(field.0.clone())));
-                places.extend(Flag::or(&self.host, false).then_some(Place::Host));
-                Places { places, jwt_claims: self.jwt.iter().map(|claim| claim.0.clone()).collect() }
+            pub fn locations(&self) -> Locations {
+                let mut list = Vec::new();
+                list.extend(self.header.iter().map(|name| Location::Header(name.0.clone())));
+                list.extend(self.query.iter().map(|name| Location::Query(name.0.clone())));
+                list.extend(self.path.iter().map(|name| Location::Capture(name.0.clone())));
+                list.extend(self.json.iter().map(|field| Location::Json(field.0.clone())));
+                list.extend(Flag::or(&self.host, false).then_some(Location::Host));
+                Locations { list, jwt_claims: self.jwt.iter().map(|claim| claim.0.clone()).collect() }
             }
         }
     };
 }
 
-with_request_places! {
+with_request_locations! {
     /// The first of header, query, path, json and host that the request has.
     Account {
         /// What becomes of a value that is not in accounts. Default: separate.
@@ -105,7 +107,7 @@ with_request_places! {
     }
 }
 
-with_request_places! {
+with_request_locations! {
     /// The first of header, query, path, json and host that the request has.
     Value {
         /// The value is no secret: show it as it is, not as a hash. Default: false.

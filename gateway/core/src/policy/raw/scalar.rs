@@ -16,7 +16,8 @@ use crate::model::{Amount, JsonPath, Name};
 
 const LONGEST_SPAN: Duration = Duration::from_secs(3_660 * 86_400);
 
-/// Declares a type that is read from a scalar's text, with the JSON types that editors accept.
+/// Declares a type that is parsed from a scalar's text. `$json` lists the types that the JSON
+/// Schema allows for it, and `$expected` describes it there and in errors.
 macro_rules! scalar {
     ($name:ident($inner:ty), $json:tt, $expected:literal, $parse:expr) => {
         #[derive(Clone)]

@@ -1,3 +1,5 @@
+//! `server.store` as it is written.
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 

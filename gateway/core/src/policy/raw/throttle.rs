@@ -1,3 +1,5 @@
+//! A provider's `throttle` section as it is written.
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -58,8 +60,8 @@ pub enum Outcome {
     Ignore,
 }
 
-/// Declares a struct that has the keys which point at a part of a reply, and others.
-macro_rules! with_reply_place {
+/// Declares a struct with the keys that point at a part of a reply, followed by its own.
+macro_rules! with_reply_location {
     ($(#[$meta:meta])* $name:ident { $($rest:tt)* }) => {
         $(#[$meta])*
         #[derive(Deserialize, JsonSchema)]
@@ -75,7 +77,7 @@ macro_rules! with_reply_place {
         }
 
         impl $name {
-            pub fn place(&self) -> Place<'_> {
+            pub fn location(&self) -> ReplyLocation<'_> {
                 (self.header.as_ref(), self.member.as_ref(), self.json.as_ref())
             }
         }
@@ -83,14 +85,14 @@ macro_rules! with_reply_place {
 }
 
 /// A header, its member, and a JSON field.
-pub type Place<'a> = (Option<&'a Header>, Option<&'a Text>, Option<&'a Field>);
+pub type ReplyLocation<'a> = (Option<&'a Header>, Option<&'a Text>, Option<&'a Field>);
 
-with_reply_place! {
+with_reply_location! {
     /// A header, a member of one, or a JSON field.
     Source {}
 }
 
-with_reply_place! {
+with_reply_location! {
     /// Holds if the reply has a value there that fits.
     Condition {
         /// Patterns in which * is anything and letter case is ignored. Default: any value.
@@ -98,7 +100,7 @@ with_reply_place! {
     }
 }
 
-with_reply_place! {
+with_reply_location! {
     /// A wait that the reply states, or a limit's reset.
     Wait {
         /// Default: seconds.

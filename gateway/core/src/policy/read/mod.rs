@@ -14,6 +14,6 @@ pub use file::text_of;
 pub use node::Node;
 pub use presets::{BUILT_IN, Presets, merge, preset_text};
 pub use print::print;
-pub use secrets::stand_in_for_secrets;
+pub use secrets::replace_missing_secrets;
 pub use variables::{Environment, Variables};
 pub use yaml::parse;

@@ -1,8 +1,11 @@
+//! The tree that a YAML file is parsed into.
+
 /// A YAML value. Scalars stay text until the key that holds them says what they are, so a
 /// password of `007` keeps its zeros and a variable can stand for a number.
 #[derive(Clone, Default)]
 pub struct Node {
-    /// Of its key, if it has one. `None` for what came from a preset.
+    /// The line of the value's key, or of the value if it has no key. `None` if it came from a
+    /// preset.
     pub line: Option<usize>,
     pub value: Content,
 }
@@ -42,7 +45,7 @@ impl Node {
         }
     }
 
-    /// A list's items. Anything else stands for a list of one.
+    /// A list's items. Null counts as an empty list, and any other value as a list of one.
     pub fn items(&self) -> &[Node] {
         match &self.value {
             Content::Null => &[],
@@ -80,7 +83,7 @@ impl Node {
         }
     }
 
-    /// The last line that the policy's own file has on the way along `path`.
+    /// The line of the deepest node along `path` that came from the policy's own file.
     pub fn line_of(&self, path: &[String]) -> Option<usize> {
         let Some((step, rest)) = path.split_first() else {
             return self.line;
@@ -89,6 +92,7 @@ impl Node {
         self.get(step).or_else(item).and_then(|child| child.line_of(rest)).or(self.line)
     }
 
+    /// Finds `key` in any letter case, and prefers an exact match.
     fn position(&self, key: &str) -> Option<usize> {
         let keys = || self.entries().iter().map(|(known, _)| known);
         let exact = keys().position(|known| known == key);

@@ -1,4 +1,4 @@
-//! Lays each provider's own keys over its preset.
+//! Merges each provider's own keys into its preset. A node without a line came from the preset.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use super::yaml;
 use crate::policy::error::{At, Checked, Mistake};
 use crate::policy::raw::KINDS;
 
-/// Names and YAML texts.
+/// Each preset's name and YAML text.
 pub type Presets<'a> = &'a [(&'a str, &'a str)];
 
 pub const BUILT_IN: Presets<'static> = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
@@ -58,10 +58,10 @@ fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
     }
     let kind = |limit: &Node| KINDS.into_iter().find(|kind| is_set(limit, kind));
     for (name, limit) in entries_of(&mut own, "limits") {
-        if let Some(theirs) = preset.get_mut("limits").and_then(|limits| limits.get_mut(name))
-            && kind(theirs).zip(kind(limit)).is_some_and(|(old, new)| old != new)
+        if let Some(inherited) = preset.get_mut("limits").and_then(|limits| limits.get_mut(name))
+            && kind(inherited).zip(kind(limit)).is_some_and(|(old, new)| old != new)
         {
-            *theirs = Node::default();
+            *inherited = Node::default();
         }
     }
     if let (Some(first), Some(then)) = (rules_of(&mut own), rules_of(&mut preset))
@@ -69,9 +69,10 @@ fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
     {
         first.value = Content::List([first.items(), then.items()].concat());
     }
-    lay_over(&mut preset, own);
+    merge_into(&mut preset, own);
     if let Some(limits) = preset.get_mut("limits") {
-        // A preset leaves out an amount that depends on the plan. Until it is given, no limit.
+        // A preset gives no amount for a limit that depends on the customer's plan. Such a limit is
+        // off until the policy gives one.
         limits.retain(|_, limit| limit.line.is_some() || kind(limit).is_some());
     }
     if !is_set(&preset, "account")
@@ -79,11 +80,11 @@ fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
     {
         accounts.retain(|_, account| account.line.is_some());
     }
-    drop_what_lost_its_limit(&mut preset);
+    drop_dangling_references(&mut preset);
     Ok(preset)
 }
 
-/// A `null` that removes nothing is a misspelt name.
+/// Refuses a `null` that removes nothing from the preset, since its name is probably misspelt.
 fn check_removals(preset: Option<&Node>, own: Option<&Node>) -> Checked<()> {
     for (name, node) in own.map_or(&[][..], Node::entries) {
         if node.is_null() && preset.and_then(|preset| preset.get(name)).is_none() {
@@ -94,7 +95,8 @@ fn check_removals(preset: Option<&Node>, own: Option<&Node>) -> Checked<()> {
     Ok(())
 }
 
-fn lay_over(base: &mut Node, own: Node) {
+/// Merges maps key by key. A `null` removes a key, and any other value replaces the preset's.
+fn merge_into(base: &mut Node, own: Node) {
     base.line = own.line;
     let entries = match (&base.value, own.value) {
         (Content::Map(_), Content::Map(entries)) => entries,
@@ -103,7 +105,7 @@ fn lay_over(base: &mut Node, own: Node) {
     for (key, node) in entries {
         match base.get_mut(&key) {
             Some(_) if node.is_null() => drop(base.remove(&key)),
-            Some(theirs) => lay_over(theirs, node),
+            Some(inherited) => merge_into(inherited, node),
             None => {
                 if let Content::Map(entries) = &mut base.value {
                     entries.push((key, node));
@@ -113,8 +115,9 @@ fn lay_over(base: &mut Node, own: Node) {
     }
 }
 
-/// The preset's costs, plans and waits are no mistake of the user's when their limit is not there.
-fn drop_what_lost_its_limit(provider: &mut Node) {
+/// Removes the preset's costs, plans and waits that refer to a limit which is off. They would
+/// otherwise be reported as the user's mistakes.
+fn drop_dangling_references(provider: &mut Node) {
     let limits = provider.get("limits").cloned().unwrap_or_default();
     let counted = |unit: &str| {
         let mut units = limits.entries().iter().filter_map(|(_, limit)| limit.get("unit")?.text());

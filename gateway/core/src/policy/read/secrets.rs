@@ -1,9 +1,9 @@
-//! Lets a policy be read where its secrets are not at hand.
+//! Lets a policy be loaded on a machine that does not have its secrets.
 
 use super::node::{Content, Node};
 use super::variables::Variables;
 
-/// Where secrets stand, each with a stand-in if it must be a URL. `*` is any name.
+/// The keys that hold secrets, each with its placeholder if that must be a URL. `*` is any name.
 const SECRETS: [(&str, &str); 10] = [
     ("server.admin_token", ""),
     ("server.admin_read_token", ""),
@@ -18,7 +18,7 @@ const SECRETS: [(&str, &str); 10] = [
 ];
 
 /// Replaces each secret whose variable cannot be filled in, and returns their keys.
-pub fn stand_in_for_secrets(root: &mut Node, variables: &mut Variables<'_>) -> Vec<String> {
+pub fn replace_missing_secrets(root: &mut Node, variables: &mut Variables<'_>) -> Vec<String> {
     let mut unset = Vec::new();
     for (path, url) in SECRETS {
         let steps: Vec<&str> = path.split('.').collect();

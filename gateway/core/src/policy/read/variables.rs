@@ -1,4 +1,4 @@
-//! `${NAME}`, `${file:PATH}` and `$$`.
+//! Fills in `${NAME}` and `${file:PATH}`, and turns `$$` into `$`.
 
 use std::path::{Path, PathBuf};
 
@@ -45,7 +45,8 @@ impl<'a> Variables<'a> {
         }
     }
 
-    /// `cause`, with each quoted value that came from a variable put back as it was written.
+    /// Keeps secrets out of an error: each quoted value in `cause` that came from a variable is put
+    /// back as it was written.
     pub fn conceal(&self, cause: &str) -> String {
         self.filled.iter().fold(cause.to_owned(), |cause, (filled, written)| {
             let written = format!("`{written}`");

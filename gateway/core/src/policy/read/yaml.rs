@@ -18,16 +18,16 @@ const MAX_TEXT_BYTES: usize = 16 << 20;
 
 pub fn parse(text: &str) -> Checked<Node> {
     let parser = Parser::new_from_str(text);
-    let mut reader = EventReader { text, parser, anchors: HashMap::new() };
+    let mut builder = TreeBuilder { text, parser, anchors: HashMap::new() };
     // The parser takes a NUL for the end of the text, and would drop the rest in silence.
     if let Some(index) = text.split('\n').position(|line| line.contains(is_forbidden)) {
-        return Err(reader.invalid(index + 1, "control characters are not allowed"));
+        return Err(builder.invalid(index + 1, "control characters are not allowed"));
     }
-    match (reader.value(0)?, reader.value(0)?) {
+    match (builder.value(0)?, builder.value(0)?) {
         (_, Some(second)) if !matches!(second.kind, Syntax::Scalar { is_null: true, .. }) => {
             Err(Mistake::on_line(second.line, "a policy is one YAML document, and this is another"))
         }
-        (Some(document), _) => reader.expand(&document, document.line),
+        (Some(document), _) => builder.expand(&document, document.line),
         (None, _) => Ok(Node::default()),
     }
 }
@@ -58,13 +58,13 @@ enum Syntax {
     Map(Vec<Rc<Unexpanded>>),
 }
 
-struct EventReader<'a> {
+struct TreeBuilder<'a> {
     text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Rc<Unexpanded>>,
 }
 
-impl EventReader<'_> {
+impl TreeBuilder<'_> {
     /// Reads the next value. Returns `None` at the end of a list, a map or the text.
     fn value(&mut self, depth: usize) -> Checked<Option<Rc<Unexpanded>>> {
         while let Some(next) = self.parser.next() {

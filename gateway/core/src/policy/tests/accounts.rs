@@ -129,11 +129,24 @@ throttle:
 ",
     );
     let made = call(&policy(&text), "GET /r").unwrap();
-    let gates: Vec<_> = made.budget_request.pause_scopes.iter().map(|gate| gate.as_str()).collect();
-    assert_eq!(gates, ["", "account=default", "account=default,route=r", "host=api.example"]);
+    let pause_scopes: Vec<_> = made
+        .budget_request
+        .pause_scopes
+        .iter()
+        .map(|add_pause_scope| add_pause_scope.as_str())
+        .collect();
+    assert_eq!(
+        pause_scopes,
+        ["", "account=default", "account=default,route=r", "host=api.example"]
+    );
     let scopes = made.provider.pause_scopes.iter().map(|names| made.scope(names));
     assert!(scopes.eq(made.budget_request.pause_scopes.iter().cloned()));
-    assert!(made.budget_request.pause_scopes.iter().all(|gate| made.provider.lists(gate)));
+    assert!(
+        made.budget_request
+            .pause_scopes
+            .iter()
+            .all(|add_pause_scope| made.provider.lists(add_pause_scope))
+    );
     assert_eq!(made.budget_request.queue.as_str(), "host=api.example");
     check(
         &with_provider(""),

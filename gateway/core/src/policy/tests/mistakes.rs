@@ -215,7 +215,7 @@ fn in_a_cost_or_a_rule() {
 
 #[test]
 fn no_error_shows_what_a_variable_held() {
-    let places = [
+    let locations = [
         "margin: @",
         "preset: @",
         "account: { path: @ }",
@@ -227,8 +227,9 @@ fn no_error_shows_what_a_variable_held() {
         "routes: { r: { match: @ } }",
         "limits: @",
     ];
-    for place in places {
-        let error = try_policy(&with_provider(&place.replace('@', "'${SECRET}'"))).err().unwrap();
+    for location in locations {
+        let error =
+            try_policy(&with_provider(&location.replace('@', "'${SECRET}'"))).err().unwrap();
         assert!(!format!("{error} {error:?}").contains(SECRET), "{error}");
     }
     check_in_provider(str::to_owned, &[("margin: ${SECRET}s", "`${SECRET}s` is not a duration")]);

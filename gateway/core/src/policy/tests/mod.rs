@@ -70,7 +70,7 @@ fn hash(value: &str) -> String {
     keys().conceal(value.as_bytes()).into()
 }
 
-/// `path=text` and `path=[length]`, apart by spaces.
+/// Reads `path=text` and `path=[length]`, separated by spaces.
 fn fields<'a>(text: &str, asked: impl IntoIterator<Item = &'a JsonPath>) -> Fields {
     let mut fields = Fields::default();
     for path in asked {

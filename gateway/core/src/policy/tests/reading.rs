@@ -97,12 +97,12 @@ proptest::proptest! {
 
     #[test]
     fn a_damaged_policy_loads_or_is_refused_with_a_line(
-        at in 0..1000_usize,
+        position in 0..1000_usize,
         cut in 0..4_usize,
         noise in "[-\\[\\]{}:,&*!?|>'\"$%/. \n\té0a]{0,3}",
     ) {
         let mut text = include_str!("../../../../../config/examples/tokens-and-money.yaml").to_owned();
-        let start = (text.len() - cut) * at / 1000;
+        let start = (text.len() - cut) * position / 1000;
         text.replace_range(start..start + cut, &noise);
         if let Err(error) = try_policy(&text) {
             proptest::prop_assert!(error.line.is_some(), "{error}");

@@ -1,13 +1,14 @@
-//! The scopes that operators see and name.
+//! Turns the accounts and scopes that operators type into those that calls have, and lists the ones
+//! to show before any call is made.
 
+use super::locations::{Credential, Location};
 use super::names::{ANONYMOUS, showable};
-use super::places::{Credential, Place};
 use super::raw::Unlisted;
-use super::scopes::{Dimension, Reader};
+use super::scopes::{Dimension, DimensionKind};
 use super::{Policy, Provider};
 use crate::model::{Keys, Name, Origin, Scope};
 
-/// In a scope that is only shown: any value that has spent nothing.
+/// Stands for any value that has spent nothing, in a scope that is only displayed.
 pub const ANY: &str = "*";
 
 impl Provider {
@@ -29,15 +30,16 @@ impl Provider {
 
     /// The account of the calls that carry `key`, unless their caller decides it.
     pub fn account_of_key(&self, key: &str, keys: &Keys) -> Result<Name, String> {
-        let Some(Reader::Account(accounts)) = self.dimensions.first().map(|first| &first.reader)
+        let Some(DimensionKind::Account(accounts)) =
+            self.dimensions.first().map(|first| &first.kind)
         else {
             return Err("this provider has no accounts".into());
         };
-        if accounts.places.places.iter().all(|place| *place == Place::Host) {
+        if accounts.locations.list.iter().all(|location| *location == Location::Host) {
             return Err("this provider's accounts do not go by a key".into());
         }
         let credential = Credential::parse(key.trim());
-        let claims = accounts.places.claims_of(credential.key());
+        let claims = accounts.locations.claims_of(credential.key());
         let mut forms = credential.forms().chain(claims.as_deref());
         match (forms.find_map(|key| accounts.by_key.get(key)), accounts.unlisted) {
             (Some(name), _) => Ok(name.clone()),
@@ -50,8 +52,8 @@ impl Provider {
 }
 
 impl Policy {
-    /// The scope of these names and values, if pausing it would stop any call. No error repeats a
-    /// value, which may be a key that was pasted by mistake.
+    /// The scope that an operator means by these names and values. It fails if pausing that scope
+    /// would stop no call. No error repeats a value, which may be a key that was pasted by mistake.
     pub fn pause_scope(
         &self,
         provider: &Provider,
@@ -60,12 +62,12 @@ impl Policy {
         pairs.sort();
         let fits = |names: &Vec<Name>| names.iter().eq(pairs.iter().map(|(name, _)| name));
         if !provider.pause_scopes.iter().any(fits) {
-            let shapes = provider.pause_scopes.iter().filter(|names| !names.is_empty());
-            let shapes: Vec<_> = shapes.map(|names| names.join("=...,") + "=...").collect();
+            let forms = provider.pause_scopes.iter().filter(|names| !names.is_empty());
+            let forms: Vec<_> = forms.map(|names| names.join("=...,") + "=...").collect();
             return Err(format!(
                 "{} can be paused as a whole or by {}; other scopes need its `throttle.pause`",
                 provider.name,
-                shapes.join(" or ")
+                forms.join(" or ")
             ));
         }
         for dimension in &provider.dimensions {
@@ -76,18 +78,18 @@ impl Policy {
         Ok(Scope::new(pairs.iter().map(|(name, value)| (name.as_str(), value.as_str()))))
     }
 
-    /// `value` as calls have it, if any can.
+    /// `value` in the form that it has in a call's scope, or `None` if no call can have it.
     pub(super) fn value_of(&self, dimension: &Dimension, value: &str) -> Option<Name> {
         let hash = || Keys::could_conceal(value).then(|| value.to_ascii_lowercase().into());
-        let is_host = dimension.places().is_some_and(|at| at.places.contains(&Place::Host));
-        let has_places = dimension.places().is_some_and(|at| !at.places.is_empty());
-        match &dimension.reader {
+        let is_host = dimension.locations().is_some_and(|from| from.list.contains(&Location::Host));
+        let has_locations = dimension.locations().is_some_and(|at| !at.list.is_empty());
+        match &dimension.kind {
             _ if dimension.listed.contains(value) => Some(value.into()),
-            Reader::Account(accounts) if accounts.unlisted != Unlisted::Separate => None,
+            DimensionKind::Account(accounts) if accounts.unlisted != Unlisted::Separate => None,
             _ if is_host => Origin::parse(value, true).map(|origin| showable(&origin.host)),
-            Reader::Caller => self.caller_named(value).map(|caller| caller.name.text),
-            Reader::Value(declared) if declared.show => Some(showable(value)),
-            _ if has_places => hash(),
+            DimensionKind::Caller => self.caller_named(value).map(|caller| caller.name.text),
+            DimensionKind::Value(declared) if declared.show => Some(showable(value)),
+            _ if has_locations => hash(),
             _ => None,
         }
     }
@@ -98,11 +100,11 @@ fn unknown(dimension: &Dimension) -> String {
     known.sort_unstable();
     let more = if known.len() > 20 { ", ..." } else { "" };
     known.truncate(20);
-    let hashed = match &dimension.reader {
-        Reader::Account(accounts) => {
-            accounts.unlisted == Unlisted::Separate && !accounts.places.places.is_empty()
+    let hashed = match &dimension.kind {
+        DimensionKind::Account(accounts) => {
+            accounts.unlisted == Unlisted::Separate && !accounts.locations.list.is_empty()
         }
-        reader => matches!(reader, Reader::Value(_)),
+        kind => matches!(kind, DimensionKind::Value(_)),
     };
     let others = if hashed { "; give any other as `outpace status` shows it" } else { "" };
     format!("no such {}: the policy names {}{more}{others}", dimension.name, known.join(", "))

@@ -12,15 +12,15 @@ use super::Request;
 use super::routes::RoutePattern;
 use crate::model::{Fields, JsonPath, Keys, Name, Reason, Refusal, Value};
 
-/// Where a value may stand. The first place that has one is used.
+/// Where in a request a value may be. The first location that has a value is used.
 #[derive(Default, PartialEq)]
-pub struct Places {
-    pub places: Vec<Place>,
+pub struct Locations {
+    pub list: Vec<Location>,
     pub jwt_claims: Vec<Name>,
 }
 
 #[derive(PartialEq)]
-pub enum Place {
+pub enum Location {
     Header(HeaderName),
     Query(Name),
     Capture(Name),
@@ -28,10 +28,10 @@ pub enum Place {
     Host,
 }
 
-/// All of a request that a place can point at.
-pub(super) struct Parts<'a> {
+/// Everything that is needed to read a value from a request.
+pub(super) struct RequestParts<'a> {
     pub request: Request<'a>,
-    /// Normalised.
+    /// The request's path, normalised.
     pub path: &'a str,
     pub pattern: Option<&'a RoutePattern>,
     pub route: Option<&'a Name>,
@@ -40,24 +40,25 @@ pub(super) struct Parts<'a> {
     pub keys: &'a Keys,
 }
 
-impl Places {
-    pub fn one(place: Place) -> Places {
-        Places { places: vec![place], jwt_claims: Vec::new() }
+impl Locations {
+    pub fn one(location: Location) -> Locations {
+        Locations { list: vec![location], jwt_claims: Vec::new() }
     }
 
     pub(super) fn read<'a>(
         &self,
-        parts: &Parts<'a>,
-    ) -> Result<Option<(&Place, Cow<'a, str>)>, Refusal> {
-        for place in &self.places {
-            if let Some(value) = place.read(parts)?.filter(|value| !value.is_empty()) {
-                return Ok(Some((place, value)));
+        parts: &RequestParts<'a>,
+    ) -> Result<Option<(&Location, Cow<'a, str>)>, Refusal> {
+        for location in &self.list {
+            if let Some(value) = location.read(parts)?.filter(|value| !value.is_empty()) {
+                return Ok(Some((location, value)));
             }
         }
         Ok(None)
     }
 
-    /// The claims that stand for `token`, if it is a JWT that has any of them.
+    /// The values of `jwt_claims` in `token`, joined by `/`. `None` if it is no JWT or has none of
+    /// them.
     pub fn claims_of(&self, token: &str) -> Option<String> {
         if self.jwt_claims.is_empty() {
             return None;
@@ -73,39 +74,40 @@ impl Places {
     }
 
     pub fn json_paths(&self) -> impl Iterator<Item = &JsonPath> {
-        self.places.iter().filter_map(|place| match place {
-            Place::Json(path) => Some(path),
+        self.list.iter().filter_map(|location| match location {
+            Location::Json(path) => Some(path),
             _ => None,
         })
     }
 }
 
-impl Place {
-    fn read<'a>(&self, parts: &Parts<'a>) -> Result<Option<Cow<'a, str>>, Refusal> {
+impl Location {
+    fn read<'a>(&self, parts: &RequestParts<'a>) -> Result<Option<Cow<'a, str>>, Refusal> {
         let Request { headers, query, origin, .. } = parts.request;
         match self {
-            Place::Header(name) => {
+            Location::Header(name) => {
                 let lines = headers.get_all(name).iter().map(|line| line.as_bytes().trim_ascii());
                 only(lines.map(String::from_utf8_lossy), "header", name.as_str())
             }
-            Place::Query(name) => {
+            Location::Query(name) => {
                 let pairs = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
                 let values = pairs.filter(|(key, _)| name == key).map(|(_, value)| value);
                 only(values, "query parameter", name)
             }
-            Place::Capture(name) => {
+            Location::Capture(name) => {
                 let text = parts.pattern.and_then(|pattern| pattern.capture(name, parts.path));
                 Ok(text.map(|text| percent_decode_str(text).decode_utf8_lossy()))
             }
-            Place::Json(path) => {
+            Location::Json(path) => {
                 Ok(parts.fields.get(path).iter().find_map(Value::text).map(Cow::from))
             }
-            Place::Host => Ok(Some(origin.host.as_str().into())),
+            Location::Host => Ok(Some(origin.host.as_str().into())),
         }
     }
 }
 
-/// With two values, there is no telling which the provider would charge.
+/// Refuses a request with two different values, since we cannot tell which one the provider would
+/// charge.
 fn only<'a>(
     mut values: impl Iterator<Item = Cow<'a, str>>,
     kind: &str,
@@ -119,7 +121,7 @@ fn only<'a>(
     Ok(first)
 }
 
-/// A key, with its scheme word or its Basic wrapping taken off.
+/// An API key, without a scheme such as `Bearer`, and decoded if it came as Basic.
 pub(super) enum Credential<'a> {
     Bare(&'a str),
     /// `user:password`.
@@ -140,7 +142,8 @@ impl Credential<'_> {
         }
     }
 
-    /// In Basic the key is the password, unless that only fills the gap beside a key as user.
+    /// In Basic the key is the password. Some providers take the key as the user, with a dummy
+    /// password such as `x`.
     pub fn key(&self) -> &str {
         const FILLERS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
         match self {
@@ -153,7 +156,8 @@ impl Credential<'_> {
         }
     }
 
-    /// Every form in which a policy may list it.
+    /// Every form in which a policy may list this key. For Basic, those include `user:password` and
+    /// the user alone.
     pub fn forms(&self) -> impl Iterator<Item = &str> {
         let others = match self {
             Credential::Bare(_) => None,

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{Fields, JsonPath, Name, Value};
 
-/// A provider's reply, with as much of its body as was asked for and has passed.
+/// A provider's reply. `fields` has the JSON fields that have been read from its body so far.
 #[derive(Clone, Copy)]
 pub struct Reply<'a> {
     pub status: StatusCode,
@@ -14,6 +14,7 @@ pub struct Reply<'a> {
     pub fields: &'a Fields,
 }
 
+/// Where in a reply a value is read from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Header(HeaderName),
@@ -52,7 +53,8 @@ pub enum TimeFormat {
 /// Where a provider states its own count of a limit.
 #[derive(Clone, Debug)]
 pub struct Observe {
-    /// A number. With `used` set, it is what was used, or `used/total`.
+    /// Where the count is. It is what remains, or if `used` is set, what was used (`32` or
+    /// `32/40`).
     pub count: Source,
     pub used: bool,
     pub reset: Option<Source>,
@@ -62,7 +64,7 @@ pub struct Observe {
 }
 
 impl Source {
-    /// Every text that `reply` has here.
+    /// Every value that `reply` has at this source. A header may be given more than once.
     pub fn texts<'a>(&self, reply: Reply<'a>) -> Vec<&'a str> {
         let lines = |name| reply.headers.get_all(name).iter().filter_map(|line| line.to_str().ok());
         match self {
@@ -77,12 +79,13 @@ impl Source {
         }
     }
 
-    /// The first number that `reply` has here.
+    /// The first value at this source that is a number.
     pub fn number(&self, reply: Reply<'_>) -> Option<f64> {
         self.texts(reply).into_iter().find_map(Source::parse_number)
     }
 
-    /// Reads `12`, `1.5` and `1,200.00`. A negative number means "unknown" to those who send one.
+    /// Reads `12`, `1.5` and `1,200.00`. A negative number gives `None`, since providers send one
+    /// to mean "unknown".
     pub fn parse_number(text: &str) -> Option<f64> {
         let number: f64 = text.trim().replace(',', "").parse().ok()?;
         (number.is_finite() && number >= 0.0).then_some(number)

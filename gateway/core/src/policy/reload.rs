@@ -1,15 +1,16 @@
-//! What a new policy does to the scopes that spend and pauses are kept under.
+//! Compares two policies on a reload: which pauses still stop calls, and which scopes get other
+//! values.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Dimension, Reader};
+use super::scopes::{Accounts, Dimension, DimensionKind};
 use super::{Policy, Provider};
 use crate::model::{Keys, Name, Scope};
 
 impl Policy {
-    /// Tells whether a pause of a scope would stop any call.
+    /// Returns a test of whether pausing a scope would stop any call under this policy.
     pub fn heeds(&self, provider: &Provider, keys: &Keys) -> impl Fn(&Scope) -> bool {
         // Once the policy names a value, calls have that name and no longer the value's hash.
         let mut outdated = HashSet::new();
@@ -28,60 +29,64 @@ impl Policy {
         }
     }
 
-    /// Tells whether calls that a pause of a scope stopped under `old` would go under this policy.
+    /// Returns a test of whether the calls that a paused scope stopped under `old` would be sent
+    /// under this policy. That happens when their scope changes, unless they are now denied.
     pub fn lifts(
         &self,
         old: &Policy,
         (before, after): (&Provider, &Provider),
         keys: &Keys,
     ) -> impl Fn(&Scope) -> bool {
-        let (was_heeded, is_heeded) = (old.heeds(before, keys), self.heeds(after, keys));
+        let (applied, applies) = (old.heeds(before, keys), self.heeds(after, keys));
         let both = |name: &str| after.dimension(name).zip(before.dimension(name));
         move |scope| {
-            let flips = |(name, value): (_, Cow<'_, str>)| {
-                both(name).is_some_and(|(new, old)| new.flips(old, &value))
+            let visibility_changed = |(name, value): (_, Cow<'_, str>)| {
+                both(name).is_some_and(|(new, old)| new.visibility_changed(old, &value))
             };
-            let is_shut_out = |(name, value): (_, Cow<'_, str>)| match name {
+            let is_denied = |(name, value): (_, Cow<'_, str>)| match name {
                 "caller" => self.caller_named(&value).is_none(),
                 _ => both(name).is_some_and(|(new, old)| new.denies(old, &value, keys)),
             };
-            was_heeded(scope)
-                && (!is_heeded(scope) || scope.pairs().any(flips))
-                && !scope.pairs().any(is_shut_out)
+            applied(scope)
+                && (!applies(scope) || scope.pairs().any(visibility_changed))
+                && !scope.pairs().any(is_denied)
         }
     }
 }
 
 impl Provider {
-    /// The names in scopes for which some call now has another value than under `old`.
+    /// The scope names, such as `account`, for which some call now has another value than under
+    /// `old`.
     pub fn renamed_since<'a>(&'a self, old: &'a Provider) -> impl Iterator<Item = &'a Name> {
         let renamed =
-            |new: &&Dimension| old.dimension(&new.name).is_some_and(|old| new.renames(old));
+            |new: &&Dimension| old.dimension(&new.name).is_some_and(|old| new.changes_values(old));
         self.dimensions.iter().filter(renamed).map(|dimension| &dimension.name)
     }
 }
 
 impl Dimension {
-    /// Those that would be known by their hashes, if the policy did not name them.
+    /// The keys and values that would appear as hashes if the policy did not name them.
     fn named_values(&self) -> impl Iterator<Item = &str> {
-        let (keys, values) = match &self.reader {
-            Reader::Account(accounts) => (Some(&accounts.by_key), None),
-            Reader::Value(_) => (None, Some(&self.listed)),
-            Reader::Caller | Reader::Group | Reader::Route => (None, None),
+        let (keys, values) = match &self.kind {
+            DimensionKind::Account(accounts) => (Some(&accounts.by_key), None),
+            DimensionKind::Value(_) => (None, Some(&self.listed)),
+            DimensionKind::Caller | DimensionKind::Group | DimensionKind::Route => (None, None),
         };
         let keys = keys.into_iter().flat_map(|keys| keys.keys()).map(String::as_str);
         keys.chain(values.into_iter().flatten().map(Name::as_str))
     }
 
-    /// Whether `value`, as `old` gave it, is now shown where it was hidden, or the reverse.
-    fn flips(&self, old: &Dimension, value: &str) -> bool {
-        let shows = |known: &Dimension| matches!(&known.reader, Reader::Value(value) if value.show);
+    /// Whether `value`, as it was under `old`, is now shown where it was hashed, or the reverse.
+    fn visibility_changed(&self, old: &Dimension, value: &str) -> bool {
+        let shows =
+            |known: &Dimension| matches!(&known.kind, DimensionKind::Value(value) if value.show);
         shows(self) != shows(old) && !self.listed.contains(value)
     }
 
     /// Whether every call of the account that `old` knew by this name is now denied.
     fn denies(&self, old: &Dimension, account: &str, keys: &Keys) -> bool {
-        let (Reader::Account(new), Reader::Account(old)) = (&self.reader, &old.reader) else {
+        let (DimensionKind::Account(new), DimensionKind::Account(old)) = (&self.kind, &old.kind)
+        else {
             return false;
         };
         let had_key = |key: &String| match old.by_key.get(key) {
@@ -95,11 +100,11 @@ impl Dimension {
             && !new.by_caller.keys().any(had_caller)
     }
 
-    fn renames(&self, old: &Dimension) -> bool {
-        match (&self.reader, &old.reader) {
-            (Reader::Account(new), Reader::Account(old)) => new.differ_from(old),
-            (Reader::Value(new), Reader::Value(was)) => {
-                (&new.places, new.show, &new.aliases) != (&was.places, was.show, &was.aliases)
+    fn changes_values(&self, old: &Dimension) -> bool {
+        match (&self.kind, &old.kind) {
+            (DimensionKind::Account(new), DimensionKind::Account(old)) => new.differ_from(old),
+            (DimensionKind::Value(new), DimensionKind::Value(was)) => {
+                (&new.locations, new.show, &new.aliases) != (&was.locations, was.show, &was.aliases)
                     || (!new.show && self.listed != old.listed)
             }
             _ => false,
@@ -108,14 +113,15 @@ impl Dimension {
 }
 
 impl Accounts {
-    /// A key that joins or leaves an account which stays is a rotation, and changes no budget.
+    /// Whether some call would now get another account. Adding a key to an existing account, or
+    /// removing one, is a key rotation and does not count.
     fn differ_from(&self, old: &Accounts) -> bool {
         let names = |accounts: &Accounts| -> HashSet<Name> {
             accounts.by_key.values().chain(accounts.by_caller.values()).cloned().collect()
         };
         let moved = |(key, name)| old.by_key.get(key).is_some_and(|was| was != name);
-        (&self.places, self.unlisted, &self.by_caller)
-            != (&old.places, old.unlisted, &old.by_caller)
+        (&self.locations, self.unlisted, &self.by_caller)
+            != (&old.locations, old.unlisted, &old.by_caller)
             || names(self) != names(old)
             || self.by_key.iter().any(moved)
     }

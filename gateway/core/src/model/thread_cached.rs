@@ -1,3 +1,5 @@
+//! A map that many threads can read without contending.
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -8,30 +10,32 @@ use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 
-/// Values by a key from the policy, made on first use and kept for good.
+/// Values under keys from the policy. Each is made on first use and never removed.
 ///
-/// Every call looks some up, so each thread has an index and reference counts of its own: threads
-/// then write to no memory that they share.
+/// Every call looks some values up. Each thread therefore caches what it has looked up, with a
+/// reference count of its own, so that a lookup writes to no memory that threads share.
 pub struct Directory<K: Send, T: Send + Sync> {
     all: Mutex<HashMap<K, Arc<T>>>,
     local: ThreadLocal<RefCell<HashMap<K, Handle<T>, RandomState>>>,
 }
 
+/// An `Arc` behind a second `Arc` that belongs to one thread. Cloning it changes only that thread's
+/// count.
 #[expect(clippy::redundant_allocation, reason = "the outer count is one thread's own")]
 pub struct Handle<T>(Arc<Arc<T>>);
 
 impl<K: Clone + Eq + Hash + Send, T: Send + Sync> Directory<K, T> {
-    pub fn get(&self, name: &K, make: impl FnOnce() -> T) -> Handle<T> {
+    pub fn get(&self, key: &K, make: impl FnOnce() -> T) -> Handle<T> {
         let local = self.local.get_or_default();
-        if let Some(handle) = local.borrow().get(name) {
+        if let Some(handle) = local.borrow().get(key) {
             return handle.clone();
         }
-        let shared = self.all.lock().entry(name.clone()).or_insert_with(|| make().into()).clone();
-        local.borrow_mut().entry(name.clone()).or_insert(Handle(Arc::new(shared))).clone()
+        let shared = self.all.lock().entry(key.clone()).or_insert_with(|| make().into()).clone();
+        local.borrow_mut().entry(key.clone()).or_insert(Handle(Arc::new(shared))).clone()
     }
 
     pub fn all(&self) -> Vec<(K, Arc<T>)> {
-        self.all.lock().iter().map(|(name, thing)| (name.clone(), thing.clone())).collect()
+        self.all.lock().iter().map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 }
 

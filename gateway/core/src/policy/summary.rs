@@ -1,16 +1,17 @@
-//! A provider's limits, laid out for people.
+//! Summarises a provider's limits for `outpace check`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Provider;
-use super::provider::Treatment;
+use super::provider::RouteRules;
 use crate::model::{Limit, Name, Scope};
 
 pub struct SheetEntry {
     pub limit: Arc<Limit>,
     pub by: Vec<Name>,
-    /// Whether it counts calls of no route. If so `routes` are the exceptions, else all it counts.
+    /// Whether the limit counts calls that match no route. If it does, `routes` are the routes that
+    /// it leaves out. If not, they are the only ones that it counts.
     pub general: bool,
     pub routes: BTreeSet<Name>,
     /// Overrides and accounts' plans, in order of scope.
@@ -20,16 +21,17 @@ pub struct SheetEntry {
 impl Provider {
     pub fn sheet(&self) -> impl Iterator<Item = SheetEntry> {
         self.scoped_limits.iter().enumerate().map(|(index, scoped)| {
-            let counts = |calls: &Treatment| calls.charges.iter().any(|(at, _)| *at == index);
+            let counts =
+                |calls: &RouteRules| calls.limit_costs.iter().any(|(limit, _)| *limit == index);
             let general = counts(&self.unrouted);
-            let routes = self.patterns.iter().filter(|one| counts(&one.treatment) != general);
+            let routes = self.patterns.iter().filter(|route| counts(&route.rules) != general);
             let variants = scoped.variants.iter().flat_map(|(_, variants)| variants);
             let mut variants: Vec<_> =
                 variants.map(|(scope, variant)| (scope.clone(), variant.limit.clone())).collect();
             variants.sort_by(|one, other| one.0.cmp(&other.0));
             SheetEntry {
                 limit: scoped.declared.limit.clone(),
-                by: scoped.by.names(),
+                by: scoped.by.to_vec(),
                 general,
                 routes: routes.map(|matcher| matcher.route.name.clone()).collect(),
                 variants,

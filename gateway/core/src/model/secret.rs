@@ -1,8 +1,10 @@
+//! The keys that are derived from `server.secret`.
+
 use ring::hmac;
 
 use super::Name;
 
-/// What is derived from `server.secret`. Each use has a key of its own.
+/// Each use of the secret has a key of its own, so that one key tells nothing about another.
 #[derive(Clone)]
 pub struct Keys {
     root: hmac::Key,
@@ -16,17 +18,18 @@ impl Keys {
         Keys { root, labels }
     }
 
-    /// A short keyed hash that stands for a value that may be a credential.
+    /// Twelve hex digits that can be stored and shown in place of a value that may be a credential.
     pub fn conceal(&self, value: &[u8]) -> Name {
         hex(&hmac::sign(&self.labels, value).as_ref()[..6])
     }
 
-    /// Whether `text` has the form of such a hash.
+    /// Whether `text` looks like a result of [`Self::conceal`].
     pub fn could_conceal(text: &str) -> bool {
         text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
 
-    /// Tells one secret from another without giving it away.
+    /// A name for the secret, by which nodes can check that they have the same one without
+    /// revealing it.
     pub fn id(&self) -> Name {
         self.conceal(b"the secret's id")
     }
