@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use outpace_core::model::{JsonPath, Step, Value};
+use outpace_core::model::{FieldValue, JsonPath, PathStep};
 use outpace_core::scan::Scanner;
 use parsers::Message;
 use serde_json::Value as Json;
@@ -24,24 +24,26 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let plain = message.headers.is_empty() && message.body.len() <= 4096;
     if plain
         && path.steps().len() < 32
-        && !path.steps().contains(&Step::Each)
+        && !path.steps().contains(&PathStep::Each)
         && let Ok(document) = serde_json::from_slice::<Json>(message.body)
     {
         let expected = path.steps().iter().try_fold(&document, |value, step| match step {
-            Step::Key(key) => value.get(key.as_str()),
-            Step::Index(index) => value.get(index),
-            Step::Each => None,
+            PathStep::Key(key) => value.get(key.as_str()),
+            PathStep::Index(index) => value.get(index),
+            PathStep::Each => None,
         });
         assert!(agree(&found, expected), "{found:?} is not {expected:?}");
     }
 });
 
-fn agree(found: &[Value], expected: Option<&Json>) -> bool {
+fn agree(found: &[FieldValue], expected: Option<&Json>) -> bool {
     match (found, expected) {
-        ([], None | Some(Json::Null)) | ([Value::Object], Some(Json::Object(_))) => true,
-        ([Value::Array { length }], Some(Json::Array(items))) => *length == items.len(),
-        ([Value::Text(text)], Some(Json::String(string))) => text == string,
-        ([Value::Text(text)], Some(other)) => text.parse::<Json>().is_ok_and(|it| it == *other),
+        ([], None | Some(Json::Null)) | ([FieldValue::Object], Some(Json::Object(_))) => true,
+        ([FieldValue::Array { length }], Some(Json::Array(items))) => *length == items.len(),
+        ([FieldValue::Text(text)], Some(Json::String(string))) => text == string,
+        ([FieldValue::Text(text)], Some(other)) => {
+            text.parse::<Json>().is_ok_and(|it| it == *other)
+        }
         _ => false,
     }
 }

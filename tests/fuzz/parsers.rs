@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use outpace_core::model::{Fields, JsonPath, Keys, Origin, Time};
-use outpace_core::policy::{self, Call, Policy, Request, RequestBody};
+use outpace_core::model::{Fields, JsonPath, Origin, SecretKeys, Time};
+use outpace_core::policy::{self, BodySummary, Call, Policy, Request};
 use outpace_core::scan;
 
 /// Tue, 05 Jan 2027 11:00:00 GMT.
@@ -65,8 +65,8 @@ impl<'a> Message<'a> {
                 priority: caller.priority,
             });
         let fields = self.fields(routed.body_fields().to_vec());
-        let body = RequestBody { size: self.body.len() as u64, fields };
-        let call = routed.call(&body, &Keys::new(b"fuzz")).ok()?;
+        let body = BodySummary { size: self.body.len() as u64, fields };
+        let call = routed.call(&body, &SecretKeys::new(b"fuzz")).ok()?;
         policy::fits(&call.budget_request).is_ok().then_some(call)
     }
 }

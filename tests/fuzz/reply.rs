@@ -9,7 +9,7 @@ use http::{HeaderMap, Method, StatusCode};
 use outpace_cache::{self, Cache, Lookup, ReceivedHead, Sharing, ReplyAction};
 use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply};
 use outpace_core::policy::Call;
-use outpace_core::throttle::{Judge, providers_count};
+use outpace_core::throttle::{ThrottleDetector, read_provider_count};
 use parsers::{Message, NOW, POLICY};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(366 * 86_400);
@@ -23,21 +23,24 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some(message) = Message::read(input) else { return };
     let (status, target) = message.line.split_once(' ').unwrap_or((message.line, "/"));
     let Ok(status) = status.parse() else { return };
-    judge(status, &message);
+    check_readings(status, &message);
     store_and_serve(status, target, &message);
 });
 
-fn judge(status: StatusCode, message: &Message) {
+fn check_readings(status: StatusCode, message: &Message) {
     let (provider, claims) = (&CALL.provider, &CALL.budget_request.claims);
-    let judge = Judge { throttling: &provider.throttling, route: None, claims };
+    let detector = ThrottleDetector { throttling: &provider.throttling, route: None, claims };
     let head = Reply { status, headers: &message.headers, fields: Fields::NONE };
     let observed = || provider.limits.iter().filter_map(|limit| limit.observe.as_ref());
-    let mut paths = judge.body_fields(head);
+    let mut paths = detector.body_fields(head);
     paths.extend(observed().flat_map(|observe| observe.json_paths()).chain(CALL.cost_fields()));
     let reply = Reply { fields: &message.fields(paths.into_iter().cloned().collect()), ..head };
 
-    assert!(judge.judge(reply, NOW.into()).is_none_or(|finding| finding.wait <= LONGEST_WAIT));
-    for count in observed().filter_map(|it| providers_count(it, Amount::whole(100), reply, NOW)) {
+    assert!(
+        detector.detect(reply, NOW.into()).is_none_or(|throttle| throttle.wait <= LONGEST_WAIT)
+    );
+    for count in observed().filter_map(|it| read_provider_count(it, Amount::whole(100), reply, NOW))
+    {
         assert!(count.remaining >= Amount::ZERO && count.lasts <= Some(LONGEST_WAIT));
     }
     for cost in (0..claims.len()).filter_map(|claim| CALL.settled_cost(claim, reply)) {

@@ -35,7 +35,7 @@ pub fn shared_store(url: String) -> SharedStore {
         topology: Topology::Server,
         prefix: "outpace".into(),
         timeout: Duration::from_secs(5),
-        shares: true,
+        share_on_failure: true,
     }
 }
 
@@ -92,7 +92,7 @@ pub fn request(claims: impl IntoIterator<Item = Claim>) -> BudgetRequest {
         claims,
         pause_scopes: [Scope::PROVIDER, scope.clone()].into_iter().collect(),
         queue: scope,
-        reach: Duration::from_secs(10) + MARGIN,
+        counted_within: Duration::from_secs(10) + MARGIN,
         margin: MARGIN,
         max_scopes: 1000,
     }

@@ -6,10 +6,10 @@ use super::Name;
 
 /// A path into a JSON document: `usage.total_tokens`, `errors[].type`, `[0].errorCode`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct JsonPath(Vec<Step>);
+pub struct JsonPath(Vec<PathStep>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Step {
+pub enum PathStep {
     Key(Name),
     Index(usize),
     /// `[]`: every element.
@@ -18,7 +18,7 @@ pub enum Step {
 
 /// The value found at a [`JsonPath`]. A `null` counts as absent.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Value {
+pub enum FieldValue {
     /// A string, or a number or boolean as it was written.
     Text(String),
     Array {
@@ -29,10 +29,10 @@ pub enum Value {
 
 /// The values that a body held at the paths that were asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Fields(Vec<(JsonPath, Vec<Value>)>);
+pub struct Fields(Vec<(JsonPath, Vec<FieldValue>)>);
 
 impl JsonPath {
-    pub fn steps(&self) -> &[Step] {
+    pub fn steps(&self) -> &[PathStep] {
         &self.0
     }
 }
@@ -50,12 +50,12 @@ impl FromStr for JsonPath {
                 return Err(invalid());
             }
             if !key.is_empty() {
-                steps.push(Step::Key(key.into()));
+                steps.push(PathStep::Key(key.into()));
             }
             for piece in pieces {
                 steps.push(match piece.strip_suffix(']').ok_or_else(invalid)? {
-                    "" | "*" => Step::Each,
-                    index => Step::Index(index.parse().map_err(|_| invalid())?),
+                    "" | "*" => PathStep::Each,
+                    index => PathStep::Index(index.parse().map_err(|_| invalid())?),
                 });
             }
         }
@@ -63,11 +63,11 @@ impl FromStr for JsonPath {
     }
 }
 
-impl Value {
+impl FieldValue {
     pub fn text(&self) -> Option<&str> {
         match self {
-            Value::Text(text) => Some(text),
-            Value::Array { .. } | Value::Object => None,
+            FieldValue::Text(text) => Some(text),
+            FieldValue::Array { .. } | FieldValue::Object => None,
         }
     }
 }
@@ -75,12 +75,12 @@ impl Value {
 impl Fields {
     pub const NONE: &'static Fields = &Fields(Vec::new());
 
-    pub fn get(&self, path: &JsonPath) -> &[Value] {
+    pub fn get(&self, path: &JsonPath) -> &[FieldValue] {
         self.0.iter().find(|(known, _)| known == path).map_or(&[], |(_, values)| values)
     }
 
     /// Replaces what an earlier event of a stream gave for `path`.
-    pub fn set(&mut self, path: &JsonPath, values: Vec<Value>) {
+    pub fn set(&mut self, path: &JsonPath, values: Vec<FieldValue>) {
         self.0.retain(|(known, _)| known != path);
         self.0.push((path.clone(), values));
     }

@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Fields, JsonPath, Name, Value};
+use super::{FieldValue, Fields, JsonPath, Name};
 
 /// A provider's reply. `fields` has the JSON fields that have been read from its body so far.
 #[derive(Clone, Copy)]
@@ -75,7 +75,9 @@ impl Source {
                 .filter(|(key, _)| key.trim().eq_ignore_ascii_case(member))
                 .map(|(_, value)| value.trim())
                 .collect(),
-            Source::Json(path) => reply.fields.get(path).iter().filter_map(Value::text).collect(),
+            Source::Json(path) => {
+                reply.fields.get(path).iter().filter_map(FieldValue::text).collect()
+            }
         }
     }
 

@@ -28,7 +28,7 @@ pub struct BudgetRequest {
     pub queue: Scope,
     /// The longest time from admission until the provider has counted the call: the connect timeout
     /// plus `margin`.
-    pub reach: Duration,
+    pub counted_within: Duration,
     /// The provider has counted a call within this long after it was sent.
     pub margin: Duration,
     pub max_scopes: usize,

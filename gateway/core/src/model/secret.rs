@@ -6,32 +6,32 @@ use super::Name;
 
 /// Each use of the secret has a key of its own, so that one key tells nothing about another.
 #[derive(Clone)]
-pub struct Keys {
+pub struct SecretKeys {
     root: hmac::Key,
     labels: hmac::Key,
 }
 
-impl Keys {
-    pub fn new(secret: &[u8]) -> Keys {
+impl SecretKeys {
+    pub fn new(secret: &[u8]) -> SecretKeys {
         let root = hmac::Key::new(hmac::HMAC_SHA256, secret);
         let labels = hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&root, b"labels").as_ref());
-        Keys { root, labels }
+        SecretKeys { root, labels }
     }
 
     /// Twelve hex digits that can be stored and shown in place of a value that may be a credential.
-    pub fn conceal(&self, value: &[u8]) -> Name {
+    pub fn keyed_hash(&self, value: &[u8]) -> Name {
         hex(&hmac::sign(&self.labels, value).as_ref()[..6])
     }
 
-    /// Whether `text` looks like a result of [`Self::conceal`].
-    pub fn could_conceal(text: &str) -> bool {
+    /// Whether `text` looks like a result of [`Self::keyed_hash`].
+    pub fn is_keyed_hash(text: &str) -> bool {
         text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
 
     /// A name for the secret, by which nodes can check that they have the same one without
     /// revealing it.
     pub fn id(&self) -> Name {
-        self.conceal(b"the secret's id")
+        self.keyed_hash(b"the secret's id")
     }
 
     /// Key material for one `purpose`.

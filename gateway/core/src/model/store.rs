@@ -19,7 +19,7 @@ pub struct SharedStore {
     pub prefix: String,
     pub timeout: Duration,
     /// `on_failure: share`: while the store is down, each node spends its share of every limit.
-    pub shares: bool,
+    pub share_on_failure: bool,
 }
 
 #[derive(Clone, PartialEq)]

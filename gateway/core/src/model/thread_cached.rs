@@ -14,24 +14,24 @@ use thread_local::ThreadLocal;
 ///
 /// Every call looks some values up. Each thread therefore caches what it has looked up, with a
 /// reference count of its own, so that a lookup writes to no memory that threads share.
-pub struct Directory<K: Send, T: Send + Sync> {
+pub struct ThreadCachedMap<K: Send, T: Send + Sync> {
     all: Mutex<HashMap<K, Arc<T>>>,
-    local: ThreadLocal<RefCell<HashMap<K, Handle<T>, RandomState>>>,
+    local: ThreadLocal<RefCell<HashMap<K, LocalArc<T>, RandomState>>>,
 }
 
 /// An `Arc` behind a second `Arc` that belongs to one thread. Cloning it changes only that thread's
 /// count.
 #[expect(clippy::redundant_allocation, reason = "the outer count is one thread's own")]
-pub struct Handle<T>(Arc<Arc<T>>);
+pub struct LocalArc<T>(Arc<Arc<T>>);
 
-impl<K: Clone + Eq + Hash + Send, T: Send + Sync> Directory<K, T> {
-    pub fn get(&self, key: &K, make: impl FnOnce() -> T) -> Handle<T> {
+impl<K: Clone + Eq + Hash + Send, T: Send + Sync> ThreadCachedMap<K, T> {
+    pub fn get(&self, key: &K, make: impl FnOnce() -> T) -> LocalArc<T> {
         let local = self.local.get_or_default();
         if let Some(handle) = local.borrow().get(key) {
             return handle.clone();
         }
         let shared = self.all.lock().entry(key.clone()).or_insert_with(|| make().into()).clone();
-        local.borrow_mut().entry(key.clone()).or_insert(Handle(Arc::new(shared))).clone()
+        local.borrow_mut().entry(key.clone()).or_insert(LocalArc(Arc::new(shared))).clone()
     }
 
     pub fn all(&self) -> Vec<(K, Arc<T>)> {
@@ -39,19 +39,19 @@ impl<K: Clone + Eq + Hash + Send, T: Send + Sync> Directory<K, T> {
     }
 }
 
-impl<K: Send, T: Send + Sync> Default for Directory<K, T> {
-    fn default() -> Directory<K, T> {
-        Directory { all: Mutex::default(), local: ThreadLocal::new() }
+impl<K: Send, T: Send + Sync> Default for ThreadCachedMap<K, T> {
+    fn default() -> ThreadCachedMap<K, T> {
+        ThreadCachedMap { all: Mutex::default(), local: ThreadLocal::new() }
     }
 }
 
-impl<T> Clone for Handle<T> {
-    fn clone(&self) -> Handle<T> {
-        Handle(self.0.clone())
+impl<T> Clone for LocalArc<T> {
+    fn clone(&self) -> LocalArc<T> {
+        LocalArc(self.0.clone())
     }
 }
 
-impl<T> Deref for Handle<T> {
+impl<T> Deref for LocalArc<T> {
     type Target = Arc<T>;
 
     fn deref(&self) -> &Arc<T> {

@@ -9,10 +9,10 @@ use super::locations::RequestParts;
 use super::path::routing_path;
 use super::provider::{Matcher, RouteRules};
 use super::scopes::DimensionKind;
-use super::{Caller, Provider, Request, RequestBody, Route};
+use super::{BodySummary, Caller, Provider, Request, Route};
 use crate::model::{
-    Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Keys, Label, Name, Priority, Reason,
-    Refusal, Reply, Scope, Timing,
+    Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Label, Name, Priority, Reason,
+    Refusal, Reply, Scope, SecretKeys, Timing,
 };
 
 /// A request whose route is known, before its body is read.
@@ -59,7 +59,7 @@ impl Routed<'_> {
 
     /// Reads the request's values and estimates its costs. It fails if the account is denied or a
     /// value is ambiguous. [`fits`] checks separately that the costs can ever be admitted.
-    pub fn call(self, body: &RequestBody, keys: &Keys) -> Result<Call, Refusal> {
+    pub fn call(self, body: &BodySummary, keys: &SecretKeys) -> Result<Call, Refusal> {
         let Routed { request, provider, matcher, rules, .. } = self;
         let values = self.values(&body.fields, keys)?;
         let keyed = || {
@@ -71,7 +71,7 @@ impl Routed<'_> {
         Ok(call)
     }
 
-    fn values(&self, fields: &Fields, keys: &Keys) -> Result<SmallVec<[Label; 3]>, Refusal> {
+    fn values(&self, fields: &Fields, keys: &SecretKeys) -> Result<SmallVec<[Label; 3]>, Refusal> {
         let pattern = self.matcher.map(|matcher| &matcher.pattern);
         let route = self.matcher.map(|matcher| &matcher.route.name);
         let parts =
@@ -113,7 +113,7 @@ impl Call {
         caller: &Caller,
         priority: Priority,
         values: SmallVec<[Label; 3]>,
-        body: &RequestBody,
+        body: &BodySummary,
     ) -> Call {
         let rules = matcher.map_or(&provider.unrouted, |matcher| &matcher.rules);
         let claims = rules.limit_costs.iter().map(|(limit, cost)| {
@@ -133,7 +133,7 @@ impl Call {
                 .map(|names| names.scope(&values))
                 .collect(),
             queue: provider.queue.scope(&values),
-            reach: provider.connect_timeout + provider.margin,
+            counted_within: provider.connect_timeout + provider.margin,
             margin: provider.margin,
             max_scopes: provider.max_scopes,
         };

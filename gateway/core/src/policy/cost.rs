@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::RequestBody;
-use crate::model::{Amount, Fields, JsonPath, Label, Name, Reply, Source, Value};
+use super::BodySummary;
+use crate::model::{Amount, FieldValue, Fields, JsonPath, Label, Name, Reply, Source};
 
 pub(super) enum Cost {
     Fixed(Amount),
@@ -34,7 +34,7 @@ pub(super) enum Quantity {
 }
 
 impl Cost {
-    pub fn estimate(&self, body: &RequestBody, values: &[Label]) -> Amount {
+    pub fn estimate(&self, body: &BodySummary, values: &[Label]) -> Amount {
         let terms = match self {
             Cost::Fixed(amount) => return *amount,
             Cost::Metered { estimate, .. } => estimate,
@@ -100,11 +100,11 @@ impl Term {
 impl Quantity {
     /// A path with `[]` gives the sum over the elements.
     fn in_body(&self, fields: &Fields) -> Option<f64> {
-        let (paths, measure): (_, fn(&Value) -> Option<f64>) = match self {
+        let (paths, measure): (_, fn(&FieldValue) -> Option<f64>) = match self {
             Quantity::Number(paths) => (paths, |value| Source::parse_number(value.text()?)),
             Quantity::Length(paths) => (paths, |value| match value {
-                Value::Array { length } => Some(*length as f64),
-                Value::Text(_) | Value::Object => Some(1.0),
+                FieldValue::Array { length } => Some(*length as f64),
+                FieldValue::Text(_) | FieldValue::Object => Some(1.0),
             }),
             Quantity::Constant(_) | Quantity::RequestSize | Quantity::ReplyHead(_) => return None,
         };

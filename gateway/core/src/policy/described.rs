@@ -6,12 +6,12 @@ use super::error::{At, Checked, Mistake};
 use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
 use super::raw::Unlisted;
 use super::scopes::{Accounts, Dimension, DimensionKind};
-use super::{Call, Caller, Policy, Provider, RequestBody};
+use super::{BodySummary, Call, Caller, Policy, Provider};
 use crate::model::{Label, Name, Priority};
 
 /// A call, by the names that the policy would give to its parts.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Described {
+pub struct CallDescription {
     pub provider: Name,
     pub route: Option<Name>,
     pub account: Option<Name>,
@@ -24,7 +24,7 @@ pub struct Described {
 impl Policy {
     /// The call and the caller that `described` stands for. Costs are those of a request without a
     /// body.
-    pub fn describe(&self, described: &Described) -> Checked<(Call, Caller)> {
+    pub fn describe(&self, described: &CallDescription) -> Checked<(Call, Caller)> {
         let providers = self.providers.iter().map(|provider| provider.name.as_str());
         let unknown = || Mistake::unknown("provider", &described.provider, providers);
         let provider = self.provider(&described.provider).ok_or_else(unknown).at("provider")?;
@@ -42,7 +42,7 @@ impl Policy {
         let values = provider.dimensions.iter().map(|known| described.label(known, &caller));
         let values = values.collect::<Checked<_>>().at("account")?;
         let priority = described.priority.unwrap_or(caller.priority).min(caller.top_priority);
-        let call = Call::new(provider, matcher, &caller, priority, values, &RequestBody::default());
+        let call = Call::new(provider, matcher, &caller, priority, values, &BodySummary::default());
         Ok((call, caller))
     }
 
@@ -58,7 +58,7 @@ impl Policy {
 }
 
 impl Provider {
-    /// The names that [`Described::values`] can give a value.
+    /// The names that [`CallDescription::values`] can give a value.
     pub(super) fn value_names(&self) -> impl Iterator<Item = &str> {
         let values =
             self.dimensions.iter().filter(|one| matches!(one.kind, DimensionKind::Value(_)));
@@ -66,7 +66,7 @@ impl Provider {
     }
 }
 
-impl Described {
+impl CallDescription {
     fn label(&self, dimension: &Dimension, caller: &Caller) -> Checked<Label> {
         let text = match &dimension.kind {
             DimensionKind::Account(accounts) => self.account(accounts, dimension, caller)?,

@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 
 use super::Request;
 use super::routes::RoutePattern;
-use crate::model::{Fields, JsonPath, Keys, Name, Reason, Refusal, Value};
+use crate::model::{FieldValue, Fields, JsonPath, Name, Reason, Refusal, SecretKeys};
 
 /// Where in a request a value may be. The first location that has a value is used.
 #[derive(Default, PartialEq)]
@@ -37,7 +37,7 @@ pub(super) struct RequestParts<'a> {
     pub route: Option<&'a Name>,
     pub fields: &'a Fields,
     /// For hashing a value that may be a credential.
-    pub keys: &'a Keys,
+    pub keys: &'a SecretKeys,
 }
 
 impl Locations {
@@ -99,7 +99,7 @@ impl Location {
                 Ok(text.map(|text| percent_decode_str(text).decode_utf8_lossy()))
             }
             Location::Json(path) => {
-                Ok(parts.fields.get(path).iter().find_map(Value::text).map(Cow::from))
+                Ok(parts.fields.get(path).iter().find_map(FieldValue::text).map(Cow::from))
             }
             Location::Host => Ok(Some(origin.host.as_str().into())),
         }

@@ -36,7 +36,7 @@ mod upstream_proxy;
 pub use call::{Call, fits};
 pub use callers::Caller;
 pub use demand::{DAY, Demand, Outage, Step, Task};
-pub use described::Described;
+pub use described::CallDescription;
 pub use error::PolicyError;
 pub use load::{
     STARTER, load, load_without_secrets, merged_text, preset_names, preset_text, schema,
@@ -46,7 +46,7 @@ pub use operator::ANY;
 pub use path::escapes_root;
 pub use provider::{BaseUrl, Deferral, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
-pub use request::{Request, RequestBody};
+pub use request::{BodySummary, Request};
 pub use server::{CaFiles, Server};
-pub use summary::SheetEntry;
+pub use summary::LimitSummary;
 pub use upstream_proxy::UpstreamProxy;

@@ -6,7 +6,7 @@ use super::names::{ANONYMOUS, showable};
 use super::raw::Unlisted;
 use super::scopes::{Dimension, DimensionKind};
 use super::{Policy, Provider};
-use crate::model::{Keys, Name, Origin, Scope};
+use crate::model::{Name, Origin, Scope, SecretKeys};
 
 /// Stands for any value that has spent nothing, in a scope that is only displayed.
 pub const ANY: &str = "*";
@@ -29,7 +29,7 @@ impl Provider {
     }
 
     /// The account of the calls that carry `key`, unless their caller decides it.
-    pub fn account_of_key(&self, key: &str, keys: &Keys) -> Result<Name, String> {
+    pub fn account_of_key(&self, key: &str, keys: &SecretKeys) -> Result<Name, String> {
         let Some(DimensionKind::Account(accounts)) =
             self.dimensions.first().map(|first| &first.kind)
         else {
@@ -44,7 +44,7 @@ impl Provider {
         match (forms.find_map(|key| accounts.by_key.get(key)), accounts.unlisted) {
             (Some(name), _) => Ok(name.clone()),
             (None, Unlisted::Separate) => {
-                Ok(keys.conceal(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
+                Ok(keys.keyed_hash(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
             }
             (None, _) => Err("this key is unlisted, and has no account of its own".into()),
         }
@@ -80,7 +80,7 @@ impl Policy {
 
     /// `value` in the form that it has in a call's scope, or `None` if no call can have it.
     pub(super) fn value_of(&self, dimension: &Dimension, value: &str) -> Option<Name> {
-        let hash = || Keys::could_conceal(value).then(|| value.to_ascii_lowercase().into());
+        let hash = || SecretKeys::is_keyed_hash(value).then(|| value.to_ascii_lowercase().into());
         let is_host = dimension.locations().is_some_and(|from| from.list.contains(&Location::Host));
         let has_locations = dimension.locations().is_some_and(|at| !at.list.is_empty());
         match &dimension.kind {

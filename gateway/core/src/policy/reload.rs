@@ -7,11 +7,11 @@ use std::collections::HashSet;
 use super::raw::Unlisted;
 use super::scopes::{Accounts, Dimension, DimensionKind};
 use super::{Policy, Provider};
-use crate::model::{Keys, Name, Scope};
+use crate::model::{Name, Scope, SecretKeys};
 
 impl Policy {
     /// Returns a test of whether pausing a scope would stop any call under this policy.
-    pub fn heeds(&self, provider: &Provider, keys: &Keys) -> impl Fn(&Scope) -> bool {
+    pub fn pause_applies(&self, provider: &Provider, keys: &SecretKeys) -> impl Fn(&Scope) -> bool {
         // Once the policy names a value, calls have that name and no longer the value's hash.
         let mut outdated = HashSet::new();
         for dimension in &provider.dimensions {
@@ -31,13 +31,13 @@ impl Policy {
 
     /// Returns a test of whether the calls that a paused scope stopped under `old` would be sent
     /// under this policy. That happens when their scope changes, unless they are now denied.
-    pub fn lifts(
+    pub fn pause_is_lifted(
         &self,
         old: &Policy,
         (before, after): (&Provider, &Provider),
-        keys: &Keys,
+        keys: &SecretKeys,
     ) -> impl Fn(&Scope) -> bool {
-        let (applied, applies) = (old.heeds(before, keys), self.heeds(after, keys));
+        let (applied, applies) = (old.pause_applies(before, keys), self.pause_applies(after, keys));
         let both = |name: &str| after.dimension(name).zip(before.dimension(name));
         move |scope| {
             let visibility_changed = |(name, value): (_, Cow<'_, str>)| {
@@ -84,7 +84,7 @@ impl Dimension {
     }
 
     /// Whether every call of the account that `old` knew by this name is now denied.
-    fn denies(&self, old: &Dimension, account: &str, keys: &Keys) -> bool {
+    fn denies(&self, old: &Dimension, account: &str, keys: &SecretKeys) -> bool {
         let (DimensionKind::Account(new), DimensionKind::Account(old)) = (&self.kind, &old.kind)
         else {
             return false;

@@ -20,7 +20,7 @@ pub struct Request<'a> {
 
 /// What was read of a request's body.
 #[derive(Default)]
-pub struct RequestBody {
+pub struct BodySummary {
     pub size: u64,
     pub fields: Fields,
 }

@@ -108,7 +108,7 @@ impl Accounts {
             (_, Location::Host) if listed.contains(&*value) => Ok(value.as_ref().into()),
             (Unlisted::Separate, Location::Host) => Ok(showable(&value)),
             (Unlisted::Separate, _) => {
-                Ok(parts.keys.conceal(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
+                Ok(parts.keys.keyed_hash(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
             }
             (Unlisted::Shared, _) => Ok(SHARED),
             (Unlisted::Deny, _) => {
@@ -136,7 +136,7 @@ impl DeclaredValue {
         Ok(match self.aliases.iter().find(|(pattern, _)| pattern.fits(&value)) {
             Some((_, alias)) => alias.clone(),
             None if self.show || *location == Location::Host => showable(&value),
-            None => parts.keys.conceal(value.as_bytes()),
+            None => parts.keys.keyed_hash(value.as_bytes()),
         })
     }
 }

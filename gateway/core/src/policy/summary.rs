@@ -7,32 +7,33 @@ use super::Provider;
 use super::provider::RouteRules;
 use crate::model::{Limit, Name, Scope};
 
-pub struct SheetEntry {
+pub struct LimitSummary {
     pub limit: Arc<Limit>,
     pub by: Vec<Name>,
     /// Whether the limit counts calls that match no route. If it does, `routes` are the routes that
     /// it leaves out. If not, they are the only ones that it counts.
-    pub general: bool,
+    pub counts_unrouted: bool,
     pub routes: BTreeSet<Name>,
     /// Overrides and accounts' plans, in order of scope.
     pub variants: Vec<(Scope, Arc<Limit>)>,
 }
 
 impl Provider {
-    pub fn sheet(&self) -> impl Iterator<Item = SheetEntry> {
+    pub fn limit_summaries(&self) -> impl Iterator<Item = LimitSummary> {
         self.scoped_limits.iter().enumerate().map(|(index, scoped)| {
             let counts =
                 |calls: &RouteRules| calls.limit_costs.iter().any(|(limit, _)| *limit == index);
-            let general = counts(&self.unrouted);
-            let routes = self.patterns.iter().filter(|route| counts(&route.rules) != general);
+            let counts_unrouted = counts(&self.unrouted);
+            let routes =
+                self.patterns.iter().filter(|route| counts(&route.rules) != counts_unrouted);
             let variants = scoped.variants.iter().flat_map(|(_, variants)| variants);
             let mut variants: Vec<_> =
                 variants.map(|(scope, variant)| (scope.clone(), variant.limit.clone())).collect();
             variants.sort_by(|one, other| one.0.cmp(&other.0));
-            SheetEntry {
+            LimitSummary {
                 limit: scoped.declared.limit.clone(),
                 by: scoped.by.to_vec(),
-                general,
+                counts_unrouted,
                 routes: routes.map(|matcher| matcher.route.name.clone()).collect(),
                 variants,
             }

@@ -41,7 +41,7 @@ impl UpstreamProxy {
     }
 
     /// Whether calls to `origin` go through the proxy.
-    pub fn carries(&self, origin: &Origin) -> bool {
+    pub fn is_used_for(&self, origin: &Origin) -> bool {
         !self.except.iter().any(|exception| match exception {
             Exception::Hosts(pattern) => pattern.covers(origin),
             Exception::Addresses(network) => origin.ip().is_some_and(|ip| network.contains(&ip)),
@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn an_exception_covers_every_port_unless_it_names_one() {
-        for (exception, excepted, carried) in [
+        for (exception, excepted, proxied) in [
             ("Api.Example", "api.example:8443", "www.api.example"),
             ("api.example:443", "api.example", "api.example:8443"),
             ("*.corp.example", "a.b.corp.example:81", "corp.example"),
@@ -123,8 +123,8 @@ mod tests {
             let origin = |authority| Origin::parse(authority, true).unwrap();
             let except = vec![Exception::read(exception).unwrap()];
             let proxy = UpstreamProxy { origin: origin("proxy"), authorization: None, except };
-            assert!(!proxy.carries(&origin(excepted)), "{exception}");
-            assert!(proxy.carries(&origin(carried)), "{exception}");
+            assert!(!proxy.is_used_for(&origin(excepted)), "{exception}");
+            assert!(proxy.is_used_for(&origin(proxied)), "{exception}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A JSON reader that keeps only the values it was asked for. Parsers from crates hold each
 //! string whole, and replies carry strings of many megabytes. It does not validate.
 
-use crate::model::{Fields, JsonPath, Step, Value};
+use crate::model::{FieldValue, Fields, JsonPath, PathStep};
 
 /// A longer string is cut off here.
 const MAX_TOKEN: usize = 4096;
@@ -12,7 +12,7 @@ const MAX_DEPTH: usize = 32;
 #[derive(Default)]
 pub struct JsonReader {
     /// Each wanted path, with its values so far in the current document.
-    wanted: Vec<(JsonPath, Vec<Value>)>,
+    wanted: Vec<(JsonPath, Vec<FieldValue>)>,
     fields: Fields,
     containers: Vec<Container>,
     /// How many containers are open beyond `MAX_DEPTH`.
@@ -91,9 +91,9 @@ impl JsonReader {
             b'{' => self.containers.push(Container::Object { key: None }),
             b'[' => self.containers.push(Container::Array { length: 0 }),
             b'}' | b']' => match self.containers.pop() {
-                Some(Container::Object { .. }) => self.end_value(|_| Some(Value::Object)),
+                Some(Container::Object { .. }) => self.end_value(|_| Some(FieldValue::Object)),
                 Some(Container::Array { length }) => {
-                    self.end_value(|_| Some(Value::Array { length }));
+                    self.end_value(|_| Some(FieldValue::Array { length }));
                 }
                 None => {}
             },
@@ -108,7 +108,7 @@ impl JsonReader {
                 *key = Some(unescape(&self.token));
                 self.forget_earlier_key();
             }
-            _ => self.end_value(|token| Some(Value::Text(unescape(token)))),
+            _ => self.end_value(|token| Some(FieldValue::Text(unescape(token)))),
         }
     }
 
@@ -116,7 +116,7 @@ impl JsonReader {
     /// under the earlier one.
     fn forget_earlier_key(&mut self) {
         for (path, values) in self.wanted.iter_mut().filter(|(_, found)| !found.is_empty()) {
-            if !path.steps().contains(&Step::Each) && passes_through(path, &self.containers) {
+            if !path.steps().contains(&PathStep::Each) && passes_through(path, &self.containers) {
                 values.clear();
             }
         }
@@ -125,11 +125,12 @@ impl JsonReader {
     fn end_literal(&mut self) {
         self.state = TokenState::Between;
         self.end_value(|token| {
-            (token != b"null").then(|| Value::Text(String::from_utf8_lossy(token).into_owned()))
+            (token != b"null")
+                .then(|| FieldValue::Text(String::from_utf8_lossy(token).into_owned()))
         });
     }
 
-    fn end_value(&mut self, value: impl Fn(&[u8]) -> Option<Value>) {
+    fn end_value(&mut self, value: impl Fn(&[u8]) -> Option<FieldValue>) {
         for (path, values) in &mut self.wanted {
             if self.too_deep == 0 && leads_to(path, &self.containers) {
                 if values.len() == MAX_VALUES_PER_PATH {
@@ -158,9 +159,9 @@ fn leads_to(path: &JsonPath, containers: &[Container]) -> bool {
 fn passes_through(path: &JsonPath, containers: &[Container]) -> bool {
     path.steps().len() >= containers.len()
         && path.steps().iter().zip(containers).all(|pair| match pair {
-            (Step::Key(wanted), Container::Object { key }) => key.as_deref() == Some(wanted),
-            (Step::Index(wanted), Container::Array { length }) => wanted == length,
-            (Step::Each, Container::Array { .. }) => true,
+            (PathStep::Key(wanted), Container::Object { key }) => key.as_deref() == Some(wanted),
+            (PathStep::Index(wanted), Container::Array { length }) => wanted == length,
+            (PathStep::Each, Container::Array { .. }) => true,
             _ => false,
         })
 }

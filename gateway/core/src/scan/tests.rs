@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
-use crate::model::Value;
+use crate::model::FieldValue;
 
 fn scan(body: &[u8], headers: &[(&'static str, &str)], path: &str, chunk: usize) -> Scanner {
     let headers =
@@ -21,7 +21,7 @@ fn check(body: impl AsRef<[u8]>, headers: &[(&'static str, &str)], path: &str, e
     for chunk in [1, 7, usize::MAX] {
         let scanner = scan(body.as_ref(), headers, path, chunk);
         let found = scanner.fields().get(&path.parse().unwrap()).iter().map(|value| match value {
-            Value::Text(text) => text.clone(),
+            FieldValue::Text(text) => text.clone(),
             other => format!("{other:?}"),
         });
         assert_eq!(found.collect::<Vec<_>>(), expected, "in chunks of {chunk}");

@@ -5,5 +5,5 @@ mod retry_after;
 mod rules;
 mod times;
 
-pub use rules::{Finding, Judge};
-pub use times::providers_count;
+pub use rules::{DetectedThrottle, ThrottleDetector};
+pub use times::read_provider_count;

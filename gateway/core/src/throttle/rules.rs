@@ -14,7 +14,7 @@ use crate::model::{
 
 /// A provider's throttle rules, as they apply to one call.
 #[derive(Clone, Copy)]
-pub struct Judge<'a> {
+pub struct ThrottleDetector<'a> {
     pub throttling: &'a Throttling,
     pub route: Option<&'a str>,
     pub claims: &'a [Claim],
@@ -22,7 +22,7 @@ pub struct Judge<'a> {
 
 /// A reply that is a throttle, and the pause that it calls for.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Finding {
+pub struct DetectedThrottle {
     pub rule: Option<Name>,
     /// The names of the scope to pause.
     pub pause: Vec<Name>,
@@ -37,7 +37,7 @@ pub struct Finding {
     pub hold: bool,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> ThrottleDetector<'a> {
     /// The JSON fields that the rules need before they can decide, given the status and headers of
     /// `reply`. Empty if those decide alone.
     pub fn body_fields(&self, reply: Reply<'_>) -> Vec<&'a JsonPath> {
@@ -62,7 +62,7 @@ impl<'a> Judge<'a> {
     }
 
     /// Returns `None` if the reply is no throttle.
-    pub fn judge(&self, reply: Reply<'_>, now: ClockReading) -> Option<Finding> {
+    pub fn detect(&self, reply: Reply<'_>, now: ClockReading) -> Option<DetectedThrottle> {
         let matches = |rule: &&Rule| rule.conditions.iter().all(|condition| condition.holds(reply));
         let rule = self.rules_for(reply.status).find(matches);
         let outcome = rule.map_or_else(|| default_outcome(reply), |rule| rule.outcome);
@@ -81,7 +81,7 @@ impl<'a> Judge<'a> {
         };
         let scope = rule.and_then(|rule| rule.pause.as_ref());
         let holds = self.throttling.unreadable == Unreadable::Hold;
-        Some(Finding {
+        Some(DetectedThrottle {
             rule: rule.map(|rule| rule.name.clone()),
             pause: scope.unwrap_or(&self.throttling.pause).clone(),
             scope_declared: scope.is_some() || self.throttling.pause_declared,

@@ -20,7 +20,7 @@ pub enum StatedTime {
 
 /// A provider's own count of a limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Count {
+pub struct ProviderCount {
     pub remaining: Amount,
     /// The time until the count resets.
     pub lasts: Option<Duration>,
@@ -81,12 +81,12 @@ fn http_date(text: &str) -> Option<Time> {
 }
 
 /// The count that `reply` states for a limit of this `capacity`. Of several, the lowest is used.
-pub fn providers_count(
+pub fn read_provider_count(
     observe: &Observe,
     capacity: Amount,
     reply: Reply<'_>,
     now: Time,
-) -> Option<Count> {
+) -> Option<ProviderCount> {
     if !observe.when.iter().all(|condition| condition.holds(reply)) {
         return None;
     }
@@ -104,7 +104,7 @@ pub fn providers_count(
         Some(StatedTime::Until(time)) => Some(time),
         _ => None,
     };
-    Some(Count { remaining, lasts: reset.map(|reset| reset.wait(sent)), resets_at, dated })
+    Some(ProviderCount { remaining, lasts: reset.map(|reset| reset.wait(sent)), resets_at, dated })
 }
 
 /// What remains, given a usage of `32`, `32/40` or `17/250(app)`. A stated total replaces

@@ -49,7 +49,7 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
         topology,
         prefix,
         timeout,
-        shares: raw.on_failure != Some(OnFailure::Refuse),
+        share_on_failure: raw.on_failure != Some(OnFailure::Refuse),
     })
 }
 

@@ -13,7 +13,7 @@ use super::error::{At, Checked, Mistake, ensure};
 use super::load::{contents, located};
 use super::raw::{Count, Either, Span, Text};
 use super::read::{self, Node};
-use super::{Described, Policy, PolicyError, Provider};
+use super::{CallDescription, Policy, PolicyError, Provider};
 use crate::model::{Amount, BudgetRequest, Claim, Name, Unit};
 
 pub const DAY: Duration = Duration::from_secs(86_400);
@@ -83,23 +83,24 @@ impl Task {
 
     /// How many calls must be in flight at once to keep up with the runs and end each in time.
     pub fn concurrency_needed(&self) -> f64 {
-        self.busy() / self.within.map_or(f64::MAX, |within| within.as_secs_f64()).min(self.period())
+        self.busy_seconds()
+            / self.within.map_or(f64::MAX, |within| within.as_secs_f64()).min(self.period())
     }
 
     /// The sum of the durations of a run's calls.
-    pub fn busy(&self) -> f64 {
+    pub fn busy_seconds(&self) -> f64 {
         self.steps.iter().map(|step| step.calls * step.duration.as_secs_f64()).sum()
     }
 
     /// How many of `step`'s calls may be in flight at once.
-    pub fn width(&self, step: &Step) -> usize {
+    pub fn workers_for(&self, step: &Step) -> usize {
         step.workers.unwrap_or(usize::MAX).min(self.workers)
     }
 
     /// The seconds that a run would take if no call ever waited.
-    pub fn unhindered(&self) -> f64 {
+    pub fn seconds_without_waiting(&self) -> f64 {
         let seconds = self.steps.iter().map(|step| {
-            let rounds = (step.calls / self.width(step) as f64).ceil();
+            let rounds = (step.calls / self.workers_for(step) as f64).ceil();
             rounds * step.duration.as_secs_f64()
                 + (rounds - 1.0).max(0.0) * step.interval.as_secs_f64()
         });
@@ -111,7 +112,9 @@ impl Task {
         let max_wait = self.steps.iter().map(|step| step.max_wait).max().unwrap_or_default();
         match (self.within, self.every) {
             (Some(within), _) => within.as_secs_f64(),
-            (None, Some(every)) => self.unhindered() + every.max(max_wait.as_secs_f64()),
+            (None, Some(every)) => {
+                self.seconds_without_waiting() + every.max(max_wait.as_secs_f64())
+            }
             (None, None) => DAY.as_secs_f64(),
         }
     }
@@ -171,7 +174,7 @@ fn task(name: &str, raw: &raw::Task, policy: &Policy, warnings: &mut Vec<String>
     let enough = (2.0 * task.concurrency_needed()).ceil() as usize;
     let widest = task.steps.iter().filter_map(|step| step.workers).fold(enough, usize::max);
     task.workers = at_least_one(&raw.workers).at("workers")?.unwrap_or(widest.max(1));
-    let overlapping = (task.unhindered() / task.period()) as usize;
+    let overlapping = (task.seconds_without_waiting() / task.period()) as usize;
     let at_once = task.workers.max(overlapping);
     ensure(at_once <= MAX_AT_ONCE, "the planner takes at most 100,000 calls or runs at once")?;
     Ok(task)
@@ -201,7 +204,7 @@ fn step(
         |own: &Option<Text>, task: &Option<Text>| Some(own.as_ref().or(task.as_ref())?.0.clone());
     let provider = either(&own.provider, &task.provider);
     let values = task.values.iter().chain(&own.values);
-    let described = Described {
+    let described = CallDescription {
         provider: provider.ok_or_else(|| Mistake::new("it is required")).at("provider")?,
         route: either(&own.route, &task.route),
         account: either(&own.account, &task.account),

@@ -116,7 +116,7 @@ limits:
 }
 
 #[test]
-fn a_call_has_a_gate_for_each_pause_scope_and_queues_by_what_all_limits_share() {
+fn a_call_has_every_pause_scope_and_queues_by_what_all_limits_share() {
     let text = with_provider(
         "
 routes: { r: { match: /r } }

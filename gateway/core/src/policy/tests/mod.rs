@@ -15,7 +15,7 @@ use http::{HeaderMap, HeaderName};
 
 use super::load::from_text;
 use super::*;
-use crate::model::{Fields, JsonPath, Keys, Origin, Priority, Refusal, Value};
+use crate::model::{FieldValue, Fields, JsonPath, Origin, Priority, Refusal, SecretKeys};
 
 const SECRET: &str = "s3cr3t-value";
 
@@ -62,12 +62,12 @@ fn with_provider(body: &str) -> String {
     format!("providers:\n  p:\n    hosts: [api.example]\n    {body}\n")
 }
 
-fn keys() -> Keys {
-    Keys::new(b"test")
+fn keys() -> SecretKeys {
+    SecretKeys::new(b"test")
 }
 
 fn hash(value: &str) -> String {
-    keys().conceal(value.as_bytes()).into()
+    keys().keyed_hash(value.as_bytes()).into()
 }
 
 /// Reads `path=text` and `path=[length]`, separated by spaces.
@@ -80,8 +80,8 @@ fn fields<'a>(text: &str, asked: impl IntoIterator<Item = &'a JsonPath>) -> Fiel
                 .strip_prefix('[')
                 .and_then(|length| length.strip_suffix(']'))
             {
-                Some(length) => Value::Array { length: length.parse().unwrap() },
-                None => Value::Text(value.into()),
+                Some(length) => FieldValue::Array { length: length.parse().unwrap() },
+                None => FieldValue::Text(value.into()),
             });
         fields.set(path, values.collect());
     }
@@ -120,7 +120,7 @@ fn call(policy: &Policy, request: &str) -> Result<Call, Refusal> {
         priority: caller.priority,
     });
     let size = if routed.needs_body_size() { size } else { 0 };
-    let body = RequestBody { size, fields: fields(json, routed.body_fields()) };
+    let body = BodySummary { size, fields: fields(json, routed.body_fields()) };
     let call = routed.call(&body, &keys())?;
     fits(&call.budget_request).map(|()| call)
 }

@@ -17,7 +17,10 @@ fn defaults_are_as_documented() {
     assert!(
         provider.latency_credit && !provider.x_ratelimit && !provider.throttling.pause_declared
     );
-    assert_eq!(call(&policy, "GET /").unwrap().budget_request.reach, Duration::from_millis(10_100));
+    assert_eq!(
+        call(&policy, "GET /").unwrap().budget_request.counted_within,
+        Duration::from_millis(10_100)
+    );
 }
 
 #[test]
