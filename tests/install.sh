@@ -2,7 +2,7 @@
 # Installs what is missing from the package lists. Sourced from the project's root.
 
 tools=$PWD/target/tools
-export PATH=$tools/python/bin:$tools/npm/node_modules/.bin:$PATH:$tools/conda/bin
+export PATH=$tools/cargo/bin:$tools/python/bin:$tools/npm/node_modules/.bin:$PATH:$tools/conda/bin
 
 # need_debian LIST: each line is a package, then a command that succeeds where it is present.
 need_debian() {
@@ -41,6 +41,17 @@ need_npm() {
     mapfile -t packages < <(sed '/^#/d' "$1")
     echo "Installing into target/tools/npm: ${packages[*]}"
     npm install --prefix "$tools/npm" --silent --ignore-scripts --no-audit --save-exact "${packages[@]}"
+    cp "$1" "$installed"
+}
+
+# need_cargo LIST: each line is CRATE@VERSION from crates.io, installed under target/.
+# A debug build compiles sooner, and these tools do little work of their own.
+need_cargo() {
+    local installed=$tools/cargo/installed-${1//\//-} packages
+    cmp -s "$1" "$installed" && return 0
+    mapfile -t packages < <(sed '/^#/d' "$1")
+    echo "Installing into target/tools/cargo: ${packages[*]}"
+    cargo install --quiet --locked --debug --root "$tools/cargo" "${packages[@]}"
     cp "$1" "$installed"
 }
 

@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     assert_eq!(found, in_pieces);
 
-    // Within the scanner's bounds, and where there is one value to find.
+    // Compare with serde_json, if the body is within the scanner's bounds and the path has one value.
     let plain = message.headers.is_empty() && message.body.len() <= 4096;
     if plain
         && path.steps().len() < 32

@@ -12,13 +12,15 @@ use outpace_core::scan;
 /// Tue, 05 Jan 2027 11:00:00 GMT.
 pub const NOW: Time = Time::from_micros(1_799_146_800_000_000);
 
-/// Reads from every place that a policy can point at.
+/// A policy that reads from every part of a request and a reply.
 pub static POLICY: LazyLock<Policy> = LazyLock::new(|| {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fuzz/seeds/policy/everything.yaml");
+    let file =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fuzz/seeds/policy/everything.yaml");
     policy::load(Path::new(file)).unwrap_or_else(|error| panic!("{error}"))
 });
 
-/// HTTP, loosely, so that few inputs are wasted: a first line, headers, an empty line and a body.
+/// A first line, headers, an empty line and a body. It is parsed more loosely than HTTP, so that
+/// few of the fuzzer's inputs are wasted.
 pub struct Message<'a> {
     pub line: &'a str,
     pub headers: HeaderMap,

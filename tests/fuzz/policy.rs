@@ -9,7 +9,7 @@ use outpace_core::policy::{self, Demand};
 use parsers::{Message, NOW, POLICY};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    // It would read whichever file the fuzzer names.
+    // `${file:...}` would read whichever file the fuzzer names.
     if !text.contains("file:") {
         check(text);
     }
@@ -22,7 +22,7 @@ fn check(text: &str) {
 
     for limit in policy.providers.iter().flat_map(|provider| &provider.limits) {
         let is_bucket = matches!(limit.kind, Kind::Bucket { .. });
-        assert!(is_bucket || limit.end_of(NOW) > NOW, "{} counts nothing", limit.name);
+        assert!(is_bucket || limit.end_of(NOW.into()) > NOW, "{} counts nothing", limit.name);
     }
     for seed in [&include_bytes!("seeds/request/chat")[..], include_bytes!("seeds/request/jwt")] {
         Message::read(seed).and_then(|request| request.call(&policy));

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::{HeaderMap, Method, StatusCode};
-use outpace_cache::{self, Cache, Lookup, ReceivedHead, Sharing, ReplyAction};
+use outpace_cache::{Cache, Lookup, ReceivedHead, Sharing, ReplyAction};
 use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply};
 use outpace_core::policy::Call;
 use outpace_core::throttle::{ThrottleDetector, read_provider_count};

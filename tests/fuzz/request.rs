@@ -24,7 +24,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert!(call.budget_request.claims.iter().all(|claim| claim.cost >= Amount::ZERO));
 });
 
-/// As the plainest of servers would read it.
+/// Whether `path` goes above its root on a server that only resolves `.` and `..`.
 fn climbs(path: &[u8]) -> bool {
     let depth = path.split(|byte| *byte == b'/').try_fold(0_u32, |depth, segment| match segment {
         b".." => depth.checked_sub(1),
