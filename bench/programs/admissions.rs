@@ -86,7 +86,7 @@ fn request(limit: &Arc<Limit>, account: usize) -> BudgetRequest {
         claims: [claim].into_iter().collect(),
         pause_scopes: [Scope::PROVIDER, scope.clone()].into_iter().collect(),
         queue: scope,
-        reach: Duration::from_millis(10_100),
+        counted_within: Duration::from_millis(10_100),
         margin: Duration::from_millis(100),
         max_scopes: usize::MAX,
     }

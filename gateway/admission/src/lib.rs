@@ -29,20 +29,20 @@ use self::scope_queue::WaitOutcome;
 use self::wait::QueuedCall;
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, PauseState, PauseUpdate};
-use outpace_core::model::{BudgetRequest, Directory, Handle, Partition, Reason, Scope};
+use outpace_core::model::{BudgetRequest, LocalArc, Partition, Reason, Scope, ThreadCachedMap};
 use outpace_store::{News, Store, StoreError, TakeOutcome};
 
 pub struct Admission {
     store: Arc<dyn Store>,
     clock: Clock,
-    partitions: Directory<Partition, PartitionState<Permit>>,
+    partitions: ThreadCachedMap<Partition, PartitionState<Permit>>,
     /// Counts changes of policy.
     generation: AtomicU64,
 }
 
 impl Admission {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> Arc<Admission> {
-        let (partitions, generation) = (Directory::default(), AtomicU64::new(0));
+        let (partitions, generation) = (ThreadCachedMap::default(), AtomicU64::new(0));
         let admission = Arc::new(Admission { store, clock, partitions, generation });
         let weak = Arc::downgrade(&admission);
         admission.store.listen(Box::new(move |news| {
@@ -97,7 +97,7 @@ impl Admission {
 
     async fn wait(
         &self,
-        state: Handle<PartitionState<Permit>>,
+        state: LocalArc<PartitionState<Permit>>,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
     ) -> Result<Permit, AdmitError> {
@@ -183,7 +183,7 @@ impl Admission {
         self.state(partition).waiting()
     }
 
-    fn state(&self, partition: &Partition) -> Handle<PartitionState<Permit>> {
+    fn state(&self, partition: &Partition) -> LocalArc<PartitionState<Permit>> {
         self.partitions
             .get(partition, || PartitionState::new(self.store.clone(), self.clock.clone()))
     }

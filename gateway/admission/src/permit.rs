@@ -11,7 +11,7 @@ use crate::refusal::AdmitError;
 use outpace_core::budget::{
     Availability, Correction, Observation, PauseUpdate, Recovery, Resource,
 };
-use outpace_core::model::{Amount, BudgetRequest, ClockReading, Handle, Kind, Scope, Time, Unit};
+use outpace_core::model::{Amount, BudgetRequest, ClockReading, Kind, LocalArc, Scope, Time, Unit};
 use outpace_store::Grant;
 
 /// An admitted call's reservation of its limits.
@@ -20,7 +20,7 @@ use outpace_store::Grant;
 /// each step of the call here, and the permit corrects the charge. Dropping it makes the last
 /// corrections and frees any concurrency slot. A call that was never sent costs nothing.
 pub struct Permit {
-    state: Handle<PartitionState<Permit>>,
+    state: LocalArc<PartitionState<Permit>>,
     request: Arc<BudgetRequest>,
     grant: Grant,
     /// When the store was asked, on this node's clock. See [`Permit::store_time`].
@@ -38,7 +38,7 @@ pub struct Permit {
 
 impl Permit {
     pub(crate) fn new(
-        state: Handle<PartitionState<Permit>>,
+        state: LocalArc<PartitionState<Permit>>,
         request: Arc<BudgetRequest>,
         mut grant: Grant,
         requested_at: Time,

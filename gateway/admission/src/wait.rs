@@ -13,7 +13,7 @@ use crate::partition::PartitionState;
 use crate::permit::Permit;
 use crate::scope_queue::{NextAction, ScopeQueue, WaitOutcome, refuse};
 use outpace_core::budget::{Candidate, WaiterId};
-use outpace_core::model::{BudgetRequest, Handle, Reason, Scope, Time};
+use outpace_core::model::{BudgetRequest, LocalArc, Reason, Scope, Time};
 use outpace_store::{StoreError, TakeOutcome};
 
 /// How a call may wait.
@@ -40,7 +40,7 @@ pub struct QueuedCall<'a> {
 
 impl<'a> QueuedCall<'a> {
     pub fn join(
-        state: &'a Handle<PartitionState<Permit>>,
+        state: &'a LocalArc<PartitionState<Permit>>,
         request: &'a Arc<BudgetRequest>,
         options: WaitOptions,
     ) -> QueuedCall<'a> {
@@ -83,7 +83,7 @@ impl Drop for QueuedCall<'_> {
 }
 
 /// The task of the queue of `scope`.
-async fn serve(state: Handle<PartitionState<Permit>>, scope: Scope, notify: Arc<Notify>) {
+async fn serve(state: LocalArc<PartitionState<Permit>>, scope: Scope, notify: Arc<Notify>) {
     loop {
         let now = state.clock.now();
         let action = state.with_queues(|queues| {
@@ -109,7 +109,7 @@ async fn serve(state: Handle<PartitionState<Permit>>, scope: Scope, notify: Arc<
 }
 
 /// Puts `candidate` to the store, and tells the queue and the call what came of it.
-async fn try_call(state: &Handle<PartitionState<Permit>>, scope: &Scope, candidate: Candidate) {
+async fn try_call(state: &LocalArc<PartitionState<Permit>>, scope: &Scope, candidate: Candidate) {
     let requested_at = state.clock.now();
     let max_wait = candidate.deadline - requested_at;
     let taken = state.store.take_waiting(&candidate.store_request(), max_wait).await;

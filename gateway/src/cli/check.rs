@@ -10,7 +10,7 @@ use super::output::{self, Cell, STRONG, Table, WARNING, limit_json};
 use super::policy_file::PolicyFile;
 use crate::dial::root_bundle;
 use crate::entry::Authority;
-use outpace_core::policy::{self, Policy, Provider, Server, SheetEntry};
+use outpace_core::policy::{self, LimitSummary, Policy, Provider, Server};
 use outpace_store::redis::Address;
 
 #[derive(clap::Args)]
@@ -108,7 +108,7 @@ fn sheet_text(policy: &Policy, today: Date) -> String {
 
 fn sheet_json(policy: &Policy) -> Value {
     let entries = policy.providers.iter().flat_map(|provider| {
-        provider.sheet().map(move |entry| {
+        provider.limit_summaries().map(move |entry| {
             let variants = entry.variants.iter().map(|(scope, limit)| {
                 let mut variant = limit_json(limit);
                 variant["scope"] = json!(scope);
@@ -118,8 +118,8 @@ fn sheet_json(policy: &Policy) -> Value {
             row["overrides"] = variants.collect();
             row["provider"] = json!(provider.name);
             row["by"] = json!(entry.by);
-            row["routes"] = json!((!entry.general).then_some(&entry.routes));
-            row["except_routes"] = json!(entry.general.then_some(&entry.routes));
+            row["routes"] = json!((!entry.counts_unrouted).then_some(&entry.routes));
+            row["except_routes"] = json!(entry.counts_unrouted.then_some(&entry.routes));
             row["source"] = json!(provider.docs.url);
             row["reviewed"] = json!(provider.docs.reviewed);
             row
@@ -134,7 +134,7 @@ fn limit_table(provider: &Provider) -> String {
         return "no limits\n".into();
     }
     let mut rows = Vec::new();
-    for entry in provider.sheet() {
+    for entry in provider.limit_summaries() {
         let by = if entry.by.is_empty() { "provider".into() } else { entry.by.join(", ") };
         rows.push((entry.limit.clone(), by, routes(&entry)));
         for (scope, limit) in &entry.variants {
@@ -156,9 +156,9 @@ fn limit_table(provider: &Provider) -> String {
         .render()
 }
 
-fn routes(entry: &SheetEntry) -> String {
+fn routes(entry: &LimitSummary) -> String {
     let names = entry.routes.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(", ");
-    match (entry.general, entry.routes.is_empty()) {
+    match (entry.counts_unrouted, entry.routes.is_empty()) {
         (true, true) => "all".into(),
         (true, false) => format!("all but {names}"),
         (false, true) => "none".into(),

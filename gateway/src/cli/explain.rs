@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::output::{self, BAD, Cell, STRONG, Table, allowance, amount, enforcement_note};
 use super::policy_file::PolicyFile;
 use crate::proxy::{self, CallOptions};
-use outpace_core::model::{CacheRule, Keys, Origin, Reason, Refusal};
-use outpace_core::policy::{self, Call, Caller, Policy, Request, RequestBody};
+use outpace_core::model::{CacheRule, Origin, Reason, Refusal, SecretKeys};
+use outpace_core::policy::{self, BodySummary, Call, Caller, Policy, Request};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the gateway would always refuse the call, 2 on bad input.")]
@@ -62,7 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
     // Without the gateway's secret, use a random one. With a fixed one, anyone could test guessed
     // API keys against the hashes that are printed.
     let random = fastrand::u128(..).to_string();
-    let keys = Keys::new(secret.as_deref().unwrap_or(&random).trim().as_bytes());
+    let keys = SecretKeys::new(secret.as_deref().unwrap_or(&random).trim().as_bytes());
 
     let outcome = given.matched(&policy, &keys);
     let matched = outcome.as_ref().ok().and_then(Option::as_ref);
@@ -137,7 +137,7 @@ impl Args {
 
 impl GivenCall {
     /// Returns `None` if the host is no provider's.
-    fn matched(&self, policy: &Policy, keys: &Keys) -> Result<Option<MatchedCall>, Refusal> {
+    fn matched(&self, policy: &Policy, keys: &SecretKeys) -> Result<Option<MatchedCall>, Refusal> {
         let GivenCall { method, url, headers, caller, .. } = self;
         let (provider, origin, path) = match url.authority() {
             Some(authority) => {
@@ -159,7 +159,7 @@ impl GivenCall {
         let routed =
             provider.route(Request { method, origin, path, query, headers, caller, priority });
         let fields = proxy::body_fields(routed.body_fields(), headers, [&self.body])?;
-        let call = routed.call(&RequestBody { size: self.body.len() as u64, fields }, keys)?;
+        let call = routed.call(&BodySummary { size: self.body.len() as u64, fields }, keys)?;
         let allowed = caller.max_wait.unwrap_or(provider.max_wait);
         let max_wait = allowed.min(options.max_wait.unwrap_or(allowed));
         let cache = call.cache_rule().filter(|_| [Method::GET, Method::HEAD].contains(method));

@@ -5,7 +5,7 @@ use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundK
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
-use outpace_core::model::{Keys, Name, hex};
+use outpace_core::model::{Name, SecretKeys, hex};
 use outpace_store::StoreError;
 
 pub struct Cipher {
@@ -21,7 +21,7 @@ pub enum Part {
 }
 
 impl Cipher {
-    pub fn new(keys: &Keys) -> Cipher {
+    pub fn new(keys: &SecretKeys) -> Cipher {
         let key = |purpose| hmac::Key::new(hmac::HMAC_SHA256, &keys.derive(purpose));
         Cipher { contents: key("deferred contents"), hashes: key("deferred names") }
     }

@@ -12,7 +12,7 @@ use super::call::{Backlog, CallSummary, Cause, State, StoredCall};
 use super::cipher::{self, Cipher, Part};
 use super::message::{Message, Request};
 use super::store::{CallStore, NewCall, StateChange, Submitted};
-use outpace_core::model::{BudgetRequest, Keys, Name, Reason, Refusal, Time, hex};
+use outpace_core::model::{BudgetRequest, Name, Reason, Refusal, SecretKeys, Time, hex};
 use outpace_core::policy::Deferral;
 use outpace_store::{Store, StoreError};
 
@@ -55,7 +55,7 @@ pub struct CallWithId {
 }
 
 impl Deferred {
-    pub fn new(calls: Arc<dyn CallStore>, store: Arc<dyn Store>, keys: &Keys) -> Deferred {
+    pub fn new(calls: Arc<dyn CallStore>, store: Arc<dyn Store>, keys: &SecretKeys) -> Deferred {
         Deferred {
             calls,
             store,

@@ -14,7 +14,7 @@ use super::store::*;
 use super::*;
 use outpace_clock::Clock;
 use outpace_core::model::PolicySummary;
-use outpace_core::model::{Keys, Time};
+use outpace_core::model::{SecretKeys, Time};
 use outpace_core::testing::{START, seeded, shared_store};
 use outpace_store::{Embedded, Redis};
 use outpace_testkit::RedisServer;
@@ -322,7 +322,7 @@ fn the_stores_agree() {
 
 #[test]
 fn what_is_sealed_opens_only_unchanged_and_as_what_it_was() {
-    let [own, other] = [b"one", b"two"].map(|secret| Cipher::new(&Keys::new(secret)));
+    let [own, other] = [b"one", b"two"].map(|secret| Cipher::new(&SecretKeys::new(secret)));
     let sealed = own.seal(Part::Reply, "a", &[b"head", b""]).unwrap();
     let opens = |seal: &Cipher, part, reference, mut sealed: Vec<u8>| {
         seal.open::<2>(part, reference, &mut sealed).map(|pieces| pieces.concat())
@@ -350,7 +350,7 @@ fn released_format(folder: &Path, more: &str) {
 async fn the_released_format_is_read() {
     let folder = tempfile::tempdir().unwrap();
     released_format(folder.path(), "");
-    let keys = Keys::new(b"the secret of this fixture");
+    let keys = SecretKeys::new(b"the secret of this fixture");
     let store = Arc::new(FileCallStore::open(folder.path(), keys.id(), START).unwrap());
     let deferred = Deferred::new(store.clone(), Embedded::in_memory(Clock::system()), &keys);
     let find_by_id = async |id| deferred.find_by_id(id).await.unwrap().unwrap().call;

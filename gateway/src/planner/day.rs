@@ -184,7 +184,8 @@ impl DayRunner {
     /// only a count, so a growing backlog takes no memory.
     async fn start_runs(self: Rc<Self>, index: usize) {
         let (task, state) = (&self.demand.tasks[index], &self.states[index]);
-        let max_running = task.workers + (task.unhindered() / task.period()).ceil() as usize;
+        let max_running =
+            task.workers + (task.seconds_without_waiting() / task.period()).ceil() as usize;
         let mut running = JoinSet::new();
         while let Ok(due) = state.due.acquire().await {
             due.forget();
@@ -203,7 +204,7 @@ impl DayRunner {
         for (step_index, step) in task.steps.iter().enumerate() {
             let left = Rc::new(Cell::new(calls_in_run(step, run)));
             let mut others = JoinSet::new();
-            for _ in 1..left.get().min(task.width(step) as u64) {
+            for _ in 1..left.get().min(task.workers_for(step) as u64) {
                 let (runner, left) = (self.clone(), left.clone());
                 let worker = async move { runner.make_calls(index, step_index, &left).await };
                 others.spawn_local(worker);

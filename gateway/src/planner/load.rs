@@ -85,7 +85,7 @@ pub fn task_load(task: &Task, busiest: &Loads, mean: &Loads) -> TaskLoad {
         needs.entry(&claim.key).or_insert((claim, 0.0)).1 += per_run;
     }
     let binding = fullest(needs.keys().filter_map(|key| busiest.get(key))).cloned();
-    let worker_share = task.busy() / task.period() / task.workers as f64;
+    let worker_share = task.busy_seconds() / task.period() / task.workers as f64;
     let steady = fullest(needs.keys().filter_map(|key| mean.get(key)));
     let load = steady.map_or(0.0, BudgetLoad::share).max(worker_share).max(1.0);
     let per_minute = task.every.map_or(0.0, |every| task.calls_per_run() * 60.0 / every);
@@ -104,7 +104,7 @@ pub fn task_load(task: &Task, busiest: &Loads, mean: &Loads) -> TaskLoad {
         binding,
         worker_share,
         backlog_growth: per_minute * (1.0 - 1.0 / load),
-        min_run_seconds: run_times.fold(task.unhindered(), f64::max),
+        min_run_seconds: run_times.fold(task.seconds_without_waiting(), f64::max),
     }
 }
 

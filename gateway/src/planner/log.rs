@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::telemetry::AccessLine;
 use outpace_core::model::{Amount, Name, Priority, Reason, Time, Unit};
-use outpace_core::policy::{Call, DAY, Described, Policy};
+use outpace_core::policy::{Call, CallDescription, DAY, Policy};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const MAX_CALLS: usize = 10_000_000;
@@ -27,7 +27,7 @@ pub struct ImportedLog {
     /// replayed.
     pub left_out: BTreeMap<Name, u64>,
     pub warnings: Vec<String>,
-    kind_indexes: HashMap<Described, usize>,
+    kind_indexes: HashMap<CallDescription, usize>,
 }
 
 /// What calls of one route, account, caller and priority share.
@@ -101,7 +101,7 @@ impl ImportedLog {
         let real_name = |name: Name, placeholders: &[&str]| {
             (!placeholders.contains(&name.as_str())).then_some(name)
         };
-        let described = Described {
+        let described = CallDescription {
             provider: line.provider,
             route: real_name(line.route, &[""]),
             account: real_name(line.account, &["", "default", "anonymous"]),
@@ -137,7 +137,7 @@ impl ImportedLog {
         Ok(())
     }
 
-    fn kind_index(&mut self, described: Described, policy: &Policy) -> anyhow::Result<usize> {
+    fn kind_index(&mut self, described: CallDescription, policy: &Policy) -> anyhow::Result<usize> {
         if let Some(index) = self.kind_indexes.get(&described) {
             return Ok(*index);
         }

@@ -5,7 +5,7 @@ use arc_swap::ArcSwap;
 use outpace_admission::Admission;
 use outpace_cache::Cache;
 use outpace_clock::Clock;
-use outpace_core::model::Keys;
+use outpace_core::model::SecretKeys;
 use outpace_core::policy::Policy;
 use outpace_store::Store;
 
@@ -18,7 +18,7 @@ use crate::telemetry::{AccessLog, CallRecord, Metrics};
 pub struct Gateway {
     policy: ArcSwap<Policy>,
     pub clock: Clock,
-    pub keys: Keys,
+    pub keys: SecretKeys,
     pub admission: Arc<Admission>,
     pub cache: Cache,
     pub dialer: Dialer,
@@ -33,7 +33,7 @@ impl Gateway {
     pub fn new(
         policy: Policy,
         clock: Clock,
-        keys: Keys,
+        keys: SecretKeys,
         store: Arc<dyn Store>,
         dialer: Dialer,
         access_log: Option<AccessLog>,

@@ -112,7 +112,7 @@ pub fn destination<'a>(
     named: bool,
 ) -> Destination<'a> {
     let timeout = provider.map_or(CONNECT_TIMEOUT, |provider| provider.connect_timeout);
-    let proxy = policy.server.upstream_proxy.as_ref().filter(|proxy| proxy.carries(origin));
+    let proxy = policy.server.upstream_proxy.as_ref().filter(|proxy| proxy.is_used_for(origin));
     Destination { origin, named, allow_private: &policy.server.allow_private, timeout, proxy }
 }
 

@@ -52,13 +52,8 @@ pub enum Reason {
 
 impl Refusal {
     pub fn new(reason: Reason, detail: impl Into<String>) -> Refusal {
-        Refusal {
-            reason,
-            detail: detail.into(),
-            retry_after: None,
-            violated: Vec::new(),
-            sent: false,
-        }
+        let detail = detail.into();
+        Refusal { reason, detail, retry_after: None, violated: Vec::new(), sent: false }
     }
 }
 

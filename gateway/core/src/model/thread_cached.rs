@@ -31,7 +31,7 @@ impl<K: Clone + Eq + Hash + Send, T: Send + Sync> ThreadCachedMap<K, T> {
             return handle.clone();
         }
         let shared = self.all.lock().entry(key.clone()).or_insert_with(|| make().into()).clone();
-        local.borrow_mut().entry(key.clone()).or_insert(LocalArc(Arc::new(shared))).clone()
+        local.borrow_mut().entry(key.clone()).or_insert(shared.into()).clone()
     }
 
     pub fn all(&self) -> Vec<(K, Arc<T>)> {
@@ -42,6 +42,12 @@ impl<K: Clone + Eq + Hash + Send, T: Send + Sync> ThreadCachedMap<K, T> {
 impl<K: Send, T: Send + Sync> Default for ThreadCachedMap<K, T> {
     fn default() -> ThreadCachedMap<K, T> {
         ThreadCachedMap { all: Mutex::default(), local: ThreadLocal::new() }
+    }
+}
+
+impl<T> From<Arc<T>> for LocalArc<T> {
+    fn from(shared: Arc<T>) -> LocalArc<T> {
+        LocalArc(Arc::new(shared))
     }
 }
 

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::locations::RequestParts;
 use super::path::routing_path;
 use super::provider::{Matcher, RouteRules};
-use super::scopes::DimensionKind;
+
 use super::{BodySummary, Caller, Provider, Request, Route};
 use crate::model::{
     Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Label, Name, Priority, Reason,
@@ -116,7 +116,7 @@ impl Call {
         body: &BodySummary,
     ) -> Call {
         let rules = matcher.map_or(&provider.unrouted, |matcher| &matcher.rules);
-        let claims = rules.limit_costs.iter().map(|(limit, cost)| {
+        let claims = rules.claimed.iter().map(|(limit, cost)| {
             let (limit, cost) = (&provider.scoped_limits[*limit], cost.estimate(body, &values));
             limit.claim(&provider.partition, caller, priority, &values, cost)
         });
@@ -127,11 +127,7 @@ impl Call {
             timing: Timing::Live,
             priority,
             claims: claims.collect(),
-            pause_scopes: provider
-                .indexed_pause_scopes
-                .iter()
-                .map(|names| names.scope(&values))
-                .collect(),
+            pause_scopes: provider.pause_names.iter().map(|names| names.scope(&values)).collect(),
             queue: provider.queue.scope(&values),
             counted_within: provider.connect_timeout + provider.margin,
             margin: provider.margin,
@@ -150,17 +146,16 @@ impl Call {
 
     /// Whether the claim at `index` is priced from the request or the reply.
     pub fn is_metered(&self, index: usize) -> bool {
-        self.rules.limit_costs.get(index).is_some_and(|(_, cost)| !cost.terms().0.is_empty())
+        self.rules.claimed.get(index).is_some_and(|(_, cost)| !cost.terms().0.is_empty())
     }
 
     /// The call's declared values, path captures and host, by name. Only those that the policy uses
     /// for this route are there, and a value that may be a secret is hashed.
     pub fn values(&self) -> impl Iterator<Item = (Name, Name)> {
         let all = self.provider.dimensions.iter().zip(&self.values);
-        all.filter(|(known, value)| {
-            matches!(known.kind, DimensionKind::Value(_)) && !value.text.is_empty()
-        })
-        .map(|(known, value)| (known.name.clone(), value.text.clone()))
+        let read =
+            all.filter(|(known, value)| known.declared().is_some() && !value.text.is_empty());
+        read.map(|(known, value)| (known.name.clone(), value.text.clone()))
     }
 
     /// `None` where the cache is off.
@@ -185,6 +180,6 @@ impl Call {
     /// What the claim at `index` really cost, if the policy reads that from the reply and the
     /// reply says.
     pub fn settled_cost(&self, index: usize, reply: Reply<'_>) -> Option<Amount> {
-        self.rules.limit_costs.get(index)?.1.settle(reply, &self.values)
+        self.rules.claimed.get(index)?.1.settle(reply, &self.values)
     }
 }

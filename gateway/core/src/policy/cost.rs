@@ -19,10 +19,12 @@ pub(super) struct Term {
     /// Used if the request or the reply does not have the quantity.
     pub default: Option<f64>,
     pub weight: f64,
-    /// The index of a dimension, and weights by the call's value for it. Other values have
-    /// `weight`.
-    pub weights: Option<(usize, HashMap<Name, f64>)>,
+    /// They replace `weight` for the values that they name.
+    pub weights: Option<Weights>,
 }
+
+/// The index of a dimension, and weights by the call's value for it.
+pub(super) type Weights = (usize, HashMap<Name, f64>);
 
 /// Of several paths, the first that the body has is used.
 pub(super) enum Quantity {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::error::{At, Checked, Mistake};
 use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Dimension, DimensionKind};
+use super::scopes::{Accounts, Dimension, Reader};
 use super::{BodySummary, Call, Caller, Policy, Provider};
 use crate::model::{Label, Name, Priority};
 
@@ -60,26 +60,23 @@ impl Policy {
 impl Provider {
     /// The names that [`CallDescription::values`] can give a value.
     pub(super) fn value_names(&self) -> impl Iterator<Item = &str> {
-        let values =
-            self.dimensions.iter().filter(|one| matches!(one.kind, DimensionKind::Value(_)));
+        let values = self.dimensions.iter().filter(|one| one.declared().is_some());
         values.map(|dimension| dimension.name.as_str())
     }
 }
 
 impl CallDescription {
     fn label(&self, dimension: &Dimension, caller: &Caller) -> Checked<Label> {
-        let text = match &dimension.kind {
-            DimensionKind::Account(accounts) => self.account(accounts, dimension, caller)?,
-            DimensionKind::Caller => caller.name.text.clone(),
-            DimensionKind::Group => caller.group.clone().unwrap_or(NONE),
-            DimensionKind::Route => self.route.clone().unwrap_or(NONE),
-            DimensionKind::Value(declared) => {
-                self.values.get(&dimension.name).map_or(NONE, |value| {
-                    let alias = declared.aliases.iter().find(|(pattern, _)| pattern.fits(value));
-                    let alias = alias.filter(|_| !dimension.listed.contains(value));
-                    alias.map_or(value, |(_, alias)| alias).clone()
-                })
-            }
+        let text = match &dimension.reader {
+            Reader::Account(accounts) => self.account(accounts, dimension, caller)?,
+            Reader::Caller => caller.name.text.clone(),
+            Reader::Group => caller.group.clone().unwrap_or(NONE),
+            Reader::Route => self.route.clone().unwrap_or(NONE),
+            Reader::Value(declared) => self.values.get(&dimension.name).map_or(NONE, |value| {
+                let alias = declared.aliases.iter().find(|(pattern, _)| pattern.fits(value));
+                let alias = alias.filter(|_| !dimension.listed.contains(value));
+                alias.map_or(value, |(_, alias)| alias).clone()
+            }),
         };
         Ok(Label { listed: dimension.listed.contains(&text), text })
     }

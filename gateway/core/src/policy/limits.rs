@@ -33,16 +33,13 @@ impl ScopedLimit {
         cost: Amount,
     ) -> Claim {
         let variant = self.variant(|names| names.scope(values));
+        let reserve_id = variant.reserve_ids.get(&caller.name.text);
         Claim {
             limit: variant.limit.clone(),
             key: partition.budget(&variant.limit.name, self.by.scope(values)),
             listed: self.by.is_listed(values),
             cost,
-            reserve_id: variant
-                .reserve_ids
-                .get(&caller.name.text)
-                .copied()
-                .unwrap_or(ReserveId::SHARED),
+            reserve_id: reserve_id.copied().unwrap_or(ReserveId::SHARED),
             headroom: variant.headroom[priority as usize],
         }
     }

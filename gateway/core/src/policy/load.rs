@@ -14,17 +14,14 @@ use super::{Policy, PolicyError, check, raw};
 pub const STARTER: &str = include_str!("../../../../config/outpace.yaml");
 
 pub fn load(file: &Path) -> Result<Policy, PolicyError> {
-    from_text(file, &contents(file)?, &|name| std::env::var(name).ok(), read::BUILT_IN)
+    from_text(file, &contents(file)?, &environment, read::BUILT_IN, None)
 }
 
 /// Loads a policy for a command that serves no calls. A password, key or token whose variable is
 /// not set gets a placeholder. Also returns where that happened, such as `server.secret`.
 pub fn load_without_secrets(file: &Path) -> Result<(Policy, Vec<String>), PolicyError> {
-    let text = contents(file)?;
-    let (environment, mut unset) = (|name: &str| std::env::var(name).ok(), Vec::new());
-    let policy = from_text_with(file, &text, &environment, read::BUILT_IN, |root, variables| {
-        unset = read::replace_missing_secrets(root, variables);
-    })?;
+    let mut unset = Vec::new();
+    let policy = from_text(file, &contents(file)?, &environment, read::BUILT_IN, Some(&mut unset))?;
     Ok((policy, unset))
 }
 
@@ -48,22 +45,13 @@ pub fn schema() -> String {
     format!("{:#}\n", generator.into_root_schema_for::<raw::Policy>().as_value())
 }
 
+/// With `unset`, a secret that cannot be filled in gets a placeholder, and its key is noted there.
 pub(super) fn from_text(
     file: &Path,
     text: &str,
     environment: Environment<'_>,
     presets: Presets<'_>,
-) -> Result<Policy, PolicyError> {
-    from_text_with(file, text, environment, presets, |_, _| {})
-}
-
-/// Loads a policy, and lets `prepare` change it before its variables are filled in.
-fn from_text_with(
-    file: &Path,
-    text: &str,
-    environment: Environment<'_>,
-    presets: Presets<'_>,
-    mut prepare: impl FnMut(&mut Node, &mut Variables<'_>),
+    mut unset: Option<&mut Vec<String>>,
 ) -> Result<Policy, PolicyError> {
     let text = text.replace("\r\n", "\n");
     let absolute = std::path::absolute(file).map_err(|error| unreadable(file, &error))?;
@@ -75,7 +63,9 @@ fn from_text_with(
         // An empty file is most likely one that is being rewritten. Loading it would lift every
         // limit.
         ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
-        prepare(&mut root, &mut variables);
+        if let Some(unset) = &mut unset {
+            **unset = read::replace_missing_secrets(&mut root, &mut variables);
+        }
         variables.fill(&mut root)?;
         read::merge(&mut root, presets)?;
         check::policy(&raw::Policy::deserialize(&root)?, folder)
@@ -109,6 +99,10 @@ pub(super) fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError
 
 pub(super) fn contents(file: &Path) -> Result<String, PolicyError> {
     read::text_of(file).map_err(|error| unreadable(file, &error))
+}
+
+fn environment(name: &str) -> Option<String> {
+    std::env::var(name).ok()
 }
 
 fn unreadable(file: &Path, error: &io::Error) -> PolicyError {

@@ -41,10 +41,6 @@ pub(super) struct RequestParts<'a> {
 }
 
 impl Locations {
-    pub fn one(location: Location) -> Locations {
-        Locations { list: vec![location], jwt_claims: Vec::new() }
-    }
-
     pub(super) fn read<'a>(
         &self,
         parts: &RequestParts<'a>,

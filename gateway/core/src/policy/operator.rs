@@ -4,7 +4,7 @@
 use super::locations::{Credential, Location};
 use super::names::{ANONYMOUS, showable};
 use super::raw::Unlisted;
-use super::scopes::{Dimension, DimensionKind};
+use super::scopes::{Accounts, Dimension, Reader};
 use super::{Policy, Provider};
 use crate::model::{Name, Origin, Scope, SecretKeys};
 
@@ -30,11 +30,8 @@ impl Provider {
 
     /// The account of the calls that carry `key`, unless their caller decides it.
     pub fn account_of_key(&self, key: &str, keys: &SecretKeys) -> Result<Name, String> {
-        let Some(DimensionKind::Account(accounts)) =
-            self.dimensions.first().map(|first| &first.kind)
-        else {
-            return Err("this provider has no accounts".into());
-        };
+        let accounts = self.dimensions.first().and_then(Dimension::accounts);
+        let accounts = accounts.ok_or("this provider has no accounts")?;
         if accounts.locations.list.iter().all(|location| *location == Location::Host) {
             return Err("this provider's accounts do not go by a key".into());
         }
@@ -81,15 +78,15 @@ impl Policy {
     /// `value` in the form that it has in a call's scope, or `None` if no call can have it.
     pub(super) fn value_of(&self, dimension: &Dimension, value: &str) -> Option<Name> {
         let hash = || SecretKeys::is_keyed_hash(value).then(|| value.to_ascii_lowercase().into());
-        let is_host = dimension.locations().is_some_and(|from| from.list.contains(&Location::Host));
-        let has_locations = dimension.locations().is_some_and(|at| !at.list.is_empty());
-        match &dimension.kind {
+        let locations = dimension.locations().map_or(&[][..], |locations| &locations.list);
+        let is_host = locations.contains(&Location::Host);
+        match &dimension.reader {
             _ if dimension.listed.contains(value) => Some(value.into()),
-            DimensionKind::Account(accounts) if accounts.unlisted != Unlisted::Separate => None,
+            Reader::Account(accounts) if accounts.unlisted != Unlisted::Separate => None,
             _ if is_host => Origin::parse(value, true).map(|origin| showable(&origin.host)),
-            DimensionKind::Caller => self.caller_named(value).map(|caller| caller.name.text),
-            DimensionKind::Value(declared) if declared.show => Some(showable(value)),
-            _ if has_locations => hash(),
+            Reader::Caller => self.caller_named(value).map(|caller| caller.name.text),
+            Reader::Value(declared) if declared.show => Some(showable(value)),
+            _ if !locations.is_empty() => hash(),
             _ => None,
         }
     }
@@ -100,12 +97,9 @@ fn unknown(dimension: &Dimension) -> String {
     known.sort_unstable();
     let more = if known.len() > 20 { ", ..." } else { "" };
     known.truncate(20);
-    let hashed = match &dimension.kind {
-        DimensionKind::Account(accounts) => {
-            accounts.unlisted == Unlisted::Separate && !accounts.locations.list.is_empty()
-        }
-        kind => matches!(kind, DimensionKind::Value(_)),
-    };
+    let by_key =
+        |all: &Accounts| all.unlisted == Unlisted::Separate && !all.locations.list.is_empty();
+    let hashed = dimension.declared().is_some() || dimension.accounts().is_some_and(by_key);
     let others = if hashed { "; give any other as `outpace status` shows it" } else { "" };
     format!("no such {}: the policy names {}{more}{others}", dimension.name, known.join(", "))
 }

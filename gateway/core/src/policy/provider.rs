@@ -44,7 +44,7 @@ pub struct Provider {
     /// Each of `limits` with its variants, in the same order.
     pub(super) scoped_limits: Vec<ScopedLimit>,
     /// Each of `pause_scopes` with the indexes of its dimensions, in the same order.
-    pub(super) indexed_pause_scopes: Vec<ScopeNames>,
+    pub(super) pause_names: Vec<ScopeNames>,
     /// The names in the scope of a call's queue: those that every limit is counted by.
     pub(super) queue: ScopeNames,
     /// Gives an index into `patterns`.
@@ -108,7 +108,7 @@ pub(super) struct Matcher {
 /// path of a call.
 pub(super) struct RouteRules {
     /// The index of each limit that a call claims from, and its cost there.
-    pub limit_costs: Vec<(usize, Arc<Cost>)>,
+    pub claimed: Vec<(usize, Arc<Cost>)>,
     /// For each dimension, whether these calls use its value. One that they do not use is not read.
     pub needs: Vec<bool>,
     pub body_fields: Vec<JsonPath>,

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Dimension, DimensionKind};
+use super::scopes::{Accounts, Dimension, Reader};
 use super::{Policy, Provider};
 use crate::model::{Name, Scope, SecretKeys};
 
@@ -15,7 +15,7 @@ impl Policy {
         // Once the policy names a value, calls have that name and no longer the value's hash.
         let mut outdated = HashSet::new();
         for dimension in &provider.dimensions {
-            let hashes = dimension.named_values().map(|value| keys.conceal(value.as_bytes()));
+            let hashes = dimension.named_values().map(|value| keys.keyed_hash(value.as_bytes()));
             outdated.extend(hashes.map(|hash| (dimension.name.as_str(), hash)));
         }
         move |scope| {
@@ -67,31 +67,25 @@ impl Provider {
 impl Dimension {
     /// The keys and values that would appear as hashes if the policy did not name them.
     fn named_values(&self) -> impl Iterator<Item = &str> {
-        let (keys, values) = match &self.kind {
-            DimensionKind::Account(accounts) => (Some(&accounts.by_key), None),
-            DimensionKind::Value(_) => (None, Some(&self.listed)),
-            DimensionKind::Caller | DimensionKind::Group | DimensionKind::Route => (None, None),
-        };
-        let keys = keys.into_iter().flat_map(|keys| keys.keys()).map(String::as_str);
-        keys.chain(values.into_iter().flatten().map(Name::as_str))
+        let keys = self.accounts().into_iter().flat_map(|accounts| accounts.by_key.keys());
+        let values = self.declared().into_iter().flat_map(|_| &self.listed);
+        keys.map(String::as_str).chain(values.map(Name::as_str))
     }
 
     /// Whether `value`, as it was under `old`, is now shown where it was hashed, or the reverse.
     fn visibility_changed(&self, old: &Dimension, value: &str) -> bool {
-        let shows =
-            |known: &Dimension| matches!(&known.kind, DimensionKind::Value(value) if value.show);
+        let shows = |known: &Dimension| known.declared().is_some_and(|value| value.show);
         shows(self) != shows(old) && !self.listed.contains(value)
     }
 
     /// Whether every call of the account that `old` knew by this name is now denied.
     fn denies(&self, old: &Dimension, account: &str, keys: &SecretKeys) -> bool {
-        let (DimensionKind::Account(new), DimensionKind::Account(old)) = (&self.kind, &old.kind)
-        else {
+        let Some((new, old)) = self.accounts().zip(old.accounts()) else {
             return false;
         };
         let had_key = |key: &String| match old.by_key.get(key) {
             Some(name) => name == account,
-            None => keys.conceal(key.as_bytes()) == account,
+            None => keys.keyed_hash(key.as_bytes()) == account,
         };
         let had_caller = |caller| old.by_caller.get(caller).is_some_and(|name| name == account);
         new.unlisted == Unlisted::Deny
@@ -101,9 +95,9 @@ impl Dimension {
     }
 
     fn changes_values(&self, old: &Dimension) -> bool {
-        match (&self.kind, &old.kind) {
-            (DimensionKind::Account(new), DimensionKind::Account(old)) => new.differ_from(old),
-            (DimensionKind::Value(new), DimensionKind::Value(was)) => {
+        match (&self.reader, &old.reader) {
+            (Reader::Account(new), Reader::Account(old)) => new.differ_from(old),
+            (Reader::Value(new), Reader::Value(was)) => {
                 (&new.locations, new.show, &new.aliases) != (&was.locations, was.show, &was.aliases)
                     || (!new.show && self.listed != old.listed)
             }

@@ -13,12 +13,12 @@ use crate::model::{Label, Name, Pattern, Reason, Refusal, Scope};
 /// it is read. `account` is always the provider's first dimension.
 pub(super) struct Dimension {
     pub name: Name,
-    pub kind: DimensionKind,
+    pub reader: Reader,
     /// The values that the policy names.
     pub listed: HashSet<Name>,
 }
 
-pub(super) enum DimensionKind {
+pub(super) enum Reader {
     Account(Accounts),
     Caller,
     Group,
@@ -69,22 +69,28 @@ impl ScopeNames {
 impl Dimension {
     pub fn label(&self, parts: &RequestParts<'_>) -> Result<Label, Refusal> {
         let caller = parts.request.caller;
-        let text = match &self.kind {
-            DimensionKind::Account(accounts) => accounts.name(parts, &self.listed)?,
-            DimensionKind::Caller => caller.name.text.clone(),
-            DimensionKind::Group => caller.group.clone().unwrap_or(NONE),
-            DimensionKind::Route => parts.route.cloned().unwrap_or(NONE),
-            DimensionKind::Value(declared) => declared.name(parts, &self.listed)?,
+        let text = match &self.reader {
+            Reader::Account(accounts) => accounts.name(parts, &self.listed)?,
+            Reader::Caller => caller.name.text.clone(),
+            Reader::Group => caller.group.clone().unwrap_or(NONE),
+            Reader::Route => parts.route.cloned().unwrap_or(NONE),
+            Reader::Value(declared) => declared.name(parts, &self.listed)?,
         };
         Ok(Label { listed: self.listed.contains(&text), text })
     }
 
+    /// `Some` for a declared value, a path capture or the host.
+    pub fn declared(&self) -> Option<&DeclaredValue> {
+        if let Reader::Value(declared) = &self.reader { Some(declared) } else { None }
+    }
+
+    pub fn accounts(&self) -> Option<&Accounts> {
+        if let Reader::Account(accounts) = &self.reader { Some(accounts) } else { None }
+    }
+
     pub fn locations(&self) -> Option<&Locations> {
-        match &self.kind {
-            DimensionKind::Account(Accounts { locations, .. })
-            | DimensionKind::Value(DeclaredValue { locations, .. }) => Some(locations),
-            DimensionKind::Caller | DimensionKind::Group | DimensionKind::Route => None,
-        }
+        let declared = self.declared().map(|declared| &declared.locations);
+        declared.or(self.accounts().map(|accounts| &accounts.locations))
     }
 }
 

@@ -22,7 +22,7 @@ impl Provider {
     pub fn limit_summaries(&self) -> impl Iterator<Item = LimitSummary> {
         self.scoped_limits.iter().enumerate().map(|(index, scoped)| {
             let counts =
-                |calls: &RouteRules| calls.limit_costs.iter().any(|(limit, _)| *limit == index);
+                |calls: &RouteRules| calls.claimed.iter().any(|(limit, _)| *limit == index);
             let counts_unrouted = counts(&self.unrouted);
             let routes =
                 self.patterns.iter().filter(|route| counts(&route.rules) != counts_unrouted);

@@ -31,15 +31,15 @@ pub struct Scanner {
 }
 
 enum Decoder {
-    Plain(Decoded),
-    Gzip(MultiGzDecoder<Decoded>),
-    Deflate(ZlibDecoder<Decoded>),
-    Brotli(Box<brotli::DecompressorWriter<Decoded>>),
-    Zstd(zstd::stream::write::Decoder<'static, Decoded>),
+    Plain(Sink),
+    Gzip(MultiGzDecoder<Sink>),
+    Deflate(ZlibDecoder<Sink>),
+    Brotli(Box<brotli::DecompressorWriter<Sink>>),
+    Zstd(zstd::stream::write::Decoder<'static, Sink>),
 }
 
 /// Receives the decoded body and passes it to the JSON reader.
-struct Decoded {
+struct Sink {
     json: JsonReader,
     events: Option<EventReader>,
     /// How many more decoded bytes may be read.
@@ -58,19 +58,18 @@ impl Scanner {
         let encoding =
             headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
         let events = is_event_stream(headers).then(EventReader::default);
-        let decoded =
-            Decoded { json: JsonReader::new(paths), events, bytes_left: MAX_DECOMPRESSED };
+        let sink = Sink { json: JsonReader::new(paths), events, bytes_left: MAX_DECOMPRESSED };
         let decoder = match encoding.as_deref() {
             None | Some(b"" | b"identity") => {
-                Decoder::Plain(Decoded { bytes_left: usize::MAX, ..decoded })
+                Decoder::Plain(Sink { bytes_left: usize::MAX, ..sink })
             }
-            Some(b"gzip" | b"x-gzip") => Decoder::Gzip(MultiGzDecoder::new(decoded)),
-            Some(b"deflate") => Decoder::Deflate(ZlibDecoder::new(decoded)),
+            Some(b"gzip" | b"x-gzip") => Decoder::Gzip(MultiGzDecoder::new(sink)),
+            Some(b"deflate") => Decoder::Deflate(ZlibDecoder::new(sink)),
             Some(b"br") => {
-                Decoder::Brotli(Box::new(brotli::DecompressorWriter::new(decoded, BROTLI_BUFFER)))
+                Decoder::Brotli(Box::new(brotli::DecompressorWriter::new(sink, BROTLI_BUFFER)))
             }
             Some(b"zstd") => {
-                let mut decoder = zstd::stream::write::Decoder::new(decoded).ok()?;
+                let mut decoder = zstd::stream::write::Decoder::new(sink).ok()?;
                 decoder.window_log_max(MAX_ZSTD_WINDOW_LOG).ok()?;
                 Decoder::Zstd(decoder)
             }
@@ -85,7 +84,7 @@ impl Scanner {
             self.failed = first & 0x7f == BROTLI_LARGE_WINDOW;
         }
         let decoder: &mut dyn Write = match &mut self.decoder {
-            Decoder::Plain(decoded) => decoded,
+            Decoder::Plain(sink) => sink,
             Decoder::Gzip(decoder) => decoder,
             Decoder::Deflate(decoder) => decoder,
             Decoder::Brotli(decoder) => decoder,
@@ -102,18 +101,18 @@ impl Scanner {
 
     /// For each path, the values in the last whole document or event that had any.
     pub fn fields(&self) -> &Fields {
-        let decoded = match &self.decoder {
-            Decoder::Plain(decoded) => decoded,
+        let sink = match &self.decoder {
+            Decoder::Plain(sink) => sink,
             Decoder::Gzip(decoder) => decoder.get_ref(),
             Decoder::Deflate(decoder) => decoder.get_ref(),
             Decoder::Brotli(decoder) => decoder.get_ref(),
             Decoder::Zstd(decoder) => decoder.get_ref(),
         };
-        decoded.json.fields()
+        sink.json.fields()
     }
 }
 
-impl Write for Decoded {
+impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let left = self.bytes_left.checked_sub(bytes.len());
         self.bytes_left = left.ok_or(io::ErrorKind::FileTooLarge)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::HeaderMap;
 use http::header::RETRY_AFTER;
 
-use super::times::{LONGEST_WAIT, StatedTime, date_of};
+use super::times::{LONGEST_WAIT, Stated, date_of};
 use crate::model::{Hint, Time, TimeFormat};
 
 /// All of a reply's `Retry-After` lines, taken together.
@@ -49,19 +49,16 @@ fn values(line: &str) -> Vec<&str> {
 /// Reads one value. A number within a year of `sent`, as seconds or milliseconds since 1970, is
 /// taken as a point in time.
 fn read(value: &str, sent: Time) -> RetryAfter {
-    let read_as = |format| StatedTime::read(value, format);
+    let read_as = |format| Stated::read(value, format);
     let distance = |time: Time| (time - sent).max(sent - time);
-    let near = |time: &StatedTime| matches!(*time, StatedTime::Until(time) if distance(time) <= LONGEST_WAIT);
+    let near =
+        |time: &Stated| matches!(*time, Stated::Until(time) if distance(time) <= LONGEST_WAIT);
     let (hint, stated) = if is_plain_number(value) {
         let epochs = [TimeFormat::Epoch, TimeFormat::EpochMilliseconds];
-        match epochs.into_iter().filter_map(read_as).find(near) {
-            Some(epoch) => (Hint::Nonstandard, Some(epoch)),
-            // A plain number fails to parse only if it has too many digits for a float.
-            None => (
-                Hint::Seconds,
-                read_as(TimeFormat::Seconds).or(Some(StatedTime::For(Duration::MAX))),
-            ),
-        }
+        // A plain number fails to parse only if it has too many digits for a float.
+        let seconds = read_as(TimeFormat::Seconds).or(Some(Stated::For(Duration::MAX)));
+        let epoch = epochs.into_iter().filter_map(read_as).find(near);
+        if epoch.is_some() { (Hint::Nonstandard, epoch) } else { (Hint::Seconds, seconds) }
     } else if let Some(date) = read_as(TimeFormat::HttpDate) {
         (Hint::Date, Some(date))
     } else {

@@ -6,7 +6,7 @@ use http::StatusCode;
 use http::header::RETRY_AFTER;
 
 use super::retry_after::RetryAfter;
-use super::times::{date_of, stated};
+use super::times::{date_of, stated_time};
 use crate::model::{
     Claim, ClockReading, Hint, JsonPath, Kind, Name, Outcome, Reply, Rule, Throttling, Unreadable,
     WaitSource,
@@ -113,7 +113,7 @@ impl<'a> ThrottleDetector<'a> {
         match source {
             WaitSource::Reply(source, format) => {
                 let sent = date_of(reply.headers).unwrap_or(now.time);
-                Some((latest_stated(source, *format, reply, sent)?.wait(sent), true))
+                Some((stated_time(source, *format, reply, sent)?.wait(sent), true))
             }
             WaitSource::Reset(name) => {
                 let limit = &self.claims.iter().find(|claim| claim.limit.name == *name)?.limit;

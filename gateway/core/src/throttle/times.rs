@@ -13,7 +13,7 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(366 * 86_400);
 
 /// A span or a point in time, as a reply states it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum StatedTime {
+pub enum Stated {
     For(Duration),
     Until(Time),
 }
@@ -30,21 +30,21 @@ pub struct ProviderCount {
     pub dated: Option<Time>,
 }
 
-impl StatedTime {
-    pub fn read(text: &str, format: TimeFormat) -> Option<StatedTime> {
+impl Stated {
+    pub fn read(text: &str, format: TimeFormat) -> Option<Stated> {
         let span = |per_second: f64| {
             let seconds = Source::parse_number(text)? / per_second;
             Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
         };
         Some(match format {
-            TimeFormat::Seconds => StatedTime::For(span(1.0)?),
-            TimeFormat::Milliseconds => StatedTime::For(span(1e3)?),
-            TimeFormat::Epoch => StatedTime::Until(Time::ZERO + span(1.0)?),
-            TimeFormat::EpochMilliseconds => StatedTime::Until(Time::ZERO + span(1e3)?),
-            TimeFormat::Rfc3339 => StatedTime::Until(text.parse::<Timestamp>().ok()?.into()),
-            TimeFormat::HttpDate => StatedTime::Until(http_date(text)?),
+            TimeFormat::Seconds => Stated::For(span(1.0)?),
+            TimeFormat::Milliseconds => Stated::For(span(1e3)?),
+            TimeFormat::Epoch => Stated::Until(Time::ZERO + span(1.0)?),
+            TimeFormat::EpochMilliseconds => Stated::Until(Time::ZERO + span(1e3)?),
+            TimeFormat::Rfc3339 => Stated::Until(text.parse::<Timestamp>().ok()?.into()),
+            TimeFormat::HttpDate => Stated::Until(http_date(text)?),
             TimeFormat::Duration => {
-                StatedTime::For(text.parse::<SignedDuration>().ok()?.try_into().ok()?)
+                Stated::For(text.parse::<SignedDuration>().ok()?.try_into().ok()?)
             }
         })
     }
@@ -53,20 +53,20 @@ impl StatedTime {
     /// clock and ours does not change the wait.
     pub fn wait(self, sent: Time) -> Duration {
         match self {
-            StatedTime::For(wait) => wait,
-            StatedTime::Until(time) => time - sent,
+            Stated::For(wait) => wait,
+            Stated::Until(time) => time - sent,
         }
     }
 }
 
 /// The latest time that `reply` has at `source`, leaving out any beyond [`LONGEST_WAIT`].
-pub fn latest_stated(
+pub fn stated_time(
     source: &Source,
     format: TimeFormat,
     reply: Reply<'_>,
     sent: Time,
-) -> Option<StatedTime> {
-    let times = source.texts(reply).into_iter().filter_map(|text| StatedTime::read(text, format));
+) -> Option<Stated> {
+    let times = source.texts(reply).into_iter().filter_map(|text| Stated::read(text, format));
     times.filter(|time| time.wait(sent) <= LONGEST_WAIT).max_by_key(|time| time.wait(sent))
 }
 
@@ -99,9 +99,9 @@ pub fn read_provider_count(
     let dated = date_of(reply.headers);
     let sent = dated.unwrap_or(now);
     let reset =
-        observe.reset.as_ref().and_then(|from| latest_stated(from, observe.format, reply, sent));
+        observe.reset.as_ref().and_then(|from| stated_time(from, observe.format, reply, sent));
     let resets_at = match reset {
-        Some(StatedTime::Until(time)) => Some(time),
+        Some(Stated::Until(time)) => Some(time),
         _ => None,
     };
     Some(ProviderCount { remaining, lasts: reset.map(|reset| reset.wait(sent)), resets_at, dated })
@@ -135,7 +135,7 @@ mod tests {
             ("6ms", TimeFormat::Duration, 6),
             ("1.5s", TimeFormat::Duration, 1_500),
         ] {
-            let wait = StatedTime::read(text, format).unwrap().wait(sent);
+            let wait = Stated::read(text, format).unwrap().wait(sent);
             assert_eq!((wait.as_secs_f64() * 1e3).round(), f64::from(millis), "{text}");
         }
     }

@@ -23,7 +23,7 @@ pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::R
         let Some((before, after)) = old.provider_in(&name).zip(new.provider_in(&name)) else {
             continue;
         };
-        let is_lifted = new.lifts(&old, (before, after), keys);
+        let is_lifted = new.pause_is_lifted(&old, (before, after), keys);
         if let Some(scope) = scopes.iter().find(|scope| is_lifted(scope)) {
             bail!(
                 "no call would have the scope {scope} of {name} any more, which would lift its \
@@ -40,7 +40,7 @@ pub async fn warn_of_ineffective(gateway: &Gateway) {
     let policy = gateway.policy();
     for (provider, scopes) in long_pauses(gateway).await {
         let is_effective =
-            policy.provider_in(&provider).map(|known| policy.heeds(known, &gateway.keys));
+            policy.provider_in(&provider).map(|known| policy.pause_applies(known, &gateway.keys));
         let stops_calls = |scope| is_effective.as_ref().is_some_and(|check| check(scope));
         for scope in scopes.iter().filter(|scope| !stops_calls(scope)) {
             tracing::warn!(%provider, %scope, "a pause stops no call: the policy has no such scope");

@@ -13,14 +13,14 @@ use crate::cli::files::{PRIVATE, PUBLIC, write_atomically};
 use crate::deferred::{CallStore, FileCallStore, RedisCallStore};
 use crate::entry::Authority;
 use outpace_clock::Clock;
-use outpace_core::model::Keys;
+use outpace_core::model::SecretKeys;
 use outpace_core::policy::{Policy, Server};
 use outpace_store::{Embedded, Redis, Store};
 
 pub struct StoredState {
     pub store: Arc<dyn Store>,
     pub call_store: Arc<dyn CallStore>,
-    pub keys: Keys,
+    pub keys: SecretKeys,
     pub authority: Option<Authority>,
 }
 
@@ -28,7 +28,7 @@ impl StoredState {
     pub async fn open(policy: &Policy, clock: Clock) -> anyhow::Result<StoredState> {
         let (server, folder) = (&policy.server, &policy.server.state_dir);
         if let (Some(settings), Some(secret)) = (&server.store, &server.secret) {
-            let keys = Keys::new(secret.as_bytes());
+            let keys = SecretKeys::new(secret.as_bytes());
             let authority = server.ca.as_ref().map(|ca| Authority::load(&ca.cert, &ca.key));
             let authority = authority.transpose()?;
             let store = Redis::open(settings, policy.summary(), keys.id(), clock).await?;
@@ -60,7 +60,7 @@ impl StoredState {
 fn call_store(
     store: Arc<dyn Store>,
     server: &Server,
-    keys: &Keys,
+    keys: &SecretKeys,
 ) -> anyhow::Result<Arc<dyn CallStore>> {
     Ok(match store.clone().shared() {
         Some(redis) => Arc::new(RedisCallStore::new(redis, keys.id())?),
@@ -68,12 +68,12 @@ fn call_store(
     })
 }
 
-fn keys(server: &Server) -> anyhow::Result<Keys> {
+fn keys(server: &Server) -> anyhow::Result<SecretKeys> {
     let secret = match &server.secret {
         Some(secret) => secret.clone(),
         None => stored_secret(&server.state_dir.join("secret"))?,
     };
-    let keys = Keys::new(secret.as_bytes());
+    let keys = SecretKeys::new(secret.as_bytes());
     let (path, id) = (server.state_dir.join("secret.id"), keys.id());
     let known = fs::read_to_string(&path).ok();
     if known.as_deref() != Some(&id) {

@@ -69,7 +69,7 @@ impl Position {
     pub fn admitted(&self, request: &BudgetRequest, admission: &Admission) -> SendConditions {
         self.progress.admitted.cancel();
         SendConditions {
-            deadline: Instant::now() + request.reach.saturating_sub(request.margin),
+            deadline: Instant::now() + request.counted_within.saturating_sub(request.margin),
             pause_or_policy_changes: admission.pause_or_policy_changes(&request.partition),
             is_one_at_a_time: request.claims.iter().map(|claim| &claim.limit).any(|limit| {
                 limit.enforce && limit.kind == Kind::Concurrency && limit.capacity == Amount::ONE

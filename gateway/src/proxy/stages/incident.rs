@@ -9,7 +9,7 @@ use crate::proxy::heads::path_and_query;
 use outpace_admission::Load;
 use outpace_core::model::{Decided, Decision, Incident, Observed, Scope, Time};
 use outpace_core::policy::Call;
-use outpace_core::throttle::Finding;
+use outpace_core::throttle::DetectedThrottle;
 
 /// Bounds on what one incident keeps of a request or a reply.
 const MAX_TEXTS: usize = 16;
@@ -29,14 +29,14 @@ pub fn record(
     routed: &Routed,
     call: &Call,
     head: &ResponseHeader,
-    finding: Finding,
+    throttle: DetectedThrottle,
     handling: Handling,
 ) {
     let Handling { received, load, scope, resume_at, retry } = handling;
     let text = |value: &HeaderValue| bounded(&String::from_utf8_lossy(value.as_bytes()));
-    let review = finding.hint.needs_review();
+    let review = throttle.hint.needs_review();
     let decision = match () {
-        () if finding.exhausted => Decision::Stop,
+        () if throttle.exhausted => Decision::Stop,
         () if retry => Decision::Retry,
         () if review => Decision::Review,
         () => Decision::Defer,
@@ -60,18 +60,18 @@ pub fn record(
         observed: Observed {
             status: head.status.as_u16(),
             retry_after: retry_after.map(text).collect(),
-            read_as: finding.hint,
-            wait_seconds: finding.stated.map(|wait| wait.as_secs_f64()),
+            read_as: throttle.hint,
+            wait_seconds: throttle.stated.map(|wait| wait.as_secs_f64()),
             date: head.headers.get(DATE).map(text),
             calls_per_second: load.calls_per_second,
             in_flight: load.in_flight as u64,
             queue_oldest_seconds: load.oldest.as_secs_f64(),
         },
         decided: Decided {
-            rule: finding.rule.map(String::from),
-            exhausted: finding.exhausted,
+            rule: throttle.rule.map(String::from),
+            exhausted: throttle.exhausted,
             scope: scope.to_string(),
-            scope_declared: finding.scope_declared,
+            scope_declared: throttle.scope_declared,
             decision,
             review,
             resume_at: resume_at.map(Time::timestamp),
@@ -83,8 +83,8 @@ pub fn record(
         scope = incident.decided.scope,
         route = incident.route,
         status = incident.observed.status,
-        read_as = finding.hint.name(),
-        exhausted = finding.exhausted,
+        read_as = throttle.hint.name(),
+        exhausted = throttle.exhausted,
         resume_at = incident.decided.resume_at.map(tracing::field::display),
         "throttled"
     );

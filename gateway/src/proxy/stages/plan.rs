@@ -8,7 +8,7 @@ use http::HeaderMap;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use outpace_core::budget::Availability;
 use outpace_core::model::{Fields, JsonPath, Reason, Refusal, Timing};
-use outpace_core::policy::{self, Call, Request, RequestBody};
+use outpace_core::policy::{self, BodySummary, Call, Request};
 use outpace_core::scan::Scanner;
 use pingora::http::ResponseHeader;
 
@@ -42,7 +42,7 @@ pub async fn plan(
     let (method, headers, priority) = (&head.method, &head.headers, record.priority);
     let matched =
         provider.route(Request { method, origin, path, query, headers, caller, priority });
-    let mut body = RequestBody::default();
+    let mut body = BodySummary::default();
     if downstream.has_body() {
         let declared = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
         let declared = declared.and_then(|length| length.parse().ok());

@@ -11,7 +11,7 @@ use outpace_core::model::{
 };
 use outpace_core::policy::Call;
 use outpace_core::scan::{self, Scanner};
-use outpace_core::throttle::{Finding, Judge, providers_count};
+use outpace_core::throttle::{DetectedThrottle, ThrottleDetector, read_provider_count};
 use pingora::http::ResponseHeader;
 
 use super::incident::{self, Handling};
@@ -80,7 +80,7 @@ impl<'p> Settlement<'p> {
         let latency = self.permit.mark_replied(call.provider.latency_credit);
         gateway.metrics.attempted(record, Some((head.status, latency)));
 
-        let mut wanted = judge(call).body_fields(reply);
+        let mut wanted = detector(call).body_fields(reply);
         let rules_need_body = !wanted.is_empty();
         wanted.extend(call.cost_fields());
         let claims = call.budget_request.claims.iter();
@@ -111,9 +111,9 @@ impl<'p> Settlement<'p> {
     /// Pauses the scope at once if the head alone looks like a throttle.
     pub async fn pause_on_head(&mut self, head: &ResponseHeader) {
         let now = self.routed.gateway.clock.read();
-        if let Some(finding) = judge(self.call).judge(reply(head, &None), now) {
-            let scope = self.call.scope(&finding.pause);
-            let pause = self.pause_scope(&scope, &finding).await.and_then(|state| state.pause);
+        if let Some(throttle) = detector(self.call).detect(reply(head, &None), now) {
+            let scope = self.call.scope(&throttle.pause);
+            let pause = self.pause_scope(&scope, &throttle).await.and_then(|state| state.pause);
             let until = pause.map(|pause| if pause.held { Time::NEVER } else { pause.until });
             self.throttling = ThrottleState::Suspected(scope, until.unwrap_or_default());
         }
@@ -129,16 +129,16 @@ impl<'p> Settlement<'p> {
         record: &CallRecord,
     ) -> bool {
         let (gateway, call) = (&self.routed.gateway, self.call);
-        let finding = judge(call).judge(reply(head, &self.scanner), gateway.clock.read());
-        let finding = finding.map(|finding| (call.scope(&finding.pause), finding));
+        let throttle = detector(call).detect(reply(head, &self.scanner), gateway.clock.read());
+        let throttle = throttle.map(|throttle| (call.scope(&throttle.pause), throttle));
         let mistaken = match std::mem::replace(&mut self.throttling, ThrottleState::NotThrottled) {
             ThrottleState::Suspected(paused, until) => Some((paused, until)),
             _ => None,
         };
         let mistaken = mistaken
-            .filter(|(paused, _)| finding.as_ref().is_none_or(|(scope, _)| scope != paused));
+            .filter(|(paused, _)| throttle.as_ref().is_none_or(|(scope, _)| scope != paused));
         let mut retry = false;
-        match finding {
+        match throttle {
             Some(found) => retry = Box::pin(self.throttle(head, found, retry_within, record)).await,
             None => self.permit.mark_not_throttled(call.provider.throttling.ramp),
         }
@@ -160,42 +160,46 @@ impl<'p> Settlement<'p> {
     async fn throttle(
         &mut self,
         head: &ResponseHeader,
-        (scope, finding): (Scope, Finding),
+        (scope, throttle): (Scope, DetectedThrottle),
         retry_within: Option<Duration>,
         record: &CallRecord,
     ) -> bool {
         let (gateway, provider) = (&self.routed.gateway, &self.call.provider);
         let (load, received) = (gateway.admission.load(&provider.partition), gateway.clock.now());
-        let state = self.pause_scope(&scope, &finding).await;
+        let state = self.pause_scope(&scope, &throttle).await;
         let wait = match state.as_ref().and_then(|state| state.pause.as_ref()) {
             Some(pause) if pause.held => None,
             Some(pause) => Some(pause.until - gateway.admission.store().now()),
-            None => Some(finding.wait.max(provider.throttling.backoff.first)),
+            None => Some(throttle.wait.max(provider.throttling.backoff.first)),
         };
         self.throttling = ThrottleState::Throttled(wait.unwrap_or_default());
         let retry = state.is_some()
-            && !finding.exhausted
+            && !throttle.exhausted
             && wait.zip(retry_within).is_some_and(|(wait, most)| wait <= most)
             && gateway.retries.take_retry(&provider.name, provider.retry.budget, received);
         refund(&mut self.permit, self.call, |limit| limit.free_throttled);
-        gateway.metrics.throttled(record, finding.hint);
+        gateway.metrics.throttled(record, throttle.hint);
         let resume_at = wait.map(|wait| gateway.clock.now() + wait);
         let handling = Handling { received, load, scope, resume_at, retry };
-        incident::record(self.routed, self.call, head, finding, handling);
+        incident::record(self.routed, self.call, head, throttle, handling);
         retry
     }
 
     /// `None` if the pause could not be stored.
-    async fn pause_scope(&mut self, scope: &Scope, finding: &Finding) -> Option<PauseState> {
+    async fn pause_scope(
+        &mut self,
+        scope: &Scope,
+        throttle: &DetectedThrottle,
+    ) -> Option<PauseState> {
         let provider = &self.call.provider;
-        let throttle = Throttle {
-            wait: finding.wait,
+        let pause = Throttle {
+            wait: throttle.wait,
             backoff: provider.throttling.backoff,
-            exhausted: finding.exhausted,
-            hold: finding.hold,
+            exhausted: throttle.exhausted,
+            hold: throttle.hold,
             jitter: fastrand::f64(),
         };
-        let update = PauseUpdate::Throttle(throttle, self.permit.take_recovery(scope));
+        let update = PauseUpdate::Throttle(pause, self.permit.take_recovery(scope));
         let state =
             self.routed.gateway.admission.update_pause(&provider.partition, scope, update).await;
         state.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
@@ -208,7 +212,7 @@ impl<'p> Settlement<'p> {
             read_usage(&mut self.permit, call, reply(head, &self.scanner), true, now);
         }
         // A stream may break off just after the event that says stop.
-        let said_stop = || judge(call).judge(reply(head, &self.scanner), now).is_some();
+        let said_stop = || detector(call).detect(reply(head, &self.scanner), now).is_some();
         match self.throttling {
             ThrottleState::NotThrottled => {}
             ThrottleState::Throttled(_) => refund(&mut self.permit, call, |it| it.free_throttled),
@@ -232,9 +236,13 @@ impl<'p> Settlement<'p> {
     }
 }
 
-fn judge(call: &Call) -> Judge<'_> {
+fn detector(call: &Call) -> ThrottleDetector<'_> {
     let route = call.route.as_ref().map(|route| route.name.as_str());
-    Judge { throttling: &call.provider.throttling, route, claims: &call.budget_request.claims }
+    ThrottleDetector {
+        throttling: &call.provider.throttling,
+        route,
+        claims: &call.budget_request.claims,
+    }
 }
 
 fn reply<'a>(head: &'a ResponseHeader, scanner: &'a Option<Box<Scanner>>) -> Reply<'a> {
@@ -259,7 +267,7 @@ fn read_usage(
         let Some(observe) = &limit.observe else { continue };
         if observe.json_paths().next().is_some() == from_body {
             let observation =
-                providers_count(observe, limit.capacity, reply, now.time).map(|count| {
+                read_provider_count(observe, limit.capacity, reply, now.time).map(|count| {
                     Observation {
                         remaining: count.remaining,
                         lasts: count.lasts.unwrap_or_else(|| until_reset(limit, now)),

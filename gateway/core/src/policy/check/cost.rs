@@ -8,7 +8,7 @@ use super::limit;
 use super::scopes::ScopeBuilder;
 use super::throttle::source;
 use crate::model::{Name, Unit};
-use crate::policy::cost::{Cost, Quantity, Term};
+use crate::policy::cost::{Cost, Quantity, Term, Weights};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
 use crate::policy::raw::{self, Either, Flag};
@@ -109,14 +109,11 @@ fn term(
     Ok(Term { quantity, default: default.as_ref().map(|number| number.0), weight, weights })
 }
 
-fn weights(
-    raw: &raw::Weights,
-    scopes: &mut ScopeBuilder<'_>,
-) -> Checked<(usize, HashMap<Name, f64>)> {
+fn weights(raw: &raw::Weights, scopes: &mut ScopeBuilder<'_>) -> Checked<Weights> {
     let by = scopes.dimension(&raw.by.0).at("by")?;
-    let weights = raw
-        .values
-        .iter()
-        .map(|(value, weight)| scopes.list(by, value).map(|value| (value, weight.0)).at(value));
-    Ok((by, weights.collect::<Checked<_>>().at("values")?))
+    let mut weights = HashMap::new();
+    for (value, weight) in &raw.values {
+        weights.insert(scopes.list(by, value).at(value).at("values")?, weight.0);
+    }
+    Ok((by, weights))
 }

@@ -35,8 +35,7 @@ pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<M
 
     let mut callers = KnownCallers { declared: callers, mentioned: HashSet::from([ANONYMOUS]) };
     let mut hosts = HostTable::default();
-    let mut warnings =
-        Vec::from_iter(server::weak_secret(&server).map(|warning| warning.at("server")));
+    let mut warnings = Vec::from_iter(server::weak_secret(&server).map(|weak| weak.at("server")));
     let mut index = 0;
     let providers = each_named(&raw.providers, |name, written| {
         let patterns = provider::host_patterns(written)?;
@@ -49,7 +48,7 @@ pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<M
         }
         index += 1;
         let suspects =
-            route::unreachable_routes(&provider).chain(route::framework_style_captures(&provider));
+            route::outside_base_url(&provider).chain(route::misspelt_captures(&provider));
         warnings.extend(suspects.map(|warning| warning.at(name).at("providers")));
         Ok(Arc::new(provider))
     });

@@ -72,7 +72,7 @@ pub fn provider(
         callers,
         dimensions: scopes.dimensions,
         scoped_limits: limits,
-        indexed_pause_scopes: pause_scopes,
+        pause_names: pause_scopes,
         queue,
         tree,
         patterns,

@@ -48,7 +48,7 @@ pub fn matchers(
 }
 
 /// Warns of a route that was probably written as if it began where `base_url` ends.
-pub fn unreachable_routes(provider: &Provider) -> impl Iterator<Item = Mistake> {
+pub fn outside_base_url(provider: &Provider) -> impl Iterator<Item = Mistake> {
     let root = provider.base_url.as_ref().map_or("", |base| &base.path);
     let routes = provider.patterns.chunk_by(|one, next| one.route.name == next.route.name);
     let outside = routes.filter(|all| !all.iter().any(|one| one.pattern.reaches_below(root)));
@@ -59,7 +59,7 @@ pub fn unreachable_routes(provider: &Provider) -> impl Iterator<Item = Mistake> 
 }
 
 /// Warns of a capture that is written as in a web framework, such as `/:id`.
-pub fn framework_style_captures(provider: &Provider) -> impl Iterator<Item = Mistake> {
+pub fn misspelt_captures(provider: &Provider) -> impl Iterator<Item = Mistake> {
     let routes = provider.patterns.iter().map(|matcher| &matcher.route);
     let is_framework_style = |template: &str| template.contains("/:") || template.contains("/<");
     let cause = "`:id` and `<id>` match only that very text; write a capture as `{id}`";
@@ -120,18 +120,17 @@ impl RouteFilter<'_> {
 
 impl RouteDefaults<'_> {
     fn rules_for(&self, route: &str, own: &Costs) -> RouteRules {
-        let mut limit_costs = Vec::new();
+        let mut claimed = Vec::new();
         for (index, (limit, filter)) in self.limits.iter().enumerate() {
             if filter.names.contains(route) == filter.only {
-                limit_costs.extend(self.cost(limit, own).map(|cost| (index, cost)));
+                claimed.extend(self.cost(limit, own).map(|cost| (index, cost)));
             }
         }
-        let estimates = || limit_costs.iter().flat_map(|(_, cost)| cost.terms().0);
-        let settlements = || limit_costs.iter().flat_map(|(_, cost)| cost.terms().1);
+        let estimates = || claimed.iter().flat_map(|(_, cost)| cost.terms().0);
+        let settlements = || claimed.iter().flat_map(|(_, cost)| cost.terms().1);
 
         let mut needs = vec![false; self.dimensions.len()];
-        let counted =
-            limit_costs.iter().flat_map(|(index, _)| self.limits[*index].0.by.dimensions());
+        let counted = claimed.iter().flat_map(|(index, _)| self.limits[*index].0.by.dimensions());
         let weighed = estimates().chain(settlements()).filter_map(|term| term.weights.as_ref());
         for index in counted.chain(weighed.map(|(by, _)| *by)).chain(self.always.iter().copied()) {
             needs[index] = true;
@@ -145,7 +144,7 @@ impl RouteDefaults<'_> {
             cost_fields: distinct(settlements().flat_map(Term::json_paths)),
             cache: self.cache.clone(),
             idempotent: None,
-            limit_costs,
+            claimed,
             needs,
         }
     }

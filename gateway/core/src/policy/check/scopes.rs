@@ -12,7 +12,7 @@ use crate::policy::locations::{Credential, Location, Locations};
 use crate::policy::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
 use crate::policy::raw::{self, Flag, Unlisted};
 use crate::policy::routes::RoutePattern;
-use crate::policy::scopes::{Accounts, DeclaredValue, Dimension, DimensionKind, ScopeNames};
+use crate::policy::scopes::{Accounts, DeclaredValue, Dimension, Reader, ScopeNames};
 
 const BUILT_IN: [&str; 5] = ["account", "caller", "group", "route", "host"];
 
@@ -76,23 +76,14 @@ impl<'a> ScopeBuilder<'a> {
             return Err(Mistake::new(cause));
         }
         let value = |location| {
-            DimensionKind::Value(DeclaredValue {
-                locations: Locations::one(location),
-                show: false,
-                aliases: Vec::new(),
-            })
+            let locations = Locations { list: vec![location], jwt_claims: Vec::new() };
+            Reader::Value(DeclaredValue { locations, show: false, aliases: Vec::new() })
         };
         let callers = self.callers.declared.values().map(|(caller, _)| caller);
-        let (kind, listed, fallback): (_, Vec<Name>, _) = match name {
-            "caller" => {
-                (DimensionKind::Caller, callers.map(|c| c.name.text.clone()).collect(), ANONYMOUS)
-            }
-            "group" => {
-                (DimensionKind::Group, callers.filter_map(|c| c.group.clone()).collect(), NONE)
-            }
-            "route" => {
-                (DimensionKind::Route, self.raw.routes.keys().map(Name::from).collect(), NONE)
-            }
+        let (reader, listed, fallback): (_, Vec<Name>, _) = match name {
+            "caller" => (Reader::Caller, callers.map(|c| c.name.text.clone()).collect(), ANONYMOUS),
+            "group" => (Reader::Group, callers.filter_map(|c| c.group.clone()).collect(), NONE),
+            "route" => (Reader::Route, self.raw.routes.keys().map(Name::from).collect(), NONE),
             "host" => (value(Location::Host), self.exact_hosts.clone(), NONE),
             _ if captured => (value(Location::Capture(name.into())), Vec::new(), NONE),
             _ => {
@@ -102,28 +93,28 @@ impl<'a> ScopeBuilder<'a> {
             }
         };
         let listed = listed.into_iter().chain([fallback]).collect();
-        self.dimensions.push(Dimension { name: name.into(), kind, listed });
+        self.dimensions.push(Dimension { name: name.into(), reader, listed });
         Ok(self.dimensions.len() - 1)
     }
 
     /// Records that an override or a weight names `value`, and returns it in the form that calls
     /// will have.
     pub fn list(&mut self, dimension: usize, value: &str) -> Checked<Name> {
-        let Dimension { name, kind, listed } = &mut self.dimensions[dimension];
+        let Dimension { name, reader, listed } = &mut self.dimensions[dimension];
         let host = |locations: &Locations| {
             let origin =
                 Origin::parse(value, true).filter(|_| locations.list.contains(&Location::Host));
             origin.filter(|origin| origin.port == 443).map(|origin| origin.host)
         };
-        let found = match kind {
+        let found = match reader {
             _ if listed.contains(value) => Some(value.into()),
-            DimensionKind::Caller => Some(self.callers.resolve(value)?),
-            DimensionKind::Account(accounts) => host(&accounts.locations),
-            DimensionKind::Value(declared) if declared.locations.list == [Location::Host] => {
+            Reader::Caller => Some(self.callers.resolve(value)?),
+            Reader::Account(accounts) => host(&accounts.locations),
+            Reader::Value(declared) if declared.locations.list == [Location::Host] => {
                 host(&declared.locations)
             }
-            DimensionKind::Value(_) => Some(value.into()),
-            DimensionKind::Group | DimensionKind::Route => None,
+            Reader::Value(_) => Some(value.into()),
+            Reader::Group | Reader::Route => None,
         };
         let unknown = || Mistake::unknown(name, value, listed.iter().map(Name::as_str));
         let value: Name = found.ok_or_else(unknown)?;
@@ -134,7 +125,7 @@ impl<'a> ScopeBuilder<'a> {
     fn account(&mut self, every_host: bool) -> Checked<Dimension> {
         let locations = match &self.raw.account {
             Some(account) => self.checked_locations(account.locations()).at("account")?,
-            None if every_host => Locations::one(Location::Host),
+            None if every_host => Locations { list: vec![Location::Host], jwt_claims: Vec::new() },
             None => Locations::default(),
         };
         let unlisted = self.raw.account.as_ref().and_then(|account| account.unlisted);
@@ -154,7 +145,7 @@ impl<'a> ScopeBuilder<'a> {
             callers.at("callers")
         })
         .at("accounts")?;
-        Ok(Dimension { name: "account".into(), kind: DimensionKind::Account(accounts), listed })
+        Ok(Dimension { name: "account".into(), reader: Reader::Account(accounts), listed })
     }
 
     fn declared(&self, name: &str, raw: &raw::Value) -> Checked<Dimension> {
@@ -174,11 +165,7 @@ impl<'a> ScopeBuilder<'a> {
         let listed = each_named(&raw.aliases, |alias, _| Ok(alias.into())).at("aliases")?;
         Ok(Dimension {
             name: name.into(),
-            kind: DimensionKind::Value(DeclaredValue {
-                locations,
-                show,
-                aliases: aliases.collect(),
-            }),
+            reader: Reader::Value(DeclaredValue { locations, show, aliases: aliases.collect() }),
             listed: listed.into_iter().chain([NONE]).collect(),
         })
     }
@@ -205,17 +192,15 @@ impl<'a> ScopeBuilder<'a> {
 /// Lists a key in the form that each of the account's locations gives. From a header, for example,
 /// a key comes without `Bearer`.
 fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
-    let Accounts { locations: Locations { list: locations, .. }, by_key, .. } = accounts;
+    let locations = &accounts.locations.list;
     ensure(!locations.is_empty(), "keys need `account`, to say where a call has its key")?;
     locations.iter().try_for_each(|location| {
         let form = match location {
             Location::Header(_) => Credential::parse(key).key().to_owned(),
-            Location::Host => {
-                Origin::parse(key, true).map_or(key.to_owned(), |url| url.host.into())
-            }
+            Location::Host => Origin::parse(key, true).map_or(key.to_owned(), |to| to.host.into()),
             Location::Query(_) | Location::Capture(_) | Location::Json(_) => key.to_owned(),
         };
-        assign(by_key, form, account)
+        assign(&mut accounts.by_key, form, account)
     })
 }
 

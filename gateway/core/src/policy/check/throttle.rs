@@ -18,19 +18,18 @@ pub fn throttling(scopes: &mut ScopeBuilder<'_>) -> Checked<(Throttling, Vec<Sco
     let provider = scopes.raw;
     let raw = &provider.throttle;
     let mut pause_scopes = vec![ScopeNames::default(), ScopeBuilder::account_only()];
-    let mut add_pause_scope = |names: Option<&[raw::Text]>| -> Checked<_> {
+    let mut add_scope = |names: Option<&[raw::Text]>| -> Checked<_> {
         let names = scopes.scope_names(names).at("pause")?;
         if !pause_scopes.contains(&names) {
             pause_scopes.push(names.clone());
         }
         Ok(names.to_vec())
     };
-    let pause = add_pause_scope(raw.pause.as_deref())?;
+    let pause = add_scope(raw.pause.as_deref())?;
     let mut number = 0;
     let rules = each(&raw.rules, |written| {
         number += 1;
-        let pause =
-            written.pause.as_deref().map(|names| add_pause_scope(Some(names))).transpose()?;
+        let pause = written.pause.as_deref().map(|names| add_scope(Some(names))).transpose()?;
         Ok(Rule { pause, ..rule(written, number, provider)? })
     });
     let throttling = Throttling {

@@ -83,8 +83,8 @@ impl Task {
 
     /// How many calls must be in flight at once to keep up with the runs and end each in time.
     pub fn concurrency_needed(&self) -> f64 {
-        self.busy_seconds()
-            / self.within.map_or(f64::MAX, |within| within.as_secs_f64()).min(self.period())
+        let within = self.within.map_or(f64::MAX, |within| within.as_secs_f64());
+        self.busy_seconds() / within.min(self.period())
     }
 
     /// The sum of the durations of a run's calls.
@@ -109,12 +109,11 @@ impl Task {
 
     /// The seconds after which a run is late.
     pub fn deadline(&self) -> f64 {
-        let max_wait = self.steps.iter().map(|step| step.max_wait).max().unwrap_or_default();
+        let max_wait =
+            self.steps.iter().map(|step| step.max_wait.as_secs_f64()).fold(0.0, f64::max);
         match (self.within, self.every) {
             (Some(within), _) => within.as_secs_f64(),
-            (None, Some(every)) => {
-                self.seconds_without_waiting() + every.max(max_wait.as_secs_f64())
-            }
+            (None, Some(every)) => self.seconds_without_waiting() + every.max(max_wait),
             (None, None) => DAY.as_secs_f64(),
         }
     }
@@ -167,10 +166,8 @@ fn task(name: &str, raw: &raw::Task, policy: &Policy, warnings: &mut Vec<String>
 
     let mut task = Task { name: name.into(), every, after, within, workers: 1, steps };
     let calls = task.calls_per_run() * task.runs_in(DAY).max(1.0);
-    ensure(
-        calls <= MAX_CALLS_PER_DAY,
-        "the planner takes at most 10 billion calls a day or a run",
-    )?;
+    let too_many = "the planner takes at most 10 billion calls a day or a run";
+    ensure(calls <= MAX_CALLS_PER_DAY, too_many)?;
     let enough = (2.0 * task.concurrency_needed()).ceil() as usize;
     let widest = task.steps.iter().filter_map(|step| step.workers).fold(enough, usize::max);
     task.workers = at_least_one(&raw.workers).at("workers")?.unwrap_or(widest.max(1));

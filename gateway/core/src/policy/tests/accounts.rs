@@ -129,24 +129,15 @@ throttle:
 ",
     );
     let made = call(&policy(&text), "GET /r").unwrap();
-    let pause_scopes: Vec<_> = made
-        .budget_request
-        .pause_scopes
-        .iter()
-        .map(|add_pause_scope| add_pause_scope.as_str())
-        .collect();
+    let pause_scopes: Vec<_> =
+        made.budget_request.pause_scopes.iter().map(|scope| scope.as_str()).collect();
     assert_eq!(
         pause_scopes,
         ["", "account=default", "account=default,route=r", "host=api.example"]
     );
     let scopes = made.provider.pause_scopes.iter().map(|names| made.scope(names));
     assert!(scopes.eq(made.budget_request.pause_scopes.iter().cloned()));
-    assert!(
-        made.budget_request
-            .pause_scopes
-            .iter()
-            .all(|add_pause_scope| made.provider.lists(add_pause_scope))
-    );
+    assert!(made.budget_request.pause_scopes.iter().all(|scope| made.provider.lists(scope)));
     assert_eq!(made.budget_request.queue.as_str(), "host=api.example");
     check(
         &with_provider(""),

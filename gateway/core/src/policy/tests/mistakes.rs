@@ -215,7 +215,7 @@ fn in_a_cost_or_a_rule() {
 
 #[test]
 fn no_error_shows_what_a_variable_held() {
-    let locations = [
+    let templates = [
         "margin: @",
         "preset: @",
         "account: { path: @ }",
@@ -227,9 +227,9 @@ fn no_error_shows_what_a_variable_held() {
         "routes: { r: { match: @ } }",
         "limits: @",
     ];
-    for location in locations {
+    for template in templates {
         let error =
-            try_policy(&with_provider(&location.replace('@', "'${SECRET}'"))).err().unwrap();
+            try_policy(&with_provider(&template.replace('@', "'${SECRET}'"))).err().unwrap();
         assert!(!format!("{error} {error:?}").contains(SECRET), "{error}");
     }
     check_in_provider(str::to_owned, &[("margin: ${SECRET}s", "`${SECRET}s` is not a duration")]);

@@ -47,7 +47,7 @@ fn environment(name: &str) -> Option<String> {
 }
 
 fn try_policy(text: &str) -> Result<Policy, PolicyError> {
-    from_text(Path::new("p.yaml"), text, &environment, &PRESETS)
+    from_text(Path::new("p.yaml"), text, &environment, &PRESETS, None)
 }
 
 #[track_caller]

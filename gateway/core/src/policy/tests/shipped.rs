@@ -14,7 +14,7 @@ fn example(name: &str) -> String {
 
 #[track_caller]
 fn check_loads(text: &str, environment: read::Environment<'_>) {
-    let loaded = from_text(Path::new("p.yaml"), text, environment, read::BUILT_IN);
+    let loaded = from_text(Path::new("p.yaml"), text, environment, read::BUILT_IN, None);
     let policy = loaded.unwrap_or_else(|error| panic!("{error}\n{text}"));
     assert_eq!(policy.warnings, [""; 0]);
 }

@@ -25,7 +25,7 @@ pub struct FileCallStore {
 }
 
 impl FileCallStore {
-    /// `secret` is [`outpace_core::model::Keys::id`].
+    /// `secret` is [`outpace_core::model::SecretKeys::id`].
     pub fn open(folder: &Path, secret: Name, now: Time) -> Result<FileCallStore, StoreError> {
         let path = folder.join(DATABASE);
         let open = || -> Result<FileCallStore, Error> {

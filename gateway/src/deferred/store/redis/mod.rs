@@ -73,7 +73,7 @@ struct MaintenanceState {
 type StepResult<T> = Result<(T, Vec<Vec<u8>>), StoreError>;
 
 impl RedisCallStore {
-    /// `secret` is [`outpace_core::model::Keys::id`].
+    /// `secret` is [`outpace_core::model::SecretKeys::id`].
     pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisCallStore, StoreError> {
         let node = hex(&cipher::random::<8>()?);
         let (next_ticket, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
