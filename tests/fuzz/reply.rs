@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::{HeaderMap, Method, StatusCode};
-use outpace_cache::{Cache, Lookup, ReceivedHead, Sharing, ReplyAction};
+use outpace_cache::{Cache, CacheRequest, Lookup, ReceivedHead, ReplyAction, Sharing};
 use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply};
 use outpace_core::policy::Call;
 use outpace_core::throttle::{ThrottleDetector, read_provider_count};
@@ -52,7 +52,7 @@ fn check_readings(status: StatusCode, message: &Message) {
 fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
     let (cache, origin) =
         (Cache::new(1 << 20), Origin::parse("api.example", true).expect("a host"));
-    let first = cache::CacheRequest {
+    let first = CacheRequest {
         provider: "api",
         rule: &CacheRule::default(),
         method: &Method::GET,
@@ -62,7 +62,8 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
         priority: Priority::Normal,
         arrived: NOW,
     };
-    let reply = ReceivedHead { status, headers: &message.headers, sent: NOW, received: NOW, limits: &[] };
+    let reply =
+        ReceivedHead { status, headers: &message.headers, sent: NOW, received: NOW, limits: &[] };
     if let Lookup::Fetch(fetch) = cache.lookup(&first, Sharing::Alone, NOW)
         && let ReplyAction::Store(mut fill) = fetch.receive(&first, &reply)
     {
@@ -73,13 +74,15 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
     let asked = message.headers.iter().filter_map(|(name, value)| {
         Some((name.as_str().strip_prefix("asked-")?.parse().ok()?, value.clone()))
     });
-    let later = cache::CacheRequest { headers: &asked.collect(), ..first };
+    let later = CacheRequest { headers: &asked.collect(), ..first };
     match cache.lookup(&later, Sharing::Alone, NOW + Duration::from_secs(30)) {
         Lookup::Hit(answer) | Lookup::HitAndRefresh(answer) if !answer.body.is_empty() => {
             assert!(message.body.windows(answer.body.len()).any(|part| answer.body == part));
         }
         Lookup::Fetch(fetch) => {
-            drop(fetch.receive(&later, &ReceivedHead { status: StatusCode::NOT_MODIFIED, ..reply }));
+            drop(
+                fetch.receive(&later, &ReceivedHead { status: StatusCode::NOT_MODIFIED, ..reply }),
+            );
         }
         _ => {}
     }

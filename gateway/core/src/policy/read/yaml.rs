@@ -19,11 +19,12 @@ const MAX_TEXT_BYTES: usize = 16 << 20;
 pub fn parse(text: &str) -> Checked<Node> {
     let parser = Parser::new_from_str(text);
     let mut builder = TreeBuilder { text, parser, anchors: HashMap::new() };
-    // The parser takes a NUL for the end of the text, and would drop the rest in silence.
+    let (document, second) = (builder.value(0)?, builder.value(0)?);
+    // The parser lets some control characters through, and nobody can see one that is inside a password.
     if let Some(index) = text.split('\n').position(|line| line.contains(is_forbidden)) {
         return Err(builder.invalid(index + 1, "control characters are not allowed"));
     }
-    match (builder.value(0)?, builder.value(0)?) {
+    match (document, second) {
         (_, Some(second)) if !matches!(second.kind, Syntax::Scalar { is_null: true, .. }) => {
             Err(Mistake::on_line(second.line, "a policy is one YAML document, and this is another"))
         }
