@@ -3,6 +3,7 @@
 
 mod embedded;
 pub mod redis;
+pub mod sqlite;
 #[cfg(test)]
 mod tests;
 
@@ -13,7 +14,7 @@ use async_trait::async_trait;
 use smallvec::SmallVec;
 
 pub use self::redis::Redis;
-pub use embedded::{Embedded, create_database};
+pub use embedded::Embedded;
 
 use outpace_core::budget::{
     Availability, Charge, Correction, Meter, PauseState, PauseUpdate, Recovery, Resource,

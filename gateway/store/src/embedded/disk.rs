@@ -14,6 +14,7 @@ use tokio::sync::SetOnce;
 use super::schema::{self, Saved};
 use super::slot::SavedMeter;
 use crate::StoreError;
+use crate::sqlite::Error;
 use outpace_clock::Clock;
 use outpace_core::budget::PauseState;
 use outpace_core::model::{BudgetKey, Incident, Partition, Scope, Time};
@@ -65,9 +66,7 @@ impl Disk {
         if used_before && !path.exists() {
             tracing::warn!(file = %path.display(), "the state file is gone: every budget starts afresh");
         }
-        let (connection, saved) = schema::open(&path, clock).map_err(|error| {
-            StoreError(format!("cannot use the state file {}: {error}", path.display()))
-        })?;
+        let (connection, saved) = schema::open(&path, clock).map_err(|error| cannot("use", &path, error))?;
         let (batch, arrived, trouble) = Default::default();
         let connection = Mutex::new(connection);
         let shared = Arc::new(Shared { path, connection, batch, arrived, trouble, lock });
@@ -92,9 +91,10 @@ impl Disk {
         let (shared, before) = (self.0.clone(), before.map(str::to_owned));
         let read = move || {
             let found = schema::incidents(&shared.connection.lock(), before.as_deref(), limit, now);
-            found.map_err(|error| shared.error("read", error))
+            found.map_err(|error| cannot("read", &shared.path, error))
         };
-        tokio::task::spawn_blocking(read).await.map_err(|error| self.0.error("read", error))?
+        let found = tokio::task::spawn_blocking(read).await;
+found.map_err(|error| cannot("read", &self.0.path, Error::Other(error.to_string())))?
     }
 
     pub fn trouble(&self) -> Option<String> {
@@ -156,7 +156,7 @@ impl Shared {
             return Ok(());
         }
         let result = schema::write(&mut self.connection.lock(), writes);
-        let result = result.map_err(|error| self.error("write", error));
+        let result = result.map_err(|error| cannot("write", &self.path, error));
         let trouble = result.as_ref().err().map(StoreError::to_string);
         match (std::mem::replace(&mut *self.trouble.lock(), trouble), &result) {
             (None, Err(error)) => {
@@ -168,9 +168,7 @@ impl Shared {
         result
     }
 
-    fn error(&self, action: &str, error: impl std::fmt::Display) -> StoreError {
-        StoreError(format!("cannot {action} the state file {}: {error}", self.path.display()))
-    }
+    
 }
 
 impl Flush {
@@ -192,6 +190,11 @@ fn latest_gates(writes: Vec<Write>) -> Vec<Write> {
         _ => false,
     };
     writes.into_iter().rev().filter(is_latest).collect()
+}
+
+fn cannot(action: &str, path: &Path, error: Error) -> StoreError {
+    let (path, error) = (path.display(), schema::FORMAT.explain(error));
+    StoreError(format!("cannot {action} the state file {path}: {error}"))
 }
 
 fn lock_folder(folder: &Path) -> Result<File, StoreError> {

@@ -16,7 +16,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-pub use self::schema::create_database;
+
 
 use self::book::Book;
 use self::disk::{Disk, Flush, Write};

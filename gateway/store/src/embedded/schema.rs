@@ -2,17 +2,24 @@
 
 use std::path::Path;
 
-use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, Transaction, params};
+use rusqlite::{Connection, OptionalExtension, Row, Transaction, params};
 
 use super::disk::Write;
 use super::slot::SavedMeter;
 use super::steps::Anchor;
 use crate::SHORT_WINDOW;
+use crate::sqlite::{Error, Format};
 use outpace_clock::Clock;
 use outpace_core::budget::PauseState;
 use outpace_core::model::{Amount, BudgetKey, Incident, Partition, Scope, Time};
 
-const VERSION: i64 = 1;
+pub const FORMAT: Format = Format {
+    version: 1,
+    tables: TABLES,
+    check_pages: true,
+    description: "a state file",
+    if_moved_away: "start every budget afresh",
+};
 const TABLES: &str = "
     CREATE TABLE run (running INTEGER NOT NULL, crashed_at INTEGER);
     INSERT INTO run VALUES (0, NULL);
@@ -33,39 +40,14 @@ pub struct Saved {
     pub crashed_at: Option<Time>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(
-        "it is damaged ({0}). Restore it from a backup, or move it away to start every budget afresh"
-    )]
-    Damaged(String),
-    #[error("it has format {0}, from a later release; this one reads format {VERSION}")]
-    Newer(i64),
-    #[error(transparent)]
-    Sqlite(rusqlite::Error),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
+
 
 pub fn open(path: &Path, clock: &Clock) -> Result<(Connection, Saved), Error> {
     if !path.exists() {
-        create_database(path, TABLES, VERSION)?;
-    } else if path.metadata()?.len() == 0 {
-        // SQLite would take this for a new database, and delete its log.
-        return Err(Error::Damaged("it is empty".into()));
+        FORMAT.create(path)?;
     }
     let has_log = path.with_extension("db-wal").exists();
-    let mut connection = Connection::open(path)?;
-    match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        VERSION => {}
-        newer if newer > VERSION => return Err(Error::Newer(newer)),
-        _ => return Err(Error::Damaged("it is not a state file".into())),
-    }
-    let health: String = connection.pragma_query_value(None, "quick_check", |row| row.get(0))?;
-    if health != "ok" {
-        return Err(Error::Damaged(health.replace('\n', " ")));
-    }
-    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
+    let mut connection = FORMAT.open(path)?;
     let transaction = connection.transaction()?;
     let crashed = "SELECT EXISTS (SELECT 1 FROM run WHERE running)";
     if !has_log && transaction.query_row(crashed, [], |row| row.get(0))? {
@@ -85,21 +67,7 @@ fn fold_log(connection: &Connection) -> Result<(), Error> {
     Ok(connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?)
 }
 
-/// Under another name first, so that a crash never leaves half a database.
-pub fn create_database(path: &Path, tables: &str, version: i64) -> Result<(), Error> {
-    let folder = path.parent().unwrap_or(path);
-    let new = tempfile::NamedTempFile::new_in(folder)?;
-    let statements = format!("BEGIN; {tables} PRAGMA user_version = {version}; COMMIT;");
-    Connection::open(new.path())?.execute_batch(&statements)?;
-    // The log of a database that was moved away must not be applied to this one.
-    for leftover in ["db-wal", "db-shm"].map(|ending| path.with_extension(ending)) {
-        if leftover.exists() {
-            std::fs::remove_file(leftover)?;
-        }
-    }
-    new.persist(path).map_err(|failed| failed.error)?;
-    Ok(())
-}
+
 
 fn load(transaction: &Transaction<'_>, now: Time) -> Result<Saved, Error> {
     let mark = "UPDATE run SET crashed_at = IIF(running, ?1, crashed_at), running = 1
@@ -203,21 +171,4 @@ fn select<T>(
     read: impl FnMut(&Row<'_>) -> Result<T, Error>,
 ) -> Result<Vec<T>, Error> {
     connection.prepare(sql)?.query_and_then(values, read)?.collect()
-}
-
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Error {
-        match error.sqlite_error_code() {
-            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-                Error::Damaged(error.to_string())
-            }
-            _ => Error::Sqlite(error),
-        }
-    }
-}
-
-impl From<serde_json::Error> for Error {
-    fn from(error: serde_json::Error) -> Error {
-        Error::Damaged(error.to_string())
-    }
 }

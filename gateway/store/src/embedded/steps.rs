@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::disk::{Disk, Write};
-use super::schema::Error;
+use crate::sqlite::Error;
 use outpace_clock::{Clock, SystemClock};
 use outpace_core::budget::{Meter, PauseState};
 use outpace_core::model::Time;
