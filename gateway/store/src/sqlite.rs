@@ -59,7 +59,8 @@ impl Format {
             return Err(Error::Damaged(format!("it is not {}", self.description)));
         }
         if self.check_pages {
-            let health: String = connection.query_row("PRAGMA quick_check", [], |row| row.get(0))?;
+            let health: String =
+                connection.query_row("PRAGMA quick_check", [], |row| row.get(0))?;
             if health != "ok" {
                 return Err(Error::Damaged(health.replace('\n', " ")));
             }
@@ -76,7 +77,9 @@ impl Format {
                 "it is damaged ({how}). Restore it from a backup, or move it away to {if_moved_away}"
             ),
             Error::Newer(found) => {
-                format!("it has format {found}, from a later release; this one reads format {version}")
+                format!(
+                    "it has format {found}, from a later release; this one reads format {version}"
+                )
             }
             Error::Other(message) => message,
         }

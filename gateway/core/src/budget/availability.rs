@@ -1,36 +1,66 @@
+//! Whether a call can go now, and if not, what blocks it and for how long.
+
 use std::time::Duration;
 
+use serde::Deserialize;
 use smallvec::SmallVec;
 
-use super::{PauseBlock, PauseReason};
+use super::Micros;
 use crate::model::{Amount, BudgetRequest, Claim, Name, Reason, Scope};
 
-/// Where a call stands with all its limits and pauses.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The status of all of a call's limits and pauses.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Availability {
     /// One for each claim, in order.
     pub limits: SmallVec<[LimitStatus; 2]>,
-    /// The gates that are shut, by their place in the ask.
+    /// The pauses that block the call, by index in the request's `pause_scopes`.
     pub pauses: Vec<(usize, PauseBlock)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub struct LimitStatus {
     /// What this caller may still spend.
     pub remaining: Amount,
-    /// Until more comes.
+    /// How long until more becomes available.
+    #[serde(with = "Micros")]
     pub reset: Duration,
     /// `None` if the call fits.
     pub wait: Option<Wait>,
 }
 
-/// Sorts the wait that matters most last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Why a paused scope blocks a call, and for how long.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct PauseBlock {
+    pub reason: PauseReason,
+    pub wait: Wait,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PauseReason {
+    Exhausted,
+    Operator,
+    Held,
+    Throttled,
+    Probing,
+    Ramping,
+}
+
+/// Waits sort by length, and any known wait sorts after any unknown one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(from = "WireWait")]
 pub enum Wait {
-    /// Until another call ends, which may be at any moment. Ask again after the given time even
-    /// without word of that.
+    /// Until another call ends, which may be at any moment. If there is a duration, check again
+    /// after it even if no call has ended.
     Unknown(Option<Duration>),
     AtLeast(Duration),
+}
+
+/// A [`Wait`] as the Redis scripts give it.
+#[derive(Deserialize)]
+struct WireWait {
+    known: bool,
+    span: Option<Micros>,
 }
 
 /// What a call can be blocked on.
@@ -40,7 +70,7 @@ pub enum Resource {
     Pause(Scope),
 }
 
-/// The one thing that holds a call up longest.
+/// The limit or pause that blocks a call longest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block {
     pub resource: Resource,
@@ -53,24 +83,26 @@ impl Availability {
         self.pauses.is_empty() && self.violated(request).next().is_none()
     }
 
-    /// The enforced limits that have no room, with their place in the ask.
+    /// The enforced limits in which the call does not fit, by index in the request's claims.
     pub fn violated(&self, request: &BudgetRequest) -> impl Iterator<Item = (usize, Wait)> {
         let waits = request.claims.iter().zip(&self.limits).enumerate();
-        waits.filter_map(|(at, (claim, standing))| {
-            Some((at, standing.wait.filter(|_| claim.limit.enforce)?))
+        waits.filter_map(|(index, (claim, status))| {
+            Some((index, status.wait.filter(|_| claim.limit.enforce)?))
         })
     }
 
     pub fn block(&self, request: &BudgetRequest) -> Option<Block> {
-        let limits =
-            self.violated(request).map(|(at, wait)| (wait, Resource::limit(&request.claims[at])));
-        let gate = |(at, stop): &(usize, PauseBlock)| {
-            (stop.wait, Resource::Pause(request.pause_scopes[*at].clone()))
+        let limits = self
+            .violated(request)
+            .map(|(index, wait)| (wait, Resource::limit(&request.claims[index])));
+        let paused = |(index, block): &(usize, PauseBlock)| {
+            (block.wait, Resource::Pause(request.pause_scopes[*index].clone()))
         };
-        let exhausted = self.pauses.iter().find(|(_, stop)| stop.why == PauseReason::Exhausted);
+        let exhausted =
+            self.pauses.iter().find(|(_, block)| block.reason == PauseReason::Exhausted);
         let (wait, resource) = match exhausted {
-            Some(stop) => gate(stop),
-            None => limits.chain(self.pauses.iter().map(gate)).max_by_key(|(wait, _)| *wait)?,
+            Some(block) => paused(block),
+            None => limits.chain(self.pauses.iter().map(paused)).max_by_key(|(wait, _)| *wait)?,
         };
         let reason = match (exhausted, self.pauses.is_empty()) {
             (Some(_), _) => Reason::Exhausted,
@@ -82,9 +114,9 @@ impl Availability {
 
     /// The least that the call must wait, as far as is known.
     pub fn longest_wait(&self, request: &BudgetRequest) -> Duration {
-        let stops = self.pauses.iter().map(|(_, stop)| stop.wait);
-        let waits = self.violated(request).map(|(_, wait)| wait).chain(stops);
-        waits.map(Wait::proven).max().unwrap_or_default()
+        let blocks = self.pauses.iter().map(|(_, block)| block.wait);
+        let waits = self.violated(request).map(|(_, wait)| wait).chain(blocks);
+        waits.map(Wait::minimum).max().unwrap_or_default()
     }
 }
 
@@ -94,20 +126,21 @@ impl Resource {
     }
 
     pub fn all_of(request: &BudgetRequest) -> impl Iterator<Item = Resource> {
-        let gates = request.pause_scopes.iter().cloned().map(Resource::Pause);
-        request.claims.iter().map(Resource::limit).chain(gates)
+        let pauses = request.pause_scopes.iter().cloned().map(Resource::Pause);
+        request.claims.iter().map(Resource::limit).chain(pauses)
     }
 }
 
 impl Wait {
-    pub fn proven(self) -> Duration {
+    /// The least that the wait will be.
+    pub fn minimum(self) -> Duration {
         match self {
             Wait::AtLeast(wait) => wait,
             Wait::Unknown(_) => Duration::ZERO,
         }
     }
 
-    pub fn ask_again_after(self) -> Option<Duration> {
+    pub fn recheck_after(self) -> Option<Duration> {
         match self {
             Wait::AtLeast(wait) => Some(wait),
             Wait::Unknown(wait) => wait,
@@ -115,9 +148,18 @@ impl Wait {
     }
 }
 
+impl From<WireWait> for Wait {
+    fn from(wait: WireWait) -> Wait {
+        match wait.span.map(Duration::from) {
+            Some(span) if wait.known => Wait::AtLeast(span),
+            span => Wait::Unknown(span),
+        }
+    }
+}
+
 impl Block {
     /// Whether a call that may still wait for `max_wait` is to be refused now.
     pub fn outlasts(&self, max_wait: Duration) -> bool {
-        self.reason == Reason::Exhausted || self.wait.proven() > max_wait
+        self.reason == Reason::Exhausted || self.wait.minimum() > max_wait
     }
 }

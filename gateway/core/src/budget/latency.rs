@@ -1,9 +1,12 @@
+//! Learns the least latency of a provider, so that units of a rate limit can end that much sooner.
+
 use std::time::Duration;
 
 use crate::model::Time;
 
+/// A floor is used only after this many replies.
 const REPLIES_TO_TRUST: u32 = 20;
-/// They must also be spread over this long, since one hold-up can delay all the calls of a burst.
+/// Those replies must also span this long, since one stall can delay all the calls of a burst.
 const SPREAD_TO_TRUST: Duration = Duration::from_millis(500);
 /// The floor is the fastest reply of this round and the last. A round also lasts until it has had
 /// [`REPLIES_TO_TRUST`].
@@ -11,24 +14,25 @@ const ROUND: Duration = Duration::from_secs(30);
 /// A reply may be this much faster than any before it without harm.
 const ALLOWANCE: Duration = Duration::from_millis(5);
 
-/// The latency that every call to a provider pays, which therefore need not be waited out.
-/// Most replies leave it as it is.
+/// The latency that every call to a provider has. The provider counted a call at least that long
+/// before its reply came, or will count the next one that long after it is sent. Most replies do
+/// not change the floor.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LatencyFloor {
     this_round: Option<Duration>,
     last_round: Option<Duration>,
     round_began: Time,
-    /// In this round, up to [`REPLIES_TO_TRUST`].
+    /// Replies timed in this round, up to [`REPLIES_TO_TRUST`].
     timed: u32,
     trusted: bool,
-    /// When a floor that had been trusted last gave way, and by how much.
+    /// When a floor that had been trusted last proved too high, and by how much.
     fell: Option<(Time, Duration)>,
 }
 
 impl LatencyFloor {
     pub fn after_reply(mut self, latency: Duration, now: Time) -> LatencyFloor {
         if let Some(floor) = self.floor().filter(|floor| latency + ALLOWANCE < *floor) {
-            // There was no such floor after all; it has to be shown anew.
+            // The floor was wrong, so learning starts again.
             let fell = if self.trusted { Some((now, floor - latency)) } else { self.fell };
             self = LatencyFloor { fell, ..LatencyFloor::default() };
         }
@@ -45,15 +49,15 @@ impl LatencyFloor {
         self
     }
 
-    /// What comes off the time of the reply that was last noted.
+    /// How much to subtract from the time of the latest reply when working out its units' end.
     pub fn credit(&self) -> Duration {
         self.floor().filter(|_| self.trusted).unwrap_or_default().saturating_sub(ALLOWANCE)
     }
 
     /// How much too early a unit of a `window` may still end because the floor fell.
     ///
-    /// If what got faster is the way to the provider, calls now arrive sooner than those whose
-    /// places they take. Sending them that much later makes up for it.
+    /// If the way to the provider got faster, new calls arrive sooner after being sent than the
+    /// calls whose units they reuse. Sending them that much later makes up for it.
     pub fn overcredit(&self, window: Duration, now: Time) -> Duration {
         self.fell.filter(|(at, _)| now < *at + window).map_or(Duration::ZERO, |(_, by)| by)
     }

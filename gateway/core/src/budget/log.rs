@@ -1,3 +1,5 @@
+//! The spend behind a meter. Mirrored by `lua/log.lua` in the Redis store.
+
 use std::collections::VecDeque;
 
 use jiff::SignedDuration;
@@ -12,7 +14,7 @@ use crate::model::{Amount, ReserveId, Time};
 /// of them. That bounds the log whatever the number of calls, and never frees a unit early.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Log {
-    /// Sorted.
+    /// Soonest end first.
     entries: VecDeque<Entry>,
     usage: Usage,
 }
@@ -21,7 +23,7 @@ pub struct Log {
 #[serde(from = "(Time, ReserveId, Amount)", into = "(Time, ReserveId, Amount)")]
 pub struct Entry {
     pub end: Time,
-    pub lane: ReserveId,
+    pub reserve_id: ReserveId,
     pub amount: Amount,
 }
 
@@ -43,58 +45,63 @@ impl Log {
         if entry.amount <= Amount::ZERO {
             return;
         }
-        self.usage.add(entry.lane, entry.amount);
-        if let Some(at) = self.find(&entry, grain) {
-            entry.end = entry.end.max(self.entries[at].end);
-            entry.amount += self.entries[at].amount;
-            if self.entries.get(at + 1).is_none_or(|next| next.end > entry.end) {
-                self.entries[at] = entry;
+        self.usage.add(entry.reserve_id, entry.amount);
+        if let Some(index) = self.find(&entry, grain) {
+            entry.end = entry.end.max(self.entries[index].end);
+            entry.amount += self.entries[index].amount;
+            if self.entries.get(index + 1).is_none_or(|next| next.end > entry.end) {
+                self.entries[index] = entry;
                 return;
             }
-            self.entries.remove(at);
+            self.entries.remove(index);
         }
-        let at = self.entries.partition_point(|other| other.end <= entry.end);
-        self.entries.insert(at, entry);
+        let index = self.entries.partition_point(|other| other.end <= entry.end);
+        self.entries.insert(index, entry);
     }
 
-    /// Takes back what [`Log::add`] was given, as far as it is still there.
+    /// Undoes [`Log::add`]. If less than the amount is still in the log, removes that much.
     pub fn remove(&mut self, entry: Entry, grain: i64) {
-        let Some(at) = self.find(&entry, grain) else { return };
-        let found = &mut self.entries[at];
+        let Some(index) = self.find(&entry, grain) else { return };
+        let found = &mut self.entries[index];
         let amount = entry.amount.min(found.amount);
         found.amount -= amount;
         if found.amount == Amount::ZERO {
-            self.entries.remove(at);
+            self.entries.remove(index);
         }
-        self.usage.remove(entry.lane, amount);
+        self.usage.remove(entry.reserve_id, amount);
     }
 
     pub fn shift(&mut self, step: SignedDuration) {
-        self.entries.iter_mut().for_each(|entry| entry.end.shift(step));
+        for entry in &mut self.entries {
+            entry.end.shift(step);
+        }
     }
 
     pub fn pop_ended(&mut self, now: Time) -> Option<Entry> {
         let entry = self.entries.pop_front_if(|entry| entry.end <= now)?;
-        self.usage.remove(entry.lane, entry.amount);
+        self.usage.remove(entry.reserve_id, entry.amount);
         Some(entry)
     }
 
+    /// The index of the entry with the same reserve in the same cell.
     fn find(&self, entry: &Entry, grain: i64) -> Option<usize> {
         let start = entry.end.micros() - entry.end.micros() % grain;
         let first = self.entries.partition_point(|other| other.end.micros() < start);
         let cell = self.entries.range(first..).take_while(|e| e.end.micros() - start < grain);
-        cell.map(|other| other.lane).position(|lane| lane == entry.lane).map(|at| first + at)
+        cell.map(|other| other.reserve_id)
+            .position(|reserve_id| reserve_id == entry.reserve_id)
+            .map(|index| first + index)
     }
 }
 
 impl From<(Time, ReserveId, Amount)> for Entry {
-    fn from((end, lane, amount): (Time, ReserveId, Amount)) -> Entry {
-        Entry { end, lane, amount }
+    fn from((end, reserve_id, amount): (Time, ReserveId, Amount)) -> Entry {
+        Entry { end, reserve_id, amount }
     }
 }
 
 impl From<Entry> for (Time, ReserveId, Amount) {
     fn from(entry: Entry) -> (Time, ReserveId, Amount) {
-        (entry.end, entry.lane, entry.amount)
+        (entry.end, entry.reserve_id, entry.amount)
     }
 }

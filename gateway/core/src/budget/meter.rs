@@ -1,3 +1,5 @@
+//! One scope's spend under one limit. Mirrored by `lua/meter.lua` in the Redis store.
+
 use std::time::Duration;
 
 use jiff::SignedDuration;
@@ -5,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::bucket::{self, Deficit};
 use super::log::{Entry, Log};
+use super::provider_count::{Observation, ProviderCount};
 use super::usage::Usage;
-use super::watch::{Observation, Watch};
 use super::{LimitStatus, Wait};
 use crate::model::{Amount, Claim, ClockReading, Kind, Limit, ReserveId, Time};
 
@@ -29,26 +31,27 @@ pub struct Meter {
     deficit: Deficit,
     /// When a spread limit lets the next call go.
     next_turn: Time,
-    watch: Option<Box<Watch>>,
+    #[serde(rename = "watch")]
+    provider_count: Option<Box<ProviderCount>>,
 }
 
-/// One call's part in a meter.
+/// What one call has taken from a meter, and when that stops counting.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Charge {
     pub end: Time,
     pub reserved: Amount,
     pub shared: Amount,
     /// Set while an observed limit counts the call as in flight.
-    pub flight: Option<Time>,
+    pub in_flight_until: Option<Time>,
 }
 
-/// What has been learned of a call since it was admitted.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Replaces a charge, once more is known of the call: when it was counted, or what it cost.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Correction {
     pub from: Charge,
     /// Never of a greater amount than `from`.
     pub to: Charge,
-    /// Cost beyond the hold, and when that ends.
+    /// Cost beyond what was charged, and when that stops counting.
     pub debt: Option<(Amount, Time)>,
     pub observation: Option<Observation>,
 }
@@ -72,7 +75,7 @@ impl Meter {
         while let Some(entry) = self.log.pop_ended(now) {
             if refills {
                 self.deficit.refill_to(limit, entry.end);
-                self.deficit.add(entry.lane, entry.amount);
+                self.deficit.add(entry.reserve_id, entry.amount);
             }
         }
         if reshaped {
@@ -80,46 +83,51 @@ impl Meter {
         }
         self.deficit.refill_to(limit, now);
         if limit.observe.is_none() {
-            self.watch = None;
+            self.provider_count = None;
         }
-        if let Some(watch) = &mut self.watch {
+        if let Some(count) = &mut self.provider_count {
             let ours = limit.capacity - self.log.usage().total();
             let low = ours.min(Amount::from_micros(limit.capacity.micros() / 2));
-            watch.advance(low, now);
+            count.advance(low, now);
         }
         reshaped
     }
 
-    /// A new kind or window counts all that is in use as just spent.
+    /// When the limit gets another kind or window, all that is in use counts as just spent.
     fn carry_over(&mut self, limit: &Limit, clock: ClockReading) {
         let (usage, now) = (self.usage(), clock.time);
-        *self = Meter { shape: limit.shape(), watch: self.watch.take(), ..Meter::default() };
+        *self = Meter {
+            shape: limit.shape(),
+            provider_count: self.provider_count.take(),
+            ..Meter::default()
+        };
         self.deficit.refill_to(limit, now);
-        // Nothing would ever give such slots back.
+        // No call holds the carried amount, so as concurrency slots it would never come back.
         if limit.kind != Kind::Concurrency {
-            for (lane, amount) in usage.lanes() {
-                self.record(limit, Entry { end: limit.end_of(clock), lane, amount }, now);
+            for (reserve_id, amount) in usage.by_reserve() {
+                self.record(limit, Entry { end: limit.end_of(clock), reserve_id, amount }, now);
             }
         }
     }
 
-    pub fn standing(&self, claim: &Claim, clock: ClockReading) -> LimitStatus {
+    pub fn status(&self, claim: &Claim, clock: ClockReading) -> LimitStatus {
         let (usage, now) = (self.usage(), clock.time);
-        let ours = usage.room(claim, None);
+        let ours = usage.available(claim, None);
         let mut wait = (ours < claim.cost).then(|| self.time_to_fit(&usage, claim, clock));
         if matches!(claim.limit.kind, Kind::Rate { spread: true, .. }) && now < self.next_turn {
             wait = wait.max(Some(Wait::AtLeast(self.next_turn - now)));
         }
-        if let Some((theirs, lasts)) = self.providers_room(&usage, claim, now)
+        if let Some((theirs, lasts)) = self.observed_available(&usage, claim, now)
             && theirs < claim.cost
             && theirs < ours
         {
             wait = wait.max(Some(Wait::AtLeast(lasts)));
         }
         if !matches!(claim.limit.kind, Kind::Bucket { .. })
-            && let Some(lease) = self.watch.as_ref().and_then(|watch| watch.scouting(now))
+            && let Some(timeout) =
+                self.provider_count.as_ref().and_then(|count| count.refresh_wait(now))
         {
-            wait = wait.max(Some(Wait::Unknown(Some(lease))));
+            wait = wait.max(Some(Wait::Unknown(Some(timeout))));
         }
         let (remaining, reset) = self.remaining(claim, clock);
         LimitStatus { remaining, reset, wait }
@@ -128,16 +136,16 @@ impl Meter {
     /// [`LimitStatus::remaining`] and [`LimitStatus::reset`].
     pub fn remaining(&self, claim: &Claim, clock: ClockReading) -> (Amount, Duration) {
         let (usage, now) = (self.usage(), clock.time);
-        let ours = usage.room(claim, None);
-        let (room, reset) = match self.providers_room(&usage, claim, now) {
+        let ours = usage.available(claim, None);
+        let (available, reset) = match self.observed_available(&usage, claim, now) {
             Some((theirs, lasts)) if theirs < ours => (theirs, lasts),
             _ => (ours, self.time_to_more(&usage, claim, clock)),
         };
-        (room.at_least_zero(), reset)
+        (available.at_least_zero(), reset)
     }
 
-    /// What the provider's count leaves the claim, and for how long.
-    fn providers_room(
+    /// What the claim may take by the provider's count, and how long that count holds.
+    fn observed_available(
         &self,
         usage: &Usage,
         claim: &Claim,
@@ -145,35 +153,36 @@ impl Meter {
     ) -> Option<(Amount, Duration)> {
         // In a bucket, an observation has already lowered the level.
         let bucket = matches!(claim.limit.kind, Kind::Bucket { .. });
-        let watch = self.watch.as_ref().filter(|_| !bucket)?;
-        Some((usage.room(claim, watch.ceiling()), watch.seen()?.until - now))
+        let count = self.provider_count.as_ref().filter(|_| !bucket)?;
+        Some((usage.available(claim, count.ceiling()), count.reported()?.until - now))
     }
 
-    /// Records the claim as ending at `end`, the latest that it can.
+    /// Charges the claim until `end`, which is the latest that it can stop counting.
     pub fn take(&mut self, claim: &Claim, end: Time, now: Time) -> Charge {
         if let Kind::Rate { spread: true, .. } = claim.limit.kind {
             let on_time = now - self.next_turn <= TIMER_SLACK && now >= self.next_turn;
             let turn = if on_time { self.next_turn } else { now };
             self.next_turn = turn + claim.steady_gap().unwrap_or_default();
         }
-        let mut hold = self.charge(claim, claim.cost, end, now);
+        let mut charge = self.charge(claim, claim.cost, end, now);
         if claim.limit.observe.is_some() {
-            hold.flight = Some(self.watch.get_or_insert_default().take_off(claim.cost, now));
+            charge.in_flight_until =
+                Some(self.provider_count.get_or_insert_default().start_call(claim.cost, now));
         }
-        hold
+        charge
     }
 
-    /// Records spend whether or not there is room.
+    /// Records spend whether or not it fits.
     pub fn charge(&mut self, claim: &Claim, amount: Amount, end: Time, now: Time) -> Charge {
         let reserved = self.usage().reserved_part(claim, amount);
-        let hold = Charge { end, reserved, shared: amount - reserved, flight: None };
-        for entry in hold.entries(claim) {
+        let charge = Charge { end, reserved, shared: amount - reserved, in_flight_until: None };
+        for entry in charge.entries(claim) {
             self.record(&claim.limit, entry, now);
         }
-        hold
+        charge
     }
 
-    /// Records an amount with its end and lane, as [`Meter::spend`] gives them.
+    /// Records an amount with its end and reserve, as [`Meter::spend`] gives them.
     pub fn put(&mut self, limit: &Limit, entry: (Time, ReserveId, Amount), now: Time) {
         self.record(limit, entry.into(), now);
     }
@@ -181,33 +190,35 @@ impl Meter {
     /// All that is in use, soonest end first. What a bucket lacks ends `now`.
     pub fn spend(&self, now: Time) -> Vec<(Time, ReserveId, Amount)> {
         let lacking = self.deficit.usage(&Usage::default());
-        let lacking = lacking.lanes().map(|(lane, amount)| (now, lane, amount));
+        let lacking = lacking.by_reserve().map(|(reserve_id, amount)| (now, reserve_id, amount));
         lacking.chain(self.log.entries().map(|entry| (*entry).into())).collect()
     }
 
     /// A meter whose whole limit was spent at `counted`.
     pub fn full(limit: &Limit, counted: ClockReading) -> Meter {
         let mut meter = Meter { shape: limit.shape(), ..Meter::default() };
-        for (lane, amount) in
-            limit.reserves.iter().copied().chain([(ReserveId::SHARED, limit.shared())])
-        {
-            meter.log.add(Entry { end: limit.end_of(counted), lane, amount }, grain(limit));
+        let shared = (ReserveId::SHARED, limit.shared());
+        for (reserve_id, amount) in limit.reserves.iter().copied().chain([shared]) {
+            meter.log.add(Entry { end: limit.end_of(counted), reserve_id, amount }, grain(limit));
         }
         meter
     }
 
-    /// Returns false, having changed nothing, if the limit has since become of another shape.
-    pub fn revise(&mut self, claim: &Claim, change: &Correction, now: Time) -> bool {
+    /// Returns false, having changed nothing, if the limit's kind or window has changed since the
+    /// call was admitted.
+    pub fn revise(&mut self, claim: &Claim, correction: &Correction, now: Time) -> bool {
         let limit = &claim.limit;
         if self.shape != limit.shape() {
             return false;
         }
         // The shape is the same, so no calendar is consulted.
         self.advance(limit, now.into());
-        let refilling = matches!(limit.kind, Kind::Bucket { .. }) && change.from.end <= now;
-        for (from, to) in change.from.entries(claim).into_iter().zip(change.to.entries(claim)) {
+        let refilling = matches!(limit.kind, Kind::Bucket { .. }) && correction.from.end <= now;
+        for (from, to) in
+            correction.from.entries(claim).into_iter().zip(correction.to.entries(claim))
+        {
             if refilling {
-                self.deficit.add(from.lane, to.amount - from.amount);
+                self.deficit.add(from.reserve_id, to.amount - from.amount);
             } else if from != to {
                 if from.end > now {
                     self.log.remove(from, grain(limit));
@@ -215,30 +226,28 @@ impl Meter {
                 self.record(limit, to, now);
             }
         }
-        if let Some((amount, end)) = change.debt {
+        if let Some((amount, end)) = correction.debt {
             self.charge(claim, amount, end, now);
         }
-        self.follow_provider(claim, change, now);
+        self.follow_provider(claim, correction, now);
         true
     }
 
-    fn follow_provider(&mut self, claim: &Claim, change: &Correction, now: Time) {
-        let Some(watch) = &mut self.watch else { return };
-        let mut unseen = change.debt.map_or(Amount::ZERO, |(amount, _)| amount);
-        if let (Some(end), None) = (change.from.flight, change.to.flight) {
-            watch.land(claim.cost, end);
-            unseen += change.to.amount();
+    fn follow_provider(&mut self, claim: &Claim, correction: &Correction, now: Time) {
+        let Some(count) = &mut self.provider_count else { return };
+        let mut unreported = correction.debt.map_or(Amount::ZERO, |(amount, _)| amount);
+        if let (Some(end), None) = (correction.from.in_flight_until, correction.to.in_flight_until)
+        {
+            count.finish_call(claim.cost, end);
+            unreported += correction.to.amount();
         }
-        let Some(observation) = change.observation else { return watch.deduct(unseen) };
-        if watch.observe(observation, now) && matches!(claim.limit.kind, Kind::Bucket { .. }) {
+        let Some(observation) = correction.observation else { return count.deduct(unreported) };
+        if count.observe(observation, now) && matches!(claim.limit.kind, Kind::Bucket { .. }) {
             let counted = self.deficit.usage(&Usage::default()).total();
             let others = claim.limit.capacity - observation.remaining - counted;
-            let lane = if claim.limit.shared() > Amount::ZERO {
-                ReserveId::SHARED
-            } else {
-                claim.reserve_id
-            };
-            self.deficit.add(lane, others.at_least_zero());
+            let has_shared = claim.limit.shared() > Amount::ZERO;
+            let reserve_id = if has_shared { ReserveId::SHARED } else { claim.reserve_id };
+            self.deficit.add(reserve_id, others.at_least_zero());
         }
     }
 
@@ -250,19 +259,21 @@ impl Meter {
             Kind::Quota(_) => limit.end_of(clock) - now,
             Kind::Concurrency => Duration::ZERO,
         };
-        let seen = self.watch.as_ref().and_then(|watch| watch.seen());
-        let observed = seen.map(|seen| (seen.remaining.at_least_zero(), seen.until - now));
+        let reported = self.provider_count.as_ref().and_then(|count| count.reported());
+        let observed =
+            reported.map(|reported| (reported.remaining.at_least_zero(), reported.until - now));
         MeterReading { used: usage.total(), reset, observed }
     }
 
-    /// From when the meter is as good as new, if nothing more happens.
+    /// From when the meter is empty and can be dropped, if nothing more is spent.
     pub fn idle_at(&self, limit: &Limit, now: Time) -> Time {
         let mut idle_at = self.log.last_end();
         if let Kind::Bucket { .. } = limit.kind {
             idle_at = idle_at.max(now) + bucket::time_to_fill(&self.usage(), limit);
         }
-        let watched = self.watch.as_ref().map_or(Time::ZERO, |watch| watch.idle_at());
-        idle_at.max(watched).max(self.next_turn)
+        let observed_until =
+            self.provider_count.as_ref().map_or(Time::ZERO, |count| count.idle_at());
+        idle_at.max(observed_until).max(self.next_turn)
     }
 
     /// See [`Time::shift`].
@@ -270,7 +281,9 @@ impl Meter {
         self.log.shift(step);
         self.deficit.shift(step);
         self.next_turn.shift(step);
-        self.watch.iter_mut().for_each(|watch| watch.shift(step));
+        if let Some(count) = &mut self.provider_count {
+            count.shift(step);
+        }
     }
 
     fn usage(&self) -> Usage {
@@ -281,20 +294,20 @@ impl Meter {
         if entry.end > now {
             self.log.add(entry, grain(limit));
         } else if let Kind::Bucket { .. } = limit.kind {
-            self.deficit.add(entry.lane, entry.amount);
+            self.deficit.add(entry.reserve_id, entry.amount);
         }
     }
 
-    /// Units whose end is still open are treated as if the provider counted them now.
+    /// Units that the provider may not have counted yet are treated as if it counted them now.
     fn time_to_fit(&self, usage: &Usage, claim: &Claim, clock: ClockReading) -> Wait {
         let wait = match claim.limit.kind {
             Kind::Concurrency => None,
-            Kind::Bucket { .. } => bucket::time_to_fit(usage, claim, claim.cost),
+            Kind::Bucket { .. } => bucket::time_to_fit(usage, claim),
             Kind::Rate { .. } | Kind::Quota(_) => {
                 let mut later = usage.clone();
                 let freeing = self.log.entries().find(|entry| {
-                    later.remove(entry.lane, entry.amount);
-                    later.room(claim, None) >= claim.cost
+                    later.remove(entry.reserve_id, entry.amount);
+                    later.available(claim, None) >= claim.cost
                 });
                 freeing.map(|entry| entry.end.min(claim.limit.end_of(clock)) - clock.time)
             }
@@ -333,7 +346,7 @@ impl Charge {
 
     fn entries(&self, claim: &Claim) -> [Entry; 2] {
         [(claim.reserve_id, self.reserved), (ReserveId::SHARED, self.shared)]
-            .map(|(lane, amount)| Entry { end: self.end, lane, amount })
+            .map(|(reserve_id, amount)| Entry { end: self.end, reserve_id, amount })
     }
 }
 

@@ -1,16 +1,18 @@
+//! Pauses, and the recovery from them. Mirrored by `lua/pause.lua` in the Redis store.
+
 use std::time::Duration;
 
 use jiff::SignedDuration;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::Wait;
 use super::meter::TIMER_SLACK;
+use super::{Micros, PauseBlock, PauseReason, Wait};
 use crate::model::{Backoff, Time};
 
 /// A probe without a reply is replaced after this long.
-const PROBE_LEASE: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A pause that nobody has come back to for this long after its end is forgotten.
-const MEMORY: Duration = Duration::from_secs(600);
+const FORGET_AFTER: Duration = Duration::from_secs(600);
 const MAX_JITTER: Duration = Duration::from_secs(1);
 
 /// Whether a scope is paused, and how it comes back: wait, one probe, then a ramp.
@@ -21,19 +23,19 @@ pub struct PauseState {
     pub operator: Option<OperatorPause>,
 }
 
-/// The provider said stop.
+/// A pause that follows a throttled reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
     pub since: Time,
     pub until: Time,
     pub exhausted: bool,
-    /// Until an operator resumes it, since the provider's wait could not be read.
+    /// The pause lasts until an operator resumes it, because the provider's wait could not be read.
     pub held: bool,
     /// Throttled probes so far.
     doublings: u32,
-    /// Throttles that make up this pause.
+    /// How many throttled replies have caused or lengthened this pause.
     replies: u32,
-    /// When the probe that is out was admitted.
+    /// When the probe that is in flight was admitted.
     probe: Option<Time>,
 }
 
@@ -54,24 +56,6 @@ pub struct OperatorPause {
     pub reason: String,
 }
 
-/// Why a gate is shut, and for how long.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct PauseBlock {
-    pub why: PauseReason,
-    pub wait: Wait,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum PauseReason {
-    Exhausted,
-    Operator,
-    Held,
-    Throttled,
-    Probing,
-    Ramping,
-}
-
 /// The part that a call plays in a recovery, and the start of that probe or ramp.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -80,35 +64,42 @@ pub enum Recovery {
     Ramp(Time),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum PauseUpdate {
-    /// A reply said stop. The pass is its call's at this gate.
+    /// A reply was a throttle. With it comes the part that its call played in this scope's recovery.
     Throttle(Throttle, Option<Recovery>),
-    /// The body of the one reply that caused the pause showed that it was no such throttle.
+    /// Undoes a pause that a single reply caused, because the reply's body, read later, showed that
+    /// it did not throttle this scope.
     Retract,
     /// The call got a reply that was no throttle.
     Answered {
-        pass: Recovery,
+        recovery: Recovery,
+        #[serde(with = "Micros")]
         ramp: Duration,
     },
     /// The call ended without showing anything about this scope.
     Lost(Recovery),
+    /// An operator pauses the scope, for `span` or until resumed.
     Pause {
+        #[serde(with = "Micros")]
         span: Option<Duration>,
         reason: String,
     },
-    /// Ends an operator's pause or a hold, and with `force` the provider's own wait.
-    Resume {
-        force: bool,
-    },
+    /// Ends an operator's pause and clears [`Pause::held`]. With `force`, it also ends the wait
+    /// that the provider asked for.
+    Resume { force: bool },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Throttle {
     /// What the provider asked for; zero if it did not say.
+    #[serde(with = "Micros")]
     pub wait: Duration,
+    #[serde(serialize_with = "first_and_max")]
     pub backoff: Backoff,
     pub exhausted: bool,
+    /// See [`Pause::held`].
     pub hold: bool,
     /// From 0 to 1.
     pub jitter: f64,
@@ -131,19 +122,19 @@ impl PauseState {
     }
 
     /// `gap` is the call's [`crate::model::BudgetRequest::steady_gap`].
-    pub fn stop(&self, gap: Option<Duration>, now: Time) -> Option<PauseBlock> {
+    pub fn block(&self, gap: Option<Duration>, now: Time) -> Option<PauseBlock> {
         let operator = self.operator.as_ref().filter(|pause| now < pause.until);
         let operator =
             operator.map(|pause| PauseBlock::until(PauseReason::Operator, pause.until, now));
         let provider = match &self.pause {
-            Some(pause) => pause.stop(now),
-            None => self.ramp.as_ref().and_then(|ramp| ramp.stop(gap, now)),
+            Some(pause) => pause.block(now),
+            None => self.ramp.as_ref().and_then(|ramp| ramp.block(gap, now)),
         };
-        let stops = operator.into_iter().chain(provider);
-        stops.max_by_key(|stop| (stop.why == PauseReason::Exhausted, stop.wait))
+        let blocks = operator.into_iter().chain(provider);
+        blocks.max_by_key(|block| (block.reason == PauseReason::Exhausted, block.wait))
     }
 
-    /// Lets a call through a gate that [`PauseState::stop`] found open.
+    /// Admits a call that [`PauseState::block`] did not block. Returns its part in the recovery.
     pub fn admit(&mut self, gap: Option<Duration>, now: Time) -> Option<Recovery> {
         if let Some(pause) = &mut self.pause {
             pause.probe = Some(now);
@@ -154,12 +145,12 @@ impl PauseState {
         Some(Recovery::Ramp(ramp.since))
     }
 
-    pub fn apply(&mut self, order: &PauseUpdate, now: Time) {
-        match *order {
-            PauseUpdate::Throttle(throttle, pass) => self.throttle(throttle, pass, now),
+    pub fn apply(&mut self, update: &PauseUpdate, now: Time) {
+        match *update {
+            PauseUpdate::Throttle(throttle, recovery) => self.throttle(throttle, recovery, now),
             PauseUpdate::Retract => drop(self.pause.take_if(|pause| pause.replies == 1)),
-            PauseUpdate::Answered { pass: Recovery::Probe(probe), ramp } => {
-                // A replaced probe counts too, or replies slower than the lease would never end
+            PauseUpdate::Answered { recovery: Recovery::Probe(probe), ramp } => {
+                // A replaced probe counts too, or replies slower than the timeout would never end
                 // a pause. Any throttle since it went out has moved `until` past it.
                 if self.pause.take_if(|pause| probe >= pause.until).is_some() {
                     let until = now + ramp;
@@ -172,7 +163,7 @@ impl PauseState {
                     pause.probe.take_if(|out| *out == probe);
                 }
             }
-            PauseUpdate::Answered { pass: Recovery::Ramp(since), .. } => {
+            PauseUpdate::Answered { recovery: Recovery::Ramp(since), .. } => {
                 if let Some(ramp) = self.ramp.as_mut().filter(|ramp| ramp.since == since) {
                     ramp.answered += 1;
                 }
@@ -199,7 +190,7 @@ impl PauseState {
         }
     }
 
-    fn throttle(&mut self, throttle: Throttle, pass: Option<Recovery>, now: Time) {
+    fn throttle(&mut self, throttle: Throttle, recovery: Option<Recovery>, now: Time) {
         self.ramp = None;
         let pause = self.pause.get_or_insert(Pause {
             since: now,
@@ -210,8 +201,8 @@ impl PauseState {
             replies: 0,
             probe: None,
         });
-        // Whatever a probe that is still out will say is older news than this.
-        if pause.probe.take().is_some_and(|probe| pass == Some(Recovery::Probe(probe))) {
+        // A probe that is still in flight was sent before this throttle, so it is dropped.
+        if pause.probe.take().is_some_and(|probe| recovery == Some(Recovery::Probe(probe))) {
             pause.doublings = pause.doublings.saturating_add(1);
             pause.exhausted = false;
         }
@@ -225,18 +216,18 @@ impl PauseState {
         pause.replies = pause.replies.saturating_add(1);
     }
 
-    /// For a gate from before a restart, whose probe will never report.
+    /// For state from before a restart, whose probe will never be answered.
     pub fn forget_probe(&mut self) {
         if let Some(pause) = &mut self.pause {
             pause.probe = None;
         }
     }
 
-    /// From when the gate can be forgotten.
+    /// From when this state can be dropped.
     pub fn idle_at(&self) -> Time {
         let pause = self.pause.as_ref().map(|pause| match pause.held {
             true => Time::NEVER,
-            false => pause.until.max(pause.probe.unwrap_or_default()) + MEMORY,
+            false => pause.until.max(pause.probe.unwrap_or_default()) + FORGET_AFTER,
         });
         let ramp = self.ramp.as_ref().map(|ramp| ramp.until);
         let operator = self.operator.as_ref().map(|pause| pause.until);
@@ -245,31 +236,34 @@ impl PauseState {
 }
 
 impl Pause {
-    fn stop(&self, now: Time) -> Option<PauseBlock> {
-        let why = |otherwise| if self.exhausted { PauseReason::Exhausted } else { otherwise };
+    fn block(&self, now: Time) -> Option<PauseBlock> {
+        let reason = |otherwise| if self.exhausted { PauseReason::Exhausted } else { otherwise };
         if self.held {
-            return Some(PauseBlock::until(why(PauseReason::Held), Time::NEVER, now));
+            return Some(PauseBlock::until(reason(PauseReason::Held), Time::NEVER, now));
         }
         if now < self.until {
-            return Some(PauseBlock::until(why(PauseReason::Throttled), self.until, now));
+            return Some(PauseBlock::until(reason(PauseReason::Throttled), self.until, now));
         }
-        let lease = self.probe.map(|probe| probe + PROBE_LEASE).filter(|end| now < *end)?;
-        Some(PauseBlock { why: why(PauseReason::Probing), wait: Wait::Unknown(Some(lease - now)) })
+        let timeout = self.probe.map(|probe| probe + PROBE_TIMEOUT).filter(|end| now < *end)?;
+        Some(PauseBlock {
+            reason: reason(PauseReason::Probing),
+            wait: Wait::Unknown(Some(timeout - now)),
+        })
     }
 }
 
 impl Ramp {
-    fn stop(&self, gap: Option<Duration>, now: Time) -> Option<PauseBlock> {
+    fn block(&self, gap: Option<Duration>, now: Time) -> Option<PauseBlock> {
         if now >= self.until {
             return None;
         }
         let wait = match gap {
             Some(_) => (now < self.next_turn).then(|| Wait::AtLeast(self.next_turn - now))?,
-            // Each reply makes room for two calls, so calls in flight double.
+            // With no rate to follow, each reply lets two more calls go, so calls in flight double.
             None => (self.sent > self.answered.saturating_mul(2))
                 .then(|| Wait::Unknown(Some(self.until - now)))?,
         };
-        Some(PauseBlock { why: PauseReason::Ramping, wait })
+        Some(PauseBlock { reason: PauseReason::Ramping, wait })
     }
 
     /// The pace at `t` is `t / ramp` of the full one, so the next call is due where the area under
@@ -285,9 +279,13 @@ impl Ramp {
 }
 
 impl PauseBlock {
-    fn until(why: PauseReason, end: Time, now: Time) -> PauseBlock {
-        PauseBlock { why, wait: Wait::AtLeast(end - now) }
+    fn until(reason: PauseReason, end: Time, now: Time) -> PauseBlock {
+        PauseBlock { reason, wait: Wait::AtLeast(end - now) }
     }
+}
+
+fn first_and_max<S: Serializer>(backoff: &Backoff, serializer: S) -> Result<S::Ok, S::Error> {
+    [backoff.first, backoff.max].map(Micros::from).serialize(serializer)
 }
 
 #[cfg(test)]
@@ -297,15 +295,15 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    /// A gate whose first probe has been replaced, with that probe's pass and the time.
+    /// A pause whose first probe has timed out and been replaced, that probe, and the time.
     fn with_a_slow_probe() -> (PauseState, Recovery, Time) {
-        let mut gate = PauseState::default();
-        gate.apply(&throttle(), START);
-        let slow = gate.admit(None, START + SECOND).unwrap();
-        let now = START + SECOND + PROBE_LEASE;
-        assert_eq!(gate.stop(None, now), None);
-        gate.admit(None, now);
-        (gate, slow, now)
+        let mut state = PauseState::default();
+        state.apply(&throttle(), START);
+        let slow = state.admit(None, START + SECOND).unwrap();
+        let now = START + SECOND + PROBE_TIMEOUT;
+        assert_eq!(state.block(None, now), None);
+        state.admit(None, now);
+        (state, slow, now)
     }
 
     fn throttle() -> PauseUpdate {
@@ -316,17 +314,17 @@ mod tests {
     }
 
     #[test]
-    fn a_probe_that_is_slower_than_its_lease_still_ends_the_pause() {
-        let (mut gate, pass, now) = with_a_slow_probe();
-        gate.apply(&PauseUpdate::Answered { pass, ramp: SECOND }, now);
-        assert_eq!(gate.pause, None);
+    fn a_probe_that_is_slower_than_its_timeout_still_ends_the_pause() {
+        let (mut state, recovery, now) = with_a_slow_probe();
+        state.apply(&PauseUpdate::Answered { recovery, ramp: SECOND }, now);
+        assert_eq!(state.pause, None);
     }
 
     #[test]
     fn a_slow_probe_does_not_end_a_pause_that_was_renewed_meanwhile() {
-        let (mut gate, pass, now) = with_a_slow_probe();
-        gate.apply(&throttle(), now);
-        gate.apply(&PauseUpdate::Answered { pass, ramp: SECOND }, now + 2 * SECOND);
-        assert!(gate.pause.is_some());
+        let (mut state, recovery, now) = with_a_slow_probe();
+        state.apply(&throttle(), now);
+        state.apply(&PauseUpdate::Answered { recovery, ramp: SECOND }, now + 2 * SECOND);
+        assert!(state.pause.is_some());
     }
 }

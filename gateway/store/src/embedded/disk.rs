@@ -3,42 +3,33 @@
 use std::collections::HashSet;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
 
 use jiff::SignedDuration;
 use parking_lot::{Condvar, Mutex};
 use rusqlite::Connection;
 use tokio::sync::SetOnce;
 
-use super::schema::{self, Saved};
-use super::slot::SavedMeter;
-use crate::StoreError;
+use super::clock_changes::LEAST_CHANGE;
+use super::schema::{self, Saved, Write};
 use crate::sqlite::Error;
-use outpace_clock::Clock;
-use outpace_core::budget::PauseState;
-use outpace_core::model::{BudgetKey, Incident, Partition, Scope, Time};
+use crate::{StoreError, StoreResult};
+use outpace_clock::{Clock, SystemClock};
+use outpace_core::model::{Incident, Time};
 
 const DATABASE: &str = "state.db";
 const LOCK: &str = "lock";
 /// How often pauses that could not be written are tried again.
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
-pub struct Disk(Arc<Shared>);
+const CHECK_CLOCK_EVERY: Duration = Duration::from_millis(250);
 
-pub enum Write {
-    Meter(BudgetKey, SavedMeter),
-    Forget(BudgetKey),
-    Pause(Partition, Scope, PauseState),
-    Incident(Box<Incident>),
-    /// The system's clock is now this far ahead of the gateway's own.
-    SystemAhead(SignedDuration),
-    CleanStop,
-}
+pub struct Disk(Arc<Shared>);
 
 /// The outcome of one transaction.
 #[derive(Clone, Default)]
-pub struct Flush(Arc<SetOnce<Result<(), StoreError>>>);
+pub struct Flush(Arc<SetOnce<StoreResult<()>>>);
 
 struct Shared {
     path: PathBuf,
@@ -59,17 +50,23 @@ struct Batch {
 }
 
 impl Disk {
-    pub fn open(folder: &Path, clock: &Clock) -> Result<(Arc<Disk>, Saved), StoreError> {
+    pub fn open(folder: &Path, clock: &Clock) -> StoreResult<(Arc<Disk>, Saved)> {
         let path = folder.join(DATABASE);
         let used_before = folder.join(LOCK).exists();
         let lock = lock_folder(folder)?;
         if used_before && !path.exists() {
             tracing::warn!(file = %path.display(), "the state file is gone: every budget starts afresh");
         }
-        let (connection, saved) = schema::open(&path, clock).map_err(|error| cannot("use", &path, error))?;
-        let (batch, arrived, trouble) = Default::default();
-        let connection = Mutex::new(connection);
-        let shared = Arc::new(Shared { path, connection, batch, arrived, trouble, lock });
+        let (connection, saved) =
+            schema::open(&path, clock).map_err(|error| cannot("use", &path, error))?;
+        let shared = Arc::new(Shared {
+            path,
+            connection: Mutex::new(connection),
+            batch: Mutex::default(),
+            arrived: Condvar::new(),
+            trouble: Mutex::default(),
+            lock,
+        });
         let writer = shared.clone();
         let thread = std::thread::Builder::new().name("disk".into()).spawn(move || writer.run());
         thread.map_err(|error| StoreError(format!("cannot start the disk's thread: {error}")))?;
@@ -85,8 +82,8 @@ impl Disk {
         before: Option<&str>,
         limit: usize,
         now: Time,
-    ) -> Result<Vec<Incident>, StoreError> {
-        // So that a reader sees what was recorded before it asked. A full disk can still be read.
+    ) -> StoreResult<Vec<Incident>> {
+        // Wait for earlier writes, so that the reader sees them. If they fail, reading may still work.
         let _ = self.0.submit([], false).wait().await;
         let (shared, before) = (self.0.clone(), before.map(str::to_owned));
         let read = move || {
@@ -94,7 +91,7 @@ impl Disk {
             found.map_err(|error| cannot("read", &shared.path, error))
         };
         let found = tokio::task::spawn_blocking(read).await;
-found.map_err(|error| cannot("read", &self.0.path, Error::Other(error.to_string())))?
+        found.map_err(|error| cannot("read", &self.0.path, Error::Other(error.to_string())))?
     }
 
     pub fn trouble(&self) -> Option<String> {
@@ -102,7 +99,7 @@ found.map_err(|error| cannot("read", &self.0.path, Error::Other(error.to_string(
     }
 
     /// Any later write fails.
-    pub async fn close(&self, writes: Vec<Write>) -> Result<(), StoreError> {
+    pub async fn close(&self, writes: Vec<Write>) -> StoreResult<()> {
         self.0.submit(writes.into_iter().chain([Write::CleanStop]), true).wait().await
     }
 }
@@ -128,10 +125,10 @@ impl Shared {
     }
 
     fn run(&self) {
-        let mut owed = Vec::new();
+        let mut unwritten = Vec::new();
         loop {
             let mut batch = self.batch.lock();
-            if !batch.wanted && owed.is_empty() {
+            if !batch.wanted && unwritten.is_empty() {
                 self.arrived.wait_while(&mut batch, |batch| !batch.wanted);
             } else if !batch.wanted {
                 self.arrived.wait_for(&mut batch, RETRY_EVERY);
@@ -141,9 +138,9 @@ impl Shared {
                 std::mem::replace(&mut *batch, Batch { closed, ..Batch::default() });
             drop(batch);
 
-            owed.extend(writes);
-            let result = self.write(&owed);
-            owed = if result.is_ok() { Vec::new() } else { latest_gates(owed) };
+            unwritten.extend(writes);
+            let result = self.write(&unwritten);
+            unwritten = if result.is_ok() { Vec::new() } else { latest_pauses(unwritten) };
             let _ = flush.0.set(result);
             if closed {
                 return;
@@ -151,7 +148,7 @@ impl Shared {
         }
     }
 
-    fn write(&self, writes: &[Write]) -> Result<(), StoreError> {
+    fn write(&self, writes: &[Write]) -> StoreResult<()> {
         if writes.is_empty() {
             return Ok(());
         }
@@ -167,12 +164,10 @@ impl Shared {
         }
         result
     }
-
-    
 }
 
 impl Flush {
-    pub async fn wait(&self) -> Result<(), StoreError> {
+    pub async fn wait(&self) -> StoreResult<()> {
         self.0.wait().await.clone()
     }
 
@@ -182,11 +177,32 @@ impl Flush {
     }
 }
 
-/// A slot writes itself again when it is next used, but nothing would repeat a pause.
-fn latest_gates(writes: Vec<Write>) -> Vec<Write> {
+/// Notices when the system's clock is set, and tells `clock` and the disk, until `disk` is dropped.
+pub async fn record_clock_changes(clock: Arc<SystemClock>, disk: Weak<Disk>) {
+    let mut known = SignedDuration::ZERO;
+    while let Some(disk) = disk.upgrade() {
+        let system = Time::from(SystemTime::now());
+        let ahead = SignedDuration::from_micros(system.micros() - clock.now().micros());
+        if (ahead - known).abs() >= LEAST_CHANGE {
+            known = if ahead.abs() < LEAST_CHANGE { SignedDuration::ZERO } else { ahead };
+            clock.set_system_ahead(known);
+            let _ = disk.submit(Write::SystemAhead(known)).wait().await;
+            tracing::warn!(
+                seconds_ahead = known.as_secs(),
+                "the system's clock was set; until a restart, a quota's period must end by both it and the gateway's own"
+            );
+        }
+        drop(disk);
+        tokio::time::sleep(CHECK_CLOCK_EVERY).await;
+    }
+}
+
+/// What to retry of a failed transaction: each pause's latest state. A meter is written again when
+/// it is next used, but nothing else would repeat a pause.
+fn latest_pauses(writes: Vec<Write>) -> Vec<Write> {
     let mut seen = HashSet::new();
     let is_latest = |write: &Write| match write {
-        Write::Pause(provider, scope, _) => seen.insert((provider.clone(), scope.clone())),
+        Write::Pause(key, _) => seen.insert(key.clone()),
         _ => false,
     };
     writes.into_iter().rev().filter(is_latest).collect()
@@ -197,7 +213,7 @@ fn cannot(action: &str, path: &Path, error: Error) -> StoreError {
     StoreError(format!("cannot {action} the state file {path}: {error}"))
 }
 
-fn lock_folder(folder: &Path) -> Result<File, StoreError> {
+fn lock_folder(folder: &Path) -> StoreResult<File> {
     let failed = |error| StoreError(format!("cannot use state_dir {}: {error}", folder.display()));
     let lock = File::create(folder.join(LOCK)).map_err(failed)?;
     match lock.try_lock() {

@@ -1,53 +1,65 @@
 //! The store of a single node: meters in memory, with SQLite behind them.
 
-mod book;
+mod clock_changes;
 mod disk;
+mod live_meter;
+mod partition;
 mod schema;
-mod slot;
-mod steps;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
+use outpace_clock::Clock;
+use outpace_core::budget::{
+    self, Availability, Budgets, Correction, Meter, PauseState, PauseUpdate,
+};
+use outpace_core::model::{
+    BudgetKey, BudgetRequest, Claim, Directory, Handle, Incident, Limit, Name, Partition, PauseKey,
+    Scope, Time,
+};
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-
-
-use self::book::Book;
-use self::disk::{Disk, Flush, Write};
-use self::slot::Slot;
-use super::{Grant, Reservation, Store, StoreError, TakeOutcome};
-use outpace_clock::Clock;
-use outpace_core::budget::{Availability, Correction, Meter, PauseState, PauseUpdate};
-use outpace_core::model::{
-    BudgetKey, BudgetRequest, Directory, Handle, Incident, Limit, Name, Partition, Scope, Time,
-};
+use self::disk::{Disk, Flush};
+use self::live_meter::LiveMeter;
+use self::partition::{PartitionState, Pauses};
+use self::schema::Write;
+use crate::{Grant, Reservation, Store, StoreResult, TakeOutcome};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Embedded {
     clock: Clock,
-    books: Directory<Partition, Book>,
+    partitions: Directory<Partition, PartitionState>,
     disk: Option<Arc<Disk>>,
     /// Short windows were not written before a crash, so they count as full at this time.
     crashed_at: Option<Time>,
 }
 
-struct Held {
-    book: Handle<Book>,
-    slots: SmallVec<[(Scope, Arc<Mutex<Slot>>); 2]>,
+struct EmbeddedReservation {
+    /// The request's partition, which has its pauses.
+    partition: Handle<PartitionState>,
+    /// For each claim, the scope that it was counted under and that scope's meter.
+    meters: SmallVec<[(Scope, Arc<Mutex<LiveMeter>>); 2]>,
     unwritten: Vec<Flush>,
+}
+
+/// The locks that a take holds.
+struct Locked<'a> {
+    /// `None` if none of the request's scopes has a pause.
+    pauses: Option<MutexGuard<'a, Pauses>>,
+    meters: SmallVec<[MutexGuard<'a, LiveMeter>; 2]>,
 }
 
 impl Embedded {
     /// Keeps nothing across a restart, and no incidents.
     pub fn in_memory(clock: Clock) -> Arc<Embedded> {
-        Embedded { clock, books: Directory::default(), disk: None, crashed_at: None }.start()
+        Embedded { clock, partitions: Directory::default(), disk: None, crashed_at: None }.start()
     }
 
     /// `limit_for` gives the policy's limit for a stored budget.
@@ -55,29 +67,29 @@ impl Embedded {
         folder: &Path,
         clock: Clock,
         limit_for: impl Fn(&BudgetKey) -> Option<Arc<Limit>>,
-    ) -> Result<Arc<Embedded>, StoreError> {
+    ) -> StoreResult<Arc<Embedded>> {
         let (disk, saved) = Disk::open(folder, &clock)?;
         if let Clock::System(clock) = &clock {
-            tokio::spawn(steps::watch(clock.clone(), Arc::downgrade(&disk)));
+            tokio::spawn(disk::record_clock_changes(clock.clone(), Arc::downgrade(&disk)));
         }
-        let (now, crashed_at) = (clock.read(), saved.crashed_at);
-        let store = Embedded { clock, books: Directory::default(), disk: Some(disk), crashed_at };
-        let mut unknown = std::collections::BTreeSet::new();
+        let (now, crashed_at, disk) = (clock.read(), saved.crashed_at, Some(disk));
+        let store = Embedded { clock, partitions: Directory::default(), disk, crashed_at };
+        let mut unknown = BTreeSet::new();
         for (key, saved) in saved.meters {
             match limit_for(&key) {
                 Some(limit) => {
-                    let slot = Slot::restore(&key, saved, limit, now);
-                    store.book(&key.partition).table(&key.limit).insert(key.scope, slot);
+                    let meter = LiveMeter::restore(&key, saved, limit, now);
+                    store.partition(&key.partition).table(&key.limit).insert(key.scope, meter);
                 }
                 None => drop(unknown.insert((key.partition, key.limit))),
             }
         }
-        for (provider, limit) in unknown {
-            tracing::warn!(%provider, %limit, "spend is stored for a limit that the policy no longer has; under a new name it starts afresh");
+        for (partition, limit) in unknown {
+            tracing::warn!(provider = %partition, %limit, "spend is stored for a limit that the policy no longer has; under a new name it starts afresh");
         }
-        for (provider, scope, mut gate) in saved.gates {
-            gate.forget_probe();
-            store.book(&provider).with_gates(|gates| gates.insert(scope, gate));
+        for (key, mut state) in saved.pauses {
+            state.forget_probe();
+            store.partition(&key.partition).with_pauses(|pauses| pauses.insert(key.scope, state));
         }
         Ok(store.start())
     }
@@ -91,7 +103,7 @@ impl Embedded {
                 let Some(store) = weak.upgrade() else { return };
                 match store.disk {
                     Some(_) => drop(tokio::task::spawn_blocking(move || store.sweep()).await),
-                    // A virtual clock would stand still for each trip to another thread.
+                    // A simulation's virtual clock would stand still while another thread swept.
                     None => store.sweep(),
                 }
             }
@@ -101,106 +113,87 @@ impl Embedded {
 
     fn sweep(&self) {
         let now = self.clock.now();
-        self.all_books().iter().for_each(|book| book.sweep(now));
+        self.partitions.all().iter().for_each(|(_, partition)| partition.sweep(now));
     }
 
-    fn book(&self, provider: &Partition) -> Handle<Book> {
-        self.books
-            .get(provider, || Book::new(provider.clone(), self.disk.clone(), self.clock.clone()))
+    fn partition(&self, key: &Partition) -> Handle<PartitionState> {
+        let new = || PartitionState::new(key.clone(), self.disk.clone(), self.clock.clone());
+        self.partitions.get(key, new)
     }
 
-    fn all_books(&self) -> Vec<Arc<Book>> {
-        self.books.all().into_iter().map(|(_, book)| book).collect()
-    }
-
-    fn judge(&self, request: &BudgetRequest, spend: bool) -> TakeOutcome {
-        let book = self.book(&request.partition);
-        let slots: SmallVec<[_; 2]> =
-            request.claims.iter().map(|claim| book.slot(claim, request.max_scopes)).collect();
-        let mut gates = book.gates_among(&request.pause_scopes);
-        let mut locked: SmallVec<[_; 2]> = slots.iter().map(|(_, slot)| slot.lock()).collect();
+    fn take_or_peek(&self, request: &BudgetRequest, spend: bool) -> TakeOutcome {
+        let partition = self.partition(&request.partition);
+        let find = |claim: &Claim| match claim.key.partition == request.partition {
+            true => partition.meter(claim, request.max_scopes),
+            false => self.partition(&claim.key.partition).meter(claim, request.max_scopes),
+        };
+        let meters: SmallVec<[_; 2]> = request.claims.iter().map(find).collect();
+        let mut locked = Locked {
+            pauses: partition.pauses_among(&request.pause_scopes),
+            meters: meters.iter().map(|(_, meter)| meter.lock()).collect(),
+        };
         // Read under the locks, so that each meter sees time only go forward.
         let clock = self.clock.read();
-        let now = clock.time;
-        let mut availability = Availability::default();
-        let gap = gates.as_ref().and_then(|_| request.steady_gap());
-        if let Some(gates) = &gates {
-            let stops = request.pause_scopes.iter().enumerate();
-            availability.pauses = stops
-                .filter_map(|(at, scope)| Some((at, gates.get(scope)?.stop(gap, now)?)))
-                .collect();
+        for (claim, meter) in request.claims.iter().zip(&mut locked.meters) {
+            meter.advance(&claim.limit, self.crashed_at.map(|at| at + request.margin), clock);
         }
-        for (claim, slot) in request.claims.iter().zip(&mut locked) {
-            slot.prepare(&claim.limit, self.crashed_at.map(|at| at + request.margin), clock);
-            availability.limits.push(slot.meter.standing(claim, clock));
-        }
-        if !spend || !availability.is_clear(request) {
-            return TakeOutcome::Blocked(availability);
-        }
+        let gap = locked.pauses.as_ref().and_then(|_| request.steady_gap());
+        let (availability, taken) = budget::take_all(request, &mut locked, gap, spend, clock);
+        let Some(taken) = taken else { return TakeOutcome::Blocked(availability) };
 
-        let mut passes = Vec::new();
-        if let Some(gates) = &mut gates {
-            let admit = |(at, scope)| Some((at, gates.get_mut(scope)?.admit(gap, now)?));
-            passes = request.pause_scopes.iter().enumerate().filter_map(admit).collect();
-        }
-        let mut holds = SmallVec::new();
         let mut unwritten = Vec::new();
-        for (at, (claim, slot)) in request.claims.iter().zip(&mut locked).enumerate() {
-            holds.push(slot.meter.take(claim, claim.limit.end_of(clock + request.reach), now));
-            let standing = &mut availability.limits[at];
-            (standing.remaining, standing.reset) = slot.meter.remaining(claim, clock);
-            unwritten.extend(book.spent(&slots[at].0, slot, &claim.limit, claim.cost, now));
+        for ((claim, (scope, _)), meter) in
+            request.claims.iter().zip(&meters).zip(&mut locked.meters)
+        {
+            unwritten.extend(partition.save(claim, scope, meter, claim.cost, clock.time));
         }
-        drop((locked, gates));
-        let overflowed = slots.iter().any(|(scope, _)| *scope == Scope::OVERFLOW);
-        let reservation = Box::new(Held { book, slots, unwritten });
-        TakeOutcome::Granted(Grant {
-            at: now,
-            holds,
-            passes,
-            availability,
-            overflowed,
-            request: None,
-            reservation,
-        })
+        drop(locked);
+        let overflowed = meters.iter().any(|(scope, _)| *scope == Scope::OVERFLOW);
+        let reservation = Box::new(EmbeddedReservation { partition, meters, unwritten });
+        TakeOutcome::Granted(Grant::new(clock.time, availability, taken, overflowed, reservation))
+    }
+}
+
+impl Budgets for Locked<'_> {
+    fn meter(&mut self, index: usize) -> &mut Meter {
+        &mut self.meters[index].meter
+    }
+
+    fn pause(&mut self, scope: &Scope) -> Option<&mut PauseState> {
+        self.pauses.as_mut()?.get_mut(scope)
     }
 }
 
 #[async_trait]
 impl Store for Embedded {
-    async fn take(&self, request: &Arc<BudgetRequest>) -> Result<TakeOutcome, StoreError> {
-        Ok(self.judge(request, true))
+    async fn take(&self, request: &Arc<BudgetRequest>) -> StoreResult<TakeOutcome> {
+        Ok(self.take_or_peek(request, true))
     }
 
-    async fn peek(&self, request: &BudgetRequest) -> Result<Availability, StoreError> {
-        Ok(self.judge(request, false).into_outlook())
+    async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability> {
+        Ok(self.take_or_peek(request, false).into_availability())
     }
 
-    async fn order(
-        &self,
-        provider: &Partition,
-        scope: &Scope,
-        order: PauseUpdate,
-    ) -> Result<PauseState, StoreError> {
-        let (gate, flush) = self.book(provider).order(scope, &order, self.clock.now());
+    async fn update_pause(&self, key: &PauseKey, update: PauseUpdate) -> StoreResult<PauseState> {
+        let (state, flush) = self.partition(&key.partition).update_pause(&key.scope, &update);
         if let Some(flush) = flush {
             flush.wait().await?;
         }
-        Ok(gate)
+        Ok(state)
     }
 
-    async fn gates(&self) -> Result<Vec<(Partition, Scope, PauseState)>, StoreError> {
-        Ok(self.all_books().iter().flat_map(|book| book.all_gates()).collect())
+    async fn pauses(&self) -> StoreResult<Vec<(PauseKey, PauseState)>> {
+        Ok(self.partitions.all().iter().flat_map(|(_, partition)| partition.pauses()).collect())
     }
 
     async fn meters(
         &self,
-        provider: &Partition,
+        partition: &Partition,
         limit: &Name,
         only: Option<&[Scope]>,
         visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
-    ) -> Result<(), StoreError> {
-        self.book(provider).table(limit).visit(only, |scope, slot| visit(scope, &slot.meter));
+    ) -> StoreResult<()> {
+        self.partition(partition).table(limit).visit(only, |scope, live| visit(scope, &live.meter));
         Ok(())
     }
 
@@ -214,44 +207,31 @@ impl Store for Embedded {
         }
     }
 
-    async fn incidents(
-        &self,
-        before: Option<&str>,
-        limit: usize,
-    ) -> Result<Vec<Incident>, StoreError> {
-        match &self.disk {
-            Some(disk) => disk.incidents(before, limit, self.clock.now()).await,
-            None => Ok(Vec::new()),
-        }
+    async fn incidents(&self, before: Option<&str>, limit: usize) -> StoreResult<Vec<Incident>> {
+        let Some(disk) = &self.disk else { return Ok(Vec::new()) };
+        disk.incidents(before, limit, self.clock.now()).await
     }
 
     fn trouble(&self) -> Option<String> {
         self.disk.as_ref()?.trouble()
     }
 
-    async fn close(&self) -> Result<(), StoreError> {
+    async fn close(&self) -> StoreResult<()> {
         let Some(disk) = &self.disk else { return Ok(()) };
-        let now = self.clock.now();
-        let mut writes = Vec::new();
-        for book in self.all_books() {
-            book.sweep(now);
-            book.each_slot(|key: BudgetKey, slot| {
-                writes.push(Write::Meter(key, slot.final_state()))
-            });
-            let gates = book.all_gates().into_iter();
-            writes.extend(gates.map(|(provider, scope, gate)| Write::Pause(provider, scope, gate)));
-        }
-        disk.close(writes).await
+        self.sweep();
+        let partitions = self.partitions.all();
+        disk.close(partitions.iter().flat_map(|(_, partition)| partition.snapshot()).collect())
+            .await
     }
 }
 
 #[async_trait]
-impl Reservation for Held {
+impl Reservation for EmbeddedReservation {
     fn is_pending(&self) -> bool {
         !self.unwritten.is_empty()
     }
 
-    async fn recorded(&mut self) -> Result<(), StoreError> {
+    async fn recorded(&mut self) -> StoreResult<()> {
         for flush in std::mem::take(&mut self.unwritten) {
             flush.wait().await?;
         }
@@ -261,20 +241,20 @@ impl Reservation for Held {
     fn revise(
         &mut self,
         request: &BudgetRequest,
-        changes: &[(usize, Correction)],
-        orders: &[(usize, PauseUpdate)],
+        corrections: &[(usize, Correction)],
+        updates: &[(usize, PauseUpdate)],
     ) {
-        for (at, change) in changes {
-            let (claim, (scope, slot)) = (&request.claims[*at], &self.slots[*at]);
-            let mut slot = slot.lock();
-            let now = self.book.clock.now();
-            let debt = change.debt.map(|(amount, _)| amount).unwrap_or_default();
-            if slot.meter.revise(claim, change, now) {
-                self.book.spent(scope, &mut slot, &claim.limit, debt, now);
+        for (index, correction) in corrections {
+            let (claim, (scope, live)) = (&request.claims[*index], &self.meters[*index]);
+            let mut live = live.lock();
+            let now = self.partition.clock.now();
+            let debt = correction.debt.map(|(amount, _)| amount).unwrap_or_default();
+            if live.meter.revise(claim, correction, now) {
+                self.partition.save(claim, scope, &mut live, debt, now);
             }
         }
-        for (at, order) in orders {
-            self.book.order(&request.pause_scopes[*at], order, self.book.clock.now());
+        for (index, update) in updates {
+            self.partition.update_pause(&request.pause_scopes[*index], update);
         }
     }
 }

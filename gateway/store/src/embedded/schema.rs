@@ -1,17 +1,17 @@
-//! The format of the state file. Meters, gates and incidents are stored as their JSON.
+//! The format of the state file. Meters, pauses and incidents are stored as their JSON. The table
+//! `gates` holds pauses, and each column `provider` holds a partition.
 
 use std::path::Path;
 
+use jiff::SignedDuration;
 use rusqlite::{Connection, OptionalExtension, Row, Transaction, params};
 
-use super::disk::Write;
-use super::slot::SavedMeter;
-use super::steps::Anchor;
+use super::clock_changes::BootTime;
 use crate::SHORT_WINDOW;
 use crate::sqlite::{Error, Format};
 use outpace_clock::Clock;
-use outpace_core::budget::PauseState;
-use outpace_core::model::{Amount, BudgetKey, Incident, Partition, Scope, Time};
+use outpace_core::budget::{Meter, PauseState};
+use outpace_core::model::{Amount, BudgetKey, Incident, Partition, PauseKey, Scope, Time};
 
 pub const FORMAT: Format = Format {
     version: 1,
@@ -33,14 +33,31 @@ const TABLES: &str = "
     CREATE INDEX gates_by_end ON gates (idle_at);
     CREATE TABLE incidents (id TEXT NOT NULL UNIQUE, incident TEXT NOT NULL);";
 
+pub enum Write {
+    Meter(BudgetKey, SavedMeter),
+    Forget(BudgetKey),
+    Pause(PauseKey, PauseState),
+    Incident(Box<Incident>),
+    /// The system's clock is now this far ahead of the gateway's own.
+    SystemAhead(SignedDuration),
+    CleanStop,
+}
+
+/// A meter on disk.
+pub struct SavedMeter {
+    pub meter: Meter,
+    /// This much may have been spent since the write, so after a crash it counts as just spent.
+    pub prepaid: Amount,
+    pub idle_at: Time,
+}
+
+/// What the file held when it was opened.
 pub struct Saved {
     pub meters: Vec<(BudgetKey, SavedMeter)>,
-    pub gates: Vec<(Partition, Scope, PauseState)>,
+    pub pauses: Vec<(PauseKey, PauseState)>,
     /// When a start last found that the run before it had not stopped cleanly.
     pub crashed_at: Option<Time>,
 }
-
-
 
 pub fn open(path: &Path, clock: &Clock) -> Result<(Connection, Saved), Error> {
     if !path.exists() {
@@ -53,21 +70,19 @@ pub fn open(path: &Path, clock: &Clock) -> Result<(Connection, Saved), Error> {
     if !has_log && transaction.query_row(crashed, [], |row| row.get(0))? {
         tracing::warn!(file = %path.display(), "the last run did not stop cleanly and its -wal file is gone: recent spend and pauses may be lost");
     }
-    if let Some(anchor) = Anchor::of(clock) {
-        anchor.take_over(&transaction)?;
+    if let Some(boot_time) = BootTime::of(clock) {
+        boot_time.shift_stored_times(&transaction)?;
     }
     let saved = load(&transaction, clock.now())?;
     transaction.commit()?;
-    fold_log(&connection)?;
+    checkpoint(&connection)?;
     Ok((connection, saved))
 }
 
 /// Moves SQLite's log into the file itself, which is all that people tend to copy.
-fn fold_log(connection: &Connection) -> Result<(), Error> {
+fn checkpoint(connection: &Connection) -> Result<(), Error> {
     Ok(connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?)
 }
-
-
 
 fn load(transaction: &Transaction<'_>, now: Time) -> Result<Saved, Error> {
     let mark = "UPDATE run SET crashed_at = IIF(running, ?1, crashed_at), running = 1
@@ -78,7 +93,7 @@ fn load(transaction: &Transaction<'_>, now: Time) -> Result<Saved, Error> {
     let crashed_at = crashed_at.map(Time::from_micros).filter(|at| now - *at < 2 * SHORT_WINDOW);
     transaction.execute("DELETE FROM meters WHERE idle_at <= ? AND prepaid = 0", [now.micros()])?;
 
-    let text = |row: &Row<'_>, at| row.get::<_, String>(at);
+    let text = |row: &Row<'_>, index| row.get::<_, String>(index);
     let meters = "SELECT provider, name, scope, meter, prepaid, idle_at FROM meters";
     let meters = select(transaction, meters, [], |row| {
         let (partition, limit) = (Partition::new(&text(row, 0)?), text(row, 1)?.into());
@@ -89,12 +104,12 @@ fn load(transaction: &Transaction<'_>, now: Time) -> Result<Saved, Error> {
         };
         Ok((BudgetKey { partition, limit, scope: Scope::from_stored(&text(row, 2)?) }, saved))
     })?;
-    let gates = "SELECT provider, scope, gate FROM gates WHERE idle_at > ?";
-    let gates = select(transaction, gates, [now.micros()], |row| {
-        let scope = Scope::from_stored(&text(row, 1)?);
-        Ok((Partition::new(&text(row, 0)?), scope, serde_json::from_str(&text(row, 2)?)?))
+    let pauses = "SELECT provider, scope, gate FROM gates WHERE idle_at > ?";
+    let pauses = select(transaction, pauses, [now.micros()], |row| {
+        let key = Partition::new(&text(row, 0)?).pause(Scope::from_stored(&text(row, 1)?));
+        Ok((key, serde_json::from_str(&text(row, 2)?)?))
     })?;
-    Ok(Saved { meters, gates, crashed_at })
+    Ok(Saved { meters, pauses, crashed_at })
 }
 
 pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error> {
@@ -118,12 +133,10 @@ pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error>
                 "DELETE FROM meters WHERE provider = ? AND name = ? AND scope = ?",
                 params![key.partition.as_str(), key.limit.as_str(), key.scope.as_str()],
             )?,
-            Write::Pause(provider, scope, gate) => {
-                let (json, idle_at) = (serde_json::to_string(gate)?, gate.idle_at().micros());
-                run(
-                    "REPLACE INTO gates VALUES (?, ?, ?, ?)",
-                    params![provider.as_str(), scope.as_str(), json, idle_at],
-                )?
+            Write::Pause(key, state) => {
+                let (json, idle_at) = (serde_json::to_string(state)?, state.idle_at().micros());
+                let values = params![key.partition.as_str(), key.scope.as_str(), json, idle_at];
+                run("REPLACE INTO gates VALUES (?, ?, ?, ?)", values)?
             }
             Write::Incident(incident) => {
                 let received = Time::from(incident.received_at);
@@ -132,7 +145,7 @@ pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error>
                 let last_dropped = transaction.last_insert_rowid() - Incident::MAX_KEPT as i64;
                 run("DELETE FROM incidents WHERE rowid <= ?", params![last_dropped])?;
                 run("DELETE FROM incidents WHERE id < ?", params![oldest_kept(received)])?;
-                // Gates come from throttles, so this keeps pace with them.
+                // Throttles cause both incidents and pauses, so old pauses go as fast as new come.
                 run("DELETE FROM gates WHERE idle_at <= ?", params![received.micros()])?
             }
             Write::SystemAhead(ahead) => {
@@ -143,7 +156,7 @@ pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error>
     }
     transaction.commit()?;
     if matches!(writes.last(), Some(Write::CleanStop)) {
-        fold_log(connection)?;
+        checkpoint(connection)?;
     }
     Ok(())
 }

@@ -30,7 +30,7 @@ async fn spend(store: &Embedded, request: &BudgetRequest, calls: usize) -> usize
 }
 
 #[tokio::test]
-async fn a_crash_at_any_point_forfeits_less_than_a_block_and_creates_nothing() {
+async fn a_crash_at_any_point_loses_less_than_a_block_and_creates_nothing() {
     let limit = Arc::new(rate("a", 1000, DAY));
     let request = request([claim(&limit, 1)]);
     for before in [1, 9, 10, 11, 500, 999] {
@@ -63,7 +63,10 @@ async fn a_pause_is_on_disk_once_it_is_acknowledged() {
     let throttle =
         Throttle { wait: millis(600_000), backoff, exhausted: false, hold: false, jitter: 0.0 };
     let store = open(folder.path(), &limit, 0).unwrap();
-    store.order(&api(), &account("a"), PauseUpdate::Throttle(throttle, None)).await.unwrap();
+    store
+        .update_pause(&api().pause(account("a")), PauseUpdate::Throttle(throttle, None))
+        .await
+        .unwrap();
     drop(store);
     assert_eq!(spend(&open(folder.path(), &limit, 500_000).unwrap(), &request([]), 1).await, 0);
     assert_eq!(spend(&open(folder.path(), &limit, 700_000).unwrap(), &request([]), 9).await, 1);
@@ -115,11 +118,11 @@ async fn format_1_opens_whole() {
     std::fs::write(folder.path().join("state.db"), released_format(folder.path())).unwrap();
     let store = open(folder.path(), &limit, 1000).unwrap();
     assert_eq!(spend(&store, &request([claim(&limit, 1)]), 99).await, 10 - 3 - 1);
-    let gates = store.gates().await.unwrap();
-    let [(_, scope, gate)] = &gates[..] else { panic!("{gates:?}") };
-    assert_eq!(*scope, account("b"));
-    assert_eq!(gate.pause.as_ref().unwrap().until, START + millis(600_000));
-    assert_eq!(gate.operator.as_ref().unwrap().reason, "migration");
+    let pauses = store.pauses().await.unwrap();
+    let [(key, state)] = &pauses[..] else { panic!("{pauses:?}") };
+    assert_eq!(key.scope, account("b"));
+    assert_eq!(state.pause.as_ref().unwrap().until, START + millis(600_000));
+    assert_eq!(state.operator.as_ref().unwrap().reason, "migration");
     assert_eq!(store.incidents(None, 9).await.unwrap()[0].observed.retry_after, ["600"]);
 }
 

@@ -1,11 +1,13 @@
+//! Nodes work on the clock of Redis, so that their own clocks need not agree.
+
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use outpace_clock::Clock;
 use outpace_core::model::Time;
 
-/// A slot that is not renewed comes back after this long.
-pub const LEASE: Duration = Duration::from_secs(10);
+/// A concurrency slot whose lease is not renewed comes back after this long.
+const LEASE: Duration = Duration::from_secs(10);
 
 /// This node's estimate of the store's time.
 pub struct StoreClock {
@@ -26,11 +28,11 @@ impl StoreClock {
         self.pinned().unwrap_or_else(|| Time::from_micros(estimate()))
     }
 
-    /// The store read `time` at some moment since `asked` on our own clock. The estimate moves only
+    /// The store read `time` at some moment since `sent` on our own clock. The estimate moves only
     /// as far as that proves it wrong, so a slow reply does not disturb it.
-    pub fn correct(&self, time: Time, asked: Time) {
+    pub fn correct(&self, time: Time, sent: Time) {
         let least = time.micros() - self.own.now().micros();
-        let most = time.micros() - asked.micros();
+        let most = time.micros() - sent.micros();
         let ahead = self.ahead.load(Ordering::Relaxed).max(least).min(most);
         self.ahead.store(ahead, Ordering::Relaxed);
     }
@@ -39,7 +41,7 @@ impl StoreClock {
         Some(Time::from_micros(self.pinned.load(Ordering::Relaxed))).filter(|at| *at != Time::ZERO)
     }
 
-    /// Renewals run on real time, so on a test's time leases do not lapse.
+    /// The length of a lease. Renewals run on real time, so on a test's time leases do not expire.
     pub fn lease(&self) -> Duration {
         self.pinned().map_or(LEASE, |_| Duration::from_secs(3650 * 86_400))
     }

@@ -1,30 +1,30 @@
 //! Incidents, in one set that sorts by id.
 
+use std::convert::Infallible;
 use std::sync::LazyLock;
 
-use super::Redis;
 use super::link::{Link, Script};
-use super::roster::NODES_TAG;
-use crate::StoreError;
+use super::node::Redis;
+use crate::StoreResult;
 use outpace_core::model::Incident;
+
+const KEY: &str = "incidents";
 
 static RECORD: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/incident.lua")));
 
 impl Redis {
     /// Runs for as long as the connection does.
-    pub(super) async fn write_incidents(&self, link: &Link) -> StoreError {
+    pub(super) async fn write_incidents(&self, link: &Link) -> StoreResult<Infallible> {
         loop {
-            if let Err(error) = self.write_waiting_incidents(link).await {
-                return error;
-            }
+            self.write_waiting_incidents(link).await?;
             self.has_incidents.notified().await;
         }
     }
 
-    /// Writing one twice changes nothing, so each waits until the store is known to have it.
-    pub(super) async fn write_waiting_incidents(&self, link: &Link) -> Result<(), StoreError> {
+    /// An incident stays in the queue until Redis has confirmed it. Writing one twice is harmless.
+    pub(super) async fn write_waiting_incidents(&self, link: &Link) -> StoreResult<()> {
         loop {
-            let Some(incident) = self.state.lock().incidents.front().cloned() else {
+            let Some(incident) = self.unwritten_incidents.lock().front().cloned() else {
                 return Ok(());
             };
             let json = serde_json::to_string(&incident).unwrap_or_default();
@@ -34,8 +34,9 @@ impl Redis {
                 Incident::MAX_KEPT.to_string(),
                 Incident::MAX_AGE.as_secs().to_string(),
             ];
-            link.run::<()>(&RECORD, &key(link), &arguments.map(String::into_bytes)).await?;
-            self.state.lock().incidents.pop_front_if(|first| first.id == incident.id);
+            link.run::<()>(&RECORD, &link.global_key(KEY), &arguments.map(String::into_bytes))
+                .await?;
+            self.unwritten_incidents.lock().pop_front_if(|first| first.id == incident.id);
         }
     }
 
@@ -43,11 +44,11 @@ impl Redis {
         &self,
         before: Option<&str>,
         limit: usize,
-    ) -> Result<Vec<Incident>, StoreError> {
+    ) -> StoreResult<Vec<Incident>> {
         let link = self.link()?;
         let newest = before.map_or("+".into(), |id| format!("({id}"));
         let mut command = redis::cmd("ZREVRANGEBYLEX");
-        command.arg(key(&link)).arg(newest).arg(format!("[{}", self.oldest_id()));
+        command.arg(link.global_key(KEY)).arg(newest).arg(format!("[{}", self.oldest_id()));
         let found: Vec<String> = link.query(command.arg("LIMIT").arg(0).arg(limit)).await?;
         let read = |entry: &String| serde_json::from_str(entry.split_once(' ')?.1).ok();
         Ok(found.iter().filter_map(read).collect())
@@ -56,8 +57,4 @@ impl Redis {
     fn oldest_id(&self) -> String {
         Incident::first_id_at(self.clock.now() - Incident::MAX_AGE)
     }
-}
-
-fn key(link: &Link) -> String {
-    format!("{}:incidents", link.key(NODES_TAG))
 }

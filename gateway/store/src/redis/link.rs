@@ -14,7 +14,7 @@ use redis::{
     TlsCertificates, TlsMode,
 };
 
-use crate::StoreError;
+use crate::{StoreError, StoreResult};
 use outpace_core::model::{Sentinel, SharedStore, Topology};
 
 /// In every key, so that a release with another layout keeps apart from this one.
@@ -53,7 +53,7 @@ impl Address {
         let server = |url: &String| {
             let info =
                 url.as_str().into_connection_info().ok().context("a bad server.store.url")?;
-            // Version 3 carries news on the same connection, in order with replies.
+            // RESP3 carries published messages on the same connection, in order with replies.
             let mut login = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
             if let Some(password) = &settings.password {
                 login = login.set_password(password);
@@ -82,40 +82,41 @@ impl Address {
         self.servers.iter().map(|server| server.addr().to_string()).collect::<Vec<_>>().join(", ")
     }
 
-    /// A server's databases share its channels.
+    /// The channel that nodes publish on. It names the database, since a server's databases share
+    /// its channels.
     pub fn channel(&self) -> String {
         let database = self.servers.first().map_or(0, |server| server.redis_settings().db());
         format!("{}:news:{database}", self.prefix)
     }
 
-    /// `hear` is given what is published on [`Address::channel`], and word of a lost connection.
+    /// `on_push` is given what is published on [`Address::channel`], and is told of a lost connection.
     pub async fn connect(
         &self,
-        hear: impl Fn(PushInfo) + Send + Sync + 'static,
-    ) -> Result<Link, StoreError> {
-        let hear = move |push| {
-            hear(push);
+        on_push: impl Fn(PushInfo) + Send + Sync + 'static,
+    ) -> StoreResult<Link> {
+        let on_push = move |push| {
+            on_push(push);
             Ok::<(), ()>(())
         };
         let connect = async {
             if self.topology == Topology::Cluster {
                 let mut cluster =
-                    self.cluster().push_sender(hear).build()?.get_async_connection().await?;
+                    self.cluster().push_sender(on_push).build()?.get_async_connection().await?;
                 cluster.subscribe(self.channel()).await?;
                 return Ok(Connection::Cluster(cluster));
             }
             let config = AsyncConnectionConfig::new()
                 .set_connection_timeout(None)
                 .set_response_timeout(None)
-                .set_push_sender(hear);
+                .set_push_sender(on_push);
             let client = self.primary().await?;
             let mut server = client.get_multiplexed_async_connection_with_config(&config).await?;
             server.subscribe(self.channel()).await?;
             Ok(Connection::Server(server))
         };
-        // Each listed server may take its time to prove dead.
-        let patience = self.timeout * (1 + self.servers.len() as u32);
-        let connection = within(patience, connect).await?;
+        // Each listed server may use up a whole timeout before the next is tried.
+        let timeout = self.timeout * (1 + self.servers.len() as u32);
+        let connection = within(timeout, connect).await?;
         Ok(Link { connection, timeout: self.timeout, prefix: self.prefix.clone() })
     }
 
@@ -180,12 +181,17 @@ impl Link {
         format!("{}:{{{tag}}}", self.prefix)
     }
 
+    /// The key of something that belongs to no partition. No partition can be named `*`.
+    pub(super) fn global_key(&self, name: &str) -> String {
+        format!("{}:{name}", self.key("*"))
+    }
+
     /// Whether a script is confined to the keys of one tag.
     pub fn is_cluster(&self) -> bool {
         matches!(self.connection, Connection::Cluster(_))
     }
 
-    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> StoreResult<T> {
         within(self.timeout, self.send(command)).await
     }
 
@@ -195,7 +201,7 @@ impl Link {
         script: &Script,
         key: &str,
         arguments: &[Vec<u8>],
-    ) -> Result<T, StoreError> {
+    ) -> StoreResult<T> {
         let command = |name, script: &str| {
             let mut command = redis::cmd(name);
             command.arg(script).arg(1).arg(key).arg(arguments);
@@ -235,7 +241,7 @@ pub fn too_slow(timeout: Duration) -> StoreError {
 async fn within<T>(
     timeout: Duration,
     work: impl Future<Output = RedisResult<T>>,
-) -> Result<T, StoreError> {
+) -> StoreResult<T> {
     let failed = |error: RedisError| StoreError(format!("the store failed: {error}"));
     tokio::time::timeout(timeout, work).await.map_err(|_| too_slow(timeout))?.map_err(failed)
 }

@@ -1,257 +1,208 @@
 //! The connection's life: connect, write back, wait for the other nodes, serve, fail, and again.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use outpace_core::budget::Resource;
+use outpace_core::model::{Scope, Time};
 use redis::{PushInfo, PushKind, Value};
-use serde::Deserialize;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::known::Notice;
-use super::link::{Address, Link};
-use super::pump::{Job, Then};
-use super::roster::{Purpose, Roll};
-use super::share::Share;
-use super::wire::{self, PauseUpdate, Step};
-use super::{Mode, Redis, Signal};
-use crate::{News, StoreError};
-use outpace_core::budget::{PauseState, Resource};
-use outpace_core::model::{Name, Partition, Scope};
+use super::link::{Address, Link, Script};
+use super::node::{Redis, Signal};
+use super::sender::Outbox;
+use super::state::Job;
+use super::wire::{self, Heartbeat, HeartbeatKind, HeartbeatReply, Message, Operation};
+use crate::{StoreError, StoreEvent, StoreResult};
 
 /// After a failure, the longest that calls wait for the other nodes to write back their spend.
 pub const WAIT_FOR_PEERS: Duration = Duration::from_secs(3);
-const REPORT_EVERY: Duration = Duration::from_secs(1);
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+/// A node that has sent no heartbeat for this long no longer counts.
+const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
-/// Jobs are sent this many at a time, since each must be answered within the timeout.
-const JOBS_AT_ONCE: usize = 256;
 
-/// What the scripts publish.
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Message {
-    Joined { node: Name },
-    Room { node: Name, provider: Partition, limit: Name, scope: Scope },
-    Gate { node: Name, provider: Partition, scope: Scope, gate: PauseState },
-    Notice { provider: Partition, notice: Box<Notice> },
-    Signal { topic: Name, text: String },
-}
+static HEARTBEAT: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("lua/heartbeat.lua")));
 
 impl Redis {
-    pub(super) async fn keep_connected(self: Arc<Self>, address: Address) {
-        let (name, mut swept) = (address.describe(), Instant::now());
+    pub(super) async fn keep_connected(
+        self: Arc<Self>,
+        address: Address,
+        jobs: UnboundedReceiver<(Instant, Job)>,
+    ) {
+        let (name, mut outbox, mut swept) = (address.describe(), Outbox::new(jobs), Instant::now());
         loop {
             let (store, broken) = (self.me.clone(), CancellationToken::new());
             let breaks = broken.clone();
-            let hear = move |push: PushInfo| match store.upgrade() {
+            let on_push = move |push: PushInfo| match store.upgrade() {
                 _ if push.kind == PushKind::Disconnection => breaks.cancel(),
-                Some(store) if !breaks.is_cancelled() => store.hear(&push),
+                Some(store) if !breaks.is_cancelled() => store.receive_push(&push),
                 _ => {}
             };
-            let mut out = VecDeque::new();
-            let error = match address.connect(hear).await {
-                Err(error) => error,
+            let Err(error) = match address.connect(on_push).await {
+                Err(error) => Err(error),
                 Ok(link) => tokio::select! {
-                    error = self.pump(&link, &mut out) => error,
-                    error = self.write_incidents(&link) => error,
-                    Err(error) = self.serve(&link, &name) => error,
-                    () = broken.cancelled() => StoreError("the store closed the connection".into()),
+                    failed = self.send_jobs(&link, &mut outbox) => failed,
+                    failed = self.write_incidents(&link) => failed,
+                    failed = self.serve(&link, &name) => failed,
+                    () = broken.cancelled() => Err(StoreError("the store closed the connection".into())),
                 },
             };
             broken.cancel();
-            if !self.fail(&name, error, out) {
+            if !self.fail(&name, &error, &mut outbox) {
                 sleep(RECONNECT_AFTER).await;
             }
-            if swept.elapsed() > SWEEP_EVERY {
-                swept = Instant::now();
-                self.state.lock().share.iter_mut().for_each(|share| share.sweep(self.clock.now()));
-            }
+            self.sweep_if_due(&mut swept);
         }
     }
 
     /// Returns whether the store had been up.
-    fn fail(&self, store: &str, error: StoreError, out: VecDeque<Vec<Job>>) -> bool {
-        let (mut state, now) = (self.state.lock(), self.clock.now());
-        let was = state.mode.send_replace(Mode::Down);
-        if was == Mode::Up {
-            state.known.sweep(now);
-            state.share = Some(Share::new(now, state.roster.nodes.clone()));
-        }
-        if state.failure.replace(error.clone()).is_none_or(|last| last.0 != error.0) {
-            let calls = if self.shares && state.share.is_some() { "share" } else { "refuse" };
+    fn fail(&self, store: &str, error: &StoreError, outbox: &mut Outbox) -> bool {
+        let failure = self.update(|state, now| state.handle_failure(error, outbox.drain(), now));
+        self.joining.send_replace(false);
+        if failure.is_new {
+            let calls = if failure.uses_share { "share" } else { "refuse" };
             tracing::error!(store, %error, calls, "the store cannot be used");
         }
-        (state.link, state.has_written_back) = (None, false);
-        let unsent = std::mem::take(&mut state.outbox);
-        drop(state);
-        self.abandon(out.into_iter().flatten().chain(unsent), &error);
-        if was != Mode::Down {
-            self.tell(News::Anything);
+        failure.unanswered.into_iter().for_each(|on_reply| on_reply(Err(error.clone())));
+        if failure.was_connected {
+            self.notify(StoreEvent::ConnectionChanged);
         }
-        was == Mode::Up
+        failure.was_up
     }
 
-    async fn serve(&self, link: &Link, store: &str) -> Result<Infallible, StoreError> {
+    fn sweep_if_due(&self, swept: &mut Instant) {
+        if swept.elapsed() > SWEEP_EVERY {
+            *swept = Instant::now();
+            self.update(|state, now| state.handle_sweep(now));
+        }
+    }
+
+    async fn serve(&self, link: &Link, store: &str) -> StoreResult<Infallible> {
         self.join(link).await?;
         tracing::info!(store, "the store is in use");
         let _ = self.signals.send(Signal::Connected);
-        self.tell(News::Anything);
+        self.notify(StoreEvent::ConnectionChanged);
         let mut swept = Instant::now();
         loop {
-            let _ = timeout(REPORT_EVERY, self.report_now.notified()).await;
-            let roll = self.report(link, Purpose::Stay).await?;
-            if roll.forgotten {
+            let _ = timeout(HEARTBEAT_EVERY, self.heartbeat_now.notified()).await;
+            let reply = self.heartbeat(link, HeartbeatKind::Stay).await?;
+            if reply.forgotten {
                 return Err(StoreError("the store has lost this node's last report".into()));
             }
             // In a cluster this reaches every primary, so all nodes notice when one is lost.
             link.query::<Value>(&redis::cmd("PING")).await?;
-            {
-                let (mut state, now) = (self.state.lock(), self.clock.now());
-                state.roster.set_others(roll.others);
-                state.leases.renewals(false, now).into_iter().for_each(|job| state.send(job));
-                if swept.elapsed() > SWEEP_EVERY {
-                    swept = Instant::now();
-                    state.known.sweep(now);
-                    state.gates_changed.retain(|_, at| now - *at < SWEEP_EVERY);
-                }
+            self.state.lock().members().set_others(reply.others);
+            // On a test's time leases do not expire, and a renewal would come at a random point.
+            if self.clock.pinned().is_none() {
+                self.update(|state, now| state.handle_renewal_timer(now));
             }
-            self.survey(false).await?;
+            self.sweep_if_due(&mut swept);
+            self.load_replica(false).await?;
         }
     }
 
-    async fn join(&self, link: &Link) -> Result<(), StoreError> {
-        let roll = self.report(link, Purpose::Look).await?;
+    /// Writes back what Redis may lack, reads what it has, and waits for the other nodes to do so.
+    async fn join(&self, link: &Link) -> StoreResult<()> {
+        let first = self.heartbeat(link, HeartbeatKind::Check).await?;
         link.query::<Value>(&redis::cmd("PING")).await?;
-        self.write_back(link, &roll).await?;
+        self.joining.send_replace(true);
+        // In a cluster the heartbeat is on one primary only, and proves nothing of the others.
+        let may_have_lost_data = first.forgotten || link.is_cluster();
+        self.update(|state, now| state.handle_connected(link.clone(), may_have_lost_data, now));
+        let partitions = self.partitions();
+        while self.update(|state, _| state.handle_flushed()) {
+            self.flush(&partitions).await?;
+        }
 
-        // A node that has reported since this one came back has nothing left to write.
-        let (back, give_up) = (roll.now, Instant::now() + WAIT_FOR_PEERS);
-        let expected = self.state.lock().roster.nodes.clone();
-        self.survey(true).await?;
-        let mut roll = self.report(link, Purpose::Join).await?;
+        // A node whose heartbeat is later than this one's return has nothing left to write.
+        let (back, give_up) = (first.now, Instant::now() + WAIT_FOR_PEERS);
+        let expected = self.state.lock().members().nodes.clone();
+        self.load_replica(true).await?;
+        let mut others = self.heartbeat(link, HeartbeatKind::Join).await?.others;
         loop {
             let is_back =
-                |node| roll.others.iter().any(|other| other.node == node && other.seen >= back);
+                |node| others.iter().any(|other| other.node == node && other.seen >= back);
             if expected.iter().all(is_back) || Instant::now() >= give_up {
                 break;
             }
-            let _ = timeout(RECONNECT_AFTER / 4, self.report_now.notified()).await;
-            roll = self.report(link, Purpose::Stay).await?;
+            let _ = timeout(RECONNECT_AFTER / 4, self.heartbeat_now.notified()).await;
+            others = self.heartbeat(link, HeartbeatKind::Stay).await?.others;
         }
-        let mut state = self.state.lock();
-        state.roster.set_others(roll.others);
-        (state.share, state.failure) = (None, None);
-        state.mode.send_replace(Mode::Up);
+        self.state.lock().handle_peers_back(others);
+        self.joining.send_replace(false);
         Ok(())
     }
 
-    /// Ends spending on the share, and gives the store all that it may lack.
-    async fn write_back(&self, link: &Link, roll: &Roll) -> Result<(), StoreError> {
-        let providers = {
-            let (state, now) = (&mut *self.state.lock(), self.clock.now());
-            state.mode.send_replace(Mode::Joining);
-            // What an earlier try left of these is made anew.
-            state.kept.retain(|job| !job.is_safe_to_lose());
-            if let Some(share) = &mut state.share {
-                state.lost_at = Some(share.since);
-                let spent = share.write_back(state.write_backs, now);
-                state.kept.splice(..0, state.known.restore(share.since, now));
-                state.kept.extend(spent);
-            }
-            state.write_backs += 1;
-            // A store that has this node's last report has all that came before it, and a gate that
-            // it has opened since must stay open. In a cluster, that report is on one primary only.
-            let confirmed = state.roster.own.seen - self.timeout;
-            let is_unconfirmed =
-                |key| state.gates_changed.get(key).is_some_and(|at| *at >= confirmed);
-            let doubted = state.known.gates.iter();
-            let doubted = doubted
-                .filter(|(key, _)| roll.forgotten || link.is_cluster() || is_unconfirmed(*key));
-            state.kept.extend(doubted.map(|((provider, scope), gate)| {
-                Job::new(
-                    provider,
-                    &Step::Order { scope, order: PauseUpdate::Merge { gate } },
-                    Then::Nothing,
-                )
-            }));
-            // These go first, since from here on a call may give its slot back.
-            state.leases.renewals(true, now).into_iter().for_each(|job| state.send(job));
-            state.link = Some(link.clone());
-            state.roster.own.edition.providers.clone()
+    async fn heartbeat(&self, link: &Link, kind: HeartbeatKind) -> StoreResult<HeartbeatReply> {
+        let own = self.state.lock().members().own.clone();
+        let (writes, on_real_time) = (kind != HeartbeatKind::Check, self.clock.pinned().is_none());
+        let heartbeat = Heartbeat {
+            node: &self.node,
+            channel: &self.channel,
+            node_timeout: NODE_TIMEOUT.into(),
+            expires: (writes && on_real_time).then(|| self.clock.now() + self.timeout),
+            last_seen: (kind != HeartbeatKind::Join && own.seen != Time::ZERO).then_some(own.seen),
+            member: writes.then_some(&own),
         };
-        loop {
-            {
-                let state = &mut *self.state.lock();
-                let jobs: Vec<_> = state.kept.drain(..state.kept.len().min(JOBS_AT_ONCE)).collect();
-                if jobs.is_empty() {
-                    state.has_written_back = true;
-                    return Ok(());
-                }
-                jobs.into_iter().for_each(|job| state.send(job));
-            }
-            self.flush(&providers).await?;
-        }
+        let (key, sent) = (link.global_key("nodes"), self.clock.own.now());
+        let reply: Vec<u8> = link.run(&HEARTBEAT, &key, &[wire::encode(&heartbeat)]).await?;
+        let reply: HeartbeatReply = wire::decode(&reply)?;
+        self.clock.correct(reply.now, sent);
+        self.state.lock().members().record_heartbeat(reply.now, writes && !reply.forgotten);
+        Ok(reply)
     }
 
-    /// Waits until the steps sent so far have been run.
-    pub(super) async fn flush(&self, providers: &[Partition]) -> Result<(), StoreError> {
-        let nothing = Step::Meters { limit: "", only: Some(&[]), cursor: "0".into() };
-        for provider in providers {
-            self.request::<serde::de::IgnoredAny>(provider, &nothing).await?;
-        }
-        Ok(())
+    pub(super) async fn leave(&self, link: &Link) -> StoreResult<()> {
+        link.query(redis::cmd("HDEL").arg(link.global_key("nodes")).arg(self.node())).await
     }
 
-    /// Reads what was published before this node listened: for all providers, or for new ones.
-    async fn survey(&self, all: bool) -> Result<(), StoreError> {
-        let providers = self.state.lock().roster.own.edition.providers.clone();
-        for provider in &providers {
-            if !all && self.state.lock().known.surveyed.contains(provider) {
+    /// Reads what was published before this node subscribed: for all partitions, or for new ones.
+    async fn load_replica(&self, all: bool) -> StoreResult<()> {
+        for partition in &self.partitions() {
+            if !all && self.state.lock().replica().complete.contains(partition) {
                 continue;
             }
-            let note = |notice| self.state.lock().known.recall(provider.clone(), notice);
-            self.each_page(provider, |cursor| Step::Notices { cursor }, note).await?;
-            let note = |(scope, gate): (Scope, PauseState)| {
-                self.state.lock().known.gates.insert((provider.clone(), scope), gate);
+            let add = |notice| self.state.lock().replica().add_stored_notice(partition, notice);
+            self.each_item(partition, |cursor| Operation::Notices { cursor }, add).await?;
+            let add = |(scope, pause)| {
+                self.state.lock().replica().pauses.insert(partition.pause(scope), pause);
             };
-            self.each_page(provider, |cursor| Step::Gates { cursor }, note).await?;
-            self.state.lock().known.surveyed.insert(provider.clone());
+            self.each_item(partition, |cursor| Operation::Pauses { cursor }, add).await?;
+            self.state.lock().replica().complete.insert(partition.clone());
         }
         Ok(())
     }
 
-    fn hear(&self, push: &PushInfo) {
+    fn receive_push(&self, push: &PushInfo) {
         let (PushKind::Message, [_, Value::BulkString(bytes)]) = (&push.kind, &push.data[..])
         else {
             return;
         };
         match wire::decode(bytes) {
             Ok(Message::Joined { node }) if node != self.node => {
-                self.state.lock().roster.nodes.insert(node);
-                self.report_now.notify_one();
+                self.state.lock().members().nodes.insert(node);
+                self.heartbeat_now.notify_one();
             }
-            Ok(Message::Room { node, provider, limit, scope }) if node != self.node => {
-                let changed = (scope != Scope::OVERFLOW).then_some(Resource::Limit(limit, scope));
-                self.tell(News::Room(provider, changed));
+            Ok(Message::Freed { node, provider, limit, scope }) if node != self.node => {
+                let resource = (scope != Scope::OVERFLOW).then_some(Resource::Limit(limit, scope));
+                self.notify(StoreEvent::Freed(provider, resource));
             }
-            Ok(Message::Gate { node, provider, scope, gate }) => {
-                let (mut state, key) = (self.state.lock(), (provider.clone(), scope.clone()));
-                // The survey that follows the write-back reads every gate.
-                if !state.has_written_back {
-                    return;
-                }
-                state.gates_changed.insert(key.clone(), self.clock.now());
-                state.known.gates.insert(key, gate);
-                drop(state);
-                if node != self.node {
-                    self.tell(News::Pause(provider, scope));
+            Ok(Message::Pause { node, provider, scope, gate: pause }) => {
+                let key = provider.pause(scope);
+                let applied =
+                    self.update(|state, now| state.handle_pause_changed(&key, pause, now));
+                if applied && node != self.node {
+                    self.notify(StoreEvent::PauseChanged(key));
                 }
             }
             Ok(Message::Notice { provider, notice }) => {
-                self.state.lock().known.note(provider, *notice)
+                self.state.lock().replica().add_notice(&provider, *notice)
             }
             Ok(Message::Signal { topic, text }) => {
                 let _ = self.signals.send(Signal::Published { topic, text });
@@ -261,9 +212,9 @@ impl Redis {
         }
     }
 
-    fn tell(&self, news: News) {
+    fn notify(&self, event: StoreEvent) {
         if let Some(listener) = self.listener.get() {
-            listener(news);
+            listener(event);
         }
     }
 }
@@ -275,23 +226,25 @@ mod tests {
     use super::*;
     use crate::Store;
     use outpace_clock::Clock;
-    use outpace_core::budget::{self, Throttle};
+    use outpace_core::budget::{self, PauseState, Throttle};
     use outpace_core::model::{Backoff, PolicySummary};
     use outpace_core::testing::{account, api, millis, shared_store};
     use outpace_testkit::RedisServer;
 
     #[tokio::test]
-    async fn news_from_a_node_that_is_back_first_does_not_shorten_an_unwritten_pause() {
-        let (mut server, provider, scope) = (RedisServer::start().await, api(), account("a"));
-        let edition =
-            PolicySummary { providers: vec![provider.clone()], ..PolicySummary::default() };
+    async fn a_message_from_a_node_that_is_back_first_does_not_shorten_an_unwritten_pause() {
+        let (mut server, key) = (RedisServer::start().await, api().pause(account("a")));
+        let policy = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
         let settings = shared_store(server.url());
-        let store = Redis::open(&settings, edition, "secret".into(), Clock::system());
+        let store = Redis::open(&settings, policy, "secret".into(), Clock::system());
         let store = store.await.unwrap();
-        let reaches = async |wanted| {
-            let mut mode = store.state.lock().mode.subscribe();
-            let reached = timeout(millis(60_000), mode.wait_for(|mode| *mode == wanted));
-            assert!(reached.await.is_ok());
+        let becomes_up = async |up| {
+            let reached = async {
+                while store.trouble().is_none() != up {
+                    sleep(millis(5)).await;
+                }
+            };
+            assert!(timeout(millis(60_000), reached).await.is_ok());
         };
         let throttle = |wait| {
             let backoff = Backoff { first: wait, max: wait };
@@ -299,18 +252,19 @@ mod tests {
             budget::PauseUpdate::Throttle(throttle, None)
         };
         server.kill().await;
-        reaches(Mode::Down).await;
-        let own = store.order(&provider, &scope, throttle(millis(3_600_000))).await.unwrap();
+        becomes_up(false).await;
+        let own = store.update_pause(&key, throttle(millis(3_600_000))).await.unwrap();
         let mut theirs = PauseState::default();
         theirs.apply(&throttle(millis(1000)), store.now());
 
-        // As it comes between subscribing and writing back.
-        let news = json!({ "node": "other", "provider": provider, "scope": scope, "gate": theirs });
-        let news = Value::BulkString(wire::encode(&json!({ "gate": news })));
-        store.hear(&PushInfo { kind: PushKind::Message, data: vec![Value::Nil, news] });
+        // Such a message comes between subscribing and writing back.
+        let message =
+            json!({ "node": "other", "provider": api(), "scope": key.scope, "gate": theirs });
+        let message = Value::BulkString(wire::encode(&json!({ "gate": message })));
+        store.receive_push(&PushInfo { kind: PushKind::Message, data: vec![Value::Nil, message] });
         server.start_again().await;
-        reaches(Mode::Up).await;
+        becomes_up(true).await;
 
-        assert_eq!(store.gates().await.unwrap(), [(provider, scope, own)]);
+        assert_eq!(store.pauses().await.unwrap(), [(key, own)]);
     }
 }

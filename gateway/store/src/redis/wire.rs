@@ -1,82 +1,87 @@
 //! What a node and the scripts tell each other, as MessagePack, which keeps large numbers exact.
+//!
+//! A node runs only its own release's scripts, so arguments and replies may change freely.
+//! [`Message`], [`Notice`] and [`Member`] are read by other nodes, and are part of the stored format.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::civil::Weekday;
-use jiff::tz::TimeZone;
+use outpace_core::budget::{
+    Availability, Charge, Correction, Micros, PauseState, PauseUpdate, Taken,
+};
+use outpace_core::model::{self, Amount, Name, Partition, PolicySummary, ReserveId, Scope, Time};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{SHORT_WINDOW, StoreError};
-use outpace_core::budget::{self, Availability, Charge, PauseReason, PauseState, Recovery};
-use outpace_core::model::{
-    self, Amount, Calendar, Kind, Limit, Name, Partition, Period, ReserveId, Scope, Time, Unit,
-};
+use super::limit_spec::LimitSpec;
+use crate::{StoreError, StoreResult};
 
-const NOTICES_PER_LIMIT: i64 = 100;
-
-/// Comes before the steps of a run.
+/// The first argument of a run. Its operations follow, and all are in this one partition.
 #[derive(Serialize)]
 pub struct Batch<'a> {
     pub node: &'a str,
-    pub provider: &'a Partition,
+    pub partition: &'a Partition,
     pub channel: &'a str,
-    /// Steps that arrive after this are not run.
+    /// Operations that arrive after this are not run.
     pub expires: Time,
-    pub lease: Span,
-    /// The key of the nodes' reports. If this node's is gone, so is other data, and no step is run.
-    pub roster: Option<&'a str>,
-    /// In place of the store's clock.
+    /// How long a concurrency slot is held without a renewal.
+    pub lease: Micros,
+    /// The key of the nodes' heartbeats. If this node's is gone, so is other data, and nothing is run.
+    pub nodes_key: Option<&'a str>,
+    /// A test's time, in place of the store's clock.
     pub now: Option<Time>,
 }
 
 #[derive(Serialize)]
-#[serde(tag = "step", rename_all = "snake_case")]
-pub enum Step<'a> {
-    /// Gives a [`Judgement`].
+#[serde(tag = "operation", rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "boxing would cost every call an allocation")]
+pub enum Operation<'a> {
+    /// Gives a [`TakeReply`].
     Take {
         claims: SmallVec<[Claim<'a>; 2]>,
-        gates: &'a [Scope],
-        gap: Option<Span>,
-        reach: Span,
+        pause_scopes: &'a [Scope],
+        gap: Option<Micros>,
+        reach: Micros,
         max_scopes: usize,
         /// Names the call. Without it nothing is spent.
         lease: Option<&'a str>,
-        /// How long the call will wait, if it is waiting.
-        patience: Option<Span>,
+        max_wait: Option<Micros>,
     },
     Revise {
         claim: Claim<'a>,
-        change: Correction,
+        correction: &'a Correction,
         lease: &'a str,
     },
     Renew {
         claim: Claim<'a>,
-        hold: Charge,
+        charge: Charge,
         lease: &'a str,
     },
-    /// Gives the [`PauseState`].
-    Order {
+    /// Gives the new [`PauseState`].
+    UpdatePause {
         scope: &'a Scope,
-        order: PauseUpdate<'a>,
+        update: &'a PauseUpdate,
+    },
+    /// Adds this node's own copy of a pause, which Redis may lack. The later end wins.
+    MergePause {
+        scope: &'a Scope,
+        state: &'a PauseState,
     },
     /// Adds spend that the store has not seen. With `known_at` the entries are the whole meter as
     /// of that notice, and count only as far as the store has lost them.
     WriteBack {
-        limit: &'a Terms,
+        limit: &'a LimitSpec,
         scope: &'a Scope,
         entries: Vec<(Time, ReserveId, Amount)>,
         known_at: Option<Time>,
-        /// A step that is sent again under the same number is not applied again.
+        /// A write-back that is sent again under the same number is not applied again.
         round: Option<u64>,
     },
     /// Each of the rest gives a [`Page`].
     Notices {
         cursor: String,
     },
-    Gates {
+    Pauses {
         cursor: String,
     },
     Meters {
@@ -86,126 +91,46 @@ pub enum Step<'a> {
     },
 }
 
-/// Microseconds.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Span(Time);
-
-/// What the scripts know of a limit. A meter keeps the terms that it was last used under.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Terms {
-    pub name: Name,
-    pub shape: i64,
-    pub capacity: Amount,
-    /// How much may be spent without a notice. Short windows have no notices.
-    pub slack: Option<Amount>,
-    kind: Name,
-    window: Span,
-    spread: bool,
-    refill: Option<Amount>,
-    per: Option<Span>,
-    /// The period, its first day and the zone.
-    calendar: Option<(Name, i8, Name)>,
-    reserves: Vec<(ReserveId, Amount)>,
-    shared: Amount,
-    observed: bool,
-    enforce: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Intent {
+    Peek,
+    /// `max_wait` is how much longer the call will wait, if it is waiting.
+    Take {
+        max_wait: Option<Duration>,
+    },
 }
 
 #[derive(Serialize)]
 pub struct Claim<'a> {
-    limit: Terms,
+    limit: LimitSpec,
     scope: &'a Scope,
     listed: bool,
     cost: Amount,
-    lane: ReserveId,
+    reserve_id: ReserveId,
     headroom: Amount,
-    gap: Span,
+    gap: Micros,
     /// A quota's boundaries, as far as the take can need them.
     pub boundaries: SmallVec<[Time; 2]>,
     /// Another node has another kind or window for this limit, so the meter keeps the one it has.
     pub keep_shape: bool,
 }
 
-#[derive(Serialize)]
-pub struct Correction {
-    from: Charge,
-    to: Charge,
-    debt: Option<(Amount, Time)>,
-    observation: Option<Observation>,
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TakeReply<G = Granted> {
+    Granted(G),
+    Blocked(Availability),
+    /// Nothing was decided. The claim at this index must be made again under this limit.
+    OtherLimit(usize, LimitSpec),
 }
 
-#[derive(Serialize)]
-struct Observation {
-    remaining: Amount,
-    lasts: Span,
-    resets_at: Time,
-    dated: Time,
-    admitted: Time,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum PauseUpdate<'a> {
-    Throttle {
-        wait: Span,
-        first: Span,
-        max: Span,
-        exhausted: bool,
-        hold: bool,
-        jitter: f64,
-        pass: Option<Recovery>,
-    },
-    Retract,
-    Answered {
-        pass: Recovery,
-        ramp: Span,
-    },
-    Lost {
-        pass: Recovery,
-    },
-    Pause {
-        span: Option<Span>,
-        reason: &'a str,
-    },
-    Resume {
-        force: bool,
-    },
-    Merge {
-        gate: &'a PauseState,
-    },
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Judgement {
-    pub granted: Option<Time>,
-    pub holds: SmallVec<[Charge; 2]>,
+#[derive(Deserialize)]
+pub struct Granted {
+    pub at: Time,
+    pub availability: Availability,
+    pub taken: Taken,
     /// Where each claim was counted: its own scope, or the overflow.
     pub scopes: SmallVec<[Scope; 2]>,
-    pub passes: Vec<(usize, Recovery)>,
-    /// Nothing was judged, since the claim at this place must be made under these terms.
-    pub in_force: Option<(usize, Terms)>,
-    standings: Vec<LimitStatus>,
-    stops: Vec<(usize, PauseBlock)>,
-}
-
-#[derive(Deserialize)]
-struct LimitStatus {
-    remaining: Amount,
-    reset: Span,
-    wait: Option<Wait>,
-}
-
-#[derive(Deserialize)]
-struct PauseBlock {
-    why: PauseReason,
-    wait: Wait,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-struct Wait {
-    known: bool,
-    span: Option<Span>,
 }
 
 #[derive(Deserialize)]
@@ -215,103 +140,118 @@ pub struct Page<T> {
     pub next: String,
 }
 
+/// What is published to all nodes. `node` is the one that caused it, and `provider` is a partition.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    Joined {
+        node: Name,
+    },
+    #[serde(rename = "room")]
+    Freed {
+        node: Name,
+        provider: Partition,
+        limit: Name,
+        scope: Scope,
+    },
+    #[serde(rename = "gate")]
+    Pause {
+        node: Name,
+        provider: Partition,
+        scope: Scope,
+        gate: PauseState,
+    },
+    Notice {
+        provider: Partition,
+        notice: Box<Notice>,
+    },
+    Signal {
+        topic: Name,
+        text: String,
+    },
+}
+
+/// A summary of a meter; see `lua/notice.lua`.
+#[derive(Deserialize)]
+pub struct Notice {
+    pub limit: LimitSpec,
+    pub scope: Scope,
+    pub at: Time,
+    /// The `at` of the notice before, which shows whether a node has missed one.
+    pub previous: Option<Time>,
+    pub used: Vec<(ReserveId, Amount)>,
+    /// Since the previous notice.
+    pub spent: Amount,
+    /// By when all that is used ends.
+    pub ends: Time,
+    /// The provider's count, and until when that holds.
+    pub observed: Option<(Amount, Time)>,
+    /// Concurrency slots by node.
+    pub holders: Vec<(Name, Amount)>,
+    pub idle_at: Time,
+}
+
+/// A node, as it describes itself to the others.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Member {
+    pub node: Name,
+    /// When it first reached the store.
+    pub since: Time,
+    /// The time of its last heartbeat.
+    pub seen: Time,
+    /// [`outpace_core::model::Keys::id`].
+    pub secret: Name,
+    #[serde(rename = "edition")]
+    pub policy: PolicySummary,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum HeartbeatKind {
+    /// Only reads, and checks that Redis takes writes.
+    Check,
+    /// Tells the others that this node has written back all its spend.
+    Join,
+    Stay,
+}
+
+/// The argument of `lua/heartbeat.lua`.
+#[derive(Serialize)]
+pub struct Heartbeat<'a> {
+    pub node: &'a str,
+    pub channel: &'a str,
+    pub node_timeout: Micros,
+    pub expires: Option<Time>,
+    pub last_seen: Option<Time>,
+    pub member: Option<&'a Member>,
+}
+
+#[derive(Deserialize)]
+pub struct HeartbeatReply {
+    pub now: Time,
+    pub others: Vec<Member>,
+    /// The store lacks this node's last heartbeat, so it has lost data.
+    pub forgotten: bool,
+}
+
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     // It fails only on a failed write, and a `Vec` takes every write.
     rmp_serde::to_vec_named(value).unwrap_or_default()
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> StoreResult<T> {
     rmp_serde::from_slice(bytes)
         .map_err(|error| StoreError(format!("the store's reply cannot be read: {error}")))
 }
 
-/// See [`Terms::slack`].
-pub fn slack(limit: &Limit) -> Option<Amount> {
-    let slack = Amount::from_micros(limit.capacity.micros() / NOTICES_PER_LIMIT);
-    let whole = Amount::whole(slack.floor() as i64);
-    let is_long = limit.window().is_none_or(|window| window > SHORT_WINDOW);
-    is_long.then_some(if limit.unit == Unit::Requests { whole } else { slack })
-}
-
-impl From<Duration> for Span {
-    fn from(span: Duration) -> Span {
-        Span(Time::ZERO + span)
-    }
-}
-
-impl From<Span> for Duration {
-    fn from(span: Span) -> Duration {
-        span.0 - Time::ZERO
-    }
-}
-
-impl Terms {
-    pub fn of(limit: &Limit) -> Terms {
-        let (kind, bucket, calendar) = match &limit.kind {
-            Kind::Rate { .. } => ("rate", None, None),
-            Kind::Bucket { refill, per } => ("bucket", Some((*refill, Span::from(*per))), None),
-            Kind::Quota(calendar) => ("quota", None, Some(calendar)),
-            Kind::Concurrency => ("concurrency", None, None),
-        };
-        let (refill, per) = bucket.unzip();
-        Terms {
-            name: limit.name.clone(),
-            shape: limit.shape(),
-            capacity: limit.capacity,
-            slack: slack(limit),
-            kind: kind.into(),
-            window: limit.window().unwrap_or_default().into(),
-            spread: matches!(limit.kind, Kind::Rate { spread: true, .. }),
-            refill,
-            per,
-            calendar: calendar.map(|Calendar { period, zone }| {
-                (period.name().into(), period.start(), zone.iana_name().unwrap_or("UTC").into())
-            }),
-            reserves: limit.reserves.clone(),
-            shared: limit.shared(),
-            observed: limit.observe.is_some(),
-            enforce: limit.enforce,
-        }
-    }
-
-    pub fn window(&self) -> Duration {
-        self.window.into()
-    }
-
-    /// `own` with the kind and amounts of these terms.
-    pub fn laid_over(&self, own: &Limit) -> Option<Arc<Limit>> {
-        let kind = match self.kind.as_str() {
-            "rate" => Kind::Rate { window: self.window.into(), spread: self.spread },
-            "bucket" => Kind::Bucket { refill: self.refill?, per: self.per?.into() },
-            "quota" => Kind::Quota(self.calendar()?),
-            _ => Kind::Concurrency,
-        };
-        let (capacity, reserves) = (self.capacity, self.reserves.clone());
-        let limit = Limit { kind, capacity, reserves, ..own.clone() };
-        (limit.shape() == self.shape).then(|| Arc::new(limit))
-    }
-
-    fn calendar(&self) -> Option<Calendar> {
-        let (name, start, zone) = self.calendar.as_ref()?;
-        let period = match name.as_str() {
-            "minute" => Period::Minute,
-            "hour" => Period::Hour,
-            "day" => Period::Day,
-            "week" => Period::Week(Weekday::from_monday_one_offset(*start).ok()?),
-            _ => Period::Month(*start),
-        };
-        Some(Calendar { period, zone: TimeZone::get(zone).ok()? })
-    }
-}
-
 impl<'a> Claim<'a> {
+    /// `scope` is the claim's own, or the overflow if that is where it was counted.
     pub fn new(claim: &model::Claim, scope: &'a Scope) -> Claim<'a> {
         Claim {
-            limit: Terms::of(&claim.limit),
+            limit: LimitSpec::new(&claim.key.limit, &claim.limit),
             scope,
             listed: claim.listed,
             cost: claim.cost,
-            lane: claim.reserve_id,
+            reserve_id: claim.reserve_id,
             headroom: claim.headroom,
             gap: claim.steady_gap().unwrap_or_default().into(),
             boundaries: SmallVec::new(),
@@ -320,61 +260,26 @@ impl<'a> Claim<'a> {
     }
 }
 
-impl From<&budget::Correction> for Correction {
-    fn from(change: &budget::Correction) -> Correction {
-        let observation = change.observation.map(|seen| Observation {
-            remaining: seen.remaining,
-            lasts: seen.lasts.into(),
-            resets_at: seen.resets_at,
-            dated: seen.dated,
-            admitted: seen.admitted,
-        });
-        Correction { from: change.from, to: change.to, debt: change.debt, observation }
-    }
-}
-
-impl<'a> From<&'a budget::PauseUpdate> for PauseUpdate<'a> {
-    fn from(order: &'a budget::PauseUpdate) -> PauseUpdate<'a> {
-        use budget::PauseUpdate as From;
-        match *order {
-            From::Throttle(throttle, pass) => PauseUpdate::Throttle {
-                wait: throttle.wait.into(),
-                first: throttle.backoff.first.into(),
-                max: throttle.backoff.max.into(),
-                exhausted: throttle.exhausted,
-                hold: throttle.hold,
-                jitter: throttle.jitter,
-                pass,
-            },
-            From::Retract => PauseUpdate::Retract,
-            From::Answered { pass, ramp } => PauseUpdate::Answered { pass, ramp: ramp.into() },
-            From::Lost(pass) => PauseUpdate::Lost { pass },
-            From::Pause { span, ref reason } => {
-                PauseUpdate::Pause { span: span.map(Span::from), reason }
+impl TakeReply {
+    /// Also checks that the reply's lengths and indexes fit `request`.
+    pub fn decode(bytes: &[u8], request: &model::BudgetRequest) -> StoreResult<TakeReply> {
+        let (claims, scopes) = (request.claims.len(), request.pause_scopes.len());
+        let fits = |availability: &Availability| {
+            availability.limits.len() == claims
+                && availability.pauses.iter().all(|(index, _)| *index < scopes)
+        };
+        let reply = decode(bytes)?;
+        let is_valid = match &reply {
+            TakeReply::Granted(Granted { availability, taken, scopes: counted, .. }) => {
+                fits(availability)
+                    && [taken.charges.len(), counted.len()] == [claims; 2]
+                    && taken.recoveries.iter().all(|(index, _)| *index < scopes)
             }
-            From::Resume { force } => PauseUpdate::Resume { force },
-        }
-    }
-}
-
-impl Judgement {
-    pub fn availability(&self) -> Availability {
-        let standings = self.standings.iter().map(|standing| budget::LimitStatus {
-            remaining: standing.remaining,
-            reset: standing.reset.into(),
-            wait: standing.wait.map(Into::into),
-        });
-        let stop = |stop: &PauseBlock| budget::PauseBlock { why: stop.why, wait: stop.wait.into() };
-        let stops = self.stops.iter().map(|(at, shut)| (*at, stop(shut)));
-        Availability { limits: standings.collect(), pauses: stops.collect() }
-    }
-}
-
-impl From<Wait> for budget::Wait {
-    fn from(wait: Wait) -> budget::Wait {
-        match wait.span.map(Duration::from) {
-            Some(span) if wait.known => budget::Wait::AtLeast(span),
-            span => budget::Wait::Unknown(span),
-        }
+            TakeReply::Blocked(availability) => fits(availability),
+            TakeReply::OtherLimit(..) => true,
+        };
+        is_valid
+            .then_some(reply)
+            .ok_or_else(|| StoreError("the store's reply is for another call".into()))
     }
 }

@@ -33,13 +33,13 @@ fn what_redis_holds_is_format_1() {
     let (remaining, lasts) = (Amount::whole(7), millis(30_000));
     let seen =
         Observation { remaining, lasts, resets_at: START + lasts, dated: START, admitted: START };
-    rig.revise(&mut call, |claim, change| {
-        change.to.end = claim.limit.end_of(START.into());
-        change.observation = change.to.flight.take().map(|_| seen);
+    rig.revise(&mut call, |claim, correction| {
+        correction.to.end = claim.limit.end_of(START.into());
+        correction.observation = correction.to.in_flight_until.take().map(|_| seen);
     });
     assert!(rig.take_at(0, &request, Some(millis(1000))).is_none());
-    rig.order(PauseUpdate::Throttle(throttle(600_000), None));
-    rig.order(PauseUpdate::Pause { span: None, reason: "migration".into() });
+    rig.update_pause(PauseUpdate::Throttle(throttle(600_000), None));
+    rig.update_pause(PauseUpdate::Pause { span: None, reason: "migration".into() });
 
     let keys: Vec<String> = server.query(&["KEYS", "*"]);
     let stored: BTreeMap<_, _> = keys.iter().map(|key| (key, read(&server, key))).collect();

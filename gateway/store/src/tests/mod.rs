@@ -2,11 +2,12 @@
 //! turns to be asked.
 
 mod alike;
+mod contract;
 mod format;
 mod nodes;
 mod outages;
-mod verdicts;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,10 +16,10 @@ use tokio::runtime::{Builder, Runtime};
 use super::{Embedded, Grant, Redis, Store, TakeOutcome};
 use outpace_clock::Clock;
 use outpace_core::budget::{
-    Availability, Correction, MeterReading, PauseState, PauseUpdate, Throttle, Wait,
+    Availability, Correction, Meter, MeterReading, PauseState, PauseUpdate, Throttle, Wait,
 };
 use outpace_core::model::{
-    Amount, Backoff, BudgetRequest, Claim, PolicySummary, SharedStore, Time,
+    Amount, Backoff, BudgetRequest, Claim, Limit, PolicySummary, Scope, SharedStore, Time,
 };
 use outpace_core::testing::{START, account, api, millis, shared_store};
 use outpace_testkit::RedisServer;
@@ -67,8 +68,8 @@ impl Server {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let settings = SharedStore { prefix: prefix.into(), ..shared_store(self.redis.url()) };
         let open = |_| {
-            let edition = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
-            let node = Redis::open(&settings, edition, "secret".into(), Clock::system());
+            let policy = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
+            let node = Redis::open(&settings, policy, "secret".into(), Clock::system());
             let node = runtime.block_on(node).unwrap();
             assert_eq!(node.trouble(), None);
             node.pin(START);
@@ -92,7 +93,7 @@ impl Rig {
         Rig { nodes: vec![store], shared: Vec::new(), clock, now: START, turn: 0, runtime }
     }
 
-    fn pass(&mut self, span: Duration) {
+    fn advance(&mut self, span: Duration) {
         self.now = self.now + span;
         self.shared.iter().for_each(|node| node.pin(self.now));
         if let Clock::Virtual(clock) = &self.clock {
@@ -110,19 +111,19 @@ impl Rig {
         self.take_at(node, request, None)
     }
 
-    /// With `patience`, the call waits if it is blocked.
+    /// With `max_wait`, the call waits if it is blocked.
     fn take_at(
         &self,
         node: usize,
         request: &BudgetRequest,
-        patience: Option<Duration>,
+        max_wait: Option<Duration>,
     ) -> Option<Call> {
         let (store, request) = (&self.nodes[node], Arc::new(request.clone()));
-        let verdict = match patience {
-            Some(patience) => store.take_waiting(&request, patience),
+        let outcome = match max_wait {
+            Some(max_wait) => store.take_waiting(&request, max_wait),
             None => store.take(&request),
         };
-        match self.runtime.block_on(verdict).unwrap() {
+        match self.runtime.block_on(outcome).unwrap() {
             TakeOutcome::Granted(grant) => Some(Call { request, grant, node }),
             TakeOutcome::Blocked(_) => None,
         }
@@ -146,48 +147,55 @@ impl Rig {
         self.peek(request).block(request).map(|block| block.wait)
     }
 
-    /// `edit` is given each claim, with a change that changes nothing.
+    /// `edit` is given each claim, with a correction that changes nothing.
     fn revise(&self, call: &mut Call, edit: impl Fn(&Claim, &mut Correction)) {
-        let holds = call.request.claims.iter().zip(&mut call.grant.holds);
-        let changes = holds.map(|(claim, hold)| {
-            let mut change = Correction { from: *hold, to: *hold, debt: None, observation: None };
-            edit(claim, &mut change);
-            *hold = change.to;
-            change
+        let charges = call.request.claims.iter().zip(&mut call.grant.charges);
+        let corrections = charges.map(|(claim, charge)| {
+            let mut correction =
+                Correction { from: *charge, to: *charge, debt: None, observation: None };
+            edit(claim, &mut correction);
+            *charge = correction.to;
+            correction
         });
-        let changes: Vec<_> = changes.enumerate().collect();
+        let corrections: Vec<_> = corrections.enumerate().collect();
         self.runtime.block_on(async {
-            call.grant.reservation.revise(&call.request, &changes, &[]);
-            // A node's steps run in order, so the revision is then done.
+            call.grant.reservation.revise(&call.request, &corrections, &[]);
+            // A node's operations run in update, so the revision is then done.
             self.nodes[call.node].peek(&call.request).await.unwrap();
         });
     }
 
     fn counted(&self, call: &mut Call, at: Time) {
-        self.revise(call, |claim, change| change.to.end = claim.limit.end_of(at.into()));
+        self.revise(call, |claim, correction| correction.to.end = claim.limit.end_of(at.into()));
     }
 
     fn refund(&self, call: &mut Call) {
-        self.revise(call, |_, change| change.to = change.to.reduced_to(Amount::ZERO));
+        self.revise(call, |_, correction| correction.to = correction.to.reduced_to(Amount::ZERO));
     }
 
-    /// To the gate of account `a`.
-    fn order(&mut self, order: PauseUpdate) -> PauseState {
-        let (node, provider, scope) = (self.next_node(), api(), account("a"));
-        self.runtime.block_on(self.nodes[node].order(&provider, &scope, order)).unwrap()
+    /// Updates the pause of account `a`.
+    fn update_pause(&mut self, update: PauseUpdate) -> PauseState {
+        let (node, key) = (self.next_node(), api().pause(account("a")));
+        self.runtime.block_on(self.nodes[node].update_pause(&key, update)).unwrap()
     }
 
-    /// What operators are shown of the claim's meter, if anything is in use or observed.
     fn reading(&mut self, claim: &Claim) -> Option<MeterReading> {
-        let (node, now, limit, mut found) = (self.next_node(), self.now, &claim.limit, None);
-        let mut visit = |scope: &_, meter: &outpace_core::budget::Meter| {
+        self.readings(&claim.limit).remove(&claim.key.scope)
+    }
+
+    /// What operators are shown of each of the limit's meters in which anything is used or observed.
+    fn readings(&mut self, limit: &Limit) -> BTreeMap<Scope, MeterReading> {
+        let (node, now, partition, mut found) =
+            (self.next_node(), self.now, api(), BTreeMap::new());
+        let mut visit = |scope: &Scope, meter: &Meter| {
             let mut meter = meter.clone();
             meter.advance(limit, now.into());
-            found = found.or((*scope == claim.key.scope).then(|| meter.reading(limit, now.into())));
+            found.insert(scope.clone(), meter.reading(limit, now.into()));
         };
-        let provider = api();
-        let read = self.nodes[node].meters(&provider, &limit.name, None, &mut visit);
-        self.runtime.block_on(read).unwrap();
-        found.filter(|reading| reading.used > Amount::ZERO || reading.observed.is_some())
+        self.runtime
+            .block_on(self.nodes[node].meters(&partition, &limit.name, None, &mut visit))
+            .unwrap();
+        found.retain(|_, reading| reading.used > Amount::ZERO || reading.observed.is_some());
+        found
     }
 }

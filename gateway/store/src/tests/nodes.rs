@@ -1,54 +1,54 @@
-//! What only a shared store does: turns between nodes, and news.
+//! What only a shared store does: turns between nodes, and events.
 
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
 use super::Server;
-use crate::News;
-use crate::redis::{Script, Signal};
+use crate::StoreEvent;
+use crate::redis::{Redis, Script, Signal};
 use outpace_core::budget::Resource;
 use outpace_core::model::{Amount, Kind, Limit};
 use outpace_core::testing::{claim, millis, rate, request};
 
-const PATIENCE: Option<std::time::Duration> = Some(std::time::Duration::from_secs(60));
+const MAX_WAIT: Option<std::time::Duration> = Some(std::time::Duration::from_secs(60));
 
 #[test]
-fn a_node_that_waits_is_told_when_another_makes_room() {
+fn a_node_that_waits_is_told_when_another_frees_a_slot() {
     let server = Server::start();
     let rig = server.rig("outpace");
     let request = request([claim(&Arc::new(Limit::new("a", Kind::Concurrency, Amount::ONE)), 1)]);
-    let (tell, mut news) = mpsc::unbounded_channel();
-    rig.nodes[1].listen(Box::new(move |news| drop(tell.send(news))));
+    let (sender, mut events) = mpsc::unbounded_channel();
+    rig.nodes[1].listen(Box::new(move |events| drop(sender.send(events))));
     let mut call = rig.take_at(0, &request, None).unwrap();
-    assert!(rig.take_at(1, &request, PATIENCE).is_none());
+    assert!(rig.take_at(1, &request, MAX_WAIT).is_none());
 
     rig.refund(&mut call);
 
     let heard =
-        rig.runtime.block_on(async { tokio::time::timeout(millis(60_000), news.recv()).await });
-    let Ok(Some(News::Room(_, resource))) = heard else { panic!("no news of room") };
+        rig.runtime.block_on(async { tokio::time::timeout(millis(60_000), events.recv()).await });
+    let Ok(Some(StoreEvent::Freed(_, resource))) = heard else { panic!("no event came") };
     assert_eq!(resource, Some(Resource::limit(&request.claims[0])));
 }
 
 #[test]
-fn room_is_kept_for_the_node_that_has_waited_longest_but_not_for_ever() {
+fn a_unit_is_kept_for_the_node_that_has_waited_longest_but_not_for_ever() {
     let server = Server::start();
     let mut rig = server.rig("outpace");
     let request = request([claim(&Arc::new(rate("a", 1, 1000)), 1)]);
     rig.spend_all(&request);
-    assert!(rig.take_at(1, &request, PATIENCE).is_none());
-    rig.pass(millis(1000));
+    assert!(rig.take_at(1, &request, MAX_WAIT).is_none());
+    rig.advance(millis(1000));
 
-    assert!(rig.take_at(0, &request, PATIENCE).is_none());
-    let mut call = rig.take_at(1, &request, PATIENCE).unwrap();
+    assert!(rig.take_at(0, &request, MAX_WAIT).is_none());
+    let mut call = rig.take_at(1, &request, MAX_WAIT).unwrap();
     rig.counted(&mut call, rig.now);
 
-    // Node 0 has the place now, and never comes back for it.
-    assert!(rig.take_at(0, &request, PATIENCE).is_none());
-    rig.pass(millis(1000));
+    // Node 0 is the oldest waiter now, and never tries again.
+    assert!(rig.take_at(0, &request, MAX_WAIT).is_none());
+    rig.advance(millis(1000));
     assert!(rig.take_at(1, &request, None).is_none());
-    rig.pass(millis(250));
+    rig.advance(millis(250));
     assert!(rig.take_at(1, &request, None).is_some());
 }
 
@@ -56,7 +56,7 @@ fn room_is_kept_for_the_node_that_has_waited_longest_but_not_for_ever() {
 fn another_module_can_run_a_script_and_signal_every_node() {
     let server = Server::start();
     let rig = server.rig("outpace");
-    let [one, other] = [0, 1].map(|at| rig.nodes[at].clone().shared().unwrap());
+    let [one, other] = [0, 1].map(|index| Redis::downcast(rig.nodes[index].clone()).unwrap());
     let mut signals = other.subscribe();
     rig.runtime.block_on(async {
         let (link, add) =

@@ -18,7 +18,7 @@ const MINUTE: i64 = 60_000_000;
 enum Event {
     /// A node offers so many calls of this cost.
     Calls(usize, usize, i64),
-    Recovery(u64),
+    Advance(u64),
     /// What Redis has now is what it will come back with.
     Snapshot,
     /// If it is killed, whether it has saved everything.
@@ -38,7 +38,7 @@ fn event() -> impl Strategy<Value = Event> {
     let cost = prop_oneof![1..3i64, 10..40i64];
     prop_oneof![
         14 => (0..2usize, 1..9usize, cost).prop_map(|(node, calls, cost)| Event::Calls(node, calls, cost)),
-        4 => (1..12_000u64).prop_map(Event::Recovery),
+        4 => (1..12_000u64).prop_map(Event::Advance),
         1 => Just(Event::Snapshot),
         2 => any::<bool>().prop_map(Event::KillOrRevive),
     ]
@@ -88,11 +88,11 @@ fn no_outage_lets_nodes_overspend() {
                         prop_assert!(is_within(&kind, most, &counted), "{:?}", counted);
                     }
                 }
-                Event::Recovery(span) => rig.pass(millis(span)),
+                Event::Advance(span) => rig.advance(millis(span)),
                 Event::Snapshot if is_up => server.query::<()>(&["SAVE"]),
                 Event::Snapshot => {}
                 Event::KillOrRevive(saved) => {
-                    // Each node reads the news that is on its way, as it would in real time.
+                    // Each node reads the messages that are on their way, as it would in real time.
                     rig.peek(&request([]));
                     rig.peek(&request([]));
                     if is_up && saved {

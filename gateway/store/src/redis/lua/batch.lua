@@ -1,4 +1,5 @@
--- What all the steps of one run share: who asks, the store's time, and the provider's keys.
+-- What all the operations of one run share: the node, the store's time, and the partition's keys.
+-- `Batch` in wire.rs describes the fields.
 --
 -- Times are microseconds and amounts are millionths of a unit. Both are whole numbers, and `..`
 -- and `tostring` would round them: use `Batch.digits`.
@@ -6,8 +7,8 @@
 local Batch = cmsgpack.unpack(ARGV[1])
 
 Batch.NEVER = 9e15
--- A key outlives its use by this long, so that its place in an index is seldom rewritten. Keys
--- expire in real time, which says nothing of a time that the node supplies.
+-- A key outlives its use by this long, so that its entry in an index is seldom rewritten. Keys
+-- expire in real time, so on a test's time they get an hour.
 local SPARE = Batch.now and 3600e6 or 5e6
 
 if not Batch.now then
@@ -27,9 +28,15 @@ function Batch.time_to(time)
     return math.max(time - Batch.now, 0)
 end
 
--- All of a provider's keys share one hash tag, and so one slot of a cluster.
+-- All of a partition's keys share one hash tag, and so one slot of a cluster.
 function Batch.key(...)
     return KEYS[1] .. ":" .. table.concat({ ... }, ":")
+end
+
+-- The value under `key`, or nil.
+function Batch.read(key)
+    local stored = redis.call("GET", key)
+    return stored and cmsgpack.unpack(stored) or nil
 end
 
 function Batch.millis_to(time)
@@ -37,7 +44,7 @@ function Batch.millis_to(time)
 end
 
 -- Lists `member` in an index until after `idle_at`, and returns until when.
-function Batch.enlist(index, member, idle_at)
+function Batch.add_to_index(index, member, idle_at)
     local kept = math.min(idle_at + SPARE, Batch.NEVER)
     redis.call("ZREMRANGEBYSCORE", index, "-inf", Batch.digits(Batch.now))
     redis.call("ZADD", index, Batch.digits(kept), member)
@@ -46,19 +53,18 @@ function Batch.enlist(index, member, idle_at)
     return kept
 end
 
--- One page of an index, with the cursor of the next.
-function Batch.page(index, cursor)
-    local page = redis.call("ZSCAN", index, cursor, "COUNT", 100)
-    local members = {}
-    for at = 1, #page[2], 2 do
-        members[#members + 1] = page[2][at]
+-- One `Page` of an index: what `read` gives for each member, where that is not nil.
+function Batch.page(index, cursor, read)
+    local page, items = redis.call("ZSCAN", index, cursor, "COUNT", 100), {}
+    for i = 1, #page[2], 2 do
+        items[#items + 1] = read(page[2][i])
     end
-    return members, page[1]
+    return { items = items, next = page[1] }
 end
 
-function Batch.publish(kind, news)
-    news.node, news.provider = Batch.node, Batch.provider
-    redis.call("PUBLISH", Batch.channel, cmsgpack.pack({ [kind] = news }))
+function Batch.publish(kind, message)
+    message.node, message.provider = Batch.node, Batch.partition
+    redis.call("PUBLISH", Batch.channel, cmsgpack.pack({ [kind] = message }))
 end
 
 return Batch

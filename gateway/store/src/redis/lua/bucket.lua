@@ -1,14 +1,16 @@
 -- The tokens that a bucket lacks. Mirrors budget/bucket.rs.
+--
+-- The stored field `deficit.lanes` maps each reserve id to what it lacks.
 
 local Bucket = {}
 
 local LONGEST_WAIT = 2 ^ 52
 
-local function refill_per_micro(limit, lane)
+local function refill_per_micro(limit, reserve_id)
     if limit.kind ~= "bucket" then
         return 0
     end
-    local part = Usage.reserve_of(limit, lane)
+    local part = Usage.reserve_of(limit, reserve_id)
     if part <= 0 then
         part = limit.shared
     end
@@ -18,16 +20,16 @@ end
 function Bucket.refill_to(deficit, limit, time)
     local elapsed = math.max(time - deficit.at, 0)
     deficit.at = math.max(deficit.at, time)
-    for lane in pairs(deficit.lanes) do
-        Usage.add(deficit.lanes, lane, -elapsed * refill_per_micro(limit, lane))
+    for reserve_id in pairs(deficit.lanes) do
+        Usage.add(deficit.lanes, reserve_id, -elapsed * refill_per_micro(limit, reserve_id))
     end
 end
 
--- What is lacking, on top of the `open` units.
+-- The lacking tokens plus `open`: the units that have not begun to refill.
 function Bucket.usage(deficit, open)
     local usage = Usage.copy(open)
-    for lane, lacking in pairs(deficit.lanes) do
-        Usage.add(usage, lane, math.ceil(lacking))
+    for reserve_id, lacking in pairs(deficit.lanes) do
+        Usage.add(usage, reserve_id, math.ceil(lacking))
     end
     return usage
 end
@@ -35,10 +37,11 @@ end
 function Bucket.time_to_fit(usage, claim)
     local function fits_after(micros)
         local later = {}
-        for lane, used in pairs(usage) do
-            Usage.add(later, lane, used - math.floor(micros * refill_per_micro(claim.limit, lane)))
+        for reserve_id, used in pairs(usage) do
+            local refilled = math.floor(micros * refill_per_micro(claim.limit, reserve_id))
+            Usage.add(later, reserve_id, used - refilled)
         end
-        return Usage.room(later, claim) >= claim.cost
+        return Usage.available(later, claim) >= claim.cost
     end
     local short, enough = 0, 1024
     while not fits_after(enough) do
@@ -60,8 +63,8 @@ end
 
 function Bucket.time_to_fill(usage, limit)
     local longest = 0
-    for lane, used in pairs(usage) do
-        longest = math.max(longest, used / refill_per_micro(limit, lane))
+    for reserve_id, used in pairs(usage) do
+        longest = math.max(longest, used / refill_per_micro(limit, reserve_id))
     end
     return math.ceil(longest)
 end

@@ -1,7 +1,7 @@
 -- Amounts that each count until their own end. Mirrors budget/log.rs.
 --
 -- The entries are a sorted set, scored by end. The log itself is a small table in its meter, with
--- the sums by lane and bounds on the first and last end, so no step reads the whole set.
+-- the sums by reserve and bounds on the first and last end, so no operation reads the whole set.
 
 local Log = {}
 
@@ -9,7 +9,7 @@ local PAGE = 32
 local digits = Batch.digits
 
 function Log.new(key)
-    -- Entries that have outlived their meter are in no sum.
+    -- Entries may have outlived an expired meter. They are not in the new log's sums, so they must go.
     redis.call("DEL", key)
     return { key = key, usage = {}, first = Batch.NEVER, last = 0 }
 end
@@ -20,15 +20,15 @@ function Log.copy(log, key)
 end
 
 local function member(entry)
-    return struct.pack(">dd", entry.lane, entry.amount) .. entry.tag
+    return struct.pack(">dd", entry.reserve_id, entry.amount) .. entry.tag
 end
 
 local function read(command, log, from, to)
     local found, entries = redis.call(command, log.key, from, to, "WITHSCORES"), {}
-    for at = 1, #found, 2 do
-        local lane, amount, rest = struct.unpack(">dd", found[at])
-        local ends, tag = tonumber(found[at + 1]), found[at]:sub(rest)
-        entries[#entries + 1] = { ends = ends, lane = lane, amount = amount, tag = tag }
+    for index = 1, #found, 2 do
+        local reserve_id, amount, rest = struct.unpack(">dd", found[index])
+        local ends, tag = tonumber(found[index + 1]), found[index]:sub(rest)
+        entries[#entries + 1] = { ends = ends, reserve_id = reserve_id, amount = amount, tag = tag }
     end
     return entries
 end
@@ -37,7 +37,7 @@ end
 function Log.insert(log, entry)
     local new = redis.call("ZADD", log.key, digits(entry.ends), member(entry)) == 1
     if new then
-        Usage.add(log.usage, entry.lane, entry.amount)
+        Usage.add(log.usage, entry.reserve_id, entry.amount)
     end
     log.first, log.last = math.min(log.first, entry.ends), math.max(log.last, entry.ends)
     return new
@@ -47,37 +47,37 @@ end
 function Log.delete(log, entry)
     local found = redis.call("ZREM", log.key, member(entry)) == 1
     if found then
-        Usage.add(log.usage, entry.lane, -entry.amount)
+        Usage.add(log.usage, entry.reserve_id, -entry.amount)
     end
     return found
 end
 
--- Takes out the entry of this lane in the cell of `ends`, or gives an empty one.
-local function lift(log, ends, lane, grain)
+-- Takes out the entry of this reserve in the cell of `ends`, or gives an empty one.
+local function take_out(log, ends, reserve_id, grain)
     local start = ends - math.fmod(ends, grain)
     local tag = digits(start)
     if start <= log.last then
         for _, entry in ipairs(read("ZRANGEBYSCORE", log, tag, digits(start + grain - 1))) do
-            if entry.lane == lane then
+            if entry.reserve_id == reserve_id then
                 Log.delete(log, entry)
                 return entry
             end
         end
     end
-    return { ends = ends, lane = lane, amount = 0, tag = tag }
+    return { ends = ends, reserve_id = reserve_id, amount = 0, tag = tag }
 end
 
-function Log.add(log, ends, lane, amount, grain)
+function Log.add(log, ends, reserve_id, amount, grain)
     if amount > 0 then
-        local entry = lift(log, ends, lane, grain)
+        local entry = take_out(log, ends, reserve_id, grain)
         entry.ends, entry.amount = math.max(entry.ends, ends), entry.amount + amount
         Log.insert(log, entry)
     end
 end
 
-function Log.remove(log, ends, lane, amount, grain)
+function Log.remove(log, ends, reserve_id, amount, grain)
     if amount > 0 then
-        local entry = lift(log, ends, lane, grain)
+        local entry = take_out(log, ends, reserve_id, grain)
         entry.amount = entry.amount - amount
         if entry.amount > 0 then
             Log.insert(log, entry)
@@ -98,7 +98,7 @@ function Log.pop_ended(log)
     local ended = read("ZRANGEBYSCORE", log, "-inf", digits(Batch.now))
     redis.call("ZREMRANGEBYSCORE", log.key, "-inf", digits(Batch.now))
     for _, entry in ipairs(ended) do
-        Usage.add(log.usage, entry.lane, -entry.amount)
+        Usage.add(log.usage, entry.reserve_id, -entry.amount)
     end
     log.first = Log.first_end(log) or Batch.NEVER
     if log.first == Batch.NEVER then
@@ -125,8 +125,8 @@ end
 -- In the form of `Log` in Rust.
 function Log.export(log)
     local entries = {}
-    for at, entry in ipairs(read("ZRANGE", log, 0, -1)) do
-        entries[at] = { entry.ends, entry.lane, math.min(entry.amount, 1e18) }
+    for index, entry in ipairs(read("ZRANGE", log, 0, -1)) do
+        entries[index] = { entry.ends, entry.reserve_id, math.min(entry.amount, 1e18) }
     end
     return { entries = entries, usage = Usage.list(log.usage) }
 end

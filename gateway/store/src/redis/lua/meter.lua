@@ -2,7 +2,10 @@
 -- is a lease: an entry of its own, which ends unless its node renews it.
 --
 -- A wait is `{ known = true, span = N }` for "at least", and otherwise "until another call ends,
--- but ask again after `span`". `meter.untold` sums the changes since the last notice.
+-- but check again after `span`".
+--
+-- Of the stored fields, `watch` is the provider's count, `holders` has concurrency slots by node,
+-- `untold` sums the changes since the last notice, and `kept` is when the meter's keys expire.
 
 local Meter = {}
 
@@ -68,11 +71,11 @@ function Meter.usage(meter)
     return Bucket.usage(meter.deficit, meter.log.usage)
 end
 
-function Meter.record(meter, ends, lane, amount)
+function Meter.record(meter, ends, reserve_id, amount)
     if ends > now then
-        Log.add(meter.log, ends, lane, amount, grain(meter.limit))
+        Log.add(meter.log, ends, reserve_id, amount, grain(meter.limit))
     elseif meter.limit.kind == "bucket" then
-        Usage.add(meter.deficit.lanes, lane, amount)
+        Usage.add(meter.deficit.lanes, reserve_id, amount)
     end
 end
 
@@ -81,30 +84,30 @@ local function count_slots(meter, lease, amount)
     meter.untold = meter.untold + math.abs(amount)
 end
 
-local function parts(claim, hold)
-    return { { claim.lane, hold.reserved }, { Usage.SHARED, hold.shared } }
+local function parts(claim, charge)
+    return { { claim.reserve_id, charge.reserved }, { Usage.SHARED, charge.shared } }
 end
 
 -- Starts a lease, or renews it.
-function Meter.lease(meter, claim, hold, lease)
-    for _, part in ipairs(parts(claim, hold)) do
-        local entry = { ends = now + Batch.lease, lane = part[1], amount = part[2], tag = lease }
+function Meter.lease(meter, claim, charge, lease)
+    for _, part in ipairs(parts(claim, charge)) do
+        local entry = { ends = now + Batch.lease, reserve_id = part[1], amount = part[2], tag = lease }
         if entry.amount > 0 and Log.insert(meter.log, entry) then
             count_slots(meter, lease, entry.amount)
         end
     end
 end
 
-local function release(meter, claim, hold, lease)
-    for _, part in ipairs(parts(claim, hold)) do
-        local entry = { lane = part[1], amount = part[2], tag = lease }
+local function release(meter, claim, charge, lease)
+    for _, part in ipairs(parts(claim, charge)) do
+        local entry = { reserve_id = part[1], amount = part[2], tag = lease }
         if entry.amount > 0 and Log.delete(meter.log, entry) then
             count_slots(meter, lease, -entry.amount)
         end
     end
 end
 
--- A new kind or window counts all that is in use as just spent.
+-- When the limit gets another kind or window, all that is in use counts as just spent.
 local function carry_over(meter, claim)
     local usage = Meter.usage(meter)
     for field, value in pairs(Meter.new(meter.key, claim.limit)) do
@@ -112,8 +115,8 @@ local function carry_over(meter, claim)
     end
     meter.untold, meter.told_at = math.huge, nil
     if claim.limit.kind ~= "concurrency" then
-        for lane, amount in pairs(usage) do
-            Meter.record(meter, Meter.end_of(claim, now), lane, amount)
+        for reserve_id, amount in pairs(usage) do
+            Meter.record(meter, Meter.end_of(claim, now), reserve_id, amount)
         end
     end
 end
@@ -127,7 +130,7 @@ function Meter.advance(meter, claim)
             count_slots(meter, entry.tag, -entry.amount)
         elseif limit.kind == "bucket" and not reshaped then
             Bucket.refill_to(meter.deficit, limit, entry.ends)
-            Usage.add(meter.deficit.lanes, entry.lane, entry.amount)
+            Usage.add(meter.deficit.lanes, entry.reserve_id, entry.amount)
         end
     end
     if reshaped then
@@ -139,29 +142,29 @@ function Meter.advance(meter, claim)
         meter.watch = nil
     elseif meter.watch then
         local ours = limit.capacity - Usage.total(meter.log.usage)
-        Watch.advance(meter.watch, math.min(ours, math.floor(limit.capacity / 2)))
+        ProviderCount.advance(meter.watch, math.min(ours, math.floor(limit.capacity / 2)))
     end
 end
 
 -- In a bucket, an observation has already lowered the level.
 function Meter.ceiling(meter)
-    return meter.limit.kind ~= "bucket" and meter.watch and Watch.ceiling(meter.watch) or nil
+    return meter.limit.kind ~= "bucket" and meter.watch and ProviderCount.ceiling(meter.watch) or nil
 end
 
--- Units whose end is still open are treated as if the provider counted them now.
+-- Units that the provider may not have counted yet are treated as if it counted them now.
 function Meter.time_to_fit(meter, usage, claim)
     local kind = claim.limit.kind
     local span
     if kind == "concurrency" then
-        local lapses = Log.first_end(meter.log)
-        return { known = false, span = lapses and lapses - now }
+        local expires = Log.first_end(meter.log)
+        return { known = false, span = expires and expires - now }
     elseif kind == "bucket" then
         span = Bucket.time_to_fit(usage, claim)
     else
         local later = Usage.copy(usage)
         local freeing = Log.find(meter.log, function(entry)
-            Usage.add(later, entry.lane, -entry.amount)
-            return Usage.room(later, claim) >= claim.cost
+            Usage.add(later, entry.reserve_id, -entry.amount)
+            return Usage.available(later, claim) >= claim.cost
         end)
         span = freeing and math.min(freeing.ends, Meter.end_of(claim, now)) - now
     end
@@ -183,23 +186,23 @@ end
 -- Nil if the claim fits.
 function Meter.wait(meter, claim)
     local usage, ceiling = Meter.usage(meter), Meter.ceiling(meter)
-    local ours = Usage.room(usage, claim)
+    local ours = Usage.available(usage, claim)
     local wait = ours < claim.cost and Meter.time_to_fit(meter, usage, claim) or nil
     if claim.limit.spread and now < meter.next_turn then
         wait = at_least(wait, meter.next_turn - now)
     end
-    if ceiling and Usage.room(usage, claim, ceiling) < math.min(claim.cost, ours) then
+    if ceiling and Usage.available(usage, claim, ceiling) < math.min(claim.cost, ours) then
         wait = at_least(wait, meter.watch.seen["until"] - now)
     end
-    local scouting = claim.limit.kind ~= "bucket" and meter.watch and Watch.scouting(meter.watch)
-    local scout = scouting and { known = false, span = scouting } or nil
-    return Meter.is_longer(scout, wait) and scout or wait
+    local span = claim.limit.kind ~= "bucket" and meter.watch and ProviderCount.refresh_wait(meter.watch)
+    local refresh = span and { known = false, span = span } or nil
+    return Meter.is_longer(refresh, wait) and refresh or wait
 end
 
 -- What the claim's caller may still spend, and how long until more comes.
 function Meter.remaining(meter, claim)
     local usage, ceiling = Meter.usage(meter), Meter.ceiling(meter)
-    local ours, theirs = Usage.room(usage, claim), Usage.room(usage, claim, ceiling)
+    local ours, theirs = Usage.available(usage, claim), Usage.available(usage, claim, ceiling)
     if theirs < ours then
         return math.max(theirs, 0), meter.watch.seen["until"] - now
     end
@@ -211,12 +214,12 @@ local function split(meter, claim, amount, ends)
     return { ["end"] = ends, reserved = reserved, shared = amount - reserved }
 end
 
-local function charge(meter, claim, amount, ends)
-    local hold = split(meter, claim, amount, ends)
-    Meter.record(meter, ends, claim.lane, hold.reserved)
-    Meter.record(meter, ends, Usage.SHARED, hold.shared)
+local function record_charge(meter, claim, amount, ends)
+    local charge = split(meter, claim, amount, ends)
+    Meter.record(meter, ends, claim.reserve_id, charge.reserved)
+    Meter.record(meter, ends, Usage.SHARED, charge.shared)
     meter.untold = meter.untold + amount
-    return hold
+    return charge
 end
 
 function Meter.take(meter, claim, reach, lease)
@@ -224,33 +227,33 @@ function Meter.take(meter, claim, reach, lease)
         local on_time = now >= meter.next_turn and now - meter.next_turn <= Meter.TIMER_SLACK
         meter.next_turn = (on_time and meter.next_turn or now) + claim.gap
     end
-    local hold
+    local charge
     if claim.limit.kind == "concurrency" then
-        hold = split(meter, claim, claim.cost, Batch.NEVER)
-        Meter.lease(meter, claim, hold, lease)
+        charge = split(meter, claim, claim.cost, Batch.NEVER)
+        Meter.lease(meter, claim, charge, lease)
     else
-        hold = charge(meter, claim, claim.cost, Meter.end_of(claim, Batch.after(reach)))
+        charge = record_charge(meter, claim, claim.cost, Meter.end_of(claim, Batch.after(reach)))
     end
     if claim.limit.observed then
         meter.watch = meter.watch or { flying = Log.new(meter.key .. " flying") }
-        hold.flight = Watch.take_off(meter.watch, claim.cost)
+        charge.in_flight_until = ProviderCount.start_call(meter.watch, claim.cost)
     end
-    return hold
+    return charge
 end
 
-local function follow_provider(meter, claim, change)
-    local watch, limit = meter.watch, claim.limit
-    local unseen = change.debt and change.debt[1] or 0
-    if change.from.flight and not change.to.flight then
-        Watch.land(watch, claim.cost, change.from.flight)
-        unseen = unseen + change.to.reserved + change.to.shared
+local function follow_provider(meter, claim, correction)
+    local count, limit = meter.watch, claim.limit
+    local unreported = correction.debt and correction.debt[1] or 0
+    if correction.from.in_flight_until and not correction.to.in_flight_until then
+        ProviderCount.finish_call(count, claim.cost, correction.from.in_flight_until)
+        unreported = unreported + correction.to.reserved + correction.to.shared
     end
-    if not change.observation then
-        Watch.deduct(watch, unseen)
-    elseif Watch.observe(watch, change.observation) and limit.kind == "bucket" then
+    if not correction.observation then
+        ProviderCount.deduct(count, unreported)
+    elseif ProviderCount.observe(count, correction.observation) and limit.kind == "bucket" then
         local counted = Usage.total(Bucket.usage(meter.deficit, {}))
-        local others = math.max(limit.capacity - change.observation.remaining - counted, 0)
-        Usage.add(meter.deficit.lanes, limit.shared > 0 and Usage.SHARED or claim.lane, others)
+        local others = math.max(limit.capacity - correction.observation.remaining - counted, 0)
+        Usage.add(meter.deficit.lanes, limit.shared > 0 and Usage.SHARED or claim.reserve_id, others)
         meter.untold = meter.untold + others
     end
 end
@@ -258,53 +261,53 @@ end
 local function move(meter, claim, from, to)
     local refilling = claim.limit.kind == "bucket" and from["end"] <= now
     local after = parts(claim, to)
-    for at, part in ipairs(parts(claim, from)) do
-        local lane, was, is = part[1], part[2], after[at][2]
+    for index, part in ipairs(parts(claim, from)) do
+        local reserve_id, was, is = part[1], part[2], after[index][2]
         if refilling then
-            Usage.add(meter.deficit.lanes, lane, is - was)
+            Usage.add(meter.deficit.lanes, reserve_id, is - was)
         elseif was ~= is or from["end"] ~= to["end"] then
             if from["end"] > now then
-                Log.remove(meter.log, from["end"], lane, was, grain(claim.limit))
+                Log.remove(meter.log, from["end"], reserve_id, was, grain(claim.limit))
             end
-            Meter.record(meter, to["end"], lane, is)
+            Meter.record(meter, to["end"], reserve_id, is)
         end
     end
 end
 
-function Meter.revise(meter, claim, change, lease)
+function Meter.revise(meter, claim, correction, lease)
     if claim.limit.kind == "concurrency" then
-        release(meter, claim, change.from, lease)
-        Meter.lease(meter, claim, change.to, lease)
+        release(meter, claim, correction.from, lease)
+        Meter.lease(meter, claim, correction.to, lease)
     else
-        move(meter, claim, change.from, change.to)
-        if change.debt then
-            charge(meter, claim, change.debt[1], change.debt[2])
+        move(meter, claim, correction.from, correction.to)
+        if correction.debt then
+            record_charge(meter, claim, correction.debt[1], correction.debt[2])
         end
     end
     if meter.watch then
-        follow_provider(meter, claim, change)
+        follow_provider(meter, claim, correction)
     end
 end
 
--- By when the meter is as good as new, if nothing more happens.
+-- From when the meter is empty and can be dropped, if nothing more is spent.
 function Meter.idle_at(meter)
     local idle_at = next(meter.log.usage) and meter.log.last or 0
     if meter.limit.kind == "bucket" then
         idle_at = math.max(idle_at, now) + Bucket.time_to_fill(Meter.usage(meter), meter.limit)
     end
-    local watched = meter.watch and Watch.idle_at(meter.watch) or 0
-    return math.min(math.max(idle_at, watched, meter.next_turn), Batch.NEVER)
+    local observed_until = meter.watch and ProviderCount.idle_at(meter.watch) or 0
+    return math.min(math.max(idle_at, observed_until, meter.next_turn), Batch.NEVER)
 end
 
 -- In the form of `Meter` in Rust.
 function Meter.export(meter)
-    local watch = meter.watch
+    local count = meter.watch
     return {
         shape = meter.limit.shape,
         log = Log.export(meter.log),
         deficit = { lanes = Usage.list(meter.deficit.lanes), at = meter.deficit.at },
         next_turn = meter.next_turn,
-        watch = watch and { flying = Log.export(watch.flying), seen = watch.seen },
+        watch = count and { flying = Log.export(count.flying), seen = count.seen },
     }
 end
 

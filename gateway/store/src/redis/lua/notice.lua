@@ -1,13 +1,15 @@
--- Tells every node how a meter stands, so that each knows it if the store is lost.
+-- Publishes a summary of a meter, so that every node knows its usage if the store is lost.
 --
 -- A notice goes out whenever more than the limit's `slack` has been spent since the last. Nodes
 -- count that much as spent, so what they know never falls short. Short windows have no slack and
--- no notices.
+-- no notices. In a stored meter, `told_at` is the time of the last notice, and `told_seen` is the
+-- provider's count in it.
 
 local Notice = {}
 
--- Nodes forget slots of which they have heard nothing for longer than this and a lease.
-local RETELL_SLOTS = 3e6
+-- A notice of concurrency slots is repeated this often, since nodes forget one after this long
+-- plus a lease.
+local REPEAT_FOR_SLOTS = 3e6
 
 local function is_due(meter, seen)
     local limit = meter.limit
@@ -16,7 +18,7 @@ local function is_due(meter, seen)
     elseif meter.untold > limit.slack then
         return true
     elseif limit.kind == "concurrency" then
-        return meter.told_at and Batch.now > meter.told_at + RETELL_SLOTS
+        return meter.told_at and Batch.now > meter.told_at + REPEAT_FOR_SLOTS
     end
     return seen and math.abs(seen.remaining - (meter.told_seen or math.huge)) > limit.slack
 end
@@ -40,24 +42,20 @@ function Notice.send_if_due(meter, idle_at)
         ends = meter.log.last,
         observed = seen and { seen.remaining, seen["until"] },
         holders = Usage.list(meter.holders),
-        idle_at = math.min(math.max(idle_at, Batch.now) + RETELL_SLOTS, Batch.NEVER),
+        idle_at = math.min(math.max(idle_at, Batch.now) + REPEAT_FOR_SLOTS, Batch.NEVER),
     }
     meter.untold, meter.told_at, meter.told_seen = 0, notice.at, seen and seen.remaining
     Batch.publish("notice", { notice = notice })
     local member = meter.limit.name .. ":" .. meter.scope
-    local kept = Batch.enlist(Batch.key("notices"), member, notice.idle_at)
+    local kept = Batch.add_to_index(Batch.key("notices"), member, notice.idle_at)
     redis.call("SET", key(member), cmsgpack.pack(notice), "PX", Batch.millis_to(kept))
 end
 
--- One page of the last notices, for a node that has not heard them.
+-- One page of the last notices, for a node that was not subscribed when they were published.
 function Notice.page(cursor)
-    local members, next_cursor = Batch.page(Batch.key("notices"), cursor)
-    local notices = {}
-    for _, member in ipairs(members) do
-        local stored = redis.call("GET", key(member))
-        notices[#notices + 1] = stored and cmsgpack.unpack(stored) or nil
-    end
-    return { items = notices, next = next_cursor }
+    return Batch.page(Batch.key("notices"), cursor, function(member)
+        return Batch.read(key(member))
+    end)
 end
 
 return Notice

@@ -1,11 +1,14 @@
 -- Turns between nodes, so that a busy one does not starve a quiet one.
 --
--- A node with a call waiting has a place at the meter that holds it up longest. Others must leave
--- room for every place older than theirs. A place lapses soon after its node was due back.
+-- A node with a call waiting is a waiter at the meter that blocks that call longest. A node may take
+-- only what leaves enough for every older waiter. A waiter expires soon after it was due to try again.
+--
+-- In a stored meter, `places` has the waiters by node. A waiter's `lane` is its reserve id, and
+-- `lapses` is when it expires. `wanted_until` is the latest time at which a waiter will try again.
 
 local Turns = {}
 
--- How long a node has to come back.
+-- How late a waiter may be in trying again.
 local GRACE = 250000
 local now = Batch.now
 
@@ -13,34 +16,34 @@ local now = Batch.now
 function Turns.since(meters)
     local since = now
     for _, meter in ipairs(meters) do
-        for node, place in pairs(meter.places or {}) do
-            if place.lapses <= now then
+        for node, waiter in pairs(meter.places or {}) do
+            if waiter.lapses <= now then
                 meter.places[node] = nil
             elseif node == Batch.node then
-                since = math.min(since, place.since)
+                since = math.min(since, waiter.since)
             end
         end
     end
     return since
 end
 
--- The wait of a claim that fits, if it would take what older places are due.
+-- The wait of a claim that fits, if it would take what older waiters need.
 function Turns.wait(meter, claim, since)
     if not (meter.places and claim.limit.enforce and claim.cost > 0) then
         return nil
     end
     local usage, lapses = Meter.usage(meter), nil
     local all = Usage.copy(claim)
-    for node, place in pairs(meter.places) do
-        local older = place.since < since or (place.since == since and node < Batch.node)
-        -- What a call lacks only because it must leave headroom, it does not hold.
-        if node ~= Batch.node and older and place.headroom <= claim.headroom then
-            lapses = math.min(lapses or place.lapses, place.lapses)
-            if place.lane == claim.lane then
-                all.cost = all.cost + place.cost
+    for node, waiter in pairs(meter.places) do
+        local older = waiter.since < since or (waiter.since == since and node < Batch.node)
+        -- Nothing is kept for a waiter that must leave more headroom than this claim.
+        if node ~= Batch.node and older and waiter.headroom <= claim.headroom then
+            lapses = math.min(lapses or waiter.lapses, waiter.lapses)
+            if waiter.lane == claim.reserve_id then
+                all.cost = all.cost + waiter.cost
             else
-                local own = Usage.unspent(usage, claim.limit, place.lane)
-                all.headroom = all.headroom + math.max(place.cost - own, 0)
+                local own = Usage.unspent(usage, claim.limit, waiter.lane)
+                all.headroom = all.headroom + math.max(waiter.cost - own, 0)
             end
         end
     end
@@ -48,11 +51,11 @@ function Turns.wait(meter, claim, since)
         return nil
     end
     local span = lapses - now
-    if Usage.room(usage, all) < all.cost then
+    if Usage.available(usage, all) < all.cost then
         span = math.min(span, Meter.time_to_fit(meter, usage, all).span or span)
     elseif claim.limit.spread then
         span = math.min(span, claim.gap)
-    elseif Usage.room(usage, all, Meter.ceiling(meter)) >= all.cost then
+    elseif Usage.available(usage, all, Meter.ceiling(meter)) >= all.cost then
         return nil
     end
     return { known = false, span = span }
@@ -65,32 +68,33 @@ function Turns.leave(meter)
     end
 end
 
-function Turns.join(meter, claim, wait, since, patience)
-    meter.wanted_until = math.max(meter.wanted_until or 0, Batch.after(wait.span or patience))
-    if wait.known and wait.span > patience then
+function Turns.join(meter, claim, wait, since, max_wait)
+    meter.wanted_until = math.max(meter.wanted_until or 0, Batch.after(wait.span or max_wait))
+    if wait.known and wait.span > max_wait then
         return
     end
     meter.places = meter.places or {}
     meter.places[Batch.node] = {
         since = since,
-        lapses = Batch.after(math.min(wait.span or patience, patience) + GRACE),
+        lapses = Batch.after(math.min(wait.span or max_wait, max_wait) + GRACE),
         cost = claim.cost,
-        lane = claim.lane,
+        lane = claim.reserve_id,
         headroom = claim.headroom,
     }
 end
 
--- Wakes the nodes that wait, if `change` may let a call go sooner than they were told.
-function Turns.wake(meter, change)
-    local from, to, wanted = change.from, change.to, meter.wanted_until or 0
+-- Wakes the nodes that wait, if `correction` may let a call go sooner than they were told.
+function Turns.wake(meter, correction)
+    local from, to, wanted = correction.from, correction.to, meter.wanted_until or 0
     local freed = to.reserved + to.shared < from.reserved + from.shared
     local sooner = meter.limit.kind ~= "bucket" and to["end"] < math.min(from["end"], wanted)
-    if wanted <= now or not (freed or sooner or from.flight ~= to.flight or change.observation) then
+    local answered = from.in_flight_until ~= to.in_flight_until or correction.observation
+    if wanted <= now or not (freed or sooner or answered) then
         return
     end
     meter.wanted_until = nil
-    for _, place in pairs(meter.places or {}) do
-        place.lapses = math.min(place.lapses, now + GRACE)
+    for _, waiter in pairs(meter.places or {}) do
+        waiter.lapses = math.min(waiter.lapses, now + GRACE)
     end
     Batch.publish("room", { limit = meter.limit.name, scope = meter.scope })
 end

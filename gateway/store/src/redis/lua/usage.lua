@@ -1,4 +1,5 @@
--- How much of a limit is in use: a table from lane to amount. Mirrors budget/usage.rs.
+-- How much of a limit is in use: a table from reserve id to amount.
+-- Mirrors budget/usage.rs.
 
 local Usage = { SHARED = 0 }
 
@@ -12,42 +13,42 @@ end
 
 function Usage.copy(usage)
     local copy = {}
-    for lane, amount in pairs(usage) do
-        copy[lane] = amount
+    for reserve_id, amount in pairs(usage) do
+        copy[reserve_id] = amount
     end
     return copy
 end
 
 -- A negative amount is taken off.
-function Usage.add(usage, lane, amount)
-    local sum = (usage[lane] or 0) + amount
-    usage[lane] = sum > 0 and sum or nil
+function Usage.add(usage, reserve_id, amount)
+    local sum = (usage[reserve_id] or 0) + amount
+    usage[reserve_id] = sum > 0 and sum or nil
 end
 
 -- As a list of pairs, in which no amount is too large for a node to read.
 function Usage.list(usage)
     local list = {}
-    for lane, amount in pairs(usage) do
-        list[#list + 1] = { lane, math.min(amount, 1e18) }
+    for reserve_id, amount in pairs(usage) do
+        list[#list + 1] = { reserve_id, math.min(amount, 1e18) }
     end
     return list
 end
 
-function Usage.reserve_of(limit, lane)
+function Usage.reserve_of(limit, reserve_id)
     for _, reserve in ipairs(limit.reserves) do
-        if reserve[1] == lane then
+        if reserve[1] == reserve_id then
             return reserve[2]
         end
     end
     return 0
 end
 
-function Usage.unspent(usage, limit, lane)
-    return math.max(Usage.reserve_of(limit, lane) - (usage[lane] or 0), 0)
+function Usage.unspent(usage, limit, reserve_id)
+    return math.max(Usage.reserve_of(limit, reserve_id) - (usage[reserve_id] or 0), 0)
 end
 
 -- What `claim` may take. `ceiling` is what the provider says is left.
-function Usage.room(usage, claim, ceiling)
+function Usage.available(usage, claim, ceiling)
     local limit = claim.limit
     local free = math.min(limit.capacity - Usage.total(usage), ceiling or math.huge)
     local promised = 0
@@ -55,14 +56,14 @@ function Usage.room(usage, claim, ceiling)
         promised = promised + Usage.unspent(usage, limit, reserve[1])
     end
     local shared = math.max(free - promised - claim.headroom, 0)
-    return math.min(free, Usage.unspent(usage, limit, claim.lane) + shared)
+    return math.min(free, Usage.unspent(usage, limit, claim.reserve_id) + shared)
 end
 
 function Usage.reserved_part(usage, claim, amount)
-    if claim.lane ~= Usage.SHARED and claim.limit.shared == 0 then
+    if claim.reserve_id ~= Usage.SHARED and claim.limit.shared == 0 then
         return amount
     end
-    return math.min(amount, Usage.unspent(usage, claim.limit, claim.lane))
+    return math.min(amount, Usage.unspent(usage, claim.limit, claim.reserve_id))
 end
 
 return Usage

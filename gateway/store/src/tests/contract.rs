@@ -9,7 +9,7 @@ use outpace_core::budget::{Observation, PauseReason, PauseUpdate, Recovery, Wait
 use outpace_core::model::{
     Amount, BudgetRequest, Calendar, Claim, Kind, Limit, Period, ReserveId, Scope, Time,
 };
-use outpace_core::testing::{START, claim, millis, observed, rate, request};
+use outpace_core::testing::{START, claim, claim_of, millis, observed, rate, request};
 
 fn one(limit: Limit) -> BudgetRequest {
     request([claim(&Arc::new(limit), 1)])
@@ -27,17 +27,17 @@ fn observe(rig: &Rig, call: &mut Call, remaining: i64, lasts_millis: u64) {
         dated: Time::ZERO,
         admitted: call.grant.at,
     };
-    rig.revise(call, |_, change| {
-        (change.to.flight, change.observation) = (None, Some(observation))
+    rig.revise(call, |_, correction| {
+        (correction.to.in_flight_until, correction.observation) = (None, Some(observation))
     });
 }
 
-fn why(rig: &mut Rig, request: &BudgetRequest) -> Option<PauseReason> {
-    rig.peek(request).pauses.first().map(|(_, stop)| stop.why)
+fn reason(rig: &mut Rig, request: &BudgetRequest) -> Option<PauseReason> {
+    rig.peek(request).pauses.first().map(|(_, block)| block.reason)
 }
 
-fn pass_of(call: Option<Call>) -> Recovery {
-    call.unwrap().grant.passes[0].1
+fn recovery_of(call: Option<Call>) -> Recovery {
+    call.unwrap().grant.recoveries[0].1
 }
 
 #[test]
@@ -46,12 +46,12 @@ fn a_window_slides() {
         let request = one(rate("a", 3, 1000));
         let mut first = rig.take(&request).unwrap();
         rig.counted(&mut first, START);
-        rig.pass(millis(400));
+        rig.advance(millis(400));
         assert_eq!(rig.spend_all(&request), 2);
         assert_eq!(rig.wait(&request), at_least(600));
-        rig.pass(millis(599));
+        rig.advance(millis(599));
         assert_eq!(rig.spend_all(&request), 0);
-        rig.pass(millis(1));
+        rig.advance(millis(1));
         assert_eq!(rig.spend_all(&request), 1);
     });
 }
@@ -61,9 +61,9 @@ fn a_unit_whose_end_is_never_told_counts_for_the_longest_that_it_can() {
     on_both_stores(|rig| {
         let request = one(rate("a", 1, 1000));
         rig.take(&request).unwrap();
-        rig.pass(request.reach + millis(999));
+        rig.advance(request.reach + millis(999));
         assert!(rig.take(&request).is_none());
-        rig.pass(millis(1));
+        rig.advance(millis(1));
         assert!(rig.take(&request).is_some());
     });
 }
@@ -74,11 +74,11 @@ fn a_credit_for_latency_ends_a_unit_sooner_than_its_margin_did() {
         let request = one(rate("a", 1, 1000));
         let mut call = rig.take(&request).unwrap();
         rig.counted(&mut call, START + request.margin);
-        rig.pass(millis(300));
+        rig.advance(millis(300));
         assert_eq!(rig.wait(&request), at_least(800));
         rig.counted(&mut call, rig.now - millis(295));
         assert_eq!(rig.wait(&request), at_least(705));
-        rig.pass(millis(705));
+        rig.advance(millis(705));
         assert_eq!(rig.spend_all(&request), 1);
     });
 }
@@ -99,9 +99,9 @@ fn a_bucket_refills_up_to_its_size() {
         let kind = Kind::Bucket { refill: Amount::whole(2), per: millis(1000) };
         let request = one(Limit::new("a", kind, Amount::whole(5)));
         assert_eq!(rig.spend_all(&request), 5);
-        rig.pass(millis(1001));
+        rig.advance(millis(1001));
         assert_eq!(rig.spend_all(&request), 2);
-        rig.pass(millis(60_000));
+        rig.advance(millis(60_000));
         assert_eq!(rig.spend_all(&request), 5);
     });
 }
@@ -111,11 +111,11 @@ fn a_call_that_straddles_a_calendar_boundary_counts_in_both_periods() {
     on_both_stores(|rig| {
         let kind = Kind::Quota(Calendar { period: Period::Minute, zone: TimeZone::UTC });
         let request = one(Limit::new("a", kind, Amount::whole(3)));
-        rig.pass(millis(59_000));
+        rig.advance(millis(59_000));
         rig.take(&request).unwrap();
         assert_eq!(rig.spend_all(&request), 2);
         assert_eq!(rig.wait(&request), at_least(1000));
-        rig.pass(millis(1000));
+        rig.advance(millis(1000));
         assert_eq!(rig.spend_all(&request), 2);
     });
 }
@@ -140,10 +140,12 @@ fn a_cost_is_settled_down_as_a_refund_and_up_as_debt() {
         let limit = Arc::new(rate("a", 100, 60_000));
         let (costly, cheap) = (request([claim(&limit, 60)]), request([claim(&limit, 1)]));
         let mut call = rig.take(&costly).unwrap();
-        rig.revise(&mut call, |_, change| change.to = change.to.reduced_to(Amount::whole(10)));
+        rig.revise(&mut call, |_, correction| {
+            correction.to = correction.to.reduced_to(Amount::whole(10))
+        });
         assert_eq!(rig.peek(&cheap).limits[0].remaining, Amount::whole(90));
-        rig.revise(&mut call, |_, change| {
-            change.debt = Some((Amount::whole(150), START + millis(30_000)));
+        rig.revise(&mut call, |_, correction| {
+            correction.debt = Some((Amount::whole(150), START + millis(30_000)));
         });
         assert_eq!(rig.reading(&cheap.claims[0]).unwrap().used, Amount::whole(160));
         assert_eq!(rig.wait(&cheap), at_least(30_000));
@@ -153,13 +155,13 @@ fn a_cost_is_settled_down_as_a_refund_and_up_as_debt() {
 #[test]
 fn a_reserve_is_its_callers_alone_and_headroom_is_left() {
     on_both_stores(|rig| {
-        let lane = ReserveId::of("orders");
-        let reserves = vec![(lane, Amount::whole(4))];
+        let reserve_id = ReserveId::of("orders");
+        let reserves = vec![(reserve_id, Amount::whole(4))];
         let limit = Arc::new(Limit { reserves, ..rate("a", 10, 60_000) });
         let low = request([Claim { headroom: Amount::whole(2), ..claim(&limit, 1) }]);
         assert_eq!(rig.spend_all(&low), 4);
         assert_eq!(rig.spend_all(&request([claim(&limit, 1)])), 2);
-        assert_eq!(rig.spend_all(&request([Claim { reserve_id: lane, ..claim(&limit, 1) }])), 4);
+        assert_eq!(rig.spend_all(&request([Claim { reserve_id, ..claim(&limit, 1) }])), 4);
     });
 }
 
@@ -178,7 +180,7 @@ fn a_new_amount_keeps_spend_and_a_new_window_counts_it_as_just_spent() {
     on_both_stores(|rig| {
         assert_eq!(rig.spend_all(&one(rate("a", 3, 1000))), 3);
         assert_eq!(rig.spend_all(&one(rate("a", 5, 1000))), 2);
-        rig.pass(millis(500));
+        rig.advance(millis(500));
         assert_eq!(rig.wait(&one(rate("a", 5, 60_000))), at_least(60_000));
     });
 }
@@ -189,7 +191,7 @@ fn scopes_past_the_most_share_one_budget() {
         let limit = Arc::new(rate("a", 2, 60_000));
         let on = |name, listed| BudgetRequest {
             max_scopes: 2,
-            ..request([Claim { listed, ..outpace_core::testing::claim_of(name, &limit, 1) }])
+            ..request([Claim { listed, ..claim_of(name, &limit, 1) }])
         };
         let spent = ["a", "b", "c", "d"].map(|name| rig.spend_all(&on(name, false)));
         assert_eq!(spent, [2, 2, 2, 0]);
@@ -198,19 +200,19 @@ fn scopes_past_the_most_share_one_budget() {
 }
 
 #[test]
-fn the_providers_count_wins_until_its_reset_and_then_one_scout_goes() {
+fn the_providers_count_wins_until_its_reset_and_then_one_call_refreshes_it() {
     on_both_stores(|rig| {
         let request = one(observed(rate("a", 100, 60_000)));
-        let (mut first, mut flying) = (rig.take(&request).unwrap(), rig.take(&request).unwrap());
+        let (mut first, mut in_flight) = (rig.take(&request).unwrap(), rig.take(&request).unwrap());
         observe(rig, &mut first, 3, 5000);
         assert_eq!(rig.spend_all(&request), 2);
         assert_eq!(rig.wait(&request), at_least(5000));
-        rig.revise(&mut flying, |_, change| change.to.flight = None);
+        rig.revise(&mut in_flight, |_, correction| correction.to.in_flight_until = None);
 
-        rig.pass(millis(5000));
-        let mut scout = rig.take(&request).unwrap();
+        rig.advance(millis(5000));
+        let mut refresh = rig.take(&request).unwrap();
         assert_eq!(rig.wait(&request), Some(Wait::Unknown(Some(millis(1000)))));
-        observe(rig, &mut scout, 12, 5000);
+        observe(rig, &mut refresh, 12, 5000);
         assert_eq!(rig.spend_all(&request), 12 - 2);
     });
 }
@@ -222,16 +224,16 @@ fn a_pause_stops_its_scope_then_lets_one_probe_go_and_replaces_a_lost_one() {
             request([]),
             BudgetRequest { pause_scopes: [Scope::PROVIDER].into_iter().collect(), ..request([]) },
         );
-        rig.order(PauseUpdate::Throttle(throttle(5000), None));
+        rig.update_pause(PauseUpdate::Throttle(throttle(5000), None));
         assert_eq!(rig.wait(&paused), at_least(5000));
         assert!(rig.take(&other).is_some());
-        rig.pass(millis(5000));
+        rig.advance(millis(5000));
 
-        let probe = pass_of(rig.take(&paused));
-        assert_eq!([why(rig, &paused), why(rig, &paused)], [Some(PauseReason::Probing); 2]);
-        rig.order(PauseUpdate::Lost(probe));
-        let probe = pass_of(rig.take(&paused));
-        rig.order(PauseUpdate::Throttle(throttle(0), Some(probe)));
+        let probe = recovery_of(rig.take(&paused));
+        assert_eq!([reason(rig, &paused), reason(rig, &paused)], [Some(PauseReason::Probing); 2]);
+        rig.update_pause(PauseUpdate::Lost(probe));
+        let probe = recovery_of(rig.take(&paused));
+        rig.update_pause(PauseUpdate::Throttle(throttle(0), Some(probe)));
         assert_eq!(rig.wait(&paused), at_least(2000));
     });
 }
@@ -240,12 +242,12 @@ fn a_pause_stops_its_scope_then_lets_one_probe_go_and_replaces_a_lost_one() {
 fn the_pace_climbs_after_a_probe_is_answered() {
     on_both_stores(|rig| {
         let request = one(rate("a", 20, 1000));
-        rig.order(PauseUpdate::Throttle(throttle(1000), None));
-        rig.pass(millis(1000));
-        let pass = pass_of(rig.take(&request));
-        rig.order(PauseUpdate::Answered { pass, ramp: millis(3000) });
+        rig.update_pause(PauseUpdate::Throttle(throttle(1000), None));
+        rig.advance(millis(1000));
+        let recovery = recovery_of(rig.take(&request));
+        rig.update_pause(PauseUpdate::Answered { recovery, ramp: millis(3000) });
         let each_second = [(); 3].map(|()| {
-            let each_tick = (0..200).map(|_| (rig.spend_all(&request), rig.pass(millis(5))).0);
+            let each_tick = (0..200).map(|_| (rig.spend_all(&request), rig.advance(millis(5))).0);
             each_tick.sum::<usize>()
         });
         assert_eq!(each_second, [4, 10, 16]);
@@ -255,13 +257,13 @@ fn the_pace_climbs_after_a_probe_is_answered() {
 #[test]
 fn an_operators_pause_lasts_until_it_is_resumed() {
     on_both_stores(|rig| {
-        rig.order(PauseUpdate::Pause { span: None, reason: "migration".into() });
-        rig.pass(millis(86_400_000));
-        assert_eq!(why(rig, &request([])), Some(PauseReason::Operator));
-        let gates = rig.runtime.block_on(rig.nodes[0].gates()).unwrap();
-        assert_eq!(gates[0].2.operator.as_ref().unwrap().reason, "migration");
-        rig.order(PauseUpdate::Resume { force: false });
-        assert_eq!(why(rig, &request([])), None);
+        rig.update_pause(PauseUpdate::Pause { span: None, reason: "migration".into() });
+        rig.advance(millis(86_400_000));
+        assert_eq!(reason(rig, &request([])), Some(PauseReason::Operator));
+        let pauses = rig.runtime.block_on(rig.nodes[0].pauses()).unwrap();
+        assert_eq!(pauses[0].1.operator.as_ref().unwrap().reason, "migration");
+        rig.update_pause(PauseUpdate::Resume { force: false });
+        assert_eq!(reason(rig, &request([])), None);
     });
 }
 
@@ -274,9 +276,11 @@ fn the_largest_amounts_and_waits_break_nothing() {
         let mut call = rig.take(&request).unwrap();
         observe(rig, &mut call, 500_000_000_000, u64::MAX);
         for _ in 0..30 {
-            rig.revise(&mut call, |_, change| change.debt = Some((Amount::MAX, Time::NEVER)));
+            rig.revise(&mut call, |_, correction| {
+                correction.debt = Some((Amount::MAX, Time::NEVER))
+            });
         }
-        rig.order(PauseUpdate::Throttle(throttle(u64::MAX), None));
+        rig.update_pause(PauseUpdate::Throttle(throttle(u64::MAX), None));
 
         let availability = rig.peek(&request);
         assert_eq!((availability.violated(&request).count(), availability.pauses.len()), (2, 1));

@@ -1,41 +1,38 @@
+//! A meter in memory, and how much of its spend the disk covers.
+//!
+//! Writing each call would be slow. So a write prepays a block of 1% of the limit, and calls spend
+//! from that block without writing. After a crash, the whole block counts as spent.
+
 use std::sync::Arc;
 
 use super::disk::Flush;
-use crate::SHORT_WINDOW;
+use super::schema::SavedMeter;
+use crate::{SHORT_WINDOW, short_window};
 use outpace_core::budget::Meter;
 use outpace_core::model::{Amount, BudgetKey, Claim, ClockReading, Kind, Limit, ReserveId, Time};
 
 const BLOCKS_PER_LIMIT: i64 = 100;
 
-/// A meter, and how far the disk covers it.
 #[derive(Default)]
-pub struct Slot {
+pub struct LiveMeter {
     pub meter: Meter,
     pub idle_at: Time,
-    /// What may still be spent on the strength of the last write.
+    /// What is left of the block that the last write prepaid.
     prepaid: Amount,
     /// That write, until it is known to have succeeded.
     flush: Option<Flush>,
     pub on_disk: bool,
-    /// It has been used since the start, so a crash before that has been allowed for.
-    prepared: bool,
+    /// [`LiveMeter::advance`] has run since the gateway started, so an earlier crash is accounted for.
+    advanced: bool,
 }
 
-/// A meter on disk.
-pub struct SavedMeter {
-    pub meter: Meter,
-    /// May have been spent since, so after a crash it counts as just spent.
-    pub prepaid: Amount,
-    pub idle_at: Time,
-}
-
-impl Slot {
+impl LiveMeter {
     pub fn restore(
         key: &BudgetKey,
         saved: SavedMeter,
         limit: Arc<Limit>,
         clock: ClockReading,
-    ) -> Slot {
+    ) -> LiveMeter {
         let now = clock.time;
         let SavedMeter { mut meter, prepaid, .. } = saved;
         meter.advance(&limit, clock);
@@ -50,25 +47,30 @@ impl Slot {
         if limit.kind == Kind::Concurrency {
             meter = Meter::default();
         } else {
-            let room = limit.capacity - meter.reading(&limit, clock).used;
-            meter.charge(&claim, prepaid.min(room).at_least_zero(), limit.end_of(clock), now);
+            let left = limit.capacity - meter.reading(&limit, clock).used;
+            meter.charge(&claim, prepaid.min(left).at_least_zero(), limit.end_of(clock), now);
         }
-        Slot { idle_at: meter.idle_at(&limit, now), meter, on_disk: true, ..Slot::default() }
+        LiveMeter {
+            idle_at: meter.idle_at(&limit, now),
+            meter,
+            on_disk: true,
+            ..LiveMeter::default()
+        }
     }
 
     /// A new scope that may have been spending from the overflow starts with all of that spend.
-    pub fn inheriting(overflow: &Slot) -> Slot {
-        let Slot { meter, idle_at, prepared, .. } = overflow;
-        Slot { meter: meter.clone(), idle_at: *idle_at, prepared: *prepared, ..Slot::default() }
+    pub fn inheriting(overflow: &LiveMeter) -> LiveMeter {
+        let LiveMeter { idle_at, advanced, .. } = *overflow;
+        LiveMeter { meter: overflow.meter.clone(), idle_at, advanced, ..LiveMeter::default() }
     }
 
-    /// Brings the meter up to `now`. `crashed` is the latest that the provider can have counted
+    /// Brings the meter up to the present. `crashed` is the latest that the provider can have counted
     /// a call from before a crash.
-    pub fn prepare(&mut self, limit: &Limit, crashed: Option<Time>, clock: ClockReading) {
+    pub fn advance(&mut self, limit: &Limit, crashed: Option<Time>, clock: ClockReading) {
         let now = clock.time;
-        if !std::mem::replace(&mut self.prepared, true)
+        if !std::mem::replace(&mut self.advanced, true)
             && let Some(crashed) = crashed
-            && limit.window().is_some_and(|window| window <= SHORT_WINDOW && now < crashed + window)
+            && short_window(limit).is_some_and(|window| now < crashed + window)
         {
             self.meter = Meter::full(limit, ClockReading { time: crashed, ..clock });
         }
@@ -76,6 +78,10 @@ impl Slot {
             // What is on disk was written for another kind or window.
             self.prepaid = Amount::ZERO;
         }
+        self.update_idle_at(limit, now);
+    }
+
+    pub fn update_idle_at(&mut self, limit: &Limit, now: Time) {
         self.idle_at = self.meter.idle_at(limit, now);
     }
 
@@ -100,17 +106,17 @@ impl Slot {
         } else {
             let mut block = Amount::from_micros(limit.capacity.micros() / BLOCKS_PER_LIMIT);
             if amount >= Amount::ONE {
-                // No whole call could use the fraction, but a crash would forfeit a call for it.
+                // No whole call could use the fraction, but after a crash it would cost a call.
                 block = Amount::whole(block.floor() as i64);
             }
             self.prepaid = (block - amount).at_least_zero();
             self.on_disk = true;
-            self.flush = Some(write(SavedMeter { prepaid: self.prepaid, ..self.final_state() }));
+            self.flush = Some(write(SavedMeter { prepaid: self.prepaid, ..self.snapshot() }));
         }
         self.flush.clone()
     }
 
-    pub fn final_state(&self) -> SavedMeter {
+    pub fn snapshot(&self) -> SavedMeter {
         SavedMeter { meter: self.meter.clone(), prepaid: Amount::ZERO, idle_at: self.idle_at }
     }
 }

@@ -1,48 +1,43 @@
-//! Steps of the system's clock, which must neither end a wait nor give back spend.
+//! Setting the system's clock must neither end a wait nor give back spend.
 //!
-//! A run's own [`Clock`] does not step, but the next run's starts from the system's. So the state
+//! A run's own [`Clock`] never jumps, but the next run's starts from the system's. So the state
 //! file keeps where the run's clock stood, and the next run moves every stored time by the
 //! difference.
-
-use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
 
 use jiff::SignedDuration;
 use rusqlite::{OptionalExtension, Transaction, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::disk::{Disk, Write};
 use crate::sqlite::Error;
-use outpace_clock::{Clock, SystemClock};
+use outpace_clock::Clock;
 use outpace_core::budget::{Meter, PauseState};
 use outpace_core::model::Time;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// A smaller difference may be only the time between reading two clocks.
-const LEAST_STEP: SignedDuration = SignedDuration::from_secs(1);
-/// Not part of the format: a file without it is taken to have seen no step.
+pub const LEAST_CHANGE: SignedDuration = SignedDuration::from_secs(1);
+/// This table is optional in the format: without it, the clock is taken not to have been set.
 const TABLE: &str = "CREATE TABLE IF NOT EXISTS clock (
     boot TEXT NOT NULL, booted_at INTEGER NOT NULL, system_ahead INTEGER NOT NULL)";
 
 /// Ties a run's clock to one that nobody sets: the time since the machine started.
-pub struct Anchor {
-    /// Names this start of the machine. Empty where the system does not tell.
+pub struct BootTime {
+    /// The id of this boot. Empty where the system has none.
     boot: String,
-    /// When that was, on the run's clock.
+    /// When the machine booted, on the run's clock.
     booted_at: Time,
 }
 
-impl Anchor {
+impl BootTime {
     /// `None` for a virtual clock.
-    pub fn of(clock: &Clock) -> Option<Anchor> {
+    pub fn of(clock: &Clock) -> Option<BootTime> {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let Clock::System(clock) = clock else { return None };
-        Some(Anchor { boot: boot.trim().to_owned(), booted_at: clock.booted_at() })
+        Some(BootTime { boot: boot.trim().to_owned(), booted_at: clock.booted_at() })
     }
 
-    /// Brings what the last run stored onto this run's clock.
-    pub fn take_over(&self, transaction: &Transaction<'_>) -> Result<(), Error> {
+    /// Moves the times that the last run stored onto this run's clock.
+    pub fn shift_stored_times(&self, transaction: &Transaction<'_>) -> Result<(), Error> {
         transaction.execute(TABLE, [])?;
         let last = transaction.query_row("DELETE FROM clock RETURNING *", [], |row| {
             Ok((row.get::<_, String>(0)?, row.get::<_, i64>(1)?, row.get(2)?))
@@ -51,11 +46,11 @@ impl Anchor {
             Some((boot, booted_at, _)) if boot == self.boot && !boot.is_empty() => {
                 self.booted_at.micros().saturating_sub(booted_at)
             }
-            // Across a reboot, only the steps that the last run saw are known.
+            // Across a reboot, only the changes that the last run saw are known.
             Some((_, _, system_ahead)) => system_ahead,
             None => 0,
         });
-        if step.abs() >= LEAST_STEP {
+        if step.abs() >= LEAST_CHANGE {
             tracing::warn!(
                 seconds = step.as_secs(),
                 "the system's clock was set since the last start; spend and pauses keep the time that they had left"
@@ -65,29 +60,9 @@ impl Anchor {
             let by = step.as_micros() as i64;
             transaction.execute("UPDATE run SET crashed_at = crashed_at + ?", [by])?;
         }
-        let anchor = params![self.boot, self.booted_at.micros()];
-        transaction.execute("INSERT INTO clock VALUES (?, ?, 0)", anchor)?;
+        let boot_time = params![self.boot, self.booted_at.micros()];
+        transaction.execute("INSERT INTO clock VALUES (?, ?, 0)", boot_time)?;
         Ok(())
-    }
-}
-
-/// Follows the system's clock for as long as `disk` is in use.
-pub async fn watch(clock: Arc<SystemClock>, disk: Weak<Disk>) {
-    let mut known = SignedDuration::ZERO;
-    while let Some(disk) = disk.upgrade() {
-        let system = Time::from(SystemTime::now());
-        let ahead = SignedDuration::from_micros(system.micros() - clock.now().micros());
-        if (ahead - known).abs() >= LEAST_STEP {
-            known = if ahead.abs() < LEAST_STEP { SignedDuration::ZERO } else { ahead };
-            clock.set_system_ahead(known);
-            let _ = disk.submit(Write::SystemAhead(known)).wait().await;
-            tracing::warn!(
-                seconds_ahead = known.as_secs(),
-                "the system's clock was set; until a restart, a quota's period must end by both it and the gateway's own"
-            );
-        }
-        drop(disk);
-        tokio::time::sleep(LOOK_EVERY).await;
     }
 }
 

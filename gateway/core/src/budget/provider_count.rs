@@ -1,0 +1,148 @@
+//! What a provider says is left of a limit. Mirrored by `lua/provider_count.lua` in the Redis store.
+
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use serde::{Deserialize, Serialize};
+
+use super::Micros;
+use super::log::{Entry, Log};
+use crate::model::{Amount, ReserveId, Time};
+
+/// A call still without a reply after this long is taken to be in the provider's count.
+const MAX_IN_FLIGHT: Duration = Duration::from_secs(60);
+const IN_FLIGHT_GRAIN: i64 = 1_000_000;
+/// The longest that other calls wait for the reply that refreshes the count.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The provider's own count, from one reply.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Observation {
+    pub remaining: Amount,
+    /// How long the count holds.
+    #[serde(with = "Micros")]
+    pub lasts: Duration,
+    /// The reset if the reply gave it as a point in time, and otherwise zero. Two replies with the
+    /// same reset are about the same window of the provider's.
+    pub resets_at: Time,
+    /// The reply's `Date`, or zero.
+    pub dated: Time,
+    /// When the call was admitted.
+    pub admitted: Time,
+}
+
+/// Follows the provider's count of one limit.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ProviderCount {
+    /// Calls whose replies have not come, which the provider's count may not show yet.
+    #[serde(rename = "flying")]
+    in_flight: Log,
+    #[serde(rename = "seen")]
+    reported: Option<Reported>,
+    /// A count that had run low has expired, and other clients may already have spent from the
+    /// new window. So the next call goes alone, to refresh the count.
+    #[serde(default, rename = "wants_scout")]
+    needs_refresh: bool,
+    /// Until when other calls wait for that call's reply.
+    #[serde(default, rename = "scouting_until")]
+    refreshing_until: Time,
+}
+
+/// The newest [`Observation`], less what has been spent since.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reported {
+    pub remaining: Amount,
+    pub until: Time,
+    received: Time,
+    resets_at: Time,
+    dated: Time,
+}
+
+impl ProviderCount {
+    /// `resets_at` and `dated` stay, since they are on the provider's clock.
+    pub fn shift(&mut self, step: SignedDuration) {
+        self.in_flight.shift(step);
+        self.refreshing_until.shift(step);
+        if let Some(reported) = &mut self.reported {
+            reported.until.shift(step);
+            reported.received.shift(step);
+        }
+    }
+
+    /// Drops what has expired. A count that expires with less than `low` left must be refreshed.
+    pub fn advance(&mut self, low: Amount, now: Time) {
+        while self.in_flight.pop_ended(now).is_some() {}
+        let ran_low = self.ceiling().is_some_and(|left| left < low);
+        if self.reported.take_if(|reported| reported.until <= now).is_some() {
+            self.needs_refresh = ran_low;
+        }
+    }
+
+    /// How much longer calls wait for the count to be refreshed, at most.
+    pub fn refresh_wait(&self, now: Time) -> Option<Duration> {
+        (now < self.refreshing_until).then(|| self.refreshing_until - now)
+    }
+
+    pub fn reported(&self) -> Option<Reported> {
+        self.reported
+    }
+
+    /// What the provider's count leaves, after calls in flight.
+    pub fn ceiling(&self) -> Option<Amount> {
+        self.reported.map(|reported| reported.remaining - self.in_flight.usage().total())
+    }
+
+    pub fn idle_at(&self) -> Time {
+        self.in_flight.last_end().max(self.reported.map_or(Time::ZERO, |reported| reported.until))
+    }
+
+    /// Counts a call as in flight. Returns the `end` to give to [`ProviderCount::finish_call`].
+    pub fn start_call(&mut self, amount: Amount, now: Time) -> Time {
+        if std::mem::take(&mut self.needs_refresh) {
+            self.refreshing_until = now + REFRESH_TIMEOUT;
+        }
+        let end = now + MAX_IN_FLIGHT;
+        self.in_flight.add(Entry { end, reserve_id: ReserveId::SHARED, amount }, IN_FLIGHT_GRAIN);
+        end
+    }
+
+    pub fn finish_call(&mut self, amount: Amount, end: Time) {
+        self.in_flight
+            .remove(Entry { end, reserve_id: ReserveId::SHARED, amount }, IN_FLIGHT_GRAIN);
+    }
+
+    /// Lowers the count by spend that no reply has shown yet.
+    pub fn deduct(&mut self, amount: Amount) {
+        if let Some(reported) = &mut self.reported {
+            reported.remaining -= amount;
+        }
+    }
+
+    /// Returns whether the observation is the newest known.
+    pub fn observe(&mut self, new: Observation, now: Time) -> bool {
+        let mut until = now + new.lasts;
+        if let Some(reported) = &mut self.reported {
+            // Of two calls that overlapped, either may have been counted first. Then the reply's
+            // own times tell which, and failing that the lower count is the later one.
+            let overlapped = new.admitted < reported.received;
+            if overlapped && (new.dated < reported.dated || new.resets_at < reported.resets_at) {
+                return false;
+            }
+            if new.resets_at != Time::ZERO && new.resets_at == reported.resets_at {
+                // `Date` is rounded down, so each reply overstates the time that is left.
+                until = until.min(reported.until);
+                reported.until = until;
+            }
+            if overlapped
+                && new.resets_at == reported.resets_at
+                && new.remaining >= reported.remaining
+            {
+                return false;
+            }
+        }
+        let Observation { remaining, resets_at, dated, .. } = new;
+        self.reported = Some(Reported { remaining, until, received: now, resets_at, dated });
+        (self.needs_refresh, self.refreshing_until) = (false, Time::ZERO);
+        true
+    }
+}

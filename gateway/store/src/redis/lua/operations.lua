@@ -1,0 +1,192 @@
+-- Runs a node's operations for one partition in order, and returns the result of each.
+-- `Operation` in wire.rs describes them.
+
+local operations = {}
+
+-- A write-back that is repeated later than this counts twice.
+local REPEAT_SECONDS = 600
+
+local function grant(args, meters, pauses, availability)
+    local taken, scopes = { charges = {}, recoveries = {} }, {}
+    for index, state in pairs(pauses) do
+        local recovery = Pause.admit(state, args.gap)
+        if recovery then
+            table.insert(taken.recoveries, { index - 1, recovery })
+            Pause.save(args.pause_scopes[index], state)
+        end
+    end
+    for index, meter in ipairs(meters) do
+        taken.charges[index] = Meter.take(meter, args.claims[index], args.reach, args.lease)
+        scopes[index] = meter.scope
+        Turns.leave(meter)
+        -- At once, so that the run's later operations count it against `max_scopes`.
+        if not meter.kept then
+            Partition.add_to_index(meter)
+        end
+    end
+    return { at = Batch.now, availability = availability, taken = taken, scopes = scopes }
+end
+
+-- Mirrors budget/take.rs, and adds turns between nodes. Without a lease's name it spends nothing.
+function operations.take(args)
+    local meters = {}
+    for index, claim in ipairs(args.claims) do
+        meters[index] = Partition.meter_for(claim, args.max_scopes)
+        if claim.keep_shape and meters[index].limit.shape ~= claim.limit.shape then
+            return { other_limit = { index - 1, meters[index].limit } }
+        end
+    end
+
+    local pauses, blocks, limits = {}, {}, {}
+    for index, scope in ipairs(args.pause_scopes) do
+        pauses[index] = Pause.read(scope)
+        local block = pauses[index] and Pause.block(pauses[index], args.gap)
+        blocks[#blocks + 1] = block and { index - 1, block }
+    end
+    local since, longest, blocker = Turns.since(meters), nil, nil
+    for index, claim in ipairs(args.claims) do
+        Meter.advance(meters[index], claim)
+        local wait = Meter.wait(meters[index], claim)
+        if args.lease and not wait then
+            wait = Turns.wait(meters[index], claim, since)
+        end
+        limits[index] = { wait = wait }
+        if wait and claim.limit.enforce and not Meter.is_longer(longest, wait) then
+            longest, blocker = wait, index
+        end
+    end
+
+    local availability, granted = { limits = limits, pauses = blocks }, nil
+    if args.lease and not blocker and #blocks == 0 then
+        granted = grant(args, meters, pauses, availability)
+    elseif args.max_wait then
+        for _, meter in ipairs(meters) do
+            Turns.leave(meter)
+        end
+        if blocker then
+            -- A call that is paused as well wants to be woken, but nothing is kept for it.
+            local max_wait = #blocks == 0 and args.max_wait or 0
+            Turns.join(meters[blocker], args.claims[blocker], longest, since, max_wait)
+        end
+    end
+    for index, status in ipairs(limits) do
+        status.remaining, status.reset = Meter.remaining(meters[index], args.claims[index])
+    end
+    return granted and { granted = granted } or { blocked = availability }
+end
+
+-- The claim's meter, unless the limit's kind or window has changed since the call was admitted.
+local function reopen(claim)
+    local meter = Partition.open(claim.limit, claim.scope)
+    if meter.limit.shape == claim.limit.shape then
+        Meter.advance(meter, claim)
+        return meter
+    end
+end
+
+function operations.revise(args)
+    local meter = reopen(args.claim)
+    if meter then
+        Meter.revise(meter, args.claim, args.correction, args.lease)
+        Turns.wake(meter, args.correction)
+    end
+end
+
+function operations.renew(args)
+    local meter = reopen(args.claim)
+    if meter then
+        Meter.lease(meter, args.claim, args.charge, args.lease)
+    end
+end
+
+local function change_pause(scope, change, argument)
+    local state = Pause.read(scope) or {}
+    change(state, argument)
+    Pause.save(scope, state)
+    Batch.publish("gate", { scope = scope, gate = state })
+    return state
+end
+
+function operations.update_pause(args)
+    return change_pause(args.scope, Pause.apply, args.update)
+end
+
+function operations.merge_pause(args)
+    change_pause(args.scope, Pause.merge, args.state)
+end
+
+local function is_repeat(args)
+    local key = Batch.key("written", Batch.node, args.round, args.limit.name, args.scope)
+    return not redis.call("SET", key, 1, "NX", "EX", REPEAT_SECONDS)
+end
+
+function operations.write_back(args)
+    if args.round and is_repeat(args) then
+        return
+    end
+    local meter = Partition.open(args.limit, args.scope)
+    Meter.advance(meter, { limit = meter.limit })
+    local used, most = Usage.total(Meter.usage(meter)), math.huge
+    if meter.limit.kind == "concurrency" then
+        return
+    elseif args.known_at then
+        -- Only what the store has lost.
+        if (meter.told_at or 0) >= args.known_at then
+            return
+        end
+        most = -used
+        for _, entry in ipairs(args.entries) do
+            most = most + entry[3]
+        end
+        meter.untold = math.huge
+    elseif meter.limit.kind == "bucket" then
+        most = meter.limit.capacity - used
+    end
+    for index = #args.entries, 1, -1 do
+        local ends, reserve_id, amount = unpack(args.entries[index])
+        amount = math.max(math.min(amount, most), 0)
+        Meter.record(meter, ends, reserve_id, amount)
+        most, meter.untold = most - amount, meter.untold + amount
+    end
+end
+
+function operations.notices(args)
+    return Notice.page(args.cursor)
+end
+
+function operations.pauses(args)
+    return Batch.page(Batch.key("gates"), args.cursor, function(scope)
+        local state = Pause.read(scope)
+        return state and { scope, state }
+    end)
+end
+
+function operations.meters(args)
+    local function read(scope)
+        local meter = Partition.current(args.limit, scope)
+        return meter and { scope, Meter.export(meter) }
+    end
+    if not args.only then
+        return Batch.page(Partition.index(args.limit), args.cursor, read)
+    end
+    local items = {}
+    for _, scope in ipairs(args.only) do
+        items[#items + 1] = read(scope)
+    end
+    return { items = items, next = "0" }
+end
+
+-- The node has given up on these operations, and has gone on without them.
+if Batch.now > Batch.expires then
+    return redis.error_reply("LATE the request took too long to arrive")
+end
+if Batch.nodes_key and redis.call("HEXISTS", Batch.nodes_key, Batch.node) == 0 then
+    return redis.error_reply("LOST this node's last report is gone")
+end
+local results = {}
+for index = 2, #ARGV do
+    local args = cmsgpack.unpack(ARGV[index])
+    results[index - 1] = cmsgpack.pack(operations[args.operation](args) or false)
+end
+Partition.save()
+return results

@@ -1,0 +1,135 @@
+//! Sends this node's jobs to Redis in order. Jobs that are waiting together share a run of the script.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::LazyLock;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, timeout_at};
+
+use super::link::{Link, Script, too_slow};
+use super::node::Redis;
+use super::state::{Job, Then};
+use super::wire::{self, Batch};
+use crate::StoreResult;
+
+/// Up to this many runs are in flight at once, so that a take does not wait for others' round trips.
+const MAX_RUNS: usize = 4;
+/// Bounds a run, because Redis does nothing else during one.
+const MAX_JOBS_PER_RUN: usize = 64;
+
+macro_rules! lua {
+    ($($module:ident: $file:literal),*) => {
+        concat!(
+            $("local ", stringify!($module), " = (function()\n", include_str!($file), "end)()\n",)*
+            include_str!("lua/operations.lua")
+        )
+    };
+}
+
+static OPERATIONS: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(lua!(
+        Batch: "lua/batch.lua",
+        Usage: "lua/usage.lua",
+        Log: "lua/log.lua",
+        Bucket: "lua/bucket.lua",
+        ProviderCount: "lua/provider_count.lua",
+        Meter: "lua/meter.lua",
+        Turns: "lua/turns.lua",
+        Notice: "lua/notice.lua",
+        Partition: "lua/partition.lua",
+        Pause: "lua/pause.lua"
+    ))
+});
+
+/// The jobs that have no reply yet. It outlives each connection.
+pub struct Outbox {
+    new: UnboundedReceiver<(Instant, Job)>,
+    waiting: VecDeque<(Instant, Job)>,
+    /// The jobs of each run in flight, oldest first.
+    sent: VecDeque<Vec<Job>>,
+}
+
+impl Outbox {
+    pub fn new(new: UnboundedReceiver<(Instant, Job)>) -> Outbox {
+        Outbox { new, waiting: VecDeque::new(), sent: VecDeque::new() }
+    }
+
+    /// Removes every job, oldest first. Those that were sent may or may not have been run.
+    pub fn drain(&mut self) -> impl Iterator<Item = Job> {
+        self.receive();
+        self.sent.drain(..).flatten().chain(self.waiting.drain(..).map(|(_, job)| job))
+    }
+
+    fn receive(&mut self) {
+        self.waiting.extend(std::iter::from_fn(|| self.new.try_recv().ok()));
+    }
+
+    /// The oldest job and those after it in the same partition, since a run covers one partition.
+    /// With them comes the time at which the oldest was queued. `None` if no run can start now.
+    fn next_run(&mut self) -> Option<(Instant, Vec<Job>)> {
+        self.receive();
+        let (queued, first) = self.waiting.pop_front_if(|_| self.sent.len() < MAX_RUNS)?;
+        let (mut jobs, mut index) = (vec![first], 0);
+        while jobs.len() < MAX_JOBS_PER_RUN
+            && index < self.waiting.len().min(MAX_JOBS_PER_RUN * MAX_RUNS)
+        {
+            if self.waiting[index].1.partition == jobs[0].partition {
+                jobs.extend(self.waiting.remove(index).map(|(_, job)| job));
+            } else {
+                index += 1;
+            }
+        }
+        Some((queued, jobs))
+    }
+}
+
+impl Redis {
+    /// Runs until the store fails.
+    pub(super) async fn send_jobs(
+        &self,
+        link: &Link,
+        outbox: &mut Outbox,
+    ) -> StoreResult<Infallible> {
+        let nodes_key = (!link.is_cluster()).then(|| link.global_key("nodes"));
+        let mut runs = FuturesOrdered::new();
+        loop {
+            while let Some((queued, jobs)) = outbox.next_run() {
+                let partition = &jobs[0].partition;
+                let (key, deadline) = (link.key(partition.as_str()), queued + self.timeout);
+                let batch = Batch {
+                    node: &self.node,
+                    partition,
+                    channel: &self.channel,
+                    expires: self.clock.now() + deadline.saturating_duration_since(Instant::now()),
+                    lease: self.clock.lease().into(),
+                    nodes_key: nodes_key.as_deref().filter(|_| !*self.joining.borrow()),
+                    now: self.clock.pinned(),
+                };
+                let operations = jobs.iter().map(|job| job.operation.clone());
+                let arguments: Vec<_> =
+                    [wire::encode(&batch)].into_iter().chain(operations).collect();
+                runs.push_back(async move {
+                    let run = link.run::<Vec<Vec<u8>>>(&OPERATIONS, &key, &arguments);
+                    timeout_at(deadline, run).await.map_err(|_| too_slow(self.timeout))?
+                });
+                outbox.sent.push_back(jobs);
+            }
+            let results = tokio::select! {
+                biased;
+                Some(results) = runs.next() => results?,
+                job = outbox.new.recv() => {
+                    outbox.waiting.extend(job);
+                    continue;
+                }
+            };
+            for (job, result) in outbox.sent.pop_front().into_iter().flatten().zip(results) {
+                if let Then::Reply(on_reply) = job.then {
+                    on_reply(Ok(&result));
+                }
+            }
+        }
+    }
+}

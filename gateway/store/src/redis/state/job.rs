@@ -1,0 +1,50 @@
+//! What the state machine emits: an encoded operation, and what to do with its outcome.
+
+use outpace_core::budget::{Correction, PauseState};
+use outpace_core::model::{Partition, PauseKey};
+
+use super::call::Call;
+use crate::StoreResult;
+use crate::redis::wire::{self, Operation};
+
+pub struct Job {
+    pub partition: Partition,
+    pub operation: Vec<u8>,
+    pub then: Then,
+}
+
+pub enum Then {
+    /// The job is safe to lose.
+    Nothing,
+    /// If the connection fails first, the job is sent again later. It must be safe to run twice.
+    ResendIfLost,
+    /// The job is a correction with a debt, which is not safe to run twice. If the connection fails
+    /// first, the debt is charged to the share. The number is the index of its claim.
+    ChargeShareIfLost(Box<(Call, usize, Correction)>),
+    /// Called by the driver, without the lock on the state.
+    Reply(OnReply),
+}
+
+pub type OnReply = Box<dyn FnOnce(StoreResult<&[u8]>) + Send>;
+
+impl Job {
+    pub fn new(partition: &Partition, operation: &Operation<'_>, then: Then) -> Job {
+        Job { partition: partition.clone(), operation: wire::encode(operation), then }
+    }
+
+    /// Corrects the call's claim at `index`.
+    pub fn correction(call: &Call, index: usize, correction: &Correction) -> Job {
+        let then = match correction.debt {
+            _ if call.is_concurrency(index) => Then::ResendIfLost,
+            Some(_) => Then::ChargeShareIfLost(Box::new((call.clone(), index, *correction))),
+            None => Then::Nothing,
+        };
+        let claim = wire::Claim::new(&call.request.claims[index], &call.scopes[index]);
+        let operation = Operation::Revise { claim, correction, lease: &call.lease };
+        Job::new(&call.request.partition, &operation, then)
+    }
+
+    pub(super) fn merge_pause(key: &PauseKey, state: &PauseState, then: Then) -> Job {
+        Job::new(&key.partition, &Operation::MergePause { scope: &key.scope, state }, then)
+    }
+}

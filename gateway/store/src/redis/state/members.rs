@@ -1,0 +1,94 @@
+//! The nodes that share the store, and whether they agree on the policy and the secret.
+
+use std::collections::{BTreeSet, HashSet};
+
+use outpace_core::model::{BudgetKey, Name, Partition, PolicySummary, Time};
+
+use crate::Peers;
+use crate::redis::wire::Member;
+
+pub struct Members {
+    pub own: Member,
+    others: Vec<Member>,
+    /// The other nodes, including those that have joined since the last heartbeat.
+    pub nodes: HashSet<Name>,
+    /// The limits for which another node has a kind or window that this one lacks.
+    disputed: HashSet<(Partition, Name)>,
+    /// This node's secret differs from that of the node that has been here longest.
+    pub has_wrong_secret: bool,
+    logged: Peers,
+}
+
+impl Members {
+    pub fn new(node: Name, secret: Name, policy: PolicySummary) -> Members {
+        Members {
+            own: Member { node, since: Time::ZERO, seen: Time::ZERO, secret, policy },
+            others: Vec::new(),
+            nodes: HashSet::new(),
+            disputed: HashSet::new(),
+            has_wrong_secret: false,
+            logged: Peers::default(),
+        }
+    }
+
+    pub fn set_policy(&mut self, policy: PolicySummary) {
+        self.own.policy = policy;
+        self.compare();
+    }
+
+    pub fn set_others(&mut self, others: Vec<Member>) {
+        self.nodes = others.iter().map(|other| other.node.clone()).collect();
+        self.others = others;
+        self.compare();
+    }
+
+    /// Redis answered a heartbeat at `time`. With `stored`, it has kept the heartbeat.
+    pub fn record_heartbeat(&mut self, time: Time, stored: bool) {
+        if self.own.since == Time::ZERO {
+            self.own.since = time;
+        }
+        if stored {
+            self.own.seen = time;
+        }
+    }
+
+    pub fn disputes(&self, key: &BudgetKey) -> bool {
+        !self.disputed.is_empty()
+            && self.disputed.contains(&(key.partition.clone(), key.limit.clone()))
+    }
+
+    pub fn peers(&self) -> Peers {
+        let kinds = |of: fn(&Member) -> &Name| self.all().map(of).collect::<HashSet<_>>().len();
+        Peers {
+            nodes: self.nodes.len() + 1,
+            policies: kinds(|member| &member.policy.revision),
+            secrets: kinds(|member| &member.secret),
+        }
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Member> {
+        self.others.iter().chain([&self.own])
+    }
+
+    fn compare(&mut self) {
+        let shapes = self.others.iter().flat_map(|other| &other.policy.shapes);
+        let foreign = shapes.filter(|shape| !self.own.policy.shapes.contains(shape));
+        self.disputed =
+            foreign.map(|(partition, limit, _)| (partition.clone(), limit.clone())).collect();
+        let oldest = self.all().min_by_key(|member| (member.since, &member.node));
+        self.has_wrong_secret = oldest.is_some_and(|oldest| oldest.secret != self.own.secret);
+
+        let peers = self.peers();
+        let before = std::mem::replace(&mut self.logged, peers);
+        if peers.nodes != before.nodes {
+            tracing::info!(nodes = peers.nodes, "nodes that share the store");
+        }
+        if peers.policies > before.policies.max(1) {
+            let revisions: BTreeSet<_> = self.all().map(|node| &node.policy.revision).collect();
+            tracing::warn!(?revisions, "the nodes have different policies");
+        }
+        if peers.secrets > before.secrets.max(1) {
+            tracing::error!(refusing = self.has_wrong_secret, "the nodes differ in server.secret");
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! The state machine alone: no Redis, no runtime and no clock.
+
+use std::sync::Arc;
+
+use outpace_core::budget::{Charge, Correction, PauseState, PauseUpdate, Wait};
+use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, PolicySummary, SharedStore, Time};
+use outpace_core::testing::{
+    MARGIN, START, account, api, claim, millis, rate, request, shared_store,
+};
+use serde::Deserialize;
+
+use super::{Attempt, Call, Failure, Job, Members, State};
+use crate::redis::wire::{self, Intent, Member};
+use crate::{StoreError, StoreResult};
+
+const NOTHING: [&str; 0] = [];
+const PAUSE: PauseUpdate = PauseUpdate::Pause { span: None, reason: String::new() };
+
+type Node = State<()>;
+
+fn starting(shares: bool) -> Node {
+    let members = Members::new("own".into(), "secret".into(), PolicySummary::default());
+    State::new(&SharedStore { shares, ..shared_store(String::new()) }, members)
+}
+
+/// One of two nodes.
+fn up(shares: bool) -> Node {
+    let mut node = starting(shares);
+    node.members().record_heartbeat(START, true);
+    reconnect(&mut node, false);
+    node
+}
+
+fn down() -> Node {
+    let mut node = up(true);
+    fail(&mut node);
+    node
+}
+
+/// Returns the operations of the write-back.
+fn reconnect(node: &mut Node, may_have_lost_data: bool) -> Vec<String> {
+    node.handle_connected((), may_have_lost_data, START);
+    while node.handle_flushed() {}
+    node.replica().complete.insert(api());
+    let other = Member { node: "other".into(), ..node.members().own.clone() };
+    node.handle_peers_back(vec![other]);
+    sent(node)
+}
+
+/// Loses every job that has not been polled yet.
+fn fail(node: &mut Node) -> Failure {
+    let lost: Vec<Job> = node.poll_jobs().collect();
+    node.handle_failure(&StoreError("broken".into()), lost, START)
+}
+
+fn sent(node: &mut Node) -> Vec<String> {
+    #[derive(Deserialize)]
+    struct Named {
+        operation: String,
+    }
+    node.poll_jobs().map(|job| wire::decode::<Named>(&job.operation).unwrap().operation).collect()
+}
+
+/// Each of two nodes has a share of 5.
+fn hourly() -> BudgetRequest {
+    request([claim(&Arc::new(rate("a", 10, 3_600_000)), 1)])
+}
+
+fn two_slots() -> BudgetRequest {
+    request([claim(&Arc::new(Limit::new("a", Kind::Concurrency, Amount::whole(2))), 1)])
+}
+
+fn new_call(request: &BudgetRequest) -> Call {
+    Call::new(Arc::new(request.clone()), fastrand::u64(..).to_string().into())
+}
+
+fn admit(node: &mut Node, call: &mut Call) -> StoreResult<Attempt> {
+    node.handle_take(call, Intent::Take { max_wait: None }, None, Box::new(|_| ()), START)
+}
+
+fn take(node: &mut Node, request: &BudgetRequest) -> StoreResult<Attempt> {
+    admit(node, &mut new_call(request))
+}
+
+fn take_from_share(node: &mut Node, request: &BudgetRequest) -> Option<(Call, Charge)> {
+    let mut call = new_call(request);
+    match admit(node, &mut call).unwrap() {
+        Attempt::Granted(granted) => Some((call, granted.taken.charges[0])),
+        Attempt::Blocked(_) => None,
+        _ => panic!("the share was not asked"),
+    }
+}
+
+fn spend_share(node: &mut Node) -> usize {
+    std::iter::from_fn(|| take_from_share(node, &hourly())).take(99).count()
+}
+
+/// Corrects the call's only claim to `cost`.
+fn settle(node: &mut Node, (call, from): &(Call, Charge), cost: i64) {
+    let cost = Amount::whole(cost);
+    let debt = (cost > from.amount()).then(|| (cost - from.amount(), from.end));
+    let correction = Correction { from: *from, to: from.reduced_to(cost), debt, observation: None };
+    node.handle_correction(call, 0, &correction, Job::correction(call, 0, &correction), START);
+}
+
+#[test]
+fn a_take_is_sent_while_up_shared_while_down_and_waits_in_between() {
+    let node = &mut up(true);
+    assert!(matches!(take(node, &hourly()), Ok(Attempt::Sent { .. })));
+    assert_eq!(sent(node), ["take"]);
+
+    fail(node);
+    assert_eq!(spend_share(node), 5);
+    assert_eq!(sent(node), NOTHING);
+
+    node.handle_connected((), false, START);
+    assert!(matches!(take(node, &hourly()), Ok(Attempt::Joining)));
+    while node.handle_flushed() {}
+    assert!(matches!(take(node, &hourly()), Ok(Attempt::Joining)));
+    assert_eq!((sent(node), node.trouble()), (vec!["write_back".into()], Some("broken".into())));
+    node.handle_peers_back(Vec::new());
+    assert_eq!(node.trouble(), None);
+}
+
+#[test]
+fn takes_are_refused_without_a_share() {
+    for mut node in [up(false), starting(true)] {
+        assert!(!fail(&mut node).uses_share);
+        assert_eq!(take(&mut node, &hourly()).err().unwrap().0, "broken");
+    }
+}
+
+#[test]
+fn a_failure_hands_back_each_waiting_take_and_is_new_only_once() {
+    let node = &mut up(true);
+    take(node, &hourly()).unwrap();
+    let (first, second) = (fail(node), fail(node));
+    assert_eq!((first.unanswered.len(), first.was_up, first.is_new), (1, true, true));
+    assert_eq!((second.unanswered.len(), second.was_connected, second.is_new), (0, false, false));
+}
+
+#[test]
+fn a_correction_goes_to_the_share_or_to_redis_but_not_to_both() {
+    let node = &mut down();
+    let [first, second] = [(); 2].map(|()| take_from_share(node, &hourly()).unwrap());
+    settle(node, &first, 0);
+    assert_eq!(sent(node), NOTHING);
+    assert_eq!(spend_share(node), 4);
+
+    node.handle_connected((), false, START);
+    settle(node, &second, 0);
+    assert_eq!(sent(node), ["revise"]);
+    fail(node);
+    assert_eq!(spend_share(node), 0);
+}
+
+#[test]
+fn a_debt_that_may_be_lost_is_charged_to_the_share_and_not_sent_again() {
+    let node = &mut down();
+    let call = take_from_share(node, &hourly()).unwrap();
+    reconnect(node, false);
+    settle(node, &call, 4);
+    fail(node);
+    assert_eq!(spend_share(node), 5 - 3);
+    assert_eq!(reconnect(node, false), ["write_back"]);
+}
+
+#[test]
+fn an_interrupted_write_back_is_sent_again_once() {
+    let node = &mut down();
+    spend_share(node);
+    node.handle_failed_pause_update(&api().pause(account("a")), &PAUSE, START);
+    node.handle_connected((), true, START);
+    assert!(node.handle_flushed());
+    fail(node);
+    assert_eq!(reconnect(node, true), ["write_back", "merge_pause"]);
+}
+
+#[test]
+fn a_slot_is_renewed_before_it_is_given_back_and_a_lost_release_is_repeated() {
+    let node = &mut down();
+    let call = take_from_share(node, &two_slots()).unwrap();
+    assert!(take_from_share(node, &two_slots()).is_none());
+    node.handle_connected((), false, START);
+    settle(node, &call, 0);
+    fail(node);
+    assert_eq!(reconnect(node, false), ["revise"]);
+
+    fail(node);
+    let call = take_from_share(node, &two_slots()).unwrap();
+    node.handle_connected((), false, START);
+    settle(node, &call, 0);
+    assert_eq!(sent(node), ["renew", "revise"]);
+}
+
+#[test]
+fn redis_hears_nothing_of_a_slot_that_was_taken_and_given_back_without_it() {
+    let node = &mut down();
+    let call = take_from_share(node, &two_slots()).unwrap();
+    settle(node, &call, 0);
+    assert_eq!(reconnect(node, false), NOTHING);
+}
+
+#[test]
+fn a_lease_is_renewed_when_due_until_its_call_ends() {
+    let node = &mut down();
+    let (call, _) = take_from_share(node, &two_slots()).unwrap();
+    reconnect(node, false);
+    let renewals = |node: &mut Node, after| {
+        node.handle_renewal_timer(START + millis(after));
+        sent(node).len()
+    };
+    assert_eq!([renewals(node, 2999), renewals(node, 3000), renewals(node, 3001)], [0, 1, 0]);
+    node.handle_call_ended(&call);
+    assert_eq!(renewals(node, 60_000), 0);
+}
+
+#[test]
+fn a_published_pause_replaces_nothing_before_the_write_back() {
+    let (node, key) = (&mut down(), api().pause(account("a")));
+    let own = node.handle_failed_pause_update(&key, &PAUSE, START);
+    node.handle_connected((), false, START);
+    assert!(!node.handle_pause_changed(&key, PauseState::default(), START));
+    assert_eq!(node.replica().pauses[&key], own);
+    while node.handle_flushed() {}
+    assert!(node.handle_pause_changed(&key, PauseState::default(), START));
+}
+
+#[test]
+fn an_old_pause_is_written_back_only_if_redis_may_have_lost_it() {
+    for (may_have_lost_data, jobs) in [(false, 0), (true, 1)] {
+        let (node, mut pause) = (&mut up(true), PauseState::default());
+        pause.apply(&PAUSE, Time::ZERO);
+        node.handle_pause_changed(&api().pause(account("a")), pause, START - millis(60_000));
+        fail(node);
+        assert_eq!(reconnect(node, may_have_lost_data).len(), jobs);
+    }
+}
+
+#[test]
+fn a_short_window_counts_as_full_after_an_outage() {
+    let node = &mut down();
+    reconnect(node, false);
+    let request = request([claim(&Arc::new(rate("a", 10, 1000)), 1)]);
+    let Ok(Attempt::Sent { full_windows }) = take(node, &request) else { panic!("not sent") };
+    assert_eq!(full_windows[0].1.wait, Some(Wait::AtLeast(MARGIN + millis(1000))));
+}
