@@ -22,6 +22,8 @@ pub struct LiveMeter {
     /// That write, until it is known to have succeeded.
     flush: Option<Flush>,
     pub on_disk: bool,
+    /// Something has counted in it, as opposed to its only having been checked.
+    pub was_used: bool,
     /// [`LiveMeter::advance`] has run since the gateway started, so an earlier crash is accounted for.
     advanced: bool,
 }
@@ -83,6 +85,7 @@ impl LiveMeter {
 
     pub fn update_idle_at(&mut self, limit: &Limit, now: Time) {
         self.idle_at = self.meter.idle_at(limit, now);
+        self.was_used |= self.idle_at > now;
     }
 
     /// Notes `amount` as spent. When that goes past what is prepaid, `write` is given a state that

@@ -35,6 +35,8 @@ pub struct MeterTable {
     meters: DashMap<Scope, Arc<Mutex<LiveMeter>>>,
     /// `DashMap::len` would lock every shard.
     len: AtomicUsize,
+    /// The scopes that have got a meter since the last sweep or [`MeterTable::is_full`].
+    new_scopes: Mutex<Vec<Scope>>,
 }
 
 impl PartitionState {
@@ -60,8 +62,9 @@ impl PartitionState {
         let inherited = inherited.filter(|meter| meter.idle_at > self.clock.now());
         // No call would give back copied concurrency slots, so the scope stays in the overflow.
         let stays = inherited.is_some() && claim.limit.kind == Kind::Concurrency;
-        let full = table.len.load(Ordering::Relaxed) >= max_scopes;
+        let full = table.is_full(max_scopes);
         if claim.listed || !(full || stays) {
+            table.new_scopes.lock().push(scope.clone());
             return (scope.clone(), table.insert(scope.clone(), inherited.unwrap_or_default()));
         }
         if overflow.is_none() {
@@ -135,6 +138,7 @@ impl PartitionState {
     pub fn sweep(&self, now: Time) {
         self.with_pauses(|pauses| pauses.retain(|_, state| state.idle_at() > now));
         for (limit, table) in self.tables.all() {
+            *table.new_scopes.lock() = Vec::new();
             table.meters.retain(|scope, shared| {
                 let Some(live) = Arc::get_mut(shared).map(Mutex::get_mut) else { return true };
                 if live.idle_at > now {
@@ -156,6 +160,21 @@ impl PartitionState {
 impl MeterTable {
     fn get(&self, scope: &Scope) -> Option<Arc<Mutex<LiveMeter>>> {
         self.meters.get(scope).map(|meter| meter.clone())
+    }
+
+    /// A peek or a blocked call also makes a meter. As on Redis, that must not push a scope that
+    /// spends into the overflow, so unused meters are dropped before the table counts as full.
+    fn is_full(&self, max_scopes: usize) -> bool {
+        if self.len.load(Ordering::Relaxed) < max_scopes {
+            return false;
+        }
+        let is_unused = |_: &Scope, meter: &mut Arc<Mutex<LiveMeter>>| {
+            Arc::get_mut(meter).is_some_and(|meter| !meter.get_mut().was_used)
+        };
+        let scopes = std::mem::take(&mut *self.new_scopes.lock());
+        let dropped =
+            scopes.iter().filter_map(|scope| self.meters.remove_if_mut(scope, is_unused)).count();
+        self.len.fetch_sub(dropped, Ordering::Relaxed) - dropped >= max_scopes
     }
 
     /// If the scope already has a meter, keeps and returns that one.

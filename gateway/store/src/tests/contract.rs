@@ -200,6 +200,17 @@ fn scopes_past_the_most_share_one_budget() {
 }
 
 #[test]
+fn a_scope_that_has_spent_nothing_does_not_count_against_the_most() {
+    on_both_stores(|rig| {
+        let limit = Arc::new(rate("a", 2, 60_000));
+        let on = |name| BudgetRequest { max_scopes: 2, ..request([claim_of(name, &limit, 1)]) };
+        rig.peek(&on("a"));
+        rig.peek(&on("b"));
+        assert_eq!(["c", "d", "a", "b"].map(|name| rig.spend_all(&on(name))), [2, 2, 2, 0]);
+    });
+}
+
+#[test]
 fn the_providers_count_wins_until_its_reset_and_then_one_call_refreshes_it() {
     on_both_stores(|rig| {
         let request = one(observed(rate("a", 100, 60_000)));
