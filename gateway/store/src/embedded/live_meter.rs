@@ -22,6 +22,8 @@ pub struct LiveMeter {
     /// That write, until it is known to have succeeded.
     flush: Option<Flush>,
     pub on_disk: bool,
+    /// How often the limit's kind or window has changed.
+    pub generation: u32,
     /// Something has counted in it, as opposed to its only having been checked.
     pub was_used: bool,
     /// [`LiveMeter::advance`] has run since the gateway started, so an earlier crash is accounted for.
@@ -79,6 +81,7 @@ impl LiveMeter {
         if self.meter.advance(limit, clock) {
             // What is on disk was written for another kind or window.
             self.prepaid = Amount::ZERO;
+            self.generation = self.generation.wrapping_add(1);
         }
         self.update_idle_at(limit, now);
     }

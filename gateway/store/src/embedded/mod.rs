@@ -19,8 +19,8 @@ use outpace_core::budget::{
     self, Availability, Budgets, Correction, Meter, PauseState, PauseUpdate,
 };
 use outpace_core::model::{
-    BudgetKey, BudgetRequest, Claim, Directory, Handle, Incident, Limit, Name, Partition, PauseKey,
-    Scope, Time,
+    Amount, BudgetKey, BudgetRequest, Claim, Directory, Handle, Incident, Kind, Limit, Name,
+    Partition, PauseKey, Scope, Time,
 };
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
@@ -46,6 +46,8 @@ struct EmbeddedReservation {
     partition: Handle<PartitionState>,
     /// For each claim, the scope that it was counted under and that scope's meter.
     meters: SmallVec<[(Scope, Arc<Mutex<LiveMeter>>); 2]>,
+    /// For each claim, the [`LiveMeter::generation`] in which it was charged.
+    generations: SmallVec<[u32; 4]>,
     unwritten: Vec<Flush>,
 }
 
@@ -147,9 +149,11 @@ impl Embedded {
         {
             unwritten.extend(partition.save(claim, scope, meter, claim.cost, clock.time));
         }
+        let generations = locked.meters.iter().map(|meter| meter.generation).collect();
         drop(locked);
         let overflowed = meters.iter().any(|(scope, _)| *scope == Scope::OVERFLOW);
-        let reservation = Box::new(EmbeddedReservation { partition, meters, unwritten });
+        let reservation =
+            Box::new(EmbeddedReservation { partition, meters, generations, unwritten });
         TakeOutcome::Granted(Grant::new(clock.time, availability, taken, overflowed, reservation))
     }
 }
@@ -249,7 +253,15 @@ impl Reservation for EmbeddedReservation {
             let mut live = live.lock();
             let now = self.partition.clock.now();
             let debt = correction.debt.map(|(amount, _)| amount).unwrap_or_default();
-            if live.meter.revise(claim, correction, now) {
+            let mut correction = *correction;
+            // A change of kind drops all slots. If the limit has since changed back, the slots in the
+            // meter are other calls', and this call must not release them.
+            if claim.limit.kind == Kind::Concurrency && self.generations[*index] != live.generation
+            {
+                correction.from = correction.from.reduced_to(Amount::ZERO);
+            }
+            if live.meter.revise(claim, &correction, now) {
+                self.generations[*index] = live.generation;
                 self.partition.save(claim, scope, &mut live, debt, now);
             }
         }

@@ -186,6 +186,18 @@ fn a_new_amount_keeps_spend_and_a_new_window_counts_it_as_just_spent() {
 }
 
 #[test]
+fn a_call_from_before_a_change_of_kind_does_not_release_a_later_calls_slot() {
+    on_both_stores(|rig| {
+        let slots = one(Limit::new("a", Kind::Concurrency, Amount::ONE));
+        let mut old = rig.take(&slots).unwrap();
+        rig.peek(&one(rate("a", 1, 1000)));
+        let _new = rig.take(&slots).unwrap();
+        rig.refund(&mut old);
+        assert!(rig.take(&slots).is_none());
+    });
+}
+
+#[test]
 fn scopes_past_the_most_share_one_budget() {
     on_both_stores(|rig| {
         let limit = Arc::new(rate("a", 2, 60_000));
