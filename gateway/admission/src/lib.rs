@@ -29,8 +29,8 @@ use self::scope_queue::WaitOutcome;
 use self::wait::QueuedCall;
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, PauseState, PauseUpdate};
-use outpace_core::model::{BudgetRequest, LocalArc, Partition, Reason, Scope, ThreadCachedMap};
-use outpace_store::{News, Store, StoreError, TakeOutcome};
+use outpace_core::model::{BudgetRequest, LocalArc, Partition, PauseKey, Reason, ThreadCachedMap};
+use outpace_store::{Store, StoreError, StoreEvent, TakeOutcome};
 
 pub struct Admission {
     store: Arc<dyn Store>,
@@ -45,9 +45,9 @@ impl Admission {
         let (partitions, generation) = (ThreadCachedMap::default(), AtomicU64::new(0));
         let admission = Arc::new(Admission { store, clock, partitions, generation });
         let weak = Arc::downgrade(&admission);
-        admission.store.listen(Box::new(move |news| {
+        admission.store.listen(Box::new(move |event| {
             if let Some(admission) = weak.upgrade() {
-                admission.store_changed(news);
+                admission.store_changed(event);
             }
         }));
         admission
@@ -135,23 +135,22 @@ impl Admission {
     /// Pauses or resumes a scope, and has the waiting calls that need it tried again.
     pub async fn update_pause(
         &self,
-        partition: &Partition,
-        scope: &Scope,
+        key: &PauseKey,
         update: PauseUpdate,
     ) -> Result<PauseState, StoreError> {
-        let pause = self.store.order(partition, scope, update).await;
-        self.state(partition).pause_changed(scope);
+        let pause = self.store.update_pause(key, update).await;
+        self.state(&key.partition).pause_changed(&key.scope);
         pause
     }
 
-    fn store_changed(&self, news: News) {
-        match news {
-            News::Room(partition, None) => self.state(&partition).unblock_all(|_| true),
-            News::Room(partition, Some(freed)) => {
+    fn store_changed(&self, event: StoreEvent) {
+        match event {
+            StoreEvent::Freed(partition, None) => self.state(&partition).unblock_all(|_| true),
+            StoreEvent::Freed(partition, Some(freed)) => {
                 self.state(&partition).unblock_all(|it| *it == freed)
             }
-            News::Pause(partition, scope) => self.state(&partition).pause_changed(&scope),
-            News::Anything => {
+            StoreEvent::PauseChanged(key) => self.state(&key.partition).pause_changed(&key.scope),
+            StoreEvent::ConnectionChanged => {
                 self.partitions.all().iter().for_each(|(_, state)| state.unblock_all(|_| true))
             }
         }

@@ -112,7 +112,7 @@ impl Permit {
     pub fn observe(&mut self, index: usize, observation: Option<Observation>) {
         let admitted = self.grant.at;
         let correction = self.correction(index);
-        correction.to.flight = None;
+        correction.to.in_flight_until = None;
         correction.observation =
             observation.map(|observation| Observation { admitted, ..observation });
     }
@@ -155,15 +155,16 @@ impl Permit {
 
     /// The reply was no throttle, which ends any pause that this call was probing.
     pub fn mark_not_throttled(&mut self, ramp: Duration) {
-        let recoveries = self.grant.passes.drain(..);
-        self.pause_updates
-            .extend(recoveries.map(|(index, pass)| (index, PauseUpdate::Answered { pass, ramp })));
+        let recoveries = self.grant.recoveries.drain(..);
+        self.pause_updates.extend(
+            recoveries.map(|(index, recovery)| (index, PauseUpdate::Answered { recovery, ramp })),
+        );
     }
 
     /// Takes the call's part in the recovery of `scope` from a pause, such as being its probe. Use
     /// it when the reply is a throttle, whose update must say which part the call had.
     pub fn take_recovery(&mut self, scope: &Scope) -> Option<Recovery> {
-        let (recoveries, scopes) = (&mut self.grant.passes, &self.request.pause_scopes);
+        let (recoveries, scopes) = (&mut self.grant.recoveries, &self.request.pause_scopes);
         let position = recoveries.iter().position(|(index, _)| scopes[*index] == *scope)?;
         Some(recoveries.remove(position).1)
     }
@@ -202,7 +203,7 @@ impl Permit {
         self.grant.reservation.revise(&self.request, &self.corrections, &self.pause_updates);
         self.pause_updates.clear();
         for (index, correction) in self.corrections.drain(..) {
-            self.grant.holds[index] = correction.to;
+            self.grant.charges[index] = correction.to;
         }
     }
 
@@ -211,7 +212,8 @@ impl Permit {
     fn set_counted_by(&mut self, counted: Time, pick: fn(Time, Time) -> Time) {
         let counted = self.store_time(counted);
         for index in 0..self.request.claims.len() {
-            let (limit, present) = (&self.request.claims[index].limit, self.grant.holds[index].end);
+            let (limit, present) =
+                (&self.request.claims[index].limit, self.grant.charges[index].end);
             if limit.kind == Kind::Concurrency {
                 continue;
             }
@@ -227,7 +229,7 @@ impl Permit {
         let known = self.corrections.iter().position(|(claim, _)| *claim == index);
         let position = known.unwrap_or(self.corrections.len());
         if known.is_none() {
-            let from = self.grant.holds[index];
+            let from = self.grant.charges[index];
             self.corrections
                 .push((index, Correction { from, to: from, debt: None, observation: None }));
         }
@@ -257,12 +259,13 @@ impl Drop for Permit {
             if !is_concurrency {
                 self.settle(index, cost);
             }
-            if self.grant.holds[index].flight.is_some() {
-                self.correction(index).to.flight = None;
+            if self.grant.charges[index].in_flight_until.is_some() {
+                self.correction(index).to.in_flight_until = None;
             }
         }
-        let recoveries = self.grant.passes.drain(..);
-        self.pause_updates.extend(recoveries.map(|(index, pass)| (index, PauseUpdate::Lost(pass))));
+        let recoveries = self.grant.recoveries.drain(..);
+        self.pause_updates
+            .extend(recoveries.map(|(index, recovery)| (index, PauseUpdate::Lost(recovery))));
         self.state.traffic.add_in_flight(-1);
         self.commit();
     }

@@ -27,7 +27,7 @@ impl DetailedRefusal {
         let claims = availability.violated(request).map(|(index, _)| &request.claims[index]);
         let violated: Vec<_> = claims.map(|claim| claim.limit.name.clone()).collect();
         let open_ended = |reason| matches!(reason, PauseReason::Operator | PauseReason::Held);
-        let by_operator = availability.pauses.iter().any(|(_, pause)| open_ended(pause.why));
+        let by_operator = availability.pauses.iter().any(|(_, pause)| open_ended(pause.reason));
         let mut wait = availability.longest_wait(request);
         if by_operator && wait > Duration::from_secs(366 * 86_400) {
             wait = OPEN_ENDED_WAIT;

@@ -14,7 +14,11 @@ use outpace_core::model::{Claim, Kind, Unit};
 const OPEN_ENDED: Duration = Duration::from_secs(3_661 * 86_400);
 
 /// Returns `None` if the time cannot be known, as under a pause that only an operator can end.
-pub async fn seconds_to_send(gateway: &Arc<Gateway>, totals: &ProviderTotals) -> Option<f64> {
+pub async fn seconds_to_send(
+    gateway: &Arc<Gateway>,
+    deferred: &Deferred,
+    totals: &ProviderTotals,
+) -> Option<f64> {
     let mut longest = 0_f64;
     let mut demands = HashMap::new();
     for (calls, first) in &totals.backlogs {
@@ -26,7 +30,7 @@ pub async fn seconds_to_send(gateway: &Arc<Gateway>, totals: &ProviderTotals) ->
         };
         let Some(request) = budget_request_of(gateway, first, &stored).await else { continue };
         let availability = gateway.admission.peek(&request).await.ok()?;
-        let pauses = availability.pauses.iter().map(|(_, block)| block.wait.proven());
+        let pauses = availability.pauses.iter().map(|(_, block)| block.wait.minimum());
         let start = pauses.fold(first.eligible - deferred.now(), Duration::max);
         let start = (start < OPEN_ENDED).then_some(start.as_secs_f64())?;
         longest = longest.max(start);

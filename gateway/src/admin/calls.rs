@@ -129,7 +129,7 @@ pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>, Problem> {
             unknown,
             review: totals.review,
             oldest_seconds: age.unwrap_or_default().as_secs_f64(),
-            drain_seconds: backlog_time::seconds_to_send(gateway, &totals).await,
+            drain_seconds: backlog_time::seconds_to_send(gateway, &admin.deferred, &totals).await,
             size_bytes: totals.bytes,
             max_calls: rules.map(|rules| rules.max_calls),
             max_size_bytes: rules.map(|rules| rules.max_size),

@@ -2,7 +2,6 @@
 //! afresh.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
@@ -130,7 +129,6 @@ impl Gauges {
     }
 
     async fn backlogs(&self, admin: &Admin) -> Result<(), Problem> {
-        let gateway = &admin.gateway;
         let by = ["provider", "state"];
         let calls = self.add("deferred_calls", "Deferred calls that are stored", &by)?;
         let gauge = |name, help| self.add(name, help, &by[..1]);

@@ -45,7 +45,7 @@ pub async fn pause(
         span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
     });
     let update = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
-    gateway.admission.update_pause(&Partition::new(&provider), &scope, update).await?;
+    gateway.admission.update_pause(&Partition::new(&provider).pause(scope.clone()), update).await?;
     tracing::warn!(provider, %scope, reason, seconds, %from, "paused by an operator");
     scope_pauses(gateway, provider, &scope).await
 }
@@ -86,7 +86,10 @@ pub async fn resume(
     }
     gateway
         .admission
-        .order(&Partition::new(&provider), &scope, PauseUpdate::Resume { force })
+        .update_pause(
+            &Partition::new(&provider).pause(scope.clone()),
+            PauseUpdate::Resume { force },
+        )
         .await?;
     tracing::warn!(provider, %scope, reason, force, %from, "resumed by an operator");
     scope_pauses(gateway, provider, &scope).await
@@ -94,9 +97,10 @@ pub async fn resume(
 
 pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>, Problem> {
     let store = gateway.admission.store();
-    let (states, now) = (store.gates().await?, store.now());
-    let rows =
-        states.iter().flat_map(|(name, scope, state)| pauses_of(name.as_str(), scope, state, now));
+    let (states, now) = (store.pauses().await?, store.now());
+    let rows = states
+        .iter()
+        .flat_map(|(key, state)| pauses_of(key.partition.as_str(), &key.scope, state, now));
     Ok(rows.collect())
 }
 
@@ -125,7 +129,7 @@ fn pauses_of(
             let cause = if own.exhausted { PauseCause::Exhausted } else { PauseCause::Throttled };
             Some(pause(cause, Some(own.since), own.until))
         }
-        (Some(own), _) => (operators.is_none() && state.stop(None, now).is_some())
+        (Some(own), _) => (operators.is_none() && state.block(None, now).is_some())
             .then(|| pause(PauseCause::Recovering, Some(own.since), Time::NEVER)),
         (None, Some(ramp)) if now < ramp.until => {
             Some(pause(PauseCause::Recovering, None, ramp.until))

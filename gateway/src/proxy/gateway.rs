@@ -59,7 +59,7 @@ impl Gateway {
 
     pub fn set_policy(&self, policy: Policy) {
         self.cache.resize(policy.server.cache_size);
-        self.admission.store().follow(policy.summary());
+        self.admission.store().set_policy(policy.summary());
         self.policy.store(Arc::new(policy));
         self.admission.replan();
     }

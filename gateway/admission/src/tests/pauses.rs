@@ -19,7 +19,7 @@ const THROTTLE: Throttle = Throttle {
 
 impl Fixture {
     async fn update_pause(&self, update: PauseUpdate) {
-        self.admission.update_pause(&api(), &account("a"), update).await.unwrap();
+        self.admission.update_pause(&api().pause(account("a")), update).await.unwrap();
     }
 
     async fn throttle(&self, mut permit: Permit, throttle: Throttle) {

@@ -53,7 +53,7 @@ pub fn take_all(
     let mut charges = SmallVec::new();
     for (index, claim) in claims() {
         let (meter, status) = (budgets.meter(index), &mut availability.limits[index]);
-        charges.push(meter.take(claim, claim.limit.end_of(clock + request.reach), now));
+        charges.push(meter.take(claim, claim.limit.end_of(clock + request.counted_within), now));
         (status.remaining, status.reset) = meter.remaining(claim, clock);
     }
     (availability, Some(Taken { charges, recoveries }))

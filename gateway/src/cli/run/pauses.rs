@@ -53,9 +53,9 @@ pub async fn warn_of_ineffective(gateway: &Gateway) {
 async fn long_pauses(gateway: &Gateway) -> BTreeMap<Partition, BTreeSet<Scope>> {
     let (store, mut paused) = (gateway.admission.store(), BTreeMap::<_, BTreeSet<_>>::new());
     // An unreachable store must not hold up the reload.
-    let (states, now) = (store.gates().await.unwrap_or_default(), store.now());
-    for (provider, scope, _) in states.into_iter().filter(|(_, _, state)| is_long(state, now)) {
-        paused.entry(provider).or_default().insert(scope);
+    let (states, now) = (store.pauses().await.unwrap_or_default(), store.now());
+    for (key, _) in states.into_iter().filter(|(_, state)| is_long(state, now)) {
+        paused.entry(key.partition).or_default().insert(key.scope);
     }
     paused
 }

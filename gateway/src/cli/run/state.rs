@@ -62,7 +62,7 @@ fn call_store(
     server: &Server,
     keys: &SecretKeys,
 ) -> anyhow::Result<Arc<dyn CallStore>> {
-    Ok(match store.clone().shared() {
+    Ok(match Redis::downcast(store.clone()) {
         Some(redis) => Arc::new(RedisCallStore::new(redis, keys.id())?),
         None => Arc::new(FileCallStore::open(&server.state_dir, keys.id(), store.now())?),
     })

@@ -147,10 +147,8 @@ impl<'p> Settlement<'p> {
         if let Some((paused, until)) = mistaken
             && gateway.admission.store().now() < until
         {
-            let partition = &call.provider.partition;
-            let _ =
-                Box::pin(gateway.admission.update_pause(partition, &paused, PauseUpdate::Retract))
-                    .await;
+            let key = call.provider.partition.pause(paused);
+            let _ = Box::pin(gateway.admission.update_pause(&key, PauseUpdate::Retract)).await;
         }
         self.permit.commit();
         retry
@@ -200,8 +198,12 @@ impl<'p> Settlement<'p> {
             jitter: fastrand::f64(),
         };
         let update = PauseUpdate::Throttle(pause, self.permit.take_recovery(scope));
-        let state =
-            self.routed.gateway.admission.update_pause(&provider.partition, scope, update).await;
+        let state = self
+            .routed
+            .gateway
+            .admission
+            .update_pause(&provider.partition.pause(scope.clone()), update)
+            .await;
         state.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
     }
 

@@ -19,8 +19,8 @@ use outpace_core::budget::{
     self, Availability, Budgets, Correction, Meter, PauseState, PauseUpdate,
 };
 use outpace_core::model::{
-    Amount, BudgetKey, BudgetRequest, Claim, Directory, Handle, Incident, Kind, Limit, Name,
-    Partition, PauseKey, Scope, Time,
+    Amount, BudgetKey, BudgetRequest, Claim, Incident, Kind, Limit, LocalArc, Name, Partition,
+    PauseKey, Scope, ThreadCachedMap, Time,
 };
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
@@ -35,7 +35,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Embedded {
     clock: Clock,
-    partitions: Directory<Partition, PartitionState>,
+    partitions: ThreadCachedMap<Partition, PartitionState>,
     disk: Option<Arc<Disk>>,
     /// Short windows were not written before a crash, so they count as full at this time.
     crashed_at: Option<Time>,
@@ -43,7 +43,7 @@ pub struct Embedded {
 
 struct EmbeddedReservation {
     /// The request's partition, which has its pauses.
-    partition: Handle<PartitionState>,
+    partition: LocalArc<PartitionState>,
     /// For each claim, the scope that it was counted under and that scope's meter.
     meters: SmallVec<[(Scope, Arc<Mutex<LiveMeter>>); 2]>,
     /// For each claim, the [`LiveMeter::generation`] in which it was charged.
@@ -61,7 +61,8 @@ struct Locked<'a> {
 impl Embedded {
     /// Keeps nothing across a restart, and no incidents.
     pub fn in_memory(clock: Clock) -> Arc<Embedded> {
-        Embedded { clock, partitions: Directory::default(), disk: None, crashed_at: None }.start()
+        Embedded { clock, partitions: ThreadCachedMap::default(), disk: None, crashed_at: None }
+            .start()
     }
 
     /// `limit_for` gives the policy's limit for a stored budget.
@@ -75,7 +76,7 @@ impl Embedded {
             tokio::spawn(disk::record_clock_changes(clock.clone(), Arc::downgrade(&disk)));
         }
         let (now, crashed_at, disk) = (clock.read(), saved.crashed_at, Some(disk));
-        let store = Embedded { clock, partitions: Directory::default(), disk, crashed_at };
+        let store = Embedded { clock, partitions: ThreadCachedMap::default(), disk, crashed_at };
         let mut unknown = BTreeSet::new();
         for (key, saved) in saved.meters {
             match limit_for(&key) {
@@ -118,7 +119,7 @@ impl Embedded {
         self.partitions.all().iter().for_each(|(_, partition)| partition.sweep(now));
     }
 
-    fn partition(&self, key: &Partition) -> Handle<PartitionState> {
+    fn partition(&self, key: &Partition) -> LocalArc<PartitionState> {
         let new = || PartitionState::new(key.clone(), self.disk.clone(), self.clock.clone());
         self.partitions.get(key, new)
     }

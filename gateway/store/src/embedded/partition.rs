@@ -8,7 +8,8 @@ use dashmap::DashMap;
 use outpace_clock::Clock;
 use outpace_core::budget::{PauseState, PauseUpdate, Recovery};
 use outpace_core::model::{
-    Amount, BudgetKey, Claim, Directory, Handle, Kind, Name, Partition, PauseKey, Scope, Time,
+    Amount, BudgetKey, Claim, Kind, LocalArc, Name, Partition, PauseKey, Scope, ThreadCachedMap,
+    Time,
 };
 use parking_lot::{Mutex, MutexGuard};
 
@@ -23,7 +24,7 @@ pub struct PartitionState {
     pub clock: Clock,
     disk: Option<Arc<Disk>>,
     /// By [`BudgetKey::limit`].
-    tables: Directory<Name, MeterTable>,
+    tables: ThreadCachedMap<Name, MeterTable>,
     pauses: Mutex<Pauses>,
     /// Lets calls skip the lock on `pauses` while there are none.
     has_pauses: AtomicBool,
@@ -41,11 +42,11 @@ pub struct MeterTable {
 
 impl PartitionState {
     pub fn new(key: Partition, disk: Option<Arc<Disk>>, clock: Clock) -> PartitionState {
-        let (tables, pauses) = (Directory::default(), Mutex::default());
+        let (tables, pauses) = (ThreadCachedMap::default(), Mutex::default());
         PartitionState { key, clock, disk, tables, pauses, has_pauses: AtomicBool::new(false) }
     }
 
-    pub fn table(&self, limit: &Name) -> Handle<MeterTable> {
+    pub fn table(&self, limit: &Name) -> LocalArc<MeterTable> {
         self.tables.get(limit, MeterTable::default)
     }
 

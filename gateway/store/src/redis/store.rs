@@ -26,7 +26,7 @@ const MAX_UNWRITTEN_INCIDENTS: usize = 1000;
 
 impl Redis {
     /// Returns after the first try to connect, whether or not that succeeded. `secret` is
-    /// [`outpace_core::model::Keys::id`].
+    /// [`outpace_core::model::SecretKeys::id`].
     pub async fn open(
         settings: &SharedStore,
         policy: PolicySummary,

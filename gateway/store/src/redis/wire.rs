@@ -199,7 +199,7 @@ pub struct Member {
     pub since: Time,
     /// The time of its last heartbeat.
     pub seen: Time,
-    /// [`outpace_core::model::Keys::id`].
+    /// [`outpace_core::model::SecretKeys::id`].
     pub secret: Name,
     #[serde(rename = "edition")]
     pub policy: PolicySummary,

@@ -61,7 +61,7 @@ fn a_unit_whose_end_is_never_told_counts_for_the_longest_that_it_can() {
     on_both_stores(|rig| {
         let request = one(rate("a", 1, 1000));
         rig.take(&request).unwrap();
-        rig.advance(request.reach + millis(999));
+        rig.advance(request.counted_within + millis(999));
         assert!(rig.take(&request).is_none());
         rig.advance(millis(1));
         assert!(rig.take(&request).is_some());

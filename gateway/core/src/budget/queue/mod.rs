@@ -164,7 +164,7 @@ impl<T> Queue<T> {
         let reserve_only = candidate.reserve_only.contains(resource);
         if let Some(group) = self.groups.get_mut(&needs) {
             let alternating = group.record_block(candidate.id, resource);
-            let until = block.wait.ask_again_after().map_or(Time::NEVER, |wait| now + wait);
+            let until = block.wait.recheck_after().map_or(Time::NEVER, |wait| now + wait);
             let resource = resource.clone();
             group.blocked = Some(Blocked { resource, cost, until, reserve_only, alternating });
         }

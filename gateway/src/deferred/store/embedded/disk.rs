@@ -3,13 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-use outpace_store::{StoreError, create_database};
+use outpace_store::StoreError;
+pub use outpace_store::sqlite::Error;
+use outpace_store::sqlite::Format;
 
-const VERSION: i64 = 1;
-const TABLES: &str = include_str!("tables.sql");
+const FORMAT: Format = Format {
+    version: 1,
+    tables: include_str!("tables.sql"),
+    check_pages: false,
+    description: "a file of deferred calls",
+    if_moved_away: "give up its calls",
+};
 const STEPS_AT_ONCE: usize = 256;
 
 pub struct Disk {
@@ -32,16 +39,6 @@ pub enum StepKind {
     Closing,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("it is damaged ({0}). Restore it from a backup, or move it away to give up its calls")]
-    Damaged(String),
-    #[error("it has format {0}, from a later release; this one reads format {VERSION}")]
-    Newer(i64),
-    #[error("{0}")]
-    Other(String),
-}
-
 trait Step: Send {
     fn kind(&self) -> StepKind;
     fn run(&mut self, connection: &Connection) -> Result<(), Error>;
@@ -57,26 +54,15 @@ struct QueuedStep<F, T> {
 
 impl Database {
     pub fn open(path: &Path) -> Result<Database, Error> {
-        if !path.try_exists().map_err(Error::other)? {
+        if !path.try_exists()? {
             let connection = Connection::open_in_memory()?;
-            connection.execute_batch(TABLES)?;
+            connection.execute_batch(FORMAT.tables)?;
             return Ok(Database { path: path.into(), connection, is_file: false });
         }
-        if path.metadata().map_err(Error::other)?.len() == 0 {
-            // SQLite would take this for a new database, and delete its log.
-            return Err(Error::Damaged("it is empty".into()));
-        }
-        let connection = Connection::open(path)?;
-        match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
-            VERSION => {}
-            newer if newer > VERSION => return Err(Error::Newer(newer)),
-            _ => return Err(Error::Damaged("it is not a file of deferred calls".into())),
-        }
+        let connection = FORMAT.open(path)?;
         connection.set_prepared_statement_cache_capacity(64);
-        connection.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;
-             PRAGMA journal_size_limit = 16777216;",
-        )?;
+        connection
+            .execute_batch("PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 16777216;")?;
         Ok(Database { path: path.into(), connection, is_file: true })
     }
 
@@ -105,7 +91,7 @@ impl Database {
     fn transact(&mut self, steps: &mut [Box<dyn Step>]) -> Result<(), Error> {
         if !self.is_file && steps.iter().any(|step| step.kind() == StepKind::NeedsFile) {
             if !self.path.exists() {
-                create_database(&self.path, TABLES, VERSION).map_err(Error::other)?;
+                FORMAT.create(&self.path)?;
             }
             *self = Database::open(&self.path)?;
         }
@@ -119,7 +105,7 @@ impl Disk {
     pub fn start(database: Database) -> Result<Disk, Error> {
         let (path, (steps, inbox)) = (database.path.clone(), mpsc::channel());
         let thread = std::thread::Builder::new().name("calls".into());
-        thread.spawn(move || database.serve(&inbox)).map_err(Error::other)?;
+        thread.spawn(move || database.serve(&inbox))?;
         Ok(Disk { path, steps })
     }
 
@@ -143,7 +129,7 @@ impl Disk {
     ) -> Result<Option<T>, StoreError> {
         let (reply, replied) = oneshot::channel();
         let _ = self.steps.send(Box::new(QueuedStep { kind, work, result: None, reply }));
-        replied.await.map_err(|_| stopping())?.map_err(|error| error.about(&self.path))
+        replied.await.map_err(|_| stopping())?.map_err(|error| cannot_use(&self.path, error))
     }
 }
 
@@ -166,29 +152,6 @@ fn stopping() -> StoreError {
     StoreError("the gateway is stopping".into())
 }
 
-impl Error {
-    pub fn about(&self, path: &Path) -> StoreError {
-        StoreError(format!("cannot use {}: {self}", path.display()))
-    }
-
-    fn other(error: impl ToString) -> Error {
-        Error::Other(error.to_string())
-    }
-}
-
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Error {
-        match error.sqlite_error_code() {
-            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-                Error::Damaged(error.to_string())
-            }
-            _ => Error::other(error),
-        }
-    }
-}
-
-impl From<serde_json::Error> for Error {
-    fn from(error: serde_json::Error) -> Error {
-        Error::Damaged(error.to_string())
-    }
+pub fn cannot_use(path: &Path, error: Error) -> StoreError {
+    StoreError(format!("cannot use {}: {}", path.display(), FORMAT.explain(error)))
 }

@@ -37,7 +37,7 @@ impl FileCallStore {
             transaction.commit()?;
             Ok(FileCallStore { disk: Disk::start(database)?, secret, left_by_last_run })
         };
-        open().map_err(|error| error.about(&path))
+        open().map_err(|error| disk::cannot_use(&path, error))
     }
 }
 

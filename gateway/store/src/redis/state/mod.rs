@@ -114,7 +114,7 @@ impl<L: Clone> State<L> {
     pub fn new(settings: &SharedStore, members: Members) -> State<L> {
         State {
             phase: Phase::Down(Outage::default()),
-            shares: settings.shares,
+            shares: settings.share_on_failure,
             timeout: settings.timeout,
             jobs: Vec::new(),
             members,

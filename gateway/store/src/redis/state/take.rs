@@ -27,14 +27,15 @@ pub fn operation<'a>(
     let claims = request.claims.iter().map(|claim| {
         let mut sent = Claim::new(claim, &claim.key.scope);
         sent.keep_shape = members.disputes(&claim.key);
-        sent.boundaries = boundaries(&claim.limit, now - timeout, now + timeout + request.reach);
+        sent.boundaries =
+            boundaries(&claim.limit, now - timeout, now + timeout + request.counted_within);
         sent
     });
     Operation::Take {
         claims: claims.collect(),
         pause_scopes: &request.pause_scopes,
         gap: request.steady_gap().map(Into::into),
-        reach: request.reach.into(),
+        reach: request.counted_within.into(),
         max_scopes: request.max_scopes,
         lease,
         max_wait: max_wait.map(Into::into),

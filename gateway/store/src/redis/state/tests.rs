@@ -18,13 +18,13 @@ const PAUSE: PauseUpdate = PauseUpdate::Pause { span: None, reason: String::new(
 
 type Node = State<()>;
 
-fn starting(shares: bool) -> Node {
+fn starting(share_on_failure: bool) -> Node {
     let members = Members::new("own".into(), "secret".into(), PolicySummary::default());
     State::new(&SharedStore { shares, ..shared_store(String::new()) }, members)
 }
 
 /// One of two nodes.
-fn up(shares: bool) -> Node {
+fn up(share_on_failure: bool) -> Node {
     let mut node = starting(shares);
     node.members().record_heartbeat(START, true);
     reconnect(&mut node, false);
