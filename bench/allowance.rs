@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use outpace_testkit::{Contract, Gateway, Strict, Way, Wire, millis, secs};
+
 use crate::load::overload;
 use crate::report::{Report, Target};
-use outpace_testkit::{Contract, Gateway, Strict, Way, Wire, millis, secs};
 
 const LENGTH: Duration = secs(30);
 const JITTER: Duration = millis(20);

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use outpace_testkit::{Body, Gateway, Mock, MockReply, Policy, Wire};
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Body, Gateway, Mock, MockReply, Policy, Wire};
 
 const MIB: usize = 1 << 20;
 const CALLERS: usize = 16;

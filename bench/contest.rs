@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use outpace_testkit::{Arrival, Client, Contract, Gateway, Strict, Way, Wire, millis, secs};
 
 use crate::load::overload;
 use crate::peers::Peer;
 use crate::report::{ROUNDS, Report, Target};
-use outpace_testkit::{Arrival, Client, Contract, Gateway, Strict, Way, Wire, millis, secs};
 
 const RATE: u32 = 50;
 const ROUND: Duration = secs(15);

@@ -1,10 +1,10 @@
 //! The credit for steady latency, on providers whose latency is not steady.
 
 use futures_util::future::join_all;
+use outpace_testkit::{Arrival, millis};
 
 use crate::contest::{Between, play, show};
 use crate::report::{ROUNDS, Report};
-use outpace_testkit::{Arrival, millis};
 
 pub async fn run(report: &mut Report) {
     let drops = |call: &Arrival| millis(if call.index < 375 { 300 } else { 5 });

@@ -6,11 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use outpace_testkit::{Program, eventually, with_timeout};
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
-
-use outpace_testkit::{Program, eventually, with_timeout};
 
 /// Killed when dropped.
 pub struct Daemon {

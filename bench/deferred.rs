@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
 use serde_json::json;
 use tokio::time::sleep;
 
 use crate::hammer::cpu_time;
 use crate::report::{Report, Target};
-use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
 
 const CALLS: usize = 100_000;
 const SUBMITTERS: usize = 64;

@@ -6,13 +6,12 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use outpace_testkit::tls::{LOOPBACK_NAMES, MOCK_CA};
+use outpace_testkit::{Client, Program, Raw};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::task::{JoinSet, LocalSet};
 use tokio_util::task::AbortOnDropHandle;
-
-use outpace_testkit::tls::{LOOPBACK_NAMES, MOCK_CA};
-use outpace_testkit::{Client, Program, Raw};
 
 const BODY_BYTES: usize = 1024;
 /// `USER_HZ`, which is the same on every Linux.

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use outpace_testkit::{Gateway, Mock, MockReply, Way, Wire, millis, secs};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::load::overload;
 use crate::report::{Report, Target};
-use outpace_testkit::{Gateway, Mock, MockReply, Way, Wire, millis, secs};
 
 const LIMIT: u32 = 100;
 const HIDDEN: u32 = 40;

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outpace_testkit::{Call, millis, secs};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
-
-use outpace_testkit::{Call, millis, secs};
 
 /// What the callers saw.
 pub struct Load {

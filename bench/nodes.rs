@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
 use tokio::time::sleep;
 
 use crate::load::{Load, overload};
 use crate::report::{Report, Target};
-use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
 
 pub const CALLERS: usize = 75;
 pub const TIGHTEST: (usize, Duration) = (125, secs(5));

@@ -4,10 +4,10 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use outpace_testkit::project_path;
 use tokio::process::Command;
 
 use crate::daemon::{self, Daemon, Site};
-use outpace_testkit::project_path;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Peer {

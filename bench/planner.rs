@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use outpace_testkit::{Mock, MockReply, Policy, Setup, Way, Wire, millis};
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Mock, MockReply, Policy, Setup, Way, Wire, millis};
 
 const PAGE_SIZE: usize = 25;
 const LATENCY: Duration = millis(200);

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use outpace_testkit::{Contract, Gateway, Policy, Strict, Way, Wire, millis, secs};
 use tokio::time::sleep;
 
 use crate::load::overload;
 use crate::report::{Report, Target};
-use outpace_testkit::{Contract, Gateway, Policy, Strict, Way, Wire, millis, secs};
 
 const LENGTH: Duration = secs(20);
 const WARM_UP: Duration = secs(2);

@@ -3,9 +3,9 @@
 use std::fmt::Write;
 
 use anyhow::Context;
+use outpace_testkit::project_path;
 
 use crate::report::{Figure, Report, short};
-use outpace_testkit::project_path;
 
 const END: &str = "<!-- end of figures -->\n";
 /// A report with more kinds of figure than this gets a row for each figure.

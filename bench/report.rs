@@ -3,10 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
+use outpace_testkit::project_path;
 use serde::Serialize;
 
 use crate::publish;
-use outpace_testkit::project_path;
 
 const FORMAT_VERSION: u32 = 1;
 /// How often a figure that varies is taken.

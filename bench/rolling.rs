@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outpace_testkit::{Client, Error, Gateway, RedisServer, millis, secs};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -13,7 +14,6 @@ use tokio_util::sync::CancellationToken;
 use crate::load::Load;
 use crate::nodes::{CALLERS, TIGHTEST, strict_provider};
 use crate::report::{Report, Target};
-use outpace_testkit::{Client, Error, Gateway, RedisServer, millis, secs};
 
 const BETWEEN: Duration = secs(4);
 /// How long the balancer goes on sending calls to a node that has been told to stop.

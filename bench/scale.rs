@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use outpace_testkit::{Gateway, Policy, Way, secs};
+
 use crate::cpu::policy;
 use crate::hammer::{Hammer, Origin, Until, get, move_to_second_core, on_first_core};
 use crate::report::{ROUNDS, Report, Target, median};
-use outpace_testkit::{Gateway, Policy, Way, secs};
 
 const ROUND: Duration = secs(1);
 const FLAT: f64 = 1.3;

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use outpace_testkit::{Gateway, RedisServer, Way, millis, secs};
+
 use crate::cpu::policy;
 use crate::hammer::{Hammer, Origin, Until, cpu_time, get, move_to_second_core, on_first_core};
 use crate::report::{ROUNDS, Report, Target};
-use outpace_testkit::{Gateway, RedisServer, Way, millis, secs};
 
 const ROUND: Duration = secs(2);
 const GAP: Duration = millis(2);

@@ -1,8 +1,9 @@
 //! How the admission code scales from one thread to two.
 
+use outpace_testkit::Program;
+
 use crate::peers::program;
 use crate::report::{ROUNDS, Report, Target, median};
-use outpace_testkit::Program;
 
 pub async fn run(report: &mut Report) {
     for (name, accounts) in [("One account", "1"), ("10,000 accounts", "10000")] {

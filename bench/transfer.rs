@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use outpace_testkit::{Body, Client, Gateway, Mock, MockReply, Way, Wire, secs};
 use tokio::time::sleep;
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Body, Client, Gateway, Mock, MockReply, Way, Wire, secs};
 
 const SIZE: u64 = 1 << 30;
 const MIB: f64 = (1 << 20) as f64;

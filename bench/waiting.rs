@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use outpace_testkit::{Gateway, Policy, Way, secs};
 use tokio::time::sleep;
 
 use crate::hammer::{Origin, cpu_time, get};
 use crate::report::{Report, Target};
-use outpace_testkit::{Gateway, Policy, Way, secs};
 
 const CALLS: u32 = 10_000;
 const IDLE: Duration = secs(5);

@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::process::Stdio;
 
+use outpace_testkit::{Gateway, Policy, project_path, secs, with_timeout};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::report::{Report, Target};
-use outpace_testkit::{Gateway, Policy, project_path, secs, with_timeout};
 use rivals::Rival;
 
 /// The suite's own server, which would otherwise listen on every interface.

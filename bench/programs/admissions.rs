@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-
 use outpace_admission::{Admission, WaitOptions};
 use outpace_clock::Clock;
 use outpace_core::model::{

@@ -7,12 +7,12 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use outpace_testkit::{Gateway, secs};
 use tokio::time::sleep;
 
 use self::providers::Providers;
 use self::traffic::{KINDS, Seen};
 use crate::report::{Report, Target, median};
-use outpace_testkit::{Gateway, secs};
 
 const CALLERS_OF_EACH_KIND: u64 = 12;
 /// The gateway keeps an idle connection to a provider for 30 s.

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use parking_lot::Mutex;
-use tokio::time::sleep;
-
 use outpace_testkit::{
     Arrival, Body, Contract, Faulty, Mock, MockReply, Policy, Strict, Then, Wire, millis, secs,
 };
+use parking_lot::Mutex;
+use tokio::time::sleep;
 
 /// What each provider allows an account in any second.
 const RATE: usize = 100;

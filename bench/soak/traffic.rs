@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use outpace_testkit::{Call, Client, Error, Gateway, Reply, Way, millis, secs};
 use tokio::time::{sleep, timeout};
 
 use super::providers::{Providers, fault};
-use outpace_testkit::{Call, Client, Error, Gateway, Reply, Way, millis, secs};
 
 pub const KINDS: [Kind; 5] =
     [Kind::Capped, Kind::Windowed, Kind::Moody, Kind::Faulty, Kind::Unlisted];

@@ -2,9 +2,8 @@
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 const ONE_AN_HOUR: &str = "limits: { hour: { rate: 1, per: 1h } }";
 const CALLERS: &str = "callers:

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use outpace_testkit::*;
 use serde_json::{Value, json};
 
 use crate::scene::{READ_TOKEN, Scene, TOKEN};
-use outpace_testkit::*;
 
 #[track_caller]
 fn assert_has(row: &Value, members: Value) {

@@ -2,10 +2,10 @@
 
 use std::fs;
 
+use outpace_testkit::*;
 use serde_json::Value;
 
 use crate::scene::{READ_TOKEN, Scene};
-use outpace_testkit::*;
 
 /// Some line has these words, in this order.
 #[track_caller]

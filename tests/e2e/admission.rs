@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use outpace_testkit::*;
 
 use crate::streaming::fed_mock;
-use outpace_testkit::*;
 
 const ONE_AT_ONCE: &str = "{ limits: { parallel: { concurrency: 1 } }, queue: { max_wait: 5m } }";
 

@@ -1,8 +1,7 @@
 //! What the cache keeps, for whom, and for how long.
 
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 const ONE_CALL: &str = "limits: { hour: { rate: 1, per: 1h } }";
 

@@ -1,9 +1,9 @@
 //! Equal calls at the same time.
 
 use futures_util::future::join_all;
+use outpace_testkit::*;
 
 use crate::cache::{cache_status, fresh};
-use outpace_testkit::*;
 
 const PATIENT: &str = "queue: { max_wait: 1m }";
 const ONE_AT_A_TIME: &str = "{ queue: { max_wait: 1m }, limits: { one: { concurrency: 1 } } }";

@@ -2,10 +2,10 @@
 
 use std::io::Write;
 
+use outpace_testkit::*;
 use serde_json::json;
 
 use crate::streaming::fed_mock;
-use outpace_testkit::*;
 
 const USAGE: &str = r#"{"text":"hello","usage":{"total":30}}"#;
 

@@ -3,7 +3,6 @@
 use std::fs;
 
 use futures_util::future::join_all;
-
 use outpace_testkit::*;
 
 const STATE: &str = ".outpace/state.db";

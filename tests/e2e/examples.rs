@@ -3,10 +3,9 @@
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use outpace_testkit::*;
 use serde_json::json;
 use tokio::time::sleep;
-
-use outpace_testkit::*;
 
 fn example(name: &str) -> String {
     std::fs::read_to_string(project_path(&format!("config/examples/{name}.yaml"))).unwrap()

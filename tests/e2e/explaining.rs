@@ -2,9 +2,8 @@
 
 use std::fs;
 
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 #[tokio::test]
 async fn explain_gives_the_account_that_the_gateway_gives_and_shows_no_key() {

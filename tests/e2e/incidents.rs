@@ -1,8 +1,7 @@
 //! How each throttle is read, recorded and recovered from.
 
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 /// The provider's clock, which is far from ours.
 const DATE: &str = "Tue, 05 Jan 2021 11:00:00 GMT";

@@ -1,7 +1,6 @@
 //! The mock is the judge of every other test, so it is tested with no gateway in the way.
 
 use futures_util::future::join_all;
-
 use outpace_testkit::*;
 
 #[tokio::test]

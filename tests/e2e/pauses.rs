@@ -3,7 +3,6 @@
 use std::time::SystemTime;
 
 use httpdate::fmt_http_date;
-
 use outpace_testkit::*;
 
 /// A provider whose first reply is `first`, behind a gateway with an account for each key.

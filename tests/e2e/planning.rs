@@ -2,9 +2,8 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
-
 use outpace_testkit::*;
+use serde_json::{Value, json};
 
 const SYNC: &str =
     "{ provider: crm, every: 6h, steps: [{ records: 2500, page_size: 100 }, { records: 2500 }] }";

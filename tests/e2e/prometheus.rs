@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::net::SocketAddr;
 
+use outpace_testkit::*;
 use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 
 use crate::scene::{READ_TOKEN, Scene};
-use outpace_testkit::*;
 
 struct Prometheus {
     client: Client,

@@ -5,9 +5,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use futures_util::future::join_all;
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 fn hourly(mock: &Mock, calls: u32) -> Policy {
     let limits = format!("limits: {{ hour: {{ rate: {calls}, per: 1h }} }}");

@@ -1,8 +1,7 @@
 //! What callers get back: the RateLimit fields, timings and refusals.
 
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 const TWO_LIMITS: &str = "limits: { daily: { rate: 100, per: 24h }, hourly: { rate: 2, per: 1h } }";
 

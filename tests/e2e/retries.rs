@@ -1,7 +1,6 @@
 //! When a call is sent again, and when it never is.
 
 use bytes::Bytes;
-
 use outpace_testkit::*;
 
 const QUICK: &str = "

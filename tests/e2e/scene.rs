@@ -7,9 +7,8 @@
 //! | `initech` | Paused by an operator, with two calls of `billing` waiting |
 //! | `hooli` | One call in flight |
 
-use serde_json::{Value, json};
-
 use outpace_testkit::*;
+use serde_json::{Value, json};
 
 pub const TOKEN: &str = "the-admin-token";
 pub const READ_TOKEN: &str = "the-read-token";

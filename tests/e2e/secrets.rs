@@ -4,9 +4,8 @@ use std::fs;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 const TOKEN: &str = "planted-admin-token";
 

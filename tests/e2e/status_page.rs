@@ -1,10 +1,10 @@
 //! The status page in headless Chromium. What the visitor does is in tests/admin/page.py.
 
 use futures_util::{StreamExt, stream};
+use outpace_testkit::*;
 use serde_json::json;
 
 use crate::scene::{READ_TOKEN, Scene, TOKEN};
-use outpace_testkit::*;
 
 const MARKUP: &str = r#"<img src=x onerror="alert(1)">"#;
 

@@ -1,9 +1,8 @@
 //! Bodies pass as they come. Each side sends more only once the other has seen the last piece.
 
 use hyper_util::rt::TokioIo;
-use tokio::sync::mpsc;
-
 use outpace_testkit::*;
+use tokio::sync::mpsc;
 
 /// A mock whose replies' bodies the test feeds.
 pub async fn fed_mock(wire: Wire) -> (Mock, mpsc::UnboundedReceiver<Feed>) {

@@ -4,9 +4,8 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 const RULES: &str = "
 routes: { a: { match: /a }, b: { match: /b } }

@@ -1,9 +1,8 @@
 //! The provider's side: verified TLS, pooled connections, and failures that name themselves.
 
 use http::Version;
-use tokio::net::TcpSocket;
-
 use outpace_testkit::*;
+use tokio::net::TcpSocket;
 
 #[tokio::test]
 async fn a_certificate_that_does_not_verify_gets_no_call() {

@@ -1,9 +1,8 @@
 //! Three ways in, one port.
 
 use http::Version;
-use serde_json::json;
-
 use outpace_testkit::*;
+use serde_json::json;
 
 #[tokio::test]
 async fn a_call_and_its_reply_pass_unchanged_by_every_way() {

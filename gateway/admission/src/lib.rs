@@ -17,20 +17,20 @@ mod wait;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use outpace_clock::Clock;
+use outpace_core::budget::{Availability, PauseState, PauseUpdate};
+use outpace_core::model::{BudgetRequest, LocalArc, Partition, PauseKey, Reason, ThreadCachedMap};
+use outpace_store::{Store, StoreError, StoreEvent, TakeOutcome};
 use tokio::sync::watch;
+
+use self::partition::PartitionState;
+use self::scope_queue::WaitOutcome;
+use self::wait::QueuedCall;
 
 pub use partition::{Load, Waiting};
 pub use permit::Permit;
 pub use refusal::{AdmitError, DetailedRefusal};
 pub use wait::WaitOptions;
-
-use self::partition::PartitionState;
-use self::scope_queue::WaitOutcome;
-use self::wait::QueuedCall;
-use outpace_clock::Clock;
-use outpace_core::budget::{Availability, PauseState, PauseUpdate};
-use outpace_core::model::{BudgetRequest, LocalArc, Partition, PauseKey, Reason, ThreadCachedMap};
-use outpace_store::{Store, StoreError, StoreEvent, TakeOutcome};
 
 pub struct Admission {
     store: Arc<dyn Store>,

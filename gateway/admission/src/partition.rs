@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use outpace_clock::Clock;
+use outpace_core::budget::Resource;
+use outpace_core::model::{BudgetRequest, Scope, Time};
+use outpace_store::Store;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::scope_queue::{OutcomeSender, ScopeQueue, WaitOutcome};
 use crate::traffic::Traffic;
-use outpace_clock::Clock;
-use outpace_core::budget::Resource;
-use outpace_core::model::{BudgetRequest, Scope, Time};
-use outpace_store::Store;
 
 /// The longest that the queues wait for calls to return after a reload. Some never do, as when the
 /// new policy denies them.

@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
-use crate::partition::PartitionState;
-use crate::refusal::AdmitError;
 use outpace_core::budget::{
     Availability, Correction, Observation, PauseUpdate, Recovery, Resource,
 };
 use outpace_core::model::{Amount, BudgetRequest, ClockReading, Kind, LocalArc, Scope, Time, Unit};
 use outpace_store::Grant;
+use smallvec::SmallVec;
+
+use crate::partition::PartitionState;
+use crate::refusal::AdmitError;
 
 /// An admitted call's reservation of its limits.
 ///

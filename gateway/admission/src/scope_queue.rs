@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, oneshot};
-
 use outpace_core::budget::{Block, Candidate, Queue, Resource, WaiterId};
 use outpace_core::model::{BudgetRequest, Reason, Time};
 use outpace_store::StoreError;
+use tokio::sync::{Notify, oneshot};
 
 /// How long past its deadline a call may stay queued while the task is busy trying other calls.
 const DEADLINE_GRACE: Duration = Duration::from_millis(50);

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use parking_lot::Mutex;
-use thread_local::ThreadLocal;
-
 use outpace_core::budget::LatencyFloor;
 use outpace_core::model::Time;
+use parking_lot::Mutex;
+use thread_local::ThreadLocal;
 
 /// Each thread keeps its own counts, so that calls on different threads share no lock.
 #[derive(Default)]

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use outpace_core::budget::{Candidate, WaiterId};
+use outpace_core::model::{BudgetRequest, LocalArc, Reason, Scope, Time};
+use outpace_store::{StoreError, TakeOutcome};
 use tokio::sync::{Notify, oneshot};
 
 use crate::partition::PartitionState;
 use crate::permit::Permit;
 use crate::scope_queue::{NextAction, ScopeQueue, WaitOutcome, refuse};
-use outpace_core::budget::{Candidate, WaiterId};
-use outpace_core::model::{BudgetRequest, LocalArc, Reason, Scope, Time};
-use outpace_store::{StoreError, TakeOutcome};
 
 /// How a call may wait.
 #[derive(Clone, Copy, Debug)]

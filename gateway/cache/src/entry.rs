@@ -6,14 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use outpace_core::model::{CacheRule, Limit, Source, Time};
 
 use crate::directives::{Directives, FOREVER, members, seconds};
 use crate::key::{KeyHasher, Vary, is_authenticated};
 use crate::memory::{Allocation, CountedBuffer, allocated_size};
 use crate::purge::EntryUrl;
-
 use crate::{CacheRequest, ReceivedHead, paging};
-use outpace_core::model::{CacheRule, Limit, Source, Time};
 
 /// The bytes that a non-standard header name allocates, in addition to its text.
 const NAME_BYTES: usize = 32;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Method, StatusCode};
+use outpace_core::model::Time;
 
 use crate::directives::{Directives, size};
 use crate::entry::CacheEntry;
@@ -13,7 +14,6 @@ use crate::shared::{AdmittedFlag, SharedFetch, SharedResult};
 use crate::status::{CacheStatus, FetchFailure, ForwardReason};
 use crate::storage::Found;
 use crate::{Cache, CacheRequest, CachedReply, ReceivedHead, paging};
-use outpace_core::model::Time;
 
 /// A body of unknown length is copied in pieces. Each is about as large as the body so far, within
 /// these bounds.

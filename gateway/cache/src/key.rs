@@ -4,12 +4,12 @@ use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 
 use http::header::{self, HeaderName};
 use http::{HeaderMap, Method};
+use outpace_core::model::{CacheRule, Origin};
 use ring::digest::{SHA256, digest};
 use smallvec::SmallVec;
 
 use crate::CacheRequest;
 use crate::directives::members;
-use outpace_core::model::{CacheRule, Origin};
 
 pub type Digest = [u8; 32];
 

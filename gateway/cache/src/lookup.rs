@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, Method};
+use outpace_core::model::Time;
 
 use crate::directives::Directives;
 use crate::entry::{CacheEntry, Reuse, is_event_stream};
 use crate::status::{CacheStatus, ForwardReason};
 use crate::storage::Found;
 use crate::{Cache, CacheRequest, CachedReply, Fetch, FetchWaiter, Sharing};
-use outpace_core::model::Time;
 
 pub enum Lookup<'c> {
     /// Serve this stored reply.

@@ -1,11 +1,12 @@
 //! Purges, by which an operator drops stored replies, and the part of a reply's URL that is kept to
 //! match them.
 
+use outpace_core::model::Name;
+
 use crate::CacheRequest;
 use crate::key::KeyHasher;
 use crate::memory::allocated_size;
 use crate::urls::split_url;
-use outpace_core::model::Name;
 
 /// Selects the replies that match both the provider and the prefix. One that is `None` matches all.
 #[derive(Debug)]

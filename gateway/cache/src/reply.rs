@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use outpace_core::model::Time;
 
 use crate::directives::{size, split_outside_quotes};
 use crate::entry::{CacheEntry, date};
 use crate::{CacheRequest, CacheStatus};
-use outpace_core::model::Time;
 
 #[derive(Debug)]
 pub struct CachedReply {

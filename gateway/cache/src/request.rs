@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, Method, StatusCode};
-
 use outpace_core::model::{CacheRule, Limit, Origin, Priority, Time};
 
 /// A GET or HEAD without a body, as the provider would receive it.

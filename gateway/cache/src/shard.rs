@@ -5,11 +5,11 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use lru::LruCache;
+use outpace_core::model::{Priority, Time};
 
 use crate::entry::CacheEntry;
 use crate::key::{CacheKey, UrlHash};
 use crate::shared::{SharedFetch, SharedResult};
-use outpace_core::model::{Priority, Time};
 
 const RECENT_WRITES: usize = 1024;
 const UNSHARED_KEYS: usize = 2048;

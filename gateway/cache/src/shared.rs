@@ -5,13 +5,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use outpace_core::model::{Priority, Time};
 use tokio::sync::SetOnce;
 
 use self::SharedResult::{Abandoned, Reply, Unshared};
 use crate::directives::Directives;
 use crate::entry::{CacheEntry, Reuse};
 use crate::{CacheRequest, CacheStatus, CachedReply, ForwardReason};
-use outpace_core::model::{Priority, Time};
 
 /// Whether a call may wait for an equal one.
 #[derive(Clone, Copy, PartialEq, Eq)]

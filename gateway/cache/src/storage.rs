@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use http::{HeaderMap, header};
+use outpace_core::model::{Origin, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::entry::CacheEntry;
@@ -11,7 +12,6 @@ use crate::key::{CacheKey, KeyHasher, UrlHash};
 use crate::memory::{Allocation, Memory};
 use crate::shard::Shard;
 use crate::{CacheRequest, ForwardReason, Purge, urls};
-use outpace_core::model::{Origin, Time};
 
 const SHARDS: usize = 16;
 

@@ -1,7 +1,6 @@
 //! Reading the URLs that name a stored reply: in a write's `Location`, and in a purge.
 
 use http::Uri;
-
 use outpace_core::model::Origin;
 
 /// The path and query that `reference` names, if that is on `origin`. A relative reference is read

@@ -2,11 +2,11 @@
 //! document's descriptions, and a `rename` keeps a schema's published name.
 
 use jiff::Timestamp;
+use outpace_core::model::{Incident, Kind, Limit};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::deferred::State;
-use outpace_core::model::{Incident, Kind, Limit};
 
 /// The status of this node.
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::deferred::{Deferred, ProviderTotals, State, budget_request_of};
-use crate::proxy::Gateway;
 use outpace_core::budget::{LimitStatus, Resource};
 use outpace_core::model::{Claim, Kind, Unit};
+
+use crate::deferred::{Deferred, ProviderTotals, State, budget_request_of};
+use crate::proxy::Gateway;
 
 /// An operator can give a pause at most ten years, so a longer one lasts until it is resumed.
 const OPEN_ENDED: Duration = Duration::from_secs(3_661 * 86_400);

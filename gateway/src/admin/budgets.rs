@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use outpace_core::model::{Amount, Kind, Limit, Scope, Time};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -13,7 +14,6 @@ use super::problem::Problem;
 use super::state::Admin;
 use crate::proxy::Gateway;
 use crate::telemetry::SpendHistory;
-use outpace_core::model::{Amount, Kind, Limit, Scope, Time};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct BudgetOptions {

@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use outpace_cache::Purge;
+
 use super::api::{PurgeRequest, Purged};
 use super::problem::{Problem, find_provider};
 use super::state::Admin;
-use outpace_cache::Purge;
 
 pub async fn purge(admin: Arc<Admin>, _: IpAddr, request: PurgeRequest) -> Result<Purged, Problem> {
     let PurgeRequest { provider, prefix } = request;

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use outpace_core::model::Time;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -15,7 +16,6 @@ use super::state::Admin;
 use crate::deferred::{
     self, Cause, Deferred, ListFilter, ProviderTotals, REFERENCE_DIGITS, StoredCall,
 };
-use outpace_core::model::Time;
 
 /// `drain_seconds` is estimated from this many of a provider's largest backlogs.
 const SAMPLED_BACKLOGS: usize = 16;

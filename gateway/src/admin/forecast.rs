@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use outpace_core::model::{Amount, Kind, Limit};
+
 use super::api::BudgetState;
 use crate::telemetry::Pace;
-use outpace_core::model::{Amount, Kind, Limit};
 
 /// Using up a limit that comes back within this long is normal, and raises no alarm.
 const SHORT_WAIT: Duration = Duration::from_secs(60);

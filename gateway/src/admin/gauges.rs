@@ -6,6 +6,8 @@ use std::collections::HashMap;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use outpace_core::model::{Label, Name, Scope};
+use outpace_core::policy::{ANY, Provider};
 use prometheus::{GaugeVec, IntCounter, Opts, Registry, TEXT_FORMAT, TextEncoder};
 
 use super::api::{LimitKind, json_name};
@@ -16,8 +18,6 @@ use super::{calls, pauses, queues};
 use crate::deferred;
 use crate::proxy::Gateway;
 use crate::telemetry::{Dimension, OTHER};
-use outpace_core::model::{Label, Name, Scope};
-use outpace_core::policy::{ANY, Provider};
 
 struct Gauges(Registry);
 

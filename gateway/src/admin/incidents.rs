@@ -1,5 +1,6 @@
 //! The list of throttles that providers sent.
 
+use outpace_core::model::Incident;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -7,7 +8,6 @@ use super::api::Incidents;
 use super::paging::ListQuery;
 use super::problem::Problem;
 use super::state::Admin;
-use outpace_core::model::Incident;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct IncidentOptions {

@@ -7,16 +7,16 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use outpace_core::budget::{Meter, MeterReading};
+use outpace_core::model::{Amount, ClockReading, Limit, Name, Scope};
+use outpace_core::policy::{ANY, Policy, Provider};
+use outpace_store::StoreError;
 use tokio::sync::Mutex;
 
 use super::api::BudgetState;
 use super::forecast::forecast;
 use crate::proxy::Gateway;
 use crate::telemetry::Pace;
-use outpace_core::budget::{Meter, MeterReading};
-use outpace_core::model::{Amount, ClockReading, Limit, Name, Scope};
-use outpace_core::policy::{ANY, Policy, Provider};
-use outpace_store::StoreError;
 
 /// A list with fewer budgets than this is not cached.
 const CACHE_FROM: usize = 1000;

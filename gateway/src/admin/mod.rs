@@ -31,8 +31,9 @@ use axum::{Router, middleware};
 use tokio::net::TcpListener;
 
 use self::problem::Problem;
-pub use self::state::Admin;
 use self::state::AdminState;
+
+pub use self::state::Admin;
 
 const MAX_BODY: usize = 64 << 10;
 

@@ -4,6 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use axum::http::StatusCode;
+use outpace_core::budget::{PauseState, PauseUpdate};
+use outpace_core::model::{Name, Partition, Scope, Time};
 use percent_encoding::percent_decode_str;
 
 use super::api::{Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses};
@@ -11,8 +13,6 @@ use super::paging::{ListQuery, NoOptions};
 use super::problem::{Problem, find_provider};
 use super::state::Admin;
 use crate::proxy::Gateway;
-use outpace_core::budget::{PauseState, PauseUpdate};
-use outpace_core::model::{Name, Partition, Scope, Time};
 
 const MAX_REASON_CHARS: usize = 500;
 const MAX_PAUSE: Duration = Duration::from_secs(3_660 * 86_400);

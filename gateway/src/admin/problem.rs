@@ -6,13 +6,13 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
+use outpace_core::policy::{Policy, Provider};
+use outpace_store::StoreError;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::api::ProblemDetails;
-use outpace_core::policy::{Policy, Provider};
-use outpace_store::StoreError;
 
 /// An error, as `application/problem+json`.
 pub struct Problem(pub StatusCode, pub String);

@@ -1,10 +1,11 @@
 //! The list of queues: who waits, and for what.
 
+use outpace_admission::Waiting;
+
 use super::api::{Queue, Queues};
 use super::paging::{ListQuery, NoOptions};
 use super::problem::Problem;
 use super::state::Admin;
-use outpace_admission::Waiting;
 
 pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Queues, Problem> {
     let (policy, admission) = (admin.gateway.policy(), &admin.gateway.admission);

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::anyhow;
 use jiff::{ToSpan, civil::Date};
+use outpace_core::policy::{self, LimitSummary, Policy, Provider, Server};
+use outpace_store::redis::Address;
 use serde_json::{Value, json};
 
 use super::output::{self, Cell, STRONG, Table, WARNING, limit_json};
 use super::policy_file::PolicyFile;
 use crate::dial::root_bundle;
 use crate::entry::Authority;
-use outpace_core::policy::{self, LimitSummary, Policy, Provider, Server};
-use outpace_store::redis::Address;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::Context;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use outpace_core::model::{CacheRule, Origin, Reason, Refusal, SecretKeys};
+use outpace_core::policy::{self, BodySummary, Call, Caller, Policy, Request};
 use serde_json::{Value, json};
 
 use super::output::{self, BAD, Cell, STRONG, Table, allowance, amount, enforcement_note};
 use super::policy_file::PolicyFile;
 use crate::proxy::{self, CallOptions};
-use outpace_core::model::{CacheRule, Origin, Reason, Refusal, SecretKeys};
-use outpace_core::policy::{self, BodySummary, Call, Caller, Policy, Request};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the gateway would always refuse the call, 2 on bad input.")]

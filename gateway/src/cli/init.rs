@@ -5,9 +5,9 @@ use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use outpace_core::policy::STARTER;
 
 use super::output::print;
-use outpace_core::policy::STARTER;
 
 #[derive(clap::Args)]
 pub struct Args {

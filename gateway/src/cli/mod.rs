@@ -20,7 +20,6 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-
 use outpace_core::policy;
 
 #[derive(Parser)]

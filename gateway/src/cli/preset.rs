@@ -1,9 +1,9 @@
 //! `outpace preset`: lists the built-in presets, or prints one.
 
+use outpace_core::policy;
 use serde_json::json;
 
 use super::output::{print, print_json};
-use outpace_core::policy;
 
 #[derive(clap::Args)]
 pub struct Args {

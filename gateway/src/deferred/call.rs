@@ -1,9 +1,8 @@
 //! What is known of a stored call without the secret.
 
+use outpace_core::model::{Name, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use outpace_core::model::{Name, Time};
 
 /// A request or a reply of up to this size never waits for memory. The bound on the number of calls
 /// in memory also bounds what these take.

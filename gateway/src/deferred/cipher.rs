@@ -1,12 +1,11 @@
 //! Encryption of what a stored call holds. The format is a nonce, then ChaCha20-Poly1305 over the
 //! pieces, each after its length. Each part of each call has a key of its own.
 
+use outpace_core::model::{Name, SecretKeys, hex};
+use outpace_store::StoreError;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
-
-use outpace_core::model::{Name, SecretKeys, hex};
-use outpace_store::StoreError;
 
 pub struct Cipher {
     contents: hmac::Key,

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use http::HeaderValue;
+use outpace_store::StoreError;
 
 use super::cipher::{Cipher, Part};
 use crate::proxy::CalledUrl;
-use outpace_store::StoreError;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {

@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outpace_core::model::{BudgetRequest, Name, Reason, Refusal, SecretKeys, Time, hex};
+use outpace_core::policy::Deferral;
+use outpace_store::{Store, StoreError};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::{Notify, watch};
@@ -12,9 +15,6 @@ use super::call::{Backlog, CallSummary, Cause, State, StoredCall};
 use super::cipher::{self, Cipher, Part};
 use super::message::{Message, Request};
 use super::store::{CallStore, NewCall, StateChange, Submitted};
-use outpace_core::model::{BudgetRequest, Name, Reason, Refusal, SecretKeys, Time, hex};
-use outpace_core::policy::Deferral;
-use outpace_store::{Store, StoreError};
 
 const ID_BYTES: usize = 16;
 pub const REFERENCE_DIGITS: usize = ID_BYTES;

@@ -5,6 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outpace_clock::Clock;
+use outpace_core::model::PolicySummary;
+use outpace_core::model::{SecretKeys, Time};
+use outpace_core::testing::{START, seeded, shared_store};
+use outpace_store::{Embedded, Redis};
+use outpace_testkit::RedisServer;
 use proptest::prelude::*;
 
 use super::call::*;
@@ -12,12 +18,6 @@ use super::cipher::{Cipher, Part};
 use super::service::MAINTENANCE_GAP;
 use super::store::*;
 use super::*;
-use outpace_clock::Clock;
-use outpace_core::model::PolicySummary;
-use outpace_core::model::{SecretKeys, Time};
-use outpace_core::testing::{START, seeded, shared_store};
-use outpace_store::{Embedded, Redis};
-use outpace_testkit::RedisServer;
 
 const HOUR: Duration = Duration::from_secs(3600);
 const SECRET: &str = "a secret";

@@ -8,11 +8,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use lru::LruCache;
+use outpace_core::model::{Name, Origin};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SetOnce};
 use tokio::time::{Instant, timeout, timeout_at};
-
-use outpace_core::model::{Name, Origin};
 
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 /// How long addresses are cached. The system's resolver does not report a record's TTL.

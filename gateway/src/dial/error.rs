@@ -4,9 +4,8 @@ use std::error::Error;
 use std::fmt::Display;
 use std::io;
 
-use pingora::ErrorType;
-
 use outpace_core::model::{Origin, Reason, Refusal};
+use pingora::ErrorType;
 
 pub struct DialError {
     reason: Reason,

@@ -4,7 +4,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use ipnet::IpNet;
-
 use outpace_core::model::Origin;
 use outpace_core::policy::UpstreamProxy;
 

@@ -14,23 +14,21 @@ use std::path::Path;
 use std::time::Duration;
 
 use http::header::UPGRADE;
-
+use outpace_core::model::{Origin, Reason, Refusal};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::ALPN;
 use pingora::protocols::http::client::HttpSession;
 use pingora::upstreams::peer::HttpPeer;
-
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
-
-pub use self::guard::Destination;
-pub use self::roots::bundle as root_bundle;
 
 use self::dns::Resolver;
 use self::error::DialError;
 use self::pools::Pools;
 use self::upstream_proxy::{ProxyRelay, ProxyTunnel, connect_tcp};
-use outpace_core::model::{Origin, Reason, Refusal};
+
+pub use self::guard::Destination;
+pub use self::roots::bundle as root_bundle;
 
 const H2_STREAMS: usize = 100;
 /// Bounds what a provider can make us hold for a caller that reads slowly.

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{HeaderValue, Method, StatusCode};
+use outpace_core::model::Origin;
+use outpace_core::policy::UpstreamProxy;
 use pingora::connectors::L4Connect;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::l4;
@@ -14,9 +16,6 @@ use pingora::upstreams::peer::HttpPeer;
 use pingora::{Error, ErrorType, OrErr};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-
-use outpace_core::model::Origin;
-use outpace_core::policy::UpstreamProxy;
 
 const MAX_REPLY_HEAD: usize = 16 << 10;
 const MAX_REPLY_HEADERS: usize = 128;

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow};
 use lru::LruCache;
+use outpace_core::model::Name;
 use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -19,8 +20,6 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::ServerSessionMemoryCache;
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
-
-use outpace_core::model::Name;
 
 const DAY: Duration = Duration::from_secs(86_400);
 const CA_DAYS: u32 = 3650;

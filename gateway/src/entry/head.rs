@@ -5,9 +5,9 @@
 use std::mem::MaybeUninit;
 
 use httparse::Header;
+use outpace_core::model::{Origin, Reason, Refusal};
 
 use crate::proxy::Credentials;
-use outpace_core::model::{Origin, Reason, Refusal};
 
 /// The first byte of a TLS connection.
 pub const TLS_HANDSHAKE: u8 = 0x16;

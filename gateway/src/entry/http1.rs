@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use outpace_core::model::{Reason, Refusal};
 use pingora::protocols::http::ServerSession;
 use tokio::time::{Instant, timeout_at};
 
@@ -12,7 +13,6 @@ use super::idle::IdleTimer;
 use crate::handler;
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::CallRecord;
-use outpace_core::model::{Reason, Refusal};
 
 /// The longest that a head or a TLS handshake may take, from its first byte to its last.
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(10);

@@ -15,18 +15,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use outpace_core::model::{Reason, Refusal};
 use tokio::net::{TcpListener, TcpStream};
-
 use tokio::task::unconstrained;
 use tokio_util::task::TaskTracker;
 
+use self::connection::Connection;
+use crate::telemetry::CallRecord;
+
 pub use ca::Authority;
 pub use state::Entry;
-
-use self::connection::Connection;
-
-use crate::telemetry::CallRecord;
-use outpace_core::model::{Reason, Refusal};
 
 /// How long to wait after `accept` fails. While no file descriptor is free, new connections stay in
 /// the kernel's backlog.

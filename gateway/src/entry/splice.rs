@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
-
 use tokio::time::{Instant, sleep_until};
 use tokio_util::io::InspectReader;
 

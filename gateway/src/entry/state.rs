@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use outpace_core::model::Refusal;
 use tokio::sync::watch;
 
 use super::ca::Authority;
@@ -9,7 +10,6 @@ use super::connection::Connection;
 use crate::deferred::Deferred;
 use crate::proxy::{Gateway, raw_refusal};
 use crate::telemetry::{CallRecord, Outcome};
-use outpace_core::model::Refusal;
 
 pub struct Entry {
     pub gateway: Arc<Gateway>,

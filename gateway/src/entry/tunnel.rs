@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use http::Method;
+use outpace_core::model::{Origin, Reason, Refusal};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -16,7 +17,6 @@ use super::splice::splice;
 use super::{Entry, http2};
 use crate::proxy::{self, Tunnel};
 use crate::telemetry::{CallRecord, Outcome};
-use outpace_core::model::{Origin, Reason, Refusal};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 

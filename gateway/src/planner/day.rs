@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
+use outpace_core::model::Time;
+use outpace_core::policy::{DAY, Demand, Outage, Step, Task};
 use tokio::sync::{Notify, Semaphore};
 use tokio::task::{JoinSet, spawn_local};
 
 use super::simulator::{Simulator, simulate};
 use super::timeline::Timeline;
-use outpace_core::model::Time;
-use outpace_core::policy::{DAY, Demand, Outage, Step, Task};
 
 /// The simulation goes on after the first day while runs of that day are unfinished, but never for
 /// longer than this.

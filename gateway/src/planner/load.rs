@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::iter::successors;
 use std::sync::Arc;
 
-use super::timeline::usage;
 use outpace_core::model::{Amount, BudgetKey, Claim, Kind, Limit, Period, ReserveId, Time};
 use outpace_core::policy::{DAY, Demand, Task};
+
+use super::timeline::usage;
 
 /// A share above this is over its limit. The excess over 1 allows for rounding in a demand that is
 /// exactly at its limit.

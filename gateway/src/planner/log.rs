@@ -5,11 +5,11 @@ use std::io::{BufRead, Read};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use outpace_core::model::{Amount, Name, Priority, Reason, Time, Unit};
+use outpace_core::policy::{Call, CallDescription, DAY, Policy};
 use smallvec::SmallVec;
 
 use crate::telemetry::AccessLine;
-use outpace_core::model::{Amount, Name, Priority, Reason, Time, Unit};
-use outpace_core::policy::{Call, CallDescription, DAY, Policy};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const MAX_CALLS: usize = 10_000_000;

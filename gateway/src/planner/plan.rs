@@ -2,10 +2,11 @@
 
 use std::rc::Rc;
 
-use super::day::{SimulatedDay, TaskTimes, simulate_day};
-use super::load::{self, BudgetLoad, FULL, Loads, QuotaPeriod, TaskLoad};
 use outpace_core::model::{Refusal, Time};
 use outpace_core::policy::{self, Demand, Task};
+
+use super::day::{SimulatedDay, TaskTimes, simulate_day};
+use super::load::{self, BudgetLoad, FULL, Loads, QuotaPeriod, TaskLoad};
 
 pub struct Plan<'a> {
     /// The load on each budget. A quota's is that of its busiest period.

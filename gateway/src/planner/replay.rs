@@ -7,13 +7,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outpace_core::model::{Amount, BudgetRequest, Name, Reason};
+use outpace_core::policy::Call;
 use tokio::task::JoinSet;
 
 use super::log::{ImportedLog, LoggedCall};
 use super::simulator::{Simulator, simulate};
 use super::timeline::Timeline;
-use outpace_core::model::{Amount, BudgetRequest, Name, Reason};
-use outpace_core::policy::Call;
 
 /// A shorter wait does not count. In a log, it is only the time that admission itself took.
 const MIN_WAIT: Duration = Duration::from_millis(10);

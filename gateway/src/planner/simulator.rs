@@ -6,14 +6,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::LocalSet;
-
-use super::timeline::Timeline;
 use outpace_admission::{Admission, AdmitError, Permit, WaitOptions};
 use outpace_clock::Clock;
 use outpace_core::model::{Amount, BudgetRequest, Reason, Time};
 use outpace_core::policy::{self, Provider};
 use outpace_store::Embedded;
+use tokio::task::LocalSet;
+
+use super::timeline::Timeline;
 
 pub struct Simulator {
     clock: Clock,

@@ -6,13 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, EXPECT};
 use http::{HeaderMap, StatusCode};
+use outpace_core::model::Reason;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::{HttpTask, ReusableHttpStream, ServerSession};
 use tokio::time::{Instant, timeout};
 
 use super::request_body::{BufferPool, MAX_BUFFERED, MAX_REPLAYED, RequestBody};
 use super::{Failure, heads};
-use outpace_core::model::Reason;
 
 /// How long a caller may leave a body unsent, or a reply unread.
 pub const CALLER_TIMEOUT: Duration = Duration::from_secs(60);

@@ -4,11 +4,10 @@ use http::header::{
     CONNECTION, CONTENT_LENGTH, COOKIE, HOST, LINK, LOCATION, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
-use pingora::http::{RequestHeader, ResponseHeader};
-use smallvec::SmallVec;
-
 use outpace_core::model::{Origin, Reason, Refusal};
 use outpace_core::policy::BaseUrl;
+use pingora::http::{RequestHeader, ResponseHeader};
+use smallvec::SmallVec;
 
 pub const EGRESS_CALLER: HeaderName = HeaderName::from_static("egress-caller");
 const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");

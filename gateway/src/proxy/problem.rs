@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
+use outpace_admission::DetailedRefusal;
+use outpace_core::model::{Reason, Refusal};
+use outpace_core::policy::Call;
 use pingora::http::ResponseHeader;
 use pingora::protocols::http::ServerSession;
 use serde_json::json;
@@ -11,9 +14,6 @@ use super::downstream::Downstream;
 use super::ratelimit::{self, whole_seconds};
 use super::{Failure, Gateway, grpc};
 use crate::telemetry::{CallRecord, Outcome};
-use outpace_admission::DetailedRefusal;
-use outpace_core::model::{Reason, Refusal};
-use outpace_core::policy::Call;
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 /// A longer wait comes with `x-should-retry: false`, because some SDKs would sleep for days.

@@ -5,11 +5,10 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use pingora::http::ResponseHeader;
-
 use outpace_core::budget::{Availability, LimitStatus};
 use outpace_core::model::{Claim, Kind, Unit};
 use outpace_core::policy::Call;
+use pingora::http::ResponseHeader;
 
 /// A field's name for looking it up, and as it is written.
 struct Field(HeaderName, &'static str);

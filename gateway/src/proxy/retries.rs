@@ -1,7 +1,6 @@
 use std::time::Duration;
 
 use dashmap::DashMap;
-
 use outpace_core::model::{Name, Time};
 
 /// Calls count as recent for one to two of these.

@@ -1,6 +1,5 @@
 use http::HeaderMap;
 use http::header::{HOST, ORIGIN};
-
 use outpace_core::model::{Origin, Reason, Refusal};
 use outpace_core::policy::Server;
 

@@ -7,14 +7,13 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{HeaderMap, Method};
+use outpace_core::model::{Origin, Reason, Refusal};
+use outpace_core::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
 use pingora::http::{RequestHeader, ResponseHeader};
 
 use super::{heads, site};
-
 use crate::dial::Destination;
 use crate::telemetry::CallRecord;
-use outpace_core::model::{Origin, Reason, Refusal};
-use outpace_core::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
 
 /// The gateway itself answers the paths that start with this. A deferred call's id follows.
 pub const CALLS_PATH: &str = "/.well-known/outpace/calls/";

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, StatusCode};
+use outpace_core::model::{Origin, Reason, Refusal};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::client::HttpSession;
 use pingora::{Error, ErrorType, RetryType};
@@ -13,7 +14,6 @@ use pingora::{Error, ErrorType, RetryType};
 use super::downstream::Downstream;
 use super::{Failure, heads};
 use crate::dial::{Dialer, UpstreamConnection};
-use outpace_core::model::{Origin, Reason, Refusal};
 
 /// Reading the reply comes first, so a reply that is always ready could starve the upload. The
 /// upload therefore goes first once in this many reads.

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
+use outpace_core::model::{Claim, Name, Scope};
 use serde::{Deserialize, Serialize};
 
 use super::CallRecord;
-use outpace_core::model::{Claim, Name, Scope};
 
 /// The most lines that may wait to be written. Further lines are dropped, so that calls never wait
 /// for the log.

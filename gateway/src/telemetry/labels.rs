@@ -2,7 +2,6 @@
 
 use dashmap::DashMap;
 use foldhash::fast::RandomState;
-
 use outpace_core::model::{Label, Name};
 
 /// How many values that the policy does not name get a label of their own, for each provider and

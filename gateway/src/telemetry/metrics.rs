@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::StatusCode;
-
+use outpace_core::model::{Amount, Claim, ClockReading, Hint, Name};
 use prometheus::{
     CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
@@ -11,7 +11,6 @@ use prometheus::{
 use super::cache::CacheMetrics;
 use super::registry::{GaugeGuard, register};
 use super::{CallRecord, Dimension, Labels, Spending};
-use outpace_core::model::{Amount, Claim, ClockReading, Hint, Name};
 
 const SECONDS_BUCKETS: [f64; 13] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0];

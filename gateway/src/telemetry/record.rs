@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
-use smallvec::SmallVec;
-
 use outpace_core::budget::Availability;
 use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
+use smallvec::SmallVec;
 
 /// One call, from its arrival to its end.
 #[derive(Clone, Debug, Default)]

@@ -7,10 +7,10 @@ use std::hash::BuildHasher;
 use std::time::Duration;
 
 use foldhash::quality::RandomState;
+use outpace_core::model::{Amount, Claim, ClockReading, Kind, Limit, Name, Scope, Time};
 use parking_lot::Mutex;
 
 use super::{CallRecord, OTHER};
-use outpace_core::model::{Amount, Claim, ClockReading, Kind, Limit, Name, Scope, Time};
 
 const STEPS: usize = 60;
 /// The pace is taken over this many of the latest steps.

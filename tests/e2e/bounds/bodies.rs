@@ -5,9 +5,9 @@ use std::io::Write;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use outpace_testkit::*;
 
 use super::{MIB, READS_BODIES, assert_grew_under};
-use outpace_testkit::*;
 
 async fn reading() -> (Mock, Gateway, u64) {
     let mock = Mock::streaming(Wire::Tls, async |request| {

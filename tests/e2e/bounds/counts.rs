@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 use futures_util::{StreamExt, stream};
+use outpace_testkit::*;
 use rlimit::{Resource, prlimit};
 use rustls::pki_types::ServerName;
 
 use super::{assert_grew_under, has_room};
-use outpace_testkit::*;
 
 const CALL: &str = "GET /api/ HTTP/1.1\r\nHost: localhost\r\n\r\n";
 

@@ -3,11 +3,11 @@
 use std::pin::pin;
 use std::time::Instant;
 
+use outpace_testkit::*;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use super::{READS_BODIES, has_room};
-use outpace_testkit::*;
 
 /// A gateway with room for one connection and one call.
 struct Rig {

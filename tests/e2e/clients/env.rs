@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use super::{CURL, JAVA, python, shell, start};
 use outpace_testkit::*;
+
+use super::{CURL, JAVA, python, shell, start};
 
 #[tokio::test]
 async fn every_client_spends_one_budget() {

@@ -8,9 +8,8 @@ mod order;
 mod sending;
 mod submitting;
 
-use serde_json::{Value, json};
-
 use outpace_testkit::*;
+use serde_json::{Value, json};
 
 const SECRET: &str = "a secret for the tests of deferred calls";
 const OPEN: [&str; 2] = ["waiting", "running"];

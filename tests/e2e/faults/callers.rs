@@ -1,9 +1,9 @@
 //! A caller that leaves at each stage of a call.
 
+use outpace_testkit::*;
 use tokio::net::TcpListener;
 
 use super::{assert_unharmed, limited};
-use outpace_testkit::*;
 
 /// `/held` never answers, and `/stream` never ends.
 async fn slow_mock(wire: Wire) -> Mock {

@@ -1,10 +1,10 @@
 //! The machine fails the gateway: no names, no descriptors, no room on the disk.
 
 use futures_util::future::join_all;
+use outpace_testkit::*;
 use rlimit::{INFINITY, Resource, prlimit};
 
 use super::{assert_unharmed, limited};
-use outpace_testkit::*;
 
 /// Only [`FakeResolver`] is ever asked for these names.
 fn named(host: &str, mock: &Mock) -> String {

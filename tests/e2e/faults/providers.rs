@@ -1,9 +1,9 @@
 //! A provider that resets, stalls, truncates or sends garbage.
 
+use outpace_testkit::*;
 use tokio::net::TcpListener;
 
 use super::{assert_unharmed, limited};
-use outpace_testkit::*;
 
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
 const TEN_BYTES: &str = "HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n";

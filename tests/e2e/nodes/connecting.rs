@@ -1,10 +1,10 @@
 //! Passwords, TLS, Sentinel and Cluster.
 
 use futures_util::future::join_all;
-
-use super::{HOURLY, spend, spend_all, throttle};
 use outpace_testkit::tls::{LOOPBACK_NAMES, MOCK_CA};
 use outpace_testkit::*;
+
+use super::{HOURLY, spend, spend_all, throttle};
 
 fn with_store(policy: Policy, redis: &RedisServer, keys: &str) -> Policy {
     policy.sharing(redis).with(&format!("server: {{ store: {{ {keys} }} }}"))

@@ -1,9 +1,9 @@
 //! A store that is down, slow, or back without its data or its scripts.
 
 use futures_util::future::join_all;
+use outpace_testkit::*;
 
 use super::{HOURLY, nodes, spend, spend_all, throttle};
-use outpace_testkit::*;
 
 async fn kill(redis: &mut RedisServer, nodes: &[Gateway]) {
     redis.kill().await;

@@ -6,7 +6,6 @@ mod rollout;
 mod sharing;
 
 use futures_util::future::join_all;
-
 use outpace_testkit::*;
 
 const HOURLY: &str = "limits: { hour: { rate: 12, per: 1h } }";

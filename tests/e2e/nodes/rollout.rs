@@ -1,7 +1,8 @@
 //! Nodes that come, go and disagree.
 
-use super::{HOURLY, nodes, spend, spend_all};
 use outpace_testkit::*;
+
+use super::{HOURLY, nodes, spend, spend_all};
 
 #[tokio::test]
 async fn nodes_with_different_limits_are_reported_and_keep_the_larger() {

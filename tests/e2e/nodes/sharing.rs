@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use outpace_testkit::*;
 use serde_json::json;
 use tokio::time::sleep;
 
 use super::{HOURLY, nodes, spend, spend_all, throttle};
-use outpace_testkit::*;
 
 const ONE_SLOT: &str = "{ limits: { parallel: { concurrency: 1 } }, queue: { max_wait: 1m } }";
 

@@ -8,9 +8,8 @@ mod platforms;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use serde_json::{Value, json};
-
 use outpace_testkit::*;
+use serde_json::{Value, json};
 
 /// A gateway whose provider answered one call in a given way, and all later ones with a 200.
 struct Scene {

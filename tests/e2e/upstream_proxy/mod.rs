@@ -5,10 +5,10 @@ mod squid;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::Version;
+use outpace_testkit::*;
 use tokio::net::{TcpListener, TcpSocket};
 
 use self::squid::{LOGIN, Squid};
-use outpace_testkit::*;
 
 fn through(squid: &Squid, login: &str, except: &str) -> String {
     let url = format!("http://{login}@{}", squid.address);

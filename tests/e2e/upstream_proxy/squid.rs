@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 
+use outpace_testkit::*;
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
-
-use outpace_testkit::*;
 
 pub const LOGIN: &str = "gateway:pl@nted/word";
 /// `LOGIN` as htpasswd keeps it.

@@ -2,14 +2,14 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-
-use super::{FOREVER, Fixture};
-use crate::Admission;
 use outpace_clock::Clock;
 use outpace_core::model::{Amount, Kind, Limit, PolicySummary, Timing};
 use outpace_core::testing::{api, claim, request, shared_store};
 use outpace_store::Redis;
 use outpace_testkit::RedisServer;
+
+use super::{FOREVER, Fixture};
+use crate::Admission;
 
 #[tokio::test]
 async fn a_slot_that_comes_back_between_two_deferred_calls_goes_to_the_earlier() {

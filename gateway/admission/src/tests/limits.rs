@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outpace_clock::Clock;
+use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, Reason};
+use outpace_core::testing::{MARGIN, claim, claim_of, millis, rate, request, seeded};
+use outpace_store::{Embedded, Store, TakeOutcome};
 use parking_lot::Mutex;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::strategies::{CallSpec, limits, spec};
 use super::{FOREVER, Fixture, on_virtual_clock, sleep, timeout};
-use outpace_clock::Clock;
-use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, Reason};
-use outpace_core::testing::{MARGIN, claim, claim_of, millis, rate, request, seeded};
-use outpace_store::{Embedded, Store, TakeOutcome};
 
 /// The timeline of one call, in milliseconds.
 #[derive(Clone, Debug)]

@@ -11,14 +11,14 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::task::JoinHandle;
-
-use super::{Admission, AdmitError, Permit, WaitOptions};
 use outpace_clock::Clock;
 use outpace_core::model::{BudgetRequest, Refusal};
 use outpace_core::testing::START;
 use outpace_store::Embedded;
+use parking_lot::Mutex;
+use tokio::task::JoinHandle;
+
+use super::{Admission, AdmitError, Permit, WaitOptions};
 
 const FOREVER: Duration = Duration::from_secs(86_400);
 

@@ -1,10 +1,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Fixture, Permit, on_virtual_clock, sleep};
 use outpace_core::budget::Observation;
 use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, Time};
 use outpace_core::testing::{self, START, claim, millis, rate, request};
+
+use super::{Fixture, Permit, on_virtual_clock, sleep};
 
 fn observed(limit: Limit) -> BudgetRequest {
     request([claim(&Arc::new(testing::observed(limit)), 1)])

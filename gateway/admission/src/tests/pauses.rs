@@ -1,13 +1,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use outpace_core::budget::{PauseUpdate, Throttle};
+use outpace_core::model::{Backoff, BudgetRequest, Reason};
+use outpace_core::testing::{account, api, claim, claim_of, millis, rate, request, seeded};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::{FOREVER, Fixture, Permit, on_virtual_clock, sleep};
-use outpace_core::budget::{PauseUpdate, Throttle};
-use outpace_core::model::{Backoff, BudgetRequest, Reason};
-use outpace_core::testing::{account, api, claim, claim_of, millis, rate, request, seeded};
 
 const THROTTLE: Throttle = Throttle {
     wait: Duration::ZERO,

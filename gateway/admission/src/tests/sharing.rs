@@ -1,9 +1,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{FOREVER, Fixture, on_virtual_clock, sleep};
 use outpace_core::model::{Amount, BudgetRequest, Claim, Kind, Limit, Priority, Reason, ReserveId};
 use outpace_core::testing::{claim, claim_of, millis, rate, request};
+
+use super::{FOREVER, Fixture, on_virtual_clock, sleep};
 
 fn by(caller: &str, priority: Priority, request: &BudgetRequest) -> BudgetRequest {
     BudgetRequest { caller: caller.into(), priority, ..request.clone() }

@@ -1,13 +1,12 @@
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
-use proptest::collection::vec;
-use proptest::prelude::*;
-
 use outpace_core::model::{
     Amount, BudgetRequest, Calendar, Claim, Kind, Limit, Period, Priority, ReserveId,
 };
 use outpace_core::testing::{claim, millis, request};
+use proptest::collection::vec;
+use proptest::prelude::*;
 
 pub const CALLERS: [&str; 3] = ["orders", "export", "search"];
 

@@ -9,9 +9,9 @@ mod sharing;
 use std::time::{Duration, UNIX_EPOCH};
 
 use http::{HeaderMap, Method, StatusCode, header};
+use outpace_core::model::{CacheRule, Origin, Priority, Time};
 
 use super::*;
-use outpace_core::model::{CacheRule, Origin, Priority, Time};
 
 const START: u64 = 1_800_000_000;
 const FRESH: &str = "cache-control: max-age=60";

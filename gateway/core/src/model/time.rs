@@ -4,7 +4,6 @@ use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use jiff::SignedDuration;
-
 use serde::{Deserialize, Serialize};
 
 /// Microseconds since the Unix epoch. Arithmetic saturates.

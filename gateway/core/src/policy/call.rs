@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 use super::locations::RequestParts;
 use super::path::routing_path;
 use super::provider::{Matcher, RouteRules};
-
 use super::{BodySummary, Caller, Provider, Request, Route};
 use crate::model::{
     Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Label, Name, Priority, Reason,

@@ -1,1 +1,5 @@
-//! Empty. Pingora depends on `tokio-test` in every build, but uses it only in its own tests.
+//! Pingora implements its traits for this one type in every build, but uses it only in its tests.
+
+pub mod io {
+    pub struct Mock;
+}

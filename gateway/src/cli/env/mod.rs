@@ -8,11 +8,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use outpace_core::policy::{self, Policy};
 
 use super::endpoint::{ADMIN_PORT, Endpoint};
 use super::output::{print, print_json};
 use super::policy_file::PolicyFile;
-use outpace_core::policy::{self, Policy};
 use trust::TrustFiles;
 use variables::ProxySettings;
 

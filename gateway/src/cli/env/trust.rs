@@ -6,13 +6,13 @@ use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use http::Request;
+use outpace_core::model::hex;
 use ring::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::cli::fetch::fetch;
 use crate::cli::files::{PUBLIC, write_atomically};
-use outpace_core::model::hex;
 
 /// A trust store holds no secret, but the format wants a password. Java reads it without one.
 const JAVA_PASSWORD: &[u8] = b"changeit";

@@ -3,6 +3,7 @@
 use anyhow::{Context, bail};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use http::{Method, Request, StatusCode};
+use outpace_core::policy::load_without_secrets;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -11,7 +12,6 @@ use crate::cli::endpoint::{ADMIN_PORT, Endpoint};
 use crate::cli::fetch::fetch;
 use crate::cli::output::escape_controls;
 use crate::cli::policy_file::PolicyFile;
-use outpace_core::policy::load_without_secrets;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which gateway")]

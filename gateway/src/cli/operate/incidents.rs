@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use outpace_core::model::{Incident, Time};
 
 use super::client::{FilterArgs, GatewayArgs};
 use super::common::{parse_span, scope_or_all};
 use crate::admin::api::{Incidents, json_name};
 use crate::cli::output::{Cell, Table, WARNING, escape_controls, print, print_json, seconds};
-use outpace_core::model::{Incident, Time};
 
 const TABLE_ROWS: usize = 30;
 

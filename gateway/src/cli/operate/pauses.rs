@@ -4,12 +4,12 @@ use std::io::{BufRead, IsTerminal, Read, stdin};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use outpace_core::model::Scope;
 
 use super::client::GatewayArgs;
 use super::common::{NeedsAttention, parse_span, scope_or_all};
 use crate::admin::api::{Pause, PauseRequest, ResumeRequest, ScopePauses, json_name};
 use crate::cli::output::{Cell, GOOD, Table, WARNING, escape_controls, print, print_json, seconds};
-use outpace_core::model::Scope;
 
 const MAX_KEY_BYTES: u64 = 32 << 10;
 

@@ -1,10 +1,10 @@
 //! How commands describe a limit and a scope.
 
+use outpace_core::model::{BudgetKey, Kind, Limit, Period, Scope};
 use serde_json::{Value, json};
 
 use super::numbers::{amount, duration};
 use crate::admin::api::LimitKind;
-use outpace_core::model::{BudgetKey, Kind, Limit, Period, Scope};
 
 pub fn limit_json(limit: &Limit) -> Value {
     json!({

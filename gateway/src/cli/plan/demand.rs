@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use outpace_core::policy::{DAY, Task};
 use serde_json::{Value, json};
 
 use crate::cli::output::{self, Cell, Table, amount, budget_name, duration, percent, seconds};
 use crate::planner::{BudgetLoad, FULL, Plan, TaskPlan, TaskProblem};
-use outpace_core::policy::{DAY, Task};
 
 /// Returns the tables and the conclusion.
 pub fn text(plan: &Plan) -> [String; 2] {

@@ -11,13 +11,13 @@ use std::rc::Rc;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use outpace_core::policy::{self, Demand, Policy};
 use serde_json::Value;
 
 use self::plot::Plot;
 use super::output::{print_warnings, try_print};
 use super::policy_file::PolicyFile;
 use crate::planner::{self, ImportedLog, Timeline};
-use outpace_core::policy::{self, Demand, Policy};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the calls do not fit, and with 2 on bad input.")]

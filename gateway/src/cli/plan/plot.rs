@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use outpace_core::model::Time;
+
 use crate::cli::output::{self, Cell, STRONG, allowance, budget_name};
 use crate::planner::Timeline;
-use outpace_core::model::Time;
 
 /// Only the fullest limits are drawn.
 const MAX_LIMITS: usize = 3;

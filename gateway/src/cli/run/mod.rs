@@ -11,14 +11,14 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::join;
+use outpace_clock::Clock;
+use outpace_core::policy::{self, Policy};
 use pingora_timeout::fast_timeout::set_fast_timeout_to_tokio_threshold;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::level_filters::LevelFilter;
-
-pub use self::state::make_ca;
 
 use self::reload::Reloader;
 use self::state::StoredState;
@@ -29,8 +29,8 @@ use crate::dial::Dialer;
 use crate::entry::Entry;
 use crate::proxy::Gateway;
 use crate::telemetry::{AccessLog, LogFormat, start_logs};
-use outpace_clock::Clock;
-use outpace_core::policy::{self, Policy};
+
+pub use self::state::make_ca;
 
 const LISTEN_BACKLOG: u32 = 8192;
 /// When `server.drain` has passed, calls that still wait are refused. This is how long those

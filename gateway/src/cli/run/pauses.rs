@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::bail;
-
-use crate::proxy::Gateway;
 use outpace_core::budget::PauseState;
 use outpace_core::model::{Partition, Scope, Time};
 use outpace_core::policy::Policy;
+
+use crate::proxy::Gateway;
 
 /// A provider's pause that ends within this long does not hold up a reload. With many accounts, one
 /// of them nearly always has such a pause.

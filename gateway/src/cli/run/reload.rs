@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
+use outpace_core::policy::{self, Policy};
 use tokio::signal::unix::Signal;
 
 use super::pauses;
 use crate::proxy::Gateway;
-use outpace_core::policy::{self, Policy};
 
 /// Files are polled, not watched, since polling also notices a rename, a swapped symlink and a
 /// change on a network disk. A change is loaded only when two polls in a row agree, so that a

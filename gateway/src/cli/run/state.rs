@@ -7,15 +7,15 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use outpace_clock::Clock;
+use outpace_core::model::SecretKeys;
+use outpace_core::policy::{Policy, Server};
+use outpace_store::{Embedded, Redis, Store};
 use ring::rand::{SystemRandom, generate};
 
 use crate::cli::files::{PRIVATE, PUBLIC, write_atomically};
 use crate::deferred::{CallStore, FileCallStore, RedisCallStore};
 use crate::entry::Authority;
-use outpace_clock::Clock;
-use outpace_core::model::SecretKeys;
-use outpace_core::policy::{Policy, Server};
-use outpace_store::{Embedded, Redis, Store};
 
 pub struct StoredState {
     pub store: Arc<dyn Store>,

@@ -2,6 +2,7 @@
 
 use http::header::CONTENT_LENGTH;
 use http::{Method, StatusCode};
+use outpace_core::model::{Reason, Refusal};
 use pingora::http::ResponseHeader;
 
 use super::status::send_state;
@@ -10,7 +11,6 @@ use crate::deferred::service::{CallWithId, Deferred, unavailable};
 use crate::proxy::stages::OwnRequest;
 use crate::proxy::{Downstream, Failure, Gateway};
 use crate::telemetry::{CallRecord, Outcome};
-use outpace_core::model::{Reason, Refusal};
 
 pub async fn look_up(
     gateway: &Gateway,

@@ -2,13 +2,13 @@
 
 use bytes::Bytes;
 use http::StatusCode;
+use outpace_core::model::Time;
 use pingora::http::ResponseHeader;
 use serde_json::json;
 
 use crate::deferred::call::State;
 use crate::deferred::service::CallWithId;
 use crate::proxy::{CALLS_PATH, Downstream, Failure};
-use outpace_core::model::Time;
 
 pub async fn send_state(
     downstream: &mut Downstream,

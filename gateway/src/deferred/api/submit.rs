@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use http::header::{CONTENT_LENGTH, EXPECT, HOST, UPGRADE};
 use http::{HeaderMap, StatusCode};
+use outpace_cache as cache;
+use outpace_core::model::{Reason, Refusal, Source};
+use outpace_core::policy::{Deferral, Provider};
 
 use super::status::send_state;
 use crate::deferred::call::CallSummary;
@@ -12,9 +15,6 @@ use crate::deferred::service::{Deferred, Submission};
 use crate::proxy::stages::{Planned, Routed};
 use crate::proxy::{CalledUrl, Downstream, Failure};
 use crate::telemetry::{CallRecord, Outcome};
-use outpace_cache as cache;
-use outpace_core::model::{Reason, Refusal, Source};
-use outpace_core::policy::{Deferral, Provider};
 
 const DEFER: &str = "Egress-Defer";
 const SUPERSEDE: &str = "Egress-Supersede";

@@ -23,12 +23,12 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-pub use plan::budget_request_of;
-
 use self::context::Context;
 use self::scheduler::Scheduler;
 use super::service::Deferred;
 use crate::proxy::Gateway;
+
+pub use plan::budget_request_of;
 
 pub struct Sender {
     stop: CancellationToken,

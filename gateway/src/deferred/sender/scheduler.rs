@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-
 use outpace_core::model::{Name, Partition, Time};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;

@@ -4,11 +4,11 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
 use serde::{Deserialize, Serialize};
 
 use crate::deferred::call::{Backlog, CallSummary, Cause, State, StoredCall};
-use outpace_core::model::{Name, Time};
-use outpace_store::StoreError;
 
 /// What a call counts for in `max_size`, beside its request or reply.
 pub const OVERHEAD: u64 = 512;

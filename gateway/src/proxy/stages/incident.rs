@@ -2,14 +2,14 @@
 
 use http::HeaderValue;
 use http::header::{DATE, RETRY_AFTER};
-use pingora::http::ResponseHeader;
-
-use super::route::Routed;
-use crate::proxy::heads::path_and_query;
 use outpace_admission::Load;
 use outpace_core::model::{Decided, Decision, Incident, Observed, Scope, Time};
 use outpace_core::policy::Call;
 use outpace_core::throttle::DetectedThrottle;
+use pingora::http::ResponseHeader;
+
+use super::route::Routed;
+use crate::proxy::heads::path_and_query;
 
 /// Bounds on what one incident keeps of a request or a reply.
 const MAX_TEXTS: usize = 16;

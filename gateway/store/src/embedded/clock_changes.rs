@@ -5,14 +5,14 @@
 //! difference.
 
 use jiff::SignedDuration;
+use outpace_clock::Clock;
+use outpace_core::budget::{Meter, PauseState};
+use outpace_core::model::Time;
 use rusqlite::{OptionalExtension, Transaction, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::sqlite::Error;
-use outpace_clock::Clock;
-use outpace_core::budget::{Meter, PauseState};
-use outpace_core::model::Time;
 
 /// A smaller difference may be only the time between reading two clocks.
 pub const LEAST_CHANGE: SignedDuration = SignedDuration::from_secs(1);

@@ -7,6 +7,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use jiff::SignedDuration;
+use outpace_clock::{Clock, SystemClock};
+use outpace_core::model::{Incident, Time};
 use parking_lot::{Condvar, Mutex};
 use rusqlite::Connection;
 use tokio::sync::SetOnce;
@@ -15,8 +17,6 @@ use super::clock_changes::LEAST_CHANGE;
 use super::schema::{self, Saved, Write};
 use crate::sqlite::Error;
 use crate::{StoreError, StoreResult};
-use outpace_clock::{Clock, SystemClock};
-use outpace_core::model::{Incident, Time};
 
 const DATABASE: &str = "state.db";
 const LOCK: &str = "lock";

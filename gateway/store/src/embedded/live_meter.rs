@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
+use outpace_core::budget::Meter;
+use outpace_core::model::{Amount, BudgetKey, Claim, ClockReading, Kind, Limit, ReserveId, Time};
+
 use super::disk::Flush;
 use super::schema::SavedMeter;
 use crate::{SHORT_WINDOW, short_window};
-use outpace_core::budget::Meter;
-use outpace_core::model::{Amount, BudgetKey, Claim, ClockReading, Kind, Limit, ReserveId, Time};
 
 const BLOCKS_PER_LIMIT: i64 = 100;
 

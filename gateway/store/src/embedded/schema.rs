@@ -4,14 +4,14 @@
 use std::path::Path;
 
 use jiff::SignedDuration;
+use outpace_clock::Clock;
+use outpace_core::budget::{Meter, PauseState};
+use outpace_core::model::{Amount, BudgetKey, Incident, Partition, PauseKey, Scope, Time};
 use rusqlite::{Connection, OptionalExtension, Row, Transaction, params};
 
 use super::clock_changes::BootTime;
 use crate::SHORT_WINDOW;
 use crate::sqlite::{Error, Format};
-use outpace_clock::Clock;
-use outpace_core::budget::{Meter, PauseState};
-use outpace_core::model::{Amount, BudgetKey, Incident, Partition, PauseKey, Scope, Time};
 
 pub const FORMAT: Format = Format {
     version: 1,

@@ -2,14 +2,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Embedded;
-use crate::{Store, StoreError, TakeOutcome};
 use outpace_clock::Clock;
 use outpace_core::budget::{PauseUpdate, Throttle};
 use outpace_core::model::{
     Backoff, BudgetRequest, Decided, Decision, Hint, Incident, Limit, Observed,
 };
 use outpace_core::testing::{START, account, api, claim, millis, rate, request};
+
+use super::Embedded;
+use crate::{Store, StoreError, TakeOutcome};
 
 const DAY: u64 = 86_400_000;
 

@@ -3,10 +3,11 @@
 use std::convert::Infallible;
 use std::sync::LazyLock;
 
+use outpace_core::model::Incident;
+
 use super::link::{Link, Script};
 use super::node::Redis;
 use crate::StoreResult;
-use outpace_core::model::Incident;
 
 const KEY: &str = "incidents";
 

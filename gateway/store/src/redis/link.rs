@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use outpace_core::model::{Sentinel, SharedStore, Topology};
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
@@ -15,7 +16,6 @@ use redis::{
 };
 
 use crate::{StoreError, StoreResult};
-use outpace_core::model::{Sentinel, SharedStore, Topology};
 
 /// In every key, so that a release with another layout keeps apart from this one.
 const FORMAT_VERSION: u32 = 1;

@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
-use proptest::collection::vec;
-use proptest::prelude::*;
-use proptest::sample::Index;
-
-use super::{Call, Rig, Server, throttle};
 use outpace_core::budget::{Availability, Observation, PauseUpdate, Throttle, Wait};
 use outpace_core::model::{
     Amount, BudgetRequest, Calendar, Claim, Kind, Limit, Period, ReserveId, Scope, Time,
 };
 use outpace_core::testing::{claim_of, millis, observed, request, seeded};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+
+use super::{Call, Rig, Server, throttle};
 
 /// Only the last two are listed, so only they are exempt from `max_scopes`.
 const ACCOUNTS: [&str; 6] = ["a", "b", "c", "d", "listed-1", "listed-2"];

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
-
-use super::{Call, Rig, on_both_stores, throttle};
 use outpace_core::budget::{Observation, PauseReason, PauseUpdate, Recovery, Wait};
 use outpace_core::model::{
     Amount, BudgetRequest, Calendar, Claim, Kind, Limit, Period, ReserveId, Scope, Time,
 };
 use outpace_core::testing::{START, claim, claim_of, millis, observed, rate, request};
+
+use super::{Call, Rig, on_both_stores, throttle};
 
 fn one(limit: Limit) -> BudgetRequest {
     request([claim(&Arc::new(limit), 1)])

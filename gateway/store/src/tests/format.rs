@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
-use serde_yaml::Value;
-
-use super::{Server, throttle};
 use outpace_core::budget::{Observation, PauseUpdate};
 use outpace_core::model::{Amount, Calendar, Kind, Limit, Period, ReserveId};
 use outpace_core::testing::{START, claim, millis, observed, rate, request};
+use serde_yaml::Value;
+
+use super::{Server, throttle};
 
 #[test]
 fn what_redis_holds_is_format_1() {

@@ -11,9 +11,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::{Builder, Runtime};
-
-use super::{Embedded, Grant, Redis, Store, TakeOutcome};
 use outpace_clock::Clock;
 use outpace_core::budget::{
     Availability, Correction, Meter, MeterReading, PauseState, PauseUpdate, Throttle, Wait,
@@ -23,6 +20,9 @@ use outpace_core::model::{
 };
 use outpace_core::testing::{START, account, api, millis, shared_store};
 use outpace_testkit::RedisServer;
+use tokio::runtime::{Builder, Runtime};
+
+use super::{Embedded, Grant, Redis, Store, TakeOutcome};
 
 struct Server {
     redis: RedisServer,

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use outpace_core::budget::Resource;
+use outpace_core::model::{Amount, Kind, Limit};
+use outpace_core::testing::{claim, millis, rate, request};
 use tokio::sync::mpsc;
 
 use super::Server;
 use crate::StoreEvent;
 use crate::redis::{Redis, Script, Signal};
-use outpace_core::budget::Resource;
-use outpace_core::model::{Amount, Kind, Limit};
-use outpace_core::testing::{claim, millis, rate, request};
 
 const MAX_WAIT: Option<std::time::Duration> = Some(std::time::Duration::from_secs(60));
 

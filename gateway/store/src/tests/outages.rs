@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
+use outpace_core::model::{Amount, Calendar, Kind, Limit, Period};
+use outpace_core::testing::{claim, millis, request, seeded};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::{Rig, Server};
-use outpace_core::model::{Amount, Calendar, Kind, Limit, Period};
-use outpace_core::testing::{claim, millis, request, seeded};
 
 const CAPACITY: i64 = 300;
 const MINUTE: i64 = 60_000_000;

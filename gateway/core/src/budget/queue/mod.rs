@@ -20,12 +20,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-pub use self::group::WaiterId;
-
 use self::group::{Access, Blocked, Group, Needs};
 use super::turns::{Participant, Rank, Turns};
 use super::{Block, Resource};
 use crate::model::{Amount, BudgetRequest, ReserveId, Scope, Time};
+
+pub use self::group::WaiterId;
 
 /// `T` is what the owner keeps with each waiter, such as a channel to wake it.
 pub struct Queue<T> {

@@ -19,13 +19,14 @@ use std::sync::Arc;
 use ring::digest::Digest;
 
 use self::common::{KnownCallers, each_named, named};
-pub use self::common::{at_least_one, supported_version};
 use super::callers::{Callers, password_digest};
 use super::error::{At, Checked, Mistake};
 use super::hosts::HostTable;
 use super::names::ANONYMOUS;
 use super::{Caller, Policy, raw};
 use crate::model::{Label, Name};
+
+pub use self::common::{at_least_one, supported_version};
 
 /// Returns the policy, and warnings about what is allowed but probably a mistake.
 pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<Mistake>)> {

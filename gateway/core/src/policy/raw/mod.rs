@@ -10,14 +10,14 @@ mod throttle;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::model::Priority;
+
 pub use containers::*;
 pub use limit::*;
 pub use provider::*;
 pub use scalar::*;
 pub use store::*;
 pub use throttle::*;
-
-use crate::model::Priority;
 
 /// An Outpace policy.
 #[derive(Default, Deserialize, JsonSchema)]

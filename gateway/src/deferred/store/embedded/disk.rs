@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
+use outpace_store::StoreError;
+use outpace_store::sqlite::Format;
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-use outpace_store::StoreError;
 pub use outpace_store::sqlite::Error;
-use outpace_store::sqlite::Format;
 
 const FORMAT: Format = Format {
     version: 1,

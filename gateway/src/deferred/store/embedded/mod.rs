@@ -7,13 +7,13 @@ mod writes;
 use std::path::Path;
 
 use async_trait::async_trait;
+use outpace_core::model::{Name, Time};
+use outpace_store::StoreError;
 use parking_lot::Mutex;
 
 use self::disk::{Database, Disk, Error, StepKind};
 use super::interface::*;
 use crate::deferred::call::{Backlog, StoredCall};
-use outpace_core::model::{Name, Time};
-use outpace_store::StoreError;
 
 const DATABASE: &str = "calls.db";
 

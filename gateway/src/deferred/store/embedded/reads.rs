@@ -1,12 +1,12 @@
 //! The steps that change nothing.
 
+use outpace_core::model::Time;
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 
 use super::disk::Error;
 use crate::deferred::call::{Backlog, Cause, State, StoredCall};
 use crate::deferred::store::interface::*;
-use outpace_core::model::Time;
 
 /// The calls that `rest` picks, as in `WHERE state = ?`.
 pub fn calls(db: &Connection, rest: &str, values: impl Params) -> Result<Vec<StoredCall>, Error> {

@@ -1,12 +1,12 @@
 //! The steps that change calls.
 
+use outpace_core::model::Time;
 use rusqlite::{Connection, Params, params};
 
 use super::disk::Error;
 use super::reads::{self, calls, find, usage, value};
 use crate::deferred::call::{Cause, State, StoredCall};
 use crate::deferred::store::interface::*;
-use outpace_core::model::Time;
 
 fn run(db: &Connection, sql: &str, values: impl Params) -> Result<usize, Error> {
     Ok(db.prepare_cached(sql)?.execute(values)?)

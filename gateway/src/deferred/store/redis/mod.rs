@@ -10,6 +10,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use outpace_core::model::{Name, Time, hex};
+use outpace_store::redis::{Link, Redis, Script, Signal, decode, encode};
+use outpace_store::{Store, StoreError};
 use parking_lot::Mutex;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::{Mutex as AsyncMutex, MutexGuard, broadcast};
@@ -19,9 +22,6 @@ use self::wire::{Record, Request, Step, Unsent};
 use super::interface::*;
 use crate::deferred::call::{Backlog, SMALL_BYTES, StoredCall};
 use crate::deferred::cipher;
-use outpace_core::model::{Name, Time, hex};
-use outpace_store::redis::{Link, Redis, Script, Signal, decode, encode};
-use outpace_store::{Store, StoreError};
 
 /// The hash tag of all the keys. No provider can have this name, so none shares it.
 const TAG: &str = "*calls";

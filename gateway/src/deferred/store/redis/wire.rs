@@ -3,12 +3,12 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use outpace_core::model::{Name, Time};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::deferred::call::{Backlog, Cause, State, StoredCall};
 use crate::deferred::store::interface::{NewCall, StateChange};
-use outpace_core::model::{Name, Time};
 
 #[derive(Serialize)]
 pub struct Request<'a> {

@@ -1,7 +1,6 @@
 //! The leases on the concurrency slots that this node's calls hold.
 
 use std::collections::HashMap;
-
 use std::time::Duration;
 
 use outpace_core::budget::Charge;

@@ -28,16 +28,16 @@ use std::time::Duration;
 use outpace_core::budget::{Availability, Correction, LimitStatus, PauseState, PauseUpdate};
 use outpace_core::model::{BudgetKey, PauseKey, SharedStore, Time};
 
-pub use self::call::Call;
-pub use self::job::{Job, Then};
-pub use self::members::Members;
-
 use self::job::OnReply;
 use self::leases::{Leases, RENEW_AFTER};
 use self::replica::Replica;
 use self::share::Share;
 use super::wire::{Granted, Intent, Member, Operation};
 use crate::{StoreError, StoreResult};
+
+pub use self::call::Call;
+pub use self::job::{Job, Then};
+pub use self::members::Members;
 
 const WRONG_SECRET: &str = "this node's server.secret is not that of the nodes before it";
 /// A write-back sends this many jobs at a time, since each must be answered within the timeout.
