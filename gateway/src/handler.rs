@@ -10,7 +10,7 @@ use crate::proxy::{Downstream, Failure, Gateway, Tunnel, cached, problem};
 use crate::telemetry::{CallRecord, Outcome};
 
 /// Logs the call when it is dropped, so that a call which a stop cuts off is logged too.
-struct LoggedCall<'g> {
+struct LogOnDrop<'g> {
     gateway: &'g Gateway,
     record: CallRecord,
     has_ended: bool,
@@ -24,7 +24,7 @@ pub async fn serve(
     tunnel: Option<&Tunnel>,
 ) -> Option<ReusableHttpStream> {
     let record = CallRecord::new(session.req_header().method.clone(), gateway.clock.now());
-    let mut call = LoggedCall { gateway, record, has_ended: false };
+    let mut call = LogOnDrop { gateway, record, has_ended: false };
     let mut downstream = Downstream::new(session, gateway.buffers.clone());
     let record = &mut call.record;
     let result = loop {
@@ -80,7 +80,7 @@ async fn answer(
     result
 }
 
-impl Drop for LoggedCall<'_> {
+impl Drop for LogOnDrop<'_> {
     fn drop(&mut self) {
         if !self.has_ended {
             self.record.cancel();

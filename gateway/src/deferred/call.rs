@@ -56,6 +56,8 @@ pub struct CallSummary {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[derive(strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[schemars(rename = "CallState")]
 pub enum State {
     Waiting,
@@ -99,16 +101,7 @@ impl State {
     ];
 
     pub fn name(self) -> &'static str {
-        match self {
-            State::Waiting => "waiting",
-            State::Running => "running",
-            State::Done => "done",
-            State::Failed => "failed",
-            State::Expired => "expired",
-            State::Superseded => "superseded",
-            State::Cancelled => "cancelled",
-            State::Unknown => "unknown",
-        }
+        self.into()
     }
 
     pub fn named(name: &str) -> Option<State> {

@@ -2,7 +2,7 @@
 //! pieces, each after its length. Each part of each call has a key of its own.
 
 use outpace_core::model::{Name, SecretKeys, hex};
-use outpace_store::StoreError;
+use outpace_store::{StoreError, StoreResult};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -14,7 +14,7 @@ pub struct Cipher {
 
 #[derive(Clone, Copy)]
 pub enum Part {
-    Proof,
+    Id,
     Request,
     Reply,
 }
@@ -25,12 +25,7 @@ impl Cipher {
         Cipher { contents: key("deferred contents"), hashes: key("deferred names") }
     }
 
-    pub fn seal(
-        &self,
-        part: Part,
-        reference: &str,
-        pieces: &[&[u8]],
-    ) -> Result<Vec<u8>, StoreError> {
+    pub fn seal(&self, part: Part, reference: &str, pieces: &[&[u8]]) -> StoreResult<Vec<u8>> {
         let nonce = random::<NONCE_LEN>()?;
         let mut sealed = nonce.to_vec();
         for piece in pieces {
@@ -77,7 +72,7 @@ impl Cipher {
 
     fn key(&self, part: Part, reference: &str) -> Option<LessSafeKey> {
         let part = match part {
-            Part::Proof => "proof",
+            Part::Id => "proof",
             Part::Request => "request",
             Part::Reply => "reply",
         };
@@ -86,7 +81,7 @@ impl Cipher {
     }
 }
 
-pub fn random<const N: usize>() -> Result<[u8; N], StoreError> {
+pub fn random<const N: usize>() -> StoreResult<[u8; N]> {
     let mut bytes = [0; N];
     let filled = SystemRandom::new().fill(&mut bytes);
     filled.map(|()| bytes).map_err(|_| StoreError("the system gives no random numbers".into()))

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::HeaderValue;
-use outpace_store::StoreError;
+use outpace_store::StoreResult;
 
 use super::cipher::{Cipher, Part};
 use crate::proxy::CalledUrl;
@@ -21,15 +21,12 @@ pub struct Message {
 }
 
 impl Request {
-    pub(super) fn seal(&self, cipher: &Cipher, reference: &str) -> Result<Vec<u8>, StoreError> {
+    pub(super) fn seal(&self, cipher: &Cipher, reference: &str) -> StoreResult<Vec<u8>> {
         let (CalledUrl { root, by_base_url, target }, Message { headers, body }) =
             (&self.url, &self.message);
         let way = [u8::from(*by_base_url)];
-        cipher.seal(
-            Part::Request,
-            reference,
-            &[root.as_bytes(), &way, target.as_bytes(), headers, body],
-        )
+        let pieces = [root.as_bytes(), &way, target.as_bytes(), headers, body];
+        cipher.seal(Part::Request, reference, &pieces)
     }
 
     pub(super) fn open(cipher: &Cipher, reference: &str, mut sealed: Vec<u8>) -> Option<Request> {
@@ -54,7 +51,7 @@ impl Message {
         })
     }
 
-    pub(super) fn seal(&self, cipher: &Cipher, reference: &str) -> Result<Vec<u8>, StoreError> {
+    pub(super) fn seal(&self, cipher: &Cipher, reference: &str) -> StoreResult<Vec<u8>> {
         cipher.seal(Part::Reply, reference, &[&self.headers, &self.body])
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use outpace_core::model::{BudgetRequest, Name, Reason, Refusal, SecretKeys, Time, hex};
 use outpace_core::policy::Deferral;
-use outpace_store::{Store, StoreError};
+use outpace_store::{Store, StoreError, StoreResult};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::{Notify, watch};
@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 use super::call::{Backlog, CallSummary, Cause, State, StoredCall};
 use super::cipher::{self, Cipher, Part};
 use super::message::{Message, Request};
-use super::store::{CallStore, NewCall, StateChange, Submitted};
+use super::store::{CallStore, Maintenance, NewCall, StateChange, Submitted};
 
 const ID_BYTES: usize = 16;
 pub const REFERENCE_DIGITS: usize = ID_BYTES;
@@ -116,7 +116,7 @@ impl Deferred {
         id: &str,
         fingerprint: &str,
         now: Time,
-    ) -> Result<NewCall, StoreError> {
+    ) -> StoreResult<NewCall> {
         let Submission { needs, about, request, rules, .. } = submission;
         let reference = &id[..REFERENCE_DIGITS];
         let whose = [&needs.provider, &about.account, &about.caller].map(|name| name.as_bytes());
@@ -129,15 +129,12 @@ impl Deferred {
         let shared =
             limits.chain(pause_scopes).chain([needs.priority.name(), host]).map(str::as_bytes);
         let backlog = self.cipher.hash(whose.into_iter().chain(shared));
+        let identity = [id, fingerprint].map(str::as_bytes);
         Ok(NewCall {
             reference: reference.into(),
             backlog: Backlog { provider: needs.provider.clone(), key: backlog },
             about: about.clone(),
-            sealed_id: self.cipher.seal(
-                Part::Proof,
-                reference,
-                &[id, fingerprint].map(str::as_bytes),
-            )?,
+            sealed_id: self.cipher.seal(Part::Id, reference, &identity)?,
             request: request.seal(&self.cipher, reference)?,
             idempotency_key: submission.idempotency_key.map(|text| key(b"idempotency", text)),
             supersede_key: submission.supersede_key.map(|text| key(b"supersede", text)),
@@ -156,8 +153,8 @@ impl Deferred {
             return Ok(None);
         };
         let [known, _] = self.open_id(&call)?;
-        Ok(bool::from(known.as_bytes().ct_eq(id.as_bytes()))
-            .then_some(CallWithId { id: known, call }))
+        let is_whole_id = bool::from(known.as_bytes().ct_eq(id.as_bytes()));
+        Ok(is_whole_id.then_some(CallWithId { id: known, call }))
     }
 
     /// `None` if the call has none, or has been forgotten.
@@ -171,16 +168,12 @@ impl Deferred {
         Request::open(&self.cipher, &call.reference, sealed)
     }
 
-    pub fn seal_reply(&self, call: &StoredCall, reply: &Message) -> Result<Vec<u8>, StoreError> {
+    pub fn seal_reply(&self, call: &StoredCall, reply: &Message) -> StoreResult<Vec<u8>> {
         reply.seal(&self.cipher, &call.reference)
     }
 
     /// Cancels the call if it waits. Returns it as it then stands, unless it has been forgotten.
-    pub async fn cancel(
-        &self,
-        call: &StoredCall,
-        by: Cause,
-    ) -> Result<Option<StoredCall>, StoreError> {
+    pub async fn cancel(&self, call: &StoredCall, by: Cause) -> StoreResult<Option<StoredCall>> {
         let change = StateChange::of(call, State::Cancelled, by);
         match self.change(StateChange { from: State::Waiting, attempts: None, ..change }).await? {
             Some(cancelled) => Ok(Some(cancelled)),
@@ -188,18 +181,15 @@ impl Deferred {
         }
     }
 
-    pub async fn change(&self, change: StateChange) -> Result<Option<StoredCall>, StoreError> {
+    pub async fn change(&self, change: StateChange) -> StoreResult<Option<StoredCall>> {
         let (now, was) = (self.now(), change.from);
         let Some(call) = self.calls.change(change, now).await? else { return Ok(None) };
         if [was, call.state].contains(&State::Waiting) {
             self.note_changed([call.backlog.clone()]);
         }
         // Only the store knows how long an ended call is kept, and maintenance will ask it.
-        self.maintain_by(if call.state.is_final() {
-            now + MAINTENANCE_RETRY
-        } else {
-            call.deadline
-        });
+        let due = if call.state.is_final() { now + MAINTENANCE_RETRY } else { call.deadline };
+        self.maintain_by(due);
         Ok(Some(call))
     }
 
@@ -216,13 +206,12 @@ impl Deferred {
             self.due.send_replace(Time::NEVER);
             let now = self.now();
             match self.calls.maintain(now).await {
-                Ok(maintenance) => {
-                    self.note_changed(maintenance.backlogs);
-                    let is_behind = maintenance.next <= now;
-                    self.maintain_by(if is_behind {
+                Ok(Maintenance { backlogs, next }) => {
+                    self.note_changed(backlogs);
+                    self.maintain_by(if next <= now {
                         now
                     } else {
-                        maintenance.next.max(now + MAINTENANCE_GAP)
+                        next.max(now + MAINTENANCE_GAP)
                     });
                     last_error = None;
                 }
@@ -260,8 +249,7 @@ impl Deferred {
     /// The call's id and its request's fingerprint.
     fn open_id(&self, call: &StoredCall) -> Result<[Name; 2], Refusal> {
         let mut sealed = call.sealed_id.clone();
-        let pieces =
-            self.cipher.open(Part::Proof, &call.reference, &mut sealed).ok_or_else(locked)?;
+        let pieces = self.cipher.open(Part::Id, &call.reference, &mut sealed).ok_or_else(locked)?;
         Ok(pieces.map(Name::from_utf8_lossy))
     }
 }

@@ -77,17 +77,8 @@ impl Downstream {
         self.unless_left_reading(MAX_REPLAYED, work)
     }
 
-    /// Like [`Downstream::unless_left`], for a wait in the queue. It reads further ahead in the body
-    /// than socket buffers hold. Otherwise a caller could send all of its body into those buffers and
-    /// leave unseen, and its call would still be sent.
-    pub fn unless_left_queue<T>(
-        &mut self,
-        work: impl Future<Output = T>,
-    ) -> impl Future<Output = Result<T, Failure>> {
-        self.unless_left_reading(MAX_BUFFERED, work)
-    }
-
-    async fn unless_left_reading<T>(
+    /// Like [`Downstream::unless_left`], but reads up to `max_bytes` of the body meanwhile.
+    pub async fn unless_left_reading<T>(
         &mut self,
         max_bytes: usize,
         work: impl Future<Output = T>,
@@ -116,7 +107,8 @@ impl Downstream {
         while !session.is_body_done() {
             if short && self.body.held() <= max_bytes && self.body.pool_has_spare() {
                 match session.read_request_body().await {
-                    Ok(piece) => piece.into_iter().for_each(|piece| self.body.push(piece)),
+                    Ok(Some(piece)) => self.body.push(piece),
+                    Ok(None) => {}
                     Err(_) => return,
                 }
             } else if is_disconnected(session) {
@@ -190,12 +182,11 @@ impl Downstream {
 
     /// Sends `100 Continue`, if the caller waits for one.
     pub async fn send_continue(&mut self) -> Result<(), Failure> {
-        match &mut self.session {
-            Some(session) => match awaits_continue(session) {
-                true => sent(session.write_continue_response().await),
-                false => Ok(()),
-            },
-            None => Ok(()),
+        let Some(session) = &mut self.session else { return Ok(()) };
+        if awaits_continue(session) {
+            sent(session.write_continue_response().await)
+        } else {
+            Ok(())
         }
     }
 
@@ -209,9 +200,8 @@ impl Downstream {
         session.set_close_on_response_before_downstream_finish(unsent);
         if end && session.is_http2() {
             // gRPC reads a head that ends the stream differently from one followed by nothing.
-            return sent(
-                session.response_duplex_vec(vec![HttpTask::Header(head.into(), true)]).await,
-            );
+            let only_head = vec![HttpTask::Header(head.into(), true)];
+            return sent(session.response_duplex_vec(only_head).await);
         }
         sent(session.write_response_header(head.into()).await)
     }

@@ -38,10 +38,9 @@ pub async fn send(
 
 /// Refuses a request that `session` could not parse.
 pub async fn refuse_unread(gateway: &Gateway, mut session: Box<ServerSession>, refusal: Refusal) {
-    let (outcome, status) =
-        (Outcome::Refused(refusal.reason), Some(refusal.reason.status().as_u16()));
-    let record =
-        CallRecord { arrived: gateway.clock.now(), outcome, status, ..CallRecord::default() };
+    let (outcome, arrived) = (Outcome::Refused(refusal.reason), gateway.clock.now());
+    let status = Some(refusal.reason.status().as_u16());
+    let record = CallRecord { arrived, outcome, status, ..CallRecord::default() };
     gateway.call_ended(&record);
     if let Ok((head, body)) = answer(&refusal, &record) {
         let _ = session.write_error_response(head, body).await;
@@ -101,15 +100,11 @@ fn answer(refusal: &Refusal, record: &CallRecord) -> pingora::Result<(ResponseHe
 }
 
 fn message(refusal: &Refusal) -> String {
-    let failed = refusal.reason.status().is_server_error();
+    let (detail, failed) = (&refusal.detail, refusal.reason.status().is_server_error());
     match refusal.retry_after.map(whole_seconds) {
-        Some(seconds) => format!("Outpace: {}; try again in {seconds} s", refusal.detail),
-        None if failed && refusal.sent => {
-            format!("Outpace: {}; the call was sent", refusal.detail)
-        }
-        None if failed => {
-            format!("Outpace: {}; the call was not sent", refusal.detail)
-        }
-        None => format!("Outpace: {}", refusal.detail),
+        Some(seconds) => format!("Outpace: {detail}; try again in {seconds} s"),
+        None if failed && refusal.sent => format!("Outpace: {detail}; the call was sent"),
+        None if failed => format!("Outpace: {detail}; the call was not sent"),
+        None => format!("Outpace: {detail}"),
     }
 }

@@ -9,10 +9,10 @@ const ALWAYS_ALLOWED: f64 = 10.0;
 
 /// Keeps each provider's retries to a fraction of its recent calls on this node.
 #[derive(Default)]
-pub struct RetryBudgets(DashMap<Name, Recent>);
+pub struct RetryBudgets(DashMap<Name, RecentCalls>);
 
 #[derive(Default)]
-struct Recent {
+struct RecentCalls {
     began: Time,
     /// In this period and the one before.
     calls: [u32; 2],
@@ -36,12 +36,13 @@ impl RetryBudgets {
     }
 }
 
-impl Recent {
+impl RecentCalls {
     fn advance(&mut self, now: Time) {
         let age = now - self.began;
         if age >= PERIOD {
             let last = |counts: [u32; 2]| [0, if age < 2 * PERIOD { counts[0] } else { 0 }];
-            *self = Recent { began: now, calls: last(self.calls), retries: last(self.retries) };
+            *self =
+                RecentCalls { began: now, calls: last(self.calls), retries: last(self.retries) };
         }
     }
 }

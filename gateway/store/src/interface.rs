@@ -148,7 +148,7 @@ pub struct Peers {
 #[error("{0}")]
 pub struct StoreError(pub String);
 
-pub(crate) type StoreResult<T> = Result<T, StoreError>;
+pub type StoreResult<T> = Result<T, StoreError>;
 
 impl TakeOutcome {
     pub(crate) fn into_availability(self) -> Availability {

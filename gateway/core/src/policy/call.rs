@@ -15,7 +15,7 @@ use crate::model::{
 };
 
 /// A request whose route is known, before its body is read.
-pub struct Routed<'a> {
+pub struct RouteMatch<'a> {
     request: Request<'a>,
     provider: &'a Arc<Provider>,
     path: Cow<'a, str>,
@@ -37,15 +37,15 @@ pub struct Call {
 }
 
 impl Provider {
-    pub fn route<'a>(self: &'a Arc<Self>, request: Request<'a>) -> Routed<'a> {
+    pub fn route<'a>(self: &'a Arc<Self>, request: Request<'a>) -> RouteMatch<'a> {
         let path = routing_path(request.path);
         let matcher = self.tree.find(request.method, &path).map(|index| &self.patterns[index]);
         let rules = matcher.map_or(&self.unrouted, |matcher| &matcher.rules);
-        Routed { request, provider: self, path, matcher, rules }
+        RouteMatch { request, provider: self, path, matcher, rules }
     }
 }
 
-impl Routed<'_> {
+impl RouteMatch<'_> {
     /// The JSON fields of the request's body that `call` needs.
     pub fn body_fields(&self) -> &[JsonPath] {
         &self.rules.body_fields
@@ -59,7 +59,7 @@ impl Routed<'_> {
     /// Reads the request's values and estimates its costs. It fails if the account is denied or a
     /// value is ambiguous. [`fits`] checks separately that the costs can ever be admitted.
     pub fn call(self, body: &BodySummary, keys: &SecretKeys) -> Result<Call, Refusal> {
-        let Routed { request, provider, matcher, rules, .. } = self;
+        let RouteMatch { request, provider, matcher, rules, .. } = self;
         let values = self.values(&body.fields, keys)?;
         let keyed = || {
             let header = provider.retry.idempotency_header.as_ref();

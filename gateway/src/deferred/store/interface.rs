@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use outpace_core::model::{Name, Time};
-use outpace_store::StoreError;
+use outpace_store::StoreResult;
 use serde::{Deserialize, Serialize};
 
 use crate::deferred::call::{Backlog, CallSummary, Cause, State, StoredCall};
@@ -17,19 +17,15 @@ pub const BATCH: usize = 500;
 
 #[async_trait]
 pub trait CallStore: Send + Sync {
-    async fn submit(&self, call: NewCall, now: Time) -> Result<Submitted, StoreError>;
+    async fn submit(&self, call: NewCall, now: Time) -> StoreResult<Submitted>;
 
-    async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError>;
+    async fn find(&self, reference: &str) -> StoreResult<Option<StoredCall>>;
 
     /// The sealed request or, once the call has ended, the sealed reply.
-    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError>;
+    async fn content(&self, call: &StoredCall) -> StoreResult<Option<Vec<u8>>>;
 
     /// The first waiting calls of a backlog, in order. Empty if another node sends that backlog.
-    async fn window(
-        &self,
-        backlog: &Backlog,
-        query: WindowQuery,
-    ) -> Result<Vec<WindowEntry>, StoreError>;
+    async fn window(&self, backlog: &Backlog, query: WindowQuery) -> StoreResult<Vec<WindowEntry>>;
 
     /// Marks a call as running, if it is still waiting, has had no attempt since `call` was read and
     /// has not expired. This one step decides against expiry, cancelling and any other sender.
@@ -40,24 +36,20 @@ pub trait CallStore: Send + Sync {
         call: &StoredCall,
         repeatable: bool,
         now: Time,
-    ) -> Result<bool, StoreError>;
+    ) -> StoreResult<bool>;
 
     /// Returns the call as it then stands, or `None` if it was not as the change expects.
-    async fn change(
-        &self,
-        change: StateChange,
-        now: Time,
-    ) -> Result<Option<StoredCall>, StoreError>;
+    async fn change(&self, change: StateChange, now: Time) -> StoreResult<Option<StoredCall>>;
 
     /// Lets all of a provider's waiting calls go now, whatever wait they were given.
-    async fn make_eligible(&self, provider: &Name, now: Time) -> Result<(), StoreError>;
+    async fn make_eligible(&self, provider: &Name, now: Time) -> StoreResult<()>;
 
     /// Takes one call, or up to [`BATCH`] of a provider's, off the list for review. Returns how many.
-    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> Result<usize, StoreError>;
+    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> StoreResult<usize>;
 
     /// Expires the calls that are past their deadline, deletes those that have been kept long enough,
     /// and takes over the calls of nodes that have died.
-    async fn maintain(&self, now: Time) -> Result<Maintenance, StoreError>;
+    async fn maintain(&self, now: Time) -> StoreResult<Maintenance>;
 
     /// Returns when another node has left a notice for [`CallStore::maintain`] to find.
     async fn wait_for_notice(&self) {
@@ -65,7 +57,7 @@ pub trait CallStore: Send + Sync {
     }
 
     /// The totals of each provider that has calls, each with up to `backlogs` of its largest backlogs.
-    async fn totals(&self, backlogs: usize) -> Result<Vec<ProviderTotals>, StoreError>;
+    async fn totals(&self, backlogs: usize) -> StoreResult<Vec<ProviderTotals>>;
 
     /// Oldest first, from after the serial `after`.
     async fn list(
@@ -74,9 +66,9 @@ pub trait CallStore: Send + Sync {
         filter: ListFilter,
         after: i64,
         limit: usize,
-    ) -> Result<Vec<StoredCall>, StoreError>;
+    ) -> StoreResult<Vec<StoredCall>>;
 
-    async fn close(&self) -> Result<(), StoreError>;
+    async fn close(&self) -> StoreResult<()>;
 }
 
 #[derive(Clone)]

@@ -7,6 +7,7 @@ use outpace_admission::{Permit, WaitOptions};
 use outpace_core::model::Reason;
 
 use super::plan::Planned;
+use crate::proxy::request_body::MAX_BUFFERED;
 use crate::proxy::{Downstream, Failure};
 use crate::telemetry::CallRecord;
 
@@ -33,7 +34,9 @@ pub async fn admit<'p>(
     let began = gateway.clock.now();
     // Pinned here, because passing the future by value would store it twice in a waiting call.
     let admission = pin!(gateway.admission.admit(request, options));
-    let admitted = downstream.unless_left_queue(admission).await;
+    // More of the body is read ahead than socket buffers hold. Otherwise a caller could send all of
+    // its body into those buffers and leave unseen, and its call would still be sent.
+    let admitted = downstream.unless_left_reading(MAX_BUFFERED, admission).await;
     record.waited += gateway.clock.now() - began;
     let permit = admitted??;
 

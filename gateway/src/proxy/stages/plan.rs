@@ -113,14 +113,14 @@ pub fn body_fields<'a>(
     if paths.is_empty() {
         return Ok(Fields::default());
     }
-    let mut scanner = Scanner::new(paths.to_vec(), headers);
-    if let Some(scanner) = &mut scanner {
-        pieces.into_iter().for_each(|piece| scanner.push(piece));
-    }
-    let read = scanner.filter(|scanner| !scanner.failed()).map(|scanner| scanner.fields().clone());
-    read.ok_or_else(|| {
+    let unreadable = || {
         let detail =
             "the policy reads the body, but it cannot be decompressed or is too large then";
         Refusal::new(Reason::BadRequest, detail)
-    })
+    };
+    let mut scanner = Scanner::new(paths.to_vec(), headers).ok_or_else(unreadable)?;
+    for piece in pieces {
+        scanner.push(piece);
+    }
+    if scanner.failed() { Err(unreadable()) } else { Ok(scanner.fields().clone()) }
 }

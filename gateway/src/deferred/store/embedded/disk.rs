@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
-use outpace_store::StoreError;
 use outpace_store::sqlite::Format;
+use outpace_store::{StoreError, StoreResult};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
@@ -112,21 +112,21 @@ impl Disk {
     /// Returns once `work` is committed. It may be run again after it was rolled back.
     pub async fn run<T: Send + 'static>(
         &self,
-        kind: StepKind,
         work: impl Fn(&Connection) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, StoreError> {
-        self.run_step(kind, work).await?.ok_or_else(stopping)
+    ) -> StoreResult<T> {
+        self.run_as(StepKind::Plain, work).await?.ok_or_else(stopping)
     }
 
-    pub async fn close(&self) -> Result<(), StoreError> {
-        self.run_step(StepKind::Closing, |_| Ok(())).await.map(drop)
+    pub async fn close(&self) -> StoreResult<()> {
+        self.run_as(StepKind::Closing, |_| Ok(())).await.map(drop)
     }
 
-    async fn run_step<T: Send + 'static>(
+    /// Gives `None` for a closing step, whose `work` is not run.
+    pub async fn run_as<T: Send + 'static>(
         &self,
         kind: StepKind,
         work: impl Fn(&Connection) -> Result<T, Error> + Send + 'static,
-    ) -> Result<Option<T>, StoreError> {
+    ) -> StoreResult<Option<T>> {
         let (reply, replied) = oneshot::channel();
         let _ = self.steps.send(Box::new(QueuedStep { kind, work, result: None, reply }));
         replied.await.map_err(|_| stopping())?.map_err(|error| cannot_use(&self.path, error))
@@ -148,7 +148,7 @@ impl<T: Send, F: Fn(&Connection) -> Result<T, Error> + Send> Step for QueuedStep
     }
 }
 
-fn stopping() -> StoreError {
+pub fn stopping() -> StoreError {
     StoreError("the gateway is stopping".into())
 }
 

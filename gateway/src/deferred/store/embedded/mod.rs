@@ -8,8 +8,9 @@ use std::path::Path;
 
 use async_trait::async_trait;
 use outpace_core::model::{Name, Time};
-use outpace_store::StoreError;
+use outpace_store::StoreResult;
 use parking_lot::Mutex;
+use rusqlite::Connection;
 
 use self::disk::{Database, Disk, Error, StepKind};
 use super::interface::*;
@@ -26,7 +27,7 @@ pub struct FileCallStore {
 
 impl FileCallStore {
     /// `secret` is [`outpace_core::model::SecretKeys::id`].
-    pub fn open(folder: &Path, secret: Name, now: Time) -> Result<FileCallStore, StoreError> {
+    pub fn open(folder: &Path, secret: Name, now: Time) -> StoreResult<FileCallStore> {
         let path = folder.join(DATABASE);
         let open = || -> Result<FileCallStore, Error> {
             let mut database = Database::open(&path)?;
@@ -43,28 +44,25 @@ impl FileCallStore {
 
 #[async_trait]
 impl CallStore for FileCallStore {
-    async fn submit(&self, call: NewCall, now: Time) -> Result<Submitted, StoreError> {
+    async fn submit(&self, call: NewCall, now: Time) -> StoreResult<Submitted> {
         let secret = self.secret.clone();
-        self.disk.run(StepKind::NeedsFile, move |db| writes::submit(db, &call, &secret, now)).await
+        let step = move |db: &Connection| writes::submit(db, &call, &secret, now);
+        self.disk.run_as(StepKind::NeedsFile, step).await?.ok_or_else(disk::stopping)
     }
 
-    async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError> {
+    async fn find(&self, reference: &str) -> StoreResult<Option<StoredCall>> {
         let reference = Name::new(reference);
-        self.disk.run(StepKind::Plain, move |db| reads::find(db, &reference)).await
+        self.disk.run(move |db| reads::find(db, &reference)).await
     }
 
-    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
+    async fn content(&self, call: &StoredCall) -> StoreResult<Option<Vec<u8>>> {
         let reference = call.reference.clone();
-        self.disk.run(StepKind::Plain, move |db| reads::content(db, &reference)).await
+        self.disk.run(move |db| reads::content(db, &reference)).await
     }
 
-    async fn window(
-        &self,
-        backlog: &Backlog,
-        query: WindowQuery,
-    ) -> Result<Vec<WindowEntry>, StoreError> {
+    async fn window(&self, backlog: &Backlog, query: WindowQuery) -> StoreResult<Vec<WindowEntry>> {
         let backlog = backlog.clone();
-        self.disk.run(StepKind::Plain, move |db| reads::window(db, &backlog, &query)).await
+        self.disk.run(move |db| reads::window(db, &backlog, &query)).await
     }
 
     async fn mark_running(
@@ -72,42 +70,33 @@ impl CallStore for FileCallStore {
         call: &StoredCall,
         repeatable: bool,
         now: Time,
-    ) -> Result<bool, StoreError> {
+    ) -> StoreResult<bool> {
         let call = (call.serial, call.attempts);
-        self.disk
-            .run(StepKind::Plain, move |db| writes::mark_running(db, call, repeatable, now))
-            .await
+        self.disk.run(move |db| writes::mark_running(db, call, repeatable, now)).await
     }
 
-    async fn change(
-        &self,
-        change: StateChange,
-        now: Time,
-    ) -> Result<Option<StoredCall>, StoreError> {
-        self.disk.run(StepKind::Plain, move |db| writes::change(db, &change, now)).await
+    async fn change(&self, change: StateChange, now: Time) -> StoreResult<Option<StoredCall>> {
+        self.disk.run(move |db| writes::change(db, &change, now)).await
     }
 
-    async fn make_eligible(&self, provider: &Name, now: Time) -> Result<(), StoreError> {
+    async fn make_eligible(&self, provider: &Name, now: Time) -> StoreResult<()> {
         let provider = provider.clone();
-        self.disk.run(StepKind::Plain, move |db| writes::make_eligible(db, &provider, now)).await
+        self.disk.run(move |db| writes::make_eligible(db, &provider, now)).await
     }
 
-    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> Result<usize, StoreError> {
+    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> StoreResult<usize> {
         let (provider, only) = (provider.clone(), only.map(Name::new));
-        self.disk
-            .run(StepKind::Plain, move |db| writes::dismiss(db, &provider, only.as_deref()))
-            .await
+        self.disk.run(move |db| writes::dismiss(db, &provider, only.as_deref())).await
     }
 
-    async fn maintain(&self, now: Time) -> Result<Maintenance, StoreError> {
-        let mut maintenance =
-            self.disk.run(StepKind::Plain, move |db| writes::maintain(db, now)).await?;
+    async fn maintain(&self, now: Time) -> StoreResult<Maintenance> {
+        let mut maintenance = self.disk.run(move |db| writes::maintain(db, now)).await?;
         maintenance.backlogs.extend(std::mem::take(&mut *self.left_by_last_run.lock()));
         Ok(maintenance)
     }
 
-    async fn totals(&self, backlogs: usize) -> Result<Vec<ProviderTotals>, StoreError> {
-        self.disk.run(StepKind::Plain, move |db| reads::totals(db, backlogs)).await
+    async fn totals(&self, backlogs: usize) -> StoreResult<Vec<ProviderTotals>> {
+        self.disk.run(move |db| reads::totals(db, backlogs)).await
     }
 
     async fn list(
@@ -116,14 +105,12 @@ impl CallStore for FileCallStore {
         filter: ListFilter,
         after: i64,
         limit: usize,
-    ) -> Result<Vec<StoredCall>, StoreError> {
+    ) -> StoreResult<Vec<StoredCall>> {
         let provider = provider.clone();
-        self.disk
-            .run(StepKind::Plain, move |db| reads::list(db, &provider, filter, after, limit))
-            .await
+        self.disk.run(move |db| reads::list(db, &provider, filter, after, limit)).await
     }
 
-    async fn close(&self) -> Result<(), StoreError> {
+    async fn close(&self) -> StoreResult<()> {
         self.disk.close().await
     }
 }

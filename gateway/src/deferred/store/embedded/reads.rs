@@ -32,11 +32,8 @@ pub fn find(db: &Connection, reference: &str) -> Result<Option<StoredCall>, Erro
 }
 
 pub fn content(db: &Connection, reference: &str) -> Result<Option<Vec<u8>>, Error> {
-    value(
-        db,
-        "SELECT sealed FROM calls JOIN contents USING (serial) WHERE reference = ?",
-        [reference],
-    )
+    let sql = "SELECT sealed FROM calls JOIN contents USING (serial) WHERE reference = ?";
+    value(db, sql, [reference])
 }
 
 pub fn window(

@@ -12,7 +12,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use outpace_core::model::{Name, Time, hex};
 use outpace_store::redis::{Link, Redis, Script, Signal, decode, encode};
-use outpace_store::{Store, StoreError};
+use outpace_store::{Store, StoreError, StoreResult};
 use parking_lot::Mutex;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::{Mutex as AsyncMutex, MutexGuard, broadcast};
@@ -70,11 +70,11 @@ struct MaintenanceState {
 }
 
 /// A step's result, and the sealed contents that came with it.
-type StepResult<T> = Result<(T, Vec<Vec<u8>>), StoreError>;
+type StepResult<T> = StoreResult<(T, Vec<Vec<u8>>)>;
 
 impl RedisCallStore {
     /// `secret` is [`outpace_core::model::SecretKeys::id`].
-    pub fn new(store: Arc<Redis>, secret: Name) -> Result<RedisCallStore, StoreError> {
+    pub fn new(store: Arc<Redis>, secret: Name) -> StoreResult<RedisCallStore> {
         let node = hex(&cipher::random::<8>()?);
         let (next_ticket, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
         Ok(RedisCallStore {
@@ -89,11 +89,7 @@ impl RedisCallStore {
         })
     }
 
-    async fn run_step<T: DeserializeOwned>(
-        &self,
-        step: Step<'_>,
-        now: Time,
-    ) -> Result<T, StoreError> {
+    async fn run_step<T: DeserializeOwned>(&self, step: Step<'_>, now: Time) -> StoreResult<T> {
         Ok(self.run_with_contents(step, None, now).await?.0)
     }
 
@@ -113,7 +109,7 @@ impl RedisCallStore {
         step: Step<'_>,
         sealed: Option<Vec<u8>>,
         now: Time,
-    ) -> Result<Vec<Vec<u8>>, StoreError> {
+    ) -> StoreResult<Vec<Vec<u8>>> {
         let (node, secret, lease) = (&self.node, &self.secret, LEASE.as_micros() as u64);
         let request = Request { node, secret, now, lease, overhead: OVERHEAD, batch: BATCH, step };
         let arguments: Vec<_> = [encode(&request)].into_iter().chain(sealed).collect();
@@ -130,7 +126,7 @@ impl RedisCallStore {
 
 #[async_trait]
 impl CallStore for RedisCallStore {
-    async fn submit(&self, new: NewCall, now: Time) -> Result<Submitted, StoreError> {
+    async fn submit(&self, new: NewCall, now: Time) -> StoreResult<Submitted> {
         let (call, NewCall { max_calls, max_size, request, .. }) = (&Record::new(&new, now), new);
         let step = Step::Submit { call, max_calls, max_size };
         let _lock = lock_if_large(&self.submitting, request.len()).await?;
@@ -140,11 +136,11 @@ impl CallStore for RedisCallStore {
         }
     }
 
-    async fn find(&self, reference: &str) -> Result<Option<StoredCall>, StoreError> {
+    async fn find(&self, reference: &str) -> StoreResult<Option<StoredCall>> {
         self.run_step(Step::Find { reference }, self.store.now()).await
     }
 
-    async fn content(&self, call: &StoredCall) -> Result<Option<Vec<u8>>, StoreError> {
+    async fn content(&self, call: &StoredCall) -> StoreResult<Option<Vec<u8>>> {
         let _lock = lock_if_large(&self.serving, call.size as usize).await?;
         let reference = &call.reference;
         let reply = self.run_with_contents(Step::Content { reference }, None, self.store.now());
@@ -152,11 +148,7 @@ impl CallStore for RedisCallStore {
         Ok(contents.pop().filter(|sealed| !sealed.is_empty()))
     }
 
-    async fn window(
-        &self,
-        backlog: &Backlog,
-        query: WindowQuery,
-    ) -> Result<Vec<WindowEntry>, StoreError> {
+    async fn window(&self, backlog: &Backlog, query: WindowQuery) -> StoreResult<Vec<WindowEntry>> {
         let (Backlog { provider, key }, WindowQuery { calls, bytes, held }) = (backlog, query);
         let step =
             Step::Window { provider, backlog: key, calls, bytes, small: SMALL_BYTES, held: &held };
@@ -176,36 +168,33 @@ impl CallStore for RedisCallStore {
         call: &StoredCall,
         repeatable: bool,
         now: Time,
-    ) -> Result<bool, StoreError> {
+    ) -> StoreResult<bool> {
         let (link, ticket) = (self.store.link()?, self.next_ticket.fetch_add(1, Ordering::Relaxed));
         let StoredCall { reference, attempts, .. } = call;
         let step = Step::MarkRunning { reference, attempts: *attempts, repeatable, ticket };
-        let reply = self.send(&link, step, None, now).await.inspect_err(|_| {
+        let reply = self.send(&link, step, None, now).await;
+        if reply.is_err() {
             self.maintenance.lock().unsent.push(Unsent { reference: reference.clone(), ticket });
-        });
+        }
         Ok(read(reply?)?.0)
     }
 
-    async fn change(
-        &self,
-        mut change: StateChange,
-        now: Time,
-    ) -> Result<Option<StoredCall>, StoreError> {
+    async fn change(&self, mut change: StateChange, now: Time) -> StoreResult<Option<StoredCall>> {
         let reply = change.reply.take();
         let _lock = lock_if_large(&self.serving, reply.as_ref().map_or(0, Vec::len)).await?;
         Ok(self.run_with_contents(Step::Change(&change), reply, now).await?.0)
     }
 
-    async fn make_eligible(&self, provider: &Name, now: Time) -> Result<(), StoreError> {
+    async fn make_eligible(&self, provider: &Name, now: Time) -> StoreResult<()> {
         while self.run_step::<usize>(Step::MakeEligible { provider }, now).await? == BATCH {}
         Ok(())
     }
 
-    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> Result<usize, StoreError> {
+    async fn dismiss(&self, provider: &Name, only: Option<&str>) -> StoreResult<usize> {
         self.run_step(Step::Dismiss { provider, only }, self.store.now()).await
     }
 
-    async fn maintain(&self, now: Time) -> Result<Maintenance, StoreError> {
+    async fn maintain(&self, now: Time) -> StoreResult<Maintenance> {
         let next = now + MAINTAIN_EVERY;
         // The budgets' store logs an outage, so it is no error here.
         let Ok(link) = self.store.link() else {
@@ -241,7 +230,7 @@ impl CallStore for RedisCallStore {
         {}
     }
 
-    async fn totals(&self, backlogs: usize) -> Result<Vec<ProviderTotals>, StoreError> {
+    async fn totals(&self, backlogs: usize) -> StoreResult<Vec<ProviderTotals>> {
         self.run_step(Step::Totals { backlogs }, self.store.now()).await
     }
 
@@ -251,7 +240,7 @@ impl CallStore for RedisCallStore {
         filter: ListFilter,
         after: i64,
         limit: usize,
-    ) -> Result<Vec<StoredCall>, StoreError> {
+    ) -> StoreResult<Vec<StoredCall>> {
         let state = match filter {
             ListFilter::State(state) => Some(state),
             ListFilter::Review => None,
@@ -259,7 +248,7 @@ impl CallStore for RedisCallStore {
         self.run_step(Step::List { provider, state, after, limit }, self.store.now()).await
     }
 
-    async fn close(&self) -> Result<(), StoreError> {
+    async fn close(&self) -> StoreResult<()> {
         let unsent = self.maintenance.lock().unsent.clone();
         // Without the store, the lease lapses in its own time.
         let _ =
@@ -272,7 +261,7 @@ impl CallStore for RedisCallStore {
 async fn lock_if_large(
     lock: &AsyncMutex<()>,
     bytes: usize,
-) -> Result<Option<MutexGuard<'_, ()>>, StoreError> {
+) -> StoreResult<Option<MutexGuard<'_, ()>>> {
     if bytes <= SMALL_BYTES {
         return Ok(None);
     }

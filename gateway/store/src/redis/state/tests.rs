@@ -20,12 +20,12 @@ type Node = State<()>;
 
 fn starting(share_on_failure: bool) -> Node {
     let members = Members::new("own".into(), "secret".into(), PolicySummary::default());
-    State::new(&SharedStore { shares, ..shared_store(String::new()) }, members)
+    State::new(&SharedStore { share_on_failure, ..shared_store(String::new()) }, members)
 }
 
 /// One of two nodes.
 fn up(share_on_failure: bool) -> Node {
-    let mut node = starting(shares);
+    let mut node = starting(share_on_failure);
     node.members().record_heartbeat(START, true);
     reconnect(&mut node, false);
     node
