@@ -10,7 +10,7 @@ use outpace_core::model::{CacheRule, Limit, Source, Time};
 
 use crate::directives::{Directives, FOREVER, members, seconds};
 use crate::key::{KeyHasher, Vary, is_authenticated};
-use crate::memory::{Allocation, CountedBuffer, allocated_size};
+use crate::memory::{CountedBuffer, CountedBytes, allocated_size};
 use crate::purge::EntryUrl;
 use crate::{CacheRequest, ReceivedHead, paging};
 
@@ -33,7 +33,7 @@ pub struct CacheEntry {
     /// The body may be a page of a list with no room for another item. See [`paging`].
     pub full_page: bool,
     pub freshness: Freshness,
-    _allocation: Allocation,
+    _allocation: CountedBytes,
 }
 
 /// Whether a stored reply may be served to a request.
@@ -65,7 +65,7 @@ impl CacheEntry {
         request: &CacheRequest<'_>,
         reply: &ReceivedHead<'_>,
         hasher: &KeyHasher,
-        allocate: impl Fn(usize) -> Option<Allocation>,
+        allocate: impl Fn(usize) -> Option<CountedBytes>,
     ) -> Option<CacheEntry> {
         let directives = Directives::of(reply.headers);
         if !is_worth_keeping(request, reply, &directives) {
@@ -331,7 +331,7 @@ fn reports_rate_limit(name: &HeaderName, limits: &[Arc<Limit>]) -> bool {
 /// as they are would keep that whole buffer in memory.
 fn copy_headers(
     headers: &[(&HeaderName, &HeaderValue)],
-    allocate: impl Fn(usize) -> Option<Allocation>,
+    allocate: impl Fn(usize) -> Option<CountedBytes>,
 ) -> Option<Box<[Header]>> {
     let length = headers.iter().map(|(_, value)| value.len()).sum();
     let mut block = CountedBuffer::new(length, allocate)?;

@@ -1,4 +1,4 @@
-//! The bound on the cache's memory. Whatever holds bytes also holds an [`Allocation`], which counts
+//! The bound on the cache's memory. Whatever holds bytes also holds a [`CountedBytes`], which counts
 //! them against the capacity until it is dropped.
 
 use std::sync::Arc;
@@ -12,23 +12,23 @@ const MAX_BODY_BYTES: usize = 8 << 20;
 const OWNER_BYTES: usize = 64;
 
 #[derive(Default)]
-pub struct Memory {
+pub struct CacheMemory {
     capacity: AtomicUsize,
     used: AtomicUsize,
 }
 
-pub struct Allocation {
-    memory: Arc<Memory>,
+pub struct CountedBytes {
+    memory: Arc<CacheMemory>,
     bytes: usize,
 }
 
 /// A buffer of a fixed size that is counted against the capacity.
 pub struct CountedBuffer {
     bytes: Vec<u8>,
-    _allocation: Allocation,
+    _allocation: CountedBytes,
 }
 
-impl Memory {
+impl CacheMemory {
     pub fn set_capacity(&self, capacity: u64) {
         self.capacity.store(usize::try_from(capacity).unwrap_or(usize::MAX), Relaxed);
     }
@@ -46,14 +46,14 @@ impl Memory {
         (self.capacity() / 8).min(MAX_BODY_BYTES)
     }
 
-    pub fn allocate(self: &Arc<Memory>, bytes: usize) -> Option<Allocation> {
+    pub fn allocate(self: &Arc<CacheMemory>, bytes: usize) -> Option<CountedBytes> {
         let add = |used: usize| used.checked_add(bytes).filter(|sum| *sum <= self.capacity());
         self.used.fetch_update(Relaxed, Relaxed, add).ok()?;
-        Some(Allocation { memory: self.clone(), bytes })
+        Some(CountedBytes { memory: self.clone(), bytes })
     }
 }
 
-impl Drop for Allocation {
+impl Drop for CountedBytes {
     fn drop(&mut self) {
         self.memory.used.fetch_sub(self.bytes, Relaxed);
     }
@@ -62,7 +62,7 @@ impl Drop for Allocation {
 impl CountedBuffer {
     pub fn new(
         capacity: usize,
-        allocate: impl FnOnce(usize) -> Option<Allocation>,
+        allocate: impl FnOnce(usize) -> Option<CountedBytes>,
     ) -> Option<CountedBuffer> {
         let allocation = allocate(allocated_size(capacity) + OWNER_BYTES)?;
         Some(CountedBuffer { bytes: Vec::with_capacity(capacity), _allocation: allocation })

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::entry::CacheEntry;
 use crate::key::{CacheKey, KeyHasher, UrlHash};
-use crate::memory::{Allocation, Memory};
+use crate::memory::{CacheMemory, CountedBytes};
 use crate::shard::Shard;
 use crate::{CacheRequest, ForwardReason, Purge, urls};
 
@@ -17,7 +17,7 @@ const SHARDS: usize = 16;
 
 pub struct Cache {
     pub(crate) hasher: KeyHasher,
-    pub(crate) memory: Arc<Memory>,
+    pub(crate) memory: Arc<CacheMemory>,
     /// All variants of one URL live in one shard.
     shards: [Mutex<Shard>; SHARDS],
     evictions: AtomicU64,
@@ -35,7 +35,7 @@ pub struct CacheUsage {
 
 impl Cache {
     pub fn new(capacity: u64) -> Cache {
-        let memory = Arc::<Memory>::default();
+        let memory = Arc::<CacheMemory>::default();
         memory.set_capacity(capacity);
         let shards = std::array::from_fn(|_| Mutex::new(Shard::new()));
         Cache { hasher: KeyHasher::new(), memory, shards, evictions: AtomicU64::new(0) }
@@ -102,7 +102,7 @@ impl Cache {
 
     /// Takes `bytes` from the capacity, and evicts replies until they fit. The caller must hold no
     /// lock on a shard, since eviction locks each of them.
-    pub(crate) fn allocate(&self, bytes: usize) -> Option<Allocation> {
+    pub(crate) fn allocate(&self, bytes: usize) -> Option<CountedBytes> {
         loop {
             if let Some(allocation) = self.memory.allocate(bytes) {
                 return Some(allocation);

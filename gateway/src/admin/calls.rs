@@ -29,7 +29,7 @@ pub struct ListOptions {
 pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Result<Calls, Problem> {
     let gateway = &admin.gateway;
     let filter = query.filter(&gateway.policy())?;
-    let view = options.state.as_deref().map_or(Ok(ListFilter::Review), view)?;
+    let wanted = options.state.as_deref().map_or(Ok(ListFilter::Review), list_filter)?;
     let after = query.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| bad_cursor())?;
     let searched = query.rows_to_search(!filter.is_empty());
 
@@ -37,7 +37,7 @@ pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Resu
     backlogs.retain(|row| query.provider.as_ref().is_none_or(|only| *only == row.provider));
     for backlog in &backlogs {
         let provider = backlog.provider.as_str().into();
-        found.extend(admin.deferred.calls.list(&provider, view, after, searched + 1).await?);
+        found.extend(admin.deferred.calls.list(&provider, wanted, after, searched + 1).await?);
     }
     backlogs.retain(|row| filter.matches(&row.provider, &[]));
     found.sort_by_key(|call| call.serial);
@@ -145,7 +145,7 @@ async fn find(deferred: &Deferred, reference: &str) -> Result<StoredCall, Proble
     deferred.calls.find(reference).await?.ok_or_else(no_such_call)
 }
 
-fn view(state: &str) -> Result<ListFilter, Problem> {
+fn list_filter(state: &str) -> Result<ListFilter, Problem> {
     deferred::State::named(state.trim()).map(ListFilter::State).ok_or_else(|| {
         let states = deferred::State::ALL.map(deferred::State::name).join(", ");
         Problem::bad(format!("a call's state is one of {states}"))

@@ -17,7 +17,7 @@ use super::state::{Admin, AdminState, off_thread};
 use super::{calls, pauses, queues};
 use crate::deferred;
 use crate::proxy::Gateway;
-use crate::telemetry::{Dimension, OTHER};
+use crate::telemetry::{LabelKind, OTHER};
 
 struct Gauges(Registry);
 
@@ -81,7 +81,7 @@ impl Gauges {
         let oldest = self.add("queue_oldest_seconds", "The longest present wait", &by)?;
         for provider in &gateway.policy().providers {
             // Export 0 for an empty queue, so that its series has no gap.
-            let unlisted = gateway.metrics.labels.admitted(&provider.name, Dimension::Account);
+            let unlisted = gateway.metrics.labels.admitted(&provider.name, LabelKind::Account);
             let mut accounts = provider.named_accounts();
             accounts.extend(unlisted.iter().map(Name::as_str));
             for account in accounts.into_iter().chain([OTHER]) {
@@ -218,7 +218,7 @@ fn labels(gateway: &Gateway, provider: &Provider, scope: &Scope) -> [Name; 2] {
     }
     let is_bounded = scope.pairs().all(|(name, _)| name == "account") || provider.lists(scope);
     let label = Label { text: scope.as_str().into(), listed: is_bounded };
-    [account, gateway.metrics.labels.bound(&provider.name, Dimension::Scope, &label).into()]
+    [account, gateway.metrics.labels.bound(&provider.name, LabelKind::Scope, &label).into()]
 }
 
 fn account_label(gateway: &Gateway, provider: &Provider, account: &str) -> Name {
@@ -227,5 +227,5 @@ fn account_label(gateway: &Gateway, provider: &Provider, account: &str) -> Name 
     }
     let listed = provider.lists(&Scope::new([("account", account)]));
     let label = Label { text: account.into(), listed };
-    gateway.metrics.labels.bound(&provider.name, Dimension::Account, &label).into()
+    gateway.metrics.labels.bound(&provider.name, LabelKind::Account, &label).into()
 }

@@ -47,11 +47,11 @@ struct DayRunner {
     outage: Option<Outage>,
     states: Vec<TaskState>,
     max_calls: u64,
-    progress: Progress,
+    progress: DayProgress,
 }
 
 #[derive(Default)]
-struct Progress {
+struct DayProgress {
     calls: Cell<u64>,
     runs: Cell<u64>,
     cut_short: Cell<bool>,
@@ -85,7 +85,7 @@ pub fn simulate_day(
             backlog: Cell::new(0),
             running: RefCell::default(),
         });
-        let (states, progress) = (states.collect(), Progress::default());
+        let (states, progress) = (states.collect(), DayProgress::default());
         let runner = Rc::new(DayRunner { simulator, demand, outage, states, max_calls, progress });
         for index in 0..runner.states.len() {
             spawn_local(runner.clone().schedule_runs(index));

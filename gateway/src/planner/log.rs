@@ -21,7 +21,7 @@ const REFUSALS_BY_LIMITS: [Reason; 5] =
 #[derive(Default)]
 pub struct ImportedLog {
     /// In order of arrival.
-    pub calls: Vec<LoggedCall>,
+    pub calls: Vec<ImportedCall>,
     pub kinds: Vec<CallKind>,
     /// Counts, by outcome, of the calls that no limit decided, such as cache hits. They are not
     /// replayed.
@@ -36,7 +36,7 @@ pub struct CallKind {
     pub max_wait: Duration,
 }
 
-pub struct LoggedCall {
+pub struct ImportedCall {
     /// An index into [`ImportedLog::kinds`].
     pub kind: usize,
     pub arrived: Time,
@@ -122,7 +122,7 @@ impl ImportedLog {
         });
         let requested =
             line.max_wait_seconds.map(|requested| requested.min(max_wait.as_secs_f64()));
-        self.calls.push(LoggedCall {
+        self.calls.push(ImportedCall {
             kind,
             arrived: line.time.into(),
             waited: checked_duration(line.wait_seconds, "wait_seconds")?,
@@ -149,7 +149,7 @@ impl ImportedLog {
     }
 
     fn fill_in_durations(&mut self) {
-        let route = |logged: &LoggedCall| {
+        let route = |logged: &ImportedCall| {
             let call = &self.kinds[logged.kind].call;
             (&call.provider.name, call.route.as_ref().map(|route| &route.name))
         };

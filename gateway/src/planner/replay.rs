@@ -11,7 +11,7 @@ use outpace_core::model::{Amount, BudgetRequest, Name, Reason};
 use outpace_core::policy::Call;
 use tokio::task::JoinSet;
 
-use super::log::{ImportedLog, LoggedCall};
+use super::log::{ImportedCall, ImportedLog};
 use super::simulator::{Simulator, simulate};
 use super::timeline::Timeline;
 
@@ -86,7 +86,7 @@ pub fn replay(log: &Rc<ImportedLog>) -> std::io::Result<Replay> {
 async fn replay_call(
     simulator: &Simulator,
     call: &Call,
-    logged: &LoggedCall,
+    logged: &ImportedCall,
 ) -> (Duration, Option<Reason>) {
     let mut request = BudgetRequest::clone(&call.budget_request);
     request.claims.iter_mut().zip(&logged.costs).for_each(|(claim, cost)| claim.cost = cost.0);
@@ -109,7 +109,7 @@ async fn replay_call(
 }
 
 impl CallerReplay {
-    fn add(&mut self, logged: &LoggedCall, waited: Duration, refusal: Option<Reason>) {
+    fn add(&mut self, logged: &ImportedCall, waited: Duration, refusal: Option<Reason>) {
         self.calls += 1;
         self.logged.add(logged.waited, logged.refused);
         self.replayed.add(waited, refusal.is_some());

@@ -12,7 +12,7 @@ use outpace_core::model::{Amount, BudgetKey, BudgetRequest, Kind, Limit, Time, U
 pub struct Timeline {
     pub start: Time,
     pub length: Duration,
-    pub budgets: BTreeMap<BudgetKey, SpendHistory>,
+    pub budgets: BTreeMap<BudgetKey, SimulatedSpend>,
     /// For each second in which the number of waiting calls changed: that second, the highest
     /// number in it, and the number at its end.
     pub(super) waiting: Vec<(u64, i64, i64)>,
@@ -20,7 +20,7 @@ pub struct Timeline {
     pub(super) changed: Duration,
 }
 
-pub struct SpendHistory {
+pub struct SimulatedSpend {
     pub limit: Arc<Limit>,
     /// Each second that had a call, with the running total of spend at its end.
     totals: Vec<(u64, f64)>,
@@ -41,7 +41,7 @@ impl Timeline {
         settled: &[Amount],
     ) {
         for (index, claim) in request.claims.iter().enumerate() {
-            let new = || SpendHistory { limit: claim.limit.clone(), totals: Vec::new() };
+            let new = || SimulatedSpend { limit: claim.limit.clone(), totals: Vec::new() };
             let totals = &mut self.budgets.entry(claim.key.clone()).or_insert_with(new).totals;
             let used = usage(&claim.limit, *settled.get(index).unwrap_or(&claim.cost), duration);
             let before = totals.last().map_or(0.0, |(_, total)| *total);
@@ -74,7 +74,7 @@ impl Timeline {
     }
 }
 
-impl SpendHistory {
+impl SimulatedSpend {
     /// The share of the limit that is in use at the end of these seconds. If the limit's window is
     /// shorter than they are, it is the mean share over them. `start` is the timeline's.
     pub fn share_used(&self, start: Time, Range { start: from, end: to }: Range<u64>) -> f64 {

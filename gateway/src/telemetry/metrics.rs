@@ -10,7 +10,7 @@ use prometheus::{
 
 use super::cache::CacheMetrics;
 use super::registry::{GaugeGuard, register};
-use super::{CallRecord, Dimension, Labels, Spending};
+use super::{CallRecord, LabelKind, Labels, Spending};
 
 const SECONDS_BUCKETS: [f64; 13] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0];
@@ -120,7 +120,7 @@ impl Metrics {
         let (provider, account) = self.provider_and_account(call);
         let labels = [provider, account, self.caller(call), &claim.limit.name];
         self.spent.with_label_values(&labels).inc_by(amount.as_f64());
-        self.spending.note(call, claim, amount, now);
+        self.spending.record(call, claim, amount, now);
     }
 
     pub fn unenforced(&self, call: &CallRecord, limit: &Name) {
@@ -138,10 +138,10 @@ impl Metrics {
     }
 
     fn provider_and_account<'a>(&self, call: &'a CallRecord) -> (&'a str, &'a str) {
-        (&call.provider, self.labels.bound(&call.provider, Dimension::Account, &call.account))
+        (&call.provider, self.labels.bound(&call.provider, LabelKind::Account, &call.account))
     }
 
     fn caller<'a>(&self, call: &'a CallRecord) -> &'a str {
-        self.labels.bound(&call.provider, Dimension::Caller, &call.caller)
+        self.labels.bound(&call.provider, LabelKind::Caller, &call.caller)
     }
 }

@@ -12,7 +12,7 @@ mod spending;
 
 pub use access::{AccessLine, AccessLog};
 pub use cache::CacheResult;
-pub use labels::{Dimension, Labels, OTHER};
+pub use labels::{LabelKind, Labels, OTHER};
 pub use logs::{LogFormat, start_logs};
 pub use metrics::Metrics;
 pub use record::{CallRecord, Outcome, RequestDetails};

@@ -76,7 +76,7 @@ impl Default for Spending {
 
 impl Spending {
     /// Adds `amount` to the history of the budget of `claim`.
-    pub fn note(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
+    pub fn record(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
         let (provider, caller) = (&call.provider, &call.caller.text);
         let (limit, scope) = (&claim.limit, &claim.key.scope);
         let mut set = self.set(provider, &limit.name, scope).lock();
@@ -286,7 +286,7 @@ mod tests {
         let claim = claim_of(whose.0, limit, 1);
         let caller = Label { text: whose.1.into(), listed: false };
         let call = CallRecord { provider: API, caller, ..CallRecord::default() };
-        spending.note(&call, &claim, Amount::ONE, now.into());
+        spending.record(&call, &claim, Amount::ONE, now.into());
     }
 
     #[test]

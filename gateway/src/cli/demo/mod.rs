@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Outcome {
+struct JobResult {
     #[serde(flatten)]
     api: CallCounts,
     failed_for_callers: usize,
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let (direct, through) = runtime.block_on(async {
         // Catch Ctrl-C and return, so that the gateway is stopped and its folder is removed.
         tokio::select! {
-            outcomes = run_both_ways() => outcomes,
+            results = run_both_ways() => results,
             _ = tokio::signal::ctrl_c() => bail!("interrupted"),
         }
     })?;
@@ -55,7 +55,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn run_both_ways() -> anyhow::Result<(Outcome, Outcome)> {
+async fn run_both_ways() -> anyhow::Result<(JobResult, JobResult)> {
     eprintln!("A mock API on this machine allows {LIMIT} calls in any second.");
     eprintln!("A job sends it {CALLS} calls, at {CALLS_A_SECOND} a second.\n");
 
@@ -85,7 +85,7 @@ async fn run_both_ways() -> anyhow::Result<(Outcome, Outcome)> {
 }
 
 /// Sends the job's calls for `api` to `peer`, which is the API itself or a proxy.
-async fn overload(api: &MockApi, peer: SocketAddr) -> anyhow::Result<Outcome> {
+async fn overload(api: &MockApi, peer: SocketAddr) -> anyhow::Result<JobResult> {
     let start = Instant::now();
     let mut calls = JoinSet::new();
     for number in 0..CALLS {
@@ -102,7 +102,7 @@ async fn overload(api: &MockApi, peer: SocketAddr) -> anyhow::Result<Outcome> {
         successes.push(reply?.is_ok_and(|reply| reply.status() == StatusCode::OK));
         show_progress(&successes);
     }
-    Ok(Outcome {
+    Ok(JobResult {
         api: api.counts(),
         failed_for_callers: successes.iter().filter(|served| !**served).count(),
         seconds: start.elapsed().as_secs_f64(),
@@ -125,19 +125,19 @@ fn show_progress(successes: &[bool]) {
     }
 }
 
-fn table(direct: &Outcome, through: &Outcome) -> String {
-    let row = |title: &str, cell: fn(&Outcome) -> String| {
+fn table(direct: &JobResult, through: &JobResult) -> String {
+    let row = |title: &str, cell: fn(&JobResult) -> String| {
         format!("{title:32}{:>10}{:>18}\n", cell(direct), cell(through))
     };
     [
         format!("\n{:32}{:>10}{:>18}\n", "What the API counted", "directly", "through Outpace"),
-        row("  calls received", |outcome| outcome.api.received.to_string()),
-        row("  served", |outcome| outcome.api.served.to_string()),
-        row("  rejected with 429", |outcome| outcome.api.rejected.to_string()),
-        row("  most received in any second", |outcome| outcome.api.busiest_second.to_string()),
+        row("  calls received", |result| result.api.received.to_string()),
+        row("  served", |result| result.api.served.to_string()),
+        row("  rejected with 429", |result| result.api.rejected.to_string()),
+        row("  most received in any second", |result| result.api.busiest_second.to_string()),
         "What the job saw\n".to_owned(),
-        row("  calls that failed", |outcome| outcome.failed_for_callers.to_string()),
-        row("  time taken", |outcome| format!("{:.1} s", outcome.seconds)),
+        row("  calls that failed", |result| result.failed_for_callers.to_string()),
+        row("  time taken", |result| format!("{:.1} s", result.seconds)),
     ]
     .concat()
 }
