@@ -17,11 +17,8 @@ pub struct Args {
 pub fn run(Args { folder }: Args) -> anyhow::Result<()> {
     let (cert, key) = (folder.join("ca.pem"), folder.join("ca.key"));
     for file in [&cert, &key] {
-        ensure!(
-            !file.exists(),
-            "{} exists, and callers may trust it; remove it first",
-            file.display()
-        );
+        let name = file.display();
+        ensure!(!file.exists(), "{name} exists, and callers may trust it; remove it first");
     }
     std::fs::create_dir_all(&folder)
         .with_context(|| format!("cannot make {}", folder.display()))?;

@@ -237,10 +237,6 @@ fn cache_text(rule: &CacheRule) -> String {
         Some(ttl) => format!("kept as the reply says, else for {}", output::duration(ttl)),
         None => "kept as the reply says".into(),
     };
-    match rule.stale_when_limited {
-        Some(span) => {
-            format!("{kept}; up to {} stale in place of a refusal", output::duration(span))
-        }
-        None => kept,
-    }
+    let Some(span) = rule.stale_when_limited else { return kept };
+    format!("{kept}; up to {} stale in place of a refusal", output::duration(span))
 }

@@ -80,10 +80,8 @@ impl ImportedLog {
         let (Some(first), Some(last)) = (log.calls.first(), log.calls.last()) else {
             bail!("{name} has no call that a provider's limits applied to");
         };
-        ensure!(
-            last.arrived - first.arrived <= DAY * MAX_DAYS,
-            "{name} spans over {MAX_DAYS} days"
-        );
+        let span = last.arrived - first.arrived;
+        ensure!(span <= DAY * MAX_DAYS, "{name} spans over {MAX_DAYS} days");
         log.fill_in_durations();
         Ok(log)
     }

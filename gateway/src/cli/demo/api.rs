@@ -48,12 +48,8 @@ impl MockApi {
     pub fn counts(&self) -> CallCounts {
         let log = self.log.lock();
         let (received, served) = (log.received.len(), log.served.len());
-        CallCounts {
-            received,
-            served,
-            rejected: received - served,
-            busiest_second: log.busiest_second,
-        }
+        let rejected = received - served;
+        CallCounts { received, served, rejected, busiest_second: log.busiest_second }
     }
 }
 

@@ -93,14 +93,10 @@ impl Args {
             ensure!(!name.is_empty() && !name.contains(':'), "{name:?} cannot be a caller's name");
         }
         if policy.is_some_and(|policy| policy.caller(login).is_none()) {
-            match (&self.caller, &self.password) {
-                (Some(name), Some(_)) => {
-                    bail!("the policy has no caller {name:?} with that password")
-                }
-                _ => bail!(
-                    "the policy has callers: give --caller, and OUTPACE_PASSWORD or --password"
-                ),
+            if let (Some(name), Some(_)) = (&self.caller, &self.password) {
+                bail!("the policy has no caller {name:?} with that password");
             }
+            bail!("the policy has callers: give --caller, and OUTPACE_PASSWORD or --password");
         }
         Ok(login.map(|(name, password)| (name.to_owned(), password.to_owned())))
     }

@@ -35,10 +35,10 @@ pub struct ProxySettings {
     pub local_provider: bool,
 }
 
-pub fn all(
-    proxy: &ProxySettings,
-    trust: &TrustFiles,
-) -> anyhow::Result<Vec<(&'static str, String)>> {
+/// A name and its value.
+type Variable = (&'static str, String);
+
+pub fn all(proxy: &ProxySettings, trust: &TrustFiles) -> anyhow::Result<Vec<Variable>> {
     let mut variables = Vec::new();
     variables.extend(PROXY.map(|name| (name, proxy.url())));
     variables.extend(BYPASS.map(|name| (name, proxy.bypass.join(","))));

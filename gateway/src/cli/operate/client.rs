@@ -1,8 +1,9 @@
 //! The flags that choose a gateway and filter its lists, and a client for its admin API.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
-use http::{Method, Request, StatusCode};
+use http::request::Builder;
+use http::{Request, StatusCode};
 use outpace_core::policy::load_without_secrets;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -42,7 +43,7 @@ pub struct AdminClient {
 }
 
 impl GatewayArgs {
-    pub fn client(&self) -> anyhow::Result<AdminClient> {
+    pub fn client(&self) -> Result<AdminClient> {
         let has_policy = self.policy.config.is_some() || self.policy.path().exists();
         let (endpoint, token) = match &self.admin {
             None if has_policy => {
@@ -71,27 +72,17 @@ impl FilterArgs {
 }
 
 impl AdminClient {
-    pub async fn get<T: DeserializeOwned>(&self, path: &str, query: &str) -> anyhow::Result<T> {
-        self.send(Method::GET, &format!("{path}?{query}"), Vec::new()).await
+    pub async fn get<T: DeserializeOwned>(&self, path: &str, query: &str) -> Result<T> {
+        self.send(Request::get(format!("{path}?{query}")), Vec::new()).await
     }
 
-    pub async fn post<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        body: &impl Serialize,
-    ) -> anyhow::Result<T> {
-        self.send(Method::POST, path, serde_json::to_vec(body)?).await
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        self.send(Request::post(path), serde_json::to_vec(body)?).await
     }
 
-    async fn send<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        target: &str,
-        body: Vec<u8>,
-    ) -> anyhow::Result<T> {
+    async fn send<T: DeserializeOwned>(&self, request: Builder, body: Vec<u8>) -> Result<T> {
         let peer = &self.peer;
-        let request = Request::builder().method(method).uri(target).header(HOST, peer);
-        let mut request = request.header(CONTENT_TYPE, "application/json");
+        let mut request = request.header(HOST, peer).header(CONTENT_TYPE, "application/json");
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }

@@ -111,10 +111,8 @@ impl ScopeArgs {
         };
         read.context("cannot read a key from standard input")?;
         let key = text.trim_start_matches('\u{feff}').trim();
-        ensure!(
-            !key.contains(['\n', '\r']),
-            "standard input has several lines; give one key at a time"
-        );
+        let is_one_line = !key.contains(['\n', '\r']);
+        ensure!(is_one_line, "standard input has several lines; give one key at a time");
         ensure!(!key.contains(": "), "give the key alone, without the name of its header");
         if key.contains(':') {
             eprintln!(

@@ -108,12 +108,12 @@ impl StatusReport {
             Ok(Budgets { budgets, page_info }) => (budgets, page_info.total),
             // Without the store, the report still shows what this node knows, and says why the rest
             // is missing.
-            Err(_) if status.store_trouble.is_some() => Default::default(),
+            Err(_) if status.store_trouble.is_some() => (Vec::new(), 0),
             Err(error) => return Err(error),
         };
         let (pauses, all_pauses) = match client.get("/v1/pauses", &query).await {
             Ok(Pauses { pauses, page_info }) => (pauses, page_info.total),
-            Err(_) if status.store_trouble.is_some() => Default::default(),
+            Err(_) if status.store_trouble.is_some() => (Vec::new(), 0),
             Err(error) => return Err(error),
         };
         let totals = Totals { budgets: all_budgets, queues: queued.total, pauses: all_pauses };
@@ -138,10 +138,8 @@ impl Display for StatusReport {
         let StatusReport { status, budgets, spenders, queues, pauses, totals } = self;
         let in_flight: usize = status.providers.iter().map(|load| load.in_flight).sum();
         let waiting: usize = status.providers.iter().map(|load| load.waiting).sum();
-        let node = output::escape_controls(&format!(
-            "{}, policy {}",
-            status.version, status.policy_revision
-        ));
+        let node = format!("{}, policy {}", status.version, status.policy_revision);
+        let node = output::escape_controls(&node);
         writeln!(f, "Outpace {node}: {in_flight} in flight, {waiting} waiting")?;
         let alarms = [
             status.store_trouble.as_ref().map(|why| format!("The store cannot be used: {why}")),
@@ -157,10 +155,10 @@ impl Display for StatusReport {
             ("Top spenders", spender_table(spenders), spenders.len(), spenders.len()),
             ("Queues", queue_table(queues), queues.len(), totals.queues),
         ] {
+            let is_unknown =
+                status.store_trouble.is_some() && matches!(title, "Pauses" | "Budgets");
             match shown {
-                0 if status.store_trouble.is_some() && matches!(title, "Pauses" | "Budgets") => {
-                    writeln!(f, "\n{title}: not known without the store")?
-                }
+                0 if is_unknown => writeln!(f, "\n{title}: not known without the store")?,
                 0 => writeln!(f, "\n{title}: none")?,
                 _ if shown < total => {
                     write!(f, "\n{title}: {shown} of {}\n{table}", amount(total as f64))?

@@ -110,13 +110,10 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
 
     let (stop, stopping) = watch::channel(false);
     let ca_pem = authority.as_ref().map(|authority| authority.certificate_pem.clone());
-    tokio::spawn(
-        Admin::new(gateway.clone(), deferred.clone(), ca_pem, stopping.clone()).serve(admin_port),
-    );
-    let mut entry = tokio::spawn(
-        Entry { gateway: gateway.clone(), deferred: deferred.clone(), authority, stopping }
-            .serve(port),
-    );
+    let admin_server = Admin::new(gateway.clone(), deferred.clone(), ca_pem, stopping.clone());
+    tokio::spawn(admin_server.serve(admin_port));
+    let entry = Entry { gateway: gateway.clone(), deferred: deferred.clone(), authority, stopping };
+    let mut entry = tokio::spawn(entry.serve(port));
     tokio::spawn(release_memory());
     tokio::spawn(reloader.watch(gateway.clone(), hangup));
     tracing::info!(%listen, %admin, %revision, version = env!("CARGO_PKG_VERSION"), "listening");

@@ -41,12 +41,8 @@ impl StoredState {
         let store = Embedded::open(folder, clock, |key| policy.limit_of(key).cloned())?;
         let state = keys(server).and_then(|keys| {
             let call_store = call_store(store.clone(), server, &keys)?;
-            Ok(StoredState {
-                store: store.clone(),
-                call_store,
-                keys,
-                authority: Some(authority(server)?),
-            })
+            let authority = Some(authority(server)?);
+            Ok(StoredState { store: store.clone(), call_store, keys, authority })
         });
         if state.is_err() {
             // Close the store cleanly, or the next start would take this failure for a crash.
