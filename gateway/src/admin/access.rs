@@ -35,11 +35,9 @@ pub async fn check_token(State(admin): AdminState, mut request: Request, next: N
     let given = request.headers().get(AUTHORIZATION);
     let given = given.and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let is_given = |token: &Option<String>| {
-        token
-            .as_ref()
-            .zip(given)
-            .is_some_and(|(token, (_, given))| constant_time_eq(token, given.trim()))
+    let is_given = |token: &Option<String>| match (token, given) {
+        (Some(token), Some((_, given))) => constant_time_eq(token, given.trim()),
+        _ => false,
     };
     let is_reader = is_given(&server.admin_read_token);
     if !has_token || is_given(&server.admin_token) || (is_reader && request.method().is_safe()) {

@@ -270,6 +270,9 @@ pub struct Backlog {
     pub superseded: u64,
     pub cancelled: u64,
     pub unknown: u64,
+    // The eight counts above, in the order of `State::ALL`. Only the metrics read this.
+    #[serde(skip)]
+    pub by_state: [u64; 8],
     /// Calls that need a person: failed or unknown, and not yet dismissed.
     pub review: u64,
     /// The age of the oldest waiting call.

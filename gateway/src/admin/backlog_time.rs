@@ -2,24 +2,20 @@
 //! limits.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use outpace_core::budget::{LimitStatus, Resource};
 use outpace_core::model::{Claim, Kind, Unit};
 
-use crate::deferred::{Deferred, ProviderTotals, State, budget_request_of};
-use crate::proxy::Gateway;
+use super::state::Admin;
+use crate::deferred::{ProviderTotals, State, budget_request_of};
 
 /// An operator can give a pause at most ten years, so a longer one lasts until it is resumed.
 const OPEN_ENDED: Duration = Duration::from_secs(3_661 * 86_400);
 
 /// Returns `None` if the time cannot be known, as under a pause that only an operator can end.
-pub async fn seconds_to_send(
-    gateway: &Arc<Gateway>,
-    deferred: &Deferred,
-    totals: &ProviderTotals,
-) -> Option<f64> {
+pub async fn seconds_to_send(admin: &Admin, totals: &ProviderTotals) -> Option<f64> {
+    let (gateway, deferred) = (&admin.gateway, &admin.deferred);
     let mut longest = 0_f64;
     let mut demands = HashMap::new();
     for (calls, first) in &totals.backlogs {

@@ -10,7 +10,7 @@ use super::api::{Budget, Budgets, CallerSpend, LimitKind, Recent, Spender, Spend
 use super::forecast::forecast;
 use super::inventory::{BudgetReading, LimitScopes};
 use super::paging::{ListQuery, NoOptions, descending};
-use super::problem::Problem;
+use super::problem::Result;
 use super::state::Admin;
 use crate::proxy::Gateway;
 use crate::telemetry::SpendHistory;
@@ -30,11 +30,7 @@ enum SortOrder {
     Fullest,
 }
 
-pub async fn list(
-    admin: &Admin,
-    query: ListQuery,
-    options: BudgetOptions,
-) -> Result<Budgets, Problem> {
+pub async fn list(admin: &Admin, query: ListQuery, options: BudgetOptions) -> Result<Budgets> {
     let gateway = &admin.gateway;
     let filter = query.filter(&gateway.policy())?;
     let inventory = admin.inventory.get(gateway).await?;
@@ -66,7 +62,7 @@ pub async fn list(
     Ok(Budgets { budgets: budgets.into_iter().map(|(_, row)| row).collect(), page_info })
 }
 
-pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Spenders, Problem> {
+pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Spenders> {
     let (policy, now) = (admin.gateway.policy(), admin.gateway.clock.now());
     let (filter, spending) = (query.filter(&policy)?, &admin.gateway.metrics.spending);
     let time = admin.gateway.clock.reading_at(now);

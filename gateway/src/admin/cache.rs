@@ -6,10 +6,10 @@ use std::sync::Arc;
 use outpace_cache::Purge;
 
 use super::api::{PurgeRequest, Purged};
-use super::problem::{Problem, find_provider};
+use super::problem::{Problem, Result, find_provider};
 use super::state::Admin;
 
-pub async fn purge(admin: Arc<Admin>, _: IpAddr, request: PurgeRequest) -> Result<Purged, Problem> {
+pub async fn purge(admin: Arc<Admin>, _: IpAddr, request: PurgeRequest) -> Result<Purged> {
     let PurgeRequest { provider, prefix } = request;
     if let Some(name) = &provider {
         find_provider(&admin.gateway.policy(), name)?;

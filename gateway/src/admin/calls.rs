@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::api::{Backlog, Calls, CancelRequest, DeferredCall, DismissRequest, Dismissed};
 use super::backlog_time;
 use super::paging::{ListQuery, bad_cursor};
-use super::problem::{Problem, find_provider};
+use super::problem::{Problem, Result, find_provider};
 use super::state::Admin;
 use crate::deferred::{
     self, Cause, Deferred, ListFilter, ProviderTotals, REFERENCE_DIGITS, StoredCall,
@@ -26,14 +26,14 @@ pub struct ListOptions {
     state: Option<String>,
 }
 
-pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Result<Calls, Problem> {
+pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Result<Calls> {
     let gateway = &admin.gateway;
     let filter = query.filter(&gateway.policy())?;
     let wanted = options.state.as_deref().map_or(Ok(ListFilter::Review), list_filter)?;
     let after = query.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| bad_cursor())?;
     let searched = query.rows_to_search(!filter.is_empty());
 
-    let (mut backlogs, mut found) = (backlogs(&admin).await?, Vec::new());
+    let (mut backlogs, mut found) = (backlogs(admin).await?, Vec::new());
     backlogs.retain(|row| query.provider.as_ref().is_none_or(|only| *only == row.provider));
     for backlog in &backlogs {
         let provider = backlog.provider.as_str().into();
@@ -55,7 +55,7 @@ pub async fn cancel(
     admin: Arc<Admin>,
     from: IpAddr,
     request: CancelRequest,
-) -> Result<DeferredCall, Problem> {
+) -> Result<DeferredCall> {
     let call = find(&admin.deferred, &request.reference).await?;
     let call = admin.deferred.cancel(&call, Cause::BY_OPERATOR).await?;
     let call = call.ok_or_else(no_such_call)?;
@@ -72,7 +72,7 @@ pub async fn dismiss(
     admin: Arc<Admin>,
     from: IpAddr,
     request: DismissRequest,
-) -> Result<Dismissed, Problem> {
+) -> Result<Dismissed> {
     let (gateway, store) = (&admin.gateway, &admin.deferred.calls);
     let (provider, only) = match request {
         DismissRequest { reference: Some(reference), provider: None } => {
@@ -98,16 +98,13 @@ pub async fn dismiss(
 }
 
 /// One row for each provider that defers calls or has some stored, in order of name.
-pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>, Problem> {
-    let gateway = &admin.gateway;
-    let (policy, mut all_totals) =
-        (gateway.policy(), admin.deferred.calls.totals(SAMPLED_BACKLOGS).await?);
+pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>> {
+    let policy = admin.gateway.policy();
+    let mut all_totals = admin.deferred.calls.totals(SAMPLED_BACKLOGS).await?;
     for provider in policy.providers.iter().filter(|provider| provider.deferral.enabled) {
         if all_totals.iter().all(|totals| totals.provider != provider.name) {
-            all_totals.push(ProviderTotals {
-                provider: provider.name.clone(),
-                ..ProviderTotals::default()
-            });
+            let provider = provider.name.clone();
+            all_totals.push(ProviderTotals { provider, ..ProviderTotals::default() });
         }
     }
     all_totals.sort_by(|a, b| a.provider.cmp(&b.provider));
@@ -127,9 +124,10 @@ pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>, Problem> {
             superseded,
             cancelled,
             unknown,
+            by_state: totals.by_state,
             review: totals.review,
             oldest_seconds: age.unwrap_or_default().as_secs_f64(),
-            drain_seconds: backlog_time::seconds_to_send(gateway, &admin.deferred, &totals).await,
+            drain_seconds: backlog_time::seconds_to_send(admin, &totals).await,
             size_bytes: totals.bytes,
             max_calls: rules.map(|rules| rules.max_calls),
             max_size_bytes: rules.map(|rules| rules.max_size),
@@ -139,13 +137,13 @@ pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>, Problem> {
 }
 
 /// Accepts a call's whole id too, since that begins with its reference.
-async fn find(deferred: &Deferred, reference: &str) -> Result<StoredCall, Problem> {
+async fn find(deferred: &Deferred, reference: &str) -> Result<StoredCall> {
     let text = reference.trim().to_ascii_lowercase();
     let reference = text.get(..REFERENCE_DIGITS).ok_or_else(no_such_call)?;
     deferred.calls.find(reference).await?.ok_or_else(no_such_call)
 }
 
-fn list_filter(state: &str) -> Result<ListFilter, Problem> {
+fn list_filter(state: &str) -> Result<ListFilter> {
     deferred::State::named(state.trim()).map(ListFilter::State).ok_or_else(|| {
         let states = deferred::State::ALL.map(deferred::State::name).join(", ");
         Problem::bad(format!("a call's state is one of {states}"))

@@ -42,10 +42,8 @@ fn at_pace(limit: &Limit, left: Amount, reset: Duration, pace: f64) -> Forecast 
         }
         _ => (pace > 0.0).then(|| left / pace),
     };
-    let before_reset = |lasts: f64| match limit.kind {
-        Kind::Quota(_) => lasts < reset.as_secs_f64(),
-        _ => true,
-    };
+    let is_quota = matches!(limit.kind, Kind::Quota(_));
+    let before_reset = |lasts: f64| !is_quota || lasts < reset.as_secs_f64();
     let at_risk = window > SHORT_WAIT && lasts.is_some_and(before_reset);
     (lasts, if at_risk { BudgetState::RunningOut } else { BudgetState::Ok })
 }

@@ -12,7 +12,7 @@ use prometheus::{GaugeVec, IntCounter, Opts, Registry, TEXT_FORMAT, TextEncoder}
 
 use super::api::{LimitKind, json_name};
 use super::inventory::{LimitScopes, Series};
-use super::problem::Problem;
+use super::problem::Result;
 use super::state::{Admin, AdminState, off_thread};
 use super::{calls, pauses, queues};
 use crate::deferred;
@@ -21,7 +21,7 @@ use crate::telemetry::{LabelKind, OTHER};
 
 struct Gauges(Registry);
 
-pub async fn metrics(State(admin): AdminState) -> Result<Response, Problem> {
+pub async fn metrics(State(admin): AdminState) -> Result<Response> {
     off_thread(admin, async |admin| {
         let gateway = &admin.gateway;
         let gauges = Gauges(Registry::new_custom(Some("outpace".into()), None)?);
@@ -99,7 +99,7 @@ impl Gauges {
         Ok(())
     }
 
-    async fn limits(&self, admin: &Admin) -> Result<(), Problem> {
+    async fn limits(&self, admin: &Admin) -> Result<()> {
         let by = ["provider", "account", "scope", "limit", "source"];
         let capacity = self.add("limit_capacity", "A limit's amount", &by[..4])?;
         let help = "What is left of a limit, by our count or the provider's";
@@ -128,7 +128,7 @@ impl Gauges {
         Ok(())
     }
 
-    async fn backlogs(&self, admin: &Admin) -> Result<(), Problem> {
+    async fn backlogs(&self, admin: &Admin) -> Result<()> {
         let by = ["provider", "state"];
         let calls = self.add("deferred_calls", "Deferred calls that are stored", &by)?;
         let gauge = |name, help| self.add(name, help, &by[..1]);
@@ -138,17 +138,7 @@ impl Gauges {
         let size = gauge("deferred_size_bytes", "What stored calls and replies take")?;
         let full = gauge("deferred_full_ratio", "The part used of the nearer cap")?;
         for row in calls::backlogs(&admin).await? {
-            let counts = [
-                row.waiting,
-                row.running,
-                row.done,
-                row.failed,
-                row.expired,
-                row.superseded,
-                row.cancelled,
-                row.unknown,
-            ];
-            for (state, count) in deferred::State::ALL.into_iter().zip(counts) {
+            for (state, count) in deferred::State::ALL.into_iter().zip(row.by_state) {
                 calls.with_label_values(&[&row.provider, state.name()]).set(count as f64);
             }
             let part =
@@ -165,7 +155,7 @@ impl Gauges {
         Ok(())
     }
 
-    async fn pauses(&self, gateway: &Gateway) -> Result<(), Problem> {
+    async fn pauses(&self, gateway: &Gateway) -> Result<()> {
         let by = ["provider", "account", "scope"];
         let paused = self.add("paused_seconds", "Until a pause ends; +Inf until resumed", &by)?;
         let policy = gateway.policy();

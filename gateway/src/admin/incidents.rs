@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::api::Incidents;
 use super::paging::ListQuery;
-use super::problem::Problem;
+use super::problem::Result;
 use super::state::Admin;
 
 #[derive(Deserialize, JsonSchema)]
@@ -15,11 +15,7 @@ pub struct IncidentOptions {
     review: Option<bool>,
 }
 
-pub async fn list(
-    admin: &Admin,
-    query: ListQuery,
-    options: IncidentOptions,
-) -> Result<Incidents, Problem> {
+pub async fn list(admin: &Admin, query: ListQuery, options: IncidentOptions) -> Result<Incidents> {
     let (filter, review) = (query.filter(&admin.gateway.policy())?, options.review);
     let searched = query.rows_to_search(!filter.is_empty() || review.is_some());
     let store = admin.gateway.admission.store();

@@ -10,11 +10,11 @@ use std::time::Duration;
 use outpace_core::budget::{Meter, MeterReading};
 use outpace_core::model::{Amount, ClockReading, Limit, Name, Scope};
 use outpace_core::policy::{ANY, Policy, Provider};
-use outpace_store::StoreError;
 use tokio::sync::Mutex;
 
 use super::api::BudgetState;
 use super::forecast::forecast;
+use super::problem::Result;
 use crate::proxy::Gateway;
 use crate::telemetry::Pace;
 
@@ -55,7 +55,7 @@ pub struct InventoryCache(Arc<Mutex<Option<Arc<Inventory>>>>);
 
 impl InventoryCache {
     /// This is slow with many scopes, so call it from [`super::state::off_thread`].
-    pub async fn get(&self, gateway: &Gateway) -> Result<Arc<Inventory>, StoreError> {
+    pub async fn get(&self, gateway: &Gateway) -> Result<Arc<Inventory>> {
         let mut cached = self.0.lock().await;
         let policy = gateway.policy();
         if let Some(inventory) = cached.as_ref().filter(|it| Arc::ptr_eq(&it.policy, &policy)) {
@@ -79,7 +79,7 @@ impl InventoryCache {
 }
 
 impl Inventory {
-    async fn build(gateway: &Gateway, policy: Arc<Policy>) -> Result<Inventory, StoreError> {
+    async fn build(gateway: &Gateway, policy: Arc<Policy>) -> Result<Inventory> {
         let mut recent: HashMap<(Name, Name), HashSet<Scope>> = HashMap::new();
         let (spending, now) = (&gateway.metrics.spending, gateway.clock.now());
         for (provider, limit, scope) in spending.budgets(now) {
@@ -109,11 +109,7 @@ impl Inventory {
 
 impl LimitScopes {
     /// Reads the present state of each of `scopes`, in their order.
-    pub async fn read(
-        &self,
-        gateway: &Gateway,
-        scopes: &[Scope],
-    ) -> Result<Vec<BudgetReading>, StoreError> {
+    pub async fn read(&self, gateway: &Gateway, scopes: &[Scope]) -> Result<Vec<BudgetReading>> {
         let mut found = HashMap::new();
         let on_budget = |scope: &Scope, budget| drop(found.insert(scope.clone(), budget));
         self.visit(gateway, Some(scopes), on_budget).await?;
@@ -129,13 +125,13 @@ impl LimitScopes {
         gateway: &Gateway,
         only: Option<&[Scope]>,
         mut on_budget: impl FnMut(&Scope, BudgetReading) + Send,
-    ) -> Result<(), StoreError> {
+    ) -> Result<()> {
         let store = gateway.admission.store();
         let mut visit = |scope: &Scope, meter: &Meter| {
             let now = gateway.clock.reading_at(store.now());
             on_budget(scope, self.reading_of(scope, meter.clone(), now));
         };
-        store.meters(&self.provider.partition, &self.declared.name, only, &mut visit).await
+        Ok(store.meters(&self.provider.partition, &self.declared.name, only, &mut visit).await?)
     }
 
     fn reading_of(&self, scope: &Scope, mut meter: Meter, now: ClockReading) -> BudgetReading {

@@ -30,7 +30,7 @@ use axum::routing::get;
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
 
-use self::problem::Problem;
+use self::problem::{Problem, Result};
 use self::state::AdminState;
 
 pub use self::state::Admin;
@@ -61,7 +61,7 @@ impl Admin {
     }
 }
 
-async fn ca(State(admin): AdminState) -> Result<Response, Problem> {
+async fn ca(State(admin): AdminState) -> Result<Response> {
     let missing = || Problem(StatusCode::NOT_FOUND, "this node has no CA; set server.ca".into());
     let pem = admin.ca_pem.clone().ok_or_else(missing)?;
     Ok(([(CONTENT_TYPE, "application/x-pem-file")], pem).into_response())

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::api::PageInfo;
-use super::problem::{Problem, find_provider};
+use super::problem::{Problem, Result, find_provider};
 
 const DEFAULT_PAGE_SIZE: usize = 100;
 const MAX_PAGE_SIZE: usize = 1000;
@@ -47,7 +47,7 @@ impl ListQuery {
         self.limit.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE)
     }
 
-    pub fn filter(&self, policy: &Policy) -> Result<Filter, Problem> {
+    pub fn filter(&self, policy: &Policy) -> Result<Filter> {
         if let Some(name) = &self.provider {
             find_provider(policy, name)?;
         }
@@ -65,7 +65,7 @@ impl ListQuery {
         &self,
         rows: impl Iterator<Item = T>,
         key: impl for<'a> Fn(&'a T) -> SortKey<'a>,
-    ) -> Result<(Vec<T>, PageInfo), Problem> {
+    ) -> Result<(Vec<T>, PageInfo)> {
         let after: Option<(i64, [String; 4])> =
             self.cursor.as_deref().map(decode_cursor).transpose()?;
         let after = after.as_ref().map(|(rank, names)| (*rank, names.each_ref().map(|n| &**n)));
@@ -138,7 +138,7 @@ pub fn bad_cursor() -> Problem {
     Problem::bad("`cursor` must be the `next` of an earlier page")
 }
 
-fn decode_cursor<T: DeserializeOwned>(cursor: &str) -> Result<T, Problem> {
+fn decode_cursor<T: DeserializeOwned>(cursor: &str) -> Result<T> {
     let json = URL_SAFE_NO_PAD.decode(cursor).ok();
     let key = json.and_then(|json| serde_json::from_slice(&json).ok());
     key.ok_or_else(bad_cursor)

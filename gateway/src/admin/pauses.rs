@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use outpace_core::budget::{PauseState, PauseUpdate};
-use outpace_core::model::{Name, Partition, Scope, Time};
+use outpace_core::model::{Name, Partition, PauseKey, Scope, Time};
 use percent_encoding::percent_decode_str;
 
 use super::api::{Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses};
 use super::paging::{ListQuery, NoOptions};
-use super::problem::{Problem, find_provider};
+use super::problem::{Problem, Result, find_provider};
 use super::state::Admin;
 use crate::proxy::Gateway;
 
 const MAX_REASON_CHARS: usize = 500;
 const MAX_PAUSE: Duration = Duration::from_secs(3_660 * 86_400);
 
-pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Pauses, Problem> {
+pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Pauses> {
     let filter = query.filter(&admin.gateway.policy())?;
     let rows = all(&admin.gateway).await?.into_iter().filter(|pause| {
         filter.matches(&pause.provider, &[&pause.scope, pause.reason.as_deref().unwrap_or("")])
@@ -27,11 +27,7 @@ pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Pause
     Ok(Pauses { pauses, page_info })
 }
 
-pub async fn pause(
-    admin: &Admin,
-    from: IpAddr,
-    request: PauseRequest,
-) -> Result<ScopePauses, Problem> {
+pub async fn pause(admin: &Admin, from: IpAddr, request: PauseRequest) -> Result<ScopePauses> {
     let PauseRequest { provider, scope, key, reason, seconds } = request;
     let gateway = &admin.gateway;
     let scope = requested_scope(gateway, &provider, scope.as_deref(), key.as_deref())?;
@@ -50,11 +46,7 @@ pub async fn pause(
     scope_pauses(gateway, provider, &scope).await
 }
 
-pub async fn resume(
-    admin: &Admin,
-    from: IpAddr,
-    request: ResumeRequest,
-) -> Result<ScopePauses, Problem> {
+pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Result<ScopePauses> {
     let ResumeRequest { provider, scope, key, reason, force } = request;
     let (gateway, reason) = (&admin.gateway, clean_reason(&reason.unwrap_or_default())?);
     let mut pauses = all(gateway).await?;
@@ -67,53 +59,37 @@ pub async fn resume(
         false => requested_scope(gateway, &provider, scope.as_deref(), key.as_deref())?,
     };
     let own = pauses.iter().filter(|pause| pause.scope == scope.as_str());
-    match own.min_by_key(|pause| pause.cause) {
-        None => return Err(not_paused(&pauses)),
-        Some(pause) if pause.cause > PauseCause::Held && !force => {
-            let seconds = pause.remaining_seconds.unwrap_or_default().ceil();
-            let detail = format!(
-                "the provider asked for this wait, which has {seconds} s to go; \
+    let pause = own.min_by_key(|pause| pause.cause).ok_or_else(|| not_paused(&pauses))?;
+    if pause.cause > PauseCause::Held && !force {
+        let seconds = pause.remaining_seconds.unwrap_or_default().ceil();
+        let detail = format!(
+            "the provider asked for this wait, which has {seconds} s to go; \
                  ending it early takes `force`"
-            );
-            return Err(Problem(StatusCode::CONFLICT, detail));
-        }
-        Some(_) => {}
+        );
+        return Err(Problem(StatusCode::CONFLICT, detail));
     }
     if force {
         // Each throttled deferred call has stored the time before which it may not be sent, so
         // clear those times too. Any other pause still stops those calls.
         admin.deferred.calls.make_eligible(&provider.as_str().into(), admin.deferred.now()).await?;
     }
-    gateway
-        .admission
-        .update_pause(
-            &Partition::new(&provider).pause(scope.clone()),
-            PauseUpdate::Resume { force },
-        )
-        .await?;
+    let pause_key = Partition::new(&provider).pause(scope.clone());
+    gateway.admission.update_pause(&pause_key, PauseUpdate::Resume { force }).await?;
     tracing::warn!(provider, %scope, reason, force, %from, "resumed by an operator");
     scope_pauses(gateway, provider, &scope).await
 }
 
-pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>, Problem> {
+pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>> {
     let store = gateway.admission.store();
     let (states, now) = (store.pauses().await?, store.now());
-    let rows = states
-        .iter()
-        .flat_map(|(key, state)| pauses_of(key.partition.as_str(), &key.scope, state, now));
-    Ok(rows.collect())
+    Ok(states.iter().flat_map(|(key, state)| pauses_of(key, state, now)).collect())
 }
 
 /// A scope's rows in the list: the operator's pause and the provider's, if it has them.
-fn pauses_of(
-    provider: &str,
-    scope: &Scope,
-    state: &PauseState,
-    now: Time,
-) -> impl Iterator<Item = Pause> {
+fn pauses_of(key: &PauseKey, state: &PauseState, now: Time) -> impl Iterator<Item = Pause> {
     let pause = |cause, since: Option<Time>, until: Time| Pause {
-        provider: provider.into(),
-        scope: scope.to_string(),
+        provider: key.partition.as_str().into(),
+        scope: key.scope.to_string(),
         cause,
         reason: None,
         since: since.map(Time::timestamp),
@@ -140,11 +116,7 @@ fn pauses_of(
 }
 
 /// The pauses of `scope`, and of each scope that contains it.
-async fn scope_pauses(
-    gateway: &Gateway,
-    provider: String,
-    scope: &Scope,
-) -> Result<ScopePauses, Problem> {
+async fn scope_pauses(gateway: &Gateway, provider: String, scope: &Scope) -> Result<ScopePauses> {
     let contains = |wider: Scope| wider.pairs().all(|pair| scope.pairs().any(|own| own == pair));
     let mut pauses = all(gateway).await?;
     pauses.retain(|pause| pause.provider == provider && contains(Scope::from_stored(&pause.scope)));
@@ -171,7 +143,7 @@ fn requested_scope(
     provider: &str,
     text: Option<&str>,
     key: Option<&str>,
-) -> Result<Scope, Problem> {
+) -> Result<Scope> {
     let policy = gateway.policy();
     let provider = find_provider(&policy, provider)?;
     let mut pairs: Vec<(Name, Name)> = Vec::new();
@@ -185,9 +157,8 @@ fn requested_scope(
     }
     if let Some(key) = key {
         if key.trim().is_empty() || pairs.iter().any(|(name, _)| name == "account") {
-            return Err(Problem::bad(
-                "name the account once: in the scope, or by a key that is not empty",
-            ));
+            let detail = "name the account once: in the scope, or by a key that is not empty";
+            return Err(Problem::bad(detail));
         }
         let account = provider.account_of_key(key, &gateway.keys).map_err(Problem::bad)?;
         pairs.push(("account".into(), account));
@@ -195,7 +166,7 @@ fn requested_scope(
     policy.pause_scope(provider, pairs).map_err(Problem::bad)
 }
 
-fn clean_reason(reason: &str) -> Result<String, Problem> {
+fn clean_reason(reason: &str) -> Result<String> {
     if reason.chars().count() > MAX_REASON_CHARS {
         return Err(Problem::bad(format!("a reason has at most {MAX_REASON_CHARS} characters")));
     }

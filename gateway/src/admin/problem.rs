@@ -14,6 +14,9 @@ use serde_json::{Map, Value, json};
 
 use super::api::ProblemDetails;
 
+/// What the admin port's handlers return.
+pub type Result<T> = std::result::Result<T, Problem>;
+
 /// An error, as `application/problem+json`.
 pub struct Problem(pub StatusCode, pub String);
 
@@ -30,7 +33,7 @@ impl Problem {
 }
 
 /// Fails with a 404 that suggests the nearest name.
-pub fn find_provider<'a>(policy: &'a Policy, name: &str) -> Result<&'a Provider, Problem> {
+pub fn find_provider<'a>(policy: &'a Policy, name: &str) -> Result<&'a Provider> {
     policy.provider(name).map(|found| &**found).ok_or_else(|| {
         let names = policy.providers.iter().map(|provider| provider.name.as_str());
         let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, name));
@@ -42,7 +45,7 @@ pub fn find_provider<'a>(policy: &'a Policy, name: &str) -> Result<&'a Provider,
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for QueryParams<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let query = Query::try_from_uri(&parts.uri);
         Ok(QueryParams(query.map_err(|error| Problem::bad(error.body_text()))?.0))
     }
@@ -51,13 +54,12 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for QueryParams<T> {
 impl<T: DeserializeOwned + JsonSchema, S: Send + Sync> FromRequest<S> for JsonBody<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
         let bytes = Bytes::from_request(request, state).await;
         let bytes = bytes.map_err(|error| Problem(error.status(), error.body_text()))?;
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        serde_json::from_slice(bytes)
-            .map(JsonBody)
-            .map_err(|error| describe_bad_body::<T>(bytes, &error))
+        let body = serde_json::from_slice(bytes);
+        body.map(JsonBody).map_err(|error| describe_bad_body::<T>(bytes, &error))
     }
 }
 

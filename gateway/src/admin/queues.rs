@@ -4,10 +4,10 @@ use outpace_admission::Waiting;
 
 use super::api::{Queue, Queues};
 use super::paging::{ListQuery, NoOptions};
-use super::problem::Problem;
+use super::problem::Result;
 use super::state::Admin;
 
-pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Queues, Problem> {
+pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Queues> {
     let (policy, admission) = (admin.gateway.policy(), &admin.gateway.admission);
     let filter = query.filter(&policy)?;
     let rows = policy.providers.iter().flat_map(|provider| admission.waiting(&provider.partition));

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::api::{ProblemDetails, Status};
 use super::paging::ListQuery;
-use super::problem::{JsonBody, Problem, QueryParams};
+use super::problem::{JsonBody, QueryParams, Result};
 use super::state::{Admin, off_thread};
 use super::{budgets, cache, calls, incidents, pauses, queues, status};
 
@@ -67,7 +67,7 @@ impl ApiBuilder {
     where
         Options: DeserializeOwned + JsonSchema + Send + 'static,
         Reply: Serialize + JsonSchema + Send + 'static,
-        F: AsyncFn(&Admin, ListQuery, Options) -> Result<Reply, Problem>,
+        F: AsyncFn(&Admin, ListQuery, Options) -> Result<Reply>,
         F: Copy + Send + Sync + 'static,
     {
         let run = move |State(admin), QueryParams(query), QueryParams(options)| {
@@ -87,7 +87,7 @@ impl ApiBuilder {
     ) where
         Request: DeserializeOwned + JsonSchema + Send + 'static,
         Reply: Serialize + JsonSchema + 'static,
-        F: Future<Output = Result<Reply, Problem>> + Send + 'static,
+        F: Future<Output = Result<Reply>> + Send + 'static,
     {
         let run = move |State(admin), from: ConnectInfo<SocketAddr>, JsonBody(request)| async move {
             handler(admin, from.ip(), request).await.map(Json)

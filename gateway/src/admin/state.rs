@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 
 use super::inventory::InventoryCache;
-use super::problem::Problem;
+use super::problem::{Problem, Result};
 use crate::deferred::Deferred;
 use crate::proxy::Gateway;
 
@@ -42,8 +42,8 @@ impl Admin {
 /// Runs `work` on a thread that relays no calls, since it may go through a million scopes.
 pub async fn off_thread<T: Send + 'static>(
     admin: Arc<Admin>,
-    work: impl AsyncFnOnce(&Admin) -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Problem> {
+    work: impl AsyncFnOnce(&Admin) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let permit = admin.threads.clone().acquire_owned().await;
     let done = tokio::task::spawn_blocking(move || {
         let _permit = permit;
