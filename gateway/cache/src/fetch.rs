@@ -237,13 +237,9 @@ impl EntryWriter<'_> {
     /// throttle.
     pub fn finish(&mut self, now: Time) {
         let whole = self.content_length.is_none_or(|length| length == self.length);
-        let Some(mut entry) = self.entry.take().filter(|_| whole) else {
-            return;
-        };
+        let Some(mut entry) = self.entry.take().filter(|_| whole) else { return };
         if !self.is_head {
-            let Some(body) = self.join() else {
-                return self.fetch.mark_uncacheable();
-            };
+            let Some(body) = self.join() else { return self.fetch.mark_uncacheable() };
             entry.body = Some(body);
         }
         let encoding = entry.header(header::CONTENT_ENCODING);

@@ -49,10 +49,8 @@ impl CacheEntry {
             }
             return reply;
         }
-        let Some(body) = self.body.as_ref().filter(|_| self.status != StatusCode::NO_CONTENT)
-        else {
-            return reply;
-        };
+        let body = self.body.as_ref().filter(|_| self.status != StatusCode::NO_CONTENT);
+        let Some(body) = body else { return reply };
         if request.method == Method::HEAD {
             reply.headers.insert(header::CONTENT_LENGTH, body.len().into());
             return reply;

@@ -15,6 +15,8 @@ use crate::{CacheRequest, ForwardReason, Purge, urls};
 
 const SHARDS: usize = 16;
 
+type ShardGuard<'a> = MutexGuard<'a, Shard>;
+
 pub struct Cache {
     pub(crate) hasher: KeyHasher,
     pub(crate) memory: Arc<CacheMemory>,
@@ -79,15 +81,11 @@ impl Cache {
         }
     }
 
-    pub(crate) fn shard(&self, url: UrlHash) -> MutexGuard<'_, Shard> {
+    pub(crate) fn shard(&self, url: UrlHash) -> ShardGuard<'_> {
         self.shards[url.0 as usize % SHARDS].lock()
     }
 
-    pub(crate) fn find(
-        &self,
-        request: &CacheRequest<'_>,
-        now: Time,
-    ) -> (MutexGuard<'_, Shard>, Found) {
+    pub(crate) fn find(&self, request: &CacheRequest<'_>, now: Time) -> (ShardGuard<'_>, Found) {
         let key = self.hasher.key(request);
         let mut shard = self.shard(key.url);
         let (entry, reason) = (shard.get(&key, now), ForwardReason::UriMiss);
@@ -116,9 +114,7 @@ impl Cache {
     /// Drops the least recently used reply. Returns `false` if the cache is empty.
     fn evict(&self) -> bool {
         let oldest = self.shards.iter().filter_map(|shard| Some((shard.lock().oldest()?, shard)));
-        let Some((_, shard)) = oldest.min_by_key(|(used, _)| *used) else {
-            return false;
-        };
+        let Some((_, shard)) = oldest.min_by_key(|(used, _)| *used) else { return false };
         let evicted = shard.lock().pop_oldest();
         self.evictions.fetch_add(u64::from(evicted.is_some()), Ordering::Relaxed);
         true

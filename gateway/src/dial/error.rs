@@ -28,14 +28,12 @@ impl DialError {
     /// The upstream proxy refused. The caller gets only the status, since the proxy's text may
     /// quote the gateway's password.
     pub fn from_proxy_status(status: u16) -> DialError {
-        match status {
-            403 => DialError::new(Reason::Denied, "the proxy forbids it (403)"),
-            407 => DialError::new(
-                Reason::UpstreamProxy,
-                "the proxy wants another name or password in server.upstream_proxy (407)",
-            ),
-            _ => DialError::new(Reason::UpstreamProxy, format!("the proxy answered {status}")),
-        }
+        let cause = match status {
+            403 => return DialError::new(Reason::Denied, "the proxy forbids it (403)"),
+            407 => "the proxy wants another name or password in server.upstream_proxy (407)".into(),
+            _ => format!("the proxy answered {status}"),
+        };
+        DialError::new(Reason::UpstreamProxy, cause)
     }
 
     /// Whether another address of the same name might do better.

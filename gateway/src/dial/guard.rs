@@ -18,11 +18,10 @@ pub struct Destination<'a> {
     pub proxy: Option<&'a UpstreamProxy>,
 }
 
-pub fn check(
-    address: SocketAddr,
-    to: &Destination<'_>,
-    own_ports: &[SocketAddr],
-) -> Result<(), &'static str> {
+/// The error tells the caller why the destination is refused.
+pub type GuardResult = Result<(), &'static str>;
+
+pub fn check(address: SocketAddr, to: &Destination<'_>, own_ports: &[SocketAddr]) -> GuardResult {
     check_not_own(address, own_ports)?;
     let ip = address.ip().to_canonical();
     if to.named || is_public(ip) || to.allow_private.iter().any(|net| net.contains(&ip)) {
@@ -31,7 +30,7 @@ pub fn check(
     Err("its address is private; name the host in the policy, or add to server.allow_private")
 }
 
-pub fn check_not_own(address: SocketAddr, own_ports: &[SocketAddr]) -> Result<(), &'static str> {
+pub fn check_not_own(address: SocketAddr, own_ports: &[SocketAddr]) -> GuardResult {
     let ip = address.ip().to_canonical();
     match own_ports.iter().any(|own| own.port() == address.port() && reaches(ip, own.ip())) {
         true => Err("that is the gateway's own port"),
@@ -41,7 +40,7 @@ pub fn check_not_own(address: SocketAddr, own_ports: &[SocketAddr]) -> Result<()
 
 /// Checks a name that the upstream proxy will resolve. Some resolvers read names such as `127.1`
 /// and `0x7f000001` as addresses, and they disagree on which, so those are refused.
-pub fn check_name(host: &str) -> Result<(), &'static str> {
+pub fn check_name(host: &str) -> GuardResult {
     let last = host.rsplit('.').next().unwrap_or_default();
     let (digits, radix) = last.strip_prefix("0x").map_or((last, 10), |digits| (digits, 16));
     match digits.chars().all(|digit| digit.is_digit(radix)) {

@@ -80,11 +80,10 @@ impl Dialer {
         to: &Destination<'_>,
         head: &RequestHeader,
     ) -> Result<Box<UpstreamConnection>, Refusal> {
-        let (origin, upgrade) = (to.origin, head.headers.contains_key(UPGRADE));
+        let origin = to.origin;
         let connect = |address| async move {
             let mut peer = peer(address, origin, head);
-            let relay =
-                to.proxy.and_then(|proxy| ProxyRelay::of(proxy, origin, &head.method, upgrade));
+            let relay = to.proxy.and_then(|proxy| ProxyRelay::of(proxy, origin, head));
             if let (Some(proxy), None) = (to.proxy, &relay) {
                 ProxyTunnel::new(proxy, origin).install_on(&mut peer);
             }
@@ -123,13 +122,10 @@ impl Dialer {
         to: &Destination<'_>,
         connect: impl Fn(SocketAddr) -> F,
     ) -> Result<T, Refusal> {
+        let denied = |cause| DialError::new(Reason::DeniedAddress, cause).refusal(to.origin, false);
         let first_hop = match to.proxy {
             Some(proxy) => {
-                if let Err(cause) = Box::pin(self.check_for_proxy(to)).await {
-                    return Err(
-                        DialError::new(Reason::DeniedAddress, cause).refusal(to.origin, false)
-                    );
-                }
+                Box::pin(self.check_for_proxy(to)).await.map_err(denied)?;
                 &Destination { origin: &proxy.origin, named: true, ..*to }
             }
             None => to,
@@ -141,7 +137,7 @@ impl Dialer {
     /// Checks a destination that is reached through the upstream proxy. An IP address gets the
     /// usual check. A name is left for the proxy to check, except that it must not lead to one of
     /// the gateway's own ports.
-    async fn check_for_proxy(&self, to: &Destination<'_>) -> Result<(), &'static str> {
+    async fn check_for_proxy(&self, to: &Destination<'_>) -> guard::GuardResult {
         let port = to.origin.port;
         if let Some(ip) = to.origin.ip() {
             return guard::check((ip, port).into(), to, &self.own_ports);

@@ -33,10 +33,8 @@ impl Pools {
         let bundle = roots::bundle(upstream_ca)?;
         let ca_file = Some(bundle.path().to_string_lossy().into_owned());
         let options = Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(POOL_SIZE) });
-        Ok(Pools {
-            connector: Connector::new(options),
-            http1: IdleConnections::start(POOL_SIZE, IDLE_TIMEOUT),
-        })
+        let connector = Connector::new(options);
+        Ok(Pools { connector, http1: IdleConnections::start(POOL_SIZE, IDLE_TIMEOUT) })
     }
 
     pub async fn reuse(&self, peer: &HttpPeer) -> Option<HttpSession> {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::header::{HOST, PROXY_AUTHORIZATION, UPGRADE};
 use http::{HeaderValue, Method, StatusCode};
 use outpace_core::model::Origin;
 use outpace_core::policy::UpstreamProxy;
@@ -92,14 +92,10 @@ async fn read_status(stream: &mut TcpStream) -> Option<u16> {
 
 impl ProxyRelay {
     /// `None` if the call needs a tunnel.
-    pub fn of(
-        proxy: &UpstreamProxy,
-        to: &Origin,
-        method: &Method,
-        upgrade: bool,
-    ) -> Option<ProxyRelay> {
+    pub fn of(proxy: &UpstreamProxy, to: &Origin, head: &RequestHeader) -> Option<ProxyRelay> {
         // A proxy may answer TRACE itself, with a copy of the request and our password in it.
-        let relayed = !to.tls && !upgrade && method != Method::TRACE;
+        let relayed =
+            !to.tls && !head.headers.contains_key(UPGRADE) && head.method != Method::TRACE;
         relayed.then(|| ProxyRelay { authorization: proxy.authorization.clone() })
     }
 

@@ -110,11 +110,7 @@ impl Authority {
     }
 }
 
-fn params(
-    hosts: Vec<String>,
-    common_name: &str,
-    days: u32,
-) -> Result<CertificateParams, rcgen::Error> {
+fn params(hosts: Vec<String>, common_name: &str, days: u32) -> anyhow::Result<CertificateParams> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);

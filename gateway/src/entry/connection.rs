@@ -79,11 +79,10 @@ impl Connection {
     }
 
     fn over(io: Transport, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {
-        let (unread, unsent) = (BytesMut::new(), BytesMut::new());
         Box::new(Connection {
             io,
-            unread,
-            unsent,
+            unread: BytesMut::new(),
+            unsent: BytesMut::new(),
             buffers_writes: true,
             speaks_h2: false,
             fd,
@@ -91,10 +90,7 @@ impl Connection {
         })
     }
 
-    pub async fn accept_tls(
-        mut self: Box<Self>,
-        acceptor: TlsAcceptor,
-    ) -> io::Result<Box<Connection>> {
+    pub async fn accept_tls(mut self: Box<Self>, acceptor: TlsAcceptor) -> io::Result<Box<Self>> {
         self.buffers_writes = false;
         let (fd, socket) = (self.fd, self.socket.clone());
         let tls = acceptor.accept(self).await?;

@@ -65,14 +65,13 @@ pub fn inspect(bytes: &[u8]) -> Result<HeadKind, Refusal> {
 fn check_framing(headers: &[Header<'_>]) -> Result<(), &'static str> {
     let mut lengths = values(headers, "content-length");
     let mut codings = values(headers, "transfer-encoding");
+    let is_chunked = |coding: &[u8]| coding.eq_ignore_ascii_case(b"chunked");
     match (lengths.next(), codings.next()) {
         (Some(_), Some(_)) => Err("the request has both Content-Length and Transfer-Encoding"),
         (Some(length), _) if lengths.next().is_some() || !length.iter().all(u8::is_ascii_digit) => {
             Err("Content-Length must be one whole number")
         }
-        (_, Some(coding))
-            if codings.next().is_some() || !coding.eq_ignore_ascii_case(b"chunked") =>
-        {
+        (_, Some(coding)) if codings.next().is_some() || !is_chunked(coding) => {
             Err("Transfer-Encoding must be chunked and nothing else")
         }
         _ => Ok(()),

@@ -11,10 +11,12 @@ pub struct CacheMetrics {
     followers: IntGauge,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum CacheResult {
     Hit,
     /// A stale hit that starts a refresh. It saves no call, since the refresh goes to the provider.
+    #[strum(serialize = "hit")]
     Refreshing,
     Shared,
     Revalidated,
@@ -36,7 +38,8 @@ impl CacheMetrics {
     }
 
     pub fn answered(&self, call: &CallRecord, result: CacheResult) {
-        self.requests.with_label_values(&[call.provider.as_str(), result.name()]).inc();
+        let label: &'static str = result.into();
+        self.requests.with_label_values(&[call.provider.as_str(), label]).inc();
         if call.attempts == 0 && result != CacheResult::Refreshing {
             self.saved.with_label_values(&[call.provider.as_str()]).inc();
         }
@@ -45,17 +48,5 @@ impl CacheMetrics {
     /// Counts a call as waiting for an equal call, until the guard is dropped.
     pub fn track_waiter(&self) -> GaugeGuard<&IntGauge> {
         GaugeGuard::new(&self.followers)
-    }
-}
-
-impl CacheResult {
-    fn name(self) -> &'static str {
-        match self {
-            CacheResult::Hit | CacheResult::Refreshing => "hit",
-            CacheResult::Shared => "shared",
-            CacheResult::Revalidated => "revalidated",
-            CacheResult::Stale => "stale",
-            CacheResult::Miss => "miss",
-        }
     }
 }

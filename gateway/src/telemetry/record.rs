@@ -46,7 +46,8 @@ pub struct RequestDetails {
     pub max_wait: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Outcome {
     Forwarded,
     Cached,
@@ -66,15 +67,8 @@ pub enum Outcome {
 impl Outcome {
     pub fn name(self) -> &'static str {
         match self {
-            Outcome::Forwarded => "forwarded",
-            Outcome::Cached => "cached",
-            Outcome::Tunneled => "tunneled",
-            Outcome::Deferred => "deferred",
-            Outcome::LookedUp => "looked_up",
             Outcome::Refused(reason) => reason.name(),
-            Outcome::CancelledBeforeSending => "cancelled_before_sending",
-            Outcome::CancelledAfterSending => "cancelled_after_sending",
-            Outcome::Truncated => "truncated",
+            other => other.into(),
         }
     }
 }

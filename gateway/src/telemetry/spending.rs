@@ -80,18 +80,16 @@ impl Spending {
         let (provider, caller) = (&call.provider, &call.caller.text);
         let (limit, scope) = (&claim.limit, &claim.key.scope);
         let mut set = self.set(provider, &limit.name, scope).lock();
-        if let Some(history) =
-            set.iter_mut().find(|history| history.is(provider, &limit.name, scope))
-        {
+        let known = set.iter_mut().find(|history| history.is(provider, &limit.name, scope));
+        if let Some(history) = known {
             return history.add(limit, caller, amount, now);
         }
         if set.len() == BUDGETS_PER_SET {
-            set.iter_mut()
-                .for_each(|history| history.activity = history.activity.saturating_sub(1));
-            let idle = set
-                .iter()
-                .position(|history| history.activity == 0 || history.is_expired(now.time));
-            let Some(idle) = idle else { return };
+            for history in set.iter_mut() {
+                history.activity = history.activity.saturating_sub(1);
+            }
+            let is_idle = |it: &SpendHistory| it.activity == 0 || it.is_expired(now.time);
+            let Some(idle) = set.iter().position(is_idle) else { return };
             set.swap_remove(idle);
         }
         let mut history = SpendHistory::new(provider, limit, scope, now);
@@ -119,7 +117,7 @@ impl Spending {
         for set in &self.sets {
             let set = set.lock();
             let live = set.iter().filter(|history| !history.is_expired(now));
-            found.extend(live.map(|t| (t.provider.clone(), t.limit.clone(), t.scope.clone())));
+            found.extend(live.map(|it| (it.provider.clone(), it.limit.clone(), it.scope.clone())));
         }
         found
     }
@@ -233,10 +231,8 @@ impl SpendHistory {
         }
         let period_ends = period_end(limit, clock);
         if self.is_expired(now) || (self.step, self.period_ends) != (step_of(limit), period_ends) {
-            *self = SpendHistory {
-                activity: self.activity,
-                ..SpendHistory::new(&self.provider, limit, &self.scope, clock)
-            };
+            let empty = SpendHistory::new(&self.provider, limit, &self.scope, clock);
+            *self = SpendHistory { activity: self.activity, ..empty };
             return;
         }
         let passed = (now - self.step_ends).div_duration_f64(self.step) as u32 + 1;
