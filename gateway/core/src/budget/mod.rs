@@ -20,4 +20,4 @@ pub use micros::Micros;
 pub use pause::{PauseState, PauseUpdate, Recovery, Throttle};
 pub use provider_count::Observation;
 pub use queue::{Candidate, Queue, WaiterId};
-pub use take::{Budgets, Taken, take_all};
+pub use take::{RequestBudgets, Taken, take_all};

@@ -10,7 +10,7 @@ use super::{Availability, Charge, Meter, PauseState, Recovery};
 use crate::model::{BudgetRequest, ClockReading, Scope};
 
 /// The meters and pauses of one request, which nothing else may change during [`take_all`].
-pub trait Budgets {
+pub trait RequestBudgets {
     /// The meter of the claim at `index`, already advanced to the present.
     fn meter(&mut self, index: usize) -> &mut Meter;
 
@@ -32,7 +32,7 @@ pub struct Taken {
 /// the availability tells what is left, and any wait in it is of a limit that is not enforced.
 pub fn take_all(
     request: &BudgetRequest,
-    budgets: &mut impl Budgets,
+    budgets: &mut impl RequestBudgets,
     gap: Option<Duration>,
     spend: bool,
     clock: ClockReading,

@@ -20,7 +20,7 @@ pub enum Stated {
 
 /// A provider's own count of a limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct ProviderCount {
+pub struct StatedCount {
     pub remaining: Amount,
     /// The time until the count resets.
     pub lasts: Option<Duration>,
@@ -86,7 +86,7 @@ pub fn read_provider_count(
     capacity: Amount,
     reply: Reply<'_>,
     now: Time,
-) -> Option<ProviderCount> {
+) -> Option<StatedCount> {
     if !observe.when.iter().all(|condition| condition.holds(reply)) {
         return None;
     }
@@ -104,7 +104,7 @@ pub fn read_provider_count(
         Some(Stated::Until(time)) => Some(time),
         _ => None,
     };
-    Some(ProviderCount { remaining, lasts: reset.map(|reset| reset.wait(sent)), resets_at, dated })
+    Some(StatedCount { remaining, lasts: reset.map(|reset| reset.wait(sent)), resets_at, dated })
 }
 
 /// What remains, given a usage of `32`, `32/40` or `17/250(app)`. A stated total replaces

@@ -16,7 +16,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use outpace_clock::Clock;
 use outpace_core::budget::{
-    self, Availability, Budgets, Correction, Meter, PauseState, PauseUpdate,
+    self, Availability, Correction, Meter, PauseState, PauseUpdate, RequestBudgets,
 };
 use outpace_core::model::{
     Amount, BudgetKey, BudgetRequest, Claim, Incident, Kind, Limit, LocalArc, Name, Partition,
@@ -27,7 +27,7 @@ use smallvec::SmallVec;
 
 use self::disk::{Disk, Flush};
 use self::live_meter::LiveMeter;
-use self::partition::{PartitionState, Pauses};
+use self::partition::{Pauses, StoredPartition};
 use self::schema::Write;
 use crate::{Grant, Reservation, Store, StoreResult, TakeOutcome};
 
@@ -35,7 +35,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Embedded {
     clock: Clock,
-    partitions: ThreadCachedMap<Partition, PartitionState>,
+    partitions: ThreadCachedMap<Partition, StoredPartition>,
     disk: Option<Arc<Disk>>,
     /// Short windows were not written before a crash, so they count as full at this time.
     crashed_at: Option<Time>,
@@ -43,7 +43,7 @@ pub struct Embedded {
 
 struct EmbeddedReservation {
     /// The request's partition, which has its pauses.
-    partition: LocalArc<PartitionState>,
+    partition: LocalArc<StoredPartition>,
     /// For each claim, the scope that it was counted under and that scope's meter.
     meters: SmallVec<[(Scope, Arc<Mutex<LiveMeter>>); 2]>,
     /// For each claim, the [`LiveMeter::generation`] in which it was charged.
@@ -119,8 +119,8 @@ impl Embedded {
         self.partitions.all().iter().for_each(|(_, partition)| partition.sweep(now));
     }
 
-    fn partition(&self, key: &Partition) -> LocalArc<PartitionState> {
-        let new = || PartitionState::new(key.clone(), self.disk.clone(), self.clock.clone());
+    fn partition(&self, key: &Partition) -> LocalArc<StoredPartition> {
+        let new = || StoredPartition::new(key.clone(), self.disk.clone(), self.clock.clone());
         self.partitions.get(key, new)
     }
 
@@ -159,7 +159,7 @@ impl Embedded {
     }
 }
 
-impl Budgets for Locked<'_> {
+impl RequestBudgets for Locked<'_> {
     fn meter(&mut self, index: usize) -> &mut Meter {
         &mut self.meters[index].meter
     }

@@ -19,7 +19,7 @@ use super::schema::Write;
 
 pub type Pauses = HashMap<Scope, PauseState>;
 
-pub struct PartitionState {
+pub struct StoredPartition {
     key: Partition,
     pub clock: Clock,
     disk: Option<Arc<Disk>>,
@@ -40,10 +40,10 @@ pub struct MeterTable {
     new_scopes: Mutex<Vec<Scope>>,
 }
 
-impl PartitionState {
-    pub fn new(key: Partition, disk: Option<Arc<Disk>>, clock: Clock) -> PartitionState {
+impl StoredPartition {
+    pub fn new(key: Partition, disk: Option<Arc<Disk>>, clock: Clock) -> StoredPartition {
         let (tables, pauses) = (ThreadCachedMap::default(), Mutex::default());
-        PartitionState { key, clock, disk, tables, pauses, has_pauses: AtomicBool::new(false) }
+        StoredPartition { key, clock, disk, tables, pauses, has_pauses: AtomicBool::new(false) }
     }
 
     pub fn table(&self, limit: &Name) -> LocalArc<MeterTable> {

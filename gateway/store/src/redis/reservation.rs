@@ -7,7 +7,7 @@ use outpace_core::model::{Amount, BudgetRequest, Scope};
 use smallvec::SmallVec;
 
 use super::node::Redis;
-use super::state::{Call, Job};
+use super::state::{Job, RedisCall};
 use super::wire::Granted;
 use crate::{Grant, Reservation};
 
@@ -17,11 +17,11 @@ pub struct Undelivered(pub Option<Grant>, pub Arc<BudgetRequest>);
 
 struct RedisReservation {
     store: Arc<Redis>,
-    call: Call,
+    call: RedisCall,
 }
 
 impl Redis {
-    pub(super) fn grant(self: Arc<Self>, call: Call, granted: Granted) -> Grant {
+    pub(super) fn grant(self: Arc<Self>, call: RedisCall, granted: Granted) -> Grant {
         let overflowed = granted.scopes.contains(&Scope::OVERFLOW);
         let reservation = Box::new(RedisReservation { store: self, call });
         Grant::new(granted.at, granted.availability, granted.taken, overflowed, reservation)

@@ -12,7 +12,7 @@ use super::link::too_slow;
 use super::node::Redis;
 use super::reservation::Undelivered;
 use super::session::WAIT_FOR_PEERS;
-use super::state::{Attempt, Call};
+use super::state::{RedisCall, TakeAttempt};
 use super::wire::{Intent, TakeReply};
 use crate::{StoreError, StoreResult, TakeOutcome};
 
@@ -30,7 +30,7 @@ impl Redis {
             let serial = self.serial.fetch_add(1, Ordering::Relaxed);
             let lease = compact_str::format_compact!("{}{serial:x}", self.node);
             let (sender, reply) = oneshot::channel();
-            let mut call = Call::new(request.clone(), lease);
+            let mut call = RedisCall::new(request.clone(), lease);
             let (receiver, sent) = (store.clone(), call.clone());
             let on_reply = Box::new(move |bytes: StoreResult<&[u8]>| {
                 drop(sender.send(bytes.and_then(|bytes| receiver.receive(sent, bytes))));
@@ -39,13 +39,15 @@ impl Redis {
                 state.handle_take(&mut call, intent, failures.get(1), on_reply, now)
             });
             let mut grant = match attempt? {
-                Attempt::Blocked(availability) => return Ok(TakeOutcome::Blocked(availability)),
-                Attempt::Granted(granted) => store.grant(call, granted),
-                Attempt::Joining => {
+                TakeAttempt::Blocked(availability) => {
+                    return Ok(TakeOutcome::Blocked(availability));
+                }
+                TakeAttempt::Granted(granted) => store.grant(call, granted),
+                TakeAttempt::Joining => {
                     self.joined().await?;
                     continue;
                 }
-                Attempt::Sent { full_windows } => match reply.await.map_err(|_| timed_out())? {
+                TakeAttempt::Sent { full_windows } => match reply.await.map_err(|_| timed_out())? {
                     Ok(TakeReply::Granted(grant)) => grant.deliver().ok_or_else(timed_out)?,
                     Ok(TakeReply::Blocked(mut availability)) => {
                         for (index, full) in full_windows {
@@ -80,7 +82,7 @@ impl Redis {
     /// Runs on the sender's task, so a grant is recorded, and undone, even if its caller has left.
     fn receive(
         self: Arc<Self>,
-        mut call: Call,
+        mut call: RedisCall,
         bytes: &[u8],
     ) -> StoreResult<TakeReply<Undelivered>> {
         Ok(match TakeReply::decode(bytes, &call.request)? {

@@ -6,7 +6,7 @@ use outpace_core::model::{BudgetKey, BudgetRequest, Kind, Name, Scope};
 use smallvec::SmallVec;
 
 #[derive(Clone)]
-pub struct Call {
+pub struct RedisCall {
     pub request: Arc<BudgetRequest>,
     /// Names the call in Redis.
     pub(super) lease: Name,
@@ -16,10 +16,10 @@ pub struct Call {
     pub(super) round: Option<u64>,
 }
 
-impl Call {
+impl RedisCall {
     /// `lease` must be unique among all nodes' calls, and start with the node's name.
-    pub fn new(request: Arc<BudgetRequest>, lease: Name) -> Call {
-        Call { request, lease, scopes: SmallVec::new(), round: None }
+    pub fn new(request: Arc<BudgetRequest>, lease: Name) -> RedisCall {
+        RedisCall { request, lease, scopes: SmallVec::new(), round: None }
     }
 
     /// The indexes of the admitted claims on concurrency limits.

@@ -3,7 +3,7 @@
 use outpace_core::budget::{Correction, PauseState};
 use outpace_core::model::{Partition, PauseKey};
 
-use super::call::Call;
+use super::call::RedisCall;
 use crate::StoreResult;
 use crate::redis::wire::{self, Operation};
 
@@ -20,7 +20,7 @@ pub enum Then {
     ResendIfLost,
     /// The job is a correction with a debt, which is not safe to run twice. If the connection fails
     /// first, the debt is charged to the share. The number is the index of its claim.
-    ChargeShareIfLost(Box<(Call, usize, Correction)>),
+    ChargeShareIfLost(Box<(RedisCall, usize, Correction)>),
     /// Called by the driver, without the lock on the state.
     Reply(OnReply),
 }
@@ -33,7 +33,7 @@ impl Job {
     }
 
     /// Corrects the call's claim at `index`.
-    pub fn correction(call: &Call, index: usize, correction: &Correction) -> Job {
+    pub fn correction(call: &RedisCall, index: usize, correction: &Correction) -> Job {
         let then = match correction.debt {
             _ if call.is_concurrency(index) => Then::ResendIfLost,
             Some(_) => Then::ChargeShareIfLost(Box::new((call.clone(), index, *correction))),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use outpace_core::budget::Charge;
 use outpace_core::model::{Amount, BudgetKey, Claim, Name, Time};
 
-use super::call::Call;
+use super::call::RedisCall;
 use super::job::{Job, Then};
 use crate::redis::wire::{self, Operation};
 
@@ -23,7 +23,7 @@ struct Lease {
 }
 
 impl Leases {
-    pub fn start(&mut self, call: &Call, charges: &[Charge], now: Time) {
+    pub fn start(&mut self, call: &RedisCall, charges: &[Charge], now: Time) {
         for index in call.concurrency_claims() {
             let (claim, charge) = (call.request.claims[index].clone(), charges[index]);
             let leases = self.0.entry(call.key(index)).or_default();
@@ -32,7 +32,7 @@ impl Leases {
     }
 
     /// Sets what the claim at `index` holds. With no charge, or an empty one, its lease ends.
-    pub fn set(&mut self, call: &Call, index: usize, charge: Option<Charge>) {
+    pub fn set(&mut self, call: &RedisCall, index: usize, charge: Option<Charge>) {
         let key = call.key(index);
         let Some(leases) = self.0.get_mut(&key) else { return };
         match (leases.get_mut(&call.lease), charge) {

@@ -35,7 +35,7 @@ use self::share::Share;
 use super::wire::{Granted, Intent, Member, Operation};
 use crate::{StoreError, StoreResult};
 
-pub use self::call::Call;
+pub use self::call::RedisCall;
 pub use self::job::{Job, Then};
 pub use self::members::Members;
 
@@ -66,11 +66,11 @@ pub struct State<L> {
 
 enum Phase<L> {
     /// Not connected. Takes go to the share, or are refused.
-    Down(Outage),
+    Down(Downtime),
     /// Connected. Takes wait until Redis has every node's spend, and other operations are sent.
     Joining {
         link: L,
-        outage: Outage,
+        outage: Downtime,
         /// Redis has all of this node's spend and pauses, and only the other nodes are awaited.
         has_written_back: bool,
     },
@@ -79,7 +79,7 @@ enum Phase<L> {
 
 /// Lasts from a failure, or from the start, until Redis is up.
 #[derive(Default)]
-struct Outage {
+struct Downtime {
     error: StoreError,
     /// `None` if Redis has never been up, as nothing is then known to divide.
     share: Option<Share>,
@@ -88,7 +88,7 @@ struct Outage {
 }
 
 /// What became of a take.
-pub enum Attempt {
+pub enum TakeAttempt {
     /// The reply will go to `on_reply`. If that is a block, these claims' statuses override it.
     Sent {
         full_windows: Vec<(usize, LimitStatus)>,
@@ -100,7 +100,7 @@ pub enum Attempt {
 }
 
 /// What the driver must report after a failure.
-pub struct Failure {
+pub struct FailureReport {
     pub was_up: bool,
     pub was_connected: bool,
     /// The error differs from the last one of this outage.
@@ -113,7 +113,7 @@ pub struct Failure {
 impl<L: Clone> State<L> {
     pub fn new(settings: &SharedStore, members: Members) -> State<L> {
         State {
-            phase: Phase::Down(Outage::default()),
+            phase: Phase::Down(Downtime::default()),
             shares: settings.share_on_failure,
             timeout: settings.timeout,
             jobs: Vec::new(),
@@ -160,12 +160,12 @@ impl<L: Clone> State<L> {
     /// After a `second_failure` of the same take, Redis is not asked again even if it seems to be back.
     pub fn handle_take(
         &mut self,
-        call: &mut Call,
+        call: &mut RedisCall,
         intent: Intent,
         second_failure: Option<&StoreError>,
         on_reply: OnReply,
         now: Time,
-    ) -> StoreResult<Attempt> {
+    ) -> StoreResult<TakeAttempt> {
         let request = &call.request;
         // This node's hashes name other scopes than the others', so it would spend each budget twice.
         if self.members.has_wrong_secret && request.claims.iter().any(|claim| !claim.listed) {
@@ -177,11 +177,11 @@ impl<L: Clone> State<L> {
                 let intent = if full_windows.is_empty() { intent } else { Intent::Peek };
                 let operation = take::operation(call, intent, &self.members, self.timeout, now);
                 self.jobs.push(Job::new(&request.partition, &operation, Then::Reply(on_reply)));
-                Ok(Attempt::Sent { full_windows })
+                Ok(TakeAttempt::Sent { full_windows })
             }
             (Phase::Up(_), Some(failure)) => Err(failure.clone()),
-            (Phase::Joining { .. }, _) => Ok(Attempt::Joining),
-            (Phase::Down(Outage { error, share, .. }), _) => {
+            (Phase::Joining { .. }, _) => Ok(TakeAttempt::Joining),
+            (Phase::Down(Downtime { error, share, .. }), _) => {
                 let can_divide = self.shares && self.replica.complete.contains(&request.partition);
                 let share = share.as_mut().filter(|_| can_divide).ok_or_else(|| error.clone())?;
                 let known = (&mut self.replica, &self.leases);
@@ -193,13 +193,13 @@ impl<L: Clone> State<L> {
                     call.round = Some(self.round);
                     self.admit(call, granted);
                 }
-                Ok(outcome.map_or_else(Attempt::Blocked, Attempt::Granted))
+                Ok(outcome.map_or_else(TakeAttempt::Blocked, TakeAttempt::Granted))
             }
         }
     }
 
     /// Redis has admitted the call.
-    pub fn handle_grant(&mut self, call: &mut Call, granted: &Granted) {
+    pub fn handle_grant(&mut self, call: &mut RedisCall, granted: &Granted) {
         self.admit(call, granted);
         let (provider, max_scopes) = (&call.request.partition, call.request.max_scopes);
         for (index, claim) in call.request.claims.iter().enumerate() {
@@ -212,7 +212,7 @@ impl<L: Clone> State<L> {
     /// `job` is [`Job::correction`] of the same arguments, which the driver encodes outside its lock.
     pub fn handle_correction(
         &mut self,
-        call: &Call,
+        call: &RedisCall,
         index: usize,
         correction: &Correction,
         job: Job,
@@ -227,7 +227,7 @@ impl<L: Clone> State<L> {
             // Redis has never heard of these slots.
             _ if is_concurrency && unwritten => {}
             Phase::Down(outage) if is_concurrency => outage.unsent.push(job),
-            Phase::Down(Outage { share: Some(share), .. }) => {
+            Phase::Down(Downtime { share: Some(share), .. }) => {
                 share.revise(&self.replica, (call, index, correction), unwritten, now);
             }
             Phase::Down(_) => {}
@@ -238,7 +238,7 @@ impl<L: Clone> State<L> {
     /// A call reports on its part in the recovery of its pause scope at `index`.
     pub fn handle_recovery_update(
         &mut self,
-        call: &Call,
+        call: &RedisCall,
         index: usize,
         update: &PauseUpdate,
         now: Time,
@@ -253,7 +253,7 @@ impl<L: Clone> State<L> {
     }
 
     /// Stops renewing whatever slots the call still holds.
-    pub fn handle_call_ended(&mut self, call: &Call) {
+    pub fn handle_call_ended(&mut self, call: &RedisCall) {
         call.concurrency_claims().for_each(|index| self.leases.set(call, index, None));
     }
 
@@ -281,7 +281,7 @@ impl<L: Clone> State<L> {
         pause.clone()
     }
 
-    fn admit(&mut self, call: &mut Call, granted: &Granted) {
+    fn admit(&mut self, call: &mut RedisCall, granted: &Granted) {
         call.scopes.clone_from(&granted.scopes);
         self.leases.start(call, &granted.taken.charges, granted.at);
     }
@@ -293,7 +293,7 @@ impl<L: Clone> State<L> {
     /// [`State::handle_flushed`] next.
     pub fn handle_connected(&mut self, link: L, may_have_lost_data: bool, now: Time) {
         let Phase::Down(outage) = &mut self.phase else { return };
-        let Outage { share, unsent, .. } = outage;
+        let Downtime { share, unsent, .. } = outage;
         // Jobs that are safe to lose are left from an earlier write-back, and are made anew.
         unsent.retain(|job| !matches!(job.then, Then::Nothing));
         if let Some(share) = share {
@@ -341,7 +341,7 @@ impl<L: Clone> State<L> {
         error: &StoreError,
         lost: impl IntoIterator<Item = Job>,
         now: Time,
-    ) -> Failure {
+    ) -> FailureReport {
         let (was_up, was_connected) = (matches!(self.phase, Phase::Up(_)), self.link().is_ok());
         let mut outage = match &mut self.phase {
             Phase::Down(outage) | Phase::Joining { outage, .. } => mem::take(outage),
@@ -349,7 +349,7 @@ impl<L: Clone> State<L> {
                 self.replica.sweep(now);
                 let share =
                     Share::new(now, self.members.own.node.clone(), self.members.nodes.clone());
-                Outage { share: Some(share), ..Outage::default() }
+                Downtime { share: Some(share), ..Downtime::default() }
             }
         };
         let mut unanswered = Vec::new();
@@ -369,7 +369,7 @@ impl<L: Clone> State<L> {
         let is_new = mem::replace(&mut outage.error, error.clone()).0 != error.0;
         let uses_share = self.shares && outage.share.is_some();
         self.phase = Phase::Down(outage);
-        Failure { was_up, was_connected, is_new, uses_share, unanswered }
+        FailureReport { was_up, was_connected, is_new, uses_share, unanswered }
     }
 
     /// Only while Redis is up.
@@ -379,7 +379,7 @@ impl<L: Clone> State<L> {
 
     /// Drops what has ended. During an outage the replica is kept whole, for the write-back.
     pub fn handle_sweep(&mut self, now: Time) {
-        if let Phase::Down(Outage { share: Some(share), .. }) = &mut self.phase {
+        if let Phase::Down(Downtime { share: Some(share), .. }) = &mut self.phase {
             share.sweep(now);
         } else if let Phase::Up(_) = self.phase {
             self.replica.sweep(now);

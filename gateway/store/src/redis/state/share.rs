@@ -6,12 +6,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use outpace_core::budget::{self, Budgets, Correction, Meter, PauseState};
+use outpace_core::budget::{self, Correction, Meter, PauseState, RequestBudgets};
 use outpace_core::model::{
     Amount, BudgetKey, BudgetRequest, Claim, Kind, Limit, Name, PauseKey, ReserveId, Scope, Time,
 };
 
-use super::call::Call;
+use super::call::RedisCall;
 use super::job::{Job, Then};
 use super::leases::Leases;
 use super::replica::Replica;
@@ -23,12 +23,12 @@ pub struct Share {
     pub since: Time,
     node: Name,
     others: HashSet<Name>,
-    parts: HashMap<BudgetKey, Part>,
+    parts: HashMap<BudgetKey, SharePart>,
     /// How many `parts` each limit has, under the key of the limit's overflow.
     scope_counts: HashMap<BudgetKey, usize>,
 }
 
-struct Part {
+struct SharePart {
     whole: Arc<Limit>,
     /// Starts with this node's part of what was spent before the failure.
     meter: Meter,
@@ -39,7 +39,7 @@ struct Part {
 struct ShareBudgets<'a> {
     /// With the divided limits.
     request: &'a BudgetRequest,
-    parts: &'a mut HashMap<BudgetKey, Part>,
+    parts: &'a mut HashMap<BudgetKey, SharePart>,
     /// One for each claim, but used only for concurrency limits, which are counted from leases.
     slots: Vec<Meter>,
     pauses: &'a mut HashMap<PauseKey, PauseState>,
@@ -108,7 +108,7 @@ impl Share {
     pub fn revise(
         &mut self,
         replica: &Replica,
-        (call, index, correction): (&Call, usize, &Correction),
+        (call, index, correction): (&RedisCall, usize, &Correction),
         own: bool,
         now: Time,
     ) {
@@ -184,11 +184,11 @@ impl Share {
         whole: &Arc<Limit>,
         counted: Time,
         now: Time,
-    ) -> &mut Part {
+    ) -> &mut SharePart {
         let part = self.parts.entry(claim.key.clone()).or_insert_with(|| {
             *self.scope_counts.entry(overflow_of(&claim.key)).or_default() += 1;
             let meter = replica.meter(&claim.key, whole, &claim.limit, counted);
-            Part { whole: whole.clone(), meter, unwritten: None }
+            SharePart { whole: whole.clone(), meter, unwritten: None }
         });
         part.whole = whole.clone();
         part.meter.advance(&claim.limit, now.into());
@@ -196,7 +196,7 @@ impl Share {
     }
 }
 
-impl Part {
+impl SharePart {
     fn unwritten(&mut self, limit: &Limit, now: Time) -> &mut Meter {
         let unwritten = self.unwritten.get_or_insert_default();
         unwritten.advance(limit, now.into());
@@ -204,7 +204,7 @@ impl Part {
     }
 }
 
-impl Budgets for ShareBudgets<'_> {
+impl RequestBudgets for ShareBudgets<'_> {
     fn meter(&mut self, index: usize) -> &mut Meter {
         let claim = &self.request.claims[index];
         let part = self.parts.get_mut(&claim.key).filter(|_| claim.limit.kind != Kind::Concurrency);

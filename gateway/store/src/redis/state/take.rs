@@ -6,14 +6,14 @@ use outpace_core::budget::{LimitStatus, Wait};
 use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, Time};
 use smallvec::SmallVec;
 
-use super::call::Call;
+use super::call::RedisCall;
 use super::members::Members;
 use crate::redis::wire::{Claim, Intent, Operation};
 use crate::short_window;
 
 /// Redis will run the operation within `timeout` of `now`, or not at all.
 pub fn operation<'a>(
-    call: &'a Call,
+    call: &'a RedisCall,
     intent: Intent,
     members: &Members,
     timeout: Duration,

@@ -9,7 +9,7 @@ use outpace_core::testing::{
 };
 use serde::Deserialize;
 
-use super::{Attempt, Call, Failure, Job, Members, State};
+use super::{FailureReport, Job, Members, RedisCall, State, TakeAttempt};
 use crate::redis::wire::{self, Intent, Member};
 use crate::{StoreError, StoreResult};
 
@@ -48,7 +48,7 @@ fn reconnect(node: &mut Node, may_have_lost_data: bool) -> Vec<String> {
 }
 
 /// Loses every job that has not been polled yet.
-fn fail(node: &mut Node) -> Failure {
+fn fail(node: &mut Node) -> FailureReport {
     let lost: Vec<Job> = node.poll_jobs().collect();
     node.handle_failure(&StoreError("broken".into()), lost, START)
 }
@@ -70,23 +70,23 @@ fn two_slots() -> BudgetRequest {
     request([claim(&Arc::new(Limit::new("a", Kind::Concurrency, Amount::whole(2))), 1)])
 }
 
-fn new_call(request: &BudgetRequest) -> Call {
-    Call::new(Arc::new(request.clone()), fastrand::u64(..).to_string().into())
+fn new_call(request: &BudgetRequest) -> RedisCall {
+    RedisCall::new(Arc::new(request.clone()), fastrand::u64(..).to_string().into())
 }
 
-fn admit(node: &mut Node, call: &mut Call) -> StoreResult<Attempt> {
+fn admit(node: &mut Node, call: &mut RedisCall) -> StoreResult<TakeAttempt> {
     node.handle_take(call, Intent::Take { max_wait: None }, None, Box::new(|_| ()), START)
 }
 
-fn take(node: &mut Node, request: &BudgetRequest) -> StoreResult<Attempt> {
+fn take(node: &mut Node, request: &BudgetRequest) -> StoreResult<TakeAttempt> {
     admit(node, &mut new_call(request))
 }
 
-fn take_from_share(node: &mut Node, request: &BudgetRequest) -> Option<(Call, Charge)> {
+fn take_from_share(node: &mut Node, request: &BudgetRequest) -> Option<(RedisCall, Charge)> {
     let mut call = new_call(request);
     match admit(node, &mut call).unwrap() {
-        Attempt::Granted(granted) => Some((call, granted.taken.charges[0])),
-        Attempt::Blocked(_) => None,
+        TakeAttempt::Granted(granted) => Some((call, granted.taken.charges[0])),
+        TakeAttempt::Blocked(_) => None,
         _ => panic!("the share was not asked"),
     }
 }
@@ -96,7 +96,7 @@ fn spend_share(node: &mut Node) -> usize {
 }
 
 /// Corrects the call's only claim to `cost`.
-fn settle(node: &mut Node, (call, from): &(Call, Charge), cost: i64) {
+fn settle(node: &mut Node, (call, from): &(RedisCall, Charge), cost: i64) {
     let cost = Amount::whole(cost);
     let debt = (cost > from.amount()).then(|| (cost - from.amount(), from.end));
     let correction = Correction { from: *from, to: from.reduced_to(cost), debt, observation: None };
@@ -106,7 +106,7 @@ fn settle(node: &mut Node, (call, from): &(Call, Charge), cost: i64) {
 #[test]
 fn a_take_is_sent_while_up_shared_while_down_and_waits_in_between() {
     let node = &mut up(true);
-    assert!(matches!(take(node, &hourly()), Ok(Attempt::Sent { .. })));
+    assert!(matches!(take(node, &hourly()), Ok(TakeAttempt::Sent { .. })));
     assert_eq!(sent(node), ["take"]);
 
     fail(node);
@@ -114,9 +114,9 @@ fn a_take_is_sent_while_up_shared_while_down_and_waits_in_between() {
     assert_eq!(sent(node), NOTHING);
 
     node.handle_connected((), false, START);
-    assert!(matches!(take(node, &hourly()), Ok(Attempt::Joining)));
+    assert!(matches!(take(node, &hourly()), Ok(TakeAttempt::Joining)));
     while node.handle_flushed() {}
-    assert!(matches!(take(node, &hourly()), Ok(Attempt::Joining)));
+    assert!(matches!(take(node, &hourly()), Ok(TakeAttempt::Joining)));
     assert_eq!((sent(node), node.trouble()), (vec!["write_back".into()], Some("broken".into())));
     node.handle_peers_back(Vec::new());
     assert_eq!(node.trouble(), None);
@@ -242,6 +242,6 @@ fn a_short_window_counts_as_full_after_an_outage() {
     let node = &mut down();
     reconnect(node, false);
     let request = request([claim(&Arc::new(rate("a", 10, 1000)), 1)]);
-    let Ok(Attempt::Sent { full_windows }) = take(node, &request) else { panic!("not sent") };
+    let Ok(TakeAttempt::Sent { full_windows }) = take(node, &request) else { panic!("not sent") };
     assert_eq!(full_windows[0].1.wait, Some(Wait::AtLeast(MARGIN + millis(1000))));
 }
