@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::ToSpan;
 use jiff::civil::{Date, Weekday};
 use jiff::tz::TimeZone;
+use strum::IntoStaticStr;
 
 use super::{ClockReading, Time};
 
@@ -15,7 +16,8 @@ pub struct Calendar {
     pub zone: TimeZone,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Period {
     Minute,
     Hour,
@@ -102,13 +104,7 @@ impl Period {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Period::Minute => "minute",
-            Period::Hour => "hour",
-            Period::Day => "day",
-            Period::Week(_) => "week",
-            Period::Month(_) => "month",
-        }
+        self.into()
     }
 }
 

@@ -4,6 +4,7 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use super::Time;
 
@@ -63,8 +64,9 @@ pub struct Decided {
 }
 
 /// How `Retry-After` was read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Hint {
     Seconds,
     Date,
@@ -103,14 +105,7 @@ impl Incident {
 
 impl Hint {
     pub fn name(self) -> &'static str {
-        match self {
-            Hint::Seconds => "seconds",
-            Hint::Date => "date",
-            Hint::Nonstandard => "nonstandard",
-            Hint::Absent => "absent",
-            Hint::Malformed => "malformed",
-            Hint::OutOfRange => "out_of_range",
-        }
+        self.into()
     }
 
     pub fn is_unreadable(self) -> bool {
