@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, PauseState, PauseUpdate};
 use outpace_core::model::{BudgetRequest, LocalArc, Partition, PauseKey, Reason, ThreadCachedMap};
-use outpace_store::{Store, StoreError, StoreEvent, TakeOutcome};
+use outpace_store::{Store, StoreEvent, StoreResult, TakeOutcome};
 use tokio::sync::watch;
 
 use self::partition::PartitionState;
@@ -128,7 +128,7 @@ impl Admission {
         }
     }
 
-    pub async fn peek(&self, request: &BudgetRequest) -> Result<Availability, StoreError> {
+    pub async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability> {
         self.store.peek(request).await
     }
 
@@ -137,7 +137,7 @@ impl Admission {
         &self,
         key: &PauseKey,
         update: PauseUpdate,
-    ) -> Result<PauseState, StoreError> {
+    ) -> StoreResult<PauseState> {
         let pause = self.store.update_pause(key, update).await;
         self.state(&key.partition).pause_changed(&key.scope);
         pause

@@ -155,10 +155,8 @@ impl Permit {
 
     /// The reply was no throttle, which ends any pause that this call was probing.
     pub fn mark_not_throttled(&mut self, ramp: Duration) {
-        let recoveries = self.grant.recoveries.drain(..);
-        self.pause_updates.extend(
-            recoveries.map(|(index, recovery)| (index, PauseUpdate::Answered { recovery, ramp })),
-        );
+        let answered = |(index, recovery)| (index, PauseUpdate::Answered { recovery, ramp });
+        self.pause_updates.extend(self.grant.recoveries.drain(..).map(answered));
     }
 
     /// Takes the call's part in the recovery of `scope` from a pause, such as being its probe. Use
@@ -263,9 +261,8 @@ impl Drop for Permit {
                 self.correction(index).to.in_flight_until = None;
             }
         }
-        let recoveries = self.grant.recoveries.drain(..);
-        self.pause_updates
-            .extend(recoveries.map(|(index, recovery)| (index, PauseUpdate::Lost(recovery))));
+        let lost = |(index, recovery)| (index, PauseUpdate::Lost(recovery));
+        self.pause_updates.extend(self.grant.recoveries.drain(..).map(lost));
         self.state.traffic.add_in_flight(-1);
         self.commit();
     }

@@ -22,7 +22,7 @@ pub(crate) const SHORT_WINDOW: Duration = Duration::from_secs(10);
 #[async_trait]
 pub trait Store: Any + Send + Sync {
     /// Takes from all the call's limits, or from none.
-    async fn take(&self, request: &Arc<BudgetRequest>) -> Result<TakeOutcome, StoreError>;
+    async fn take(&self, request: &Arc<BudgetRequest>) -> StoreResult<TakeOutcome>;
 
     /// As [`Store::take`], for a call that will wait up to `max_wait` longer. If it is blocked, this
     /// node gets a turn among the nodes that wait, and a [`StoreEvent`] when the call may fit.
@@ -30,18 +30,18 @@ pub trait Store: Any + Send + Sync {
         &self,
         request: &Arc<BudgetRequest>,
         _max_wait: Duration,
-    ) -> Result<TakeOutcome, StoreError> {
+    ) -> StoreResult<TakeOutcome> {
         self.take(request).await
     }
 
     /// Whether the call could go now. Spends nothing.
-    async fn peek(&self, request: &BudgetRequest) -> Result<Availability, StoreError>;
+    async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability>;
 
     /// Returns the new state, once it would survive a crash.
     async fn update_pause(&self, key: &PauseKey, update: PauseUpdate) -> StoreResult<PauseState>;
 
     /// Every pause that has not been forgotten. Some may have ended.
-    async fn pauses(&self) -> Result<Vec<(PauseKey, PauseState)>, StoreError>;
+    async fn pauses(&self) -> StoreResult<Vec<(PauseKey, PauseState)>>;
 
     /// Calls `visit` with every meter of one limit, or with those of the `only` scopes. `limit` is
     /// the limit's identity, as in a `BudgetKey`.
@@ -51,7 +51,7 @@ pub trait Store: Any + Send + Sync {
         limit: &Name,
         only: Option<&[Scope]>,
         visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
-    ) -> Result<(), StoreError>;
+    ) -> StoreResult<()>;
 
     /// The time on the store's clock. All times in meters and pauses are on that clock.
     fn now(&self) -> Time;
@@ -77,7 +77,7 @@ pub trait Store: Any + Send + Sync {
     }
 
     /// Writes out all state, so that the next start need not count anything extra as spent.
-    async fn close(&self) -> Result<(), StoreError>;
+    async fn close(&self) -> StoreResult<()>;
 }
 
 /// The store's side of one admitted call.
@@ -89,7 +89,7 @@ pub trait Reservation: Send + Sync {
     }
 
     /// Waits until the spend would survive a crash.
-    async fn recorded(&mut self) -> Result<(), StoreError> {
+    async fn recorded(&mut self) -> StoreResult<()> {
         Ok(())
     }
 

@@ -55,12 +55,8 @@ impl LiveMeter {
             let left = limit.capacity - meter.reading(&limit, clock).used;
             meter.charge(&claim, prepaid.min(left).at_least_zero(), limit.end_of(clock), now);
         }
-        LiveMeter {
-            idle_at: meter.idle_at(&limit, now),
-            meter,
-            on_disk: true,
-            ..LiveMeter::default()
-        }
+        let idle_at = meter.idle_at(&limit, now);
+        LiveMeter { meter, idle_at, on_disk: true, ..LiveMeter::default() }
     }
 
     /// A new scope that may have been spending from the overflow starts with all of that spend.

@@ -145,9 +145,8 @@ impl Embedded {
         let Some(taken) = taken else { return TakeOutcome::Blocked(availability) };
 
         let mut unwritten = Vec::new();
-        for ((claim, (scope, _)), meter) in
-            request.claims.iter().zip(&meters).zip(&mut locked.meters)
-        {
+        let claims = request.claims.iter().zip(&meters);
+        for ((claim, (scope, _)), meter) in claims.zip(&mut locked.meters) {
             unwritten.extend(partition.save(claim, scope, meter, claim.cost, clock.time));
         }
         let generations = locked.meters.iter().map(|meter| meter.generation).collect();
@@ -225,8 +224,8 @@ impl Store for Embedded {
         let Some(disk) = &self.disk else { return Ok(()) };
         self.sweep();
         let partitions = self.partitions.all();
-        disk.close(partitions.iter().flat_map(|(_, partition)| partition.snapshot()).collect())
-            .await
+        let writes = partitions.iter().flat_map(|(_, partition)| partition.snapshot()).collect();
+        disk.close(writes).await
     }
 }
 

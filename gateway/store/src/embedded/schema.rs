@@ -118,17 +118,13 @@ pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error>
         |sql, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
     for write in writes {
         match write {
-            Write::Meter(key, saved) => run(
-                "REPLACE INTO meters VALUES (?, ?, ?, ?, ?, ?)",
-                params![
-                    key.partition.as_str(),
-                    key.limit.as_str(),
-                    key.scope.as_str(),
-                    serde_json::to_string(&saved.meter)?,
-                    saved.prepaid.micros(),
-                    saved.idle_at.micros()
-                ],
-            )?,
+            Write::Meter(key, saved) => {
+                let (partition, limit) = (key.partition.as_str(), key.limit.as_str());
+                let json = serde_json::to_string(&saved.meter)?;
+                let (prepaid, idle_at) = (saved.prepaid.micros(), saved.idle_at.micros());
+                let values = params![partition, limit, key.scope.as_str(), json, prepaid, idle_at];
+                run("REPLACE INTO meters VALUES (?, ?, ?, ?, ?, ?)", values)?
+            }
             Write::Forget(key) => run(
                 "DELETE FROM meters WHERE provider = ? AND name = ? AND scope = ?",
                 params![key.partition.as_str(), key.limit.as_str(), key.scope.as_str()],

@@ -95,9 +95,6 @@ impl LimitSpec {
 pub fn slack(limit: &Limit) -> Option<Amount> {
     let slack = Amount::from_micros(limit.capacity.micros() / NOTICES_PER_LIMIT);
     let whole = Amount::whole(slack.floor() as i64);
-    short_window(limit).is_none().then_some(if limit.unit == Unit::Requests {
-        whole
-    } else {
-        slack
-    })
+    let slack = if limit.unit == Unit::Requests { whole } else { slack };
+    short_window(limit).is_none().then_some(slack)
 }

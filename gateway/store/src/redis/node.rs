@@ -79,9 +79,8 @@ impl Redis {
 
     pub async fn publish(&self, topic: &str, text: &str) -> StoreResult<()> {
         let message = serde_json::json!({ "signal": { "topic": topic, "text": text } });
-        self.link()?
-            .query(redis::cmd("PUBLISH").arg(&self.channel).arg(wire::encode(&message)))
-            .await
+        let message = wire::encode(&message);
+        self.link()?.query(redis::cmd("PUBLISH").arg(&self.channel).arg(message)).await
     }
 
     /// Gives the state machine an input and the store's time, and hands the jobs that it emits to

@@ -7,14 +7,12 @@ use std::time::Duration;
 use outpace_core::budget::Resource;
 use outpace_core::model::{Scope, Time};
 use redis::{PushInfo, PushKind, Value};
-use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::link::{Address, Link, Script};
 use super::node::{Redis, Signal};
 use super::sender::Outbox;
-use super::state::Job;
 use super::wire::{self, Heartbeat, HeartbeatKind, HeartbeatReply, Message, Operation};
 use crate::{StoreError, StoreEvent, StoreResult};
 
@@ -30,12 +28,8 @@ static HEARTBEAT: LazyLock<Script> =
     LazyLock::new(|| Script::new(include_str!("lua/heartbeat.lua")));
 
 impl Redis {
-    pub(super) async fn keep_connected(
-        self: Arc<Self>,
-        address: Address,
-        jobs: UnboundedReceiver<(Instant, Job)>,
-    ) {
-        let (name, mut outbox, mut swept) = (address.describe(), Outbox::new(jobs), Instant::now());
+    pub(super) async fn keep_connected(self: Arc<Self>, address: Address, mut outbox: Outbox) {
+        let (name, mut swept) = (address.describe(), Instant::now());
         loop {
             let (store, broken) = (self.me.clone(), CancellationToken::new());
             let breaks = broken.clone();

@@ -16,6 +16,7 @@ use tokio::sync::{Notify, broadcast, mpsc, watch};
 use super::clock::StoreClock;
 use super::link::Address;
 use super::node::Redis;
+use super::sender::Outbox;
 use super::state::{Members, State};
 use super::wire::{Intent, Operation};
 use crate::{Listener, Peers, Store, StoreResult, TakeOutcome};
@@ -36,7 +37,7 @@ impl Redis {
         let address = Address::new(settings)?;
         let node = compact_str::format_compact!("{:016x}", fastrand::u64(..));
         let state = State::new(settings, Members::new(node.clone(), secret, policy));
-        let (jobs, outbox) = mpsc::unbounded_channel();
+        let (jobs, receiver) = mpsc::unbounded_channel();
         let store = Arc::new_cyclic(|me| Redis {
             me: me.clone(),
             node,
@@ -54,7 +55,7 @@ impl Redis {
             signals: broadcast::Sender::new(MAX_UNREAD_SIGNALS),
             session: OnceLock::new(),
         });
-        let session = tokio::spawn(store.clone().keep_connected(address, outbox));
+        let session = tokio::spawn(store.clone().keep_connected(address, Outbox::new(receiver)));
         store.session.get_or_init(|| session.abort_handle());
         store.joining.subscribe().wait_for(|joining| !joining).await?;
         Ok(store)

@@ -192,7 +192,7 @@ pub struct Notice {
 }
 
 /// A node, as it describes itself to the others.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Member {
     pub node: Name,
     /// When it first reached the store.
@@ -278,8 +278,7 @@ impl TakeReply {
             TakeReply::Blocked(availability) => fits(availability),
             TakeReply::OtherLimit(..) => true,
         };
-        is_valid
-            .then_some(reply)
-            .ok_or_else(|| StoreError("the store's reply is for another call".into()))
+        let misfit = || StoreError("the store's reply is for another call".into());
+        is_valid.then_some(reply).ok_or_else(misfit)
     }
 }

@@ -45,12 +45,8 @@ impl Leases {
     }
 
     pub fn held(&self, key: &BudgetKey) -> Amount {
-        self.0
-            .get(key)
-            .into_iter()
-            .flat_map(HashMap::values)
-            .map(|lease| lease.charge.amount())
-            .sum()
+        let leases = self.0.get(key).into_iter().flat_map(HashMap::values);
+        leases.map(|lease| lease.charge.amount()).sum()
     }
 
     /// Adds a job for each lease that was last renewed at least `age` ago.

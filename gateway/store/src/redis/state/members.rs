@@ -7,6 +7,7 @@ use outpace_core::model::{BudgetKey, Name, Partition, PolicySummary, Time};
 use crate::Peers;
 use crate::redis::wire::Member;
 
+#[derive(Default)]
 pub struct Members {
     pub own: Member,
     others: Vec<Member>,
@@ -21,14 +22,8 @@ pub struct Members {
 
 impl Members {
     pub fn new(node: Name, secret: Name, policy: PolicySummary) -> Members {
-        Members {
-            own: Member { node, since: Time::ZERO, seen: Time::ZERO, secret, policy },
-            others: Vec::new(),
-            nodes: HashSet::new(),
-            disputed: HashSet::new(),
-            has_wrong_secret: false,
-            logged: Peers::default(),
-        }
+        let own = Member { node, since: Time::ZERO, seen: Time::ZERO, secret, policy };
+        Members { own, ..Members::default() }
     }
 
     pub fn set_policy(&mut self, policy: PolicySummary) {

@@ -5,9 +5,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use outpace_core::budget::{Meter, PauseState};
-use outpace_core::model::{
-    Amount, BudgetKey, Kind, Limit, Name, Partition, PauseKey, ReserveId, Time,
-};
+use outpace_core::model::{Amount, BudgetKey, Kind, Limit, Partition, PauseKey, ReserveId, Time};
 
 use super::job::{Job, Then};
 use crate::redis::limit_spec;
@@ -27,7 +25,7 @@ pub struct Replica {
 }
 
 pub struct MeterCopy {
-    last: Notice,
+    pub last: Notice,
     /// The `ends` and `spent` of recent notices, oldest first.
     cells: VecDeque<(Time, Amount)>,
 }
@@ -84,11 +82,8 @@ impl Replica {
         let copy = self.meters.get(key);
         let mut spend = copy.map(|copy| copy.spend(whole, counted)).unwrap_or_default();
         let slack = copy.and_then(|copy| copy.last.limit.slack).map_or(slack, |own| own.max(slack));
-        let reserve_ids =
-            whole.reserves.iter().map(|(reserve_id, _)| *reserve_id).chain([ReserveId::SHARED]);
-        spend.extend(
-            reserve_ids.map(|reserve_id| (whole.end_of(counted.into()), reserve_id, slack)),
-        );
+        let reserve_ids = whole.reserves.iter().map(|(id, _)| *id).chain([ReserveId::SHARED]);
+        spend.extend(reserve_ids.map(|id| (whole.end_of(counted.into()), id, slack)));
 
         let since = copy.map_or(counted, |copy| copy.last.at.min(counted));
         let since = since - Duration::from_micros(1);
@@ -105,34 +100,6 @@ impl Replica {
             sum += amount;
         }
         meter
-    }
-
-    /// The concurrency slots that `node` may use without the store: an equal part. A node that held
-    /// more when the store failed keeps that, since nobody can tell when its calls end, and the
-    /// others divide the rest.
-    pub fn concurrency_share(
-        &self,
-        key: &BudgetKey,
-        limit: &Limit,
-        node: &Name,
-        others: &HashSet<Name>,
-    ) -> Amount {
-        let last = self.meters.get(key).map(|copy| &copy.last);
-        let mut holders = last.map(|last| last.holders.clone()).unwrap_or_default();
-        let mut left = limit.capacity - limit_spec::slack(limit).unwrap_or_default();
-        let gone = holders.extract_if(.., |(holder, _)| holder != node && !others.contains(holder));
-        left -= gone.map(|(_, held)| held).sum();
-        holders.sort_by_key(|(_, held)| std::cmp::Reverse(*held));
-        let mut parts = others.len() as i64 + 1;
-        for (holder, held) in holders {
-            if held.micros() <= left.micros() / parts {
-                break;
-            } else if holder == node {
-                return held.min(limit.capacity);
-            }
-            (left, parts) = (left - held, parts - 1);
-        }
-        Amount::from_micros(left.micros() / parts).at_least_zero()
     }
 }
 

@@ -15,7 +15,7 @@ use super::call::RedisCall;
 use super::job::{Job, Then};
 use super::leases::Leases;
 use super::replica::Replica;
-use crate::redis::limit_spec::LimitSpec;
+use crate::redis::limit_spec::{self, LimitSpec};
 use crate::redis::wire::{Granted, Operation};
 
 pub struct Share {
@@ -64,12 +64,7 @@ impl Share {
             *claim = self.claim(undivided, self.key(replica, undivided, whole.max_scopes));
             let mut held = Meter::default();
             if claim.limit.kind == Kind::Concurrency {
-                let capacity = replica.concurrency_share(
-                    &claim.key,
-                    &undivided.limit,
-                    &self.node,
-                    &self.others,
-                );
+                let capacity = self.concurrency_share(replica, &claim.key, &undivided.limit);
                 let limit = Limit { capacity, reserves: Vec::new(), ..(*claim.limit).clone() };
                 (claim.limit, claim.reserve_id) = (Arc::new(limit), ReserveId::SHARED);
                 held.advance(&claim.limit, now.into());
@@ -89,15 +84,12 @@ impl Share {
         let (availability, taken) = budget::take_all(request, budgets, gap, spend, now.into());
         let Some(taken) = taken else { return Ok(Err(availability)) };
 
-        for (Claim { key, limit, reserve_id, .. }, charge) in
-            request.claims.iter().zip(&taken.charges)
-        {
-            if let Some(part) = self.parts.get_mut(key).filter(|_| limit.kind != Kind::Concurrency)
-            {
-                let unwritten = part.unwritten(limit, now);
-                unwritten.put(limit, (charge.end, *reserve_id, charge.reserved), now);
-                unwritten.put(limit, (charge.end, ReserveId::SHARED, charge.shared), now);
-            }
+        for (claim, charge) in request.claims.iter().zip(&taken.charges) {
+            let Claim { key, limit, reserve_id, .. } = claim;
+            let part = self.parts.get_mut(key).filter(|_| limit.kind != Kind::Concurrency);
+            let Some(unwritten) = part.map(|part| part.unwritten(limit, now)) else { continue };
+            unwritten.put(limit, (charge.end, *reserve_id, charge.reserved), now);
+            unwritten.put(limit, (charge.end, ReserveId::SHARED, charge.shared), now);
         }
         let scopes = request.claims.iter().map(|claim| claim.key.scope.clone()).collect();
         Ok(Ok(Granted { at: now, availability, taken, scopes }))
@@ -133,9 +125,9 @@ impl Share {
                 spent = part.meter.clone();
             }
             spent.advance(&divide(&part.whole, nodes), now.into());
-            let (limit, scope, entries) =
-                (&LimitSpec::new(&key.limit, &part.whole), &key.scope, spent.spend(now));
+            let (scope, entries) = (&key.scope, spent.spend(now));
             if !entries.is_empty() {
+                let limit = &LimitSpec::new(&key.limit, &part.whole);
                 let operation =
                     Operation::WriteBack { limit, scope, entries, known_at: None, round };
                 jobs.push(Job::new(&key.partition, &operation, Then::ResendIfLost));
@@ -174,6 +166,29 @@ impl Share {
         let full = self.scope_counts.get(&overflow).is_some_and(|count| *count >= max_scopes);
         let overflows = !claim.listed && !has(&claim.key) && (full || has(&overflow));
         if overflows { overflow } else { claim.key.clone() }
+    }
+
+    /// The concurrency slots that this node may use without the store: an equal part. A node that held
+    /// more when the store failed keeps that, since nobody can tell when its calls end, and the
+    /// others divide the rest.
+    fn concurrency_share(&self, replica: &Replica, key: &BudgetKey, limit: &Limit) -> Amount {
+        let Share { node, others, .. } = self;
+        let last = replica.meters.get(key).map(|copy| &copy.last);
+        let mut holders = last.map(|last| last.holders.clone()).unwrap_or_default();
+        let mut left = limit.capacity - limit_spec::slack(limit).unwrap_or_default();
+        let gone = holders.extract_if(.., |(holder, _)| holder != node && !others.contains(holder));
+        left -= gone.map(|(_, held)| held).sum();
+        holders.sort_by_key(|(_, held)| std::cmp::Reverse(*held));
+        let mut parts = i64::from(self.nodes());
+        for (holder, held) in holders {
+            if held.micros() <= left.micros() / parts {
+                break;
+            } else if holder == node {
+                return held.min(limit.capacity);
+            }
+            (left, parts) = (left - held, parts - 1);
+        }
+        Amount::from_micros(left.micros() / parts).at_least_zero()
     }
 
     /// The part for a divided claim, advanced to `now`. For `counted`, see [`Replica::meter`].
