@@ -84,10 +84,8 @@ pub fn time_to_fit(usage: &Usage, claim: &Claim) -> Option<Duration> {
 
 /// How long until all of `usage` has refilled.
 pub fn time_to_fill(usage: &Usage, limit: &Limit) -> Duration {
-    let by_reserve = usage
-        .by_reserve()
-        .map(|(reserve_id, used)| used.micros() as f64 / refill_per_micro(limit, reserve_id));
-    Duration::from_micros(by_reserve.fold(0.0, f64::max).ceil() as u64)
+    let micros = |(id, used): (_, Amount)| used.micros() as f64 / refill_per_micro(limit, id);
+    Duration::from_micros(usage.by_reserve().map(micros).fold(0.0, f64::max).ceil() as u64)
 }
 
 fn refill_per_micro(limit: &Limit, reserve_id: ReserveId) -> f64 {

@@ -88,9 +88,8 @@ impl Log {
         let start = entry.end.micros() - entry.end.micros() % grain;
         let first = self.entries.partition_point(|other| other.end.micros() < start);
         let cell = self.entries.range(first..).take_while(|e| e.end.micros() - start < grain);
-        cell.map(|other| other.reserve_id)
-            .position(|reserve_id| reserve_id == entry.reserve_id)
-            .map(|index| first + index)
+        let mut reserve_ids = cell.map(|other| other.reserve_id);
+        Some(first + reserve_ids.position(|id| id == entry.reserve_id)?)
     }
 }
 

@@ -1,5 +1,6 @@
 //! One scope's spend under one limit. Mirrored by `lua/meter.lua` in the Redis store.
 
+use std::iter::zip;
 use std::time::Duration;
 
 use jiff::SignedDuration;
@@ -96,11 +97,8 @@ impl Meter {
     /// When the limit gets another kind or window, all that is in use counts as just spent.
     fn carry_over(&mut self, limit: &Limit, clock: ClockReading) {
         let (usage, now) = (self.usage(), clock.time);
-        *self = Meter {
-            shape: limit.shape(),
-            provider_count: self.provider_count.take(),
-            ..Meter::default()
-        };
+        let provider_count = self.provider_count.take();
+        *self = Meter { shape: limit.shape(), provider_count, ..Meter::default() };
         self.deficit.refill_to(limit, now);
         // No call holds the carried amount, so as concurrency slots it would never come back.
         if limit.kind != Kind::Concurrency {
@@ -123,10 +121,7 @@ impl Meter {
         {
             wait = wait.max(Some(Wait::AtLeast(lasts)));
         }
-        if !matches!(claim.limit.kind, Kind::Bucket { .. })
-            && let Some(timeout) =
-                self.provider_count.as_ref().and_then(|count| count.refresh_wait(now))
-        {
+        if let Some(timeout) = self.count_for(claim).and_then(|count| count.refresh_wait(now)) {
             wait = wait.max(Some(Wait::Unknown(Some(timeout))));
         }
         let (remaining, reset) = self.remaining(claim, clock);
@@ -151,10 +146,14 @@ impl Meter {
         claim: &Claim,
         now: Time,
     ) -> Option<(Amount, Duration)> {
-        // In a bucket, an observation has already lowered the level.
-        let bucket = matches!(claim.limit.kind, Kind::Bucket { .. });
-        let count = self.provider_count.as_ref().filter(|_| !bucket)?;
-        Some((usage.available(claim, count.ceiling()), count.reported()?.until - now))
+        let count = self.count_for(claim)?;
+        Some((usage.available(claim, count.ceiling()), count.reported?.until - now))
+    }
+
+    /// The provider's count, if it bounds the claim. In a bucket, an observation has already
+    /// lowered the level.
+    fn count_for(&self, claim: &Claim) -> Option<&ProviderCount> {
+        self.provider_count.as_deref().filter(|_| !matches!(claim.limit.kind, Kind::Bucket { .. }))
     }
 
     /// Charges the claim until `end`, which is the latest that it can stop counting.
@@ -214,9 +213,7 @@ impl Meter {
         // The shape is the same, so no calendar is consulted.
         self.advance(limit, now.into());
         let refilling = matches!(limit.kind, Kind::Bucket { .. }) && correction.from.end <= now;
-        for (from, to) in
-            correction.from.entries(claim).into_iter().zip(correction.to.entries(claim))
-        {
+        for (from, to) in zip(correction.from.entries(claim), correction.to.entries(claim)) {
             if refilling {
                 self.deficit.add(from.reserve_id, to.amount - from.amount);
             } else if from != to {
@@ -259,7 +256,7 @@ impl Meter {
             Kind::Quota(_) => limit.end_of(clock) - now,
             Kind::Concurrency => Duration::ZERO,
         };
-        let reported = self.provider_count.as_ref().and_then(|count| count.reported());
+        let reported = self.provider_count.as_ref().and_then(|count| count.reported);
         let observed =
             reported.map(|reported| (reported.remaining.at_least_zero(), reported.until - now));
         MeterReading { used: usage.total(), reset, observed }

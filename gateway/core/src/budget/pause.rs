@@ -24,7 +24,7 @@ pub struct PauseState {
 }
 
 /// A pause that follows a throttled reply.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
     pub since: Time,
     pub until: Time,
@@ -192,15 +192,7 @@ impl PauseState {
 
     fn throttle(&mut self, throttle: Throttle, recovery: Option<Recovery>, now: Time) {
         self.ramp = None;
-        let pause = self.pause.get_or_insert(Pause {
-            since: now,
-            until: now,
-            exhausted: false,
-            held: false,
-            doublings: 0,
-            replies: 0,
-            probe: None,
-        });
+        let pause = self.pause.get_or_insert(Pause { since: now, until: now, ..Pause::default() });
         // A probe that is still in flight was sent before this throttle, so it is dropped.
         if pause.probe.take().is_some_and(|probe| recovery == Some(Recovery::Probe(probe))) {
             pause.doublings = pause.doublings.saturating_add(1);
@@ -245,10 +237,8 @@ impl Pause {
             return Some(PauseBlock::until(reason(PauseReason::Throttled), self.until, now));
         }
         let timeout = self.probe.map(|probe| probe + PROBE_TIMEOUT).filter(|end| now < *end)?;
-        Some(PauseBlock {
-            reason: reason(PauseReason::Probing),
-            wait: Wait::Unknown(Some(timeout - now)),
-        })
+        let wait = Wait::Unknown(Some(timeout - now));
+        Some(PauseBlock { reason: reason(PauseReason::Probing), wait })
     }
 }
 

@@ -38,7 +38,7 @@ pub struct ProviderCount {
     #[serde(rename = "flying")]
     in_flight: Log,
     #[serde(rename = "seen")]
-    reported: Option<Reported>,
+    pub reported: Option<Reported>,
     /// A count that had run low has expired, and other clients may already have spent from the
     /// new window. So the next call goes alone, to refresh the count.
     #[serde(default, rename = "wants_scout")]
@@ -83,10 +83,6 @@ impl ProviderCount {
         (now < self.refreshing_until).then(|| self.refreshing_until - now)
     }
 
-    pub fn reported(&self) -> Option<Reported> {
-        self.reported
-    }
-
     /// What the provider's count leaves, after calls in flight.
     pub fn ceiling(&self) -> Option<Amount> {
         self.reported.map(|reported| reported.remaining - self.in_flight.usage().total())
@@ -128,15 +124,13 @@ impl ProviderCount {
             if overlapped && (new.dated < reported.dated || new.resets_at < reported.resets_at) {
                 return false;
             }
-            if new.resets_at != Time::ZERO && new.resets_at == reported.resets_at {
+            let same_reset = new.resets_at == reported.resets_at;
+            if same_reset && new.resets_at != Time::ZERO {
                 // `Date` is rounded down, so each reply overstates the time that is left.
                 until = until.min(reported.until);
                 reported.until = until;
             }
-            if overlapped
-                && new.resets_at == reported.resets_at
-                && new.remaining >= reported.remaining
-            {
+            if overlapped && same_reset && new.remaining >= reported.remaining {
                 return false;
             }
         }

@@ -15,9 +15,8 @@ impl Usage {
     }
 
     pub fn of(&self, reserve_id: ReserveId) -> Amount {
-        self.by_reserve()
-            .find(|(known, _)| *known == reserve_id)
-            .map_or(Amount::ZERO, |(_, amount)| amount)
+        let found = self.by_reserve().find(|(known, _)| *known == reserve_id);
+        found.map_or(Amount::ZERO, |(_, amount)| amount)
     }
 
     pub fn by_reserve(&self) -> impl Iterator<Item = (ReserveId, Amount)> {

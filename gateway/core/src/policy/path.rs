@@ -10,9 +10,7 @@ pub fn normal_path(path: &str) -> Cow<'_, str> {
         return Cow::Borrowed(path);
     }
     let decoded = decode_unreserved(path);
-    let Some(relative) = decoded.strip_prefix('/') else {
-        return Cow::Owned(decoded);
-    };
+    let Some(relative) = decoded.strip_prefix('/') else { return Cow::Owned(decoded) };
     let mut kept = Vec::new();
     for segment in relative.split('/') {
         match segment {
@@ -81,10 +79,7 @@ fn decode_unreserved(path: &str) -> String {
             Ok(byte) if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => {
                 text.push(char::from(byte));
             }
-            _ => {
-                text.push('%');
-                text.push_str(&digits.to_ascii_uppercase());
-            }
+            _ => text.extend(["%", digits.to_ascii_uppercase().as_str()]),
         }
         text.push_str(rest);
     }

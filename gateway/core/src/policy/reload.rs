@@ -80,9 +80,7 @@ impl Dimension {
 
     /// Whether every call of the account that `old` knew by this name is now denied.
     fn denies(&self, old: &Dimension, account: &str, keys: &SecretKeys) -> bool {
-        let Some((new, old)) = self.accounts().zip(old.accounts()) else {
-            return false;
-        };
+        let Some((new, old)) = self.accounts().zip(old.accounts()) else { return false };
         let had_key = |key: &String| match old.by_key.get(key) {
             Some(name) => name == account,
             None => keys.keyed_hash(key.as_bytes()) == account,

@@ -162,13 +162,11 @@ impl RouteTree {
             self.ending.find(method)
         } else {
             let (segment, rest) = path.split_once('/').unwrap_or((path, ""));
-            let variables =
-                self.variables.iter().filter_map(|(Reverse((fixed, before)), trees)| {
-                    let varies = segment.len().checked_sub(*fixed).filter(|bytes| *bytes > 0)?;
-                    trees.get(
-                        &(Name::new(segment.get(..*before)?) + segment.get(before + varies..)?),
-                    )
-                });
+            let variables = self.variables.iter().filter_map(|(Reverse(lengths), trees)| {
+                let (fixed, before) = *lengths;
+                let varies = segment.len().checked_sub(fixed).filter(|bytes| *bytes > 0)?;
+                trees.get(&(Name::new(segment.get(..before)?) + segment.get(before + varies..)?))
+            });
             let mut candidates = self.literals.get(segment).into_iter().chain(variables);
             candidates.find_map(|tree| tree.find(method, rest))
         };

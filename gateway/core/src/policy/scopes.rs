@@ -126,9 +126,7 @@ impl Accounts {
 
 impl DeclaredValue {
     fn name(&self, parts: &RequestParts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
-        let Some((location, mut value)) = self.locations.read(parts)? else {
-            return Ok(NONE);
-        };
+        let Some((location, mut value)) = self.locations.read(parts)? else { return Ok(NONE) };
         if !self.locations.jwt_claims.is_empty() {
             // Use the claims or nothing. Falling back to the token would let `show` reveal it.
             match self.locations.claims_of(Credential::parse(&value).key()) {

@@ -58,11 +58,9 @@ fn read_url(url: &str) -> Checked<(Origin, Option<HeaderValue>)> {
     let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
     ensure(scheme.eq_ignore_ascii_case("http"), "only an http:// proxy can be used")?;
     let (login, authority) = rest.rsplit_once('@').map_or((None, rest), |(a, b)| (Some(a), b));
-    let origin = Origin::parse(authority.trim_end_matches('/'), false).ok_or_else(|| {
-        Mistake::new(
-            "write it like http://proxy.example:3128 or http://name:password@proxy.example:3128",
-        )
-    })?;
+    let forms = "http://proxy.example:3128 or http://name:password@proxy.example:3128";
+    let invalid = || Mistake::new(format!("write it like {forms}"));
+    let origin = Origin::parse(authority.trim_end_matches('/'), false).ok_or_else(invalid)?;
     let authorization = login.and_then(|login| {
         let (name, password) = login.split_once(':').unwrap_or((login, ""));
         let pair: Vec<u8> = percent_decode_str(&format!("{name}:{password}")).collect();

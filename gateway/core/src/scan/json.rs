@@ -124,10 +124,8 @@ impl JsonReader {
 
     fn end_literal(&mut self) {
         self.state = TokenState::Between;
-        self.end_value(|token| {
-            (token != b"null")
-                .then(|| FieldValue::Text(String::from_utf8_lossy(token).into_owned()))
-        });
+        let text = |token: &[u8]| FieldValue::Text(String::from_utf8_lossy(token).into_owned());
+        self.end_value(|token| (token != b"null").then(|| text(token)));
     }
 
     fn end_value(&mut self, value: impl Fn(&[u8]) -> Option<FieldValue>) {

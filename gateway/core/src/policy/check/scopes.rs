@@ -52,9 +52,7 @@ impl<'a> ScopeBuilder<'a> {
 
     /// Resolves the names in a `by` or a `pause`. The default is `[account]`.
     pub fn scope_names(&mut self, names: Option<&[raw::Text]>) -> Checked<ScopeNames> {
-        let Some(names) = names else {
-            return Ok(ScopeBuilder::account_only());
-        };
+        let Some(names) = names else { return Ok(ScopeBuilder::account_only()) };
         let indexes = each(names, |name| self.dimension(&name.0))?;
         let named = indexes.into_iter().map(|index| (self.dimensions[index].name.clone(), index));
         let mut names: Vec<_> = named.collect();

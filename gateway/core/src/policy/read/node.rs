@@ -85,9 +85,7 @@ impl Node {
 
     /// The line of the deepest node along `path` that came from the policy's own file.
     pub fn line_of(&self, path: &[String]) -> Option<usize> {
-        let Some((step, rest)) = path.split_first() else {
-            return self.line;
-        };
+        let Some((step, rest)) = path.split_first() else { return self.line };
         let item = || self.items().get(step.parse::<usize>().ok()?);
         self.get(step).or_else(item).and_then(|child| child.line_of(rest)).or(self.line)
     }

@@ -82,9 +82,8 @@ impl<'a> Variables<'a> {
     fn value_of(&mut self, name: &str) -> Checked<String> {
         if let Some(path) = name.strip_prefix("file:") {
             let file = self.folder.join(path.trim());
-            let text = text_of(&file).map_err(|error| {
-                Mistake::new(format!("cannot read {}: {error}", file.display()))
-            })?;
+            let failed = |error| Mistake::new(format!("cannot read {}: {error}", file.display()));
+            let text = text_of(&file).map_err(failed)?;
             self.files.push(file);
             return Ok(text.trim_end_matches(['\r', '\n']).to_owned());
         }
