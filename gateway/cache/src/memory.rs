@@ -1,5 +1,5 @@
-//! The bound on the cache's memory. Whatever holds bytes also holds a [`CountedBytes`], which counts
-//! them against the capacity until it is dropped.
+//! The bound on the cache's memory. Whatever holds bytes also holds a [`CountedBytes`], which
+//! counts them against the capacity until it is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

@@ -64,7 +64,7 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
         let seconds = pause.remaining_seconds.unwrap_or_default().ceil();
         let detail = format!(
             "the provider asked for this wait, which has {seconds} s to go; \
-                 ending it early takes `force`"
+             ending it early takes `force`"
         );
         return Err(Problem(StatusCode::CONFLICT, detail));
     }

@@ -92,9 +92,8 @@ impl Availability {
     }
 
     pub fn block(&self, request: &BudgetRequest) -> Option<Block> {
-        let limits = self
-            .violated(request)
-            .map(|(index, wait)| (wait, Resource::limit(&request.claims[index])));
+        let limit = |index: usize| Resource::limit(&request.claims[index]);
+        let limits = self.violated(request).map(|(index, wait)| (wait, limit(index)));
         let paused = |(index, block): &(usize, PauseBlock)| {
             (block.wait, Resource::Pause(request.pause_scopes[*index].clone()))
         };

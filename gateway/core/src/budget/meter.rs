@@ -103,7 +103,7 @@ impl Meter {
         // No call holds the carried amount, so as concurrency slots it would never come back.
         if limit.kind != Kind::Concurrency {
             for (reserve_id, amount) in usage.by_reserve() {
-                self.record(limit, Entry { end: limit.end_of(clock), reserve_id, amount }, now);
+                self.put(limit, Entry { end: limit.end_of(clock), reserve_id, amount }, now);
             }
         }
     }
@@ -176,14 +176,19 @@ impl Meter {
         let reserved = self.usage().reserved_part(claim, amount);
         let charge = Charge { end, reserved, shared: amount - reserved, in_flight_until: None };
         for entry in charge.entries(claim) {
-            self.record(&claim.limit, entry, now);
+            self.put(&claim.limit, entry, now);
         }
         charge
     }
 
     /// Records an amount with its end and reserve, as [`Meter::spend`] gives them.
-    pub fn put(&mut self, limit: &Limit, entry: (Time, ReserveId, Amount), now: Time) {
-        self.record(limit, entry.into(), now);
+    pub fn put(&mut self, limit: &Limit, entry: impl Into<Entry>, now: Time) {
+        let entry: Entry = entry.into();
+        if entry.end > now {
+            self.log.add(entry, grain(limit));
+        } else if let Kind::Bucket { .. } = limit.kind {
+            self.deficit.add(entry.reserve_id, entry.amount);
+        }
     }
 
     /// All that is in use, soonest end first. What a bucket lacks ends `now`.
@@ -220,7 +225,7 @@ impl Meter {
                 if from.end > now {
                     self.log.remove(from, grain(limit));
                 }
-                self.record(limit, to, now);
+                self.put(limit, to, now);
             }
         }
         if let Some((amount, end)) = correction.debt {
@@ -285,14 +290,6 @@ impl Meter {
 
     fn usage(&self) -> Usage {
         self.deficit.usage(self.log.usage())
-    }
-
-    fn record(&mut self, limit: &Limit, entry: Entry, now: Time) {
-        if entry.end > now {
-            self.log.add(entry, grain(limit));
-        } else if let Kind::Bucket { .. } = limit.kind {
-            self.deficit.add(entry.reserve_id, entry.amount);
-        }
     }
 
     /// Units that the provider may not have counted yet are treated as if it counted them now.

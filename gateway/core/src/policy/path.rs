@@ -56,10 +56,8 @@ pub fn escapes_root(path: &str) -> bool {
         let parts = bytes.split(|byte| matches!(byte, b'/' | b'\\')).map(without_parameters);
         let climbs = parts.clone().filter(|part| *part == b"..").count();
         let descends = climbs == 0 && parts.clone().any(|part| !matches!(part, b"" | b"."));
-        match depth.checked_sub(climbs) {
-            Some(left) => depth = left + usize::from(descends),
-            None => return true,
-        }
+        let Some(left) = depth.checked_sub(climbs) else { return true };
+        depth = left + usize::from(descends);
     }
     false
 }

@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 
 use super::error::{At, Checked, Mistake, ensure};
 use super::hosts::HostPattern;
-use super::raw;
+use super::raw::{self, Either};
 use crate::model::Origin;
 
 #[derive(Clone, PartialEq)]
@@ -28,12 +28,10 @@ enum Exception {
 }
 
 impl UpstreamProxy {
-    pub(super) fn check(
-        raw: &raw::Either<raw::Secret, raw::UpstreamProxy>,
-    ) -> Checked<UpstreamProxy> {
+    pub(super) fn check(raw: &Either<raw::Secret, raw::UpstreamProxy>) -> Checked<UpstreamProxy> {
         let ((origin, authorization), except) = match raw {
-            raw::Either::Short(url) => (read_url(&url.0)?, &[][..]),
-            raw::Either::Long(raw) => (read_url(&raw.url.0).at("url")?, &raw.except[..]),
+            Either::Short(url) => (read_url(&url.0)?, &[][..]),
+            Either::Long(raw) => (read_url(&raw.url.0).at("url")?, &raw.except[..]),
         };
         let except = except.iter().map(|text| Exception::read(&text.0));
         let except = except.collect::<Checked<_>>().at("except")?;

@@ -93,7 +93,7 @@ impl Redis {
     }
 
     pub(super) fn partitions(&self) -> Vec<Partition> {
-        self.state.lock().members().own.policy.providers.clone()
+        self.state.lock().members.own.policy.providers.clone()
     }
 
     /// Runs one operation in Redis, after all that were sent before it.

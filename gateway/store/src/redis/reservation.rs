@@ -36,16 +36,14 @@ impl Undelivered {
 
 impl Drop for Undelivered {
     fn drop(&mut self) {
-        let Some(Grant { charges, recoveries, mut reservation, .. }) = self.0.take() else {
-            return;
-        };
+        let Some(mut grant) = self.0.take() else { return };
         let undo = |from: Charge| {
             let to = Charge { in_flight_until: None, ..from.reduced_to(Amount::ZERO) };
             Correction { from, to, debt: None, observation: None }
         };
-        let corrections: Vec<_> = charges.into_iter().map(undo).enumerate().collect();
-        let lost = recoveries.into_iter().map(|(index, part)| (index, PauseUpdate::Lost(part)));
-        reservation.revise(&self.1, &corrections, &lost.collect::<Vec<_>>());
+        let corrections: Vec<_> = grant.charges.iter().copied().map(undo).enumerate().collect();
+        let lost = grant.recoveries.iter().map(|&(index, part)| (index, PauseUpdate::Lost(part)));
+        grant.reservation.revise(&self.1, &corrections, &lost.collect::<Vec<_>>());
     }
 }
 

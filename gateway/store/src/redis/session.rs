@@ -91,7 +91,7 @@ impl Redis {
             }
             // In a cluster this reaches every primary, so all nodes notice when one is lost.
             link.query::<Value>(&redis::cmd("PING")).await?;
-            self.state.lock().members().set_others(reply.others);
+            self.state.lock().members.set_others(reply.others);
             // On a test's time leases do not expire, and a renewal would come at a random point.
             if self.clock.pinned().is_none() {
                 self.update(|state, now| state.handle_renewal_timer(now));
@@ -116,7 +116,7 @@ impl Redis {
 
         // A node whose heartbeat is later than this one's return has nothing left to write.
         let (back, give_up) = (first.now, Instant::now() + WAIT_FOR_PEERS);
-        let expected = self.state.lock().members().nodes.clone();
+        let expected = self.state.lock().members.nodes.clone();
         self.load_replica(true).await?;
         let mut others = self.heartbeat(link, HeartbeatKind::Join).await?.others;
         loop {
@@ -134,7 +134,7 @@ impl Redis {
     }
 
     async fn heartbeat(&self, link: &Link, kind: HeartbeatKind) -> StoreResult<HeartbeatReply> {
-        let own = self.state.lock().members().own.clone();
+        let own = self.state.lock().members.own.clone();
         let (writes, on_real_time) = (kind != HeartbeatKind::Check, self.clock.pinned().is_none());
         let heartbeat = Heartbeat {
             node: &self.node,
@@ -148,7 +148,7 @@ impl Redis {
         let reply: Vec<u8> = link.run(&HEARTBEAT, &key, &[wire::encode(&heartbeat)]).await?;
         let reply: HeartbeatReply = wire::decode(&reply)?;
         self.clock.correct(reply.now, sent);
-        self.state.lock().members().record_heartbeat(reply.now, writes && !reply.forgotten);
+        self.state.lock().members.record_heartbeat(reply.now, writes && !reply.forgotten);
         Ok(reply)
     }
 
@@ -159,16 +159,16 @@ impl Redis {
     /// Reads what was published before this node subscribed: for all partitions, or for new ones.
     async fn load_replica(&self, all: bool) -> StoreResult<()> {
         for partition in &self.partitions() {
-            if !all && self.state.lock().replica().complete.contains(partition) {
+            if !all && self.state.lock().replica.complete.contains(partition) {
                 continue;
             }
-            let add = |notice| self.state.lock().replica().add_stored_notice(partition, notice);
+            let add = |notice| self.state.lock().replica.add_stored_notice(partition, notice);
             self.each_item(partition, |cursor| Operation::Notices { cursor }, add).await?;
             let add = |(scope, pause)| {
-                self.state.lock().replica().pauses.insert(partition.pause(scope), pause);
+                self.state.lock().replica.pauses.insert(partition.pause(scope), pause);
             };
             self.each_item(partition, |cursor| Operation::Pauses { cursor }, add).await?;
-            self.state.lock().replica().complete.insert(partition.clone());
+            self.state.lock().replica.complete.insert(partition.clone());
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl Redis {
         };
         match wire::decode(bytes) {
             Ok(Message::Joined { node }) if node != self.node => {
-                self.state.lock().members().nodes.insert(node);
+                self.state.lock().members.nodes.insert(node);
                 self.heartbeat_now.notify_one();
             }
             Ok(Message::Freed { node, provider, limit, scope }) if node != self.node => {
@@ -196,7 +196,7 @@ impl Redis {
                 }
             }
             Ok(Message::Notice { provider, notice }) => {
-                self.state.lock().replica().add_notice(&provider, *notice)
+                self.state.lock().replica.add_notice(&provider, *notice)
             }
             Ok(Message::Signal { topic, text }) => {
                 let _ = self.signals.send(Signal::Published { topic, text });

@@ -93,7 +93,7 @@ impl Store for Redis {
     async fn pauses(&self) -> StoreResult<Vec<(PauseKey, PauseState)>> {
         let mut pauses = BTreeMap::new();
         if self.link().is_err() {
-            pauses.extend(self.state.lock().replica().pauses.clone());
+            pauses.extend(self.state.lock().replica.pauses.clone());
         } else {
             for partition in &self.partitions() {
                 let add = |(scope, state)| drop(pauses.insert(partition.pause(scope), state));
@@ -141,12 +141,12 @@ impl Store for Redis {
     }
 
     fn set_policy(&self, policy: PolicySummary) {
-        self.state.lock().members().set_policy(policy);
+        self.state.lock().members.set_policy(policy);
         self.heartbeat_now.notify_one();
     }
 
     fn peers(&self) -> Option<Peers> {
-        Some(self.state.lock().members().peers())
+        Some(self.state.lock().members.peers())
     }
 
     async fn close(&self) -> StoreResult<()> {

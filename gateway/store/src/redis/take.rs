@@ -12,7 +12,7 @@ use super::link::too_slow;
 use super::node::Redis;
 use super::reservation::Undelivered;
 use super::session::WAIT_FOR_PEERS;
-use super::state::{RedisCall, TakeAttempt};
+use super::state::{RedisCall, TakeStatus};
 use super::wire::{Intent, TakeReply};
 use crate::{StoreError, StoreResult, TakeOutcome};
 
@@ -35,24 +35,24 @@ impl Redis {
             let on_reply = Box::new(move |bytes: StoreResult<&[u8]>| {
                 drop(sender.send(bytes.and_then(|bytes| receiver.receive(sent, bytes))));
             });
-            let attempt = self.update(|state, now| {
+            let status = self.update(|state, now| {
                 state.handle_take(&mut call, intent, failures.get(1), on_reply, now)
             });
-            let mut grant = match attempt? {
-                TakeAttempt::Blocked(availability) => {
+            let mut grant = match status? {
+                TakeStatus::Blocked(availability) => {
                     return Ok(TakeOutcome::Blocked(availability));
                 }
-                TakeAttempt::Granted(granted) => store.grant(call, granted),
-                TakeAttempt::Joining => {
+                TakeStatus::Granted(granted) => store.grant(call, granted),
+                TakeStatus::Joining => {
                     self.joined().await?;
                     continue;
                 }
-                TakeAttempt::Sent { full_windows } => match reply.await.map_err(|_| timed_out())? {
+                TakeStatus::Sent { full_windows } => match reply.await.map_err(|_| timed_out())? {
                     Ok(TakeReply::Granted(grant)) => grant.deliver().ok_or_else(timed_out)?,
                     Ok(TakeReply::Blocked(mut availability)) => {
                         for (index, full) in full_windows {
-                            let status = &mut availability.limits[index];
-                            *status = LimitStatus { wait: status.wait.max(full.wait), ..full };
+                            let limit = &mut availability.limits[index];
+                            *limit = LimitStatus { wait: limit.wait.max(full.wait), ..full };
                         }
                         return Ok(TakeOutcome::Blocked(availability));
                     }

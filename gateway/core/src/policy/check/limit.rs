@@ -63,10 +63,8 @@ fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checke
         variants: Vec::new(),
     };
     for (key, plan) in &raw.overrides {
-        selector(key, &limit.by, scopes)
-            .and_then(|selector| add_variant(&mut limit, raw, selector, plan, scopes))
-            .at(key)
-            .at("overrides")?;
+        let selector = selector(key, &limit.by, scopes).at(key).at("overrides")?;
+        add_variant(&mut limit, raw, selector, plan, scopes).at(key).at("overrides")?;
     }
     Ok(limit)
 }

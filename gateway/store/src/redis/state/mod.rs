@@ -53,9 +53,11 @@ pub struct State<L> {
     timeout: Duration,
     /// Emitted and not yet polled.
     jobs: Vec<Job>,
-    members: Members,
+    /// Open to the driver, since what the members learn emits no job and does not depend on the phase.
+    pub members: Members,
+    /// The same holds for notices, and for what is read from Redis after the write-back.
+    pub replica: Replica,
     leases: Leases,
-    replica: Replica,
     /// The number of the next write-back.
     round: u64,
     /// When the last outage began. Redis may have come back without its latest writes.
@@ -88,7 +90,7 @@ struct Downtime {
 }
 
 /// What became of a take.
-pub enum TakeAttempt {
+pub enum TakeStatus {
     /// The reply will go to `on_reply`. If that is a block, these claims' statuses override it.
     Sent {
         full_windows: Vec<(usize, LimitStatus)>,
@@ -143,16 +145,6 @@ impl<L: Clone> State<L> {
             Phase::Up(_) => self.members.has_wrong_secret.then(|| WRONG_SECRET.into()),
         }
     }
-
-    /// What the members learn emits no job and does not depend on the phase.
-    pub fn members(&mut self) -> &mut Members {
-        &mut self.members
-    }
-
-    /// The same holds for notices, and for what is read from Redis after the write-back.
-    pub fn replica(&mut self) -> &mut Replica {
-        &mut self.replica
-    }
 }
 
 /// Inputs from calls and operators.
@@ -165,7 +157,7 @@ impl<L: Clone> State<L> {
         second_failure: Option<&StoreError>,
         on_reply: OnReply,
         now: Time,
-    ) -> StoreResult<TakeAttempt> {
+    ) -> StoreResult<TakeStatus> {
         let request = &call.request;
         // This node's hashes name other scopes than the others', so it would spend each budget twice.
         if self.members.has_wrong_secret && request.claims.iter().any(|claim| !claim.listed) {
@@ -177,10 +169,10 @@ impl<L: Clone> State<L> {
                 let intent = if full_windows.is_empty() { intent } else { Intent::Peek };
                 let operation = take::operation(call, intent, &self.members, self.timeout, now);
                 self.jobs.push(Job::new(&request.partition, &operation, Then::Reply(on_reply)));
-                Ok(TakeAttempt::Sent { full_windows })
+                Ok(TakeStatus::Sent { full_windows })
             }
             (Phase::Up(_), Some(failure)) => Err(failure.clone()),
-            (Phase::Joining { .. }, _) => Ok(TakeAttempt::Joining),
+            (Phase::Joining { .. }, _) => Ok(TakeStatus::Joining),
             (Phase::Down(Downtime { error, share, .. }), _) => {
                 let can_divide = self.shares && self.replica.complete.contains(&request.partition);
                 let share = share.as_mut().filter(|_| can_divide).ok_or_else(|| error.clone())?;
@@ -193,7 +185,7 @@ impl<L: Clone> State<L> {
                     call.round = Some(self.round);
                     self.admit(call, granted);
                 }
-                Ok(outcome.map_or_else(TakeAttempt::Blocked, TakeAttempt::Granted))
+                Ok(outcome.map_or_else(TakeStatus::Blocked, TakeStatus::Granted))
             }
         }
     }

@@ -168,9 +168,9 @@ impl Share {
         if overflows { overflow } else { claim.key.clone() }
     }
 
-    /// The concurrency slots that this node may use without the store: an equal part. A node that held
-    /// more when the store failed keeps that, since nobody can tell when its calls end, and the
-    /// others divide the rest.
+    /// The concurrency slots that this node may use without the store: an equal part. A node that
+    /// held more when the store failed keeps that, since nobody can tell when its calls end, and
+    /// the others divide the rest.
     fn concurrency_share(&self, replica: &Replica, key: &BudgetKey, limit: &Limit) -> Amount {
         let Share { node, others, .. } = self;
         let last = replica.meters.get(key).map(|copy| &copy.last);

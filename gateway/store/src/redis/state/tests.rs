@@ -9,7 +9,7 @@ use outpace_core::testing::{
 };
 use serde::Deserialize;
 
-use super::{FailureReport, Job, Members, RedisCall, State, TakeAttempt};
+use super::{FailureReport, Job, Members, RedisCall, State, TakeStatus};
 use crate::redis::wire::{self, Intent, Member};
 use crate::{StoreError, StoreResult};
 
@@ -26,7 +26,7 @@ fn starting(share_on_failure: bool) -> Node {
 /// One of two nodes.
 fn up(share_on_failure: bool) -> Node {
     let mut node = starting(share_on_failure);
-    node.members().record_heartbeat(START, true);
+    node.members.record_heartbeat(START, true);
     reconnect(&mut node, false);
     node
 }
@@ -41,8 +41,8 @@ fn down() -> Node {
 fn reconnect(node: &mut Node, may_have_lost_data: bool) -> Vec<String> {
     node.handle_connected((), may_have_lost_data, START);
     while node.handle_flushed() {}
-    node.replica().complete.insert(api());
-    let other = Member { node: "other".into(), ..node.members().own.clone() };
+    node.replica.complete.insert(api());
+    let other = Member { node: "other".into(), ..node.members.own.clone() };
     node.handle_peers_back(vec![other]);
     sent(node)
 }
@@ -74,19 +74,19 @@ fn new_call(request: &BudgetRequest) -> RedisCall {
     RedisCall::new(Arc::new(request.clone()), fastrand::u64(..).to_string().into())
 }
 
-fn admit(node: &mut Node, call: &mut RedisCall) -> StoreResult<TakeAttempt> {
+fn admit(node: &mut Node, call: &mut RedisCall) -> StoreResult<TakeStatus> {
     node.handle_take(call, Intent::Take { max_wait: None }, None, Box::new(|_| ()), START)
 }
 
-fn take(node: &mut Node, request: &BudgetRequest) -> StoreResult<TakeAttempt> {
+fn take(node: &mut Node, request: &BudgetRequest) -> StoreResult<TakeStatus> {
     admit(node, &mut new_call(request))
 }
 
 fn take_from_share(node: &mut Node, request: &BudgetRequest) -> Option<(RedisCall, Charge)> {
     let mut call = new_call(request);
     match admit(node, &mut call).unwrap() {
-        TakeAttempt::Granted(granted) => Some((call, granted.taken.charges[0])),
-        TakeAttempt::Blocked(_) => None,
+        TakeStatus::Granted(granted) => Some((call, granted.taken.charges[0])),
+        TakeStatus::Blocked(_) => None,
         _ => panic!("the share was not asked"),
     }
 }
@@ -106,7 +106,7 @@ fn settle(node: &mut Node, (call, from): &(RedisCall, Charge), cost: i64) {
 #[test]
 fn a_take_is_sent_while_up_shared_while_down_and_waits_in_between() {
     let node = &mut up(true);
-    assert!(matches!(take(node, &hourly()), Ok(TakeAttempt::Sent { .. })));
+    assert!(matches!(take(node, &hourly()), Ok(TakeStatus::Sent { .. })));
     assert_eq!(sent(node), ["take"]);
 
     fail(node);
@@ -114,9 +114,9 @@ fn a_take_is_sent_while_up_shared_while_down_and_waits_in_between() {
     assert_eq!(sent(node), NOTHING);
 
     node.handle_connected((), false, START);
-    assert!(matches!(take(node, &hourly()), Ok(TakeAttempt::Joining)));
+    assert!(matches!(take(node, &hourly()), Ok(TakeStatus::Joining)));
     while node.handle_flushed() {}
-    assert!(matches!(take(node, &hourly()), Ok(TakeAttempt::Joining)));
+    assert!(matches!(take(node, &hourly()), Ok(TakeStatus::Joining)));
     assert_eq!((sent(node), node.trouble()), (vec!["write_back".into()], Some("broken".into())));
     node.handle_peers_back(Vec::new());
     assert_eq!(node.trouble(), None);
@@ -221,7 +221,7 @@ fn a_published_pause_replaces_nothing_before_the_write_back() {
     let own = node.handle_failed_pause_update(&key, &PAUSE, START);
     node.handle_connected((), false, START);
     assert!(!node.handle_pause_changed(&key, PauseState::default(), START));
-    assert_eq!(node.replica().pauses[&key], own);
+    assert_eq!(node.replica.pauses[&key], own);
     while node.handle_flushed() {}
     assert!(node.handle_pause_changed(&key, PauseState::default(), START));
 }
@@ -242,6 +242,6 @@ fn a_short_window_counts_as_full_after_an_outage() {
     let node = &mut down();
     reconnect(node, false);
     let request = request([claim(&Arc::new(rate("a", 10, 1000)), 1)]);
-    let Ok(TakeAttempt::Sent { full_windows }) = take(node, &request) else { panic!("not sent") };
+    let Ok(TakeStatus::Sent { full_windows }) = take(node, &request) else { panic!("not sent") };
     assert_eq!(full_windows[0].1.wait, Some(Wait::AtLeast(MARGIN + millis(1000))));
 }
