@@ -31,7 +31,7 @@ fn main() -> anyhow::Result<()> {
     let kind = Kind::Rate { window: Duration::from_secs(1), spread: false };
     let limit = Arc::new(Limit::new("second", kind, Amount::MAX));
     let workers = (0..threads).map(|_| {
-        // As in the gateway, where each call has an ask of its own.
+        // As in the gateway, where each call has a request of its own.
         let requests = (0..accounts).map(|account| Arc::new(request(&limit, account))).collect();
         runtime.spawn(admit_for_a_while(admission.clone(), clock.clone(), requests))
     });

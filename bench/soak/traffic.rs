@@ -11,7 +11,7 @@ use super::providers::{Providers, fault};
 pub const KINDS: [Kind; 5] =
     [Kind::Capped, Kind::Windowed, Kind::Moody, Kind::Faulty, Kind::Unlisted];
 /// Three times `max_wait`.
-const PATIENCE: Duration = secs(30);
+const TIMEOUT: Duration = secs(30);
 
 /// Which of the [`Providers`] a caller uses.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,8 +54,8 @@ impl Kind {
             let write = format!("/write/{caller}-{}", seen.calls);
             let (target, call) = self.choose(&mut random, &client, write);
             let hangs_up = self != Kind::Capped && random.u32(..10) == 0;
-            let patience = if hangs_up { millis(random.u64(..60)) } else { PATIENCE };
-            match timeout(patience, call.attempt()).await {
+            let limit = if hangs_up { millis(random.u64(..60)) } else { TIMEOUT };
+            match timeout(limit, call.attempt()).await {
                 Err(_) if hangs_up => seen.hang_ups += 1,
                 result => seen.judge(target, result.unwrap_or_else(|late| Err(late.into()))),
             }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from playwright.sync_api import Locator, Page, expect, sync_playwright
 
-PATIENCE_MS = 40_000
+TIMEOUT_MS = 40_000
 MARKUP = '<img src=x onerror="alert(1)">'
 # Chromium must call nothing but the gateway.
 FLAGS = [
@@ -151,11 +151,11 @@ def main(name: str, url: str, token: str) -> None:
     chromium = shutil.which("chromium") or sys.exit(
         "chromium is not on PATH; run tests/run"
     )
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         page = browser.new_page(viewport={"width": 1280, "height": 900})
-        page.set_default_timeout(PATIENCE_MS)
+        page.set_default_timeout(TIMEOUT_MS)
         requests: list[str] = []
         messages: list[str] = []
         page.on("request", lambda request: requests.append(request.url))

@@ -18,7 +18,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 DEPLOY = PROJECT / "deploy"
 OUTPACE = PROJECT / "target/debug/outpace"
 VERSION: str = tomllib.loads((PROJECT / "Cargo.toml").read_text())["package"]["version"]
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 
 
 def free_port() -> int:
@@ -36,7 +36,7 @@ def fetch(
         urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
     )
     request = urllib.request.Request(url, data, headers)
-    with opener.open(request, timeout=PATIENCE_SECONDS) as reply:
+    with opener.open(request, timeout=TIMEOUT_SECONDS) as reply:
         return str(reply.read().decode())
 
 
@@ -64,7 +64,7 @@ class Case(unittest.TestCase):
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             check=False,
         )
 
@@ -87,7 +87,7 @@ class Case(unittest.TestCase):
             )
         self.addCleanup(server.wait)
         self.addCleanup(server.kill)
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while server.poll() is None and time.monotonic() < deadline:
             try:
                 if is_up(text := log.read_text()):

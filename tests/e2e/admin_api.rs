@@ -117,7 +117,7 @@ async fn the_lists_say_who_spends_who_waits_and_why() {
 
 #[tokio::test]
 async fn a_quota_that_is_running_out_comes_before_a_limit_that_is_merely_busy() {
-    let ((slow, _gate), quick) = (Mock::latched(Wire::Plain).await, Mock::ok(Wire::Plain).await);
+    let ((slow, _latch), quick) = (Mock::latched(Wire::Plain).await, Mock::ok(Wire::Plain).await);
     let policy = Policy::api(&quick, "limits: { long: { rate: 10, per: 1d } }");
     let policy = policy.provider("busy", &slow, "limits: { parallel: { concurrency: 1 } }");
     let gateway = Gateway::start(&policy).await;

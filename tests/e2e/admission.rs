@@ -178,7 +178,7 @@ async fn a_call_is_refused_at_once_when_its_turn_cannot_come() {
 
 #[tokio::test]
 async fn a_wait_ends_at_max_wait_which_a_caller_can_only_lower() {
-    let (mock, _gate) = Mock::latched(Wire::Plain).await;
+    let (mock, _latch) = Mock::latched(Wire::Plain).await;
     let policy =
         Policy::api(&mock, ONE_AT_ONCE).provider("api", &mock, "queue: { max_wait: 500ms }");
     let gateway = Gateway::start(&policy).await;

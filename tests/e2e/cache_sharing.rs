@@ -131,7 +131,7 @@ async fn followers_of_an_uncacheable_reply_go_through_admission() {
 #[tokio::test]
 async fn calls_known_to_be_uncacheable_do_not_wait_for_each_other() {
     let answer = |_: &Arrival| MockReply::ok("uncacheable");
-    let (mock, _gate, gateway) =
+    let (mock, _latch, gateway) =
         holding(|call| call.index > 0, answer, "queue: { max_wait: 1h }").await;
     gateway.api().get("/").await.assert_ok();
 

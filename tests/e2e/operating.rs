@@ -138,7 +138,7 @@ async fn sigterm_lets_calls_in_flight_finish() {
 
 #[tokio::test]
 async fn a_call_that_outlasts_the_drain_does_not_hold_the_exit() {
-    let (mock, _gate) = Mock::latched(Wire::Plain).await;
+    let (mock, _latch) = Mock::latched(Wire::Plain).await;
     let mut gateway =
         Gateway::start(&Policy::api(&mock, "").with("server: { drain: 500ms }")).await;
     let _call = tokio::spawn(gateway.api().get("/").attempt());
@@ -163,7 +163,7 @@ async fn a_port_that_is_taken_is_named() {
 #[tokio::test]
 async fn a_call_that_a_stop_cuts_off_is_in_the_access_log() {
     for threads in [1, 2] {
-        let (mock, _gate) = Mock::latched(Wire::Plain).await;
+        let (mock, _latch) = Mock::latched(Wire::Plain).await;
         let policy =
             Policy::api(&mock, "").with(&format!("server: {{ drain: 100ms, threads: {threads} }}"));
         let mut gateway = Setup::new(&policy).args(&["--access-log", "access.log"]).start().await;

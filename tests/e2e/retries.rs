@@ -82,12 +82,12 @@ async fn the_backoff_doubles_between_attempts() {
 
 #[tokio::test]
 async fn a_wait_that_does_not_fit_is_not_cut_short() {
-    for (wait, patience) in [(120, 30), (20, 10)] {
+    for (wait, max_wait) in [(120, 30), (20, 10)] {
         let answer = MockReply::status(429).header("retry-after", wait).body("later");
         let mock = Mock::answering_first(Wire::Plain, answer).await;
         let gateway = Gateway::before(&mock, QUICK).await;
 
-        let reply = gateway.api().get("/").header("egress-max-wait", patience).await;
+        let reply = gateway.api().get("/").header("egress-max-wait", max_wait).await;
 
         assert_eq!((reply.text().as_str(), reply.number("retry-after")), ("later", wait));
         assert_eq!(mock.count(), 1);

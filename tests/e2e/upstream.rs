@@ -96,7 +96,7 @@ async fn a_write_is_not_sent_again_when_its_connection_drops() {
 #[tokio::test]
 async fn a_silent_provider_gives_504() {
     for wire in [Wire::Plain, Wire::Tls] {
-        let (mock, _gate) = Mock::latched(wire).await;
+        let (mock, _latch) = Mock::latched(wire).await;
         let gateway = Gateway::before(&mock, "timeout: { idle: 300ms }").await;
 
         let reply = gateway.api().post("/", "").await.assert_refused(504, "upstream_timeout");

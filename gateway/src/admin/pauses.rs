@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use outpace_core::budget::{PauseState, PauseUpdate};
-use outpace_core::model::{Name, Partition, PauseKey, Scope, Time};
+use outpace_core::model::{Name, PauseKey, Scope, Time};
 use percent_encoding::percent_decode_str;
 
 use super::api::{Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses};
@@ -41,7 +41,8 @@ pub async fn pause(admin: &Admin, from: IpAddr, request: PauseRequest) -> Result
         span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
     });
     let update = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
-    gateway.admission.update_pause(&Partition::new(&provider).pause(scope.clone()), update).await?;
+    let pause_key = gateway.policy().partition_of(&provider).pause(scope.clone());
+    gateway.admission.update_pause(&pause_key, update).await?;
     tracing::warn!(provider, %scope, reason, seconds, %from, "paused by an operator");
     scope_pauses(gateway, provider, &scope).await
 }
@@ -73,7 +74,7 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
         // clear those times too. Any other pause still stops those calls.
         admin.deferred.calls.make_eligible(&provider.as_str().into(), admin.deferred.now()).await?;
     }
-    let pause_key = Partition::new(&provider).pause(scope.clone());
+    let pause_key = gateway.policy().partition_of(&provider).pause(scope.clone());
     gateway.admission.update_pause(&pause_key, PauseUpdate::Resume { force }).await?;
     tracing::warn!(provider, %scope, reason, force, %from, "resumed by an operator");
     scope_pauses(gateway, provider, &scope).await

@@ -228,7 +228,7 @@ enum Act {
     End(usize, State, Option<usize>),
     Dismiss(usize),
     MakeEligible,
-    Pass(u32),
+    Wait(u32),
 }
 
 fn act() -> impl Strategy<Value = Act> {
@@ -243,11 +243,11 @@ fn act() -> impl Strategy<Value = Act> {
             .prop_map(|(call, to, reply)| Act::End(call, to, reply)),
         1 => call().prop_map(Act::Dismiss),
         1 => Just(Act::MakeEligible),
-        1 => (1..50_u32).prop_map(Act::Pass),
+        1 => (1..50_u32).prop_map(Act::Wait),
     ]
 }
 
-/// All that the shelf says along the way.
+/// All that the store says along the way.
 async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
     let (mut now, mut said, mut submitted, provider) = (START, Vec::new(), 0, backlog().provider);
     let key = |purpose, key: Option<u8>| key.map(|key| format!("{purpose}{key}").into());
@@ -288,7 +288,7 @@ async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
             Act::MakeEligible => {
                 format!("{:?}", store.make_eligible(&provider, now).await.unwrap())
             }
-            Act::Pass(minutes) => {
+            Act::Wait(minutes) => {
                 now = now + HOUR / 60 * minutes;
                 store.maintain(now).await.map(|_| String::new()).unwrap()
             }

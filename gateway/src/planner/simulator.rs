@@ -61,7 +61,7 @@ impl Simulator {
         policy::fits(request).map_err(|refusal| refusal.reason)?;
         let (arrived, generation) = (self.clock.now(), self.admission.generation());
         let options = WaitOptions { arrived, max_wait, max_queue, generation };
-        self.admission.admit(request, options).await.map_err(|denial| match denial {
+        self.admission.admit(request, options).await.map_err(|error| match error {
             AdmitError::Refused(refused) => refused.refusal.reason,
             AdmitError::Replan => Reason::Overloaded,
         })

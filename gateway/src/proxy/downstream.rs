@@ -199,7 +199,7 @@ impl Downstream {
         let unsent = awaits_continue(session);
         session.set_close_on_response_before_downstream_finish(unsent);
         if end && session.is_http2() {
-            // gRPC reads a head that ends the stream differently from one followed by nothing.
+            // gRPC needs END_STREAM on the HEADERS frame itself, not on an empty DATA frame.
             let only_head = vec![HttpTask::Header(head.into(), true)];
             return sent(session.response_duplex_vec(only_head).await);
         }

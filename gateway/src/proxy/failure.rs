@@ -24,8 +24,8 @@ impl From<Refusal> for Failure {
 }
 
 impl From<AdmitError> for Failure {
-    fn from(denial: AdmitError) -> Failure {
-        match denial {
+    fn from(error: AdmitError) -> Failure {
+        match error {
             AdmitError::Refused(refused) => Failure::Refused(refused),
             AdmitError::Replan => Failure::Replan,
         }

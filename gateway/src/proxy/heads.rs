@@ -104,7 +104,7 @@ pub fn frame(head: &mut ResponseHeader, request: &RequestHeader) {
     head.set_version(Version::HTTP_11);
 }
 
-/// Rewrites the URLs under `base` in `Location` and `UpstreamConnection`, so that they lead back to `called_as`.
+/// Rewrites the URLs under `base` in `Location` and `Link`, so that they lead back to `called_as`.
 pub fn rewrite_links(head: &mut ResponseHeader, base: &BaseUrl, called_as: &str) {
     let rewrite = |url: &str| rewritten(url, base, called_as).unwrap_or_else(|| url.to_owned());
     let rewrite_each = |links: &str| {

@@ -48,7 +48,7 @@ pub async fn refuse_unread(gateway: &Gateway, mut session: Box<ServerSession>, r
     session.shutdown().await;
 }
 
-/// The whole of an HTTP/1.1 answer that closes its connection, for where there is no session.
+/// A complete HTTP/1.1 refusal as bytes, for a connection that has no Pingora session.
 pub fn raw_refusal(refusal: &Refusal) -> Vec<u8> {
     let mut raw =
         format!("HTTP/1.1 {}\r\nConnection: close\r\n", refusal.reason.status()).into_bytes();

@@ -10,7 +10,7 @@ use outpace_core::model::{Claim, Kind, Unit};
 use outpace_core::policy::Call;
 use pingora::http::ResponseHeader;
 
-/// A field's name for looking it up, and as it is written.
+/// A header's name in lower case, and in the case in which the gateway sends it.
 struct Field(HeaderName, &'static str);
 
 static POLICY: Field = Field(HeaderName::from_static("ratelimit-policy"), "RateLimit-Policy");

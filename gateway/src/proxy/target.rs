@@ -43,7 +43,8 @@ pub enum Resolved {
 /// A URL in the form in which the caller gave it, from which a later policy can route it again.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CalledUrl {
-    /// `https://api.example` for a call by proxy. For a call to a base URL it is the gateway's own.
+    /// `https://api.example` for a call by proxy. For a call to a base URL, the gateway's
+    /// scheme and host.
     pub root: String,
     pub by_base_url: bool,
     /// The path and query under `root`.

@@ -108,7 +108,7 @@ async fn all_bodies_together_may_have_256_mib() {
 
 #[tokio::test]
 async fn the_bodies_of_calls_that_wait_leave_room_for_those_that_must_be_read() {
-    let (mock, _gate) = Mock::latched(Wire::Plain).await;
+    let (mock, _latch) = Mock::latched(Wire::Plain).await;
     let other = Mock::ok(Wire::Plain).await;
     let waiting = "{ queue: { max_wait: 1h }, limits: { one: { concurrency: 1 } } }";
     let policy = Policy::api(&mock, waiting).provider("other", &other, READS_BODIES);

@@ -2,8 +2,8 @@
 
 mod bodies;
 mod counts;
-mod patience;
 mod policies;
+mod timeouts;
 
 use outpace_testkit::*;
 

@@ -117,7 +117,7 @@ async fn the_gateway_and_a_provider_may_be_ipv6_addresses() {
 #[tokio::test]
 async fn an_upload_that_expects_100_gets_it_and_is_not_sent_if_refused() {
     const SIZE: usize = 2_000_000;
-    // Longer than the test's patience, so that only a 100 starts the upload.
+    // Longer than the test's timeout, so that only a 100 starts the upload.
     const UPLOAD: &str = "--http1.1 --expect100-timeout 600 --header 'Expect: 100-continue' \
         --data-binary @upload --output /dev/null --write-out '%{http_code} %{size_upload}'";
     for wire in [Wire::Plain, Wire::TlsH1, Wire::Tls] {

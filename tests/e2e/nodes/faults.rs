@@ -66,7 +66,7 @@ async fn without_the_store_nodes_keep_a_short_window_and_a_cap() {
 
 #[tokio::test]
 async fn a_node_that_held_more_than_its_part_of_the_slots_keeps_them() {
-    let (mock, _gate) = Mock::latched(Wire::Plain).await;
+    let (mock, _latch) = Mock::latched(Wire::Plain).await;
     let (mut redis, nodes) = nodes::<3>(&mock, "limits: { parallel: { concurrency: 6 } }").await;
     let mut calls: Vec<_> = (0..4).map(|_| nodes[0].api().post("/", "").spawn()).collect();
     mock.received(4).await;

@@ -59,6 +59,12 @@ impl Policy {
         }
     }
 
+    /// Where a provider's spend and pauses are stored. They can outlast the provider, so a name that
+    /// the policy no longer has gives the partition that it had.
+    pub fn partition_of(&self, provider: &str) -> Partition {
+        self.provider(provider).map_or_else(|| Partition::new(provider), |it| it.partition.clone())
+    }
+
     /// The provider whose spend and pauses are stored under `partition`.
     pub fn provider_in(&self, partition: &Partition) -> Option<&Arc<Provider>> {
         self.provider(partition.as_str())

@@ -82,7 +82,7 @@ pub async fn submit(
     Ok(())
 }
 
-/// Checks what can be checked of a call that asks to be deferred without storing it.
+/// Runs `submit`'s checks on the headers and the size of the body, without storing the call.
 pub fn validate(
     headers: &HeaderMap,
     provider: Option<&Provider>,

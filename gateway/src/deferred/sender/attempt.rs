@@ -43,8 +43,8 @@ pub enum Exit {
 }
 
 impl Attempt {
-    /// Returns as soon as the window has no more to do with the call. The first poll puts the call
-    /// into the admission queue, so calls join that in the order in which they are first polled.
+    /// Returns as soon as the window has no more to do with the call. Calls join the admission
+    /// queue in the order in which they are first polled.
     pub async fn start(self, sealed_request: Vec<u8>) -> Exit {
         let (progress, context) = (self.position.progress.clone(), self.context.clone());
         // However this ends, the calls behind must stop waiting for it.

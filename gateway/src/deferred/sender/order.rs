@@ -17,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 const WAIT_FOR_PREVIOUS_REPLY: Duration = Duration::from_millis(20);
 /// There is time to spare if the limits space calls at least this far apart.
 const SLOW_GAP: Duration = Duration::from_millis(50);
-/// A call that is admitted before one ahead of it may hold the budget that that one needs. So it
-/// gives up its admission if those ahead have not been admitted within this long.
+/// A call that is admitted out of turn may hold budget that an earlier call needs. So it gives up
+/// its admission if those ahead have not been admitted within this long.
 const WAIT_FOR_EARLIER_ADMISSIONS: Duration = Duration::from_millis(250);
 
 /// How far a call has come. Each token is cancelled when the call passes that point, and the first

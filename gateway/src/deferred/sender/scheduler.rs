@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use outpace_core::model::{Name, Partition, Time};
+use outpace_core::model::{Name, Time};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -17,13 +17,14 @@ use super::window;
 use crate::deferred::call::Backlog;
 
 const MAX_WINDOWS: usize = 256;
-/// A sleeping backlog is looked at no more often than this, however often its limits change. Where
-/// many sleep, the bound is the second of these times their number.
+/// A sleeping backlog is looked at no more often than this, however often its limits change.
 const MIN_SLEEP: Duration = Duration::from_millis(250);
+/// Multiplied by the number of sleeping backlogs, this replaces `MIN_SLEEP` if that is longer.
 const MIN_SLEEP_PER_BACKLOG: Duration = Duration::from_millis(2);
 /// A limit can also get room without any signal, as when a call costs less than its estimate. So a
-/// backlog sleeps for this long at most or, where many sleep, for the second times their number.
+/// backlog sleeps for this long at most .
 const MAX_SLEEP: Duration = Duration::from_secs(10);
+/// Multiplied by the number of sleeping backlogs, this replaces `MAX_SLEEP` if that is longer.
 const MAX_SLEEP_PER_BACKLOG: Duration = Duration::from_millis(250);
 /// Unused entries of `orders` are dropped at this size, which is well above how many can be in use.
 const MAX_ORDERS: usize = 4096;
@@ -63,7 +64,7 @@ impl Scheduler {
 
     pub async fn run(mut self, mut changed: mpsc::UnboundedReceiver<Name>) {
         let (context, mut woken) = (self.context.clone(), Time::ZERO);
-        let partition = Partition::new(&self.provider);
+        let partition = context.gateway.policy().partition_of(&self.provider);
         let mut changes = context.gateway.admission.pause_or_policy_changes(&partition);
         loop {
             self.open_windows();

@@ -21,7 +21,7 @@ use crate::deferred::store::WindowQuery;
 /// A window may hold this many bytes of requests for each call that it may hold. Its last call may
 /// take it past that.
 const BYTES_PER_CALL: u64 = 64 << 10;
-/// A backlog of up to this many calls favours their order of arrival over speed.
+/// In a backlog of up to this many calls, each call briefly waits for the reply to the one before.
 const SHORT_BACKLOG: usize = 32;
 
 struct Window {
@@ -33,7 +33,7 @@ struct Window {
     /// These are first polled in the order in which they were added, and join the queue in it.
     attempts: FuturesUnordered<BoxFuture<'static, (i64, Exit)>>,
     last_arrival: Time,
-    /// The window holds one call until one has been sent, so a blocked backlog costs little memory.
+    /// Until a call has been sent the window holds only one, so a blocked backlog takes little memory.
     last_sent: Option<Arc<Progress>>,
     /// The backlog may have changed in the store since it was last loaded.
     is_stale: bool,

@@ -28,7 +28,8 @@ pub trait CallStore: Send + Sync {
     async fn window(&self, backlog: &Backlog, query: WindowQuery) -> StoreResult<Vec<WindowEntry>>;
 
     /// Marks a call as running, if it is still waiting, has had no attempt since `call` was read and
-    /// has not expired. This one step decides against expiry, cancelling and any other sender.
+    /// has not expired. The step is atomic, so a call that is sent cannot also expire, be cancelled
+    /// or be sent by another node.
     ///
     /// Should this node die, the call waits again if it is `repeatable`, and otherwise ends as unknown.
     async fn mark_running(

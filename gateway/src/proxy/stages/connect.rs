@@ -20,7 +20,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 pub struct Connected<'p> {
     pub(super) admitted: Admitted<'p>,
     pub(super) upstream: Upstream,
-    /// This attempt's own copy. What is added to it reaches the provider, and nothing else.
+    /// This attempt's own copy. A header that is added here goes to the provider only: the cache,
+    /// the logs and a stored deferred call never see it.
     pub(super) head: Box<RequestHeader>,
 }
 

@@ -76,7 +76,7 @@ impl Planned {
         self.call.as_ref()
     }
 
-    /// How much longer a live call may wait, after what `record` says that it has waited.
+    /// How much of a live call's `max_wait` is left.
     pub fn max_wait(&self, record: &CallRecord) -> Duration {
         let Routed { target, options, .. } = &self.routed;
         let provider = target.provider.as_ref().map(|provider| provider.max_wait);

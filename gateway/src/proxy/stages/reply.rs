@@ -17,7 +17,7 @@ use crate::telemetry::{CallRecord, Outcome};
 pub trait BodySink: Send {
     fn chunk(&mut self, chunk: &Bytes);
 
-    /// Whether to stop reading the reply. Only a sink with no caller beside it may say so.
+    /// Whether to stop reading the reply. It must be false while a caller is reading it.
     fn is_full(&self) -> bool {
         false
     }

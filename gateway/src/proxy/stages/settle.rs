@@ -1,5 +1,5 @@
 //! The sixth stage: what the reply means for the limits, as far as can be told before the caller
-//! gets it. What only the end of the body shows is settled there, in `reply`.
+//! gets it. What needs the whole body is settled later, in `reply`.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use super::settlement::Settlement;
 use crate::telemetry::CallRecord;
 
 /// A reply that has been read for a throttle. It must go to `reply` or to `discard`.
+#[must_use]
 pub struct Settled<'p> {
     pub(super) sent: Box<Sent<'p>>,
     /// The reply is a throttle, and the call is to be sent again once the pause is over.

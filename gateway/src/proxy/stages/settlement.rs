@@ -58,7 +58,7 @@ impl<'p> Settlement<'p> {
         matches!(self.throttling, ThrottleState::Throttled(_) | ThrottleState::Suspected(..))
     }
 
-    /// See [`ThrottleState::Throttled`].
+    /// How long the reply paused its scope, or zero if an operator must end the pause.
     pub fn pause(&self) -> Option<Duration> {
         if let ThrottleState::Throttled(wait) = self.throttling { Some(wait) } else { None }
     }

@@ -187,7 +187,7 @@ impl Redis {
                 let resource = (scope != Scope::OVERFLOW).then_some(Resource::Limit(limit, scope));
                 self.notify(StoreEvent::Freed(provider, resource));
             }
-            Ok(Message::Pause { node, provider, scope, gate: pause }) => {
+            Ok(Message::Pause { node, provider, scope, pause }) => {
                 let key = provider.pause(scope);
                 let applied =
                     self.update(|state, now| state.handle_pause_changed(&key, pause, now));

@@ -159,7 +159,8 @@ pub enum Message {
         node: Name,
         provider: Partition,
         scope: Scope,
-        gate: PauseState,
+        #[serde(rename = "gate")]
+        pause: PauseState,
     },
     Notice {
         provider: Partition,

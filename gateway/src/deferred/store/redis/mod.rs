@@ -1,7 +1,7 @@
 //! The deferred calls that several nodes share. Each step is one run of the scripts in `lua/`.
 //!
-//! A node that sends calls holds a lease, which each round of maintenance renews. When it lapses, another node takes
-//! over the backlogs and deals with the calls that were being sent.
+//! A node that sends calls holds a lease, which each round of maintenance renews. When the lease
+//! lapses, another node takes over the backlogs and the calls that were being sent.
 
 mod wire;
 

@@ -28,7 +28,7 @@ local function first(set, count)
     return load_all(redis.call("ZRANGE", set, 0, count - 1))
 end
 
--- `change` has `to`, `reason` and `detail`, and may have the other members of a `Change`.
+-- `change` has `to`, `reason` and `detail`, and may have the other members of a `StateChange`.
 local function apply(call, change, reply)
     if change.to == "waiting" and call.outdated then
         change = { to = "superseded", reason = "newer_call", status = change.status }
