@@ -29,7 +29,7 @@ pub async fn metrics(State(admin): AdminState) -> Result<Response> {
         gauges.queues(gateway)?;
         // A store that is down has no state to show, and `store_up` says so.
         let was_read = gauges.limits(admin).await.is_ok() && gauges.pauses(gateway).await.is_ok();
-        let was_read = gauges.backlogs(&admin).await.is_ok() && was_read;
+        let was_read = gauges.backlogs(admin).await.is_ok() && was_read;
         let is_up = was_read && gateway.admission.store().trouble().is_none();
         gauges.set("store_up", "0 while the store cannot be used", is_up.into())?;
         gauges.peers(gateway)?;
@@ -137,7 +137,7 @@ impl Gauges {
         let drain = gauge("deferred_drain_seconds", "Until all have gone; +Inf until resumed")?;
         let size = gauge("deferred_size_bytes", "What stored calls and replies take")?;
         let full = gauge("deferred_full_ratio", "The part used of the nearer cap")?;
-        for row in calls::backlogs(&admin).await? {
+        for row in calls::backlogs(admin).await? {
             for (state, count) in deferred::State::ALL.into_iter().zip(row.by_state) {
                 calls.with_label_values(&[&row.provider, state.name()]).set(count as f64);
             }
