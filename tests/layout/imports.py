@@ -45,7 +45,10 @@ class Crate:
     def definer(self, module: Module, path: str) -> Module | None:
         """The module that defines what `path` names, or None if that is in another crate."""
         names = path.split(" as ")[0].split("::")
-        if names[0] not in ("crate", "super", "self") and (*module, names[0]) not in self.code:
+        if (
+            names[0] not in ("crate", "super", "self")
+            and (*module, names[0]) not in self.code
+        ):
             return None
         for name in names:
             if name in ("crate", "super", "self"):
@@ -53,7 +56,9 @@ class Crate:
             elif (*module, name) in self.code:
                 module = (*module, name)
             else:
-                uses = (used for _, used in self.uses(module) if imported_name(used) == name)
+                uses = (
+                    used for _, used in self.uses(module) if imported_name(used) == name
+                )
                 source = next(uses, None)
                 return self.definer(module, source) if source else module
         return module
@@ -63,9 +68,13 @@ class Crate:
         body = USE.sub("", self.code[module])
         words = set(re.findall(r"\w+", body))
         paths = [
-            path for public, path in self.uses(module) if not public or imported_name(path) in words
+            path
+            for public, path in self.uses(module)
+            if not public or imported_name(path) in words
         ]
-        found = (self.definer(module, path) for path in paths + INLINE_PATH.findall(body))
+        found = (
+            self.definer(module, path) for path in paths + INLINE_PATH.findall(body)
+        )
         return {other for other in found if other is not None and other != module}
 
     def cycles(self) -> list[tuple[str, str]]:
@@ -73,7 +82,9 @@ class Crate:
         edges = set()
         for module in self.code:
             for other in self.imports(module):
-                differing = (i + 1 for i, (a, b) in enumerate(zip(module, other)) if a != b)
+                differing = (
+                    i + 1 for i, (a, b) in enumerate(zip(module, other)) if a != b
+                )
                 depth = next(differing, None)
                 edges.add(("::".join(module[:depth]), "::".join(other[:depth])))
         return sorted((a, b) for a, b in edges if a < b and (b, a) in edges)

@@ -53,11 +53,23 @@ class Layout(unittest.TestCase):
         self.assertEqual(crate.cycles(), [("a", "b"), ("a::x", "a::y"), ("c", "c::z")])
 
     def test_the_core_has_no_runtime_sockets_or_clock(self) -> None:
-        banned = {"tokio", "mio", "socket2", "nix", "redis", "rusqlite", "outpace-clock"}
+        banned = {
+            "tokio",
+            "mio",
+            "socket2",
+            "nix",
+            "redis",
+            "rusqlite",
+            "outpace-clock",
+        }
         self.assertEqual(crate_names("outpace-core") & banned, set())
 
     def test_the_test_kit_shares_no_code_with_the_gateway(self) -> None:
-        ours = {name for name in crate_names("outpace-testkit") if name.startswith("outpace")}
+        ours = {
+            name
+            for name in crate_names("outpace-testkit")
+            if name.startswith("outpace")
+        }
         self.assertEqual(ours, {"outpace-testkit"})
 
     def test_the_binary_is_built_without_features_for_tests(self) -> None:
