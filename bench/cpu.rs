@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use outpace_testkit::{Client, Gateway, Policy, Way, memory_of, millis, secs};
 
-use crate::daemon::Daemon;
 use crate::hammer::{Hammer, Origin, Until, get, move_to_second_core, on_first_core};
 use crate::peers::Peer;
 use crate::report::{ROUNDS, Report, Target, median};
+use outpace_testkit::daemon::Daemon;
 
 const CONNECTIONS: usize = 64;
 const ROUND: Duration = secs(2);

@@ -6,7 +6,7 @@ mod cache_suite;
 mod contest;
 mod cpu;
 mod credit;
-mod daemon;
+
 mod deferred;
 mod hammer;
 mod hidden_consumer;
@@ -20,6 +20,7 @@ mod report;
 mod rolling;
 mod scale;
 mod shared_store;
+mod slow_readers;
 mod soak;
 mod threads;
 mod transfer;
@@ -55,6 +56,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     shared_store,
     priority,
     planner,
+    slow_readers,
     soak,
     transfer,
     waiting,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use outpace_testkit::project_path;
 use tokio::process::Command;
 
-use crate::daemon::{self, Daemon, Site};
+use outpace_testkit::daemon::{self, Daemon, Site};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Peer {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use tokio::process::Command;
 
-use crate::daemon::{self, Daemon, Site};
+use outpace_testkit::daemon::{self, Daemon, Site};
 
 #[derive(Clone, Copy)]
 pub enum Rival {

@@ -30,6 +30,7 @@ mod pauses;
 mod planning;
 mod presets;
 mod prometheus;
+mod relay;
 mod reload;
 mod replies;
 mod retries;

@@ -97,6 +97,11 @@ impl Permit {
         self.send_to_store();
     }
 
+    /// The provider has said that it did not process the request, which therefore costs nothing.
+    pub fn mark_unprocessed(&mut self) {
+        self.sent_at = None;
+    }
+
     /// The reply's head has come, so the provider has counted the call. Returns the time since
     /// [`Permit::mark_sent`].
     pub fn mark_replied(&mut self, credit_steady_latency: bool) -> Duration {

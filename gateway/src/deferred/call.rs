@@ -122,6 +122,7 @@ impl Cause {
     pub const SENT: Cause = Cause::plain("sent");
     pub const ANSWERED: Cause = Cause::plain("answered");
     pub const THROTTLED: Cause = Cause::plain("throttled");
+    pub const UNPROCESSED: Cause = Cause::plain("unprocessed");
     pub const REPLY_CUT_OFF: Cause = Cause::plain("reply_cut_off");
     pub const REPLY_TOO_LARGE: Cause = Cause::plain("reply_too_large");
     pub const INTERRUPTED: Cause = Cause::plain("interrupted");
@@ -144,6 +145,7 @@ impl Cause {
             "sent" => "the call has been sent, and its reply has not ended",
             "answered" => "the provider answered",
             "throttled" => "the provider throttled the call",
+            "unprocessed" => "the provider did not process the call, which will be sent again",
             "reply_cut_off" => "the provider answered, but its reply broke off",
             "reply_too_large" => "the provider answered, but there was no room to keep its reply",
             "interrupted" => "the gateway stopped while it sent the call, which may have arrived",

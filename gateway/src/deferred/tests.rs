@@ -226,6 +226,7 @@ enum Act {
     Submit { idempotency: Option<u8>, supersede: Option<u8>, size: usize, minutes: u32 },
     MarkRunning(usize),
     End(usize, State, Option<usize>),
+    Unprocessed(usize, u32),
     Dismiss(usize),
     MakeEligible,
     Wait(u32),
@@ -235,16 +236,17 @@ fn act() -> impl Strategy<Value = Act> {
     let (key, call) = (|| prop::option::of(0..4_u8), || 0..12_usize);
     let states = vec![State::Waiting, State::Done, State::Failed, State::Cancelled];
     prop_oneof![
-        4 => (key(), key(), 1..2000_usize, 1..90_u32).prop_map(|(idempotency, supersede, size, minutes)| {
-            Act::Submit { idempotency, supersede, size, minutes }
-        }),
-        4 => call().prop_map(Act::MarkRunning),
-        4 => (call(), prop::sample::select(states), prop::option::of(1..4000_usize))
-            .prop_map(|(call, to, reply)| Act::End(call, to, reply)),
-        1 => call().prop_map(Act::Dismiss),
-        1 => Just(Act::MakeEligible),
-        1 => (1..50_u32).prop_map(Act::Wait),
-    ]
+            4 => (key(), key(), 1..2000_usize, 1..90_u32).prop_map(|(idempotency, supersede, size, minutes)| {
+                Act::Submit { idempotency, supersede, size, minutes }
+            }),
+            4 => call().prop_map(Act::MarkRunning),
+            4 => (call(), prop::sample::select(states), prop::option::of(1..4000_usize))
+                .prop_map(|(call, to, reply)| Act::End(call, to, reply)),
+            3 => (call(), 0..2_u32).prop_map(|(call, requeues)| Act::Unprocessed(call, requeues)),
+    1 => call().prop_map(Act::Dismiss),
+            1 => Just(Act::MakeEligible),
+            1 => (1..50_u32).prop_map(Act::Wait),
+        ]
 }
 
 /// All that the store says along the way.
@@ -281,6 +283,16 @@ async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
                 let changed = store.change(change, now).await.unwrap();
                 format!("{changed:?} {:?}", store.content(&call).await.unwrap())
             }
+            Act::Unprocessed(n, requeues)
+                if let Some(call) = find(n).await.filter(|call| call.state == State::Running) =>
+            {
+                let change = StateChange::of(&call, State::Waiting, Cause::UNPROCESSED);
+                let change = StateChange { uncount_attempt_at: Some(requeues), ..change };
+                let changed = store.change(change, now).await.unwrap();
+                let expected = (requeues == call.requeues).then(|| call.attempts - 1);
+                assert_eq!(changed.as_ref().map(|call| call.attempts), expected);
+                format!("{changed:?}")
+            }
             Act::Dismiss(n) => {
                 let only = (n > 3).then(|| (n - 4).to_string());
                 store.dismiss(&provider, only.as_deref()).await.unwrap().to_string()
@@ -292,7 +304,7 @@ async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
                 now = now + HOUR / 60 * minutes;
                 store.maintain(now).await.map(|_| String::new()).unwrap()
             }
-            Act::MarkRunning(_) | Act::End(..) => String::new(),
+            Act::MarkRunning(_) | Act::End(..) | Act::Unprocessed(..) => String::new(),
         });
         let review = store.list(&provider, ListFilter::Review, 0, 9).await.unwrap();
         let totals = store.totals(1).await.unwrap();

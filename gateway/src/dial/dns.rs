@@ -29,9 +29,16 @@ const MAX_LOOK_UPS: usize = 256;
 /// How long a look-up may wait to become one of those.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// For this long after an address did not answer, it is tried after a name's other addresses.
+const KEEP_UNREACHABLE: Duration = Duration::from_secs(600);
+
+/// When each address last did not answer.
+type Unreachable = Mutex<LruCache<IpAddr, Instant>>;
+
 /// The system's resolver, run off the proxy's threads. Calls for one name share one look-up.
 pub struct Resolver {
     names: Mutex<LruCache<Name, Arc<LookUp>>>,
+    unreachable: Arc<Unreachable>,
     slots: Arc<Semaphore>,
 }
 
@@ -57,7 +64,8 @@ struct LookUpResult {
 impl Default for Resolver {
     fn default() -> Resolver {
         let slots = Arc::new(Semaphore::new(MAX_LOOK_UPS));
-        Resolver { names: Mutex::new(LruCache::sparse(MAX_NAMES)), slots }
+        let unreachable = Arc::new(Mutex::new(LruCache::sparse(MAX_NAMES)));
+        Resolver { names: Mutex::new(LruCache::sparse(MAX_NAMES)), unreachable, slots }
     }
 }
 
@@ -86,6 +94,17 @@ impl Resolver {
         })
     }
 
+    /// `ip`, one of `addresses`, did not accept a connection.
+    pub fn note_failure(&self, addresses: &Addresses, ip: IpAddr) {
+        self.unreachable.lock().put(ip, Instant::now());
+        let mut in_order = addresses.in_order();
+        if let (Some(first), Some(second)) = (in_order.next(), in_order.next())
+            && first == ip
+        {
+            addresses.prefer(second);
+        }
+    }
+
     fn look_up(&self, host: &Name) -> Arc<LookUp> {
         let mut names = self.names.lock();
         let earlier = match names.get(host).map(|known| (known, known.result.get())) {
@@ -99,9 +118,13 @@ impl Resolver {
         let look_up = Arc::new(LookUp { began: Instant::now(), result: SetOnce::new(), earlier });
         names.put(host.clone(), look_up.clone());
         let (host, pending, slots) = (host.clone(), look_up.clone(), self.slots.clone());
+        let unreachable = self.unreachable.clone();
         // A task of its own, so that it outlives a caller that leaves.
         tokio::spawn(async move {
             let found = resolve_with_system(&host, &slots).await;
+            let earlier = pending.earlier.as_ref().map(|(addresses, _)| &**addresses);
+            let found =
+                found.map(|all| Addresses::ranked(all, earlier, &unreachable, Instant::now()));
             let until = Instant::now() + if found.is_ok() { KEEP_ADDRESSES } else { KEEP_FAILURE };
             let addresses = found.map(Arc::new).map_err(Arc::new);
             let _ = pending.result.set(LookUpResult { addresses, until });
@@ -110,16 +133,32 @@ impl Resolver {
     }
 }
 
-async fn resolve_with_system(host: &str, slots: &Semaphore) -> io::Result<Addresses> {
+async fn resolve_with_system(host: &str, slots: &Semaphore) -> io::Result<Vec<IpAddr>> {
     let slot = timeout(SLOT_TIMEOUT, slots.acquire()).await;
     let _slot =
         slot.map_err(|_| io::Error::other("too many names are waiting for the resolver"))?;
     let found = tokio::net::lookup_host((host, 0)).await?;
-    let all = found.map(|address| address.ip().to_canonical()).collect();
-    Ok(Addresses { all, ..Addresses::default() })
+    Ok(found.map(|address| address.ip().to_canonical()).collect())
 }
 
 impl Addresses {
+    /// The address that was in use before this look-up comes first, which also keeps its pooled
+    /// connections in use. Those that did not answer of late come last.
+    fn ranked(
+        mut all: Vec<IpAddr>,
+        earlier: Option<&Addresses>,
+        unreachable: &Unreachable,
+        now: Instant,
+    ) -> Addresses {
+        let in_use = earlier.and_then(|earlier| earlier.in_order().next());
+        let unreachable = unreachable.lock();
+        all.sort_by_key(|ip| {
+            let failed = unreachable.peek(ip).filter(|at| now - **at < KEEP_UNREACHABLE);
+            (Some(*ip) != in_use, failed.copied())
+        });
+        Addresses { all, ..Addresses::default() }
+    }
+
     pub fn in_order(&self) -> impl Iterator<Item = IpAddr> {
         let first = self.preferred.load(Ordering::Relaxed);
         self.all.iter().copied().cycle().skip(first).take(self.all.len())
@@ -129,5 +168,28 @@ impl Addresses {
         if let Some(index) = self.all.iter().position(|known| *known == ip) {
             self.preferred.store(index, Ordering::Relaxed);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_did_not_answer_stays_last_through_later_look_ups() {
+        let resolver = Resolver::default();
+        let [dead, good, other] = [1, 2, 3].map(|last| IpAddr::from([192, 0, 2, last]));
+        let look_up = |all: &[IpAddr], earlier: Option<&Addresses>, after: Duration| {
+            Addresses::ranked(all.to_vec(), earlier, &resolver.unreachable, Instant::now() + after)
+        };
+        let first = look_up(&[dead, good], None, Duration::ZERO);
+        resolver.note_failure(&first, dead);
+        assert!(first.in_order().eq([good, dead]));
+
+        let later = |all: &[IpAddr], after| look_up(all, Some(&first), after).all;
+        assert_eq!(later(&[dead, other, good], KEEP_ADDRESSES), [good, other, dead]);
+        assert_eq!(later(&[dead, other], KEEP_ADDRESSES), [other, dead]);
+        assert_eq!(later(&[dead, good], KEEP_UNREACHABLE), [good, dead]);
+        assert_eq!(later(&[dead, other], KEEP_UNREACHABLE), [dead, other]);
     }
 }

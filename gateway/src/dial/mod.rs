@@ -1,23 +1,26 @@
 //! Connecting to a destination: DNS, the guard on addresses, the upstream proxy, and the pools of
 //! connections.
 
+mod connection;
 mod dns;
 mod error;
 mod guard;
+mod http1;
+mod http2;
 mod idle;
 mod pools;
 mod roots;
+mod socket;
 mod upstream_proxy;
 
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Duration;
 
-use http::header::UPGRADE;
 use outpace_core::model::{Origin, Reason, Refusal};
-use pingora::http::{RequestHeader, ResponseHeader};
-use pingora::protocols::ALPN;
-use pingora::protocols::http::client::HttpSession;
+use pingora::http::RequestHeader;
+use pingora::protocols::l4::ext::set_tcp_keepalive;
 use pingora::upstreams::peer::HttpPeer;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -25,15 +28,17 @@ use tokio::time::{Instant, timeout, timeout_at};
 use self::dns::Resolver;
 use self::error::DialError;
 use self::pools::Pools;
+use self::socket::KEEPALIVE;
 use self::upstream_proxy::{ProxyRelay, ProxyTunnel, connect_tcp};
 
+pub use self::connection::{Transport, UpstreamConnection};
 pub use self::guard::Destination;
+pub use self::pools::{Protocol, Resend};
 pub use self::roots::bundle as root_bundle;
+pub use self::socket::MonitoredSocket;
 
-const H2_STREAMS: usize = 100;
-/// Bounds what a provider can make us hold for a caller that reads slowly.
-const H2_STREAM_WINDOW: u32 = 1 << 20;
-/// How long to try one address of a name, if it has others that are still untried.
+/// How long to try one address of a name, if it has others that are still untried. They get at least
+/// half of the time that is left.
 const ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Dialer {
@@ -42,13 +47,13 @@ pub struct Dialer {
     own_ports: Vec<SocketAddr>,
 }
 
-/// A connection to a destination, pooled or new, for one request and its reply. On h2 it is one
-/// stream.
-pub struct UpstreamConnection {
-    pub session: HttpSession,
-    pub reused: bool,
-    peer: HttpPeer,
-    relay: Option<ProxyRelay>,
+/// What a request needs of its connection.
+#[derive(Clone, Copy)]
+pub struct Needs<'a> {
+    pub head: &'a RequestHeader,
+    pub protocol: Protocol,
+    /// It must not be one from the pool.
+    pub is_new: bool,
 }
 
 impl Dialer {
@@ -57,62 +62,66 @@ impl Dialer {
     }
 
     /// A pooled connection, if there is one to the address that would be dialled first.
-    pub async fn reuse(
-        &self,
-        to: &Destination<'_>,
-        head: &RequestHeader,
-    ) -> Option<Box<UpstreamConnection>> {
+    pub fn reuse(&self, to: &Destination<'_>, needs: Needs<'_>) -> Option<Box<UpstreamConnection>> {
         // Behind an upstream proxy the proxy resolves names, and `preferred` would start a look-up
         // here.
-        if to.proxy.is_some() {
+        if to.proxy.is_some() || needs.is_new {
             return None;
         }
         let ip = self.resolver.preferred(to.origin)?;
         let address = SocketAddr::new(ip, to.origin.port);
         guard::check(address, to, &self.own_ports).ok()?;
-        let peer = peer(address, to.origin, head);
-        let session = self.pools.reuse(&peer).await?;
-        Some(Box::new(UpstreamConnection { session, reused: true, peer, relay: None }))
+        self.pools.reuse(&peer(address, to.origin), needs.protocol)
     }
 
     pub async fn http(
         &self,
         to: &Destination<'_>,
-        head: &RequestHeader,
+        needs: Needs<'_>,
     ) -> Result<Box<UpstreamConnection>, Refusal> {
         let origin = to.origin;
         let connect = |address| async move {
-            let mut peer = peer(address, origin, head);
-            let relay = to.proxy.and_then(|proxy| ProxyRelay::of(proxy, origin, head));
+            let mut peer = peer(address, origin);
+            let relay = to.proxy.and_then(|proxy| ProxyRelay::of(proxy, origin, needs.head));
             if let (Some(proxy), None) = (to.proxy, &relay) {
                 ProxyTunnel::new(proxy, origin).install_on(&mut peer);
             }
-            let (session, reused) = match self.pools.reuse(&peer).await {
-                Some(session) => (session, true),
-                None => (Box::pin(self.pools.connector.new_http_session(&peer)).await?, false),
+            let pooled = if needs.is_new { None } else { self.pools.reuse(&peer, needs.protocol) };
+            let mut connection = match pooled {
+                Some(connection) => connection,
+                None => Box::pin(self.pools.open(peer, needs.protocol)).await?,
             };
-            Ok(Box::new(UpstreamConnection { session, reused, peer, relay }))
+            connection.relay = relay;
+            Ok(connection)
         };
         self.dial(to, connect).await
     }
 
-    pub async fn tcp(&self, to: &Destination<'_>) -> Result<TcpStream, Refusal> {
+    pub async fn tcp(&self, to: &Destination<'_>) -> Result<MonitoredSocket<TcpStream>, Refusal> {
         let connect = |address| async move {
-            match to.proxy {
-                Some(proxy) => ProxyTunnel::new(proxy, to.origin).open(address).await,
-                None => connect_tcp(address).await,
-            }
+            let stream = match to.proxy {
+                Some(proxy) => ProxyTunnel::new(proxy, to.origin).open(address).await?,
+                None => connect_tcp(address).await?,
+            };
+            set_tcp_keepalive(&stream, &KEEPALIVE)?;
+            let fd = stream.as_raw_fd();
+            Ok(MonitoredSocket::new(stream, fd))
         };
         self.dial(to, connect).await
     }
 
     /// Returns a connection to the pool. Only for one whose request and reply both ended cleanly.
     pub async fn release(&self, connection: Box<UpstreamConnection>) {
-        self.pools.release(connection.session, &connection.peer).await;
+        self.pools.release(connection).await;
     }
 
-    pub fn prefer_http1(&self, connection: &UpstreamConnection) {
-        self.pools.connector.prefer_h1(&connection.peer);
+    /// A request on `connection` got no reply. Without `error`, its caller gave up.
+    pub fn note_failure(
+        &self,
+        connection: &UpstreamConnection,
+        error: Option<&pingora::Error>,
+    ) -> Resend {
+        self.pools.note_failure(connection, error)
     }
 
     /// Calls `connect` on each address of the destination until one works. With an upstream proxy,
@@ -173,8 +182,10 @@ impl Dialer {
                 last.get_or_insert_with(|| DialError::new(Reason::DeniedAddress, cause));
                 continue;
             }
-            let limit =
-                untried.peek().map_or(deadline, |_| deadline.min(Instant::now() + ADDRESS_TIMEOUT));
+            let now = Instant::now();
+            let limit = untried
+                .peek()
+                .map_or(deadline, |_| now + ADDRESS_TIMEOUT.min((deadline - now) / 2));
             let error = match timeout_at(limit, connect(address)).await {
                 Ok(Ok(connected)) => {
                     addresses.prefer(ip);
@@ -186,34 +197,15 @@ impl Dialer {
             if !error.is_specific_to_address() {
                 return Err(error);
             }
+            self.resolver.note_failure(&addresses, ip);
             last = Some(error);
         }
         Err(last.unwrap_or_else(|| DialError::new(Reason::Dns, "its name has no address")))
     }
 }
 
-impl UpstreamConnection {
-    /// If the upstream proxy relays this request, puts `head` in absolute form and adds the
-    /// credentials for the proxy.
-    pub fn rewrite_for_proxy(&self, head: &mut RequestHeader) -> pingora::Result<()> {
-        self.relay.as_ref().map_or(Ok(()), |relay| relay.rewrite(head))
-    }
-
-    /// What the caller gets in place of `reply`, if that is an error of the upstream proxy's own.
-    pub fn proxy_refusal(&self, reply: &ResponseHeader, origin: &Origin) -> Option<Refusal> {
-        let failed = self.relay.is_some() && ProxyRelay::failed(reply);
-        failed.then(|| DialError::from_proxy_status(reply.status.as_u16()).refusal(origin, true))
-    }
-}
-
-fn peer(address: SocketAddr, origin: &Origin, head: &RequestHeader) -> HttpPeer {
-    let mut peer = HttpPeer::new(address, origin.tls, origin.host.as_str().into());
-    let may_be_h2 = origin.tls && !head.headers.contains_key(UPGRADE);
-    peer.options.alpn = if may_be_h2 { ALPN::H2H1 } else { ALPN::H1 };
-    peer.options.max_h2_streams = H2_STREAMS;
-    peer.options.h2_stream_window_size = Some(H2_STREAM_WINDOW);
-    peer.options.h2_connection_window_size = Some(H2_STREAM_WINDOW * H2_STREAMS as u32);
-    peer
+fn peer(address: SocketAddr, origin: &Origin) -> HttpPeer {
+    HttpPeer::new(address, origin.tls, origin.host.as_str().into())
 }
 
 #[cfg(test)]
@@ -238,7 +230,8 @@ providers: { api: { hosts: [localhost] } }";
         for (proxy, look_ups) in [(policy.server.upstream_proxy.as_ref(), 0), (None, 1)] {
             let timeout = Duration::ZERO;
             let to = Destination { origin, named: true, allow_private: &[], timeout, proxy };
-            assert!(dialer.reuse(&to, &head).await.is_none());
+            let needs = Needs { head: &head, protocol: Protocol::Either, is_new: false };
+            assert!(dialer.reuse(&to, needs).is_none());
             assert_eq!(tasks() - before, look_ups);
         }
     }

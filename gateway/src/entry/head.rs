@@ -1,13 +1,14 @@
 //! A check of each HTTP/1 head before Pingora parses it. Pingora would discard the bytes that
 //! follow a CONNECT, wait for a head without a time limit, and accept `Content-Length` together
-//! with `Transfer-Encoding`.
+//! with `Transfer-Encoding`. It would also refuse some harmless targets, which are rewritten here.
 
 use std::mem::MaybeUninit;
 
+use bytes::BytesMut;
 use httparse::Header;
 use outpace_core::model::{Origin, Reason, Refusal};
 
-use crate::proxy::Credentials;
+use crate::proxy::{Credentials, escape, split_target};
 
 /// The first byte of a TLS connection.
 pub const TLS_HANDSHAKE: u8 = 0x16;
@@ -25,9 +26,31 @@ pub struct Connect {
     pub length: usize,
     pub origin: Origin,
     pub credentials: Option<Credentials>,
+    pub is_git: bool,
 }
 
-pub fn inspect(bytes: &[u8]) -> Result<HeadKind, Refusal> {
+/// `unread` starts with the head. It is changed only once the head is complete.
+pub fn inspect(unread: &mut BytesMut) -> Result<HeadKind, Refusal> {
+    let start =
+        unread.iter().position(|byte| *byte == b' ').map_or(unread.len(), |space| space + 1);
+    let target = unread[start..].split(u8::is_ascii_whitespace).next().unwrap_or_default();
+    let with_target = |new: &str| {
+        BytesMut::from(
+            &[&unread[..start], new.as_bytes(), &unread[start + target.len()..]].concat()[..],
+        )
+    };
+    let escaped = escape(target).map(|escaped| with_target(&escaped));
+    let (kind, respelled) = parse(escaped.as_deref().unwrap_or(&unread[..]))?;
+    if let Some(rewritten) = respelled.map(|target| with_target(&target)).or(escaped)
+        && matches!(kind, HeadKind::Request)
+    {
+        *unread = rewritten;
+    }
+    Ok(kind)
+}
+
+/// Also returns the target, if its host has to be spelled differently.
+fn parse(bytes: &[u8]) -> Result<(HeadKind, Option<String>), Refusal> {
     let bad = |detail: &str| Refusal::new(Reason::BadRequest, detail);
     let too_large = || {
         let kib = MAX_HEAD_BYTES >> 10;
@@ -39,7 +62,7 @@ pub fn inspect(bytes: &[u8]) -> Result<HeadKind, Refusal> {
     let length = match request.parse_with_uninit_headers(bytes, &mut space) {
         Ok(httparse::Status::Complete(length)) if length <= MAX_HEAD_BYTES => length,
         Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => {
-            return Ok(HeadKind::Incomplete);
+            return Ok((HeadKind::Incomplete, None));
         }
         Ok(_) | Err(httparse::Error::TooManyHeaders) => return Err(too_large()),
         Err(_) if bytes.first() == Some(&TLS_HANDSHAKE) => {
@@ -50,13 +73,24 @@ pub fn inspect(bytes: &[u8]) -> Result<HeadKind, Refusal> {
     };
     check_framing(request.headers).map_err(bad)?;
     if request.method != Some("CONNECT") {
-        return Ok(HeadKind::Request);
+        let host = values(request.headers, "host").next();
+        return Ok((HeadKind::Request, request.path.zip(host).and_then(spelled_as_host)));
     }
     let origin = request.path.and_then(|authority| Origin::parse(authority, true));
     let origin = origin.ok_or_else(|| bad("CONNECT needs a host and a port"))?;
     let authorization = values(request.headers, "proxy-authorization").next();
     let credentials = authorization.and_then(Credentials::from_proxy_authorization);
-    Ok(HeadKind::Connect(Connect { length, origin, credentials }))
+    let is_git = values(request.headers, "user-agent").any(|agent| agent.starts_with(b"git/"));
+    Ok((HeadKind::Connect(Connect { length, origin, credentials, is_git }), None))
+}
+
+/// Pingora refuses a URL whose host differs from `Host` by even a byte, as `http://Example.com:80/`
+/// does from `example.com`. If the two are the same host, this gives the URL with `Host`'s spelling.
+fn spelled_as_host((target, host): (&str, &[u8])) -> Option<String> {
+    let (absolute, path) = split_target(target).ok()?;
+    let (tls, authority) = absolute.filter(|(_, authority)| authority.as_bytes() != host)?;
+    let (host, origin) = (str::from_utf8(host).ok()?, Origin::parse(authority, tls)?);
+    (Origin::parse(host, tls)? == origin).then(|| format!("{}://{host}{path}", origin.scheme()))
 }
 
 /// The gateway and a provider must agree on where a body ends. Codings other than `chunked` are

@@ -7,11 +7,10 @@ use pingora::protocols::http::ServerSession;
 use tokio::time::{Instant, timeout_at};
 
 use super::Entry;
-use super::connection::Connection;
 use super::head::{self, Connect, HeadKind, MAX_HEAD_BYTES};
 use super::idle::IdleTimer;
 use crate::handler;
-use crate::proxy::{self, Tunnel};
+use crate::proxy::{self, Connection, Tunnel};
 use crate::telemetry::CallRecord;
 
 /// The longest that a head or a TLS handshake may take, from its first byte to its last.
@@ -47,7 +46,7 @@ async fn next_head(
     idle_timer.await_bytes(connection).await?;
     let mut deadline = None;
     loop {
-        match head::inspect(&connection.unread) {
+        match head::inspect(&mut connection.unread) {
             Ok(HeadKind::Incomplete) => {}
             head => return Some(head),
         }

@@ -10,26 +10,30 @@ use pingora::server::ShutdownWatch;
 use tokio::time::timeout;
 
 use super::Entry;
-use super::connection::Connection;
 use super::http1::HEAD_TIMEOUT;
+use super::http2_paths::{PREFACE_BYTES, PathFilter, ReplacedPaths};
 use super::idle::{IDLE_TIMEOUT, IdleTimer};
 use crate::deferred::Deferred;
 use crate::handler;
-use crate::proxy::{Gateway, Tunnel};
+use crate::proxy::{Connection, Gateway, Tunnel};
 
 /// The most streams on a connection. Each call that waits in a queue holds one.
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 128 << 10;
-const PREFACE_BYTES: usize = 24;
+/// How much of a reply is queued for a stream whose caller does not read its connection.
+const SEND_BUFFER: usize = 64 << 10;
 
 struct StreamHandler {
     gateway: Arc<Gateway>,
     deferred: Arc<Deferred>,
     tunnel: Tunnel,
+    paths: ReplacedPaths,
     options: HttpServerOptions,
 }
 
 pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunnel) {
+    let paths = ReplacedPaths::default();
+    connection.wrap(|stream| PathFilter::new(stream, paths.clone()));
     // Pingora would wait for h2's preface without a time limit.
     let preface = async {
         IdleTimer::new(entry).await_bytes(&mut connection).await?;
@@ -42,7 +46,7 @@ pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunne
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(IDLE_TIMEOUT);
     let (gateway, deferred) = (entry.gateway.clone(), entry.deferred.clone());
-    let handler = Arc::new(StreamHandler { gateway, deferred, tunnel, options });
+    let handler = Arc::new(StreamHandler { gateway, deferred, tunnel, paths, options });
     handler.process_new(connection, &entry.stopping).await;
 }
 
@@ -50,9 +54,10 @@ pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunne
 impl HttpServerApp for StreamHandler {
     async fn process_new_http(
         self: &Arc<Self>,
-        session: ServerSession,
+        mut session: ServerSession,
         _: &ShutdownWatch,
     ) -> Option<ReusedHttpStream> {
+        self.paths.restore(session.req_header_mut());
         handler::serve(&self.gateway, &self.deferred, Box::new(session), Some(&self.tunnel)).await;
         None
     }
@@ -60,6 +65,7 @@ impl HttpServerApp for StreamHandler {
     fn h2_options(&self) -> Option<H2Options> {
         let mut options = default_h2_options();
         options.max_concurrent_streams(MAX_STREAMS).initial_window_size(STREAM_WINDOW);
+        options.max_send_buffer_size(SEND_BUFFER);
         // The connection's window covers every stream's, so that the unread bodies of queued calls
         // cannot block the body of a call that has been admitted.
         options.initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW);

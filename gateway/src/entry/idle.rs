@@ -8,7 +8,7 @@ use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Entry;
-use super::connection::Connection;
+use crate::proxy::Connection;
 
 /// Longer than clients keep an idle connection, so that they are the ones to close it.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);

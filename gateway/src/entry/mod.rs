@@ -1,10 +1,11 @@
 //! The proxy's port: connections, CONNECT and TLS. Each request found here goes to `proxy`.
 
 mod ca;
-mod connection;
+
 mod head;
 mod http1;
 mod http2;
+mod http2_paths;
 mod idle;
 mod splice;
 mod state;
@@ -20,7 +21,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::unconstrained;
 use tokio_util::task::TaskTracker;
 
-use self::connection::Connection;
+use crate::proxy::Connection;
 use crate::telemetry::CallRecord;
 
 pub use ca::Authority;

@@ -6,9 +6,8 @@ use outpace_core::model::Refusal;
 use tokio::sync::watch;
 
 use super::ca::Authority;
-use super::connection::Connection;
 use crate::deferred::Deferred;
-use crate::proxy::{Gateway, raw_refusal};
+use crate::proxy::{Connection, Gateway, raw_refusal};
 use crate::telemetry::{CallRecord, Outcome};
 
 pub struct Entry {

@@ -8,14 +8,15 @@ use outpace_core::model::{Origin, Reason, Refusal};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
-use super::connection::Connection;
 use super::head::{Connect, TLS_HANDSHAKE};
 use super::http1::{self, HEAD_TIMEOUT};
 use super::idle::IdleTimer;
 use super::splice::splice;
 use super::{Entry, http2};
-use crate::proxy::{self, Tunnel};
+use crate::dial::MonitoredSocket;
+use crate::proxy::{self, Connection, Tunnel};
 use crate::telemetry::{CallRecord, Outcome};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
@@ -47,7 +48,7 @@ async fn dial_if_blind(
     entry: &Entry,
     connect: &Connect,
     record: &mut CallRecord,
-) -> Result<Option<TcpStream>, Refusal> {
+) -> Result<Option<MonitoredSocket<TcpStream>>, Refusal> {
     let policy = entry.gateway.policy();
     let caller = proxy::identify(&policy, connect.credentials.as_ref())?;
     record.caller = caller.name.clone();
@@ -73,7 +74,8 @@ async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Conn
     let tunnel =
         Tunnel { origin: Origin { tls, ..connect.origin }, credentials: connect.credentials };
     if tls {
-        connection = Box::pin(terminate_tls(entry, connection, &tunnel.origin)).await?;
+        connection =
+            Box::pin(terminate_tls(entry, connection, &tunnel.origin, connect.is_git)).await?;
     }
     if connection.speaks_h2 {
         Box::pin(http2::serve(entry, connection, tunnel)).await;
@@ -87,12 +89,23 @@ async fn terminate_tls(
     entry: &Entry,
     connection: Box<Connection>,
     origin: &Origin,
+    is_git: bool,
 ) -> Option<Box<Connection>> {
     let host = origin.host.as_str();
     let acceptor = entry.authority.as_ref()?.acceptor(&origin.host);
     let acceptor =
         acceptor.inspect_err(|error| tracing::error!(host, %error, "cannot make a certificate"));
-    let accepted = timeout(HEAD_TIMEOUT, connection.accept_tls(acceptor.ok()?)).await.ok()?;
+    let acceptor = if is_git { without_h2(&acceptor.ok()?) } else { acceptor.ok()? };
+    let accepted = timeout(HEAD_TIMEOUT, connection.accept_tls(acceptor)).await.ok()?;
     let hint = "a caller's TLS handshake failed; does it trust the gateway's CA?";
     accepted.inspect_err(|error| tracing::info!(host, %error, "{hint}")).ok()
+}
+
+/// git is not offered h2, because a large push can hang on it. If flow control leaves under 2 KiB of
+/// a body unsent, libcurl 7.88 asks git for more. When git says that the body has ended, libcurl sends
+/// the rest and asks again, and git then waits for ever. It does not do that for a chunked body.
+fn without_h2(acceptor: &TlsAcceptor) -> TlsAcceptor {
+    let mut config = (**acceptor.config()).clone();
+    config.alpn_protocols.retain(|protocol| protocol != b"h2");
+    Arc::new(config).into()
 }

@@ -275,8 +275,8 @@ impl BodySink for CacheSink<'_> {
         }
     }
 
-    fn end(&mut self, is_throttle: bool) {
-        if let Some(mut writer) = self.writer.take().filter(|_| !is_throttle) {
+    fn end(&mut self, is_throttle: bool, is_certain: bool) {
+        if let Some(mut writer) = self.writer.take().filter(|_| is_certain && !is_throttle) {
             writer.finish(self.clock.now());
         }
     }

@@ -4,23 +4,23 @@ use std::future::pending;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, EXPECT};
-use http::{HeaderMap, StatusCode};
+use http::header::{CONTENT_LENGTH, DATE, EXPECT, TRANSFER_ENCODING};
+use http::{HeaderMap, StatusCode, Version};
 use outpace_core::model::Reason;
 use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::protocols::http::date::get_cached_date;
 use pingora::protocols::http::{HttpTask, ReusableHttpStream, ServerSession};
 use tokio::time::{Instant, timeout};
 
+use super::connection::{CALLER_TIMEOUT, Connection, Edit};
 use super::request_body::{BufferPool, MAX_BUFFERED, MAX_REPLAYED, RequestBody};
 use super::{Failure, heads};
 
-/// How long a caller may leave a body unsent, or a reply unread.
-pub const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The time allowed for a body that is read before its call is admitted. Such a body takes memory
 /// that all calls share.
 const WHOLE_BODY_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the rest of a refused request's body is read, so that the caller gets to the answer.
-const LINGER: Duration = Duration::from_secs(5);
+pub const LINGER: Duration = Duration::from_secs(5);
 const SOCKET_CHECK_EVERY: Duration = Duration::from_secs(1);
 const TCP_ESTABLISHED: u8 = 1;
 
@@ -38,6 +38,8 @@ impl Downstream {
         // A stalled socket fails by itself, but h2 can also stall a single stream.
         session.set_write_timeout(session.is_http2().then_some(CALLER_TIMEOUT));
         session.set_total_drain_timeout(Some(LINGER));
+        // Or an informational reply would close the connection.
+        session.set_close_on_response_before_downstream_finish(false);
         let has_body = !session.is_body_empty();
         Downstream { session: Some(session), body: RequestBody::new(pool), has_body, status: None }
     }
@@ -61,7 +63,7 @@ impl Downstream {
     /// Whether all that was sent of the body is still held, and the rest is not too long.
     pub fn can_replay(&self) -> bool {
         let length = self.session.as_deref().and_then(declared_length);
-        self.body.is_replayable() && length.is_none_or(|length| length <= MAX_REPLAYED)
+        self.body.is_intact() && self.body.held().max(length.unwrap_or(0)) <= MAX_REPLAYED
     }
 
     /// The status that the caller has been sent, if any.
@@ -139,9 +141,7 @@ impl Downstream {
         if self.body.held().max(declared_length(session).unwrap_or(0)) > max_bytes {
             return Err(too_large());
         }
-        if awaits_continue(session) {
-            session.write_continue_response().await.map_err(|_| Failure::CallerLeft)?;
-        }
+        send_continue(session).await?;
         let began = Instant::now();
         while let Some(piece) = read_piece(session, true).await? {
             if began.elapsed() > WHOLE_BODY_TIMEOUT {
@@ -183,10 +183,17 @@ impl Downstream {
     /// Sends `100 Continue`, if the caller waits for one.
     pub async fn send_continue(&mut self) -> Result<(), Failure> {
         let Some(session) = &mut self.session else { return Ok(()) };
-        if awaits_continue(session) {
-            sent(session.write_continue_response().await)
-        } else {
-            Ok(())
+        send_continue(session).await
+    }
+
+    /// Passes on an informational reply, such as `103 Early Hints`. HTTP/1.0 has none, and Pingora
+    /// sends none on h2.
+    pub async fn send_interim(&mut self, head: ResponseHeader) -> Result<(), Failure> {
+        let Some(session) = &mut self.session else { return Ok(()) };
+        match (head.status, session.req_header().version) {
+            (StatusCode::CONTINUE, _) => send_continue(session).await,
+            (_, Version::HTTP_11) => sent(session.write_response_header(head.into()).await),
+            _ => Ok(()),
         }
     }
 
@@ -203,7 +210,29 @@ impl Downstream {
             let only_head = vec![HttpTask::Header(head.into(), true)];
             return sent(session.response_duplex_vec(only_head).await);
         }
+        if let Some(connection) = http1_connection(session)
+            && let Some(date) = head.headers.get(DATE).filter(|date| **date != get_cached_date())
+        {
+            connection.edit_next_write(Edit::Date(date.clone()));
+        }
         sent(session.write_response_header(head.into()).await)
+    }
+
+    /// Hands over a chunk for [`Downstream::send_queued`]. Returns false, and does nothing, unless the
+    /// caller speaks HTTP/1.
+    pub fn queue_chunk(&mut self, chunk: &Bytes) -> bool {
+        let Some(session) = self.session.as_mut().filter(|session| !session.is_http2()) else {
+            return false;
+        };
+        let task = if session.was_upgraded() { HttpTask::UpgradedBody } else { HttpTask::Body };
+        session.send_downstream_proxy_task(task(Some(chunk.clone()), false));
+        true
+    }
+
+    /// Unlike [`Downstream::send_chunk`], this can be given up and started again.
+    pub async fn send_queued(&mut self) -> Result<(), Failure> {
+        let Some(session) = &mut self.session else { return Ok(()) };
+        sent(session.write_downstream_proxy_tasks().await)
     }
 
     pub async fn send_chunk(&mut self, chunk: Bytes, end: bool) -> Result<(), Failure> {
@@ -211,10 +240,19 @@ impl Downstream {
         sent(session.write_response_body(chunk, end).await)
     }
 
-    /// Only h2 callers get them.
+    /// Ends the reply. On HTTP/1.1 only a chunked reply can have trailers.
     pub async fn send_trailers(&mut self, trailers: HeaderMap) -> Result<(), Failure> {
         let Some(session) = &mut self.session else { return Ok(()) };
-        sent(session.write_response_trailers(trailers).await)
+        let Some(connection) = http1_connection(session) else {
+            return sent(session.write_response_trailers(trailers).await);
+        };
+        if session
+            .response_written()
+            .is_some_and(|head| head.headers.contains_key(TRANSFER_ENCODING))
+        {
+            connection.edit_next_write(Edit::Trailers(trailers.into()));
+        }
+        sent(session.finish_body().await)
     }
 
     /// Whether the caller may stop its upload when it sees `status`, as curl does on an error. On h2 a
@@ -279,8 +317,22 @@ fn declared_length(session: &ServerSession) -> Option<usize> {
     session.get_header(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
+fn http1_connection(session: &ServerSession) -> Option<&Connection> {
+    (**session.stream()?).as_any().downcast_ref()
+}
+
+async fn send_continue(session: &mut ServerSession) -> Result<(), Failure> {
+    if !awaits_continue(session) {
+        return Ok(());
+    }
+    let head =
+        ResponseHeader::build(StatusCode::CONTINUE, Some(0)).map_err(|_| Failure::CallerLeft)?;
+    sent(session.write_response_header(head.into()).await)
+}
+
 fn awaits_continue(session: &mut ServerSession) -> bool {
-    session.response_written().is_none()
+    let is_only_a_hint = |head: &ResponseHeader| matches!(head.status.as_u16(), 102..200);
+    session.response_written().is_none_or(is_only_a_hint)
         && !session.is_body_done()
         && heads::has_token(&session.req_header().headers, EXPECT, "100-continue")
 }

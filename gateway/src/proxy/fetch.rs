@@ -1,14 +1,20 @@
 //! Gets a reply for a live call, with as many attempts as are safe and allowed.
 
+use std::time::Duration;
+
 use http::{HeaderName, HeaderValue};
 use outpace_cache::AdmittedFlag;
 
 use super::stages::{self, Planned, SendError, Settled};
 use super::{Downstream, Failure};
+use crate::dial::Resend;
 use crate::telemetry::CallRecord;
 
-/// How often a call is sent again because a pooled connection turned out to be dead.
+/// How often an idempotent call is sent again because its connection failed.
 const MAX_RESENDS: u32 = 2;
+/// How long a call waits each time that the provider says it did not process it. The usual cause is a
+/// connection that is being retired, which needs no wait. A provider that keeps refusing is overloaded.
+const UNPROCESSED_WAITS_MS: [u64; 8] = [0, 0, 25, 50, 100, 200, 400, 800];
 
 /// What the cache adds to a call whose reply it may store.
 #[derive(Default)]
@@ -31,7 +37,7 @@ pub async fn fetch<'p>(
     if max_attempts > 1 && record.attempts == 0 {
         gateway.retries.note_call(&record.provider, gateway.clock.now());
     }
-    let mut resends = 0;
+    let (mut resends, mut unprocessed) = (0, 0);
     let mut failure = loop {
         cache.set_admitted(false);
         let max_wait = planned.max_wait(record);
@@ -43,12 +49,23 @@ pub async fn fetch<'p>(
         // Boxed, so that a call holds no memory for these stages while it waits in the queue.
         let attempt = Box::pin(async {
             let condition = cache.condition.as_ref();
-            let connected = stages::connect(admitted, condition, downstream, record).await?;
+            let failures = resends + unprocessed;
+            let connected =
+                stages::connect(admitted, condition, failures, downstream, record).await?;
             stages::send(connected, downstream, record).await
         });
         let sent = match attempt.await {
             Ok(sent) => sent,
-            Err(SendError { was_stale: true, .. })
+            Err(SendError { resend: Resend::Unprocessed, .. })
+                if downstream.body.is_intact()
+                    && let Some(wait) = UNPROCESSED_WAITS_MS.get(unprocessed as usize) =>
+            {
+                unprocessed += 1;
+                let wait = tokio::time::sleep(Duration::from_millis(*wait));
+                Box::pin(downstream.unless_left(wait)).await?;
+                continue;
+            }
+            Err(SendError { resend: Resend::IfIdempotent, .. })
                 if resends < MAX_RESENDS && planned.can_repeat(downstream) =>
             {
                 resends += 1;

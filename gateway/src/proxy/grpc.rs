@@ -21,6 +21,13 @@ pub fn is_call(request: &RequestHeader) -> bool {
         && kind.is_some_and(|kind| kind.as_bytes().starts_with(GRPC.as_bytes()))
 }
 
+/// True for gRPC, but not for gRPC-Web, which also works over HTTP/1.1.
+pub fn needs_http2(request: &RequestHeader) -> bool {
+    let kind = request.headers.get(CONTENT_TYPE);
+    let suffix = kind.and_then(|kind| kind.as_bytes().strip_prefix(GRPC.as_bytes()));
+    suffix.is_some_and(|suffix| !suffix.starts_with(b"-web"))
+}
+
 /// Makes a refusal's head the whole of a gRPC reply. Its other headers become the trailers.
 pub fn restate(head: &mut ResponseHeader, message: &str) -> pingora::Result<()> {
     let code = match head.status.as_u16() {

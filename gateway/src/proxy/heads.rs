@@ -1,5 +1,7 @@
 //! What changes in a head as it crosses the gateway.
 
+use std::borrow::Cow;
+
 use http::header::{
     CONNECTION, CONTENT_LENGTH, COOKIE, HOST, LINK, LOCATION, TE, TRANSFER_ENCODING, UPGRADE,
 };
@@ -8,6 +10,8 @@ use outpace_core::model::{Origin, Reason, Refusal};
 use outpace_core::policy::BaseUrl;
 use pingora::http::{RequestHeader, ResponseHeader};
 use smallvec::SmallVec;
+
+use super::escape;
 
 pub const EGRESS_CALLER: HeaderName = HeaderName::from_static("egress-caller");
 const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
@@ -31,10 +35,12 @@ pub fn for_upstream(
         if head.headers.get(HOST).is_none_or(|present| present != host) {
             head.insert_header(HOST, host)?;
         }
-        if request.version == Version::HTTP_11 && has_token(&request.headers, UPGRADE, "websocket")
+        if let Some(protocols) = request.headers.get(UPGRADE)
+            && request.version == Version::HTTP_11
+            && !names_http(protocols)
         {
             head.insert_header(CONNECTION, "Upgrade")?;
-            head.insert_header(UPGRADE, "websocket")?;
+            head.insert_header(UPGRADE, protocols)?;
         }
         if request.version == Version::HTTP_2 {
             let cookies: Vec<_> =
@@ -52,6 +58,15 @@ pub fn for_upstream(
     edit().map_err(|_| Refusal::new(Reason::BadRequest, "the URL is not valid"))?;
     head.set_version(Version::HTTP_11);
     Ok(head)
+}
+
+/// Whether an `Upgrade` offers another way to send HTTP requests, which the gateway could not count.
+fn names_http(protocols: &HeaderValue) -> bool {
+    protocols.as_bytes().split(|byte| b",/".contains(byte)).any(|name| {
+        ["h2", "h2c", "http", "tls"]
+            .iter()
+            .any(|it| name.trim_ascii().eq_ignore_ascii_case(it.as_bytes()))
+    })
 }
 
 /// The copy of `head` that one attempt sends, on HTTP/1.1 or h2, without the `Egress-*` headers.
@@ -153,11 +168,18 @@ fn hop_by_hop(headers: &HeaderMap) -> SmallVec<[HeaderName; 4]> {
     headers.keys().filter(is_for_hop).cloned().collect()
 }
 
-/// The request's path and query, as the caller wrote them.
-pub fn path_and_query(head: &RequestHeader) -> (&str, Option<&str>) {
-    let target = str::from_utf8(head.raw_path()).unwrap_or_default();
+/// The request's target, as the policy is to read it.
+pub fn target_for_policy(head: &RequestHeader) -> Cow<'_, str> {
+    escape::percent_encoded(str::from_utf8(head.raw_path()).unwrap_or_default())
+}
+
+pub fn path_and_query(target: &str) -> (&str, Option<&str>) {
     let target = target.split('#').next().unwrap_or_default();
     target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)))
+}
+
+pub fn has_escaped_target(head: &RequestHeader) -> bool {
+    str::from_utf8(head.raw_path()).is_ok_and(escape::is_escaped)
 }
 
 pub fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {

@@ -4,7 +4,9 @@
 //! [`cached`] puts the cache in front of that.
 
 pub mod cached;
+mod connection;
 mod downstream;
+mod escape;
 mod failure;
 mod fetch;
 mod gateway;
@@ -18,9 +20,12 @@ mod retries;
 mod site;
 pub mod stages;
 mod target;
+mod upload;
 mod upstream;
 
-pub use downstream::{CALLER_TIMEOUT, Downstream};
+pub use connection::Connection;
+pub use downstream::Downstream;
+pub use escape::escape;
 pub use failure::Failure;
 pub use gateway::Gateway;
 pub use options::CallOptions;
@@ -29,4 +34,5 @@ pub use site::refuse_other_sites;
 pub use stages::body_fields;
 pub use target::{
     CALLS_PATH, CalledUrl, Credentials, Tunnel, base_url_of, destination, identify, provider_of,
+    split_target,
 };

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 
-/// A longer body is not kept for another attempt, nor read ahead once its call is admitted.
+/// The most of a body that is kept for another attempt once it has been sent. A longer body is also not
+/// read ahead once its call is admitted.
 pub const MAX_REPLAYED: usize = 1 << 20;
 /// The most that is read of a body before its call is admitted.
 pub const MAX_BUFFERED: usize = 32 << 20;
@@ -24,6 +25,7 @@ pub struct RequestBody {
     held: usize,
     /// How many of `pieces` the present attempt has been given.
     sent: usize,
+    sent_bytes: usize,
     /// Pieces stay after they are sent.
     keeping: bool,
     has_dropped_pieces: bool,
@@ -79,13 +81,25 @@ impl RequestBody {
         self.pieces.push_back(piece);
     }
 
-    /// Starts an attempt. With `keep`, a short body stays for the next.
+    /// Starts an attempt. With `keep`, the start of the body stays for the next.
     pub fn rewind(&mut self, keep: bool) {
-        (self.sent, self.keeping) = (0, keep);
+        (self.sent, self.sent_bytes, self.keeping) = (0, 0, keep);
     }
 
-    pub fn is_replayable(&self) -> bool {
-        !self.has_dropped_pieces && self.held <= MAX_REPLAYED
+    /// No other attempt will follow, so what has been sent is dropped.
+    pub fn stop_keeping(&mut self) {
+        self.keeping = false;
+        if self.sent > 0 {
+            let freed: usize = self.pieces.drain(..self.sent).map(|piece| piece.len()).sum();
+            self.held -= freed;
+            self.pool.0.fetch_sub(freed + self.sent * PIECE_OVERHEAD, Ordering::Relaxed);
+            (self.sent, self.has_dropped_pieces) = (0, true);
+        }
+    }
+
+    /// Whether all that has been read from the caller is still held.
+    pub fn is_intact(&self) -> bool {
+        !self.has_dropped_pieces
     }
 
     pub fn is_all_sent(&self) -> bool {
@@ -95,12 +109,12 @@ impl RequestBody {
     pub fn next_to_send(&mut self) -> Option<Bytes> {
         let piece = self.pieces.get(self.sent)?.clone();
         self.sent += 1;
-        if !(self.keeping && self.is_replayable() && self.pool_has_spare()) {
-            let freed: usize = self.pieces.drain(..self.sent).map(|piece| piece.len()).sum();
-            self.held -= freed;
-            self.pool.0.fetch_sub(freed + self.sent * PIECE_OVERHEAD, Ordering::Relaxed);
-            (self.sent, self.has_dropped_pieces) = (0, true);
+        // This piece is not counted yet. An h2 provider that refuses a request takes no more of it than its
+        // first window, which is often 1 MiB, and the piece after that is then waiting to be sent.
+        if !(self.keeping && self.sent_bytes <= MAX_REPLAYED && self.pool_has_spare()) {
+            self.stop_keeping();
         }
+        self.sent_bytes += piece.len();
         Some(piece)
     }
 }

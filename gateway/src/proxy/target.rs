@@ -278,7 +278,7 @@ impl Target {
 type Absolute<'a> = (bool, &'a str);
 
 /// Separates the scheme and authority, if the target has them, from its path and query.
-fn split_target(target: &str) -> Result<(Option<Absolute<'_>>, &str), Refusal> {
+pub fn split_target(target: &str) -> Result<(Option<Absolute<'_>>, &str), Refusal> {
     if target.starts_with('/') || target == "*" {
         return Ok((None, target));
     }

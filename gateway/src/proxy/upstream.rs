@@ -1,5 +1,9 @@
-//! The provider's side of one attempt. The request's body goes up while the reply comes down.
+//! The provider's side of one attempt. The request's body goes up while the reply comes down, and
+//! neither waits for the other.
 
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,11 +13,13 @@ use http::{HeaderMap, StatusCode};
 use outpace_core::model::{Origin, Reason, Refusal};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::client::HttpSession;
-use pingora::{Error, ErrorType, RetryType};
+use pingora::{Error, ErrorType};
+use tokio::time::timeout;
 
-use super::downstream::Downstream;
-use super::{Failure, heads};
-use crate::dial::{Dialer, UpstreamConnection};
+use super::downstream::{Downstream, LINGER};
+use super::upload::Upload;
+use super::{Failure, escape, heads};
+use crate::dial::{Dialer, Transport, UpstreamConnection};
 
 /// Reading the reply comes first, so a reply that is always ready could starve the upload. The
 /// upload therefore goes first once in this many reads.
@@ -23,10 +29,9 @@ const MAX_INTERIM: u32 = 1000;
 
 pub struct Upstream {
     pub connection: Box<UpstreamConnection>,
-    idle: Duration,
     upload: Upload,
     reads: u32,
-    /// How many bytes of the reply's `Content-Length` have yet to come.
+    /// On h2, how many bytes of the reply's `Content-Length` have yet to come.
     outstanding: Option<usize>,
     ended: bool,
     pub trailers: Option<HeaderMap>,
@@ -38,27 +43,13 @@ pub enum RelayError {
     Provider(Box<Error>),
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Upload {
-    Running,
-    Done,
-    /// The provider stopped reading. It may still have answered.
-    Stopped,
-}
-
 impl Upstream {
+    /// The attempt fails if for `idle` nothing comes from the provider and nothing can be sent to it.
     pub fn new(mut connection: Box<UpstreamConnection>, idle: Duration) -> Upstream {
+        // Each step of the upload starts the read anew, and its timeout with it.
         connection.session.set_read_timeout(Some(idle));
-        connection.session.set_write_timeout(Some(idle));
-        Upstream {
-            connection,
-            idle,
-            upload: Upload::Done,
-            reads: 0,
-            outstanding: None,
-            ended: false,
-            trailers: None,
-        }
+        let upload = Upload::Done;
+        Upstream { connection, upload, reads: 0, outstanding: None, ended: false, trailers: None }
     }
 
     /// Sends the request, and returns the head of the final reply.
@@ -67,44 +58,46 @@ impl Upstream {
         head: Box<RequestHeader>,
         downstream: &mut Downstream,
     ) -> Result<ResponseHeader, RelayError> {
-        let has_body = downstream.has_body();
-        self.upload = if has_body { Upload::Running } else { Upload::Done };
-        match &mut self.connection.session {
-            HttpSession::H2(session) => {
-                session.write_request_header(head, !has_body)?;
-                // Pingora does not pass on an h2 provider's `100 Continue`, so the gateway sends its own.
-                downstream.send_continue().await.map_err(RelayError::Caller)?;
+        let (has_body, is_escaped) = (downstream.has_body(), heads::has_escaped_target(&head));
+        self.upload = if has_body { Upload::Running } else { Upload::Ending };
+        self.connection.write_head(head, has_body).await?;
+        match &self.connection.transport {
+            // Pingora does not pass on an h2 provider's `100 Continue`, so the gateway sends its own.
+            Transport::Http2(_) => downstream.send_continue().await?,
+            Transport::Http1(socket) if is_escaped => {
+                socket.edit_unsent(escape::restore_request_line)
             }
-            session => session.write_request_header(head).await?,
+            Transport::Http1(_) => {}
         }
         for _ in 0..=MAX_INTERIM {
             self.while_uploading(downstream, Read::Head).await?;
             let head = self.connection.session.response_header();
             let mut head = head.ok_or_else(|| Error::new(ErrorType::InvalidHTTPHeader))?.clone();
+            heads::from_upstream(&mut head);
             match (head.status, &mut self.connection.session) {
                 (StatusCode::SWITCHING_PROTOCOLS, HttpSession::H1(session))
                     if session.was_upgraded() =>
                 {
                     session.maybe_upgrade_body_writer();
-                    self.upload = Upload::Running;
-                    downstream.body.rewind(false);
+                    self.upload = Upload::Upgraded;
+                    downstream.body.stop_keeping();
                 }
                 (StatusCode::SWITCHING_PROTOCOLS, _) | (_, HttpSession::H2(_))
                     if head.status.is_informational() =>
                 {
                     return Err(Error::new(ErrorType::InvalidHTTPHeader).into());
                 }
-                (StatusCode::CONTINUE, _) => {
-                    downstream.send_continue().await.map_err(RelayError::Caller)?;
+                (status, _) if status.is_informational() => {
+                    Box::pin(downstream.send_interim(head)).await?;
                     continue;
                 }
-                (status, _) if status.is_informational() => continue,
+                (_, HttpSession::H2(_)) => {
+                    let length = head.headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok());
+                    self.outstanding = length.and_then(|length| length.parse().ok());
+                }
                 _ => {}
             }
-            let length = head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
-            self.outstanding = length.and_then(|length| length.parse().ok());
-            self.note_end()?;
-            heads::from_upstream(&mut head);
+            self.note_read(0)?;
             return Ok(head);
         }
         Err(Error::new(ErrorType::InvalidHTTPHeader).into())
@@ -112,6 +105,11 @@ impl Upstream {
 
     pub fn has_ended(&self) -> bool {
         self.ended
+    }
+
+    /// Whether the provider has answered while the caller is still sending a body.
+    pub fn is_uploading(&self) -> bool {
+        self.upload.is_active() && !self.connection.is_upgraded()
     }
 
     /// The next chunk of the reply's body. The last may be empty.
@@ -134,27 +132,45 @@ impl Upstream {
         Ok(chunk.unwrap_or_default())
     }
 
-    /// Keeps the connection for another call if this one left it clean.
-    pub async fn release(mut self, dialer: &Dialer) {
-        if self.connection.session.as_http2().is_some()
-            || (self.ended && self.upload == Upload::Done)
-        {
-            if let HttpSession::H2(session) = &mut self.connection.session {
-                session.shutdown();
-            }
-            dialer.release(self.connection).await;
+    /// Gives the caller a chunk that is not the last. The upload goes on meanwhile, because many
+    /// clients read nothing until they have sent all of their body.
+    pub async fn pass_on(
+        &mut self,
+        chunk: Bytes,
+        downstream: &mut Downstream,
+    ) -> Result<(), Failure> {
+        if !(self.upload.is_active() && downstream.queue_chunk(&chunk)) {
+            return downstream.send_chunk(chunk, false).await;
+        }
+        loop {
+            // Both need the caller's session, so each is started anew at every poll.
+            let step = poll_fn(|context| {
+                if let Poll::Ready(sent) = pin!(downstream.send_queued()).poll(context) {
+                    return Poll::Ready(sent.map(|()| None));
+                }
+                let step = self.upload.next_step(&mut self.connection.transport, downstream);
+                pin!(step).poll(context).map_ok(Some)
+            });
+            let Some(step) = step.await? else { return Ok(()) };
+            self.upload.take(step, &mut self.connection).await;
         }
     }
 
-    /// Whether `error` shows that the connection was dead, or could not speak h2, before this call.
-    pub fn was_stale(&self, error: &Error, dialer: &Dialer) -> bool {
-        use ErrorType::{ConnectionClosed, H2Downgrade, H2Error, InvalidH2, ReadError, WriteError};
-        if matches!(error.etype(), H2Downgrade | InvalidH2) {
-            dialer.prefer_http1(&self.connection);
+    /// Sends the rest of the body after the whole reply has passed, for as long as both sides keep it
+    /// moving.
+    pub async fn finish_upload(&mut self, downstream: &mut Downstream) {
+        while self.upload.is_active() {
+            let step = self.upload.next_step(&mut self.connection.transport, downstream);
+            let Ok(Ok(step)) = timeout(LINGER, step).await else { return };
+            self.upload.take(step, &mut self.connection).await;
         }
-        error.retry == RetryType::Decided(true)
-            || self.connection.reused
-                && matches!(error.etype(), ConnectionClosed | ReadError | WriteError | H2Error)
+    }
+
+    /// Keeps the connection for another call if this one left it clean.
+    pub async fn release(self, dialer: &Dialer) {
+        if self.ended && self.upload == Upload::Done {
+            dialer.release(self.connection).await;
+        }
     }
 
     fn note_chunk(&mut self, chunk: Option<&Bytes>) -> Result<(), Box<Error>> {
@@ -162,11 +178,12 @@ impl Upstream {
             self.ended = true;
             return Ok(());
         };
-        self.outstanding = self.outstanding.map(|bytes| bytes.saturating_sub(chunk.len()));
-        self.note_end()
+        self.note_read(chunk.len())
     }
 
-    fn note_end(&mut self) -> Result<(), Box<Error>> {
+    fn note_read(&mut self, bytes: usize) -> Result<(), Box<Error>> {
+        self.connection.transport.note_received(bytes);
+        self.outstanding = self.outstanding.map(|outstanding| outstanding.saturating_sub(bytes));
         self.ended = match &mut self.connection.session {
             HttpSession::H2(session) => session.check_response_end_or_error()?,
             session => session.response_done(),
@@ -179,67 +196,24 @@ impl Upstream {
         downstream: &mut Downstream,
         what: Read,
     ) -> Result<Option<Bytes>, RelayError> {
+        let (upload, connection) = (&mut self.upload, &mut *self.connection);
         self.reads = self.reads.wrapping_add(1);
-        if self.upload == Upload::Running
+        if upload.is_active()
             && self.reads.is_multiple_of(READS_PER_UPLOAD)
-            && let Some(piece) = downstream.next_piece().now_or_never()
+            && let Some(step) =
+                upload.next_step(&mut connection.transport, downstream).now_or_never()
         {
-            Box::pin(self.forward(piece.map_err(RelayError::Caller)?, downstream)).await?;
+            Box::pin(upload.take(step?, connection)).await;
         }
         loop {
-            // The upload is ended before the reply is read. If the reply ended first, the connection
-            // could not be used again.
-            if self.upload == Upload::Running && downstream.has_no_more_pieces() {
-                Box::pin(self.forward(None, downstream)).await?;
-            }
-            let uploading = self.upload == Upload::Running;
-            let from_caller = async {
-                if uploading {
-                    return downstream.next_piece().await;
-                }
-                downstream.left().await;
-                Err(Failure::CallerLeft)
-            };
-            let piece = tokio::select! {
+            upload.try_to_end(connection, downstream).await;
+            let step = tokio::select! {
                 biased;
-                read = read(&mut self.connection.session, what, &mut self.trailers) => return Ok(read?),
-                piece = from_caller => piece.map_err(RelayError::Caller)?,
+                read = read(&mut connection.session, what, &mut self.trailers) => return Ok(read?),
+                step = upload.next_step(&mut connection.transport, downstream) => step?,
             };
-            Box::pin(self.forward(piece, downstream)).await?;
+            Box::pin(upload.take(step, connection)).await;
         }
-    }
-
-    async fn forward(
-        &mut self,
-        piece: Option<Bytes>,
-        downstream: &mut Downstream,
-    ) -> Result<(), RelayError> {
-        let session = &mut self.connection.session;
-        let upgraded = matches!(session, HttpSession::H1(session) if session.was_upgraded());
-        let write = async {
-            match piece {
-                // An empty chunk would end a chunked body.
-                Some(piece) if piece.is_empty() => Ok(Upload::Running),
-                Some(piece) => {
-                    session.write_request_body(piece, false).await.map(|()| Upload::Running)
-                }
-                // Pingora puts no timeout on this write.
-                None => tokio::time::timeout(self.idle, session.finish_request_body())
-                    .await
-                    .unwrap_or_else(|_| Error::err(ErrorType::WriteTimedout))
-                    .map(|()| Upload::Done),
-            }
-        };
-        // What was sent on a WebSocket before it closed is still to be delivered.
-        let written = match upgraded {
-            true => write.await,
-            false => downstream.unless_left(write).await.map_err(RelayError::Caller)?,
-        };
-        match written {
-            Err(error) if error.etype() == &ErrorType::WriteTimedout => return Err(error.into()),
-            written => self.upload = written.unwrap_or(Upload::Stopped),
-        }
-        Ok(())
     }
 }
 
@@ -268,7 +242,7 @@ async fn read(
 /// that were on the wire.
 pub fn refusal(error: &Error, origin: &Origin) -> Refusal {
     let (reason, what) = match error.etype() {
-        ErrorType::ReadTimedout | ErrorType::WriteTimedout => {
+        ErrorType::ReadTimedout => {
             (Reason::UpstreamTimeout, "was silent for longer than timeout.idle")
         }
         ErrorType::InvalidHTTPHeader | ErrorType::InvalidH2 => {
@@ -282,5 +256,11 @@ pub fn refusal(error: &Error, origin: &Origin) -> Refusal {
 impl From<Box<Error>> for RelayError {
     fn from(error: Box<Error>) -> RelayError {
         RelayError::Provider(error)
+    }
+}
+
+impl From<Failure> for RelayError {
+    fn from(failure: Failure) -> RelayError {
+        RelayError::Caller(failure)
     }
 }

@@ -60,9 +60,11 @@ async fn a_clone_streams_a_push_arrives_and_a_refusal_shows_its_status() {
     assert!(fs::read(gateway.path("copy/first")).unwrap() == noise(1));
 
     fs::write(gateway.path("copy/second"), noise(2)).unwrap();
-    // On h2, libcurl 7.88 at times asks git for more after the body's end, and both then wait.
-    let push = format!("cd copy; {COMMIT}; git -c http.version=HTTP/1.1 push");
-    shell(&gateway, AS_CALLER, &push).run().await.assert_ok();
+
+    let push = format!("cd copy; {COMMIT}; GIT_TRACE_CURL=1 GIT_TRACE_CURL_NO_DATA=1 git push");
+    let trace = shell(&gateway, AS_CALLER, &push).run().await.assert_ok().stderr;
+    // On h2 the push would hang, but only for some sizes.
+    assert!(trace.contains("git-receive-pack HTTP/1.1"), "{trace}");
     in_folder(remote.path(), "git -C bare show HEAD:second >pushed").await;
     assert!(fs::read(remote.path().join("pushed")).unwrap() == noise(2));
 

@@ -17,7 +17,8 @@ use super::reply_buffer::read_reply;
 use crate::deferred::call::{Cause, State, StoredCall};
 use crate::deferred::message::Request;
 use crate::deferred::store::StateChange;
-use crate::proxy::stages::{self, Connected, Planned};
+use crate::dial::Resend;
+use crate::proxy::stages::{self, Connected, Planned, SendError};
 use crate::proxy::{Downstream, Failure, cached};
 use crate::telemetry::{CallRecord, Outcome};
 
@@ -108,11 +109,10 @@ impl Attempt {
 
         let admitted = stages::admit(&planned, self.max_wait, downstream, record).await?;
         let conditions = self.position.admitted(&call.budget_request, &gateway.admission);
-        let connected = Box::pin(stages::connect(admitted, None, downstream, record)).await?;
-        if let Err(why) = self.mark_running(&conditions, is_repeatable).await {
-            connected.abandon().await;
-            return Err(why);
-        }
+        let connected =
+            Box::pin(stages::connect(admitted, None, self.call.requeues, downstream, record))
+                .await?;
+        self.mark_running(&conditions, is_repeatable).await?;
         self.position.ready_to_send().await;
         Ok(Box::pin(self.send(&planned, connected, is_repeatable, downstream, record)).await)
     }
@@ -147,6 +147,7 @@ impl Attempt {
         record.attempts = self.call.attempts;
         let settled = match stages::send(connected, downstream, record).await {
             Ok(sent) => Ok(stages::settle(sent, None, record).await),
+            Err(SendError { resend: Resend::Unprocessed, .. }) => return SendResult::Unprocessed,
             Err(error) => Err(error.failure),
         };
         self.position.progress.answered.cancel();
@@ -165,7 +166,7 @@ impl Attempt {
             Err(_) => Err(Cause::INTERRUPTED),
         };
         self.context.gateway.call_ended(record);
-        SendResult { reply, is_repeatable }
+        SendResult::Sent { reply, is_repeatable }
     }
 
     async fn store_unsent(&self, change: StateChange) -> Exit {

@@ -14,6 +14,8 @@ use crate::deferred::store::StateChange;
 use crate::proxy::Failure;
 
 const MIN_WAIT: Duration = Duration::from_millis(50);
+/// A call that the provider did not process goes again at once, until it has gone back this often.
+const REQUEUES_WITHOUT_WAIT: u32 = 3;
 
 /// Why an attempt ended before the call was sent.
 pub enum NotSent {
@@ -26,11 +28,15 @@ pub enum NotSent {
     StoreFailed,
 }
 
-pub struct SendResult {
-    /// The reply, or why none came.
-    pub reply: Result<BufferedReply, Cause>,
-    /// The call may be sent once more.
-    pub is_repeatable: bool,
+pub enum SendResult {
+    Sent {
+        /// The reply, or why none came.
+        reply: Result<BufferedReply, Cause>,
+        /// The call may be sent once more.
+        is_repeatable: bool,
+    },
+    /// The provider said that it did not process the call.
+    Unprocessed,
 }
 
 pub enum Next {
@@ -78,10 +84,21 @@ pub fn if_not_sent(
 /// `call` is as it was before the attempt. Also returns the reply, if that is to be kept.
 pub fn if_sent(
     call: &StoredCall,
-    SendResult { reply, is_repeatable }: SendResult,
+    result: SendResult,
     provider: Option<&Provider>,
     now: Time,
 ) -> (StateChange, Option<Message>) {
+    let running = |to, cause| StateChange {
+        from: State::Running,
+        attempts: Some(call.attempts + 1),
+        ..StateChange::of(call, to, cause)
+    };
+    let SendResult::Sent { reply, is_repeatable } = result else {
+        let eligible =
+            if call.requeues < REQUEUES_WITHOUT_WAIT { now } else { now + backoff(call, provider) };
+        let change = running(State::Waiting, Cause::UNPROCESSED);
+        return (StateChange { eligible, uncount_attempt_at: Some(call.requeues), ..change }, None);
+    };
     let again_or = |state| if is_repeatable { State::Waiting } else { state };
     let (to, cause, status, pause, message) = match reply {
         Ok(BufferedReply { status, is_throttle, pause, message }) => {
@@ -96,13 +113,11 @@ pub fn if_sent(
         Err(cause) => (again_or(unanswered(call)), cause, None, Duration::ZERO, None),
     };
     let change = StateChange {
-        from: State::Running,
-        attempts: Some(call.attempts + 1),
         status,
         // A pause already includes its scope's backoff.
         eligible: now + if pause.is_zero() { backoff(call, provider) } else { pause },
         max_total_size: provider.map_or(0, |it| it.deferral.max_size.saturating_mul(2)),
-        ..StateChange::of(call, to, cause)
+        ..running(to, cause)
     };
     (change, message)
 }

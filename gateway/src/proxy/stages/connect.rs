@@ -3,20 +3,26 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use http::header::UPGRADE;
 use http::{HeaderName, HeaderValue};
 use outpace_core::model::{Reason, Refusal};
 use pingora::http::RequestHeader;
 
 use super::admit::Admitted;
 use super::route::Routed;
+use crate::dial::{Needs, Protocol};
 use crate::proxy::upstream::Upstream;
-use crate::proxy::{Downstream, Failure, heads, target};
+use crate::proxy::{Downstream, Failure, grpc, heads, target};
 use crate::telemetry::CallRecord;
 
 /// `timeout.idle` for a host of no provider.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// An attempt that is ready to go. Nothing of it has reached the provider.
+/// After this many failed attempts, a call gets a connection of its own. A provider that serves only a
+/// few requests on each connection could otherwise leave the same call unserved every time.
+const FAILURES_BEFORE_NEW_CONNECTION: u32 = 2;
+
+/// An attempt that is ready to go. Nothing of it has reached the provider, so dropping it costs nothing.
 pub struct Connected<'p> {
     pub(super) admitted: Admitted<'p>,
     pub(super) upstream: Upstream,
@@ -25,10 +31,12 @@ pub struct Connected<'p> {
     pub(super) head: Box<RequestHeader>,
 }
 
-/// `extra_header` is set on this attempt alone, as the cache's `If-None-Match` is.
+/// `extra_header` is set on this attempt alone, as the cache's `If-None-Match` is. `failures` is
+/// how many of the call's attempts have failed.
 pub async fn connect<'p>(
     admitted: Admitted<'p>,
     extra_header: Option<&(HeaderName, HeaderValue)>,
+    failures: u32,
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<Connected<'p>, Failure> {
@@ -41,32 +49,35 @@ pub async fn connect<'p>(
 
     let (origin, provider) = (&target.origin, target.provider.as_deref());
     let to = target::destination(policy, origin, provider, target.named);
-    let connection = match gateway.dialer.reuse(&to, head).await {
+    let is_new = failures >= FAILURES_BEFORE_NEW_CONNECTION;
+    let needs = Needs { head, protocol: protocol_for(head), is_new };
+    let connection = match gateway.dialer.reuse(&to, needs) {
         Some(connection) => connection,
-        None => downstream.unless_left(Box::pin(gateway.dialer.http(&to, head))).await??,
+        None => downstream.unless_left(Box::pin(gateway.dialer.http(&to, needs))).await??,
     };
 
-    let is_http2 = connection.session.as_http2().is_some();
-    let head = heads::for_attempt(head, origin, is_http2, downstream.has_body());
+    let head = heads::for_attempt(head, origin, connection.is_http2(), downstream.has_body());
     let head = head.and_then(|mut head| {
         if let Some((name, value)) = extra_header {
             head.insert_header(name, value)?;
         }
         connection.rewrite_for_proxy(&mut head).map(|()| Box::new(head))
     });
+    let head = head.map_err(|_| Refusal::new(Reason::BadRequest, "the URL is not valid"))?;
+    if downstream.left().now_or_never().is_some() {
+        return Err(Failure::CallerLeft);
+    }
     let upstream = Upstream::new(connection, provider.map_or(IDLE_TIMEOUT, |p| p.idle_timeout));
-    let failure = match head {
-        Err(_) => Refusal::new(Reason::BadRequest, "the URL is not valid").into(),
-        Ok(_) if downstream.left().now_or_never().is_some() => Failure::CallerLeft,
-        Ok(head) => return Ok(Connected { admitted, upstream, head }),
-    };
-    Box::pin(upstream.release(&gateway.dialer)).await;
-    Err(failure)
+    Ok(Connected { admitted, upstream, head })
 }
 
-impl Connected<'_> {
-    /// Gives the attempt up, which costs nothing.
-    pub async fn abandon(self) {
-        self.upstream.release(&self.admitted.planned.routed.gateway.dialer).await;
+fn protocol_for(head: &RequestHeader) -> Protocol {
+    // The h2 library can send neither an upgrade nor a target that had to be escaped.
+    if head.headers.contains_key(UPGRADE) || heads::has_escaped_target(head) {
+        Protocol::Http1
+    } else if grpc::needs_http2(head) {
+        Protocol::Http2
+    } else {
+        Protocol::Either
     }
 }

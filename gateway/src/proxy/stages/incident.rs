@@ -9,7 +9,7 @@ use outpace_core::throttle::DetectedThrottle;
 use pingora::http::ResponseHeader;
 
 use super::route::Routed;
-use crate::proxy::heads::path_and_query;
+use crate::proxy::heads::{path_and_query, target_for_policy};
 
 /// Bounds on what one incident keeps of a request or a reply.
 const MAX_TEXTS: usize = 16;
@@ -42,7 +42,8 @@ pub fn record(
         () => Decision::Defer,
     };
     // Only names are kept. A part of the query that has no value may itself be a token.
-    let pairs = path_and_query(&routed.head).1.into_iter().flat_map(|query| query.split('&'));
+    let target = target_for_policy(&routed.head);
+    let pairs = path_and_query(&target).1.into_iter().flat_map(|query| query.split('&'));
     let named = pairs
         .filter_map(|pair| pair.split_once('='))
         .filter(|(_, value)| !value.trim_matches('=').is_empty());

@@ -38,7 +38,8 @@ pub async fn plan(
     let Some(provider) = &target.provider else { return Ok(Planned { routed, call: None }) };
     record.provider = provider.name.clone();
 
-    let (path, query) = heads::path_and_query(head);
+    let url = heads::target_for_policy(head);
+    let (path, query) = heads::path_and_query(&url);
     let (method, headers, priority) = (&head.method, &head.headers, record.priority);
     let matched =
         provider.route(Request { method, origin, path, query, headers, caller, priority });

@@ -9,8 +9,8 @@ use pingora::http::ResponseHeader;
 use super::send::{BODY_TIMEOUT, BODY_USUAL_DELAY, Sent};
 use super::settle::Settled;
 use super::settlement::Settlement;
-use crate::proxy::upstream::RelayError;
-use crate::proxy::{Downstream, Failure};
+use crate::proxy::upstream::{RelayError, Upstream};
+use crate::proxy::{Downstream, Failure, grpc};
 use crate::telemetry::{CallRecord, Outcome};
 
 /// Takes a copy of a reply's body as it passes, for the cache or for a deferred call.
@@ -28,7 +28,10 @@ pub trait BodySink: Send {
     }
 
     /// The whole body has passed. This comes before the caller has its last byte.
-    fn end(&mut self, is_throttle: bool);
+    ///
+    /// Without `is_certain`, the body ended with its connection, in a way that anyone on the path could
+    /// have caused. Clients take such a body for whole, but it may not be.
+    fn end(&mut self, is_throttle: bool, is_certain: bool);
 
     /// The reply paused its scope for this long. Zero if the pause lasts until an operator ends it.
     fn paused_for(&mut self, _wait: Duration) {}
@@ -49,20 +52,35 @@ pub async fn reply(
     }
     let mut head = take_head(&mut sent);
     sent.planned.decorate(&mut head, record);
-    if sent.upstream.has_ended() && sent.read_ahead.is_empty() {
-        close(sent, Some(sink), true, record).await;
-        return downstream.send_head(head, true).await;
+    let (dialer, is_success) = (&sent.planned.routed.gateway.dialer, head.status.is_success());
+    let unfinished = if sent.upstream.has_ended() && sent.read_ahead.is_empty() {
+        let unfinished = close(sent, Some(sink), true, record).await;
+        downstream.send_head(head, true).await?;
+        unfinished
+    } else {
+        let last = stream(&mut sent, head, sink, downstream).await;
+        let trailers = sent.upstream.trailers.take();
+        // Before the last byte goes, so that the caller's next call finds the limits settled.
+        let unfinished = close(sent, Some(sink), last.is_ok(), record).await;
+        downstream.send_chunk(last?, trailers.is_none()).await?;
+        if let Some(trailers) = trailers {
+            downstream.send_trailers(trailers).await?;
+        }
+        unfinished
+    };
+    // A provider may accept an upload before it has read it. An error, or the end of a gRPC call, tells
+    // the caller to stop sending instead.
+    if let Some(mut upstream) = unfinished
+        && is_success
+        && !downstream.request().is_some_and(grpc::is_call)
+    {
+        Box::pin(async {
+            upstream.finish_upload(downstream).await;
+            upstream.release(dialer).await;
+        })
+        .await;
     }
-
-    let last = stream(&mut sent, head, sink, downstream).await;
-    let trailers = sent.upstream.trailers.take();
-    // Before the last byte goes, so that the caller's next call finds the limits settled.
-    close(sent, Some(sink), last.is_ok(), record).await;
-    downstream.send_chunk(last?, trailers.is_none()).await?;
-    match trailers {
-        Some(trailers) => downstream.send_trailers(trailers).await,
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 /// For a reply that the caller is not to get. A short body is read, to keep the connection.
@@ -108,35 +126,43 @@ async fn stream(
         if sink.is_full() {
             return Err(Failure::CallerLeft);
         }
-        downstream.send_chunk(chunk, false).await?;
+        sent.upstream.pass_on(chunk, downstream).await?;
         if let Some(ready) = sink.ready() {
             ready.await;
         }
     }
 }
 
-/// Ends the attempt. With `is_whole`, the sink has had all of the body.
+/// Ends the attempt. With `is_whole`, the sink has had all of the body. Returns the provider's side
+/// if some of the request has yet to be sent.
 async fn close(
     sent: Box<Sent<'_>>,
     sink: Option<&mut dyn BodySink>,
     is_whole: bool,
     record: &mut CallRecord,
-) {
+) -> Option<Box<Upstream>> {
     let Sent { planned, head, upstream, settlement, .. } = *sent;
     let has_ended = upstream.has_ended();
-    // Before the concurrency slot is given back, so that the next call finds the connection pooled.
-    upstream.release(&planned.routed.gateway.dialer).await;
+    let is_certain = !upstream.connection.transport.lacks_close_notify();
+    let unfinished = if upstream.is_uploading() {
+        Some(Box::new(upstream))
+    } else {
+        // Before the concurrency slot is given back, so that the next call finds the connection pooled.
+        upstream.release(&planned.routed.gateway.dialer).await;
+        None
+    };
     let (mut is_throttle, mut pause) = (false, None);
     if let Some(mut settlement) = settlement {
         settlement.read_end(&head, has_ended, record).await;
         (is_throttle, pause) = (settlement.is_throttle(), settlement.pause());
         settlement.close(record);
     }
-    let Some(sink) = sink else { return };
+    let sink = sink?;
     if let Some(wait) = pause {
         sink.paused_for(wait);
     }
     if is_whole {
-        sink.end(is_throttle);
+        sink.end(is_throttle, is_certain);
     }
+    unfinished
 }

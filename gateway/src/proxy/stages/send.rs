@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use outpace_core::model::Time;
+use outpace_core::model::{Origin, Reason, Refusal, Time};
 use pingora::http::ResponseHeader;
 use tokio::time::{Instant, timeout_at};
 
@@ -12,6 +12,7 @@ use super::admit::Admitted;
 use super::connect::Connected;
 use super::plan::Planned;
 use super::settlement::Settlement;
+use crate::dial::Resend;
 use crate::proxy::upstream::{self, RelayError, Upstream};
 use crate::proxy::{Downstream, Failure};
 use crate::telemetry::CallRecord;
@@ -37,11 +38,10 @@ pub struct Sent<'p> {
     pub(super) is_broken: bool,
 }
 
-/// An attempt that got no reply. The provider may have received it.
+/// An attempt that got no reply.
 pub struct SendError {
     pub failure: Failure,
-    /// The connection seems to have been dead before the attempt, so another one may well work.
-    pub was_stale: bool,
+    pub resend: Resend,
 }
 
 pub async fn send<'p>(
@@ -51,7 +51,9 @@ pub async fn send<'p>(
 ) -> Result<Box<Sent<'p>>, SendError> {
     let Connected { admitted: Admitted { planned, permit }, mut upstream, head } = connected;
     let (gateway, origin) = (&planned.routed.gateway, &planned.routed.target.origin);
-    downstream.body.rewind(planned.can_repeat(downstream));
+    let can_repeat = planned.can_repeat(downstream);
+    // On h2 the provider may say that it did not process a request, and then any request can go again.
+    downstream.body.rewind(can_repeat || upstream.connection.is_http2());
     record.attempts += 1;
     let sent_at = gateway.clock.now();
     let settlement = permit.zip(planned.call());
@@ -62,24 +64,46 @@ pub async fn send<'p>(
         Ok(head) => match upstream.connection.proxy_refusal(&head, origin) {
             Some(refusal) => SendError::from(Failure::from(refusal)),
             None => {
+                if !can_repeat {
+                    downstream.body.stop_keeping();
+                }
                 let (read_ahead, is_broken) = (VecDeque::new(), false);
                 let sent =
                     Sent { planned, sent_at, head, upstream, settlement, read_ahead, is_broken };
                 return Ok(Box::new(sent));
             }
         },
-        Err(RelayError::Caller(failure)) => failure.into(),
+        Err(RelayError::Caller(failure)) => {
+            gateway.dialer.note_failure(&upstream.connection, None);
+            failure.into()
+        }
         Err(RelayError::Provider(error)) => SendError {
             failure: upstream::refusal(&error, origin).into(),
-            was_stale: upstream.was_stale(&error, &gateway.dialer),
+            resend: gateway.dialer.note_failure(&upstream.connection, Some(&error)),
         },
     };
+    if error.resend == Resend::Unprocessed {
+        record.attempts -= 1;
+        if let Some(settlement) = settlement {
+            settlement.cancel();
+        }
+        return Err(SendError { failure: unprocessed(origin, downstream).into(), ..error });
+    }
     if let Some(settlement) = settlement {
         gateway.metrics.attempted(record, None);
         settlement.close(record);
     }
-    upstream.release(&gateway.dialer).await;
     Err(error)
+}
+
+fn unprocessed(origin: &Origin, downstream: &Downstream) -> Refusal {
+    let why = match downstream.body.is_intact() {
+        true => "",
+        false => ", and the gateway no longer held all of its body",
+    };
+    let host = origin.host_and_port();
+    let detail = format!("{host} did not process the call{why}; it is safe to send again");
+    Refusal::new(Reason::UpstreamFailed, detail)
 }
 
 impl Sent<'_> {
@@ -110,6 +134,6 @@ impl Sent<'_> {
 
 impl From<Failure> for SendError {
     fn from(failure: Failure) -> SendError {
-        SendError { failure, was_stale: false }
+        SendError { failure, resend: Resend::Never }
     }
 }

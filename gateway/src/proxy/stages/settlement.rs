@@ -225,6 +225,11 @@ impl<'p> Settlement<'p> {
         }
     }
 
+    /// The provider did not process the request, so the attempt costs nothing.
+    pub fn cancel(mut self) {
+        self.permit.mark_unprocessed();
+    }
+
     /// Gives back the attempt's concurrency slots, and adds what it cost to `record`.
     pub fn close(self, record: &mut CallRecord) {
         let (gateway, now) = (&self.routed.gateway, self.routed.gateway.clock.read());

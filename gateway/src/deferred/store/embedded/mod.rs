@@ -71,7 +71,7 @@ impl CallStore for FileCallStore {
         repeatable: bool,
         now: Time,
     ) -> StoreResult<bool> {
-        let call = (call.serial, call.attempts);
+        let call = (call.serial, call.attempts, call.requeues);
         self.disk.run(move |db| writes::mark_running(db, call, repeatable, now)).await
     }
 

@@ -82,15 +82,17 @@ pub fn submit(db: &Connection, new: &NewCall, secret: &str, now: Time) -> Result
 
 pub fn mark_running(
     db: &Connection,
-    (serial, attempts): (i64, u32),
+    (serial, attempts, requeues): (i64, u32, u32),
     repeatable: bool,
     now: Time,
 ) -> Result<bool, Error> {
     let sql = "UPDATE calls SET state = 'running', reason = ?, detail = '', due = NULL,
                    attempts = attempts + 1, repeatable = ?
-               WHERE serial = ? AND state = 'waiting' AND attempts = ? AND deadline > ?";
+               WHERE serial = ? AND state = 'waiting' AND attempts = ? AND setbacks = ?
+                   AND deadline > ?";
     let sent = Cause::SENT.reason;
-    Ok(run(db, sql, params![sent.as_str(), repeatable, serial, attempts, now.micros()])? == 1)
+    let values = params![sent.as_str(), repeatable, serial, attempts, requeues, now.micros()];
+    Ok(run(db, sql, values)? == 1)
 }
 
 pub fn change(
@@ -99,9 +101,14 @@ pub fn change(
     now: Time,
 ) -> Result<Option<StoredCall>, Error> {
     let is_expected = |call: &StoredCall| {
-        call.state == change.from && change.attempts.is_none_or(|count| count == call.attempts)
+        call.state == change.from
+            && change.attempts.is_none_or(|count| count == call.attempts)
+            && change.uncount_attempt_at.is_none_or(|count| count == call.requeues)
     };
     let Some(call) = find(db, &change.reference)?.filter(is_expected) else { return Ok(None) };
+    if change.uncount_attempt_at.is_some() {
+        run(db, "UPDATE calls SET attempts = attempts - 1 WHERE serial = ?", [call.serial])?;
+    }
     apply(db, &call, change, now)?;
     find(db, &change.reference)
 }

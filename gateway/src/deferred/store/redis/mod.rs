@@ -170,8 +170,8 @@ impl CallStore for RedisCallStore {
         now: Time,
     ) -> StoreResult<bool> {
         let (link, ticket) = (self.store.link()?, self.next_ticket.fetch_add(1, Ordering::Relaxed));
-        let StoredCall { reference, attempts, .. } = call;
-        let step = Step::MarkRunning { reference, attempts: *attempts, repeatable, ticket };
+        let (reference, attempts, requeues) = (&call.reference, call.attempts, call.requeues);
+        let step = Step::MarkRunning { reference, attempts, requeues, repeatable, ticket };
         let reply = self.send(&link, step, None, now).await;
         if reply.is_err() {
             self.maintenance.lock().unsent.push(Unsent { reference: reference.clone(), ticket });

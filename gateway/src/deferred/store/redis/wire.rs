@@ -47,6 +47,7 @@ pub enum Step<'a> {
     MarkRunning {
         reference: &'a str,
         attempts: u32,
+        requeues: u32,
         repeatable: bool,
         ticket: u64,
     },

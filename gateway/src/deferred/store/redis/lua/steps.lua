@@ -139,6 +139,7 @@ end
 function Steps.mark_running(step)
     local call = Calls.load(step.reference)
     local waits = call and call.state == "waiting" and call.attempts == step.attempts
+    waits = waits and call.setbacks == step.requeues
     local fence = tonumber(redis.call("HGET", key("fences"), me)) or 0
     if not (waits and call.deadline > now and step.ticket > fence) then
         return false
@@ -159,6 +160,12 @@ function Steps.change(change)
     local was_given_up = call.reason == "interrupted" and (call.state == "unknown" or call.state == "waiting")
     if call.state ~= change.from and not (was_given_up and change.to == "done") then
         return nil
+    end
+    if change.uncount_attempt_at then
+        if change.uncount_attempt_at ~= call.setbacks then
+            return nil
+        end
+        call.attempts = call.attempts - 1
     end
     apply(call, change, ARGV[2])
     return call

@@ -6,10 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use outpace_testkit::{Program, eventually, with_timeout};
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
+
+use super::{Program, eventually, with_timeout};
 
 /// Killed when dropped.
 pub struct Daemon {
@@ -60,7 +61,7 @@ impl Daemon {
         mut command: Command,
         configure: impl FnOnce(&mut Command, &Site<'_>) -> String,
     ) -> Daemon {
-        let dir = TempDir::with_prefix("outpace-bench-").expect("a folder");
+        let dir = TempDir::with_prefix("outpace-server-").expect("a folder");
         // Started as root, most servers carry on as another user.
         fs::set_permissions(&dir, Permissions::from_mode(0o755)).expect("our own folder");
         let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());

@@ -11,17 +11,30 @@ use std::{fmt, io};
 
 use async_trait::async_trait;
 use bytes::{Buf, BytesMut};
+use http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
+use pingora::protocols::l4::ext::set_tcp_keepalive;
 use pingora::protocols::raw_connect::ProxyDigest;
 use pingora::protocols::{
     ALPN, GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl,
-    TimingDigest, UniqueID,
+    TcpKeepalive, TimingDigest, UniqueID,
 };
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 use tokio_rustls::TlsAcceptor;
 
-use crate::proxy::CALLER_TIMEOUT;
+/// How long a caller may leave a body unsent, or a reply unread.
+pub const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
+/// Ends a quiet connection whose caller has vanished, and keeps a NAT from forgetting one whose call
+/// waits in a queue.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive {
+    idle: Duration::from_secs(30),
+    interval: Duration::from_secs(10),
+    count: 6,
+    #[cfg(target_os = "linux")]
+    user_timeout: Duration::ZERO,
+};
 
 const READ_SIZE: usize = 4096;
 /// Writes are buffered up to the size of one TLS record, so that a head and a short body leave in
@@ -29,7 +42,7 @@ const READ_SIZE: usize = 4096;
 const MAX_BUFFERED: usize = 16 << 10;
 const LINGER: Duration = Duration::from_secs(1);
 
-trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
+pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 
@@ -42,10 +55,41 @@ pub struct Connection {
     /// read.
     unsent: BytesMut,
     buffers_writes: bool,
+    edit: Mutex<Option<Edit>>,
     pub speaks_h2: bool,
 
     fd: i32,
     socket: Arc<SocketDigest>,
+}
+
+/// A part of the provider's reply that Pingora's HTTP/1 session cannot be made to write.
+pub enum Edit {
+    /// For a head, in which the session has put its own `Date`.
+    Date(HeaderValue),
+    /// For the last chunk of a body.
+    Trailers(Box<HeaderMap>),
+}
+
+impl Edit {
+    fn apply(self, written: &[u8], edited: &mut BytesMut) {
+        match self {
+            Edit::Date(date) => {
+                for line in written.split_inclusive(|byte| *byte == b'\n') {
+                    match line.get(..5).is_some_and(|name| name.eq_ignore_ascii_case(b"date:")) {
+                        true => edited.extend([b"Date: ", date.as_bytes(), b"\r\n"].concat()),
+                        false => edited.extend_from_slice(line),
+                    }
+                }
+            }
+            Edit::Trailers(trailers) => {
+                edited.extend_from_slice(b"0\r\n");
+                for (name, value) in &*trailers {
+                    edited.extend([name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"].concat());
+                }
+                edited.extend_from_slice(b"\r\n");
+            }
+        }
+    }
 }
 
 /// The socket, or TLS over another [`Connection`].
@@ -73,6 +117,7 @@ impl Transport {
 impl Connection {
     pub fn accepted(socket: TcpStream) -> Box<Connection> {
         let _ = socket.set_nodelay(true);
+        let _ = set_tcp_keepalive(&socket, &KEEPALIVE);
         let fd = socket.as_raw_fd();
         let io = Transport { stream: Box::new(socket), is_socket: true, write_timer: None };
         Connection::over(io, fd, Arc::new(SocketDigest::from_raw_fd(fd)))
@@ -84,6 +129,7 @@ impl Connection {
             unread: BytesMut::new(),
             unsent: BytesMut::new(),
             buffers_writes: true,
+            edit: Mutex::new(None),
             speaks_h2: false,
             fd,
             socket,
@@ -99,6 +145,17 @@ impl Connection {
         let mut inner = Connection::over(io, fd, socket);
         (inner.speaks_h2, inner.buffers_writes) = (speaks_h2, !speaks_h2);
         Ok(inner)
+    }
+
+    /// Puts a layer between this connection and its socket or TLS. Nothing must have been read yet.
+    pub fn wrap<T: Io + 'static>(&mut self, layer: impl FnOnce(Box<dyn Io>) -> T) {
+        let stream = std::mem::replace(&mut self.io.stream, Box::new(tokio::io::empty()));
+        self.io.stream = Box::new(layer(stream));
+    }
+
+    /// The session's next write must be the whole of the part that `edit` is for.
+    pub fn edit_next_write(&self, edit: Edit) {
+        *self.edit.lock() = Some(edit);
     }
 
     /// Reads more into `unread`. Returns how many bytes came, which is zero once the caller has
@@ -167,6 +224,10 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        if let Some(edit) = self.edit.get_mut().take() {
+            edit.apply(bytes, &mut self.unsent);
+            return Poll::Ready(Ok(bytes.len()));
+        }
         if self.buffers_writes && self.unsent.len() + bytes.len() <= MAX_BUFFERED {
             if self.unsent.is_empty() {
                 self.unsent.reserve(READ_SIZE);
