@@ -19,6 +19,7 @@ mod publish;
 mod report;
 mod rolling;
 mod scale;
+mod scrape;
 mod shared_store;
 mod slow_readers;
 mod soak;
@@ -49,6 +50,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     credit,
     deferred,
     scale,
+    scrape,
     threads,
     hidden_consumer,
     nodes,

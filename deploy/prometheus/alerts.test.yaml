@@ -314,3 +314,22 @@ tests:
             exp_annotations:
               summary: Deferred calls to crm will soon be refused
               action: Raise `defer.max_calls` or `defer.max_size`, or submit fewer.
+
+  - name: a host that stays down on any node is an outage, and a short one is not
+    interval: 1m
+    input_series:
+      - series: outpace_provider_down{provider="crm", instance="a"}
+        values: 0x10
+      - series: outpace_provider_down{provider="crm", host="crm.example:443", instance="b"}
+        values: 1x10
+      - series: outpace_provider_down{provider="erp", host="erp.example:443", instance="a"}
+        values: _ _ _ 1 stale
+    alert_rule_test:
+      - { eval_time: 2m, alertname: OutpaceProviderDown }
+      - eval_time: 6m
+        alertname: OutpaceProviderDown
+        exp_alerts:
+          - exp_labels: { severity: critical, provider: crm, host: "crm.example:443" }
+            exp_annotations:
+              summary: crm is down at crm.example:443
+              action: Read the last failure in `outpace status`. Check the provider's status page, then our way to it.

@@ -60,6 +60,15 @@ groups:
           summary: "{{ $labels.provider }} {{ $labels.scope }} has been paused for 15 minutes"
           action: Read the cause in `outpace status` and `outpace incidents`. Mend it, then `outpace resume`.
 
+      # Each node has its own breakers. The range bridges a host that comes and goes.
+      - alert: OutpaceProviderDown
+        expr: max by (job, provider, host) (max_over_time(outpace_provider_down[1m])) > 0
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.provider }} is down at {{ $labels.host }}"
+          action: Read the last failure in `outpace status`. Check the provider's status page, then our way to it.
+
       - alert: OutpaceUnseenSpend
         expr: |
           max by (job, provider, account, scope, limit) (

@@ -114,6 +114,11 @@ def reader(page: Page) -> None:
     expect(page.locator("#alarms")).to_be_empty()
 
 
+def outage(page: Page) -> None:
+    shows(page.locator("#alarms"), "Outage: erp at localhost", "down for", "(500)")
+    expect(page.locator("#pauses")).not_to_contain_text("erp")
+
+
 def crowd(page: Page) -> None:
     budgets = page.locator("#budgets")
     expect(budgets).to_contain_text("25 of 10,005")
@@ -144,6 +149,7 @@ def main(name: str, url: str, token: str) -> None:
         keyboard,
         force,
         reader,
+        outage,
         crowd,
         deferred,
     ]

@@ -21,6 +21,7 @@ async fn the_openapi_document_describes_the_real_requests_and_replies() {
     let scene = Scene::start().await;
     let initech = json!({ "provider": "api", "scope": "account=initech" });
     let waiting = json!({ "reference": scene.defer_calls("orders").await });
+    scene.begin_outage().await;
     let mut exchanges = Vec::new();
     for (method, target, request, status) in [
         ("get", "/v1/status", Value::Null, 200),

@@ -10,6 +10,7 @@ mod admin_commands;
 mod admission;
 #[cfg(target_os = "linux")]
 mod bounds;
+mod breaker;
 mod cache;
 mod cache_sharing;
 mod clients;

@@ -180,3 +180,63 @@ async fn a_call_that_a_stop_cuts_off_is_in_the_access_log() {
         );
     }
 }
+
+#[tokio::test]
+async fn sighup_reopens_the_access_log_and_no_line_is_lost() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let setup = Setup::new(&Policy::api(&mock, ""));
+    let mut gateway = setup.args(&["--access-log", "access.log"]).start().await;
+    let (api, path) = (gateway.api(), gateway.path("access.log"));
+    let calls = async |count| {
+        for _ in 0..count {
+            api.get("/").await.assert_ok();
+        }
+    };
+    let rotate = async |old: &str| {
+        fs::rename(&path, gateway.path(old)).unwrap();
+        tokio::join!(calls(30), gateway.signal("HUP"));
+        eventually("a new log", async || path.exists()).await;
+        calls(1).await;
+    };
+    rotate("1.log").await;
+    gateway.rewrite(&Policy::new("misspelt: true"));
+    rotate("2.log").await;
+
+    // The new file cannot be opened, so the old one stays in use.
+    fs::rename(&path, gateway.path("3.log")).unwrap();
+    fs::create_dir(&path).unwrap();
+    gateway.signal("HUP").await;
+    gateway.logged("cannot reopen the access log").await;
+    calls(1).await;
+    gateway.stop().await;
+
+    let logs =
+        ["1.log", "2.log", "3.log"].map(|name| fs::read_to_string(gateway.path(name)).unwrap());
+    assert!(logs[1].lines().count() >= 1 && logs[2].lines().count() >= 2);
+    let all = logs.concat();
+    assert_eq!(
+        all.lines().filter_map(|line| line.parse::<serde_json::Value>().ok()).count(),
+        mock.count()
+    );
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn keys_are_synced_before_they_get_their_names_and_their_folder_after() {
+    let setup = Setup::new(&Policy::new(""));
+    let library = shim("syncs", &setup.path("")).await;
+    let gateway = setup.preload(&library).start().await;
+
+    let log = gateway.log();
+    let syncs: Vec<_> =
+        log.lines().filter_map(|line| line.strip_prefix("synced ")?.split_once(' ')).collect();
+    let inode = |name| {
+        std::os::unix::fs::MetadataExt::ino(&gateway.path(name).metadata().unwrap()).to_string()
+    };
+    assert!(syncs.iter().any(|(synced, _)| *synced == inode("")), "{log}");
+    for name in [".outpace/secret", ".outpace/secret.id", ".outpace/ca.key", ".outpace/ca.pem"] {
+        let at = syncs.iter().rposition(|(synced, _)| *synced == inode(name)).expect(name);
+        assert!(!syncs[at].1.ends_with(name), "{name} was renamed first: {log}");
+        assert_eq!(syncs[at + 1].0, inode(".outpace"), "{name}: {log}");
+    }
+}

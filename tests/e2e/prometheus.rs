@@ -82,6 +82,7 @@ fn texts<'a>(value: &'a Value, name: &str) -> Vec<&'a str> {
 async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() {
     let scene = Scene::start().await;
     scene.defer_calls("orders").await;
+    scene.begin_outage().await;
     let prometheus = Prometheus::scraping(&scene.gateway).await;
     scene.gateway.rewrite(&scene.policy.clone().with("misspelt: true"));
     let load = async {
@@ -115,6 +116,7 @@ async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() 
             ("LongPause", r#"account="globex""#),
             ("IncidentNeedsReview", r#"hint="nonstandard""#),
             ("DeferredCallsNeedReview", ""),
+            ("ProviderDown", r#"provider="erp""#),
             ("ReloadFailed", ""),
         ] {
             prometheus

@@ -87,6 +87,7 @@ impl Scene {
             routes: {{ item: {{ match: 'GET /items/{{id}}', cache: {{ ttl: 1h }} }} }}
             queue: {{ max_wait: 1h }}
             defer: true
+            breaker: true
             limits:
               daily:
                 quota: 100
@@ -117,6 +118,14 @@ impl Scene {
         let has_failed = async || self.get("/v1/calls").await["calls"][0].is_object();
         eventually("a deferred call to fail", has_failed).await;
         defer().await
+    }
+
+    /// Adds the provider `erp`, which is down.
+    pub async fn begin_outage(&self) {
+        let mock = Mock::answering(Wire::Plain, |_| MockReply::status(500)).await;
+        self.gateway.rewrite(&self.policy.clone().provider("erp", &mock, "breaker: { after: 1 }"));
+        let erp = self.gateway.base_url("erp");
+        eventually("an outage", async || erp.get("/").await.status == 500).await;
     }
 
     pub async fn get(&self, target: &str) -> Value {

@@ -68,6 +68,13 @@ async fn it_shows_the_backlog_and_dismisses_a_call_that_needed_a_person() {
 }
 
 #[tokio::test]
+async fn an_outage_is_an_alarm() {
+    let scene = Scene::start().await;
+    scene.begin_outage().await;
+    visit(&scene, "outage", TOKEN).await;
+}
+
+#[tokio::test]
 async fn among_ten_thousand_accounts_the_one_in_trouble_comes_first() {
     let scene = Scene::start().await;
     let api = scene.gateway.api();

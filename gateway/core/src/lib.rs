@@ -1,5 +1,6 @@
 //! The gateway's rules, with no sockets, no runtime and no clock: time is always an argument.
 
+pub mod breaker;
 pub mod budget;
 pub mod model;
 pub mod policy;

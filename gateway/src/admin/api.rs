@@ -21,6 +21,26 @@ pub struct Status {
     /// The request's token may not pause, resume or purge.
     pub read_only: bool,
     pub providers: Vec<ProviderLoad>,
+    /// How many hosts this node's breakers take to be down.
+    #[serde(default)]
+    pub hosts_down: usize,
+    /// The oldest 100 of those outages.
+    #[serde(default)]
+    pub outages: Vec<Outage>,
+}
+
+/// Calls to this host get a 503 with the reason `provider_down`, until a probe is answered.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Outage {
+    pub provider: String,
+    /// With its port.
+    pub host: String,
+    /// A status such as `500`, or a refusal's reason such as `connect_failed`.
+    pub last_failure: String,
+    /// How long it has lasted.
+    pub seconds: f64,
+    /// Until the next call is sent as a probe.
+    pub next_probe_seconds: f64,
 }
 
 /// This node's calls to one provider.

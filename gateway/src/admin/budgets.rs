@@ -8,10 +8,11 @@ use serde::Deserialize;
 
 use super::api::{Budget, Budgets, CallerSpend, LimitKind, Recent, Spender, Spenders};
 use super::forecast::forecast;
-use super::inventory::{BudgetReading, LimitScopes};
+use super::inventory::{self, BudgetReading, LimitScopes};
 use super::paging::{ListQuery, NoOptions, descending};
 use super::problem::Result;
 use super::state::Admin;
+use super::unspent::{self, sort_key};
 use crate::proxy::Gateway;
 use crate::telemetry::SpendHistory;
 
@@ -41,25 +42,20 @@ pub async fn list(admin: &Admin, query: ListQuery, options: BudgetOptions) -> Re
     let rows = rows.filter(|(group, scope, _)| {
         filter.matches(&group.provider.name, &[&group.declared.name, scope.as_str()])
     });
-    let (page, page_info) = query.page(rows, |(group, scope, urgency)| {
-        let names = [&group.provider.name, scope.as_str(), &group.declared.name, ""];
-        (descending(urgency * weight), names)
+    let after = query.after()?;
+    let after = after.as_ref().map(|(rank, names)| (*rank, names.each_ref().map(String::as_str)));
+    // One more than a page, which shows whether there is a next one.
+    let unspent = unspent::find(&inventory, &filter, after, query.limit() + 1);
+    let rows = rows.chain(unspent.rows.iter().map(|(group, scope)| (*group, scope, 0.0)));
+    let (page, mut page_info) = query.page(rows, |(group, scope, urgency)| {
+        sort_key(descending(urgency * weight), group, scope)
     })?;
+    page_info.total += unspent.total - unspent.rows.len();
 
-    // Read the page's budgets afresh, with one request to the store for each limit.
-    let mut budgets = Vec::new();
-    for group in &inventory.limits {
-        let own = page.iter().enumerate().filter(|(_, row)| std::ptr::eq(row.0, group));
-        let (indexes, scopes): (Vec<_>, Vec<_>) =
-            own.map(|(index, row)| (index, row.1.clone())).unzip();
-        if !scopes.is_empty() {
-            let readings = scopes.iter().zip(group.read(gateway, &scopes).await?);
-            let own = readings.map(|(scope, budget)| to_api(gateway, group, scope, &budget));
-            budgets.extend(indexes.into_iter().zip(own));
-        }
-    }
-    budgets.sort_by_key(|(index, _)| *index);
-    Ok(Budgets { budgets: budgets.into_iter().map(|(_, row)| row).collect(), page_info })
+    let page: Vec<_> = page.into_iter().map(|(group, scope, _)| (group, scope)).collect();
+    let readings = page.iter().zip(inventory::read(gateway, &page).await?);
+    let budgets = readings.map(|((group, scope), budget)| to_api(gateway, group, scope, &budget));
+    Ok(Budgets { budgets: budgets.collect(), page_info })
 }
 
 pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Spenders> {

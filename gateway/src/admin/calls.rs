@@ -1,5 +1,6 @@
 //! Deferred calls: listing them with each provider's backlog, and cancelling and dismissing them.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -101,8 +102,9 @@ pub async fn dismiss(
 pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>> {
     let policy = admin.gateway.policy();
     let mut all_totals = admin.deferred.calls.totals(SAMPLED_BACKLOGS).await?;
+    let stored: HashSet<_> = all_totals.iter().map(|totals| totals.provider.clone()).collect();
     for provider in policy.providers.iter().filter(|provider| provider.deferral.enabled) {
-        if all_totals.iter().all(|totals| totals.provider != provider.name) {
+        if !stored.contains(&provider.name) {
             let provider = provider.name.clone();
             all_totals.push(ProviderTotals { provider, ..ProviderTotals::default() });
         }

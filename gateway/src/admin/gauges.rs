@@ -1,221 +1,268 @@
 //! `/metrics`: the gateway's counters, and gauges of the present state that each scrape reads
 //! afresh.
+//!
+//! A scrape has fewer lines than `server.max_metric_lines`. The counters take about half of those at
+//! most. Outages, pauses, queues and backlogs may each take a third of what is left by then. Budgets
+//! get the rest, and the zeros of empty queues fill any room after that.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
 
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use outpace_core::model::{Label, Name, Scope};
-use outpace_core::policy::{ANY, Provider};
-use prometheus::{GaugeVec, IntCounter, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use outpace_core::policy::Policy;
+use prometheus::core::Collector;
+use prometheus::{IntCounter, TEXT_FORMAT, TextEncoder};
 
 use super::api::{LimitKind, json_name};
-use super::inventory::{LimitScopes, Series};
+use super::budget_series::{self, account_label, labels};
 use super::problem::Result;
+use super::scrape::{Gauge, Scrape};
 use super::state::{Admin, AdminState, off_thread};
-use super::{calls, pauses, queues};
+use super::{calls, inventory, pauses, queues};
 use crate::deferred;
 use crate::proxy::Gateway;
 use crate::telemetry::{LabelKind, OTHER};
 
-struct Gauges(Registry);
+/// Limits, each by its provider's name and its own.
+type LimitNames = HashSet<(Name, Name)>;
+
+/// A queue's provider and account.
+type QueueLabels = [Name; 2];
 
 pub async fn metrics(State(admin): AdminState) -> Result<Response> {
     off_thread(admin, async |admin| {
-        let gateway = &admin.gateway;
-        let gauges = Gauges(Registry::new_custom(Some("outpace".into()), None)?);
-        gauges.limit_info(gateway)?;
-        gauges.queues(gateway)?;
+        let (gateway, policy) = (&admin.gateway, &admin.gateway.policy());
+        let mut scrape = Scrape::new(counters(gateway)?, policy.server.max_metric_lines);
+        outages(&mut scrape, gateway, policy);
+        let has_pauses = paused(&mut scrape, gateway, policy).await.is_ok();
+        let shown_queues = waiting(&mut scrape, gateway, policy);
+        let has_backlogs = backlogs(&mut scrape, admin).await.is_ok();
+        let shown_limits = budgets(&mut scrape, admin).await.ok();
         // A store that is down has no state to show, and `store_up` says so.
-        let was_read = gauges.limits(admin).await.is_ok() && gauges.pauses(gateway).await.is_ok();
-        let was_read = gauges.backlogs(admin).await.is_ok() && was_read;
-        let is_up = was_read && gateway.admission.store().trouble().is_none();
-        gauges.set("store_up", "0 while the store cannot be used", is_up.into())?;
-        gauges.peers(gateway)?;
-
-        let mut families = gateway.metrics.registry.gather();
-        families.extend(gauges.0.gather());
-        families.extend(cache_metrics(gateway)?.gather());
-        let text = TextEncoder::new().encode_to_string(&families)?;
-        Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response())
+        let was_read = has_pauses && has_backlogs && shown_limits.is_some();
+        limit_info(&mut scrape, policy, &shown_limits.unwrap_or_default());
+        empty_queues(&mut scrape, gateway, policy, &shown_queues);
+        node(&mut scrape, gateway, was_read);
+        Ok(([(CONTENT_TYPE, TEXT_FORMAT)], scrape.finish()).into_response())
     })
     .await
 }
 
-impl Gauges {
-    fn add(&self, name: &str, help: &str, labels: &[&str]) -> prometheus::Result<GaugeVec> {
-        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
-        self.0.register(Box::new(gauge.clone())).map(|()| gauge)
+fn counters(gateway: &Gateway) -> prometheus::Result<String> {
+    let evictions =
+        IntCounter::new("outpace_cache_evictions_total", "Replies dropped to make room")?;
+    evictions.inc_by(gateway.cache.usage().evictions);
+    let mut families = gateway.metrics.registry.gather();
+    families.extend(evictions.collect());
+    TextEncoder::new().encode_to_string(&families)
+}
+
+fn node(scrape: &mut Scrape, gateway: &Gateway, was_store_read: bool) {
+    let (store, cache) = (gateway.admission.store(), gateway.cache.usage());
+    let mut set = |name, help, value: f64| scrape.set((name, help), &[], value);
+    let is_up = was_store_read && store.trouble().is_none();
+    set("store_up", "0 while the store cannot be used", is_up.into());
+    if let Some(peers) = store.peers() {
+        set("store_nodes", "Nodes that share the store", peers.nodes as f64);
+        set("store_policies", "Different policies among those nodes", peers.policies as f64);
+        set("store_secrets", "Different secrets among those nodes", peers.secrets as f64);
     }
+    set("cache_size_bytes", "Memory that the cache holds", cache.bytes as f64);
+    set("cache_capacity_bytes", "The policy's cache_size", cache.capacity as f64);
+    set("cache_entries", "Replies stored", cache.entries as f64);
+}
 
-    /// Adds a gauge that has no labels.
-    fn set(&self, name: &str, help: &str, value: f64) -> prometheus::Result<()> {
-        self.add(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
+fn outages(scrape: &mut Scrape, gateway: &Gateway, policy: &Policy) {
+    const DOWN: Gauge = ("provider_down", "Hosts that this node's breaker takes to be down");
+    let guarded = policy.providers.iter().filter(|provider| provider.breaker.is_some());
+    let mut down: BTreeMap<_, _> =
+        guarded.map(|it| ([it.name.clone(), Name::default()], 0.0)).collect();
+    for (host, _) in gateway.breakers.outages(policy, gateway.clock.now()) {
+        let label = Label { text: host.origin.host_and_port().into(), listed: host.is_named };
+        let label = gateway.metrics.labels.bound(&host.provider, LabelKind::Host, &label).into();
+        *down.entry([host.provider, label]).or_default() += 1.0;
     }
-
-    fn limit_info(&self, gateway: &Gateway) -> prometheus::Result<()> {
-        let by = ["provider", "limit", "kind", "unit", "own_budget"];
-        let info = self.add("limit_info", "1, with labels that say what a limit is", &by)?;
-        for provider in &gateway.policy().providers {
-            for limit in &provider.limits {
-                let (kind, own) = (json_name(LimitKind::of(limit)), limit.own_budget.to_string());
-
-                let labels = [&*provider.name, &limit.name, &kind, limit.unit.name(), &own];
-                info.with_label_values(&labels).set(1.0);
-            }
-        }
-        Ok(())
-    }
-
-    fn peers(&self, gateway: &Gateway) -> prometheus::Result<()> {
-        let Some(peers) = gateway.admission.store().peers() else { return Ok(()) };
-        self.set("store_nodes", "Nodes that share the store", peers.nodes as f64)?;
-        self.set("store_policies", "Different policies among those nodes", peers.policies as f64)?;
-        self.set("store_secrets", "Different secrets among those nodes", peers.secrets as f64)
-    }
-
-    fn queues(&self, gateway: &Gateway) -> prometheus::Result<()> {
-        let by = ["provider", "account"];
-        let size = self.add("queue_size", "Calls waiting", &by)?;
-        let oldest = self.add("queue_oldest_seconds", "The longest present wait", &by)?;
-        for provider in &gateway.policy().providers {
-            // Export 0 for an empty queue, so that its series has no gap.
-            let unlisted = gateway.metrics.labels.admitted(&provider.name, LabelKind::Account);
-            let mut accounts = provider.named_accounts();
-            accounts.extend(unlisted.iter().map(Name::as_str));
-            for account in accounts.into_iter().chain([OTHER]) {
-                size.with_label_values(&[&provider.name, account]).set(0.0);
-                oldest.with_label_values(&[&provider.name, account]).set(0.0);
-            }
-            for waiting in gateway.admission.waiting(&provider.partition) {
-                let account = account_label(gateway, provider, &queues::account(&waiting));
-                let labels = [&provider.name, &account];
-                size.with_label_values(&labels).add(waiting.count as f64);
-                let oldest = oldest.with_label_values(&labels);
-                oldest.set(oldest.get().max(waiting.oldest.as_secs_f64()));
-            }
-        }
-        Ok(())
-    }
-
-    async fn limits(&self, admin: &Admin) -> Result<()> {
-        let by = ["provider", "account", "scope", "limit", "source"];
-        let capacity = self.add("limit_capacity", "A limit's amount", &by[..4])?;
-        let help = "What is left of a limit, by our count or the provider's";
-        let remaining = self.add("limit_remaining", help, &by)?;
-        let help = "Until what is used has come back, by the count that leaves less";
-        let reset = self.add("limit_reset_seconds", help, &by[..4])?;
-
-        let gateway = &admin.gateway;
-        let inventory = admin.inventory.get(gateway).await?;
-        let choose = || inventory.limits.iter().map(|group| series(gateway, group)).collect();
-        for (group, series) in inventory.limits.iter().zip(inventory.series.get_or_init(choose)) {
-            let scopes: Vec<_> = series.iter().map(|(_, scope)| scope.clone()).collect();
-            let readings = group.read(gateway, &scopes).await?;
-            for (([account, scope], _), budget) in series.iter().zip(readings) {
-                let (provider, limit) = (&group.provider.name, &group.declared.name);
-                let labels = |source| [provider.as_str(), account, scope, limit, source];
-                let ours = labels("estimated");
-                capacity.with_label_values(&ours[..4]).set(budget.limit.capacity.as_f64());
-                reset.with_label_values(&ours[..4]).set(budget.remaining().1.as_secs_f64());
-                remaining.with_label_values(&ours).set(budget.remaining_by_our_count().as_f64());
-                if let Some((left, _)) = budget.meter.observed {
-                    remaining.with_label_values(&labels("observed")).set(left.as_f64());
-                }
-            }
-        }
-        Ok(())
-    }
-
-    async fn backlogs(&self, admin: &Admin) -> Result<()> {
-        let by = ["provider", "state"];
-        let calls = self.add("deferred_calls", "Deferred calls that are stored", &by)?;
-        let gauge = |name, help| self.add(name, help, &by[..1]);
-        let review = gauge("deferred_review", "Deferred calls that need a person")?;
-        let oldest = gauge("deferred_oldest_seconds", "The age of the oldest waiting call")?;
-        let drain = gauge("deferred_drain_seconds", "Until all have gone; +Inf until resumed")?;
-        let size = gauge("deferred_size_bytes", "What stored calls and replies take")?;
-        let full = gauge("deferred_full_ratio", "The part used of the nearer cap")?;
-        for row in calls::backlogs(admin).await? {
-            for (state, count) in deferred::State::ALL.into_iter().zip(row.by_state) {
-                calls.with_label_values(&[&row.provider, state.name()]).set(count as f64);
-            }
-            let part =
-                |used: u64, cap: Option<u64>| cap.map_or(0.0, |cap| used as f64 / cap as f64);
-            let of_calls = part(row.waiting + row.running, row.max_calls);
-            let set =
-                |gauge: &GaugeVec, value| gauge.with_label_values(&[&row.provider]).set(value);
-            set(&review, row.review as f64);
-            set(&oldest, row.oldest_seconds);
-            set(&drain, row.drain_seconds.unwrap_or(f64::INFINITY));
-            set(&size, row.size_bytes as f64);
-            set(&full, of_calls.max(part(row.size_bytes, row.max_size_bytes)));
-        }
-        Ok(())
-    }
-
-    async fn pauses(&self, gateway: &Gateway) -> Result<()> {
-        let by = ["provider", "account", "scope"];
-        let paused = self.add("paused_seconds", "Until a pause ends; +Inf until resumed", &by)?;
-        let policy = gateway.policy();
-        for provider in &policy.providers {
-            paused.with_label_values(&[&provider.name, "", ""]).set(0.0);
-        }
-        for pause in pauses::all(gateway).await? {
-            let Some(provider) = policy.provider(&pause.provider) else { continue };
-            let [account, scope] = labels(gateway, provider, &Scope::from_stored(&pause.scope));
-            let gauge = paused.with_label_values(&[&provider.name, &account, &scope]);
-            if pause.stops_calls() {
-                gauge.set(gauge.get().max(pause.remaining_seconds.unwrap_or(f64::INFINITY)));
-            }
-        }
-        Ok(())
+    for ([provider, host], hosts) in greatest(scrape, "outages", down) {
+        scrape.set(DOWN, &[("host", &host), ("provider", &provider)], hosts);
     }
 }
 
-fn cache_metrics(gateway: &Gateway) -> prometheus::Result<Registry> {
-    let gauges = Gauges(Registry::new_custom(Some("outpace_cache".into()), None)?);
-    let usage = gateway.cache.usage();
-    gauges.set("size_bytes", "Memory that the cache holds", usage.bytes as f64)?;
-    gauges.set("capacity_bytes", "The policy's cache_size", usage.capacity as f64)?;
-    gauges.set("entries", "Replies stored", usage.entries as f64)?;
-    let evictions = IntCounter::new("evictions_total", "Replies dropped to make room")?;
-    evictions.inc_by(usage.evictions);
-    gauges.0.register(Box::new(evictions))?;
-    Ok(gauges.0)
-}
-
-/// Chooses the scopes to show. Labels are bounded, so several scopes may share theirs. The most
-/// urgent of those is shown.
-fn series(gateway: &Gateway, group: &LimitScopes) -> Vec<Series> {
-    let mut fullest = HashMap::new();
-    for row in &group.scopes {
-        let shown = fullest.entry(labels(gateway, &group.provider, &row.0)).or_insert(row);
-        if (row.1, &row.0) > (shown.1, &shown.0) {
-            *shown = row;
+async fn paused(scrape: &mut Scrape, gateway: &Gateway, policy: &Policy) -> Result<()> {
+    const PAUSED: Gauge = ("paused_seconds", "Until a pause ends; +Inf until resumed");
+    let whole = |provider: &Name| ([provider.clone(), Name::default(), Name::default()], 0.0_f64);
+    let mut paused: BTreeMap<_, _> = policy.providers.iter().map(|it| whole(&it.name)).collect();
+    for pause in pauses::all(gateway).await? {
+        let Some(provider) = policy.provider(&pause.provider) else { continue };
+        let [account, scope] = labels(gateway, provider, &Scope::from_stored(&pause.scope));
+        let longest = paused.entry([provider.name.clone(), account, scope]).or_default();
+        if pause.stops_calls() {
+            *longest = longest.max(pause.remaining_seconds.unwrap_or(f64::INFINITY));
         }
     }
-    fullest.into_iter().map(|(labels, (scope, _))| (labels, scope.clone())).collect()
+    for ([provider, account, scope], seconds) in greatest(scrape, "pauses", paused) {
+        let labels = [("account", &*account), ("provider", &provider), ("scope", &scope)];
+        scrape.set(PAUSED, &labels, seconds);
+    }
+    Ok(())
 }
 
-/// The `account` and `scope` labels of a scope. Values beyond a label's bound become `other`.
-fn labels(gateway: &Gateway, provider: &Provider, scope: &Scope) -> [Name; 2] {
-    let account = scope.account().map(|account| account_label(gateway, provider, &account));
-    let account = account.unwrap_or_default();
-    if account == OTHER || scope.pairs().any(|(_, value)| value == ANY) {
-        return [account, OTHER.into()];
-    }
-    let is_bounded = scope.pairs().all(|(name, _)| name == "account") || provider.lists(scope);
-    let label = Label { text: scope.as_str().into(), listed: is_bounded };
-    [account, gateway.metrics.labels.bound(&provider.name, LabelKind::Scope, &label).into()]
+/// The series with the greatest values that fit in a third of the room.
+fn greatest<L>(scrape: &mut Scrape, kind: &'static str, series: BTreeMap<L, f64>) -> Vec<(L, f64)> {
+    let mut series = Vec::from_iter(series);
+    series.sort_by(|a, b| b.1.total_cmp(&a.1));
+    scrape.fit(kind, &mut series, 1, scrape.room() / 3);
+    series
 }
 
-fn account_label(gateway: &Gateway, provider: &Provider, account: &str) -> Name {
-    if account == ANY {
-        return OTHER.into();
+/// Shows the queues in which calls wait, and each provider's `other`. Returns all that it dealt with.
+fn waiting(scrape: &mut Scrape, gateway: &Gateway, policy: &Policy) -> HashSet<QueueLabels> {
+    let mut all = BTreeMap::<QueueLabels, (usize, f64)>::new();
+    let add =
+        |queue: &mut (usize, f64), (size, oldest)| *queue = (queue.0 + size, queue.1.max(oldest));
+    for provider in &policy.providers {
+        all.entry([provider.name.clone(), OTHER.into()]).or_default();
+        for waiting in gateway.admission.waiting(&provider.partition) {
+            let account = account_label(gateway, provider, &queues::account(&waiting));
+            let queue = all.entry([provider.name.clone(), account]).or_default();
+            add(queue, (waiting.count, waiting.oldest.as_secs_f64()));
+        }
     }
-    let listed = provider.lists(&Scope::new([("account", account)]));
-    let label = Label { text: account.into(), listed };
-    gateway.metrics.labels.bound(&provider.name, LabelKind::Account, &label).into()
+    let (dealt_with, lines) = (all.keys().cloned().collect(), scrape.room() / 3);
+
+    // The shortest queues go into their provider's `other`, so that the sum of the sizes stays right.
+    let own = all.iter().filter(|([_, account], _)| account != OTHER);
+    let mut own: Vec<_> = own.map(|(labels, (size, _))| (*size, labels.clone())).collect();
+    own.sort();
+    own.truncate(all.len().saturating_sub(lines / 2));
+    scrape.leave_out("queues", own.len());
+    for (_, labels) in own {
+        let queue = all.remove(&labels).unwrap_or_default();
+        add(all.entry([labels[0].clone(), OTHER.into()]).or_default(), queue);
+    }
+
+    let mut all = Vec::from_iter(all);
+    all.sort_by_key(|(_, (size, _))| Reverse(*size));
+    scrape.fit("queues", &mut all, 2, lines);
+    all.iter().for_each(|(labels, queue)| set_queue(scrape, labels, *queue));
+    dealt_with
+}
+
+/// Shows 0 for an account whose queue is empty, so that its series has no gap.
+fn empty_queues(
+    scrape: &mut Scrape,
+    gateway: &Gateway,
+    policy: &Policy,
+    shown: &HashSet<QueueLabels>,
+) {
+    let mut left_out = 0;
+    for provider in &policy.providers {
+        let mut unlisted = gateway.metrics.labels.admitted(&provider.name, LabelKind::Account);
+        unlisted.retain(|account| provider.named_accounts.binary_search(account).is_err());
+        for account in unlisted.iter().chain(&provider.named_accounts) {
+            let labels = [provider.name.clone(), account.clone()];
+            match shown.contains(&labels) {
+                true => {}
+                false if scrape.room() >= 2 => set_queue(scrape, &labels, (0, 0.0)),
+                false => left_out += 1,
+            }
+        }
+    }
+    scrape.leave_out("queues", left_out);
+}
+
+fn set_queue(scrape: &mut Scrape, [provider, account]: &QueueLabels, (size, oldest): (usize, f64)) {
+    let labels = [("account", account.as_str()), ("provider", provider)];
+    scrape.set(("queue_size", "Calls waiting"), &labels, size as f64);
+    scrape.set(("queue_oldest_seconds", "The longest present wait"), &labels, oldest);
+}
+
+async fn backlogs(scrape: &mut Scrape, admin: &Admin) -> Result<()> {
+    const CALLS: Gauge = ("deferred_calls", "Deferred calls that are stored");
+    let mut rows = calls::backlogs(admin).await?;
+    rows.sort_by_key(|row| Reverse((row.review, row.waiting)));
+    scrape.fit("backlogs", &mut rows, deferred::State::ALL.len() + 5, scrape.room() / 3);
+    for row in rows {
+        let provider = ("provider", row.provider.as_str());
+        for (state, count) in deferred::State::ALL.into_iter().zip(row.by_state) {
+            scrape.set(CALLS, &[provider, ("state", state.name())], count as f64);
+        }
+        let part = |used: u64, cap: Option<u64>| cap.map_or(0.0, |cap| used as f64 / cap as f64);
+        let full = part(row.waiting + row.running, row.max_calls)
+            .max(part(row.size_bytes, row.max_size_bytes));
+        let drain = row.drain_seconds.unwrap_or(f64::INFINITY);
+        let mut set = |name, help, value| scrape.set((name, help), &[provider], value);
+        set("deferred_review", "Deferred calls that need a person", row.review as f64);
+        set("deferred_oldest_seconds", "The age of the oldest waiting call", row.oldest_seconds);
+        set("deferred_drain_seconds", "Until all have gone; +Inf until resumed", drain);
+        set("deferred_size_bytes", "What stored calls and replies take", row.size_bytes as f64);
+        set("deferred_full_ratio", "The part used of the nearer cap", full);
+    }
+    Ok(())
+}
+
+/// Returns the limits of the budgets that it showed.
+async fn budgets(scrape: &mut Scrape, admin: &Admin) -> Result<LimitNames> {
+    const CAPACITY: Gauge = ("limit_capacity", "A limit's amount");
+    const REMAINING: Gauge =
+        ("limit_remaining", "What is left of a limit, by our count or the provider's");
+    const RESET: Gauge =
+        ("limit_reset_seconds", "Until what is used has come back, by the count that leaves less");
+    let gateway = &admin.gateway;
+    let inventory = admin.inventory.get(gateway).await?;
+    // Alerts need the `limit_info` of each budget's limit. A budget has at least three lines, so a
+    // quarter of the room is always enough for those.
+    let lines = scrape.room() - inventory.limits.len().min(scrape.room().div_ceil(4));
+    let (chosen, left_out) = budget_series::choose(gateway, &inventory, lines);
+    let budgets: Vec<_> =
+        chosen.iter().map(|it| (&inventory.limits[it.limit], &it.scope)).collect();
+    let readings = inventory::read(gateway, &budgets).await?;
+    scrape.leave_out("budgets", left_out);
+
+    let mut shown = LimitNames::new();
+    for (series, budget) in chosen.iter().zip(readings) {
+        let (group, [account, scope]) = (&inventory.limits[series.limit], &series.labels);
+        let (provider, limit) = (&group.provider.name, &group.declared.name);
+        shown.insert((provider.clone(), limit.clone()));
+        let labels = |source| -> [(&str, &str); 5] {
+            [
+                ("account", account),
+                ("limit", limit),
+                ("provider", provider),
+                ("scope", scope),
+                ("source", source),
+            ]
+        };
+        let ours = labels("estimated");
+        scrape.set(CAPACITY, &ours[..4], budget.limit.capacity.as_f64());
+        scrape.set(RESET, &ours[..4], budget.remaining().1.as_secs_f64());
+        scrape.set(REMAINING, &ours, budget.remaining_by_our_count().as_f64());
+        if let Some((left, _)) = budget.meter.observed {
+            scrape.set(REMAINING, &labels("observed"), left.as_f64());
+        }
+    }
+    Ok(shown)
+}
+
+fn limit_info(scrape: &mut Scrape, policy: &Policy, first: &LimitNames) {
+    let limits =
+        policy.providers.iter().flat_map(|it| it.limits.iter().map(move |limit| (&it.name, limit)));
+    let mut limits: Vec<_> = limits.collect();
+    limits.sort_by_cached_key(|(provider, limit)| {
+        !first.contains(&((*provider).clone(), limit.name.clone()))
+    });
+    scrape.fit("limits", &mut limits, 1, scrape.room());
+    for (provider, limit) in limits {
+        let (kind, own) = (json_name(LimitKind::of(limit)), limit.own_budget.to_string());
+        let labels = [
+            ("kind", kind.as_str()),
+            ("limit", &limit.name),
+            ("own_budget", &own),
+            ("provider", provider),
+            ("unit", limit.unit.name()),
+        ];
+        scrape.set(("limit_info", "1, with labels that say what a limit is"), &labels, 1.0);
+    }
 }

@@ -1,12 +1,16 @@
 //! The list of all budgets, with how full each is.
 //!
-//! Making the list reads every meter, so a long one is cached for a while. It is used only to
+//! Making the list goes through every meter, so a long one is cached for a while. It is used only to
 //! choose which budgets to show. The figures that are shown are always read afresh.
+//!
+//! A named account has a budget under each limit even before it spends. Those budgets are not in the
+//! list, which would otherwise grow as accounts times limits.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use outpace_core::budget::{Meter, MeterReading};
 use outpace_core::model::{Amount, ClockReading, Limit, Name, Scope};
 use outpace_core::policy::{ANY, Policy, Provider};
@@ -26,11 +30,19 @@ const TTL_FACTOR: u32 = 20;
 const MIN_TTL: Duration = Duration::from_secs(3);
 const MAX_TTL: Duration = Duration::from_secs(120);
 
+/// Where the store gives estimates, about this many of the fullest budgets are then read exactly.
+const EXACT_READINGS: usize = 2000;
+/// Redis serves no call while it reads meters, so they are read a few at a time.
+const METERS_PER_READ: usize = 64;
+const READS_AT_ONCE: usize = 4;
+/// A store has no estimate for a window this short, so this node's own pace stands in.
+const SHORT_WINDOW: Duration = Duration::from_secs(10);
+
 pub struct Inventory {
     policy: Arc<Policy>,
     pub limits: Vec<LimitScopes>,
-    /// For each of `limits`, the scopes that the metrics show. The first scrape works them out.
-    pub series: OnceLock<Vec<Vec<Series>>>,
+    /// The budgets that the metrics may show. The first scrape works them out.
+    pub fullest: OnceLock<Fullest>,
 }
 
 /// The budgets of one limit.
@@ -39,6 +51,11 @@ pub struct LimitScopes {
     pub declared: Arc<Limit>,
     /// Each with its [`BudgetReading::urgency`].
     pub scopes: Vec<(Scope, f32)>,
+    /// The named accounts that are in `scopes`, by index in the provider's `named_accounts`.
+    pub spent_accounts: HashSet<usize>,
+    is_by_account: bool,
+    /// The urgencies are from estimates of the meters.
+    is_estimated: bool,
 }
 
 /// One budget at one moment.
@@ -47,8 +64,21 @@ pub struct BudgetReading {
     pub meter: MeterReading,
 }
 
-/// The `account` and `scope` labels of a metric, and the scope whose figures are shown under them.
-pub type Series = ([Name; 2], Scope);
+/// The most urgent budgets that have labels of their own, and how many such budgets there are.
+pub struct Fullest {
+    pub series: Vec<Series>,
+    pub total: usize,
+}
+
+/// A budget as the metrics show it.
+#[derive(Clone)]
+pub struct Series {
+    /// An index into [`Inventory::limits`].
+    pub limit: usize,
+    pub scope: Scope,
+    /// `account` and `scope`.
+    pub labels: [Name; 2],
+}
 
 #[derive(Default)]
 pub struct InventoryCache(Arc<Mutex<Option<Arc<Inventory>>>>);
@@ -85,53 +115,126 @@ impl Inventory {
         for (provider, limit, scope) in spending.budgets(now) {
             recent.entry((provider, limit)).or_default().insert(scope);
         }
-        let (time, mut limits) = (gateway.clock.reading_at(now), Vec::new());
-        for provider in &policy.providers {
-            for declared in provider.limits.iter().cloned() {
-                let recent = recent.remove(&(provider.name.clone(), declared.name.clone()));
-                let mut group =
-                    LimitScopes { provider: provider.clone(), declared, scopes: Vec::new() };
-                let mut scopes = Vec::new();
-                let on_budget = |scope: &Scope, budget: BudgetReading| {
-                    let history = spending.history(&provider.name, &budget.limit, scope, time);
-                    let pace = history.map(|history| history.pace(now)).unwrap_or_default();
-                    scopes.push((scope.clone(), budget.urgency(pace) as f32));
-                };
-                group.visit(gateway, None, on_budget).await?;
-                group.scopes = scopes;
-                group.add_idle(recent.unwrap_or_default());
-                limits.push(group);
-            }
+        let declared = policy
+            .providers
+            .iter()
+            .flat_map(|provider| provider.limits.iter().map(move |limit| (provider, limit)));
+        let listed = stream::iter(declared)
+            .map(|(provider, limit)| LimitScopes::list(gateway, provider, limit));
+        let mut limits: Vec<_> = listed.buffered(READS_AT_ONCE).try_collect().await?;
+        correct_estimates(gateway, &mut limits).await?;
+        for limit in &mut limits {
+            let key = (limit.provider.name.clone(), limit.declared.name.clone());
+            limit.add_idle(recent.remove(&key).unwrap_or_default());
         }
-        Ok(Inventory { policy, limits, series: OnceLock::new() })
+        Ok(Inventory { policy, limits, fullest: OnceLock::new() })
     }
 }
 
+/// Reads the present state of each budget, in their order.
+pub async fn read(
+    gateway: &Gateway,
+    budgets: &[(&LimitScopes, &Scope)],
+) -> Result<Vec<BudgetReading>> {
+    let mut order: Vec<_> = (0..budgets.len()).collect();
+    let limit_of = |at: &usize| std::ptr::from_ref(budgets[*at].0);
+    order.sort_by_key(limit_of);
+    let batches = order
+        .chunk_by(|a, b| limit_of(a) == limit_of(b))
+        .flat_map(|all| all.chunks(METERS_PER_READ));
+    let reads = stream::iter(batches).map(|batch| {
+        let scopes = batch.iter().map(|at| budgets[*at].1.clone()).collect();
+        budgets[batch[0]].0.read(gateway, scopes)
+    });
+    let readings: Vec<_> = reads.buffered(READS_AT_ONCE).try_concat().await?;
+    let mut readings: Vec<_> = order.iter().zip(readings).collect();
+    readings.sort_by_key(|(at, _)| **at);
+    Ok(readings.into_iter().map(|(_, reading)| reading).collect())
+}
+
+/// Replaces the highest estimates of each limit by exact readings. The limits get equal shares of
+/// [`EXACT_READINGS`], and what a small one does not need goes to the larger ones.
+async fn correct_estimates(gateway: &Gateway, limits: &mut [LimitScopes]) -> Result<()> {
+    let mut limits: Vec<_> = limits.iter_mut().filter(|limit| limit.is_estimated).collect();
+    limits.sort_by_key(|limit| limit.scopes.len());
+    let (mut chosen, count) = (Vec::new(), limits.len());
+    for (index, limit) in limits.iter_mut().enumerate() {
+        let share = (EXACT_READINGS.saturating_sub(chosen.len()) / (count - index)).max(1);
+        if share < limit.scopes.len() {
+            limit.scopes.select_nth_unstable_by(share, |a, b| b.1.total_cmp(&a.1));
+        }
+        chosen.extend((0..share.min(limit.scopes.len())).map(|row| (index, row)));
+    }
+    let budgets =
+        chosen.iter().map(|(index, row)| (&*limits[*index], &limits[*index].scopes[*row].0));
+    let readings = read(gateway, &budgets.collect::<Vec<_>>()).await?;
+    for ((index, row), budget) in chosen.into_iter().zip(readings) {
+        let limit = &mut *limits[index];
+        let pace = limit.pace(gateway, &limit.scopes[row].0, &budget);
+        limit.scopes[row].1 = budget.urgency(pace) as f32;
+    }
+    Ok(())
+}
+
 impl LimitScopes {
-    /// Reads the present state of each of `scopes`, in their order.
-    pub async fn read(&self, gateway: &Gateway, scopes: &[Scope]) -> Result<Vec<BudgetReading>> {
-        let mut found = HashMap::new();
-        let on_budget = |scope: &Scope, budget| drop(found.insert(scope.clone(), budget));
-        self.visit(gateway, Some(scopes), on_budget).await?;
-        let now = gateway.clock.reading_at(gateway.admission.store().now());
-        let budget = |scope| {
-            found.remove(scope).unwrap_or_else(|| self.reading_of(scope, Meter::default(), now))
-        };
-        Ok(scopes.iter().map(budget).collect())
+    /// How many named accounts have a budget under this limit that is not in `scopes`.
+    pub fn unspent_count(&self) -> usize {
+        if self.is_by_account {
+            self.provider.named_accounts.len() - self.spent_accounts.len()
+        } else {
+            0
+        }
     }
 
-    async fn visit(
-        &self,
+    /// Those accounts, in order, if the limit is counted by account.
+    pub fn unspent_accounts(&self) -> impl Iterator<Item = &Name> {
+        let named = self.provider.named_accounts.iter().enumerate();
+        named.filter(|(at, _)| !self.spent_accounts.contains(at)).map(|(_, account)| account)
+    }
+
+    pub fn unspent_scope(&self, account: &str) -> Scope {
+        self.provider.unspent_scope(&self.declared.name, account)
+    }
+
+    async fn list(
         gateway: &Gateway,
-        only: Option<&[Scope]>,
-        mut on_budget: impl FnMut(&Scope, BudgetReading) + Send,
-    ) -> Result<()> {
-        let store = gateway.admission.store();
-        let mut visit = |scope: &Scope, meter: &Meter| {
-            let now = gateway.clock.reading_at(store.now());
-            on_budget(scope, self.reading_of(scope, meter.clone(), now));
+        provider: &Arc<Provider>,
+        declared: &Arc<Limit>,
+    ) -> Result<LimitScopes> {
+        let mut limit = LimitScopes {
+            provider: provider.clone(),
+            declared: declared.clone(),
+            scopes: Vec::new(),
+            spent_accounts: HashSet::new(),
+            is_by_account: provider.unspent_scope(&declared.name, ANY).account().is_some(),
+            is_estimated: false,
         };
-        Ok(store.meters(&self.provider.partition, &self.declared.name, only, &mut visit).await?)
+        let (store, mut scopes, mut floors) = (gateway.admission.store(), Vec::new(), Vec::new());
+        let mut visit = |scope: &Scope, meter: &Meter| {
+            let budget =
+                limit.reading_of(scope, meter.clone(), gateway.clock.reading_at(store.now()));
+            let pace = limit.pace(gateway, scope, &budget);
+            scopes.push((scope.clone(), budget.urgency(pace) as f32));
+            floors.push(budget.least_estimate(pace) as f32);
+        };
+        limit.is_estimated =
+            store.estimate_meters(&provider.partition, declared, &mut visit).await?;
+        if limit.is_estimated {
+            scopes.iter_mut().zip(floors).for_each(|(row, floor)| row.1 = row.1.max(floor));
+        }
+        Ok(LimitScopes { scopes, ..limit })
+    }
+
+    async fn read(&self, gateway: &Gateway, scopes: Vec<Scope>) -> Result<Vec<BudgetReading>> {
+        let (store, mut found) = (gateway.admission.store(), HashMap::new());
+        let mut visit =
+            |scope: &Scope, meter: &Meter| drop(found.insert(scope.clone(), meter.clone()));
+        store
+            .meters(&self.provider.partition, &self.declared.name, Some(&scopes), &mut visit)
+            .await?;
+        let now = gateway.clock.reading_at(store.now());
+        let budget = |scope| self.reading_of(scope, found.remove(scope).unwrap_or_default(), now);
+        Ok(scopes.iter().map(budget).collect())
     }
 
     fn reading_of(&self, scope: &Scope, mut meter: Meter, now: ClockReading) -> BudgetReading {
@@ -140,9 +243,16 @@ impl LimitScopes {
         BudgetReading { limit: limit.clone(), meter: meter.reading(limit, now) }
     }
 
-    /// Adds the budgets that have no meter, but were spent lately or are known from the policy.
+    fn pace(&self, gateway: &Gateway, scope: &Scope, budget: &BudgetReading) -> Pace {
+        let now = gateway.clock.read();
+        let history =
+            gateway.metrics.spending.history(&self.provider.name, &budget.limit, scope, now);
+        history.map(|history| history.pace(now.time)).unwrap_or_default()
+    }
+
+    /// Adds the budgets that have no meter but were spent lately, and notes which named accounts have
+    /// spent. A limit that would show nothing gets one budget that stands for any.
     fn add_idle(&mut self, mut recent: HashSet<Scope>) {
-        let mut named: HashSet<&str> = self.provider.named_accounts().into_iter().collect();
         for (scope, _) in &self.scopes {
             recent.remove(scope);
             // Once there is an overflow, a scope without a meter may have spent from that. Showing
@@ -152,15 +262,13 @@ impl LimitScopes {
             }
         }
         self.scopes.extend(recent.into_iter().map(|scope| (scope, 0.0)));
-        let unspent = |account| self.provider.unspent_scope(&self.declared.name, account);
-        if unspent(ANY).account().is_some() && !named.is_empty() {
-            for account in self.scopes.iter().filter_map(|(scope, _)| scope.account()) {
-                named.remove(&*account);
-            }
-            self.scopes.extend(named.into_iter().map(|account| (unspent(account), 0.0)));
-        }
-        if self.scopes.is_empty() {
-            self.scopes.push((unspent(ANY), 0.0));
+        let named = &self.provider.named_accounts;
+        let accounts = self.scopes.iter().filter_map(|(scope, _)| scope.account());
+        let spent = accounts
+            .filter_map(|account| named.binary_search_by(|it| it.as_str().cmp(&account)).ok());
+        self.spent_accounts = spent.collect();
+        if self.scopes.is_empty() && self.unspent_count() == 0 {
+            self.scopes.push((self.unspent_scope(ANY), 0.0));
         }
     }
 }
@@ -175,6 +283,14 @@ impl BudgetReading {
     pub fn remaining(&self) -> (Amount, Duration) {
         let theirs = self.meter.observed.filter(|(left, _)| *left < self.remaining_by_our_count());
         theirs.unwrap_or((self.remaining_by_our_count(), self.meter.reset))
+    }
+
+    /// The least urgency of a budget whose meter is only estimated: what this node has spent of it in
+    /// the last few seconds, and more than that of a budget that has no meter.
+    fn least_estimate(&self, pace: Pace) -> f64 {
+        let span = self.limit.window().unwrap_or_default().min(SHORT_WINDOW);
+        let spent = pace.present * span.as_secs_f64();
+        (spent / self.limit.capacity.max(Amount::LEAST).as_f64()).clamp(1e-6, 1.0)
     }
 
     /// What `order=fullest` sorts by: the share that is used, plus 1 if the budget is spent or

@@ -3,6 +3,7 @@
 mod access;
 pub mod api;
 mod backlog_time;
+mod budget_series;
 mod budgets;
 mod cache;
 mod calls;
@@ -17,8 +18,10 @@ mod port;
 mod problem;
 mod queues;
 mod routes;
+mod scrape;
 mod state;
 mod status;
+mod unspent;
 
 use std::sync::Arc;
 

@@ -59,6 +59,11 @@ impl ListQuery {
         Ok(Filter { provider: self.provider.clone(), words })
     }
 
+    /// The [`SortKey`] of the last row of the page before.
+    pub fn after(&self) -> Result<Option<(i64, [String; 4])>> {
+        self.cursor.as_deref().map(decode_cursor).transpose()
+    }
+
     /// Sorts `rows` by `key`, and returns the page after the cursor. At most four pages of rows are
     /// held in memory, however long the list is.
     pub fn page<T>(
@@ -66,8 +71,7 @@ impl ListQuery {
         rows: impl Iterator<Item = T>,
         key: impl for<'a> Fn(&'a T) -> SortKey<'a>,
     ) -> Result<(Vec<T>, PageInfo)> {
-        let after: Option<(i64, [String; 4])> =
-            self.cursor.as_deref().map(decode_cursor).transpose()?;
+        let after = self.after()?;
         let after = after.as_ref().map(|(rank, names)| (*rank, names.each_ref().map(|n| &**n)));
         let (limit, mut total, mut later, mut page) = (self.limit(), 0, 0, Vec::new());
         for row in rows {
@@ -116,16 +120,31 @@ impl Filter {
     }
 
     pub fn matches(&self, provider: &str, others: &[&str]) -> bool {
-        if self.provider.as_ref().is_some_and(|wanted| wanted != provider) {
-            return false;
+        self.allows(provider) && self.is_all(self.words_in(&[provider]) | self.words_in(others))
+    }
+
+    pub fn allows(&self, provider: &str) -> bool {
+        self.provider.as_ref().is_none_or(|wanted| wanted == provider)
+    }
+
+    pub fn has_words(&self) -> bool {
+        !self.words.is_empty()
+    }
+
+    /// One bit for each word that is part of one of `names`.
+    pub fn words_in(&self, names: &[&str]) -> u32 {
+        if !self.has_words() {
+            return 0;
         }
-        if self.words.is_empty() {
-            return true;
-        }
-        let text = format!("{provider} {}", others.join(" "));
+        let text = names.join(" ");
         // Users see scopes with their values percent-decoded, so they search for that form.
         let text = percent_encoding::percent_decode_str(&text).decode_utf8_lossy().to_lowercase();
-        self.words.iter().all(|word| text.contains(word))
+        self.words.iter().fold(0, |bits, word| bits << 1 | u32::from(text.contains(word)))
+    }
+
+    /// Whether `bits`, from [`Filter::words_in`], has every word.
+    pub fn is_all(&self, bits: u32) -> bool {
+        bits.count_ones() as usize == self.words.len()
     }
 }
 

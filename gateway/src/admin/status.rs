@@ -4,11 +4,14 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use outpace_core::breaker::Probe;
 use serde_json::json;
 
 use super::access::Rights;
-use super::api::{ProviderLoad, Status};
+use super::api::{Outage, ProviderLoad, Status};
 use super::state::AdminState;
+
+const MAX_OUTAGES: usize = 100;
 
 pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>) -> Json<Status> {
     let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
@@ -22,6 +25,15 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
             oldest_seconds: load.oldest.as_secs_f64(),
         }
     });
+    let now = gateway.clock.now();
+    let down = gateway.breakers.outages(&policy, now);
+    let outages = down.iter().take(MAX_OUTAGES).map(|(host, outage)| Outage {
+        provider: host.provider.to_string(),
+        host: host.origin.host_and_port(),
+        last_failure: outage.last_failure.name(),
+        seconds: (now - outage.since).as_secs_f64(),
+        next_probe_seconds: (outage.next_probe(Probe::Free) - now).as_secs_f64(),
+    });
     Json(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         policy_revision: policy.revision.to_string(),
@@ -30,6 +42,8 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
         draining: *admin.stopping.borrow(),
         read_only: rights == Rights::Read,
         providers: providers.collect(),
+        hosts_down: down.len(),
+        outages: outages.collect(),
     })
 }
 

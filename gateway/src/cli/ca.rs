@@ -20,7 +20,7 @@ pub fn run(Args { folder }: Args) -> anyhow::Result<()> {
         let name = file.display();
         ensure!(!file.exists(), "{name} exists, and callers may trust it; remove it first");
     }
-    std::fs::create_dir_all(&folder)
+    outpace_store::files::make_folder(&folder)
         .with_context(|| format!("cannot make {}", folder.display()))?;
     make_ca(&cert, &key)?;
     let (cert, key) = (cert.display(), key.display());

@@ -101,7 +101,9 @@ fn sheet_text(policy: &Policy, today: Date) -> String {
         };
         let reviewed = reviewed.style_if(is_stale(provider, today), WARNING);
         let name = Cell::new(&provider.name).style(STRONG);
-        format!("{name} ({}, {reviewed})\n{}\n", Cell::new(source), limit_table(provider))
+        let breaker = provider.breaker.as_ref().map(output::breaker_text);
+        let breaker = breaker.map(|text| format!("breaker: {text}\n")).unwrap_or_default();
+        format!("{name} ({}, {reviewed})\n{}{breaker}\n", Cell::new(source), limit_table(provider))
     });
     sheets.collect()
 }

@@ -187,6 +187,7 @@ impl MatchedCall {
             "pattern": call.route.as_ref().map(|route| &route.template),
             "max_wait_seconds": max_wait.as_secs_f64(),
             "idempotent": call.idempotent,
+            "breaker": call.provider.breaker.as_ref().map(output::breaker_json),
             "limits": limits.collect::<Value>(),
             "cache": cache.as_ref().map(|rule| json!({
                 "ttl_seconds": seconds(rule.ttl),
@@ -200,7 +201,7 @@ impl MatchedCall {
         let MatchedCall { call, max_wait, cache } = self;
         let route = call.route.as_ref().map(|route| format!("{} ({})", route.name, route.template));
         let (caller, priority) = (&call.budget_request.caller, call.budget_request.priority.name());
-        let facts = [
+        let mut facts = vec![
             ("Provider", call.provider.name.to_string()),
             ("Account", call.account.text.to_string()),
             ("Route", route.unwrap_or("none".into())),
@@ -209,6 +210,9 @@ impl MatchedCall {
             ("Idempotent", if call.idempotent { "yes" } else { "no" }.into()),
             ("Cache", cache.as_ref().map_or("not kept".into(), cache_text)),
         ];
+        facts.extend(
+            call.provider.breaker.as_ref().map(|rule| ("Breaker", output::breaker_text(rule))),
+        );
         let facts = Table::of(&facts)
             .column("", |(name, _)| Cell::new(name).style(STRONG))
             .text("", |(_, value)| value)

@@ -123,6 +123,7 @@ impl Cause {
     pub const ANSWERED: Cause = Cause::plain("answered");
     pub const THROTTLED: Cause = Cause::plain("throttled");
     pub const UNPROCESSED: Cause = Cause::plain("unprocessed");
+    pub const PROVIDER_DOWN: Cause = Cause::plain("provider_down");
     pub const REPLY_CUT_OFF: Cause = Cause::plain("reply_cut_off");
     pub const REPLY_TOO_LARGE: Cause = Cause::plain("reply_too_large");
     pub const INTERRUPTED: Cause = Cause::plain("interrupted");
@@ -146,6 +147,7 @@ impl Cause {
             "answered" => "the provider answered",
             "throttled" => "the provider throttled the call",
             "unprocessed" => "the provider did not process the call, which will be sent again",
+            "provider_down" => "the provider is down, and the call waits until it is back",
             "reply_cut_off" => "the provider answered, but its reply broke off",
             "reply_too_large" => "the provider answered, but there was no room to keep its reply",
             "interrupted" => "the gateway stopped while it sent the call, which may have arrived",

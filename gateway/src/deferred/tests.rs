@@ -278,8 +278,14 @@ async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
             {
                 let reply = reply.filter(|_| to.is_final()).map(|size| vec![201; size]);
                 let change = StateChange::of(&call, to, Cause::ANSWERED);
-                let change =
-                    StateChange { reply, max_total_size: 9000, eligible: now + HOUR, ..change };
+                let uncounts = call.state == State::Running && to == State::Waiting && n % 2 == 0;
+                let change = StateChange {
+                    reply,
+                    uncount_attempt_at: uncounts.then_some(call.requeues),
+                    max_total_size: 9000,
+                    eligible: now + HOUR,
+                    ..change
+                };
                 let changed = store.change(change, now).await.unwrap();
                 format!("{changed:?} {:?}", store.content(&call).await.unwrap())
             }

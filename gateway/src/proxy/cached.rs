@@ -120,10 +120,16 @@ async fn wait_for_equal_call(
     let (gateway, max_wait) = (&planned.routed.gateway, planned.max_wait(record));
     if !max_wait.is_zero() {
         let (_counted, began) = (gateway.metrics.cache.track_waiter(), gateway.clock.now());
-        let ended = tokio::time::timeout(max_wait, waiter.finished());
+        // During an outage the equal call may hang. This one is then refused, or is the next probe.
+        let ended = async {
+            tokio::select! {
+                _ = tokio::time::timeout(max_wait, waiter.finished()) => {}
+                _ = planned.outage_that(|_| true) => {}
+            }
+        };
         let waited = Box::pin(downstream.unless_left(ended)).await;
         record.waited += gateway.clock.now() - began;
-        waited?.ok();
+        waited?;
     }
     let request = request(planned, record);
     let outcome = request.map(|request| waiter.outcome(&request, gateway.clock.now()));

@@ -71,7 +71,10 @@ pub async fn fetch<'p>(
                 resends += 1;
                 continue;
             }
-            Err(SendError { failure, .. }) => break failure,
+            Err(SendError { failure, .. }) => {
+                planned.note_failure(&failure, downstream, record);
+                break failure;
+            }
         };
         let may_retry = record.attempts - resends < max_attempts && planned.can_repeat(downstream);
         let settled =

@@ -9,6 +9,7 @@ use outpace_core::model::SecretKeys;
 use outpace_core::policy::Policy;
 use outpace_store::Store;
 
+use super::breakers::Breakers;
 use super::request_body::BufferPool;
 use super::retries::RetryBudgets;
 use crate::dial::Dialer;
@@ -25,6 +26,7 @@ pub struct Gateway {
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
     pub buffers: BufferPool,
+    pub breakers: Breakers,
     pub(super) retries: RetryBudgets,
     closed: AtomicBool,
 }
@@ -40,14 +42,16 @@ impl Gateway {
     ) -> anyhow::Result<Arc<Gateway>> {
         Ok(Arc::new(Gateway {
             cache: Cache::new(policy.server.cache_size),
+            metrics: Metrics::new(policy.server.max_metric_lines)?,
             policy: ArcSwap::from_pointee(policy),
             admission: Admission::new(store, clock.clone()),
             clock,
             keys,
             dialer,
-            metrics: Metrics::new()?,
+
             access_log,
             buffers: BufferPool::default(),
+            breakers: Breakers::default(),
             retries: RetryBudgets::default(),
             closed: AtomicBool::new(false),
         }))
@@ -59,6 +63,8 @@ impl Gateway {
 
     pub fn set_policy(&self, policy: Policy) {
         self.cache.resize(policy.server.cache_size);
+        self.metrics.set_max_lines(policy.server.max_metric_lines);
+        self.breakers.reload(&self.policy(), &policy);
         self.admission.store().set_policy(policy.summary());
         self.policy.store(Arc::new(policy));
         self.admission.replan();

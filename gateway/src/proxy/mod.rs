@@ -3,6 +3,7 @@
 //! [`stages`] has the steps of one attempt. [`fetch`] repeats them for a caller who waits, and
 //! [`cached`] puts the cache in front of that.
 
+mod breakers;
 pub mod cached;
 mod connection;
 mod downstream;

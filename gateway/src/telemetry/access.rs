@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ const MAX_PENDING_LINES: usize = 16_384;
 pub struct AccessLog {
     sender: SyncSender<LogCommand>,
     dropped: AtomicU64,
+    /// This is no `LogCommand`, because a command is dropped when the channel is full.
+    must_reopen: Arc<AtomicBool>,
 }
 
 /// A line of the log, as it is written and as the planner reads it back.
@@ -58,16 +61,30 @@ enum LogCommand {
     Flush(SyncSender<()>),
 }
 
+struct LogWriter {
+    path: PathBuf,
+    output: BufWriter<Box<dyn Write + Send>>,
+    must_reopen: Arc<AtomicBool>,
+}
+
 impl AccessLog {
     /// `-` is standard output.
     pub fn open(path: &Path) -> io::Result<AccessLog> {
-        let output: Box<dyn Write + Send> = match path.to_str() {
-            Some("-") => Box::new(io::stdout()),
-            _ => Box::new(OpenOptions::new().create(true).append(true).open(path)?),
-        };
+        let (output, path) = (open(path)?, path.to_owned());
         let (sender, receiver) = mpsc::sync_channel(MAX_PENDING_LINES);
-        std::thread::Builder::new().name("access-log".into()).spawn(|| write(receiver, output))?;
-        Ok(AccessLog { sender, dropped: AtomicU64::new(0) })
+        let must_reopen = Arc::<AtomicBool>::default();
+        let writer =
+            LogWriter { path, output: BufWriter::new(output), must_reopen: must_reopen.clone() };
+        std::thread::Builder::new().name("access-log".into()).spawn(|| writer.run(receiver))?;
+        Ok(AccessLog { sender, dropped: AtomicU64::new(0), must_reopen })
+    }
+
+    /// Has the log's path opened again, as is needed once the file has been renamed. Each line goes
+    /// whole to the old file or to the new one.
+    pub fn reopen(&self) {
+        self.must_reopen.store(true, Ordering::SeqCst);
+        // Any command wakes the writer. If the channel is full, it is awake already.
+        let _ = self.sender.try_send(LogCommand::Flush(mpsc::sync_channel(1).0));
     }
 
     pub fn record(&self, call: &CallRecord) {
@@ -88,24 +105,52 @@ impl AccessLog {
     }
 }
 
-fn write(receiver: Receiver<LogCommand>, output: Box<dyn Write + Send>) {
-    let mut output = BufWriter::new(output);
-    let mut failing = false;
-    while let Ok(first) = receiver.recv() {
-        let mut batch = [first].into_iter().chain(receiver.try_iter());
-        let written = batch.try_for_each(|message| match message {
+impl LogWriter {
+    fn run(mut self, receiver: Receiver<LogCommand>) {
+        let mut failing = false;
+        while let Ok(first) = receiver.recv() {
+            let mut batch = [first].into_iter().chain(receiver.try_iter());
+            let written = batch.try_for_each(|command| self.obey(command));
+            let written = written.and_then(|()| self.output.flush());
+            if let (false, Err(error)) =
+                (std::mem::replace(&mut failing, written.is_err()), written)
+            {
+                tracing::error!(%error, "cannot write the access log");
+            }
+        }
+    }
+
+    fn obey(&mut self, command: LogCommand) -> io::Result<()> {
+        if self.must_reopen.swap(false, Ordering::SeqCst) {
+            self.reopen();
+        }
+        match command {
             LogCommand::Call(call) => {
                 // In one piece, so that no other output lands inside a line.
                 let line = serde_json::to_string(&AccessLine::of(*call))? + "\n";
-                output.write_all(line.as_bytes())
+                self.output.write_all(line.as_bytes())
             }
-            LogCommand::Flush(done) => output.flush().map(|()| drop(done)),
-        });
-        let written = written.and_then(|()| output.flush());
-        if let (false, Err(error)) = (std::mem::replace(&mut failing, written.is_err()), written) {
-            tracing::error!(%error, "cannot write the access log");
+            LogCommand::Flush(done) => self.output.flush().map(|()| drop(done)),
         }
     }
+
+    fn reopen(&mut self) {
+        // What the old file does not take stays in the buffer, and goes to the new one.
+        let _ = self.output.flush();
+        match open(&self.path) {
+            Ok(output) => *self.output.get_mut() = output,
+            Err(error) => {
+                tracing::error!(%error, "cannot reopen the access log; lines still go to the old file");
+            }
+        }
+    }
+}
+
+fn open(path: &Path) -> io::Result<Box<dyn Write + Send>> {
+    Ok(match path.to_str() {
+        Some("-") => Box::new(io::stdout()),
+        _ => Box::new(OpenOptions::new().create(true).append(true).open(path)?),
+    })
 }
 
 impl AccessLine {

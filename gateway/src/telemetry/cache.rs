@@ -1,13 +1,16 @@
 //! The cache's counters. Its size is read when it is scraped.
 
-use prometheus::{IntCounterVec, IntGauge, Opts, Registry};
+use std::sync::Arc;
+
+use prometheus::{IntCounter, IntGauge, Registry};
 
 use super::CallRecord;
 use super::registry::{GaugeGuard, register};
+use super::series::{Family, Room};
 
 pub struct CacheMetrics {
-    requests: IntCounterVec,
-    saved: IntCounterVec,
+    requests: Family<IntCounter, 2>,
+    saved: Family<IntCounter, 1>,
     followers: IntGauge,
 }
 
@@ -26,22 +29,22 @@ pub enum CacheResult {
 }
 
 impl CacheMetrics {
-    pub(super) fn new(registry: &Registry) -> prometheus::Result<CacheMetrics> {
-        let requests = Opts::new("cache_requests_total", "Reads answered, by the cache's part");
-        let saved = Opts::new("cache_calls_saved_total", "Reads answered without the provider");
+    pub(super) fn new(registry: &Registry, room: &Arc<Room>) -> prometheus::Result<CacheMetrics> {
+        let requests = ("cache_requests_total", "Reads answered, by the cache's part");
+        let saved = ("cache_calls_saved_total", "Reads answered without the provider");
         let followers = IntGauge::new("cache_followers", "Calls waiting for an equal call");
         Ok(CacheMetrics {
-            requests: register(registry, IntCounterVec::new(requests, &["provider", "result"]))?,
-            saved: register(registry, IntCounterVec::new(saved, &["provider"]))?,
+            requests: room.counter(registry, requests, ["provider", "result"])?,
+            saved: room.counter(registry, saved, ["provider"])?,
             followers: register(registry, followers)?,
         })
     }
 
     pub fn answered(&self, call: &CallRecord, result: CacheResult) {
         let label: &'static str = result.into();
-        self.requests.with_label_values(&[call.provider.as_str(), label]).inc();
+        self.requests.with([call.provider.as_str(), label]).inc();
         if call.attempts == 0 && result != CacheResult::Refreshing {
-            self.saved.with_label_values(&[call.provider.as_str()]).inc();
+            self.saved.with([call.provider.as_str()]).inc();
         }
     }
 

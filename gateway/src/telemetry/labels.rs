@@ -19,6 +19,7 @@ pub struct Labels {
 pub enum LabelKind {
     Account,
     Caller,
+    Host,
     Scope,
 }
 

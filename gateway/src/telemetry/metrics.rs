@@ -1,19 +1,25 @@
 //! The Prometheus metrics that count calls.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 use outpace_core::model::{Amount, Claim, ClockReading, Hint, Name};
 use prometheus::{
-    CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    Counter, CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec,
+    IntGauge, IntGaugeVec, Opts, Registry,
 };
 
 use super::cache::CacheMetrics;
 use super::registry::{GaugeGuard, register};
+use super::series::{Family, Room};
 use super::{CallRecord, LabelKind, Labels, Spending};
 
 const SECONDS_BUCKETS: [f64; 13] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0];
+
+/// A line for each bucket, and for `+Inf`, the sum and the count.
+const HISTOGRAM_LINES: usize = SECONDS_BUCKETS.len() + 3;
 
 /// Counts of what has happened. The gauges of the present state are read when they are scraped.
 pub struct Metrics {
@@ -21,111 +27,130 @@ pub struct Metrics {
     pub labels: Labels,
     pub cache: CacheMetrics,
     pub spending: Spending,
-    in_flight: IntGaugeVec,
-    requests: IntCounterVec,
-    attempts: IntCounterVec,
-    retries: IntCounterVec,
-    throttles: IntCounterVec,
-    spent: CounterVec,
-    unenforced: IntCounterVec,
-    queue_wait: HistogramVec,
-    upstream: HistogramVec,
+    room: Arc<Room>,
+    in_flight: Family<IntGauge, 2>,
+    requests: Family<IntCounter, 5>,
+    attempts: Family<IntCounter, 3>,
+    retries: Family<IntCounter, 2>,
+    throttles: Family<IntCounter, 3>,
+    spent: Family<Counter, 4>,
+    unenforced: Family<IntCounter, 3>,
+    queue_wait: Family<Histogram, 1>,
+    upstream: Family<Histogram, 1>,
     reloads: IntCounterVec,
     reload_failed: IntGauge,
 }
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Metrics> {
+    pub fn new(max_lines: usize) -> prometheus::Result<Metrics> {
         let registry = Registry::new_custom(Some("outpace".into()), None)?;
-        let counter = |name, help, labels: &[&str]| {
-            register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
-        };
-        let histogram = |name, help, labels: &[&str]| {
+        let room = Room::new(&registry, max_lines)?;
+        let histogram = |name, help| {
             let options = HistogramOpts::new(name, help).buckets(SECONDS_BUCKETS.into());
-            register(&registry, HistogramVec::new(options, labels))
+            room.family(&registry, ["provider"], HISTOGRAM_LINES, |by| {
+                HistogramVec::new(options, by)
+            })
         };
-        let spent = Opts::new("spent_total", "Units spent, by limit and caller");
-        let spent = CounterVec::new(spent, &["provider", "account", "caller", "limit"]);
+        let reloads = Opts::new("reloads_total", "Reloads of the policy");
         let failed = IntGauge::new("reload_failed", "1 while the policy on disk is not in force");
-        let in_flight = Opts::new("in_flight", "Calls sent whose reply has not ended");
         Ok(Metrics {
-            in_flight: register(&registry, IntGaugeVec::new(in_flight, &["provider", "account"]))?,
-            requests: counter(
-                "requests_total",
-                "Calls, by how they ended",
-                &["provider", "account", "caller", "route", "outcome"],
+            in_flight: room.family(&registry, ["provider", "account"], 1, |by| {
+                IntGaugeVec::new(Opts::new("in_flight", "Calls sent whose reply has not ended"), by)
+            })?,
+            requests: room.counter(
+                &registry,
+                ("requests_total", "Calls, by how they ended"),
+                ["provider", "account", "caller", "route", "outcome"],
             )?,
-            attempts: counter(
-                "upstream_attempts_total",
-                "Calls that providers received, by the status of their reply",
-                &["provider", "account", "status"],
+            attempts: room.counter(
+                &registry,
+                (
+                    "upstream_attempts_total",
+                    "Calls that providers received, by the status of their reply",
+                ),
+                ["provider", "account", "status"],
             )?,
-            retries: counter("retries_total", "Calls sent again", &["provider", "account"])?,
-            throttles: counter(
-                "throttles_total",
-                "Replies that said stop, by how Retry-After was read",
-                &["provider", "account", "hint"],
+            retries: room.counter(
+                &registry,
+                ("retries_total", "Calls sent again"),
+                ["provider", "account"],
             )?,
-            spent: register(&registry, spent)?,
-            unenforced: counter(
-                "unenforced_total",
-                "Calls that a limit with `enforce: false` would have held back",
-                &["provider", "account", "limit"],
+            throttles: room.counter(
+                &registry,
+                ("throttles_total", "Replies that said stop, by how Retry-After was read"),
+                ["provider", "account", "hint"],
             )?,
-            queue_wait: histogram("queue_wait_seconds", "Waiting, for each call", &["provider"])?,
-            upstream: histogram("upstream_seconds", "Time to a reply's head", &["provider"])?,
-            reloads: counter("reloads_total", "Reloads of the policy", &["result"])?,
+            spent: room.family(&registry, ["provider", "account", "caller", "limit"], 1, |by| {
+                CounterVec::new(Opts::new("spent_total", "Units spent, by limit and caller"), by)
+            })?,
+            unenforced: room.counter(
+                &registry,
+                (
+                    "unenforced_total",
+                    "Calls that a limit with `enforce: false` would have held back",
+                ),
+                ["provider", "account", "limit"],
+            )?,
+            queue_wait: histogram("queue_wait_seconds", "Waiting, for each call")?,
+            upstream: histogram("upstream_seconds", "Time to a reply's head")?,
+            reloads: register(&registry, IntCounterVec::new(reloads, &["result"]))?,
             reload_failed: register(&registry, failed)?,
             labels: Labels::default(),
             spending: Spending::default(),
-            cache: CacheMetrics::new(&registry)?,
+            cache: CacheMetrics::new(&registry, &room)?,
+            room,
             registry,
         })
+    }
+
+    /// `max_lines` is `server.max_metric_lines`.
+    pub fn set_max_lines(&self, max_lines: usize) {
+        self.room.set_max_lines(max_lines);
     }
 
     pub fn call_ended(&self, call: &CallRecord) {
         let (provider, account) = self.provider_and_account(call);
         let labels = [provider, account, self.caller(call), &call.route, call.outcome.name()];
-        self.requests.with_label_values(&labels).inc();
+        self.requests.with(labels).inc();
         if !provider.is_empty() {
-            self.queue_wait.with_label_values(&[provider]).observe(call.waited.as_secs_f64());
+            self.queue_wait.with([provider]).observe(call.waited.as_secs_f64());
         }
     }
 
     /// Counts a call as in flight, until the guard is dropped.
     pub fn track_in_flight(&self, call: &CallRecord) -> GaugeGuard {
         let (provider, account) = self.provider_and_account(call);
-        GaugeGuard::new(self.in_flight.with_label_values(&[provider, account]))
+        GaugeGuard::new(self.in_flight.with([provider, account]))
     }
 
     /// `reply` is the status of the reply and how long its head took, if one came.
     pub fn attempted(&self, call: &CallRecord, reply: Option<(StatusCode, Duration)>) {
         let (provider, account) = self.provider_and_account(call);
         let status = reply.as_ref().map_or("none", |(status, _)| status.as_str());
-        self.attempts.with_label_values(&[provider, account, status]).inc();
+        self.attempts.with([provider, account, status]).inc();
         if call.attempts > 1 {
-            self.retries.with_label_values(&[provider, account]).inc();
+            self.retries.with([provider, account]).inc();
         }
         if let Some((_, latency)) = reply {
-            self.upstream.with_label_values(&[provider]).observe(latency.as_secs_f64());
+            self.upstream.with([provider]).observe(latency.as_secs_f64());
         }
     }
 
     pub fn throttled(&self, call: &CallRecord, hint: Hint) {
         let (provider, account) = self.provider_and_account(call);
-        self.throttles.with_label_values(&[provider, account, hint.name()]).inc();
+        self.throttles.with([provider, account, hint.name()]).inc();
     }
 
     pub fn spent(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
         let (provider, account) = self.provider_and_account(call);
         let labels = [provider, account, self.caller(call), &claim.limit.name];
-        self.spent.with_label_values(&labels).inc_by(amount.as_f64());
+        self.spent.with(labels).inc_by(amount.as_f64());
         self.spending.record(call, claim, amount, now);
     }
 
     pub fn unenforced(&self, call: &CallRecord, limit: &Name) {
         let (provider, account) = self.provider_and_account(call);
-        self.unenforced.with_label_values(&[provider, account, limit]).inc();
+        self.unenforced.with([provider, account, limit]).inc();
     }
 
     pub fn reloaded(&self, succeeded: bool) {

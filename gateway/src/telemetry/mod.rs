@@ -8,6 +8,7 @@ mod logs;
 mod metrics;
 mod record;
 mod registry;
+mod series;
 mod spending;
 
 pub use access::{AccessLine, AccessLog};

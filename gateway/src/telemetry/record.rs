@@ -26,6 +26,8 @@ pub struct CallRecord {
     /// The status that the caller got, if it got a reply.
     pub status: Option<u16>,
     pub attempts: u32,
+    /// When its latest attempt was admitted. Set only for a provider with a breaker.
+    pub attempt_began: Time,
     /// Time spent in a queue, or waiting for an equal call in the cache.
     pub waited: Duration,
     /// The time from sending each attempt to its end, added up.

@@ -53,6 +53,17 @@ pub trait Store: Any + Send + Sync {
         visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
     ) -> StoreResult<()>;
 
+    /// As [`Store::meters`] for every scope, but quick with any number of them. Where reading a meter
+    /// is slow, `visit` gets an estimate of it. Returns whether it did.
+    async fn estimate_meters(
+        &self,
+        partition: &Partition,
+        limit: &Limit,
+        visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
+    ) -> StoreResult<bool> {
+        self.meters(partition, &limit.name, None, visit).await.map(|()| false)
+    }
+
     /// The time on the store's clock. All times in meters and pauses are on that clock.
     fn now(&self) -> Time;
 

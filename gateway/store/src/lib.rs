@@ -6,6 +6,7 @@
 //! each limit a node may use while Redis is down. It knows nothing of HTTP or of this node's queues.
 
 mod embedded;
+pub mod files;
 mod interface;
 pub mod redis;
 pub mod sqlite;

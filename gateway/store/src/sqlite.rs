@@ -40,8 +40,7 @@ impl Format {
                 std::fs::remove_file(leftover)?;
             }
         }
-        new.persist(path).map_err(|failed| failed.error)?;
-        Ok(())
+        Ok(crate::files::persist(new, path)?)
     }
 
     /// Opens a file that exists, such that a commit survives a power cut. Nothing is written to a

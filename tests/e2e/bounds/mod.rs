@@ -2,6 +2,7 @@
 
 mod bodies;
 mod counts;
+mod metrics;
 mod policies;
 mod timeouts;
 

@@ -54,6 +54,20 @@ async fn a_file_without_end_is_refused() {
 }
 
 #[tokio::test]
+async fn thirty_thousand_routes_under_500_limits_are_within_bounds() {
+    let routes = (0..30_000).map(|at| format!("      r{at}: {{ match: /r{at} }}\n"));
+    let limits = (0..500).map(|at| format!("      l{at}: {{ rate: 9, per: 1s }}\n"));
+    let (routes, limits): (String, String) = (routes.collect(), limits.collect());
+    let text = format!(
+        "providers:\n  api:\n    hosts: api.example\n    routes:\n{routes}    limits:\n{limits}"
+    );
+    let setup = Setup::new(&Policy::new("")).file("large.yaml", text);
+    let capped = r#"ulimit -d 262144 && exec "$0" explain --config large.yaml GET api.example/r7"#;
+    let explain = Program::new("sh").args(["-c", capped, env!("CARGO_BIN_EXE_outpace")]);
+    assert!(explain.dir(setup.path("")).run().await.assert_ok().stdout.contains("l499"));
+}
+
+#[tokio::test]
 async fn five_hundred_providers_and_ten_thousand_accounts_are_within_bounds() {
     let provider = |number| {
         let accounts = (0..20).map(|at| format!("      a{at}: {{ keys: [key-{at}] }}\n"));

@@ -81,17 +81,40 @@ async fn env_keeps_present_settings_and_can_be_run_twice() {
     let gateway = start(Policy::new("")).await;
 
     let twice = shell(&gateway, "", r#""$OUTPACE" env --json"#);
-    let ran = twice.env("NO_PROXY", ".corp.example").env("JAVA_TOOL_OPTIONS", "-Xmx1g").run().await;
+    let ran = twice
+        .env("NO_PROXY", ".corp.example")
+        .env("JAVA_TOOL_OPTIONS", "-Xmx1g -Dhttp.nonProxyHosts='own|*.lan'")
+        .run()
+        .await;
 
     let variables = ran.assert_ok().json();
     let java = variables["JAVA_TOOL_OPTIONS"].as_str().unwrap();
     assert_eq!(variables["https_proxy"], format!("http://{}", gateway.address));
-    assert_eq!(variables["no_proxy"], ".corp.example,localhost,127.0.0.1,::1");
+    let no_proxy = variables["no_proxy"].as_str().unwrap();
+    assert!(no_proxy.starts_with(".corp.example,localhost,127.0.0.1,::1,"), "{no_proxy}");
+    assert_eq!(no_proxy.matches("169.254.169.254").count(), 1);
+    assert!(java.contains(" -Dhttp.nonProxyHosts=own|*.lan|corp.example|"), "{java}");
     assert!(java.starts_with("-Xmx1g -D"), "{java}");
     assert_eq!(java.matches("-Dhttps.proxyHost").count(), 1);
     let bundle = fs::read_to_string(variables["SSL_CERT_FILE"].as_str().unwrap()).unwrap();
     let ca = fs::read_to_string(gateway.ca_path()).unwrap();
     assert_eq!(bundle.matches(&ca).count(), 1);
+}
+
+/// Only the printed text is read. Nothing is sent to these hosts.
+#[tokio::test]
+async fn cloud_metadata_services_are_called_directly() {
+    let gateway = start(Policy::new("")).await;
+    let variables = shell(&gateway, "", r#""$OUTPACE" env --json"#).run().await.assert_ok().json();
+    let listed = |name: &str, entry: &str| {
+        variables[name].as_str().unwrap().split([',', '|', '=', ' ']).any(|it| it == entry)
+    };
+    let names = "169.254.169.254 169.254.170.2 169.254.170.23 100.100.100.200 168.63.129.16 metadata.google.internal";
+    for host in names.split(' ').chain(["fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"]) {
+        assert!(listed("NO_PROXY", host) && listed("no_proxy", host), "{host}");
+        let for_java = if host.contains(':') { format!("[{host}]") } else { host.into() };
+        assert!(listed("JAVA_TOOL_OPTIONS", &for_java), "{host}");
+    }
 }
 
 #[tokio::test]

@@ -41,7 +41,7 @@ pub use faulty::{Faulty, Then};
 pub use faulty_h2::{FaultyH2, H2Fault};
 pub use gateway::{Gateway, Setup, memory_of};
 pub use incidents::pause_of;
-pub use machine::{Dns, FakeClock, FakeResolver};
+pub use machine::{Dns, FakeClock, FakeResolver, shim};
 pub use metrics::Metrics;
 pub use mock::{Arrival, Mock, Wire};
 pub use mock_reply::MockReply;

@@ -51,7 +51,7 @@ impl FakeClock {
         assert!(library.exists(), "libfaketime is missing; run tests/run");
         setup
             .keeping(&self.dir)
-            .preload(&shim("suspend", &self.dir).await)
+            .preload(&shim("suspend", self.dir.path()).await)
             .preload(&library)
             .env("SUSPENDED", &self.dir.path().join("suspended").to_string_lossy())
             .env("FAKETIME_TIMESTAMP_FILE", &self.dir.path().join("ahead").to_string_lossy())
@@ -82,7 +82,7 @@ impl FakeResolver {
 
     /// Starts a gateway that has no other resolver.
     pub async fn start(&self, setup: Setup) -> Gateway {
-        let (library, state) = (shim("resolver", &self.0).await, self.0.path().join("state"));
+        let (library, state) = (shim("resolver", self.0.path()).await, self.0.path().join("state"));
         let setup = setup
             .keeping(&self.0)
             .preload(&library)
@@ -106,8 +106,9 @@ fn replace(path: &Path, text: &str) {
     fs::write(&draft, text).and_then(|()| fs::rename(draft, path)).expect("a writable folder");
 }
 
-async fn shim(name: &str, dir: &TempDir) -> PathBuf {
-    let library = dir.path().join(name).with_extension("so");
+/// Builds `tests/shims/NAME.c` into `dir`, for [`Setup::preload`].
+pub async fn shim(name: &str, dir: &Path) -> PathBuf {
+    let library = dir.join(name).with_extension("so");
     let flags = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o"];
     let files = [library.clone(), project_path(&format!("tests/shims/{name}.c"))];
     Program::new("cc").args(flags).args(files).run().await.assert_ok();

@@ -73,6 +73,7 @@ reasons! {
     UpstreamTls => ("upstream_tls", BAD_GATEWAY, "tls_certificate_error"),
     UpstreamFailed => ("upstream_failed", BAD_GATEWAY, "connection_terminated"),
     UpstreamTimeout => ("upstream_timeout", GATEWAY_TIMEOUT, "connection_read_timeout"),
+    ProviderDown => ("provider_down", SERVICE_UNAVAILABLE, "destination_unavailable"),
     StoreUnavailable => ("store_unavailable", SERVICE_UNAVAILABLE, "proxy_internal_error"),
     Overloaded => ("overloaded", SERVICE_UNAVAILABLE, "connection_limit_reached"),
 }

@@ -2,7 +2,7 @@
 //! to show before any call is made.
 
 use super::locations::{Credential, Location};
-use super::names::{ANONYMOUS, showable};
+use super::names::showable;
 use super::raw::Unlisted;
 use super::scopes::{Accounts, Dimension, Reader};
 use super::{Policy, Provider};
@@ -12,18 +12,9 @@ use crate::model::{Name, Origin, Scope, SecretKeys};
 pub const ANY: &str = "*";
 
 impl Provider {
-    /// The accounts that are known before any call, in order.
-    pub fn named_accounts(&self) -> Vec<&str> {
-        let listed = self.dimensions.iter().take(1).flat_map(|account| &account.listed);
-        let mut names: Vec<_> = listed.map(Name::as_str).filter(|n| *n != ANONYMOUS).collect();
-        names.sort_unstable();
-        names
-    }
-
     /// The scope of `limit` for `account`, with [`ANY`] for its other values.
     pub fn unspent_scope(&self, limit: &str, account: &str) -> Scope {
-        let mut limits = self.limits.iter().zip(&self.scoped_limits);
-        let by = limits.find(|(declared, _)| declared.name == limit).map(|(_, scoped)| &scoped.by);
+        let by = self.scoped_limit(limit).map(|scoped| &scoped.by);
         let names = by.into_iter().flat_map(|by| &by.0).map(|(name, _)| name.as_str());
         Scope::new(names.map(|name| (name, if name == "account" { account } else { ANY })))
     }

@@ -8,9 +8,11 @@ use http::HeaderName;
 
 use super::Caller;
 use super::cost::Cost;
+use super::hosts::HostPattern;
 use super::limits::ScopedLimit;
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
+use crate::breaker::BreakerRule;
 use crate::model::{CacheRule, JsonPath, Limit, Name, Origin, Partition, Scope, Throttling};
 
 pub struct Provider {
@@ -19,6 +21,8 @@ pub struct Provider {
     pub partition: Partition,
     pub base_url: Option<BaseUrl>,
     pub docs: Docs,
+    /// The accounts that are known before any call, in order.
+    pub named_accounts: Vec<Name>,
     /// Every limit as declared, before overrides, in order of name.
     pub limits: Vec<Arc<Limit>>,
     /// The sorted names of each scope that a pause can have: the whole provider, the account,
@@ -35,9 +39,11 @@ pub struct Provider {
     pub latency_credit: bool,
     pub retry: Retry,
     pub throttling: Throttling,
+    pub breaker: Option<BreakerRule>,
     pub deferral: Deferral,
     /// Also send `X-RateLimit-*` copies of our fields.
     pub x_ratelimit: bool,
+    pub(super) hosts: Vec<HostPattern>,
     /// The callers that the provider applies to, or `None` for all.
     pub(super) callers: Option<BTreeSet<Name>>,
     pub(super) dimensions: Vec<Dimension>,
@@ -106,9 +112,10 @@ pub(super) struct Matcher {
 
 /// What applies to a route's calls. It is worked out when the policy is loaded, to keep it off the
 /// path of a call.
+#[derive(Clone)]
 pub(super) struct RouteRules {
-    /// The index of each limit that a call claims from, and its cost there.
-    pub claimed: Vec<(usize, Arc<Cost>)>,
+    /// The index of each limit that a call claims from, in order, and its cost there.
+    pub claimed: Arc<[(usize, Arc<Cost>)]>,
     /// For each dimension, whether these calls use its value. One that they do not use is not read.
     pub needs: Vec<bool>,
     pub body_fields: Vec<JsonPath>,
@@ -123,10 +130,19 @@ impl Provider {
         self.callers.as_ref().is_none_or(|callers| callers.contains(&caller.name.text))
     }
 
+    /// Whether one of its host patterns fits `origin`. Another provider's may fit better.
+    pub fn covers(&self, origin: &Origin) -> bool {
+        self.hosts.iter().any(|pattern| pattern.covers(origin))
+    }
+
     /// The limit of this name as it applies to `scope`, with overrides and account plans.
     pub fn limit_for(&self, name: &str, scope: &Scope) -> Option<&Arc<Limit>> {
+        Some(self.scoped_limit(name)?.for_scope(scope))
+    }
+
+    pub(super) fn scoped_limit(&self, name: &str) -> Option<&ScopedLimit> {
         let index = self.limits.binary_search_by(|limit| limit.name.as_str().cmp(name)).ok()?;
-        Some(self.scoped_limits.get(index)?.for_scope(scope))
+        self.scoped_limits.get(index)
     }
 
     /// Every limit, and every variant of one that an override or an account's plan makes.

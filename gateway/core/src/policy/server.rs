@@ -30,6 +30,8 @@ pub struct Server {
     pub threads: Option<usize>,
     pub cache_size: u64,
     pub max_connections: usize,
+    /// A scrape of `/metrics` has fewer lines than this.
+    pub max_metric_lines: usize,
     /// `None` for the embedded store.
     pub store: Option<SharedStore>,
 }

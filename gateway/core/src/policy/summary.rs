@@ -21,8 +21,9 @@ pub struct LimitSummary {
 impl Provider {
     pub fn limit_summaries(&self) -> impl Iterator<Item = LimitSummary> {
         self.scoped_limits.iter().enumerate().map(|(index, scoped)| {
-            let counts =
-                |calls: &RouteRules| calls.claimed.iter().any(|(limit, _)| *limit == index);
+            let counts = |calls: &RouteRules| {
+                calls.claimed.binary_search_by_key(&index, |claim| claim.0).is_ok()
+            };
             let counts_unrouted = counts(&self.unrouted);
             let routes =
                 self.patterns.iter().filter(|route| counts(&route.rules) != counts_unrouted);

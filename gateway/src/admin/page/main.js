@@ -9,6 +9,7 @@ import { Section } from "./section.js";
 
 const REFRESH_MS = 2000;
 const FILTER_DELAY_MS = 150;
+const MAX_OUTAGES = 5;
 
 const main = find("main", HTMLElement);
 const filter = find("filter", HTMLInputElement);
@@ -61,6 +62,8 @@ function showStatus(status) {
     status.reload_failed &&
       "The policy on disk is invalid, so an older one is in force. See the log.",
     status.draining && "This node is draining.",
+    ...status.outages.slice(0, MAX_OUTAGES).map(outageText),
+    status.hosts_down > MAX_OUTAGES && `${amount(status.hosts_down)} hosts are down in all.`,
   ]);
   const each = (/** @type {keyof Status["providers"][0]} */ member) =>
     status.providers.map((load) => load[member]);
@@ -75,6 +78,11 @@ function showStatus(status) {
     make("div.card", [make("dt", name), make("dd", value)]),
   );
   update(find("tiles", HTMLElement), tiles);
+}
+
+/** @param {Status["outages"][0]} outage */
+function outageText({ provider, host, seconds, last_failure: failure }) {
+  return `Outage: ${provider} at ${host} has been down for ${duration(seconds)} (${failure}).`;
 }
 
 /** @param {(string | false | null)[]} alarms */

@@ -13,6 +13,8 @@ interface Status {
     waiting: number;
     oldest_seconds: number;
   }[];
+  hosts_down: number;
+  outages: { provider: string; host: string; last_failure: string; seconds: number }[];
 }
 
 interface CallerSpend {

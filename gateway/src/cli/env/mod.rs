@@ -18,6 +18,24 @@ use variables::ProxySettings;
 
 const PROXY_PORT: u16 = 8080;
 const THIS_MACHINE: &str = "localhost,127.0.0.1,::1";
+/// Where cloud SDKs fetch their credentials. The gateway refuses these as private, and if it did
+/// not, they would answer for the gateway's machine and not the caller's.
+///
+/// Each is one name or one address, with IPv6 written without brackets. Many clients cannot read a
+/// range, and some fail on a bracket.
+const CLOUD_METADATA: [&str; 11] = [
+    "169.254.169.254", // AWS, Google Cloud, Azure, Oracle Cloud and most others
+    "fd00:ec2::254",   // AWS
+    "169.254.170.2",   // AWS ECS
+    "169.254.170.23",  // AWS EKS Pod Identity
+    "fd00:ec2::23",
+    "metadata.google.internal", // Google Cloud
+    "metadata.goog",
+    "fd20:ce::254",
+    "168.63.129.16",      // Azure's WireServer
+    "100.100.100.200",    // Alibaba Cloud
+    "fd00:c1::a9fe:a9fe", // Oracle Cloud
+];
 /// How long to wait for the CA's file. A script may run this command just after it has started the
 /// gateway, which makes its CA on its first start.
 const CA_TIMEOUT: Duration = Duration::from_secs(3);
@@ -42,8 +60,8 @@ pub struct Args {
     /// The caller's password; the variable keeps it out of the list of processes
     #[arg(long, env = "OUTPACE_PASSWORD", hide_env_values = true)]
     password: Option<String>,
-    /// Hosts to call directly [default: the present NO_PROXY, this machine and the gateway, less
-    /// any that are a provider's]
+    /// Hosts to call directly [default: the present NO_PROXY, this machine, the gateway and cloud
+    /// metadata services, less any that are a provider's]
     #[arg(long, value_name = "HOST,...")]
     no_proxy: Option<String>,
     /// Where to write the trust bundles [default: under ~/.cache/outpace]
@@ -72,8 +90,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let bypass = args.bypass(&gateway, policy);
     let local_provider = args.no_proxy.is_none()
         && THIS_MACHINE.split(',').any(|own| !bypass.iter().any(|host| host == own));
-    let variables =
-        variables::all(&ProxySettings { gateway, login, bypass, local_provider }, &trust)?;
+    let replaces_bypass = args.no_proxy.is_some();
+    let proxy = ProxySettings { gateway, login, bypass, replaces_bypass, local_provider };
+    let variables = variables::all(&proxy, &trust)?;
 
     if args.json {
         return print_json(&serde_json::Value::from_iter(variables));
@@ -136,7 +155,8 @@ impl Args {
             None => {
                 let present =
                     ["no_proxy", "NO_PROXY"].map(|name| env::var(name).unwrap_or_default());
-                (format!("{},{THIS_MACHINE},{}", present.join(","), gateway.bare_host()), policy)
+                let (present, metadata) = (present.join(","), CLOUD_METADATA.join(","));
+                (format!("{present},{THIS_MACHINE},{},{metadata}", gateway.bare_host()), policy)
             }
         };
         let mut hosts: Vec<String> = Vec::new();

@@ -31,6 +31,8 @@ pub struct ProxySettings {
     /// The caller's name and password.
     pub login: Option<(String, String)>,
     pub bypass: Vec<String>,
+    /// `bypass` was given with `--no-proxy`, so hosts that Java bypasses now are not kept.
+    pub replaces_bypass: bool,
     /// A provider is on this machine.
     pub local_provider: bool,
 }
@@ -71,7 +73,13 @@ impl ProxySettings {
 /// kept. Ours come after them, and so take precedence.
 fn java_options(proxy: &ProxySettings, trust: &TrustFiles) -> anyhow::Result<String> {
     let (host, port) = (proxy.gateway.bare_host(), proxy.gateway.port.to_string());
-    let bypass: Vec<_> = proxy.bypass.iter().flat_map(|host| java_patterns(host)).collect();
+    let present = env::var("JAVA_TOOL_OPTIONS").unwrap_or_default();
+    let mut bypass = if proxy.replaces_bypass { Vec::new() } else { java_bypass_in(&present) };
+    for pattern in proxy.bypass.iter().flat_map(|host| java_patterns(host)) {
+        if !bypass.contains(&pattern) {
+            bypass.push(pattern);
+        }
+    }
     // Java adds this machine to every list of bypassed hosts except the empty one.
     let bypass = if proxy.local_provider { String::new() } else { bypass.join("|") };
     let mut properties = vec![
@@ -88,8 +96,15 @@ fn java_options(proxy: &ProxySettings, trust: &TrustFiles) -> anyhow::Result<Str
     let options =
         properties.iter().map(|(name, value)| Ok(format!("-D{name}={}", java_quote(value)?)));
     let ours = options.collect::<anyhow::Result<Vec<_>>>()?.join(" ");
-    let present = env::var("JAVA_TOOL_OPTIONS").unwrap_or_default().replace(&ours, "");
+    let present = present.replace(&ours, "");
     Ok(format!("{} {ours}", present.trim()).trim_start().to_owned())
+}
+
+/// The patterns of the last `http.nonProxyHosts` in `options`, which is the one that Java uses.
+fn java_bypass_in(options: &str) -> Vec<String> {
+    let Some((_, rest)) = options.rsplit_once("-Dhttp.nonProxyHosts=") else { return Vec::new() };
+    let value = rest.split(char::is_whitespace).next().unwrap_or_default().replace(['"', '\''], "");
+    value.split('|').filter(|pattern| !pattern.is_empty()).map(String::from).collect()
 }
 
 /// Translates a `NO_PROXY` entry for Java. In `NO_PROXY` a name covers its subdomains too, and Java

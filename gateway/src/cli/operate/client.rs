@@ -61,6 +61,13 @@ impl GatewayArgs {
 }
 
 impl FilterArgs {
+    /// For rows that the admin API does not filter.
+    pub fn matches(&self, provider: &str, name: &str) -> bool {
+        let text = format!("{provider} {name}").to_lowercase();
+        self.provider.as_ref().is_none_or(|only| only == provider)
+            && self.words.iter().all(|word| text.contains(&word.to_lowercase()))
+    }
+
     /// The query string for a list. Pairs in `more` that have no value are left out.
     pub fn query(&self, limit: usize, more: &[(&str, Option<&str>)]) -> String {
         let (words, limit) = (self.words.join(" "), limit.to_string());

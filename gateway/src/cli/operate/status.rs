@@ -1,4 +1,4 @@
-//! `outpace status`: a running gateway's pauses, budgets, top spenders and queues.
+//! `outpace status`: a running gateway's outages, pauses, budgets, top spenders and queues.
 
 use std::fmt::{self, Display};
 use std::io::{IsTerminal, Write, stdout};
@@ -10,7 +10,7 @@ use super::client::{AdminClient, FilterArgs, GatewayArgs};
 use super::common::{NeedsAttention, parse_span, scope_or_all};
 use super::pauses::pause_table;
 use crate::admin::api::{
-    Budget, BudgetState, Budgets, Pause, Pauses, Queue, Queues, Spender, Spenders, Status,
+    Budget, BudgetState, Budgets, Outage, Pause, Pauses, Queue, Queues, Spender, Spenders, Status,
 };
 use crate::cli::output::{self, BAD, Cell, GOOD, Table, WARNING, amount, print, seconds};
 
@@ -32,8 +32,8 @@ pub struct Args {
     /// How often, with --watch
     #[arg(long, default_value = "2s", value_name = "DURATION", value_parser = parse_span, requires = "watch")]
     every: Duration,
-    /// Exit with 3 if a budget is spent or running out, a scope is paused, a reload failed or the
-    /// store is lost
+    /// Exit with 3 if a budget is spent or running out, a scope is paused, a provider is down, a
+    /// reload failed or the store is lost
     #[arg(long, conflicts_with = "watch")]
     check: bool,
     /// Print JSON; with --watch, one line each time
@@ -98,8 +98,10 @@ async fn watch(client: &AdminClient, args: &Args, first: StatusReport) -> anyhow
 
 impl StatusReport {
     async fn read(client: &AdminClient, args: &Args) -> anyhow::Result<StatusReport> {
-        let status: Status = client.get("/v1/status", "").await?;
+        let mut status: Status = client.get("/v1/status", "").await?;
         let limit = usize::from(args.limit);
+        status.outages.retain(|outage| args.filter.matches(&outage.provider, &outage.host));
+        status.outages.truncate(limit);
         let query = args.filter.query(limit, &[("order", Some("fullest"))]);
         let Queues { queues, page_info: queued } = client.get("/v1/queues", &query).await?;
         let top = args.filter.query(limit.min(TOP_SPENDERS), &[]);
@@ -125,6 +127,7 @@ impl StatusReport {
         let troubles = [
             (self.status.store_trouble.is_some(), "the store cannot be used"),
             (self.status.reload_failed, "the policy on disk is not in force"),
+            (!self.status.outages.is_empty(), "a provider is down"),
             (self.pauses.iter().any(Pause::stops_calls), "a scope is paused"),
             (any(BudgetState::Spent), "a budget is spent"),
             (any(BudgetState::RunningOut), "a budget runs out before it resets"),
@@ -146,7 +149,10 @@ impl Display for StatusReport {
             status.reload_failed.then(|| "The policy on disk is not in force; see the log.".into()),
             status.draining.then(|| "This node is draining.".into()),
         ];
-        for alarm in alarms.into_iter().flatten() {
+        let more = (1..status.hosts_down).contains(&status.outages.len());
+        let more = more.then(|| format!("{} hosts are down in all.", status.hosts_down));
+        let outages = status.outages.iter().map(outage_line).chain(more);
+        for alarm in alarms.into_iter().flatten().chain(outages) {
             writeln!(f, "{}", Cell::new(alarm).style(BAD))?;
         }
         for (title, table, shown, total) in [
@@ -168,6 +174,14 @@ impl Display for StatusReport {
         }
         Ok(())
     }
+}
+
+fn outage_line(outage: &Outage) -> String {
+    let Outage { provider, host, last_failure, .. } = outage;
+    let age = seconds(outage.seconds);
+    format!(
+        "Outage: {provider} at {host} has been down for {age} ({last_failure}). Calls get 503 provider_down."
+    )
 }
 
 fn budget_table(budgets: &[Budget]) -> String {

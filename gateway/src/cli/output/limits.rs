@@ -1,5 +1,6 @@
-//! How commands describe a limit and a scope.
+//! How commands describe a limit, a scope and a breaker.
 
+use outpace_core::breaker::{BreakerRule, Trigger};
 use outpace_core::model::{BudgetKey, Kind, Limit, Period, Scope};
 use serde_json::{Value, json};
 
@@ -67,4 +68,27 @@ pub fn reset_text(limit: &Limit) -> String {
         }
         Kind::Concurrency => "as calls end".into(),
     }
+}
+
+/// Such as `after 5 failures in a row (connect, timeout, 5xx)`.
+pub fn breaker_text(rule: &BreakerRule) -> String {
+    let failures = if rule.after == 1 { "failure" } else { "failures in a row" };
+    format!("after {} {failures} ({})", rule.after, trigger_names(rule).join(", "))
+}
+
+pub fn breaker_json(rule: &BreakerRule) -> Value {
+    json!({ "after": rule.after, "on": trigger_names(rule) })
+}
+
+fn trigger_names(rule: &BreakerRule) -> Vec<String> {
+    let names = rule.on.iter().map(|trigger| match trigger {
+        Trigger::Connect => "connect".into(),
+        Trigger::Timeout => "timeout".into(),
+        Trigger::Statuses(range) => match (*range.start(), *range.end()) {
+            (500, 599) => "5xx".into(),
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}-{last}"),
+        },
+    });
+    names.collect()
 }

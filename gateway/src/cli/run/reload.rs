@@ -1,4 +1,5 @@
-//! Reloads the policy on SIGHUP, and when one of its files changes.
+//! Reloads the policy on SIGHUP, and when one of its files changes. SIGHUP also reopens the access
+//! log.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
+use outpace_core::model::Scope;
 use outpace_core::policy::{self, Policy};
 use tokio::signal::unix::Signal;
 
@@ -40,6 +42,9 @@ impl Reloader {
         let (mut seen, mut failure) = (loaded.clone(), None);
         loop {
             let signalled = tokio::time::timeout(POLL_EVERY, hangup.recv()).await.is_ok();
+            if signalled && let Some(access_log) = &gateway.access_log {
+                access_log.reopen();
+            }
             let before = std::mem::replace(&mut seen, versions_of(&files));
             let changed = seen != loaded;
             // After a failure, try again at each poll. The cause may be in a file that only the new
@@ -92,8 +97,7 @@ fn apply(gateway: &Gateway, policy: Policy) {
     policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     for provider in &policy.providers {
         let before = old.provider(&provider.name);
-        let known = before.map_or(&[][..], |before| &before.limits);
-        let is_new = |name| known.iter().all(|limit| limit.name != name);
+        let is_new = |name| before.is_none_or(|it| it.limit_for(name, &Scope::PROVIDER).is_none());
         for limit in provider.limits.iter().filter(|limit| is_new(limit.name.as_str())) {
             tracing::warn!(provider = %provider.name, limit = %limit.name, "a limit with a new name starts afresh");
         }

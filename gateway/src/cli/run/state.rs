@@ -35,7 +35,7 @@ impl StoredState {
             let call_store = call_store(store.clone(), server, &keys)?;
             return Ok(StoredState { store, call_store, keys, authority });
         }
-        fs::create_dir_all(folder)
+        outpace_store::files::make_folder(folder)
             .with_context(|| format!("cannot make state_dir {}", folder.display()))?;
         // The store is opened first, since it takes the lock on the folder.
         let store = Embedded::open(folder, clock, |key| policy.limit_of(key).cloned())?;

@@ -109,9 +109,9 @@ impl Attempt {
 
         let admitted = stages::admit(&planned, self.max_wait, downstream, record).await?;
         let conditions = self.position.admitted(&call.budget_request, &gateway.admission);
-        let connected =
-            Box::pin(stages::connect(admitted, None, self.call.requeues, downstream, record))
-                .await?;
+        let failures = self.call.requeues;
+        let connected = Box::pin(stages::connect(admitted, None, failures, downstream, record)).await;
+        let connected = connected.inspect_err(|it| planned.note_failure(it, downstream, record))?;
         self.mark_running(&conditions, is_repeatable).await?;
         self.position.ready_to_send().await;
         Ok(Box::pin(self.send(&planned, connected, is_repeatable, downstream, record)).await)
@@ -150,6 +150,8 @@ impl Attempt {
             Err(SendError { resend: Resend::Unprocessed, .. }) => return SendResult::Unprocessed,
             Err(error) => Err(error.failure),
         };
+        let settled = settled.inspect_err(|it| planned.note_failure(it, downstream, record));
+        let waits_out_outage = planned.waits_out_outage();
         self.position.progress.answered.cancel();
         // Each attempt has a log line of its own. The figures on waiting are about live callers.
         (record.attempts, record.waited) = (1, Duration::ZERO);
@@ -166,7 +168,7 @@ impl Attempt {
             Err(_) => Err(Cause::INTERRUPTED),
         };
         self.context.gateway.call_ended(record);
-        SendResult::Sent { reply, is_repeatable }
+        SendResult::Sent { reply, is_repeatable, waits_out_outage }
     }
 
     async fn store_unsent(&self, change: StateChange) -> Exit {

@@ -34,6 +34,8 @@ pub enum SendResult {
         reply: Result<BufferedReply, Cause>,
         /// The call may be sent once more.
         is_repeatable: bool,
+        /// The call's host is down, so a failed attempt does not count and the call waits again.
+        waits_out_outage: bool,
     },
     /// The provider said that it did not process the call.
     Unprocessed,
@@ -72,6 +74,7 @@ pub fn if_not_sent(
         reason if reason.is_limited() => {
             Next::Wait(wait.saturating_sub(max_wait / 2).max(MIN_WAIT))
         }
+        Reason::ProviderDown => Next::Wait(wait.max(MIN_WAIT)),
         Reason::StoreUnavailable | Reason::Overloaded => Next::Wait(STORE_RETRY),
         reason if reason.status().is_server_error() => {
             let change = StateChange::of(call, State::Waiting, cause_of(refusal));
@@ -93,7 +96,7 @@ pub fn if_sent(
         attempts: Some(call.attempts + 1),
         ..StateChange::of(call, to, cause)
     };
-    let SendResult::Sent { reply, is_repeatable } = result else {
+    let SendResult::Sent { reply, is_repeatable, waits_out_outage } = result else {
         let eligible =
             if call.requeues < REQUEUES_WITHOUT_WAIT { now } else { now + backoff(call, provider) };
         let change = running(State::Waiting, Cause::UNPROCESSED);
@@ -119,6 +122,14 @@ pub fn if_sent(
         max_total_size: provider.map_or(0, |it| it.deferral.max_size.saturating_mul(2)),
         ..running(to, cause)
     };
+    if waits_out_outage
+        && status.is_none_or(|status| status >= 500)
+        && change.cause != Cause::THROTTLED
+    {
+        // It needs no backoff of its own, since the breaker says when it may go.
+        let (to, cause) = (State::Waiting, Cause::PROVIDER_DOWN);
+        return (StateChange { to, cause, eligible: now, uncount_attempt_at: Some(call.requeues), ..change }, None);
+    }
     (change, message)
 }
 

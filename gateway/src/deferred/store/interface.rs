@@ -131,9 +131,9 @@ pub struct StateChange {
     pub from: State,
     /// The attempts that the call must have, if that matters.
     pub attempts: Option<u32>,
-    /// Takes the last attempt off the call's count, because the provider did not process it. The next
-    /// attempt then has the same count, so the call must also have this many requeues. Otherwise a change
-    /// that is repeated after a lost answer could undo that next attempt too.
+    /// Takes the last attempt off the call's count, because the provider did not process it or is down.
+    /// The next attempt then has the same count, so the call must also have this many requeues. Otherwise
+    /// a change that is repeated after a lost answer could undo that next attempt too.
     pub uncount_attempt_at: Option<u32>,
     pub to: State,
     #[serde(flatten)]

@@ -36,7 +36,8 @@ pub async fn admit<'p>(
     let admission = pin!(gateway.admission.admit(request, options));
     // More of the body is read ahead than socket buffers hold. Otherwise a caller could send all of
     // its body into those buffers and leave unseen, and its call would still be sent.
-    let admitted = downstream.unless_left_reading(MAX_BUFFERED, admission).await;
+    let admitted =
+        downstream.unless_left_reading(MAX_BUFFERED, planned.unless_down(admission, record)).await;
     record.waited += gateway.clock.now() - began;
     let permit = admitted??;
 

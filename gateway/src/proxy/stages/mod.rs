@@ -17,6 +17,7 @@
 mod admit;
 mod connect;
 mod incident;
+mod outage;
 mod plan;
 mod reply;
 mod route;

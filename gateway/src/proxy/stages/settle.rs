@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use outpace_core::breaker::Ending;
 use outpace_core::model::Time;
 use pingora::http::ResponseHeader;
 
@@ -25,7 +26,11 @@ pub async fn settle<'p>(
     record: &CallRecord,
 ) -> Settled<'p> {
     let should_retry = decide(&mut sent, retry_within, record).await.unwrap_or(false);
-    Settled { sent, should_retry }
+    let settled = Settled { sent, should_retry };
+    let status = settled.head().status.as_u16();
+    let ending = if settled.is_throttle() { Ending::Throttle } else { Ending::Reply(status) };
+    settled.sent.planned.note_ending(ending, record);
+    settled
 }
 
 /// Returns whether to retry, or `None` if the decision is left to the end of the body.

@@ -8,7 +8,8 @@ use async_trait::async_trait;
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, Meter, PauseState, PauseUpdate};
 use outpace_core::model::{
-    BudgetRequest, Incident, Name, Partition, PauseKey, PolicySummary, Scope, SharedStore, Time,
+    BudgetRequest, Incident, Limit, Name, Partition, PauseKey, PolicySummary, Scope, SharedStore,
+    Time,
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast, mpsc, watch};
@@ -112,6 +113,25 @@ impl Store for Redis {
     ) -> StoreResult<()> {
         let visit = |(scope, meter): (Scope, Meter)| visit(&scope, &meter);
         self.each_item(partition, |cursor| Operation::Meters { limit, only, cursor }, visit).await
+    }
+
+    /// Redis gives only the scopes. The figures are from this node's replica, so they are right to
+    /// about 1% of the limit, and a short window or a concurrency limit looks unused.
+    async fn estimate_meters(
+        &self,
+        partition: &Partition,
+        limit: &Limit,
+        visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
+    ) -> StoreResult<bool> {
+        let (name, now) = (&limit.name, self.clock.now());
+        let visit = |scope: Scope| {
+            let key = partition.budget(name, scope);
+            let meter = self.state.lock().replica.estimate(&key, limit, now);
+            visit(&key.scope, &meter.unwrap_or_default());
+        };
+        self.each_item(partition, |cursor| Operation::Scopes { limit: name, cursor }, visit)
+            .await?;
+        Ok(true)
     }
 
     fn now(&self) -> Time {

@@ -89,6 +89,11 @@ pub enum Operation<'a> {
         only: Option<&'a [Scope]>,
         cursor: String,
     },
+    /// Gives a [`Page`] of the scopes that have a meter.
+    Scopes {
+        limit: &'a str,
+        cursor: String,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]

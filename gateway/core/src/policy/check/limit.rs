@@ -29,7 +29,8 @@ pub fn limits(scopes: &mut ScopeBuilder<'_>) -> Checked<Vec<ScopedLimit>> {
         let planned = each_named(&plans.limits, |name, plan| {
             let names = || raw.limits.keys().map(String::as_str);
             let unknown = || Mistake::unknown("limit", name, names());
-            let index = names().position(|known| known == name).ok_or_else(unknown)?;
+            let index = limits.binary_search_by(|it| it.declared.limit.name.as_str().cmp(name));
+            let index = index.map_err(|_| unknown())?;
             let (limit, written) = (&mut limits[index], &raw.limits[name]);
             let by_account = limit.by.0.iter().find(|(name, _)| name == "account").cloned();
             let by_account = by_account

@@ -10,11 +10,13 @@ use super::common::{
 };
 use super::scopes::{Hosts, ScopeBuilder};
 use super::{deferral, limit, route, throttle};
+use crate::breaker::{BreakerRule, Trigger};
 use crate::model::{Origin, Partition};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::limits::ScopedLimit;
-use crate::policy::raw::{self, Count, Flag, Percent, Span};
+use crate::policy::names::ANONYMOUS;
+use crate::policy::raw::{self, Count, Either, Flag, Percent, Span};
 use crate::policy::scopes::ScopeNames;
 use crate::policy::{BaseUrl, Docs, Provider, Retry, escapes_root};
 
@@ -50,12 +52,16 @@ pub fn provider(
         route::route_rules(&limits, pause_scopes.iter().chain([&queue]), &mut scopes)?;
     let (tree, patterns) = route::matchers(raw, patterns, routed).at("routes")?;
 
+    let accounts = scopes.dimensions.iter().take(1).flat_map(|account| &account.listed);
+    let mut named_accounts: Vec<_> = accounts.filter(|name| **name != ANONYMOUS).cloned().collect();
+    named_accounts.sort_unstable();
     let timeout = |span, seconds| at_least_1ms(Span::or(span, Duration::from_secs(seconds)));
     Ok(Provider {
         partition: Partition::new(name),
         name: name.into(),
         base_url: base_url(raw)?,
         docs: raw.docs.as_ref().map(docs).transpose().at("docs")?.unwrap_or_default(),
+        named_accounts,
         limits: limits.iter().map(|limit| limit.declared.limit.clone()).collect(),
         pause_scopes: pause_scopes.iter().map(ScopeNames::to_vec).collect(),
         max_wait: Span::or(&raw.queue.max_wait, Duration::from_secs(10)),
@@ -67,8 +73,10 @@ pub fn provider(
         latency_credit: Flag::or(&raw.latency_credit, true),
         retry: retry(&raw.retry).at("retry")?,
         throttling,
+        breaker: breaker(&raw.breaker).at("breaker")?,
         deferral: deferral::deferral(raw).at("defer")?,
         x_ratelimit: Flag::or(&raw.x_ratelimit_headers, false),
+        hosts: hosts.iter().map(|(_, pattern)| pattern.clone()).collect(),
         callers,
         dimensions: scopes.dimensions,
         scoped_limits: limits,
@@ -115,6 +123,20 @@ fn docs(raw: &raw::Docs) -> Checked<Docs> {
     let valid = url.as_ref().is_none_or(|url| web_address(url).is_some());
     ensure(valid, "it must be an http or https URL").at("url")?;
     Ok(Docs { url, reviewed: raw.reviewed.as_ref().map(|date| date.0) })
+}
+
+fn breaker(raw: &Option<Either<Flag, raw::Breaker>>) -> Checked<Option<BreakerRule>> {
+    let raw = match raw {
+        None | Some(Either::Short(Flag(false))) => return Ok(None),
+        Some(Either::Short(Flag(true))) => &raw::Breaker::default(),
+        Some(Either::Long(raw)) => raw,
+    };
+    let after = at_least_one(&raw.after).at("after")?.unwrap_or(5);
+    let on = match non_empty(&raw.on).at("on")? {
+        Some(failures) => failures.iter().map(|failure| failure.0.clone()).collect(),
+        None => vec![Trigger::Connect, Trigger::Timeout, Trigger::Statuses(500..=599)],
+    };
+    Ok(Some(BreakerRule { after: after.try_into().unwrap_or(u32::MAX), on }))
 }
 
 fn retry(raw: &raw::Retry) -> Checked<Retry> {

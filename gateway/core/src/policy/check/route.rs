@@ -1,6 +1,6 @@
 //! Checks a provider's routes, and works out the rules for each.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::common::{each, each_named};
@@ -84,15 +84,39 @@ pub fn route_rules<'a>(
         always: always.flat_map(ScopeNames::dimensions).collect(),
         cache: cache(Some(CacheRule::default()), &raw.cache, &scopes.dimensions).at("cache")?,
         defaults,
+        one: Arc::new(Cost::Fixed(Amount::ONE)),
+        least: Arc::new(Cost::Fixed(Amount::LEAST)),
     };
-    let mut routed = Vec::new();
+    // Routes that claim alike share one list of claims. With a list each, the policy's memory would
+    // grow as routes times limits.
+    let mut named_by: HashMap<&str, Vec<usize>> = HashMap::new();
+    for (index, (_, filter)) in common.limits.iter().enumerate() {
+        filter.names.iter().for_each(|route| named_by.entry(*route).or_default().push(index));
+    }
+    let (mut routed, mut known) = (Vec::new(), HashMap::new());
     for ((name, route), costs) in raw.routes.iter().zip(&own) {
         let idempotent = route.idempotent.as_ref().map(|flag| flag.0);
         let cache = cache(common.cache.clone(), &route.cache, common.dimensions);
         let cache = cache.at("cache").at(name).at("routes")?.filter(|_| idempotent != Some(false));
-        routed.push(Arc::new(RouteRules { cache, idempotent, ..common.rules_for(name, costs) }));
+        let make = || common.rules_for(name, costs);
+        let rules = match fixed_amounts(costs) {
+            Some(amounts) => {
+                known.entry((named_by.get(name.as_str()), amounts)).or_insert_with(make).clone()
+            }
+            None => make(),
+        };
+        routed.push(Arc::new(RouteRules { cache, idempotent, ..rules }));
     }
     Ok((routed, Arc::new(common.rules_for("", &Costs::new()))))
+}
+
+/// By unit. `None` unless every cost is a fixed amount.
+fn fixed_amounts(costs: &Costs) -> Option<BTreeMap<&str, i64>> {
+    let amounts = costs.iter().map(|(unit, cost)| match **cost {
+        Cost::Fixed(amount) => Some((unit.as_str(), amount.micros())),
+        Cost::Metered { .. } => None,
+    });
+    amounts.collect()
 }
 
 /// What all of a provider's routes have in common.
@@ -102,6 +126,9 @@ struct RouteDefaults<'a> {
     always: Vec<usize>,
     cache: Option<CacheRule>,
     defaults: Costs,
+    /// The cost in a unit that has no price, and the same for seconds.
+    one: Arc<Cost>,
+    least: Arc<Cost>,
 }
 
 /// The routes that a limit applies to.
@@ -144,7 +171,7 @@ impl RouteDefaults<'_> {
             cost_fields: distinct(settlements().flat_map(Term::json_paths)),
             cache: self.cache.clone(),
             idempotent: None,
-            claimed,
+            claimed: claimed.into(),
             needs,
         }
     }
@@ -154,10 +181,10 @@ impl RouteDefaults<'_> {
     fn cost(&self, limit: &ScopedLimit, own: &Costs) -> Option<Arc<Cost>> {
         let unit = &limit.declared.limit.unit;
         let priced = own.get(unit.name()).or(self.defaults.get(unit.name()));
-        let fixed = |amount| Some(Arc::new(Cost::Fixed(amount)));
+
         match (unit, priced.map(|cost| &**cost)) {
-            (Unit::Seconds, None | Some(Cost::Fixed(Amount::ZERO))) => fixed(Amount::LEAST),
-            (_, None) => fixed(Amount::ONE),
+            (Unit::Seconds, None | Some(Cost::Fixed(Amount::ZERO))) => Some(self.least.clone()),
+            (_, None) => Some(self.one.clone()),
             (_, Some(Cost::Fixed(Amount::ZERO))) => None,
             (_, Some(_)) => priced.cloned(),
         }

@@ -13,6 +13,8 @@ use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::{CaFiles, Server, UpstreamProxy, raw};
 
 const MAX_THREADS: usize = 1024;
+/// Enough for the lines that every scrape has, and a few budgets.
+const MIN_METRIC_LINES: usize = 1000;
 const MIN_SECRET_LENGTH: usize = 16;
 
 pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Server> {
@@ -43,10 +45,13 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         threads: at_least_one(&raw.threads).at("threads")?,
         cache_size: raw::Size::or(&raw.cache_size, 256 << 20),
         max_connections: max_connections?.unwrap_or(50_000),
+        max_metric_lines: raw::Count::or(&raw.max_metric_lines, 50_000),
         store: store.transpose().at("store")?,
     };
     let too_many = format!("it can be at most {MAX_THREADS}");
     ensure(server.threads <= Some(MAX_THREADS), &too_many).at("threads")?;
+    let too_few = format!("it must be at least {MIN_METRIC_LINES}");
+    ensure(server.max_metric_lines >= MIN_METRIC_LINES, &too_few).at("max_metric_lines")?;
     let no_secret = "nodes that share a store need the same `server.secret`";
     ensure(server.store.is_none() || server.secret.is_some(), no_secret).at("store")?;
     check_listeners(&server, has_callers)?;

@@ -77,6 +77,8 @@ pub struct Server {
     pub cache_size: Option<Size>,
     /// Callers' connections that may be open at once. Default: 50000.
     pub max_connections: Option<Count>,
+    /// A scrape of /metrics has fewer lines than this. Default: 50000.
+    pub max_metric_lines: Option<Count>,
     /// Default: embedded, in state_dir.
     pub store: Option<Store>,
 }

@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Cost, Count, Date, Either, Field, Flag, Header, Limit, List, Named, Percent, Plan, Secret,
-    Size, Span, Text, Throttle,
+    Cost, Count, Date, Either, Failure, Field, Flag, Header, Limit, List, Named, Percent, Plan,
+    Secret, Size, Span, Text, Throttle,
 };
 use crate::policy::locations::{Location, Locations};
 
@@ -48,6 +48,8 @@ pub struct Provider {
     pub max_scopes: Option<Count>,
     pub retry: Retry,
     pub throttle: Throttle,
+    /// Refuse calls at once while their host is down. Default: false.
+    pub breaker: Option<Either<Flag, Breaker>>,
     /// Store calls that have Egress-Defer, and send them when there is room. Default: false.
     pub defer: Option<Either<Flag, Defer>>,
     /// Also send X-RateLimit-* copies of the RateLimit-* fields. Default: false.
@@ -194,6 +196,15 @@ pub struct Retry {
     pub budget: Option<Percent>,
     /// The provider makes a call with this header safe to repeat.
     pub idempotency_header: Option<Header>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Breaker {
+    /// How many failures in a row at one host begin an outage. Default: 5.
+    pub after: Option<Count>,
+    /// What counts as a failure. Default: [connect, timeout, 5xx].
+    pub on: Option<List<Failure>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

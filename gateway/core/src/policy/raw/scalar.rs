@@ -12,6 +12,7 @@ use jiff::tz::TimeZone;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{Deserialize, Deserializer, Error};
 
+use crate::breaker::Trigger;
 use crate::model::{Amount, JsonPath, Name};
 
 const LONGEST_SPAN: Duration = Duration::from_secs(3_660 * 86_400);
@@ -84,6 +85,17 @@ scalar!(
     ["integer", "string"],
     "a status such as 429, 5xx or 500-504",
     statuses
+);
+
+scalar!(
+    Failure(Trigger),
+    ["integer", "string"],
+    "connect, timeout, or a server's error such as 5xx, 503 or 502-504",
+    |text| match text.to_lowercase().as_str() {
+        "connect" => Some(Trigger::Connect),
+        "timeout" => Some(Trigger::Timeout),
+        text => statuses(text).filter(|range| *range.start() >= 500).map(Trigger::Statuses),
+    }
 );
 
 #[derive(Clone, Copy)]

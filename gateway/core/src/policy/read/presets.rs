@@ -102,16 +102,17 @@ fn merge_into(base: &mut Node, own: Node) {
         (Content::Map(_), Content::Map(entries)) => entries,
         (_, value) => return base.value = value,
     };
+    // New keys are added last, so that each look-up goes through the preset's few keys only.
+    let mut new = Vec::new();
     for (key, node) in entries {
         match base.get_mut(&key) {
             Some(_) if node.is_null() => drop(base.remove(&key)),
             Some(inherited) => merge_into(inherited, node),
-            None => {
-                if let Content::Map(entries) = &mut base.value {
-                    entries.push((key, node));
-                }
-            }
+            None => new.push((key, node)),
         }
+    }
+    if let Content::Map(entries) = &mut base.value {
+        entries.extend(new);
     }
 }
 

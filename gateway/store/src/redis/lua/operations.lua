@@ -176,6 +176,17 @@ function operations.meters(args)
     return { items = items, next = "0" }
 end
 
+function operations.scopes(args)
+    local page, items = redis.call("ZSCAN", Partition.index(args.limit), args.cursor, "COUNT", 500), {}
+    for i = 1, #page[2], 2 do
+        -- A scope stays in the index for a while after its meter has expired.
+        if tonumber(page[2][i + 1]) > Batch.now then
+            items[#items + 1] = page[2][i]
+        end
+    end
+    return { items = items, next = page[1] }
+end
+
 -- The node has given up on these operations, and has gone on without them.
 if Batch.now > Batch.expires then
     return redis.error_reply("LATE the request took too long to arrive")

@@ -73,6 +73,12 @@ impl Replica {
         })
     }
 
+    /// The most that the meter held at its last notice. `None` if it has had none.
+    pub fn estimate(&self, key: &BudgetKey, declared: &Limit, now: Time) -> Option<Meter> {
+        let limit = self.meters.get(key)?.last.limit.applied_to(declared)?;
+        (limit.kind != Kind::Concurrency).then(|| self.meter(key, &limit, &limit, now))
+    }
+
     /// The most that the meter can have held when Redis failed, scaled from the `whole` limit down to
     /// `part`. `counted` is the latest that the provider can have counted a call from before.
     pub fn meter(&self, key: &BudgetKey, whole: &Limit, part: &Limit, counted: Time) -> Meter {
