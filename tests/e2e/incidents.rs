@@ -121,8 +121,6 @@ async fn after_a_pause_one_probe_goes_and_then_the_pace_climbs() {
     gateway.api().post("/", "").await.assert_status(429);
     let calls: Vec<_> = (0..161).map(|_| gateway.api().post("/", "").spawn()).collect();
     mock.received(2).await;
-    gateway.queued(160).await;
-    assert_eq!(mock.count(), 2);
     let opened = std::time::Instant::now();
     latch.open();
     for call in calls {
@@ -130,8 +128,13 @@ async fn after_a_pause_one_probe_goes_and_then_the_pace_climbs() {
     }
 
     // The pace is t/3 of 100 a second, which makes 150 calls in the ramp's three seconds.
-    let within = |span| mock.arrivals()[2..].iter().filter(|call| call.at < opened + span).count();
+    let arrivals = mock.arrivals();
+    let within = |span| {
+        arrivals[2..].iter().filter(|call| (opened..opened + span).contains(&call.at)).count()
+    };
     assert!(within(millis(500)) <= 24 && within(secs(2)) <= 70);
+    // A second call goes when the probe is answered, or when it has been silent for two seconds.
+    assert!(arrivals[2].at >= opened.min(arrivals[0].at + secs(3)));
 }
 
 #[tokio::test]
@@ -142,7 +145,8 @@ async fn a_probe_whose_caller_leaves_is_replaced_and_cancellations_are_counted_a
         _ => MockReply::ok("ok"),
     })
     .await;
-    let gateway = Gateway::before(&mock, "queue: { max_wait: 25s }").await;
+    let policy = "{ queue: { max_wait: 25s }, limits: { parallel: { concurrency: 1 } } }";
+    let gateway = Gateway::before(&mock, policy).await;
     let counted = async |outcome, calls| {
         gateway.metric_reaches("outpace_requests_total", &[("outcome", outcome)], calls).await;
     };

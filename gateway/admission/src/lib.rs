@@ -19,7 +19,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, PauseState, PauseUpdate};
-use outpace_core::model::{BudgetRequest, LocalArc, Partition, PauseKey, Reason, ThreadCachedMap};
+use outpace_core::model::{
+    BudgetRequest, LocalArc, Name, Partition, PauseKey, Reason, Scope, ThreadCachedMap,
+};
 use outpace_store::{Store, StoreEvent, StoreResult, TakeOutcome};
 use tokio::sync::watch;
 
@@ -141,6 +143,19 @@ impl Admission {
         let pause = self.store.update_pause(key, update).await;
         self.state(&key.partition).pause_changed(&key.scope);
         pause
+    }
+
+    /// Forgets the provider's counts of one limit in `scopes`, and has the waiting calls tried again.
+    pub async fn clear_provider_counts(
+        &self,
+        partition: &Partition,
+        limit: &Name,
+        scopes: &[Scope],
+    ) -> StoreResult<()> {
+        let cleared = self.store.clear_provider_counts(partition, limit, scopes).await;
+        // Every call has this scope, and deferred calls that are in no queue hear of it too.
+        self.state(partition).pause_changed(&Scope::PROVIDER);
+        cleared
     }
 
     fn store_changed(&self, event: StoreEvent) {

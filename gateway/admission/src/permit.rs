@@ -93,6 +93,14 @@ impl Permit {
         let now = self.state.clock.now();
         self.sent_at = Some(now);
         self.set_counted_by(now + self.request.margin, |_, end| end);
+        if self.was_reloaded() {
+            let counted_by = self.store_time(now + self.request.margin).time;
+            for index in 0..self.request.claims.len() {
+                if self.request.claims[index].limit.kind != Kind::Concurrency {
+                    self.correction(index).counted_by = Some(counted_by);
+                }
+            }
+        }
         // No waiter needs waking: no unit now ends sooner than the waiters were told.
         self.send_to_store();
     }
@@ -188,15 +196,20 @@ impl Permit {
                 pauses.iter().any(|index| request.pause_scopes[*index] == *scope)
             }
         };
-        let replanned = self.replans != self.state.replans.load(Ordering::SeqCst);
+
         // Usually only the call's own queue can be waiting for its budgets. But a pause or the
         // overflow budget is shared between queues, and a reload may have moved calls to other
         // queues.
-        if !pauses.is_empty() || overflowed || replanned {
+        if !pauses.is_empty() || overflowed || self.was_reloaded() {
             self.state.unblock_all(changed);
         } else if !limits.is_empty() {
             self.state.if_queues(|queues| queues.edit(&request.queue, |it| it.unblock(changed)));
         }
+    }
+
+    /// Whether the policy has changed since the call was admitted.
+    fn was_reloaded(&self) -> bool {
+        self.replans != self.state.replans.load(Ordering::SeqCst)
     }
 
     fn send_to_store(&mut self) {
@@ -232,9 +245,7 @@ impl Permit {
         let known = self.corrections.iter().position(|(claim, _)| *claim == index);
         let position = known.unwrap_or(self.corrections.len());
         if known.is_none() {
-            let from = self.grant.charges[index];
-            self.corrections
-                .push((index, Correction { from, to: from, debt: None, observation: None }));
+            self.corrections.push((index, Correction::of(self.grant.charges[index])));
         }
         &mut self.corrections[position].1
     }

@@ -32,6 +32,8 @@ impl DetailedRefusal {
         if by_operator && wait > Duration::from_secs(366 * 86_400) {
             wait = OPEN_ENDED_WAIT;
         }
+        let observed = availability.violated(request).find(|it| availability.limits[it.0].observed);
+        let observed = observed.map(|(index, _)| &request.claims[index].limit.name);
         let provider = &request.provider;
         let detail = match reason {
             Reason::Exhausted => format!("{provider} says that this allowance is exhausted"),
@@ -42,7 +44,13 @@ impl DetailedRefusal {
             Reason::QueueFull => format!("too many calls are waiting for {provider}"),
             Reason::Deadline => format!("the call to {provider} waited as long as it may"),
             _ if violated.is_empty() => format!("earlier calls are waiting for {provider}"),
-            _ => format!("{provider} has no room under its limit {}", violated.join(", ")),
+            _ => match observed {
+                Some(limit) => format!(
+                    "by its own count, {provider} has no room under its limit {limit}; if that \
+                     count is out of date, `outpace resume --force` clears it"
+                ),
+                None => format!("{provider} has no room under its limit {}", violated.join(", ")),
+            },
         };
         let retry_after = Some(wait.max(Duration::from_secs(1)));
         let refusal = Refusal { retry_after, violated, ..Refusal::new(reason, detail) };

@@ -90,6 +90,9 @@ pub struct Budget {
     pub remaining: f64,
     /// What the provider last said was left, less what has been spent since.
     pub observed_remaining: Option<f64>,
+    /// Until a call may go whatever `observed_remaining` is, to check it. Null if there is no such
+    /// count, or if the provider said when it resets.
+    pub probe_seconds: Option<f64>,
     /// Until all that is used has come back, by the gateway's count or the provider's, whichever
     /// leaves less.
     pub reset_seconds: f64,
@@ -245,7 +248,8 @@ pub struct ResumeRequest {
     /// As for a pause.
     pub key: Option<String>,
     pub reason: Option<String>,
-    /// Also end the wait that the provider asked for.
+    /// Also end the wait that the provider asked for, and clear all of the provider's counts in the
+    /// scope. Without it, only the counts that leave under 1% of their limit are cleared.
     #[serde(default)]
     pub force: bool,
 }
@@ -258,6 +262,16 @@ pub struct ScopePauses {
     pub scope: String,
     /// What holds its calls now: its own pauses, and those of any scope that contains it.
     pub pauses: Vec<Pause>,
+    /// The provider's counts that the request cleared. The gateway's own spend stays counted.
+    #[serde(default)]
+    pub cleared: Vec<ClearedCounts>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct ClearedCounts {
+    pub limit: String,
+    /// For how many scopes.
+    pub scopes: usize,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

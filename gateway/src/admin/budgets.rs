@@ -109,6 +109,7 @@ fn to_api(gateway: &Gateway, group: &LimitScopes, scope: &Scope, budget: &Budget
         used: budget.meter.used.as_f64(),
         remaining: budget.remaining_by_our_count().as_f64(),
         observed_remaining: budget.meter.observed.map(|(left, _)| left.as_f64()),
+        probe_seconds: budget.meter.next_probe.map(|wait| wait.as_secs_f64()),
         reset_seconds: reset.as_secs_f64(),
         pace_per_second: pace.present,
         runs_out_seconds,

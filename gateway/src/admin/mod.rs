@@ -7,6 +7,7 @@ mod budget_series;
 mod budgets;
 mod cache;
 mod calls;
+pub mod counts;
 mod forecast;
 mod gauges;
 mod incidents;

@@ -8,7 +8,10 @@ use outpace_core::budget::{PauseState, PauseUpdate};
 use outpace_core::model::{Name, PauseKey, Scope, Time};
 use percent_encoding::percent_decode_str;
 
-use super::api::{Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses};
+use super::api::{
+    ClearedCounts, Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses,
+};
+use super::counts;
 use super::paging::{ListQuery, NoOptions};
 use super::problem::{Problem, Result, find_provider};
 use super::state::Admin;
@@ -52,16 +55,32 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
     let (gateway, reason) = (&admin.gateway, clean_reason(&reason.unwrap_or_default())?);
     let mut pauses = all(gateway).await?;
     pauses.retain(|pause| pause.provider == provider && pause.stops_calls());
-    // A scope that is listed as paused can be resumed under that spelling, even if the policy no
-    // longer has such a scope.
-    let text = scope.as_deref().unwrap_or_default();
-    let scope = match key.is_none() && pauses.iter().any(|pause| pause.scope == text) {
-        true => Scope::from_stored(text),
-        false => requested_scope(gateway, &provider, scope.as_deref(), key.as_deref())?,
+    let policy = gateway.policy();
+    let find_counts = async |scope: &Scope| match policy.provider(&provider) {
+        Some(provider) => counts::find(gateway, provider, scope).await,
+        None => Ok(Vec::new()),
     };
+    // A scope that is listed with a pause or a count can be resumed under that spelling, even if the
+    // policy cannot pause such a scope.
+    let listed = Scope::from_stored(scope.as_deref().unwrap_or_default());
+    let is_paused = key.is_none() && pauses.iter().any(|pause| pause.scope == listed.as_str());
+    let scope = match requested_scope(gateway, &provider, scope.as_deref(), key.as_deref()) {
+        _ if is_paused => listed,
+        Ok(scope) => scope,
+        Err(problem) => {
+            let has_count = find_counts(&listed).await?.iter().any(|count| count.scope == listed);
+            (key.is_none() && has_count).then_some(listed).ok_or(problem)?
+        }
+    };
+    let mut counts = find_counts(&scope).await?;
+    let has_counts = !counts.is_empty();
+    counts.retain(|count| force || count.is_spent);
     let own = pauses.iter().filter(|pause| pause.scope == scope.as_str());
-    let pause = own.min_by_key(|pause| pause.cause).ok_or_else(|| not_paused(&pauses))?;
-    if pause.cause > PauseCause::Held && !force {
+    let pause = own.min_by_key(|pause| pause.cause);
+    if pause.is_none() && counts.is_empty() {
+        return Err(not_paused(&pauses, has_counts));
+    }
+    if let Some(pause) = pause.filter(|pause| pause.cause > PauseCause::Held && !force) {
         let seconds = pause.remaining_seconds.unwrap_or_default().ceil();
         let detail = format!(
             "the provider asked for this wait, which has {seconds} s to go; \
@@ -74,10 +93,19 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
         // clear those times too. Any other pause still stops those calls.
         admin.deferred.calls.make_eligible(&provider.as_str().into(), admin.deferred.now()).await?;
     }
-    let pause_key = gateway.policy().partition_of(&provider).pause(scope.clone());
+    if let Some(provider) = policy.provider(&provider) {
+        counts::clear(gateway, provider, &counts).await?;
+    }
+    // Even without a pause, this is what wakes the deferred calls of other nodes.
+    let pause_key = policy.partition_of(&provider).pause(scope.clone());
     gateway.admission.update_pause(&pause_key, PauseUpdate::Resume { force }).await?;
-    tracing::warn!(provider, %scope, reason, force, %from, "resumed by an operator");
-    scope_pauses(gateway, provider, &scope).await
+    let counts_cleared = counts.len();
+    tracing::warn!(provider, %scope, reason, force, counts_cleared, %from, "resumed by an operator");
+    let by_limit = counts.chunk_by(|one, other| one.limit == other.limit);
+    let cleared =
+        by_limit.map(|all| ClearedCounts { limit: all[0].limit.to_string(), scopes: all.len() });
+    let cleared = cleared.collect();
+    Ok(ScopePauses { cleared, ..scope_pauses(gateway, provider, &scope).await? })
 }
 
 pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>> {
@@ -118,23 +146,27 @@ fn pauses_of(key: &PauseKey, state: &PauseState, now: Time) -> impl Iterator<Ite
 
 /// The pauses of `scope`, and of each scope that contains it.
 async fn scope_pauses(gateway: &Gateway, provider: String, scope: &Scope) -> Result<ScopePauses> {
-    let contains = |wider: Scope| wider.pairs().all(|pair| scope.pairs().any(|own| own == pair));
     let mut pauses = all(gateway).await?;
-    pauses.retain(|pause| pause.provider == provider && contains(Scope::from_stored(&pause.scope)));
-    Ok(ScopePauses { provider, scope: scope.to_string(), pauses })
+    pauses.retain(|pause| {
+        pause.provider == provider && scope.is_within(&Scope::from_stored(&pause.scope))
+    });
+    Ok(ScopePauses { provider, scope: scope.to_string(), pauses, cleared: Vec::new() })
 }
 
-fn not_paused(others: &[Pause]) -> Problem {
+fn not_paused(others: &[Pause], has_counts: bool) -> Problem {
     const SHOWN: usize = 5;
     let more = if others.len() > SHOWN { "; and more" } else { "" };
     let scopes = others.iter().take(SHOWN).map(|pause| match pause.scope.as_str() {
         "" => "the whole provider",
         scope => scope,
     });
-    let detail = match scopes.collect::<Vec<_>>().join("; ") {
+    let mut detail: String = match scopes.collect::<Vec<_>>().join("; ") {
         none if none.is_empty() => "nothing of this provider's is paused".into(),
         some => format!("that scope has no pause of its own, but these have: {some}{more}"),
     };
+    if has_counts {
+        detail += ". The provider's counts there are not used up; clearing them takes `force`";
+    }
     Problem(StatusCode::NOT_FOUND, detail)
 }
 

@@ -29,9 +29,13 @@ pub fn api() -> Router<Arc<Admin>> {
     api.post("/v1/pauses", "Pause a scope", |admin, from, request| {
         off_thread(admin, async move |admin| pauses::pause(admin, from, request).await)
     });
-    api.post("/v1/pauses/resume", "Resume a scope", |admin, from, request| {
-        off_thread(admin, async move |admin| pauses::resume(admin, from, request).await)
-    });
+    api.post(
+        "/v1/pauses/resume",
+        "Resume a scope, and clear its observed counts",
+        |admin, from, request| {
+            off_thread(admin, async move |admin| pauses::resume(admin, from, request).await)
+        },
+    );
     api.list("/v1/incidents", "Throttles received", incidents::list);
     api.post("/v1/cache/purge", "Drop cached replies", cache::purge);
     api.list("/v1/calls", "Deferred calls", calls::list);

@@ -7,7 +7,7 @@ use outpace_cache::Cache;
 use outpace_clock::Clock;
 use outpace_core::model::SecretKeys;
 use outpace_core::policy::Policy;
-use outpace_store::Store;
+use outpace_store::{CurrentLimits, Store};
 
 use super::breakers::Breakers;
 use super::request_body::BufferPool;
@@ -65,8 +65,11 @@ impl Gateway {
         self.cache.resize(policy.server.cache_size);
         self.metrics.set_max_lines(policy.server.max_metric_lines);
         self.breakers.reload(&self.policy(), &policy);
-        self.admission.store().set_policy(policy.summary());
-        self.policy.store(Arc::new(policy));
+        let policy = Arc::new(policy);
+        let current = policy.clone();
+        let limits = CurrentLimits::new(move |key| current.limit_of(key).cloned());
+        self.admission.store().set_policy(policy.summary(), limits);
+        self.policy.store(policy);
         self.admission.replan();
     }
 

@@ -9,7 +9,8 @@ use outpace_core::budget::{
     Availability, Charge, Correction, Meter, PauseState, PauseUpdate, Recovery, Resource, Taken,
 };
 use outpace_core::model::{
-    BudgetRequest, Incident, Limit, Name, Partition, PauseKey, PolicySummary, Scope, Time,
+    BudgetKey, BudgetRequest, Claim, Incident, Limit, Name, Partition, PauseKey, PolicySummary,
+    Scope, Time,
 };
 use smallvec::SmallVec;
 
@@ -63,6 +64,13 @@ pub trait Store: Any + Send + Sync {
     ) -> StoreResult<bool> {
         self.meters(partition, &limit.name, None, visit).await.map(|()| false)
     }
+    /// Forgets the provider's counts of one limit in `scopes`. Returns once that would survive a crash.
+    async fn clear_provider_counts(
+        &self,
+        partition: &Partition,
+        limit: &Name,
+        scopes: &[Scope],
+    ) -> StoreResult<()>;
 
     /// The time on the store's clock. All times in meters and pauses are on that clock.
     fn now(&self) -> Time;
@@ -79,8 +87,9 @@ pub trait Store: Any + Send + Sync {
     /// Has `listener` called for what other nodes change. Only the first listener is kept.
     fn listen(&self, _listener: Listener) {}
 
-    /// Tells the store which policy is now in force on this node.
-    fn set_policy(&self, _policy: PolicySummary) {}
+    /// Tells the store of a reload, before any call is planned under the new policy. From then on it
+    /// counts by `limits`, even for calls that bring an earlier policy's.
+    fn set_policy(&self, policy: PolicySummary, limits: CurrentLimits);
 
     /// `None` for a store that is not shared.
     fn peers(&self) -> Option<Peers> {
@@ -130,10 +139,17 @@ pub struct Grant {
     pub availability: Availability,
     /// Some claim went to the meter that the scopes past `max_scopes` share.
     pub overflowed: bool,
-    /// The request as it was admitted, if that was under a limit of another node's policy.
+    /// The request as it was admitted, if that was under a limit of a newer policy or of another
+    /// node's.
     pub request: Option<Arc<BudgetRequest>>,
     pub reservation: Box<dyn Reservation>,
 }
+
+/// The limits of the policy in force. The default is for a store that has seen no reload.
+#[derive(Clone, Default)]
+pub struct CurrentLimits(Option<Arc<LimitLookup>>);
+
+type LimitLookup = dyn Fn(&BudgetKey) -> Option<Arc<Limit>> + Send + Sync;
 
 pub type Listener = Box<dyn Fn(StoreEvent) + Send + Sync>;
 
@@ -160,6 +176,22 @@ pub struct Peers {
 pub struct StoreError(pub String);
 
 pub type StoreResult<T> = Result<T, StoreError>;
+
+impl CurrentLimits {
+    pub fn new(lookup: impl Fn(&BudgetKey) -> Option<Arc<Limit>> + Send + Sync + 'static) -> Self {
+        CurrentLimits(Some(Arc::new(lookup)))
+    }
+
+    /// `None` before the first reload, and for a limit that the policy no longer has.
+    pub(crate) fn of(&self, key: &BudgetKey) -> Option<Arc<Limit>> {
+        self.0.as_ref()?(key)
+    }
+
+    /// As [`CurrentLimits::of`], but before the first reload it is the claim's own.
+    pub(crate) fn for_claim(&self, claim: &Claim) -> Option<Arc<Limit>> {
+        self.0.as_ref().map_or_else(|| Some(claim.limit.clone()), |lookup| lookup(&claim.key))
+    }
+}
 
 impl TakeOutcome {
     pub(crate) fn into_availability(self) -> Availability {

@@ -128,15 +128,12 @@ async fn one_probe_goes_out_for_all_nodes() {
     nodes[0].api().get("/").await.assert_status(429);
 
     let calls: Vec<_> = (0..9).map(|at| nodes[at % 3].api().post("/", "").spawn()).collect();
-    mock.received(2).await;
-    eventually("all other calls to wait", async || {
-        let metrics = join_all(nodes.iter().map(Gateway::metrics)).await;
-        metrics.iter().map(|metrics| metrics.sum("outpace_queue_size", &[])).sum::<f64>() == 8.0
-    })
-    .await;
-    sleep(millis(500)).await;
-    assert_eq!(mock.count(), 2);
-    assert!(mock.last().at - mock.arrivals()[0].at >= secs(1));
+    mock.received(3).await;
+
+    // The others wait until the probe has been silent for two seconds.
+    let arrivals = mock.arrivals();
+    assert!(arrivals[1].at - arrivals[0].at >= secs(1));
+    assert!(arrivals[2].at - arrivals[0].at >= secs(3));
 
     latch.open();
     join_all(calls).await.into_iter().for_each(|reply| drop(reply.unwrap().assert_ok()));

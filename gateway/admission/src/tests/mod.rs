@@ -4,6 +4,7 @@ mod deferred_order;
 mod limits;
 mod observing;
 mod pauses;
+mod reloads;
 mod sharing;
 mod strategies;
 

@@ -29,6 +29,7 @@ impl Fixture {
             Some(Observation {
                 remaining,
                 lasts,
+                reset_stated: true,
                 resets_at,
                 dated: Time::ZERO,
                 admitted: Time::ZERO,

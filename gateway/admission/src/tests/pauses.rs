@@ -101,6 +101,16 @@ fn with_no_rate_limit_calls_in_flight_double_from_one() {
 }
 
 #[test]
+fn a_probe_that_takes_half_a_minute_holds_the_others_for_two_seconds() {
+    on_virtual_clock(async |fixture| {
+        fixture.update_pause(PauseUpdate::Throttle(THROTTLE, None)).await;
+        let _slow = fixture.admit(&request([]), FOREVER).await.unwrap();
+        fixture.call(&request([]), millis(10_000)).await.unwrap();
+        assert_eq!(fixture.elapsed(), millis(1000 + 2000));
+    });
+}
+
+#[test]
 fn a_long_pause_refuses_waiting_calls_at_once_and_spares_other_scopes() {
     on_virtual_clock(async |fixture| {
         let ours = request([claim(&Arc::new(rate("a", 1, 5000)), 1)]);

@@ -26,6 +26,9 @@ pub struct LimitStatus {
     pub reset: Duration,
     /// `None` if the call fits.
     pub wait: Option<Wait>,
+    /// The wait comes from the provider's count, and not from what the gateway has counted.
+    #[serde(default)]
+    pub observed: bool,
 }
 
 /// Why a paused scope blocks a call, and for how long.

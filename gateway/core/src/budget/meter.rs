@@ -1,14 +1,14 @@
 //! One scope's spend under one limit. Mirrored by `lua/meter.lua` in the Redis store.
 
-use std::iter::zip;
 use std::time::Duration;
 
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::bucket::{self, Deficit};
+use super::charge::{CarryOver, Charge};
 use super::log::{Entry, Log};
-use super::provider_count::{Observation, ProviderCount};
+use super::provider_count::ProviderCount;
 use super::usage::Usage;
 use super::{LimitStatus, Wait};
 use crate::model::{Amount, Claim, ClockReading, Kind, Limit, ReserveId, Time};
@@ -28,33 +28,15 @@ pub(super) const TIMER_SLACK: Duration = Duration::from_millis(5);
 pub struct Meter {
     /// The [`Limit::shape`] that the ends in `log` were worked out for.
     shape: i64,
-    log: Log,
-    deficit: Deficit,
+    pub(super) log: Log,
+    pub(super) deficit: Deficit,
     /// When a spread limit lets the next call go.
     next_turn: Time,
     #[serde(rename = "watch")]
-    provider_count: Option<Box<ProviderCount>>,
-}
-
-/// What one call has taken from a meter, and when that stops counting.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Charge {
-    pub end: Time,
-    pub reserved: Amount,
-    pub shared: Amount,
-    /// Set while an observed limit counts the call as in flight.
-    pub in_flight_until: Option<Time>,
-}
-
-/// Replaces a charge, once more is known of the call: when it was counted, or what it cost.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Correction {
-    pub from: Charge,
-    /// Never of a greater amount than `from`.
-    pub to: Charge,
-    /// Cost beyond what was charged, and when that stops counting.
-    pub debt: Option<(Amount, Time)>,
-    pub observation: Option<Observation>,
+    pub(super) provider_count: Option<Box<ProviderCount>>,
+    /// The last change of shape. Only calls in flight need it, so it is not stored.
+    #[serde(skip)]
+    pub(super) carried: Option<Box<CarryOver>>,
 }
 
 /// A meter as operators see it.
@@ -65,6 +47,8 @@ pub struct MeterReading {
     pub reset: Duration,
     /// The provider's count, and how long that holds.
     pub observed: Option<(Amount, Duration)>,
+    /// If that count has no stated reset, how long until a call may go whatever the count says.
+    pub next_probe: Option<Duration>,
 }
 
 impl Meter {
@@ -72,17 +56,18 @@ impl Meter {
     pub fn advance(&mut self, limit: &Limit, clock: ClockReading) -> bool {
         let now = clock.time;
         let reshaped = self.shape != limit.shape();
-        let refills = !reshaped && matches!(limit.kind, Kind::Bucket { .. });
         while let Some(entry) = self.log.pop_ended(now) {
-            if refills {
-                self.deficit.refill_to(limit, entry.end);
+            if self.shape == Limit::BUCKET_SHAPE {
+                if !reshaped {
+                    self.refill_to(limit, entry.end);
+                }
                 self.deficit.add(entry.reserve_id, entry.amount);
             }
         }
         if reshaped {
             self.carry_over(limit, clock);
         }
-        self.deficit.refill_to(limit, now);
+        self.refill_to(limit, now);
         if limit.observe.is_none() {
             self.provider_count = None;
         }
@@ -94,38 +79,66 @@ impl Meter {
         reshaped
     }
 
-    /// When the limit gets another kind or window, all that is in use counts as just spent.
-    fn carry_over(&mut self, limit: &Limit, clock: ClockReading) {
-        let (usage, now) = (self.usage(), clock.time);
-        let provider_count = self.provider_count.take();
-        *self = Meter { shape: limit.shape(), provider_count, ..Meter::default() };
-        self.deficit.refill_to(limit, now);
-        // No call holds the carried amount, so as concurrency slots it would never come back.
-        if limit.kind != Kind::Concurrency {
-            for (reserve_id, amount) in usage.by_reserve() {
-                self.put(limit, Entry { end: limit.end_of(clock), reserve_id, amount }, now);
-            }
+    fn refill_to(&mut self, limit: &Limit, time: Time) {
+        self.deficit.refill_to(limit, time);
+        if let Some(count) = self.provider_count.as_mut().filter(|it| !it.others.is_empty()) {
+            count.others.limit_to(&self.deficit.usage(&Usage::default()));
         }
     }
 
+    /// When the limit gets another kind or window, all that is in use counts as just spent.
+    fn carry_over(&mut self, limit: &Limit, clock: ClockReading) {
+        let (usage, now) = (self.own_usage(), clock.time);
+        let (provider_count, last) = (self.provider_count.take(), self.carried.take());
+        *self = Meter { shape: limit.shape(), provider_count, ..Meter::default() };
+        self.refill_to(limit, now);
+        if usage.is_empty() {
+            self.carried = last.map(|last| Box::new(CarryOver { end: Time::ZERO, ..*last }));
+            return;
+        }
+        let last = last.map(|last| *last).unwrap_or_default();
+        // No call holds the carried amount, so as concurrency slots it would never come back.
+        let end = if limit.kind == Kind::Concurrency { Time::ZERO } else { limit.end_of(clock) };
+        for (reserve_id, amount) in usage.by_reserve() {
+            self.put(limit, Entry { end, reserve_id, amount }, now);
+        }
+        let at = now.max(last.at) + Duration::from_micros(1);
+        let since = if now < last.end { last.since } else { last.at };
+        self.carried = Some(Box::new(CarryOver { at, since, end }));
+    }
+
     pub fn status(&self, claim: &Claim, clock: ClockReading) -> LimitStatus {
-        let (usage, now) = (self.usage(), clock.time);
+        let (usage, now) = (self.own_usage(), clock.time);
         let ours = usage.available(claim, None);
         let mut wait = (ours < claim.cost).then(|| self.time_to_fit(&usage, claim, clock));
         if matches!(claim.limit.kind, Kind::Rate { spread: true, .. }) && now < self.next_turn {
             wait = wait.max(Some(Wait::AtLeast(self.next_turn - now)));
         }
-        if let Some((theirs, lasts)) = self.observed_available(&usage, claim, now)
-            && theirs < claim.cost
-            && theirs < ours
-        {
-            wait = wait.max(Some(Wait::AtLeast(lasts)));
-        }
+        let theirs = self.observed_wait(claim, now);
+        let observed = theirs > wait;
+        wait = wait.max(theirs);
         if let Some(timeout) = self.count_for(claim).and_then(|count| count.refresh_wait(now)) {
             wait = wait.max(Some(Wait::Unknown(Some(timeout))));
         }
         let (remaining, reset) = self.remaining(claim, clock);
-        LimitStatus { remaining, reset, wait }
+        LimitStatus { remaining, reset, wait, observed }
+    }
+
+    /// How long the provider's count holds the claim back: until it fits, or until the next probe.
+    fn observed_wait(&self, claim: &Claim, now: Time) -> Option<Wait> {
+        let (count, usage) = (self.provider_count.as_ref()?, self.usage());
+        let ours = usage.available(claim, None);
+        let until_it_fits = if let Kind::Bucket { .. } = claim.limit.kind {
+            let blocks = ours < claim.cost && !count.others.is_empty();
+            blocks.then(|| bucket::time_to_fit(&usage, claim))?
+        } else {
+            let (theirs, lasts) = self.observed_available(&usage, claim, now)?;
+            (theirs < claim.cost.min(ours)).then_some(Some(lasts))?
+        };
+        match until_it_fits.into_iter().chain(count.probe_wait(now)).min() {
+            Some(wait) => (!wait.is_zero()).then_some(Wait::AtLeast(wait)),
+            None => Some(Wait::Unknown(None)),
+        }
     }
 
     /// [`LimitStatus::remaining`] and [`LimitStatus::reset`].
@@ -133,7 +146,11 @@ impl Meter {
         let (usage, now) = (self.usage(), clock.time);
         let ours = usage.available(claim, None);
         let (available, reset) = match self.observed_available(&usage, claim, now) {
-            Some((theirs, lasts)) if theirs < ours => (theirs, lasts),
+            Some((theirs, lasts)) if theirs < ours => {
+                // A client that sleeps until the reset must come back in time for the probe.
+                let probe = self.count_for(claim).and_then(|count| count.probe_wait(now));
+                (theirs, lasts.min(probe.filter(|_| theirs < claim.cost).unwrap_or(lasts)))
+            }
             _ => (ours, self.time_to_more(&usage, claim, clock)),
         };
         (available.at_least_zero(), reset)
@@ -174,7 +191,8 @@ impl Meter {
     /// Records spend whether or not it fits.
     pub fn charge(&mut self, claim: &Claim, amount: Amount, end: Time, now: Time) -> Charge {
         let reserved = self.usage().reserved_part(claim, amount);
-        let charge = Charge { end, reserved, shared: amount - reserved, in_flight_until: None };
+        let at = self.carried.as_ref().map_or(now, |carried| carried.at.max(now));
+        let charge = Charge { at, end, reserved, shared: amount - reserved, in_flight_until: None };
         for entry in charge.entries(claim) {
             self.put(&claim.limit, entry, now);
         }
@@ -208,48 +226,16 @@ impl Meter {
         meter
     }
 
-    /// Returns false, having changed nothing, if the limit's kind or window has changed since the
-    /// call was admitted.
-    pub fn revise(&mut self, claim: &Claim, correction: &Correction, now: Time) -> bool {
-        let limit = &claim.limit;
-        if self.shape != limit.shape() {
-            return false;
-        }
-        // The shape is the same, so no calendar is consulted.
-        self.advance(limit, now.into());
-        let refilling = matches!(limit.kind, Kind::Bucket { .. }) && correction.from.end <= now;
-        for (from, to) in zip(correction.from.entries(claim), correction.to.entries(claim)) {
-            if refilling {
-                self.deficit.add(from.reserve_id, to.amount - from.amount);
-            } else if from != to {
-                if from.end > now {
-                    self.log.remove(from, grain(limit));
-                }
-                self.put(limit, to, now);
-            }
-        }
-        if let Some((amount, end)) = correction.debt {
-            self.charge(claim, amount, end, now);
-        }
-        self.follow_provider(claim, correction, now);
-        true
+    pub fn has_provider_count(&self) -> bool {
+        let count = self.provider_count.as_ref();
+        count.is_some_and(|count| count.reported.is_some() || !count.others.is_empty())
     }
 
-    fn follow_provider(&mut self, claim: &Claim, correction: &Correction, now: Time) {
+    /// Forgets what the provider has said. What the gateway's own calls spent stays counted.
+    pub fn clear_provider_count(&mut self) {
         let Some(count) = &mut self.provider_count else { return };
-        let mut unreported = correction.debt.map_or(Amount::ZERO, |(amount, _)| amount);
-        if let (Some(end), None) = (correction.from.in_flight_until, correction.to.in_flight_until)
-        {
-            count.finish_call(claim.cost, end);
-            unreported += correction.to.amount();
-        }
-        let Some(observation) = correction.observation else { return count.deduct(unreported) };
-        if count.observe(observation, now) && matches!(claim.limit.kind, Kind::Bucket { .. }) {
-            let counted = self.deficit.usage(&Usage::default()).total();
-            let others = claim.limit.capacity - observation.remaining - counted;
-            let has_shared = claim.limit.shared() > Amount::ZERO;
-            let reserve_id = if has_shared { ReserveId::SHARED } else { claim.reserve_id };
-            self.deficit.add(reserve_id, others.at_least_zero());
+        for (reserve_id, amount) in count.clear().by_reserve() {
+            self.deficit.add(reserve_id, Amount::ZERO - amount);
         }
     }
 
@@ -264,7 +250,8 @@ impl Meter {
         let reported = self.provider_count.as_ref().and_then(|count| count.reported);
         let observed =
             reported.map(|reported| (reported.remaining.at_least_zero(), reported.until - now));
-        MeterReading { used: usage.total(), reset, observed }
+        let next_probe = self.provider_count.as_ref().and_then(|count| count.probe_wait(now));
+        MeterReading { used: usage.total(), reset, observed, next_probe }
     }
 
     /// From when the meter is empty and can be dropped, if nothing more is spent.
@@ -290,6 +277,14 @@ impl Meter {
 
     fn usage(&self) -> Usage {
         self.deficit.usage(self.log.usage())
+    }
+
+    /// Without the tokens that only the provider's counts have taken from a bucket.
+    fn own_usage(&self) -> Usage {
+        let mut usage = self.usage();
+        let others = self.provider_count.iter().flat_map(|count| count.others.by_reserve());
+        others.for_each(|(reserve_id, amount)| usage.remove(reserve_id, amount));
+        usage
     }
 
     /// Units that the provider may not have counted yet are treated as if it counted them now.
@@ -327,24 +322,7 @@ impl Meter {
     }
 }
 
-impl Charge {
-    pub fn amount(&self) -> Amount {
-        self.reserved + self.shared
-    }
-
-    /// The shared part is given back first, since the reserve is spent first.
-    pub fn reduced_to(self, amount: Amount) -> Charge {
-        let reserved = self.reserved.min(amount);
-        Charge { reserved, shared: self.shared.min(amount - reserved), ..self }
-    }
-
-    fn entries(&self, claim: &Claim) -> [Entry; 2] {
-        [(claim.reserve_id, self.reserved), (ReserveId::SHARED, self.shared)]
-            .map(|(reserve_id, amount)| Entry { end: self.end, reserve_id, amount })
-    }
-}
-
-fn grain(limit: &Limit) -> i64 {
+pub(super) fn grain(limit: &Limit) -> i64 {
     match limit.kind {
         Kind::Rate { window, .. } => (window.as_micros() as i64 / CELLS_PER_WINDOW).max(1),
         Kind::Bucket { .. } => BUCKET_GRAIN,

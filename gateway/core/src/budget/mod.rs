@@ -2,6 +2,8 @@
 
 mod availability;
 mod bucket;
+mod charge;
+mod correction;
 mod latency;
 mod log;
 mod meter;
@@ -14,8 +16,10 @@ mod turns;
 mod usage;
 
 pub use availability::{Availability, Block, LimitStatus, PauseBlock, PauseReason, Resource, Wait};
+pub use charge::Charge;
+pub use correction::Correction;
 pub use latency::LatencyFloor;
-pub use meter::{Charge, Correction, Meter, MeterReading};
+pub use meter::{Meter, MeterReading};
 pub use micros::Micros;
 pub use pause::{PauseState, PauseUpdate, Recovery, Throttle};
 pub use provider_count::Observation;

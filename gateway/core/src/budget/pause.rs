@@ -9,8 +9,11 @@ use super::meter::TIMER_SLACK;
 use super::{Micros, PauseBlock, PauseReason, Wait};
 use crate::model::{Backoff, Time};
 
-/// A probe without a reply is replaced after this long.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A throttle comes back fast. So when a call after a pause has had no reply for this long, more
+/// calls may follow it.
+const SILENCE: Duration = Duration::from_secs(2);
+/// While the probes stay silent after that, twice as many go this often.
+const NEXT_ROUND: Duration = Duration::from_secs(1);
 /// A pause that nobody has come back to for this long after its end is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(600);
 const MAX_JITTER: Duration = Duration::from_secs(1);
@@ -35,14 +38,18 @@ pub struct Pause {
     doublings: u32,
     /// How many throttled replies have caused or lengthened this pause.
     replies: u32,
-    /// When the probe that is in flight was admitted.
+    /// When the latest of the probes in flight was admitted.
     probe: Option<Time>,
+    /// How many probes are in flight besides the first.
+    #[serde(default)]
+    more_probes: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ramp {
     since: Time,
     pub until: Time,
+    /// When the next call is due. For calls with no rate to follow, when the last one went.
     next_turn: Time,
     sent: u32,
     answered: u32,
@@ -137,6 +144,7 @@ impl PauseState {
     /// Admits a call that [`PauseState::block`] did not block. Returns its part in the recovery.
     pub fn admit(&mut self, gap: Option<Duration>, now: Time) -> Option<Recovery> {
         if let Some(pause) = &mut self.pause {
+            pause.more_probes = pause.probe.map_or(0, |_| pause.more_probes.saturating_add(1));
             pause.probe = Some(now);
             return Some(Recovery::Probe(now));
         }
@@ -150,8 +158,7 @@ impl PauseState {
             PauseUpdate::Throttle(throttle, recovery) => self.throttle(throttle, recovery, now),
             PauseUpdate::Retract => drop(self.pause.take_if(|pause| pause.replies == 1)),
             PauseUpdate::Answered { recovery: Recovery::Probe(probe), ramp } => {
-                // A replaced probe counts too, or replies slower than the timeout would never end
-                // a pause. Any throttle since it went out has moved `until` past it.
+                // Any of the probes will do. A throttle since it went out has moved `until` past it.
                 if self.pause.take_if(|pause| probe >= pause.until).is_some() {
                     let until = now + ramp;
                     self.ramp =
@@ -159,13 +166,16 @@ impl PauseState {
                 }
             }
             PauseUpdate::Lost(Recovery::Probe(probe)) => {
-                if let Some(pause) = &mut self.pause {
-                    pause.probe.take_if(|out| *out == probe);
+                if let Some(pause) = self.pause.as_mut().filter(|pause| pause.awaits(probe)) {
+                    match pause.more_probes {
+                        0 => pause.probe = None,
+                        _ => pause.more_probes -= 1,
+                    }
                 }
             }
             PauseUpdate::Answered { recovery: Recovery::Ramp(since), .. } => {
                 if let Some(ramp) = self.ramp.as_mut().filter(|ramp| ramp.since == since) {
-                    ramp.answered += 1;
+                    ramp.answered = (ramp.answered + 1).min(ramp.sent);
                 }
             }
             PauseUpdate::Lost(Recovery::Ramp(since)) => {
@@ -193,11 +203,12 @@ impl PauseState {
     fn throttle(&mut self, throttle: Throttle, recovery: Option<Recovery>, now: Time) {
         self.ramp = None;
         let pause = self.pause.get_or_insert(Pause { since: now, until: now, ..Pause::default() });
-        // A probe that is still in flight was sent before this throttle, so it is dropped.
-        if pause.probe.take().is_some_and(|probe| recovery == Some(Recovery::Probe(probe))) {
+        if matches!(recovery, Some(Recovery::Probe(probe)) if pause.awaits(probe)) {
             pause.doublings = pause.doublings.saturating_add(1);
             pause.exhausted = false;
         }
+        // The probes that are still in flight were sent before this throttle, so they are dropped.
+        (pause.probe, pause.more_probes) = (None, 0);
         let Backoff { first, max } = throttle.backoff;
         let backoff = first.saturating_mul(1 << pause.doublings.min(30)).min(max);
         let wait = throttle.wait.max(backoff);
@@ -228,6 +239,11 @@ impl PauseState {
 }
 
 impl Pause {
+    /// Whether the probe that was admitted at `probe` went out after the latest throttle.
+    fn awaits(&self, probe: Time) -> bool {
+        self.probe.is_some() && probe >= self.until
+    }
+
     fn block(&self, now: Time) -> Option<PauseBlock> {
         let reason = |otherwise| if self.exhausted { PauseReason::Exhausted } else { otherwise };
         if self.held {
@@ -236,8 +252,13 @@ impl Pause {
         if now < self.until {
             return Some(PauseBlock::until(reason(PauseReason::Throttled), self.until, now));
         }
-        let timeout = self.probe.map(|probe| probe + PROBE_TIMEOUT).filter(|end| now < *end)?;
-        let wait = Wait::Unknown(Some(timeout - now));
+        // Probes go in rounds of 1, 2, 4 and so on, so a round is full with 1, 3 or 7 in flight.
+        let in_flight = u64::from(self.more_probes) + 1;
+        let next_round = self.probe? + if in_flight == 1 { SILENCE } else { NEXT_ROUND };
+        if now >= next_round || !(in_flight + 1).is_power_of_two() {
+            return None;
+        }
+        let wait = Wait::Unknown(Some(next_round - now));
         Some(PauseBlock { reason: reason(PauseReason::Probing), wait })
     }
 }
@@ -249,18 +270,31 @@ impl Ramp {
         }
         let wait = match gap {
             Some(_) => (now < self.next_turn).then(|| Wait::AtLeast(self.next_turn - now))?,
-            // With no rate to follow, each reply lets two more calls go, so calls in flight double.
-            None => (self.sent > self.answered.saturating_mul(2))
-                .then(|| Wait::Unknown(Some(self.until - now)))?,
+            None => {
+                let silent_at = (self.next_turn + SILENCE).min(self.until);
+                (self.is_full() && now < silent_at).then(|| Wait::Unknown(Some(silent_at - now)))?
+            }
         };
         Some(PauseBlock { reason: PauseReason::Ramping, wait })
+    }
+
+    /// With no rate to follow, each reply lets two more calls go, so calls in flight double.
+    fn is_full(&self) -> bool {
+        self.sent > self.answered.saturating_mul(2)
     }
 
     /// The pace at `t` is `t / ramp` of the full one, so the next call is due where the area under
     /// that line has grown by one `gap`.
     fn admit(&mut self, gap: Option<Duration>, now: Time) {
+        if gap.is_none() && self.is_full() {
+            // The calls in flight have stayed silent, which counts as their reply.
+            self.answered = self.sent;
+        }
         self.sent = self.sent.saturating_add(1);
-        let Some(gap) = gap else { return };
+        let Some(gap) = gap else {
+            self.next_turn = self.next_turn.max(now);
+            return;
+        };
         let micros = |span: Duration| span.as_micros() as f64;
         let last = micros(self.next_turn.max(now - TIMER_SLACK) - self.since);
         let next = (last * last + 2.0 * micros(self.until - self.since) * micros(gap)).sqrt();
@@ -285,12 +319,12 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    /// A pause whose first probe has timed out and been replaced, that probe, and the time.
+    /// A pause whose first probe has stayed silent and been followed by another, that probe, and the time.
     fn with_a_slow_probe() -> (PauseState, Recovery, Time) {
         let mut state = PauseState::default();
         state.apply(&throttle(), START);
         let slow = state.admit(None, START + SECOND).unwrap();
-        let now = START + SECOND + PROBE_TIMEOUT;
+        let now = START + SECOND + SILENCE;
         assert_eq!(state.block(None, now), None);
         state.admit(None, now);
         (state, slow, now)
@@ -304,7 +338,7 @@ mod tests {
     }
 
     #[test]
-    fn a_probe_that_is_slower_than_its_timeout_still_ends_the_pause() {
+    fn a_slow_probe_still_ends_the_pause() {
         let (mut state, recovery, now) = with_a_slow_probe();
         state.apply(&PauseUpdate::Answered { recovery, ramp: SECOND }, now);
         assert_eq!(state.pause, None);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Micros;
 use super::log::{Entry, Log};
+use super::usage::Usage;
 use crate::model::{Amount, ReserveId, Time};
 
 /// A call still without a reply after this long is taken to be in the provider's count.
@@ -14,6 +15,9 @@ const MAX_IN_FLIGHT: Duration = Duration::from_secs(60);
 const IN_FLIGHT_GRAIN: i64 = 1_000_000;
 /// The longest that other calls wait for the reply that refreshes the count.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Only a reply can correct a count. So if the provider has not said when its count resets, one
+/// call goes this often whatever the count says.
+const PROBE_EVERY: Duration = Duration::from_secs(300);
 
 /// The provider's own count, from one reply.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -22,6 +26,8 @@ pub struct Observation {
     /// How long the count holds.
     #[serde(with = "Micros")]
     pub lasts: Duration,
+    /// The reply said when the count resets. Otherwise `lasts` is only the longest that it can hold.
+    pub reset_stated: bool,
     /// The reset if the reply gave it as a point in time, and otherwise zero. Two replies with the
     /// same reset are about the same window of the provider's.
     pub resets_at: Time,
@@ -46,6 +52,9 @@ pub struct ProviderCount {
     /// Until when other calls wait for that call's reply.
     #[serde(default, rename = "scouting_until")]
     refreshing_until: Time,
+    /// Of the tokens that a bucket lacks, those that counts have taken off beyond our own spend.
+    #[serde(default, skip_serializing_if = "Usage::is_empty")]
+    pub others: Usage,
 }
 
 /// The newest [`Observation`], less what has been spent since.
@@ -56,6 +65,12 @@ pub struct Reported {
     received: Time,
     resets_at: Time,
     dated: Time,
+    /// The reply stated the reset as a span, so `resets_at` is zero although the reset is known.
+    #[serde(default)]
+    span_stated: bool,
+    /// When a probe last went, or zero.
+    #[serde(default)]
+    probed: Time,
 }
 
 impl ProviderCount {
@@ -66,6 +81,7 @@ impl ProviderCount {
         if let Some(reported) = &mut self.reported {
             reported.until.shift(step);
             reported.received.shift(step);
+            reported.probed.shift(step);
         }
     }
 
@@ -83,6 +99,30 @@ impl ProviderCount {
         (now < self.refreshing_until).then(|| self.refreshing_until - now)
     }
 
+    /// How long until a call may go to check the count. `None` if its reset is known.
+    pub fn probe_wait(&self, now: Time) -> Option<Duration> {
+        let reported = self.reported.filter(|it| !it.span_stated && it.resets_at == Time::ZERO)?;
+        Some(reported.received.max(reported.probed) + PROBE_EVERY - now)
+    }
+
+    /// The call that was admitted at `admitted` cost nothing, as when it was never sent. If it was
+    /// the probe, another may go.
+    pub fn cancel_probe(&mut self, admitted: Time) {
+        if let Some(reported) = self.reported.as_mut().filter(|it| it.probed == admitted) {
+            reported.probed = Time::ZERO;
+        }
+    }
+
+    /// Forgets the count, so that the next call goes alone to refresh it. Returns `others`.
+    pub fn clear(&mut self) -> Usage {
+        self.needs_refresh |= self.reported.take().is_some();
+        std::mem::take(&mut self.others)
+    }
+
+    pub fn has_calls_in_flight(&self) -> bool {
+        !self.in_flight.usage().is_empty()
+    }
+
     /// What the provider's count leaves, after calls in flight.
     pub fn ceiling(&self) -> Option<Amount> {
         self.reported.map(|reported| reported.remaining - self.in_flight.usage().total())
@@ -96,6 +136,11 @@ impl ProviderCount {
     pub fn start_call(&mut self, amount: Amount, now: Time) -> Time {
         if std::mem::take(&mut self.needs_refresh) {
             self.refreshing_until = now + REFRESH_TIMEOUT;
+        }
+        if self.probe_wait(now) == Some(Duration::ZERO)
+            && let Some(reported) = &mut self.reported
+        {
+            reported.probed = now;
         }
         let end = now + MAX_IN_FLIGHT;
         self.in_flight.add(Entry { end, reserve_id: ReserveId::SHARED, amount }, IN_FLIGHT_GRAIN);
@@ -135,7 +180,16 @@ impl ProviderCount {
             }
         }
         let Observation { remaining, resets_at, dated, .. } = new;
-        self.reported = Some(Reported { remaining, until, received: now, resets_at, dated });
+        let (span_stated, probed) = (new.reset_stated && resets_at == Time::ZERO, Time::ZERO);
+        self.reported = Some(Reported {
+            remaining,
+            until,
+            received: now,
+            resets_at,
+            dated,
+            span_stated,
+            probed,
+        });
         (self.needs_refresh, self.refreshing_until) = (false, Time::ZERO);
         true
     }

@@ -35,6 +35,18 @@ impl Usage {
         self.0.retain(|(_, used)| *used > Amount::ZERO);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Lowers each amount to what `most` has for the same reserve.
+    pub fn limit_to(&mut self, most: &Usage) {
+        self.0.retain(|(reserve_id, used)| {
+            *used = most.of(*reserve_id).min(*used);
+            *used > Amount::ZERO
+        });
+    }
+
     /// What `claim` may take: its own unspent reserve, then whatever is neither another's
     /// reserve nor headroom. `ceiling` is what the provider says is left.
     pub fn available(&self, claim: &Claim, ceiling: Option<Amount>) -> Amount {

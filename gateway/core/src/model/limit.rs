@@ -50,6 +50,9 @@ pub enum Unit {
 pub struct ReserveId(pub u32);
 
 impl Limit {
+    /// The [`Limit::shape`] of every bucket.
+    pub const BUCKET_SHAPE: i64 = -1;
+
     /// An enforced limit on requests, with nothing else set.
     pub fn new(name: &str, kind: Kind, capacity: Amount) -> Limit {
         Limit {
@@ -83,7 +86,7 @@ impl Limit {
     pub fn shape(&self) -> i64 {
         match &self.kind {
             Kind::Rate { window, .. } => window.as_micros() as i64,
-            Kind::Bucket { .. } => -1,
+            Kind::Bucket { .. } => Limit::BUCKET_SHAPE,
             Kind::Concurrency => -2,
             Kind::Quota(calendar) => -3 - i64::from(calendar.fingerprint()),
         }

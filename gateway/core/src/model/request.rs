@@ -93,6 +93,24 @@ impl BudgetRequest {
 }
 
 impl Claim {
+    /// A claim that costs nothing, for a change to a meter that no call makes.
+    pub fn new(key: BudgetKey, limit: Arc<Limit>) -> Claim {
+        let (cost, headroom) = (Amount::ZERO, Amount::ZERO);
+        Claim { limit, key, listed: false, cost, reserve_id: ReserveId::SHARED, headroom }
+    }
+
+    /// The same claim, counted as `current` counts. It is for a call that was planned before a
+    /// reload, and keeps what decides that call's cost and whether the limit can refuse it.
+    pub fn under(&self, current: &Limit) -> Claim {
+        let (unit, enforce) = (self.limit.unit.clone(), self.limit.enforce);
+        let has_reserve = current.reserve_of(self.reserve_id) > Amount::ZERO;
+        Claim {
+            limit: Arc::new(Limit { unit, enforce, ..current.clone() }),
+            reserve_id: if has_reserve { self.reserve_id } else { ReserveId::SHARED },
+            ..self.clone()
+        }
+    }
+
     /// The most that this call could ever take at once.
     pub fn ceiling(&self) -> Amount {
         self.limit.reserve_of(self.reserve_id)

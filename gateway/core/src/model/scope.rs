@@ -58,6 +58,11 @@ impl Scope {
         self.pairs().find(|(name, _)| *name == "account").map(|(_, account)| account)
     }
 
+    /// Whether this scope has every name and value of `wider`.
+    pub fn is_within(&self, wider: &Scope) -> bool {
+        wider.pairs().all(|pair| self.pairs().any(|own| own == pair))
+    }
+
     pub fn pairs(&self) -> impl Iterator<Item = (&str, Cow<'_, str>)> {
         let pairs = self.0.split(',').filter_map(|pair| pair.split_once('='));
         pairs.map(|(name, value)| (name, percent_decode_str(value).decode_utf8_lossy()))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, Partition};
+use super::{Amount, Name, Partition};
 
 /// `server.store`.
 #[derive(Clone, PartialEq)]
@@ -42,4 +42,7 @@ pub struct PolicySummary {
     pub providers: Vec<Partition>,
     /// The partition, name and [`super::Limit::shape`] of every limit.
     pub shapes: BTreeSet<(Partition, Name, i64)>,
+    /// The `refill` and `per` of every bucket, which its shape leaves out. Only this node needs them.
+    #[serde(skip)]
+    pub refills: BTreeSet<(Partition, Name, (Amount, Duration))>,
 }

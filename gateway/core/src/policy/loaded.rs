@@ -10,7 +10,7 @@ use super::callers::{Callers, password_digest};
 use super::hosts::HostTable;
 use super::names::{ANONYMOUS, showable};
 use super::{Caller, Provider, Server};
-use crate::model::{BudgetKey, Label, Limit, Name, Partition, PolicySummary};
+use crate::model::{BudgetKey, Kind, Label, Limit, Name, Partition, PolicySummary};
 
 pub struct Policy {
     /// A short hash of the policy's text, before variables are filled in.
@@ -48,15 +48,18 @@ impl Policy {
     }
 
     pub fn summary(&self) -> PolicySummary {
-        let shapes = self.providers.iter().flat_map(|provider| {
-            let limits = provider.every_limit();
-            limits.map(|limit| (provider.partition.clone(), limit.name.clone(), limit.shape()))
-        });
-        PolicySummary {
-            revision: self.revision.clone(),
-            providers: self.providers.iter().map(|provider| provider.partition.clone()).collect(),
-            shapes: shapes.collect(),
+        let mut summary = PolicySummary { revision: self.revision.clone(), ..Default::default() };
+        for provider in &self.providers {
+            summary.providers.push(provider.partition.clone());
+            for limit in provider.every_limit() {
+                let (partition, name) = (&provider.partition, &limit.name);
+                summary.shapes.insert((partition.clone(), name.clone(), limit.shape()));
+                if let Kind::Bucket { refill, per } = limit.kind {
+                    summary.refills.insert((partition.clone(), name.clone(), (refill, per)));
+                }
+            }
         }
+        summary
     }
 
     /// Where a provider's spend and pauses are stored. They can outlast the provider, so a name that

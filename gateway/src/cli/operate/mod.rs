@@ -15,7 +15,7 @@ pub enum Command {
     Status(status::Args),
     /// Stop the calls to a provider, or to one account or scope of it
     Pause(pauses::PauseArgs),
-    /// End a pause
+    /// End a pause, or clear a provider's count that holds calls back
     Resume(pauses::ResumeArgs),
     /// List the throttles that providers sent, newest first
     Incidents(incidents::Args),

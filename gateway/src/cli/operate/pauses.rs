@@ -8,7 +8,9 @@ use outpace_core::model::Scope;
 
 use super::client::GatewayArgs;
 use super::common::{NeedsAttention, parse_span, scope_or_all};
-use crate::admin::api::{Pause, PauseRequest, ResumeRequest, ScopePauses, json_name};
+use crate::admin::api::{
+    ClearedCounts, Pause, PauseRequest, ResumeRequest, ScopePauses, json_name,
+};
 use crate::cli::output::{Cell, GOOD, Table, WARNING, escape_controls, print, print_json, seconds};
 
 const MAX_KEY_BYTES: u64 = 32 << 10;
@@ -35,7 +37,7 @@ pub struct ResumeArgs {
     /// Why, for the log
     #[arg(long, short)]
     reason: Option<String>,
-    /// Also end the wait that the provider asked for
+    /// Also end the wait that the provider asked for, and clear its counts that are not used up
     #[arg(long)]
     force: bool,
     #[command(flatten)]
@@ -128,6 +130,10 @@ impl ScopeArgs {
         }
         let whose = escape_controls(&format!("{} {}", reply.provider, reply.scope));
         print(format!("{verb} {}.\n", whose.trim_end()))?;
+        for ClearedCounts { limit, scopes } in &reply.cleared {
+            let many = if *scopes > 1 { format!(" in {scopes} scopes") } else { String::new() };
+            print(format!("Cleared the provider's count of {}{many}.\n", escape_controls(limit)))?;
+        }
         if !reply.pauses.is_empty() {
             print(format!("\n{}", pause_table(&reply.pauses)))?;
         }

@@ -210,7 +210,13 @@ fn budget_table(budgets: &[Budget]) -> String {
 fn forecast_cell(budget: &Budget) -> Cell {
     let top = budget.recent.as_ref().and_then(|recent| recent.callers.first());
     let most_by = top.map(|top| format!(" (most by {})", top.caller)).unwrap_or_default();
+    let by_their_count = budget.observed_remaining.is_some_and(|left| left < budget.remaining);
     match (budget.state, budget.runs_out_seconds) {
+        (BudgetState::Spent, _) if by_their_count => {
+            let probe = budget.probe_seconds.map(|wait| format!(", probe in {}", seconds(wait)));
+            let probe = probe.unwrap_or_default();
+            Cell::new(format!("spent by the provider's count{probe}{most_by}")).style(BAD)
+        }
         (BudgetState::Spent, _) => Cell::new(format!("spent{most_by}")).style(BAD),
         (BudgetState::AtLimit, _) => Cell::new("at its limit"),
         (BudgetState::RunningOut, Some(lasts)) => {

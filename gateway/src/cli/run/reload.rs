@@ -12,6 +12,7 @@ use outpace_core::policy::{self, Policy};
 use tokio::signal::unix::Signal;
 
 use super::pauses;
+use crate::admin::counts;
 use crate::proxy::Gateway;
 
 /// Files are polled, not watched, since polling also notices a rename, a swapped symlink and a
@@ -60,7 +61,7 @@ impl Reloader {
                         loaded = [&seen[..1], &versions_of(&files[1..])].concat();
                     }
                     failure = None;
-                    apply(&gateway, policy);
+                    apply(&gateway, policy).await;
                     pauses::warn_of_ineffective(&gateway).await;
                 }
                 Err(error) => {
@@ -92,7 +93,7 @@ impl Reloader {
     }
 }
 
-fn apply(gateway: &Gateway, policy: Policy) {
+async fn apply(gateway: &Gateway, policy: Policy) {
     let old = gateway.policy();
     policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     for provider in &policy.providers {
@@ -107,6 +108,9 @@ fn apply(gateway: &Gateway, policy: Policy) {
     }
     let revision = policy.revision.clone();
     gateway.set_policy(policy);
+    if let Err(error) = counts::clear_where_raised(gateway, &old).await {
+        tracing::warn!(%error, "the provider's counts of limits with a higher amount were not cleared");
+    }
     gateway.metrics.reloaded(true);
     tracing::info!(%revision, "reloaded the policy");
 }

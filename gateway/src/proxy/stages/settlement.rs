@@ -278,6 +278,7 @@ fn read_usage(
                     Observation {
                         remaining: count.remaining,
                         lasts: count.lasts.unwrap_or_else(|| until_reset(limit, now)),
+                        reset_stated: count.lasts.is_some(),
                         resets_at: count.resets_at.unwrap_or_default(),
                         dated: count.dated.unwrap_or_default(),
                         admitted: Time::ZERO,

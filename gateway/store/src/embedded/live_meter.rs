@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use outpace_core::budget::Meter;
-use outpace_core::model::{Amount, BudgetKey, Claim, ClockReading, Kind, Limit, ReserveId, Time};
+use outpace_core::model::{Amount, BudgetKey, Claim, ClockReading, Kind, Limit, Time};
 
 use super::disk::Flush;
 use super::schema::SavedMeter;
@@ -23,8 +23,8 @@ pub struct LiveMeter {
     /// That write, until it is known to have succeeded.
     flush: Option<Flush>,
     pub on_disk: bool,
-    /// How often the limit's kind or window has changed.
-    pub generation: u32,
+    /// What the meter counts under. `None` until its first use.
+    pub limit: Option<Arc<Limit>>,
     /// Something has counted in it, as opposed to its only having been checked.
     pub was_used: bool,
     /// [`LiveMeter::advance`] has run since the gateway started, so an earlier crash is accounted for.
@@ -41,14 +41,7 @@ impl LiveMeter {
         let now = clock.time;
         let SavedMeter { mut meter, prepaid, .. } = saved;
         meter.advance(&limit, clock);
-        let claim = Claim {
-            limit: limit.clone(),
-            key: key.clone(),
-            listed: false,
-            cost: prepaid,
-            reserve_id: ReserveId::SHARED,
-            headroom: Amount::ZERO,
-        };
+        let claim = Claim::new(key.clone(), limit.clone());
         if limit.kind == Kind::Concurrency {
             meter = Meter::default();
         } else {
@@ -56,13 +49,14 @@ impl LiveMeter {
             meter.charge(&claim, prepaid.min(left).at_least_zero(), limit.end_of(clock), now);
         }
         let idle_at = meter.idle_at(&limit, now);
-        LiveMeter { meter, idle_at, on_disk: true, ..LiveMeter::default() }
+        LiveMeter { meter, idle_at, on_disk: true, limit: Some(limit), ..LiveMeter::default() }
     }
 
     /// A new scope that may have been spending from the overflow starts with all of that spend.
     pub fn inheriting(overflow: &LiveMeter) -> LiveMeter {
         let LiveMeter { idle_at, advanced, .. } = *overflow;
-        LiveMeter { meter: overflow.meter.clone(), idle_at, advanced, ..LiveMeter::default() }
+        let (meter, limit) = (overflow.meter.clone(), overflow.limit.clone());
+        LiveMeter { meter, limit, idle_at, advanced, ..LiveMeter::default() }
     }
 
     /// Brings the meter up to the present. `crashed` is the latest that the provider can have counted
@@ -78,9 +72,20 @@ impl LiveMeter {
         if self.meter.advance(limit, clock) {
             // What is on disk was written for another kind or window.
             self.prepaid = Amount::ZERO;
-            self.generation = self.generation.wrapping_add(1);
         }
         self.update_idle_at(limit, now);
+    }
+
+    /// Counts under the old limit up to now, and under `new` from now on. Returns whether the meter
+    /// holds spend whose ends have changed.
+    pub fn change_limit(&mut self, new: Arc<Limit>, clock: ClockReading) -> bool {
+        let old = self.limit.replace(new.clone());
+        let Some(old) = old.filter(|old| old.kind != new.kind) else { return false };
+        self.meter.advance(&old, clock);
+        self.meter.advance(&new, clock);
+        self.prepaid = Amount::ZERO;
+        self.update_idle_at(&new, clock.time);
+        self.idle_at > clock.time
     }
 
     pub fn update_idle_at(&mut self, limit: &Limit, now: Time) {
@@ -113,10 +118,16 @@ impl LiveMeter {
                 block = Amount::whole(block.floor() as i64);
             }
             self.prepaid = (block - amount).at_least_zero();
-            self.on_disk = true;
-            self.flush = Some(write(SavedMeter { prepaid: self.prepaid, ..self.snapshot() }));
+            self.write(write);
         }
         self.flush.clone()
+    }
+
+    /// Gives `write` the present state, with what is left of the prepaid block.
+    pub fn write(&mut self, write: impl FnOnce(SavedMeter) -> Flush) -> Flush {
+        self.on_disk = true;
+        let flush = write(SavedMeter { prepaid: self.prepaid, ..self.snapshot() });
+        self.flush.insert(flush).clone()
     }
 
     pub fn snapshot(&self) -> SavedMeter {

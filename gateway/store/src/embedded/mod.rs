@@ -19,23 +19,24 @@ use outpace_core::budget::{
     self, Availability, Correction, Meter, PauseState, PauseUpdate, RequestBudgets,
 };
 use outpace_core::model::{
-    Amount, BudgetKey, BudgetRequest, Claim, Incident, Kind, Limit, LocalArc, Name, Partition,
-    PauseKey, Scope, ThreadCachedMap, Time,
+    BudgetKey, BudgetRequest, Claim, Incident, Limit, LocalArc, Name, Partition, PauseKey,
+    PolicySummary, Scope, ThreadCachedMap, Time,
 };
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use smallvec::SmallVec;
 
 use self::disk::{Disk, Flush};
 use self::live_meter::LiveMeter;
 use self::partition::{Pauses, StoredPartition};
 use self::schema::Write;
-use crate::{Grant, Reservation, Store, StoreResult, TakeOutcome};
+use crate::{CurrentLimits, Grant, Reservation, Store, StoreResult, TakeOutcome};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Embedded {
     clock: Clock,
     partitions: ThreadCachedMap<Partition, StoredPartition>,
+    limits: RwLock<CurrentLimits>,
     disk: Option<Arc<Disk>>,
     /// Short windows were not written before a crash, so they count as full at this time.
     crashed_at: Option<Time>,
@@ -46,8 +47,7 @@ struct EmbeddedReservation {
     partition: LocalArc<StoredPartition>,
     /// For each claim, the scope that it was counted under and that scope's meter.
     meters: SmallVec<[(Scope, Arc<Mutex<LiveMeter>>); 2]>,
-    /// For each claim, the [`LiveMeter::generation`] in which it was charged.
-    generations: SmallVec<[u32; 4]>,
+
     unwritten: Vec<Flush>,
 }
 
@@ -61,8 +61,7 @@ struct Locked<'a> {
 impl Embedded {
     /// Keeps nothing across a restart, and no incidents.
     pub fn in_memory(clock: Clock) -> Arc<Embedded> {
-        Embedded { clock, partitions: ThreadCachedMap::default(), disk: None, crashed_at: None }
-            .start()
+        Embedded::new(clock, None, None).start()
     }
 
     /// `limit_for` gives the policy's limit for a stored budget.
@@ -75,8 +74,7 @@ impl Embedded {
         if let Clock::System(clock) = &clock {
             tokio::spawn(disk::record_clock_changes(clock.clone(), Arc::downgrade(&disk)));
         }
-        let (now, crashed_at, disk) = (clock.read(), saved.crashed_at, Some(disk));
-        let store = Embedded { clock, partitions: ThreadCachedMap::default(), disk, crashed_at };
+        let (now, store) = (clock.read(), Embedded::new(clock, Some(disk), saved.crashed_at));
         let mut unknown = BTreeSet::new();
         for (key, saved) in saved.meters {
             match limit_for(&key) {
@@ -95,6 +93,11 @@ impl Embedded {
             store.partition(&key.partition).with_pauses(|pauses| pauses.insert(key.scope, state));
         }
         Ok(store.start())
+    }
+
+    fn new(clock: Clock, disk: Option<Arc<Disk>>, crashed_at: Option<Time>) -> Embedded {
+        let (partitions, limits) = (ThreadCachedMap::default(), RwLock::default());
+        Embedded { clock, partitions, limits, disk, crashed_at }
     }
 
     fn start(self) -> Arc<Embedded> {
@@ -135,6 +138,8 @@ impl Embedded {
             pauses: partition.pauses_among(&request.pause_scopes),
             meters: meters.iter().map(|(_, meter)| meter.lock()).collect(),
         };
+        let updated = self.under_current_limits(request, &mut locked.meters);
+        let request = updated.as_deref().unwrap_or(request);
         // Read under the locks, so that each meter sees time only go forward.
         let clock = self.clock.read();
         for (claim, meter) in request.claims.iter().zip(&mut locked.meters) {
@@ -147,14 +152,40 @@ impl Embedded {
         let mut unwritten = Vec::new();
         let claims = request.claims.iter().zip(&meters);
         for ((claim, (scope, _)), meter) in claims.zip(&mut locked.meters) {
-            unwritten.extend(partition.save(claim, scope, meter, claim.cost, clock.time));
+            unwritten.extend(partition.save(
+                (claim, scope, &claim.limit),
+                meter,
+                claim.cost,
+                clock.time,
+            ));
         }
-        let generations = locked.meters.iter().map(|meter| meter.generation).collect();
+
         drop(locked);
         let overflowed = meters.iter().any(|(scope, _)| *scope == Scope::OVERFLOW);
-        let reservation =
-            Box::new(EmbeddedReservation { partition, meters, generations, unwritten });
-        TakeOutcome::Granted(Grant::new(clock.time, availability, taken, overflowed, reservation))
+        let reservation = Box::new(EmbeddedReservation { partition, meters, unwritten });
+        let grant = Grant::new(clock.time, availability, taken, overflowed, reservation);
+        TakeOutcome::Granted(Grant { request: updated, ..grant })
+    }
+
+    /// Gives each of the request's `meters` the limit that is in force. If the request is from before
+    /// a reload, returns it with those limits, so that it cannot put a meter back under an old one.
+    fn under_current_limits(
+        &self,
+        request: &BudgetRequest,
+        meters: &mut [MutexGuard<'_, LiveMeter>],
+    ) -> Option<Arc<BudgetRequest>> {
+        let mut updated = None;
+        for (index, (claim, live)) in request.claims.iter().zip(meters).enumerate() {
+            if live.limit.as_ref().is_some_and(|limit| Arc::ptr_eq(limit, &claim.limit)) {
+                continue;
+            }
+            let current = self.limits.read().for_claim(claim).or(live.limit.take());
+            let current = live.limit.insert(current.unwrap_or_else(|| claim.limit.clone()));
+            if !Arc::ptr_eq(current, &claim.limit) {
+                updated.get_or_insert_with(|| request.clone()).claims[index] = claim.under(current);
+            }
+        }
+        updated.map(Arc::new)
     }
 }
 
@@ -199,6 +230,24 @@ impl Store for Embedded {
     ) -> StoreResult<()> {
         self.partition(partition).table(limit).visit(only, |scope, live| visit(scope, &live.meter));
         Ok(())
+    }
+
+    async fn clear_provider_counts(
+        &self,
+        partition: &Partition,
+        limit: &Name,
+        scopes: &[Scope],
+    ) -> StoreResult<()> {
+        let writes = self.partition(partition).clear_provider_counts(limit, scopes);
+        for flush in writes {
+            flush.wait().await?;
+        }
+        Ok(())
+    }
+
+    fn set_policy(&self, _: PolicySummary, limits: CurrentLimits) {
+        *self.limits.write() = limits.clone();
+        self.partitions.all().iter().for_each(|(_, partition)| partition.change_limits(&limits));
     }
 
     fn now(&self) -> Time {
@@ -250,20 +299,14 @@ impl Reservation for EmbeddedReservation {
     ) {
         for (index, correction) in corrections {
             let (claim, (scope, live)) = (&request.claims[*index], &self.meters[*index]);
-            let mut live = live.lock();
-            let now = self.partition.clock.now();
+            let live = &mut *live.lock();
+            let clock = self.partition.clock.read();
+            // Cloning the usual limit would have all threads write to its count of references.
+            let other = live.limit.as_ref().filter(|it| !Arc::ptr_eq(it, &claim.limit)).cloned();
+            let limit = other.as_ref().unwrap_or(&claim.limit);
+            live.meter.revise(claim, limit, correction, clock);
             let debt = correction.debt.map(|(amount, _)| amount).unwrap_or_default();
-            let mut correction = *correction;
-            // A change of kind drops all slots. If the limit has since changed back, the slots in the
-            // meter are other calls', and this call must not release them.
-            if claim.limit.kind == Kind::Concurrency && self.generations[*index] != live.generation
-            {
-                correction.from = correction.from.reduced_to(Amount::ZERO);
-            }
-            if live.meter.revise(claim, &correction, now) {
-                self.generations[*index] = live.generation;
-                self.partition.save(claim, scope, &mut live, debt, now);
-            }
+            self.partition.save((claim, scope, limit), live, debt, clock.time);
         }
         for (index, update) in updates {
             self.partition.update_pause(&request.pause_scopes[*index], update);

@@ -8,14 +8,15 @@ use dashmap::DashMap;
 use outpace_clock::Clock;
 use outpace_core::budget::{PauseState, PauseUpdate, Recovery};
 use outpace_core::model::{
-    Amount, BudgetKey, Claim, Kind, LocalArc, Name, Partition, PauseKey, Scope, ThreadCachedMap,
-    Time,
+    Amount, BudgetKey, Claim, Kind, Limit, LocalArc, Name, Partition, PauseKey, Scope,
+    ThreadCachedMap, Time,
 };
 use parking_lot::{Mutex, MutexGuard};
 
 use super::disk::{Disk, Flush};
 use super::live_meter::LiveMeter;
 use super::schema::Write;
+use crate::CurrentLimits;
 
 pub type Pauses = HashMap<Scope, PauseState>;
 
@@ -62,7 +63,9 @@ impl StoredPartition {
         let inherited = overflow.as_ref().map(|overflow| LiveMeter::inheriting(&overflow.lock()));
         let inherited = inherited.filter(|meter| meter.idle_at > self.clock.now());
         // No call would give back copied concurrency slots, so the scope stays in the overflow.
-        let stays = inherited.is_some() && claim.limit.kind == Kind::Concurrency;
+        let stays = inherited.as_ref().is_some_and(|meter| {
+            meter.limit.as_ref().unwrap_or(&claim.limit).kind == Kind::Concurrency
+        });
         let full = table.is_full(max_scopes);
         if claim.listed || !(full || stays) {
             table.new_scopes.lock().push(scope.clone());
@@ -75,20 +78,50 @@ impl StoredPartition {
         (Scope::OVERFLOW, table.insert(Scope::OVERFLOW, LiveMeter::default()))
     }
 
-    /// Must follow any change to the meter that counts `claim` under `scope`. Returns the write, if
-    /// any, that must finish before the newly spent `amount` would survive a crash.
+    /// Must follow any change to the meter that counts `claim` under `scope` and `limit`. Returns the
+    /// write, if any, that must finish before the newly spent `amount` would survive a crash.
     pub fn save(
         &self,
-        claim: &Claim,
-        scope: &Scope,
+        (claim, scope, limit): (&Claim, &Scope, &Limit),
         live: &mut LiveMeter,
         amount: Amount,
         now: Time,
     ) -> Option<Flush> {
-        live.update_idle_at(&claim.limit, now);
+        live.update_idle_at(limit, now);
         let disk = self.disk.as_ref()?;
         let key = || claim.key.partition.budget(&claim.key.limit, scope.clone());
-        live.pay(&claim.limit, amount, |saved| disk.submit(Write::Meter(key(), saved)))
+        live.pay(limit, amount, |saved| disk.submit(Write::Meter(key(), saved)))
+    }
+
+    /// Puts every meter under its new limit. If that waited for the meter's next call, spend could
+    /// end under the old limit meanwhile.
+    pub fn change_limits(&self, limits: &CurrentLimits) {
+        for (name, table) in self.tables.all() {
+            table.visit(None, |scope, live| {
+                let key = self.key.budget(&name, scope.clone());
+                if limits.of(&key).is_some_and(|new| live.change_limit(new, self.clock.read())) {
+                    self.write(key, live);
+                }
+            });
+        }
+    }
+
+    /// Returns the writes that make it last.
+    pub fn clear_provider_counts(&self, limit: &Name, scopes: &[Scope]) -> Vec<Flush> {
+        let mut writes = Vec::new();
+        self.table(limit).visit(Some(scopes), |scope, live| {
+            if let Some(limit) = &live.limit {
+                live.meter.advance(limit, self.clock.read());
+            }
+            live.meter.clear_provider_count();
+            writes.extend(self.write(self.key.budget(limit, scope.clone()), live));
+        });
+        writes
+    }
+
+    fn write(&self, key: BudgetKey, live: &mut LiveMeter) -> Option<Flush> {
+        let disk = self.disk.as_ref()?;
+        Some(live.write(|saved| disk.submit(Write::Meter(key, saved))))
     }
 
     /// Locks the pauses, but only if one of `scopes` has one.
@@ -187,11 +220,11 @@ impl MeterTable {
         entry.clone()
     }
 
-    pub fn visit(&self, only: Option<&[Scope]>, mut visit: impl FnMut(&Scope, &LiveMeter)) {
+    pub fn visit(&self, only: Option<&[Scope]>, mut visit: impl FnMut(&Scope, &mut LiveMeter)) {
         let Some(scopes) = only else {
-            return self.meters.iter().for_each(|meter| visit(meter.key(), &meter.lock()));
+            return self.meters.iter().for_each(|meter| visit(meter.key(), &mut meter.lock()));
         };
         let found = scopes.iter().filter_map(|scope| Some((scope, self.get(scope)?)));
-        found.for_each(|(scope, meter)| visit(scope, &meter.lock()));
+        found.for_each(|(scope, meter)| visit(scope, &mut meter.lock()));
     }
 }

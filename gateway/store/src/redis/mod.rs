@@ -12,6 +12,7 @@ mod incidents;
 mod limit_spec;
 mod link;
 mod node;
+mod reload;
 mod reservation;
 mod sender;
 mod session;

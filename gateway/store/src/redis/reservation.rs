@@ -39,7 +39,7 @@ impl Drop for Undelivered {
         let Some(mut grant) = self.0.take() else { return };
         let undo = |from: Charge| {
             let to = Charge { in_flight_until: None, ..from.reduced_to(Amount::ZERO) };
-            Correction { from, to, debt: None, observation: None }
+            Correction { to, ..Correction::of(from) }
         };
         let corrections: Vec<_> = grant.charges.iter().copied().map(undo).enumerate().collect();
         let lost = grant.recoveries.iter().map(|&(index, part)| (index, PauseUpdate::Lost(part)));
@@ -55,7 +55,8 @@ impl Reservation for RedisReservation {
         updates: &[(usize, PauseUpdate)],
     ) {
         // Encoded before the lock is taken.
-        let job = |(index, correction): &(_, _)| Job::correction(&self.call, *index, correction);
+        let job =
+            |(index, correction): &(_, _)| Job::correction(&self.call, *index, correction, None);
         let jobs: SmallVec<[_; 2]> = corrections.iter().map(job).collect();
         self.store.update(|state, now| {
             for ((index, correction), job) in corrections.iter().zip(jobs) {

@@ -37,6 +37,7 @@ static OPERATIONS: LazyLock<Script> = LazyLock::new(|| {
         Bucket: "lua/bucket.lua",
         ProviderCount: "lua/provider_count.lua",
         Meter: "lua/meter.lua",
+        Correction: "lua/correction.lua",
         Turns: "lua/turns.lua",
         Notice: "lua/notice.lua",
         Partition: "lua/partition.lua",

@@ -92,6 +92,7 @@ impl Redis {
             // In a cluster this reaches every primary, so all nodes notice when one is lost.
             link.query::<Value>(&redis::cmd("PING")).await?;
             self.state.lock().members.set_others(reply.others);
+            self.start_changing_limits();
             // On a test's time leases do not expire, and a renewal would come at a random point.
             if self.clock.pinned().is_none() {
                 self.update(|state, now| state.handle_renewal_timer(now));

@@ -12,6 +12,7 @@ use outpace_core::model::{
     Time,
 };
 use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 use tokio::sync::{Notify, broadcast, mpsc, watch};
 
 use super::clock::StoreClock;
@@ -20,11 +21,13 @@ use super::node::Redis;
 use super::sender::Outbox;
 use super::state::{Members, State};
 use super::wire::{Intent, Operation};
-use crate::{Listener, Peers, Store, StoreResult, TakeOutcome};
+use crate::{CurrentLimits, Listener, Peers, Store, StoreResult, TakeOutcome};
 
 /// A subscriber that is more signals behind than this is told that it has lagged.
 const MAX_UNREAD_SIGNALS: usize = 1024;
 const MAX_UNWRITTEN_INCIDENTS: usize = 1000;
+/// One operation clears this many counts, since Redis runs nothing else meanwhile.
+const COUNTS_AT_ONCE: usize = 100;
 
 impl Redis {
     /// Returns after the first try to connect, whether or not that succeeded. `secret` is
@@ -134,6 +137,19 @@ impl Store for Redis {
         Ok(true)
     }
 
+    async fn clear_provider_counts(
+        &self,
+        partition: &Partition,
+        limit: &Name,
+        scopes: &[Scope],
+    ) -> StoreResult<()> {
+        for scopes in scopes.chunks(COUNTS_AT_ONCE) {
+            self.run::<IgnoredAny>(partition, &Operation::ClearProviderCounts { limit, scopes })
+                .await?;
+        }
+        Ok(())
+    }
+
     fn now(&self) -> Time {
         self.clock.now()
     }
@@ -160,8 +176,8 @@ impl Store for Redis {
         self.listener.get_or_init(|| listener);
     }
 
-    fn set_policy(&self, policy: PolicySummary) {
-        self.state.lock().members.set_policy(policy);
+    fn set_policy(&self, policy: PolicySummary, limits: CurrentLimits) {
+        self.update(|state, now| state.handle_policy(policy, limits, now));
         self.heartbeat_now.notify_one();
     }
 

@@ -42,7 +42,10 @@ impl Redis {
                 TakeStatus::Blocked(availability) => {
                     return Ok(TakeOutcome::Blocked(availability));
                 }
-                TakeStatus::Granted(granted) => store.grant(call, granted),
+                TakeStatus::Granted(granted) => {
+                    request = call.request.clone();
+                    store.grant(call, granted)
+                }
                 TakeStatus::Joining => {
                     self.joined().await?;
                     continue;

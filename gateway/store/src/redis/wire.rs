@@ -49,6 +49,8 @@ pub enum Operation<'a> {
     },
     Revise {
         claim: Claim<'a>,
+        /// The claim under this node's present policy, if the call is from before a reload.
+        current: Option<Claim<'a>>,
         correction: &'a Correction,
         lease: &'a str,
     },
@@ -56,6 +58,14 @@ pub enum Operation<'a> {
         claim: Claim<'a>,
         charge: Charge,
         lease: &'a str,
+    },
+    /// Puts a meter under the claim's limit, after a reload.
+    ChangeLimit {
+        claim: Claim<'a>,
+    },
+    ClearProviderCounts {
+        limit: &'a str,
+        scopes: &'a [Scope],
     },
     /// Gives the new [`PauseState`].
     UpdatePause {
@@ -82,6 +92,10 @@ pub enum Operation<'a> {
         cursor: String,
     },
     Pauses {
+        cursor: String,
+    },
+    Scopes {
+        limit: &'a str,
         cursor: String,
     },
     Meters {
@@ -116,7 +130,8 @@ pub struct Claim<'a> {
     gap: Micros,
     /// A quota's boundaries, as far as the take can need them.
     pub boundaries: SmallVec<[Time; 2]>,
-    /// Another node has another kind or window for this limit, so the meter keeps the one it has.
+    /// The meter keeps the kind and window that it has, because another node has others for this
+    /// limit, or because the claim is not from this node's present policy.
     pub keep_shape: bool,
 }
 
@@ -149,6 +164,7 @@ pub struct Page<T> {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
+    /// A node has come, or has another policy now.
     Joined {
         node: Name,
     },

@@ -9,7 +9,7 @@ use outpace_core::budget::{Availability, Observation, PauseUpdate, Throttle, Wai
 use outpace_core::model::{
     Amount, BudgetRequest, Calendar, Claim, Kind, Limit, Period, ReserveId, Scope, Time,
 };
-use outpace_core::testing::{claim_of, millis, observed, request, seeded};
+use outpace_core::testing::{MARGIN, account, claim_of, millis, observed, request, seeded};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -29,6 +29,11 @@ enum Operation {
     /// Ends a call, at this cost.
     Settle(Index, i64),
     Observe(Index, i64, u64),
+    /// A call is sent only now, perhaps after a reload.
+    Sent(Index),
+    /// A call looks at its limits again, perhaps after a reload.
+    Look(Index),
+    ClearCount(Index),
     Throttle(Option<Index>, Throttle),
     Answered(Index),
     Lost(Index),
@@ -100,7 +105,11 @@ fn operation() -> impl Strategy<Value = Operation> {
         12 => prop_oneof![4 => 1..300u64, 4 => 300..2000u64, 1 => 2000..15_000u64].prop_map(Operation::Advance),
         10 => (call(), 0..400u64).prop_map(|(call, after)| Operation::Counted(call, after)),
         8 => (call(), 0..5i64).prop_map(|(call, cost)| Operation::Settle(call, cost)),
-        5 => (call(), 0..12i64, 100..4000u64).prop_map(|(call, left, lasts)| Operation::Observe(call, left, lasts)),
+        1 => Just(Operation::Advance(300_000)),
+        3 => call().prop_map(Operation::Sent),
+        2 => call().prop_map(Operation::Look),
+        1 => any::<Index>().prop_map(Operation::ClearCount),
+        8 => (call(), 0..12i64, prop_oneof![100..4000u64, Just(900_000)]).prop_map(|(call, left, lasts)| Operation::Observe(call, left, lasts)),
         1 => (prop::option::of(call()), reply).prop_map(|(call, reply)| Operation::Throttle(call, reply)),
         5 => call().prop_map(Operation::Answered),
         1 => call().prop_map(Operation::Lost),
@@ -180,9 +189,24 @@ fn apply(side: &mut Side, operation: &Operation) -> String {
         Operation::Replace(index, limit) => {
             let index = index.index(limits.len());
             limits[index] = named(limit, index);
+            rig.reload(limits);
         }
         Operation::Resize(index, amount) => {
             Arc::make_mut(index.get_mut::<Arc<Limit>>(limits)).capacity = Amount::whole(*amount);
+            rig.reload(limits);
+        }
+        Operation::ClearCount(index) => {
+            rig.clear_provider_count(index.get::<Arc<Limit>>(limits), account("a"))
+        }
+        // Past `max_scopes`, the stores may differ in which meter an outdated claim looks at.
+        Operation::Look(call) if count > 0 && *max_scopes > ACCOUNTS.len() => {
+            rig.peek(&calls[recent(call)].request);
+        }
+        Operation::Sent(call) if count > 0 => {
+            rig.revise(&mut calls[recent(call)], |claim, correction| {
+                correction.counted_by = Some(now + MARGIN);
+                correction.to.end = claim.limit.end_of((now + MARGIN).into());
+            })
         }
         Operation::Counted(call, after) if count > 0 => {
             let call = &mut calls[recent(call)];
@@ -191,23 +215,21 @@ fn apply(side: &mut Side, operation: &Operation) -> String {
                 correction.to.end = correction.to.end.min(claim.limit.end_of(counted.into()))
             });
         }
-        Operation::Settle(call, cost) if count > 0 => {
-            rig.revise(&mut calls[recent(call)], |claim, correction| {
-                let cost =
-                    Amount::whole(if claim.limit.kind == Kind::Concurrency { 0 } else { *cost });
-                let debt = cost - correction.from.amount();
-                correction.debt =
-                    (debt > Amount::ZERO).then(|| (debt, claim.limit.end_of(now.into())));
-                (correction.to, correction.to.in_flight_until) =
-                    (correction.to.reduced_to(cost), None);
-            })
-        }
+        Operation::Settle(call, cost) if count > 0 => rig.settle(&mut calls[recent(call)], *cost),
         Operation::Observe(call, left, lasts) if count > 0 => {
             let call = &mut calls[recent(call)];
             let (remaining, lasts, admitted) =
                 (Amount::whole(*left), millis(*lasts), call.grant.at);
             let resets_at = if left % 2 == 0 { Time::ZERO } else { admitted + lasts };
-            let seen = Observation { remaining, lasts, resets_at, dated: admitted, admitted };
+            let reset_stated = left % 4 != 0;
+            let seen = Observation {
+                remaining,
+                lasts,
+                reset_stated,
+                resets_at,
+                dated: admitted,
+                admitted,
+            };
             rig.revise(call, |_, correction| {
                 correction.observation = correction.to.in_flight_until.take().map(|_| seen)
             });

@@ -23,6 +23,7 @@ fn observe(rig: &Rig, call: &mut Call, remaining: i64, lasts_millis: u64) {
     let observation = Observation {
         remaining: Amount::whole(remaining),
         lasts: millis(lasts_millis),
+        reset_stated: true,
         resets_at: Time::ZERO,
         dated: Time::ZERO,
         admitted: call.grant.at,
@@ -258,6 +259,48 @@ fn a_pause_stops_its_scope_then_lets_one_probe_go_and_replaces_a_lost_one() {
         let probe = recovery_of(rig.take(&paused));
         rig.update_pause(PauseUpdate::Throttle(throttle(0), Some(probe)));
         assert_eq!(rig.wait(&paused), at_least(2000));
+    });
+}
+
+#[test]
+fn silent_probes_let_twice_as_many_follow_until_one_is_answered_or_throttled() {
+    on_both_stores(|rig| {
+        let request = request([]);
+        rig.update_pause(PauseUpdate::Throttle(throttle(5000), None));
+        rig.advance(millis(5000));
+        let first = recovery_of(rig.take(&request));
+        let admitted = [1999, 1, 999, 1, 1000].map(|span| {
+            rig.advance(millis(span));
+            rig.spend_all(&request)
+        });
+        assert_eq!(admitted, [0, 2, 0, 4, 8]);
+
+        rig.update_pause(PauseUpdate::Throttle(throttle(0), Some(first)));
+        assert_eq!(rig.wait(&request), at_least(2000), "the backoff doubles");
+        rig.advance(millis(2000));
+        let slow = recovery_of(rig.take(&request));
+        rig.update_pause(PauseUpdate::Lost(first));
+        assert_eq!(rig.spend_all(&request), 0, "a probe from before the throttle frees no place");
+        rig.advance(millis(2000));
+        assert_eq!(rig.spend_all(&request), 2);
+        let state = rig.update_pause(PauseUpdate::Answered { recovery: slow, ramp: millis(9000) });
+        assert_eq!(state.pause, None);
+    });
+}
+
+#[test]
+fn silent_calls_do_not_hold_up_a_ramp_that_has_no_rate() {
+    on_both_stores(|rig| {
+        let request = request([]);
+        rig.update_pause(PauseUpdate::Throttle(throttle(1000), None));
+        rig.advance(millis(1000));
+        let recovery = recovery_of(rig.take(&request));
+        rig.update_pause(PauseUpdate::Answered { recovery, ramp: millis(60_000) });
+        let admitted = [0, 1999, 1, 2000, 2000].map(|span| {
+            rig.advance(millis(span));
+            rig.spend_all(&request)
+        });
+        assert_eq!(admitted, [1, 0, 2, 4, 8]);
     });
 }
 

@@ -31,8 +31,14 @@ fn what_redis_holds_is_format_1() {
     let request = request(limits.map(|limit| claim(&Arc::new(limit), 1)));
     let mut call = rig.take_at(0, &request, None).unwrap();
     let (remaining, lasts) = (Amount::whole(7), millis(30_000));
-    let seen =
-        Observation { remaining, lasts, resets_at: START + lasts, dated: START, admitted: START };
+    let seen = Observation {
+        remaining,
+        lasts,
+        reset_stated: true,
+        resets_at: START + lasts,
+        dated: START,
+        admitted: START,
+    };
     rig.revise(&mut call, |claim, correction| {
         correction.to.end = claim.limit.end_of(START.into());
         correction.observation = correction.to.in_flight_until.take().map(|_| seen);

@@ -3,9 +3,11 @@
 
 mod alike;
 mod contract;
+mod counts;
 mod format;
 mod nodes;
 mod outages;
+mod reloads;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,16 +15,17 @@ use std::time::Duration;
 
 use outpace_clock::Clock;
 use outpace_core::budget::{
-    Availability, Correction, Meter, MeterReading, PauseState, PauseUpdate, Throttle, Wait,
+    Availability, Charge, Correction, Meter, MeterReading, PauseState, PauseUpdate, Throttle, Wait,
 };
 use outpace_core::model::{
-    Amount, Backoff, BudgetRequest, Claim, Limit, PolicySummary, Scope, SharedStore, Time,
+    Amount, Backoff, BudgetKey, BudgetRequest, Claim, Kind, Limit, PolicySummary, Scope,
+    SharedStore, Time,
 };
 use outpace_core::testing::{START, account, api, millis, shared_store};
 use outpace_testkit::RedisServer;
 use tokio::runtime::{Builder, Runtime};
 
-use super::{Embedded, Grant, Redis, Store, TakeOutcome};
+use super::{CurrentLimits, Embedded, Grant, Redis, Store, TakeOutcome};
 
 struct Server {
     redis: RedisServer,
@@ -86,6 +89,16 @@ impl Server {
 }
 
 impl Rig {
+    fn await_store(&self, is_up: bool) {
+        let all_agree = async {
+            while self.nodes.iter().any(|node| node.trouble().is_none() != is_up) {
+                tokio::time::sleep(millis(5)).await;
+            }
+        };
+        let waited = async { tokio::time::timeout(millis(60_000), all_agree).await };
+        self.runtime.block_on(waited).unwrap();
+    }
+
     fn embedded() -> Rig {
         let runtime = Builder::new_current_thread().build().unwrap();
         let clock = Clock::stopped_at(START);
@@ -99,6 +112,40 @@ impl Rig {
         if let Clock::Virtual(clock) = &self.clock {
             clock.advance(span);
         }
+    }
+
+    /// Gives every node a policy with these limits, and waits until the meters count under them.
+    fn reload(&self, limits: &[Arc<Limit>]) {
+        (0..self.nodes.len()).for_each(|node| self.reload_at(node, limits));
+        for (node, limit) in
+            self.shared.iter().take(1).flat_map(|node| limits.iter().map(move |it| (node, it)))
+        {
+            self.runtime.block_on(node.change_limit(&api(), &limit.name)).unwrap();
+        }
+    }
+
+    fn reload_at(&self, node: usize, limits: &[Arc<Limit>]) {
+        let limits = limits.to_vec();
+        let lookup = move |key: &BudgetKey| limits.iter().find(|it| it.name == key.limit).cloned();
+        let policy = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
+        self.nodes[node].set_policy(policy, CurrentLimits::new(lookup));
+    }
+
+    fn clear_provider_count(&mut self, limit: &Limit, scope: Scope) {
+        let (node, partition, scopes) = (self.next_node(), api(), [scope]);
+        let cleared = self.nodes[node].clear_provider_counts(&partition, &limit.name, &scopes);
+        self.runtime.block_on(cleared).unwrap();
+    }
+
+    /// The call ends, at this cost in each of its limits.
+    fn settle(&self, call: &mut Call, cost: i64) {
+        self.revise(call, |claim, correction| {
+            let cost = Amount::whole(if claim.limit.kind == Kind::Concurrency { 0 } else { cost });
+            let (debt, end) =
+                (cost - correction.from.amount(), claim.limit.end_of(self.now.into()));
+            correction.debt = (debt > Amount::ZERO).then_some((debt, end));
+            correction.to = Charge { in_flight_until: None, ..correction.to.reduced_to(cost) };
+        });
     }
 
     fn next_node(&mut self) -> usize {
@@ -151,8 +198,7 @@ impl Rig {
     fn revise(&self, call: &mut Call, edit: impl Fn(&Claim, &mut Correction)) {
         let charges = call.request.claims.iter().zip(&mut call.grant.charges);
         let corrections = charges.map(|(claim, charge)| {
-            let mut correction =
-                Correction { from: *charge, to: *charge, debt: None, observation: None };
+            let mut correction = Correction::of(*charge);
             edit(claim, &mut correction);
             *charge = correction.to;
             correction

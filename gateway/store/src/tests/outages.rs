@@ -9,7 +9,7 @@ use outpace_core::testing::{claim, millis, request, seeded};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::{Rig, Server};
+use super::Server;
 
 const CAPACITY: i64 = 300;
 const MINUTE: i64 = 60_000_000;
@@ -55,19 +55,6 @@ fn is_within(kind: &Kind, most: i64, calls: &[(i64, i64)]) -> bool {
             since(*start) as f64 <= most as f64 + refill.as_f64() * (now - start) as f64 / 1e6
         }),
         _ => since(now - now % MINUTE) <= most,
-    }
-}
-
-impl Rig {
-    fn await_store(&self, is_up: bool) {
-        let all_agree = async {
-            while self.nodes.iter().any(|node| node.trouble().is_none() != is_up) {
-                tokio::time::sleep(millis(5)).await;
-            }
-        };
-        self.runtime
-            .block_on(async { tokio::time::timeout(millis(60_000), all_agree).await })
-            .unwrap();
     }
 }
 

@@ -33,7 +33,8 @@ if heartbeat.member and not forgotten then
     heartbeat.member.seen = now
     redis.call("HSET", KEYS[1], heartbeat.node, cmsgpack.pack(heartbeat.member))
     redis.call("PEXPIRE", KEYS[1], string.format("%d", 2 * heartbeat.node_timeout / 1000))
-    if not heartbeat.last_seen then
+    -- The others must hear of a new policy at once, or they would undo the windows that it sets.
+    if not heartbeat.last_seen or own.edition.revision ~= heartbeat.member.edition.revision then
         redis.call("PUBLISH", heartbeat.channel, cmsgpack.pack({ joined = { node = heartbeat.node } }))
     end
 end

@@ -6,6 +6,7 @@
 --
 -- Of the stored fields, `watch` is the provider's count, `holders` has concurrency slots by node,
 -- `untold` sums the changes since the last notice, and `kept` is when the meter's keys expire.
+-- `carried` is `CarryOver` in budget/charge.rs, and is left out until the limit changes its shape.
 
 local Meter = {}
 
@@ -45,6 +46,21 @@ function Meter.end_of(claim, counted)
     return claim.boundaries[#claim.boundaries] or Batch.NEVER
 end
 
+-- As `end_of`, under the meter's own limit. If that is a quota that only another node has, `claim`
+-- lacks its boundaries. Its spend then tells when its period ends, or else a whole period is assumed.
+function Meter.own_end_of(meter, claim, counted)
+    local limit = meter.limit
+    if limit.kind ~= "quota" then
+        return Meter.end_of({ limit = limit, boundaries = {} }, counted)
+    elseif claim and claim.limit.shape == limit.shape then
+        return Meter.end_of(claim, counted)
+    end
+    local entry = Log.find(meter.log, function(entry)
+        return entry.ends > counted
+    end)
+    return entry and entry.ends or math.min(counted + limit.window, Batch.NEVER)
+end
+
 -- Whether wait `a` matters more than `b`. Either may be nil.
 function Meter.is_longer(a, b)
     if not (a and b) then
@@ -60,7 +76,7 @@ local function at_least(wait, span)
     return Meter.is_longer(other, wait) and other or wait
 end
 
-local function grain(limit)
+function Meter.grain(limit)
     if limit.kind == "rate" then
         return math.max(math.floor(limit.window / CELLS_PER_WINDOW), 1)
     end
@@ -71,9 +87,29 @@ function Meter.usage(meter)
     return Bucket.usage(meter.deficit, meter.log.usage)
 end
 
+local function others(meter)
+    return meter.watch and meter.watch.others or {}
+end
+
+-- Without the tokens that only the provider's counts have taken from a bucket.
+local function own_usage(meter)
+    local usage = Meter.usage(meter)
+    for reserve_id, amount in pairs(others(meter)) do
+        Usage.add(usage, reserve_id, -amount)
+    end
+    return usage
+end
+
+local function refill_to(meter, limit, time)
+    Bucket.refill_to(meter.deficit, limit, time)
+    if meter.watch and meter.watch.others then
+        Usage.limit_to(meter.watch.others, Bucket.usage(meter.deficit, {}))
+    end
+end
+
 function Meter.record(meter, ends, reserve_id, amount)
     if ends > now then
-        Log.add(meter.log, ends, reserve_id, amount, grain(meter.limit))
+        Log.add(meter.log, ends, reserve_id, amount, Meter.grain(meter.limit))
     elseif meter.limit.kind == "bucket" then
         Usage.add(meter.deficit.lanes, reserve_id, amount)
     end
@@ -84,13 +120,13 @@ local function count_slots(meter, lease, amount)
     meter.untold = meter.untold + math.abs(amount)
 end
 
-local function parts(claim, charge)
+function Meter.parts(claim, charge)
     return { { claim.reserve_id, charge.reserved }, { Usage.SHARED, charge.shared } }
 end
 
 -- Starts a lease, or renews it.
 function Meter.lease(meter, claim, charge, lease)
-    for _, part in ipairs(parts(claim, charge)) do
+    for _, part in ipairs(Meter.parts(claim, charge)) do
         local entry = { ends = now + Batch.lease, reserve_id = part[1], amount = part[2], tag = lease }
         if entry.amount > 0 and Log.insert(meter.log, entry) then
             count_slots(meter, lease, entry.amount)
@@ -98,8 +134,8 @@ function Meter.lease(meter, claim, charge, lease)
     end
 end
 
-local function release(meter, claim, charge, lease)
-    for _, part in ipairs(parts(claim, charge)) do
+function Meter.release(meter, claim, charge, lease)
+    for _, part in ipairs(Meter.parts(claim, charge)) do
         local entry = { reserve_id = part[1], amount = part[2], tag = lease }
         if entry.amount > 0 and Log.delete(meter.log, entry) then
             count_slots(meter, lease, -entry.amount)
@@ -109,16 +145,21 @@ end
 
 -- When the limit gets another kind or window, all that is in use counts as just spent.
 local function carry_over(meter, claim)
-    local usage = Meter.usage(meter)
+    local usage, last = own_usage(meter), meter.carried or { at = 0, ends = 0 }
     for field, value in pairs(Meter.new(meter.key, claim.limit)) do
         meter[field] = value
     end
     meter.untold, meter.told_at = math.huge, nil
-    if claim.limit.kind ~= "concurrency" then
-        for reserve_id, amount in pairs(usage) do
-            Meter.record(meter, Meter.end_of(claim, now), reserve_id, amount)
-        end
+    refill_to(meter, claim.limit, now)
+    if not next(usage) then
+        last.ends = 0
+        return
     end
+    local ends = claim.limit.kind == "concurrency" and 0 or Meter.end_of(claim, now)
+    for reserve_id, amount in pairs(usage) do
+        Meter.record(meter, ends, reserve_id, amount)
+    end
+    meter.carried = { at = math.max(now, last.at) + 1, since = now < last.ends and last.since or last.at, ends = ends }
 end
 
 -- Must come before any other use.
@@ -128,8 +169,10 @@ function Meter.advance(meter, claim)
     for _, entry in ipairs(Log.pop_ended(meter.log)) do
         if meter.limit.kind == "concurrency" then
             count_slots(meter, entry.tag, -entry.amount)
-        elseif limit.kind == "bucket" and not reshaped then
-            Bucket.refill_to(meter.deficit, limit, entry.ends)
+        elseif meter.limit.kind == "bucket" then
+            if not reshaped then
+                refill_to(meter, limit, entry.ends)
+            end
             Usage.add(meter.deficit.lanes, entry.reserve_id, entry.amount)
         end
     end
@@ -137,7 +180,7 @@ function Meter.advance(meter, claim)
         carry_over(meter, claim)
     end
     meter.limit = limit
-    Bucket.refill_to(meter.deficit, limit, now)
+    refill_to(meter, limit, now)
     if not limit.observed then
         meter.watch = nil
     elseif meter.watch then
@@ -183,20 +226,35 @@ local function time_to_more(meter, usage, claim)
     return 0
 end
 
--- Nil if the claim fits.
-function Meter.wait(meter, claim)
+-- How long the provider's count holds the claim back: until it fits, or until the next probe.
+local function observed_wait(meter, claim)
     local usage, ceiling = Meter.usage(meter), Meter.ceiling(meter)
-    local ours = Usage.available(usage, claim)
-    local wait = ours < claim.cost and Meter.time_to_fit(meter, usage, claim) or nil
+    local ours, span = Usage.available(usage, claim), nil
+    if next(others(meter)) and ours < claim.cost then
+        span = Bucket.time_to_fit(usage, claim)
+    elseif ceiling and Usage.available(usage, claim, ceiling) < math.min(claim.cost, ours) then
+        span = meter.watch.seen["until"] - now
+    else
+        return nil
+    end
+    local probe = ProviderCount.probe_wait(meter.watch)
+    span = span and math.min(span, probe or span) or probe
+    return span ~= 0 and { known = span ~= nil, span = span } or nil
+end
+
+-- Nil if the claim fits. The second result is true if the wait comes from the provider's count.
+function Meter.wait(meter, claim)
+    local usage = own_usage(meter)
+    local wait = Usage.available(usage, claim) < claim.cost and Meter.time_to_fit(meter, usage, claim) or nil
     if claim.limit.spread and now < meter.next_turn then
         wait = at_least(wait, meter.next_turn - now)
     end
-    if ceiling and Usage.available(usage, claim, ceiling) < math.min(claim.cost, ours) then
-        wait = at_least(wait, meter.watch.seen["until"] - now)
-    end
+    local theirs = meter.watch and observed_wait(meter, claim)
+    local observed = Meter.is_longer(theirs, wait) or nil
+    wait = observed and theirs or wait
     local span = claim.limit.kind ~= "bucket" and meter.watch and ProviderCount.refresh_wait(meter.watch)
     local refresh = span and { known = false, span = span } or nil
-    return Meter.is_longer(refresh, wait) and refresh or wait
+    return Meter.is_longer(refresh, wait) and refresh or wait, observed
 end
 
 -- What the claim's caller may still spend, and how long until more comes.
@@ -204,17 +262,19 @@ function Meter.remaining(meter, claim)
     local usage, ceiling = Meter.usage(meter), Meter.ceiling(meter)
     local ours, theirs = Usage.available(usage, claim), Usage.available(usage, claim, ceiling)
     if theirs < ours then
-        return math.max(theirs, 0), meter.watch.seen["until"] - now
+        local probe = theirs < claim.cost and ProviderCount.probe_wait(meter.watch) or math.huge
+        return math.max(theirs, 0), math.min(meter.watch.seen["until"] - now, probe)
     end
     return math.max(ours, 0), time_to_more(meter, usage, claim)
 end
 
 local function split(meter, claim, amount, ends)
     local reserved = Usage.reserved_part(Meter.usage(meter), claim, amount)
-    return { ["end"] = ends, reserved = reserved, shared = amount - reserved }
+    local at = math.max(now, meter.carried and meter.carried.at or 0)
+    return { at = at, ["end"] = ends, reserved = reserved, shared = amount - reserved }
 end
 
-local function record_charge(meter, claim, amount, ends)
+function Meter.charge(meter, claim, amount, ends)
     local charge = split(meter, claim, amount, ends)
     Meter.record(meter, ends, claim.reserve_id, charge.reserved)
     Meter.record(meter, ends, Usage.SHARED, charge.shared)
@@ -232,7 +292,7 @@ function Meter.take(meter, claim, reach, lease)
         charge = split(meter, claim, claim.cost, Batch.NEVER)
         Meter.lease(meter, claim, charge, lease)
     else
-        charge = record_charge(meter, claim, claim.cost, Meter.end_of(claim, Batch.after(reach)))
+        charge = Meter.charge(meter, claim, claim.cost, Meter.end_of(claim, Batch.after(reach)))
     end
     if claim.limit.observed then
         meter.watch = meter.watch or { flying = Log.new(meter.key .. " flying") }
@@ -241,52 +301,12 @@ function Meter.take(meter, claim, reach, lease)
     return charge
 end
 
-local function follow_provider(meter, claim, correction)
-    local count, limit = meter.watch, claim.limit
-    local unreported = correction.debt and correction.debt[1] or 0
-    if correction.from.in_flight_until and not correction.to.in_flight_until then
-        ProviderCount.finish_call(count, claim.cost, correction.from.in_flight_until)
-        unreported = unreported + correction.to.reserved + correction.to.shared
+-- What the gateway's own calls spent stays counted.
+function Meter.clear_provider_count(meter)
+    for reserve_id, amount in pairs(ProviderCount.clear(meter.watch)) do
+        Usage.add(meter.deficit.lanes, reserve_id, -amount)
     end
-    if not correction.observation then
-        ProviderCount.deduct(count, unreported)
-    elseif ProviderCount.observe(count, correction.observation) and limit.kind == "bucket" then
-        local counted = Usage.total(Bucket.usage(meter.deficit, {}))
-        local others = math.max(limit.capacity - correction.observation.remaining - counted, 0)
-        Usage.add(meter.deficit.lanes, limit.shared > 0 and Usage.SHARED or claim.reserve_id, others)
-        meter.untold = meter.untold + others
-    end
-end
-
-local function move(meter, claim, from, to)
-    local refilling = claim.limit.kind == "bucket" and from["end"] <= now
-    local after = parts(claim, to)
-    for index, part in ipairs(parts(claim, from)) do
-        local reserve_id, was, is = part[1], part[2], after[index][2]
-        if refilling then
-            Usage.add(meter.deficit.lanes, reserve_id, is - was)
-        elseif was ~= is or from["end"] ~= to["end"] then
-            if from["end"] > now then
-                Log.remove(meter.log, from["end"], reserve_id, was, grain(claim.limit))
-            end
-            Meter.record(meter, to["end"], reserve_id, is)
-        end
-    end
-end
-
-function Meter.revise(meter, claim, correction, lease)
-    if claim.limit.kind == "concurrency" then
-        release(meter, claim, correction.from, lease)
-        Meter.lease(meter, claim, correction.to, lease)
-    else
-        move(meter, claim, correction.from, correction.to)
-        if correction.debt then
-            record_charge(meter, claim, correction.debt[1], correction.debt[2])
-        end
-    end
-    if meter.watch then
-        follow_provider(meter, claim, correction)
-    end
+    meter.untold = math.huge
 end
 
 -- From when the meter is empty and can be dropped, if nothing more is spent.
@@ -307,7 +327,7 @@ function Meter.export(meter)
         log = Log.export(meter.log),
         deficit = { lanes = Usage.list(meter.deficit.lanes), at = meter.deficit.at },
         next_turn = meter.next_turn,
-        watch = count and { flying = Log.export(count.flying), seen = count.seen },
+        watch = count and { flying = Log.export(count.flying), seen = count.seen, others = Usage.list(others(meter)) },
     }
 end
 

@@ -32,6 +32,8 @@ function Notice.send_if_due(meter, idle_at)
     if not is_due(meter, seen) then
         return
     end
+    -- A node that has lost the store sends no probe, so there a count ends when one would be due.
+    local probe = seen and ProviderCount.probe_wait(meter.watch)
     local notice = {
         limit = meter.limit,
         scope = meter.scope,
@@ -40,7 +42,7 @@ function Notice.send_if_due(meter, idle_at)
         used = Usage.list(Meter.usage(meter)),
         spent = math.min(meter.untold, 1e18),
         ends = meter.log.last,
-        observed = seen and { seen.remaining, seen["until"] },
+        observed = seen and { seen.remaining, math.min(seen["until"], Batch.after(probe or Batch.NEVER)) },
         holders = Usage.list(meter.holders),
         idle_at = math.min(math.max(idle_at, Batch.now) + REPEAT_FOR_SLOTS, Batch.NEVER),
     }

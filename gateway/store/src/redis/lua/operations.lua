@@ -46,11 +46,11 @@ function operations.take(args)
     local since, longest, blocker = Turns.since(meters), nil, nil
     for index, claim in ipairs(args.claims) do
         Meter.advance(meters[index], claim)
-        local wait = Meter.wait(meters[index], claim)
+        local wait, observed = Meter.wait(meters[index], claim)
         if args.lease and not wait then
             wait = Turns.wait(meters[index], claim, since)
         end
-        limits[index] = { wait = wait }
+        limits[index] = { wait = wait, observed = observed }
         if wait and claim.limit.enforce and not Meter.is_longer(longest, wait) then
             longest, blocker = wait, index
         end
@@ -75,27 +75,40 @@ function operations.take(args)
     return granted and { granted = granted } or { blocked = availability }
 end
 
--- The claim's meter, unless the limit's kind or window has changed since the call was admitted.
-local function reopen(claim)
-    local meter = Partition.open(claim.limit, claim.scope)
-    if meter.limit.shape == claim.limit.shape then
-        Meter.advance(meter, claim)
-        return meter
-    end
+-- Brings a meter up to the present under its own limit, which may be newer than a call's.
+local function advanced(meter)
+    Meter.advance(meter, { limit = meter.limit })
+    return meter
 end
 
 function operations.revise(args)
-    local meter = reopen(args.claim)
-    if meter then
-        Meter.revise(meter, args.claim, args.correction, args.lease)
-        Turns.wake(meter, args.correction)
-    end
+    local meter = advanced(Partition.open((args.current or args.claim).limit, args.claim.scope))
+    Correction.apply(meter, args)
+    Turns.wake(meter, args.correction)
 end
 
 function operations.renew(args)
-    local meter = reopen(args.claim)
-    if meter then
+    local meter = advanced(Partition.open(args.claim.limit, args.claim.scope))
+    if meter.limit.kind == "concurrency" then
         Meter.lease(meter, args.claim, args.charge, args.lease)
+    end
+end
+
+function operations.change_limit(args)
+    local meter = Partition.find(args.claim.limit.name, args.claim.scope)
+    if meter then
+        Meter.advance(advanced(meter), args.claim)
+        Turns.wake_all(meter)
+    end
+end
+
+function operations.clear_provider_counts(args)
+    for _, scope in ipairs(args.scopes) do
+        local meter = Partition.find(args.limit, scope)
+        if meter and advanced(meter).watch then
+            Meter.clear_provider_count(meter)
+            Turns.wake_all(meter)
+        end
     end
 end
 
@@ -124,8 +137,10 @@ function operations.write_back(args)
     if args.round and is_repeat(args) then
         return
     end
-    local meter = Partition.open(args.limit, args.scope)
-    Meter.advance(meter, { limit = meter.limit })
+    local meter = advanced(Partition.open(args.limit, args.scope))
+    -- Spend that was counted under another shape than the meter's counts as just spent.
+    local reshaped = meter.limit.shape ~= args.limit.shape
+    local least_end = reshaped and Meter.own_end_of(meter, nil, Batch.now) or 0
     local used, most = Usage.total(Meter.usage(meter)), math.huge
     if meter.limit.kind == "concurrency" then
         return
@@ -139,13 +154,13 @@ function operations.write_back(args)
             most = most + entry[3]
         end
         meter.untold = math.huge
-    elseif meter.limit.kind == "bucket" then
+    elseif meter.limit.kind == "bucket" and not reshaped then
         most = meter.limit.capacity - used
     end
     for index = #args.entries, 1, -1 do
         local ends, reserve_id, amount = unpack(args.entries[index])
         amount = math.max(math.min(amount, most), 0)
-        Meter.record(meter, ends, reserve_id, amount)
+        Meter.record(meter, math.max(ends, least_end), reserve_id, amount)
         most, meter.untold = most - amount, meter.untold + amount
     end
 end
@@ -158,6 +173,12 @@ function operations.pauses(args)
     return Batch.page(Batch.key("gates"), args.cursor, function(scope)
         local state = Pause.read(scope)
         return state and { scope, state }
+    end)
+end
+
+function operations.scopes(args)
+    return Batch.page(Partition.index(args.limit), args.cursor, function(scope)
+        return scope
     end)
 end
 

@@ -21,14 +21,15 @@ function Partition.current(name, scope)
     return opened[meter_key] or Batch.read(meter_key)
 end
 
-local function find(name, scope)
+-- Nil if the scope has no meter.
+function Partition.find(name, scope)
     local meter = Partition.current(name, scope)
     opened[key(name, scope)] = meter
     return meter
 end
 
 function Partition.open(limit, scope)
-    local meter = find(limit.name, scope)
+    local meter = Partition.find(limit.name, scope)
     if not meter then
         meter = Meter.new(key(limit.name, scope), limit)
         meter.scope = scope
@@ -51,20 +52,22 @@ local function inherit(meter, overflow)
     meter.limit, meter.next_turn, meter.untold = overflow.limit, overflow.next_turn, math.huge
     meter.log = Log.copy(overflow.log, meter.log.key)
     meter.deficit = { lanes = Usage.copy(overflow.deficit.lanes), at = overflow.deficit.at }
+    meter.carried = overflow.carried and Usage.copy(overflow.carried)
     local count = overflow.watch
     meter.watch = count and {
         flying = Log.copy(count.flying, meter.key .. " flying"),
         seen = count.seen and Usage.copy(count.seen),
+        others = count.others and Usage.copy(count.others),
     }
 end
 
 -- The claim's own meter, or the one that the scopes past `max_scopes` share.
 function Partition.meter_for(claim, max_scopes)
     local limit = claim.limit
-    if claim.listed or find(limit.name, claim.scope) then
+    if claim.listed or Partition.find(limit.name, claim.scope) then
         return Partition.open(limit, claim.scope)
     end
-    local overflow = find(limit.name, OVERFLOW)
+    local overflow = Partition.find(limit.name, OVERFLOW)
     local in_use = overflow and Meter.idle_at(overflow) > Batch.now
     local scopes = redis.call("ZCOUNT", Partition.index(limit.name), Batch.digits(Batch.now), "+inf")
     -- No call would give back copied concurrency slots, so the scope stays in the overflow.

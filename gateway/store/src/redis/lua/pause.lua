@@ -3,7 +3,8 @@
 
 local Pause = {}
 
-local PROBE_TIMEOUT = 30e6
+local SILENCE = 2e6
+local NEXT_ROUND = 1e6
 local FORGET_AFTER = 600e6
 local MAX_JITTER = 1e6
 local now = Batch.now
@@ -12,16 +13,27 @@ local function block_until(reason, ends)
     return { reason = reason, wait = { known = true, span = Batch.time_to(ends) } }
 end
 
+local function is_power_of_two(number)
+    return math.frexp(number) == 0.5
+end
+
 local function pause_block(pause)
     local exhausted = pause.exhausted and "exhausted"
     if pause.held then
         return block_until(exhausted or "held", Batch.NEVER)
     elseif now < pause["until"] then
         return block_until(exhausted or "throttled", pause["until"])
-    elseif pause.probe and now < pause.probe + PROBE_TIMEOUT then
-        local wait = { known = false, span = pause.probe + PROBE_TIMEOUT - now }
-        return { reason = exhausted or "probing", wait = wait }
+    elseif pause.probe then
+        local in_flight = (pause.more_probes or 0) + 1
+        local next_round = pause.probe + (in_flight == 1 and SILENCE or NEXT_ROUND)
+        if now < next_round and is_power_of_two(in_flight + 1) then
+            return { reason = exhausted or "probing", wait = { known = false, span = next_round - now } }
+        end
     end
+end
+
+local function is_full(ramp)
+    return ramp.sent > ramp.answered * 2
 end
 
 local function ramp_block(ramp, gap)
@@ -29,8 +41,10 @@ local function ramp_block(ramp, gap)
         return nil
     elseif gap then
         return now < ramp.next_turn and block_until("ramping", ramp.next_turn) or nil
-    elseif ramp.sent > ramp.answered * 2 then
-        return { reason = "ramping", wait = { known = false, span = ramp["until"] - now } }
+    end
+    local silent_at = math.min(ramp.next_turn + SILENCE, ramp["until"])
+    if is_full(ramp) and now < silent_at then
+        return { reason = "ramping", wait = { known = false, span = silent_at - now } }
     end
 end
 
@@ -53,6 +67,7 @@ end
 -- Admits a call that `Pause.block` did not block. Returns its part in the recovery, if it has one.
 function Pause.admit(state, gap)
     if state.pause then
+        state.pause.more_probes = state.pause.probe and (state.pause.more_probes or 0) + 1
         state.pause.probe = now
         return { probe = now }
     end
@@ -60,17 +75,23 @@ function Pause.admit(state, gap)
     if not ramp or now >= ramp["until"] then
         return nil
     end
+    if not gap and is_full(ramp) then
+        ramp.answered = ramp.sent
+    end
     ramp.sent = ramp.sent + 1
     if gap then
         local last = math.max(math.max(ramp.next_turn, now - Meter.TIMER_SLACK) - ramp.since, 0)
         local turn = math.sqrt(last * last + 2 * (ramp["until"] - ramp.since) * gap)
         ramp.next_turn = math.min(ramp.since + math.floor(turn), ramp["until"])
+    else
+        ramp.next_turn = math.max(ramp.next_turn, now)
     end
     return { ramp = ramp.since }
 end
 
 local function is_probe(state, recovery)
-    return state.pause and recovery and recovery.probe and state.pause.probe == recovery.probe
+    local pause = state.pause
+    return pause and pause.probe and recovery and recovery.probe and recovery.probe >= pause["until"]
 end
 
 local function is_in_ramp(state, recovery)
@@ -89,7 +110,7 @@ function updates.throttle(state, fields)
     if is_probe(state, recovery) then
         pause.doublings, pause.exhausted = pause.doublings + 1, false
     end
-    pause.probe = nil
+    pause.probe, pause.more_probes = nil, nil
     local backoff = math.min(throttle.backoff[1] * 2 ^ math.min(pause.doublings, 30), throttle.backoff[2])
     local wait = math.max(throttle.wait, backoff)
     local jitter = math.floor(math.min(wait / 10, MAX_JITTER) * throttle.jitter)
@@ -111,12 +132,14 @@ function updates.answered(state, update)
         state.pause = nil
         state.ramp = { since = now, ["until"] = ends, next_turn = now, sent = 0, answered = 0 }
     elseif is_in_ramp(state, update.recovery) then
-        state.ramp.answered = state.ramp.answered + 1
+        state.ramp.answered = math.min(state.ramp.answered + 1, state.ramp.sent)
     end
 end
 
 function updates.lost(state, recovery)
-    if is_probe(state, recovery) then
+    if is_probe(state, recovery) and (state.pause.more_probes or 0) > 0 then
+        state.pause.more_probes = state.pause.more_probes - 1
+    elseif is_probe(state, recovery) then
         state.pause.probe = nil
     elseif is_in_ramp(state, recovery) then
         state.ramp.sent = math.max(state.ramp.sent - 1, 0)

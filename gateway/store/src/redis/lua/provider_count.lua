@@ -1,13 +1,15 @@
 -- Follows the provider's count of one limit. Mirrors budget/provider_count.rs.
 --
 -- The stored fields have other names than in Rust: `flying` is `in_flight`, `seen` is `reported`,
--- `wants_scout` is `needs_refresh`, and `scouting_until` is `refreshing_until`.
+-- `wants_scout` is `needs_refresh`, and `scouting_until` is `refreshing_until`. The fields
+-- `others`, `span_stated` and `probed` are left out until they are needed.
 
 local ProviderCount = {}
 
 local MAX_IN_FLIGHT = 60e6
 local IN_FLIGHT_GRAIN = 1e6
 local REFRESH_TIMEOUT = 1e6
+local PROBE_EVERY = 300e6
 
 -- Drops what has expired. A count that expires with less than `low` left must be refreshed.
 function ProviderCount.advance(count, low)
@@ -23,6 +25,28 @@ function ProviderCount.refresh_wait(count)
     return (count.scouting_until or 0) > Batch.now and count.scouting_until - Batch.now or nil
 end
 
+-- How long until a call may go to check the count. Nil if its reset is known.
+function ProviderCount.probe_wait(count)
+    local seen = count.seen
+    if seen and not seen.span_stated and seen.resets_at == 0 then
+        return Batch.time_to(math.max(seen.received, seen.probed or 0) + PROBE_EVERY)
+    end
+end
+
+function ProviderCount.cancel_probe(count, admitted)
+    if count.seen and count.seen.probed == admitted then
+        count.seen.probed = nil
+    end
+end
+
+-- Forgets the count, so that the next call goes alone to refresh it. Returns `others`.
+function ProviderCount.clear(count)
+    local others = count.others or {}
+    count.wants_scout = count.wants_scout or count.seen ~= nil
+    count.seen, count.others = nil, nil
+    return others
+end
+
 -- What the provider's count leaves, after calls in flight.
 function ProviderCount.ceiling(count)
     return count.seen and count.seen.remaining - Usage.total(count.flying.usage)
@@ -35,6 +59,9 @@ end
 function ProviderCount.start_call(count, amount)
     if count.wants_scout then
         count.wants_scout, count.scouting_until = nil, Batch.after(REFRESH_TIMEOUT)
+    end
+    if ProviderCount.probe_wait(count) == 0 then
+        count.seen.probed = Batch.now
     end
     local ends = Batch.after(MAX_IN_FLIGHT)
     Log.add(count.flying, ends, Usage.SHARED, amount, IN_FLIGHT_GRAIN)
@@ -73,6 +100,7 @@ function ProviderCount.observe(count, new)
         received = Batch.now,
         resets_at = new.resets_at,
         dated = new.dated,
+        span_stated = new.reset_stated and new.resets_at == 0 or nil,
     }
     count.wants_scout, count.scouting_until = nil, nil
     return true

@@ -89,7 +89,13 @@ function Turns.wake(meter, correction)
     local freed = to.reserved + to.shared < from.reserved + from.shared
     local sooner = meter.limit.kind ~= "bucket" and to["end"] < math.min(from["end"], wanted)
     local answered = from.in_flight_until ~= to.in_flight_until or correction.observation
-    if wanted <= now or not (freed or sooner or answered) then
+    if freed or sooner or answered then
+        Turns.wake_all(meter)
+    end
+end
+
+function Turns.wake_all(meter)
+    if (meter.wanted_until or 0) <= now then
         return
     end
     meter.wanted_until = nil

@@ -25,6 +25,13 @@ function Usage.add(usage, reserve_id, amount)
     usage[reserve_id] = sum > 0 and sum or nil
 end
 
+-- Lowers each amount to what `most` has for the same reserve.
+function Usage.limit_to(usage, most)
+    for reserve_id, amount in pairs(usage) do
+        usage[reserve_id] = most[reserve_id] and math.min(amount, most[reserve_id])
+    end
+end
+
 -- As a list of pairs, in which no amount is too large for a node to read.
 function Usage.list(usage)
     local list = {}

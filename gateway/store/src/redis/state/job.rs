@@ -32,15 +32,20 @@ impl Job {
         Job { partition: partition.clone(), operation: wire::encode(operation), then }
     }
 
-    /// Corrects the call's claim at `index`.
-    pub fn correction(call: &RedisCall, index: usize, correction: &Correction) -> Job {
+    /// Corrects the call's claim at `index`. For `current`, see [`Operation::Revise`].
+    pub fn correction(
+        call: &RedisCall,
+        index: usize,
+        correction: &Correction,
+        current: Option<wire::Claim<'_>>,
+    ) -> Job {
         let then = match correction.debt {
             _ if call.is_concurrency(index) => Then::ResendIfLost,
             Some(_) => Then::ChargeShareIfLost(Box::new((call.clone(), index, *correction))),
             None => Then::Nothing,
         };
         let claim = wire::Claim::new(&call.request.claims[index], &call.scopes[index]);
-        let operation = Operation::Revise { claim, correction, lease: &call.lease };
+        let operation = Operation::Revise { claim, current, correction, lease: &call.lease };
         Job::new(&call.request.partition, &operation, then)
     }
 

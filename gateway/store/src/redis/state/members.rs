@@ -15,6 +15,8 @@ pub struct Members {
     pub nodes: HashSet<Name>,
     /// The limits for which another node has a kind or window that this one lacks.
     disputed: HashSet<(Partition, Name)>,
+    /// The limits whose meters in Redis may count by another kind, window or refill than this node's.
+    changed: HashSet<(Partition, Name)>,
     /// This node's secret differs from that of the node that has been here longest.
     pub has_wrong_secret: bool,
     logged: Peers,
@@ -27,8 +29,23 @@ impl Members {
     }
 
     pub fn set_policy(&mut self, policy: PolicySummary) {
-        self.own.policy = policy;
+        let old = std::mem::replace(&mut self.own.policy, policy);
+        let new = &self.own.policy;
+        let shapes = old.shapes.symmetric_difference(&new.shapes).map(|it| (&it.0, &it.1));
+        let refills = old.refills.symmetric_difference(&new.refills).map(|it| (&it.0, &it.1));
+        let changed = shapes.chain(refills);
+        self.changed.extend(changed.map(|(partition, limit)| (partition.clone(), limit.clone())));
         self.compare();
+    }
+
+    /// Takes the limits that have changed, and on which all nodes now agree.
+    pub fn take_changed(&mut self) -> Vec<(Partition, Name)> {
+        self.changed.extract_if(|limit| !self.disputed.contains(limit)).collect()
+    }
+
+    /// Has [`Members::take_changed`] give `limit` again.
+    pub fn mark_changed(&mut self, limit: (Partition, Name)) {
+        self.changed.insert(limit);
     }
 
     pub fn set_others(&mut self, others: Vec<Member>) {
@@ -70,6 +87,7 @@ impl Members {
         let foreign = shapes.filter(|shape| !self.own.policy.shapes.contains(shape));
         self.disputed =
             foreign.map(|(partition, limit, _)| (partition.clone(), limit.clone())).collect();
+        self.changed.extend(self.disputed.iter().cloned());
         let oldest = self.all().min_by_key(|member| (member.since, &member.node));
         self.has_wrong_secret = oldest.is_some_and(|oldest| oldest.secret != self.own.secret);
 

@@ -15,6 +15,7 @@ mod call;
 mod job;
 mod leases;
 mod members;
+mod reload;
 mod replica;
 mod share;
 mod take;
@@ -26,14 +27,14 @@ use std::mem;
 use std::time::Duration;
 
 use outpace_core::budget::{Availability, Correction, LimitStatus, PauseState, PauseUpdate};
-use outpace_core::model::{BudgetKey, PauseKey, SharedStore, Time};
+use outpace_core::model::{BudgetKey, PauseKey, PolicySummary, SharedStore, Time};
 
 use self::job::OnReply;
 use self::leases::{Leases, RENEW_AFTER};
 use self::replica::Replica;
 use self::share::Share;
 use super::wire::{Granted, Intent, Member, Operation};
-use crate::{StoreError, StoreResult};
+use crate::{CurrentLimits, StoreError, StoreResult};
 
 pub use self::call::RedisCall;
 pub use self::job::{Job, Then};
@@ -58,6 +59,7 @@ pub struct State<L> {
     /// The same holds for notices, and for what is read from Redis after the write-back.
     pub replica: Replica,
     leases: Leases,
+    limits: CurrentLimits,
     /// The number of the next write-back.
     round: u64,
     /// When the last outage began. Redis may have come back without its latest writes.
@@ -121,6 +123,7 @@ impl<L: Clone> State<L> {
             jobs: Vec::new(),
             members,
             leases: Leases::default(),
+            limits: CurrentLimits::default(),
             replica: Replica::default(),
             round: 0,
             lost_at: None,
@@ -167,7 +170,8 @@ impl<L: Clone> State<L> {
             (Phase::Up(_), None) => {
                 let full_windows = take::full_windows(request, self.lost_at, now);
                 let intent = if full_windows.is_empty() { intent } else { Intent::Peek };
-                let operation = take::operation(call, intent, &self.members, self.timeout, now);
+                let known = (&self.members, &self.limits);
+                let operation = take::operation(call, intent, known, self.timeout, now);
                 self.jobs.push(Job::new(&request.partition, &operation, Then::Reply(on_reply)));
                 Ok(TakeStatus::Sent { full_windows })
             }
@@ -176,9 +180,11 @@ impl<L: Clone> State<L> {
             (Phase::Down(Downtime { error, share, .. }), _) => {
                 let can_divide = self.shares && self.replica.complete.contains(&request.partition);
                 let share = share.as_mut().filter(|_| can_divide).ok_or_else(|| error.clone())?;
+                reload::update_claims(&mut call.request, &self.limits);
                 let known = (&mut self.replica, &self.leases);
-                let outcome =
-                    share.take(known, request, intent != Intent::Peek, now).map_err(|limit| {
+                let outcome = share
+                    .take(known, &call.request, intent != Intent::Peek, now)
+                    .map_err(|limit| {
                         StoreError(format!("{error}, and this node's part of {limit} is too small"))
                     })?;
                 if let Ok(granted) = &outcome {
@@ -220,10 +226,19 @@ impl<L: Clone> State<L> {
             _ if is_concurrency && unwritten => {}
             Phase::Down(outage) if is_concurrency => outage.unsent.push(job),
             Phase::Down(Downtime { share: Some(share), .. }) => {
-                share.revise(&self.replica, (call, index, correction), unwritten, now);
+                share.revise(
+                    (&self.replica, &self.limits),
+                    (call, index, correction),
+                    unwritten,
+                    now,
+                );
             }
             Phase::Down(_) => {}
-            _ => self.jobs.push(job),
+            _ => {
+                let updated =
+                    reload::correction(&self.limits, (call, index, correction), self.timeout, now);
+                self.jobs.push(updated.unwrap_or(job));
+            }
         }
     }
 
@@ -247,6 +262,22 @@ impl<L: Clone> State<L> {
     /// Stops renewing whatever slots the call still holds.
     pub fn handle_call_ended(&mut self, call: &RedisCall) {
         call.concurrency_claims().for_each(|index| self.leases.set(call, index, None));
+    }
+
+    /// The policy has been reloaded.
+    pub fn handle_policy(&mut self, policy: PolicySummary, limits: CurrentLimits, now: Time) {
+        self.members.set_policy(policy);
+        if let Phase::Down(outage) | Phase::Joining { outage, .. } = &mut self.phase {
+            outage.share.iter_mut().for_each(|share| share.change_limits(&limits, now));
+        }
+        self.limits = limits;
+    }
+
+    /// Puts a meter in Redis under the limit that this node has for it, unless another node differs.
+    pub fn handle_changed_limit(&mut self, key: &BudgetKey, now: Time) {
+        let agreed = self.link().is_ok() && !self.members.disputes(key);
+        let limit = self.limits.of(key).filter(|_| agreed);
+        self.jobs.extend(limit.map(|limit| reload::change_limit(key, limit, self.timeout, now)));
     }
 
     /// Emits a job that only Redis can answer, or fails if that is not connected.
@@ -353,7 +384,12 @@ impl<L: Clone> State<L> {
                 Then::ChargeShareIfLost(debt) => {
                     let (call, index, correction) = &*debt;
                     if let Some(share) = &mut outage.share {
-                        share.revise(&self.replica, (call, *index, correction), false, now);
+                        share.revise(
+                            (&self.replica, &self.limits),
+                            (call, *index, correction),
+                            false,
+                            now,
+                        );
                     }
                 }
             }

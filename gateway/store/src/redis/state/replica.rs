@@ -65,7 +65,9 @@ impl Replica {
             let (limit, known_at) = (&copy.last.limit, Some(copy.last.at));
             let whole = limit.applied_to(&Limit::new(&key.limit, Kind::Concurrency, Amount::ZERO));
             let whole = whole.filter(|whole| whole.kind != Kind::Concurrency)?;
-            let mut meter = self.meter(key, &whole, &whole, failed + Duration::from_secs(1));
+            // The provider's count is left out. As spend, no reply or operator could correct it.
+            let counted = failed + Duration::from_secs(1);
+            let mut meter = self.meter_with(key, (&whole, &whole), counted, None);
             meter.advance(&whole, now.into());
             let (scope, entries) = (&key.scope, meter.spend(now));
             let operation = Operation::WriteBack { limit, scope, entries, known_at, round: None };
@@ -82,11 +84,23 @@ impl Replica {
     /// The most that the meter can have held when Redis failed, scaled from the `whole` limit down to
     /// `part`. `counted` is the latest that the provider can have counted a call from before.
     pub fn meter(&self, key: &BudgetKey, whole: &Limit, part: &Limit, counted: Time) -> Meter {
+        let observed = self.meters.get(key).and_then(|copy| copy.others(whole));
+        self.meter_with(key, (whole, part), counted, observed)
+    }
+
+    fn meter_with(
+        &self,
+        key: &BudgetKey,
+        (whole, part): (&Limit, &Limit),
+        counted: Time,
+        observed: Option<(Time, ReserveId, Amount)>,
+    ) -> Meter {
         let Some(slack) = limit_spec::slack(whole) else {
             return Meter::full(part, counted.into());
         };
         let copy = self.meters.get(key);
         let mut spend = copy.map(|copy| copy.spend(whole, counted)).unwrap_or_default();
+        spend.extend(observed);
         let slack = copy.and_then(|copy| copy.last.limit.slack).map_or(slack, |own| own.max(slack));
         let reserve_ids = whole.reserves.iter().map(|(id, _)| *id).chain([ReserveId::SHARED]);
         spend.extend(reserve_ids.map(|id| (whole.end_of(counted.into()), id, slack)));
@@ -128,11 +142,14 @@ impl MeterCopy {
             }
             spend.push((end, reserve_id, left));
         }
-        if let Some((remaining, until)) = last.observed {
-            let ours = last.used.iter().map(|(_, used)| *used).sum();
-            let others = limit.capacity - remaining.at_least_zero() - ours;
-            spend.push((until, ReserveId::SHARED, others.at_least_zero()));
-        }
         spend
+    }
+
+    /// What the provider's count shows beyond the spend of all nodes.
+    fn others(&self, limit: &Limit) -> Option<(Time, ReserveId, Amount)> {
+        let (remaining, until) = self.last.observed?;
+        let ours = self.last.used.iter().map(|(_, used)| *used).sum();
+        let others = limit.capacity - remaining.at_least_zero() - ours;
+        Some((until, ReserveId::SHARED, others.at_least_zero()))
     }
 }

@@ -15,6 +15,7 @@ use super::call::RedisCall;
 use super::job::{Job, Then};
 use super::leases::Leases;
 use super::replica::Replica;
+use crate::CurrentLimits;
 use crate::redis::limit_spec::{self, LimitSpec};
 use crate::redis::wire::{Granted, Operation};
 
@@ -99,7 +100,7 @@ impl Share {
     /// share admitted the call and has not yet written it back. Of any other call only a debt counts.
     pub fn revise(
         &mut self,
-        replica: &Replica,
+        (replica, limits): (&Replica, &CurrentLimits),
         (call, index, correction): (&RedisCall, usize, &Correction),
         own: bool,
         now: Time,
@@ -107,12 +108,36 @@ impl Share {
         if !own && correction.debt.is_none() {
             return;
         }
-        let to = if own { correction.to } else { correction.from };
-        let (correction, whole) = (Correction { to, ..*correction }, &call.request.claims[index]);
-        let claim = self.claim(whole, call.key(index));
-        let part = self.part(replica, &claim, &whole.limit, self.since + call.request.margin, now);
-        part.meter.revise(&claim, &correction, now);
-        part.unwritten(&claim.limit, now).revise(&claim, &correction, now);
+        let only_debt = Correction { debt: correction.debt, ..Correction::of(correction.from) };
+        let (correction, admitted) =
+            (if own { correction } else { &only_debt }, &call.request.claims[index]);
+        let key = call.key(index);
+        let known = || self.parts.get(&key).map(|part| part.whole.clone());
+        let whole =
+            limits.of(&admitted.key).or_else(known).unwrap_or_else(|| admitted.limit.clone());
+        if whole.kind == Kind::Concurrency {
+            return;
+        }
+        let current = self.claim(&admitted.under(&whole), key);
+        let part = self.part(replica, &current, &whole, self.since + call.request.margin, now);
+        part.meter.revise(admitted, &current.limit, correction, now.into());
+        part.unwritten(&current.limit, now).revise(
+            admitted,
+            &current.limit,
+            correction,
+            now.into(),
+        );
+    }
+
+    /// Counts each part under its old limit up to now, and under its new one from now on.
+    pub fn change_limits(&mut self, limits: &CurrentLimits, now: Time) {
+        let nodes = self.nodes();
+        for (key, part) in &mut self.parts {
+            let Some(new) = limits.of(key) else { continue };
+            part.advance(&divide(&part.whole, nodes), now);
+            part.advance(&divide(&new, nodes), now);
+            part.whole = new;
+        }
     }
 
     /// Adds the jobs that give Redis all the spend that it has not been given.
@@ -206,12 +231,18 @@ impl Share {
             SharePart { whole: whole.clone(), meter, unwritten: None }
         });
         part.whole = whole.clone();
-        part.meter.advance(&claim.limit, now.into());
+        part.advance(&claim.limit, now);
         part
     }
 }
 
 impl SharePart {
+    fn advance(&mut self, limit: &Limit, now: Time) {
+        for meter in self.unwritten.iter_mut().chain([&mut self.meter]) {
+            meter.advance(limit, now.into());
+        }
+    }
+
     fn unwritten(&mut self, limit: &Limit, now: Time) -> &mut Meter {
         let unwritten = self.unwritten.get_or_insert_default();
         unwritten.advance(limit, now.into());

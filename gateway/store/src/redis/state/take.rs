@@ -1,21 +1,22 @@
 //! Prepares a take for Redis.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use outpace_core::budget::{LimitStatus, Wait};
-use outpace_core::model::{Amount, BudgetRequest, Kind, Limit, Time};
+use outpace_core::model::{self, Amount, BudgetRequest, Kind, Limit, Scope, Time};
 use smallvec::SmallVec;
 
 use super::call::RedisCall;
 use super::members::Members;
 use crate::redis::wire::{Claim, Intent, Operation};
-use crate::short_window;
+use crate::{CurrentLimits, short_window};
 
 /// Redis will run the operation within `timeout` of `now`, or not at all.
 pub fn operation<'a>(
     call: &'a RedisCall,
     intent: Intent,
-    members: &Members,
+    (members, limits): (&Members, &CurrentLimits),
     timeout: Duration,
     now: Time,
 ) -> Operation<'a> {
@@ -25,10 +26,14 @@ pub fn operation<'a>(
         Intent::Peek => (None, None),
     };
     let claims = request.claims.iter().map(|claim| {
-        let mut sent = Claim::new(claim, &claim.key.scope);
-        sent.keep_shape = members.disputes(&claim.key);
-        sent.boundaries =
-            boundaries(&claim.limit, now - timeout, now + timeout + request.counted_within);
+        // The call works out its charge's ends from its own claim, so only a limit of the same shape
+        // can stand in for it. For any other shape, Redis answers with the meter's limit.
+        let current = limits.for_claim(claim).filter(|it| it.shape() == claim.limit.shape());
+        let newer = current.as_ref().filter(|current| !Arc::ptr_eq(current, &claim.limit));
+        let newer = newer.map(|newer| claim.under(newer));
+        let span = (now - timeout, now + timeout + request.counted_within);
+        let mut sent = with_boundaries(newer.as_ref().unwrap_or(claim), &claim.key.scope, span);
+        sent.keep_shape = current.is_none() || members.disputes(&claim.key);
         sent
     });
     Operation::Take {
@@ -42,6 +47,17 @@ pub fn operation<'a>(
     }
 }
 
+/// The claim as Redis needs it to work out ends for calls that are counted between `from` and `to`.
+pub fn with_boundaries<'a>(
+    claim: &model::Claim,
+    scope: &'a Scope,
+    (from, to): (Time, Time),
+) -> Claim<'a> {
+    let mut sent = Claim::new(claim, scope);
+    sent.boundaries = boundaries(&claim.limit, from, to);
+    sent
+}
+
 /// No node knows what was in a short window when Redis failed at `lost_at`, so it counts as full
 /// from then. Returns the status of each claim that this still blocks.
 pub fn full_windows(
@@ -52,7 +68,7 @@ pub fn full_windows(
     let full = request.claims.iter().enumerate().filter_map(|(index, claim)| {
         let reset = lost_at? + request.margin + short_window(&claim.limit)? - now;
         let wait = Some(Wait::AtLeast(reset));
-        let status = LimitStatus { remaining: Amount::ZERO, reset, wait };
+        let status = LimitStatus { remaining: Amount::ZERO, reset, wait, observed: false };
         (claim.limit.enforce && !reset.is_zero()).then_some((index, status))
     });
     full.collect()

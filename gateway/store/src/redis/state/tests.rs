@@ -99,8 +99,14 @@ fn spend_share(node: &mut Node) -> usize {
 fn settle(node: &mut Node, (call, from): &(RedisCall, Charge), cost: i64) {
     let cost = Amount::whole(cost);
     let debt = (cost > from.amount()).then(|| (cost - from.amount(), from.end));
-    let correction = Correction { from: *from, to: from.reduced_to(cost), debt, observation: None };
-    node.handle_correction(call, 0, &correction, Job::correction(call, 0, &correction), START);
+    let correction = Correction { to: from.reduced_to(cost), debt, ..Correction::of(*from) };
+    node.handle_correction(
+        call,
+        0,
+        &correction,
+        Job::correction(call, 0, &correction, None),
+        START,
+    );
 }
 
 #[test]
