@@ -8,9 +8,11 @@ mod cpu;
 mod credit;
 
 mod deferred;
+mod distant_store;
 mod hammer;
 mod hidden_consumer;
 mod load;
+mod many_accounts;
 mod nodes;
 mod peers;
 mod planner;
@@ -56,12 +58,14 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     nodes,
     rolling,
     shared_store,
+    distant_store,
     priority,
     planner,
     slow_readers,
     soak,
     transfer,
     waiting,
+    many_accounts,
 };
 
 #[derive(Parser)]

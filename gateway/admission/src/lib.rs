@@ -14,6 +14,7 @@ mod tests;
 mod traffic;
 mod wait;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -76,25 +77,39 @@ impl Admission {
         if request.is_deferred() {
             return Box::pin(self.wait(state, request, options)).await;
         }
-        let availability = if state.must_queue(request) {
-            self.store.peek(request).await?
-        } else {
-            let requested_at = self.clock.now();
-            match self.store.take(request).await? {
-                TakeOutcome::Granted(grant) => {
-                    let permit = Permit::new(state, request.clone(), grant, requested_at);
-                    return permit.recorded().await;
-                }
-                TakeOutcome::Blocked(availability) => availability,
+        if state.must_queue(request) {
+            return Box::pin(self.check_and_wait(state, request, options)).await;
+        }
+        let requested_at = self.clock.now();
+        match self.store.take(request).await? {
+            TakeOutcome::Granted(grant) => {
+                return Permit::new(state, request.clone(), grant, requested_at).recorded().await;
             }
-        };
-        if let Some(block) = availability.block(request)
-            && (block.outlasts(options.max_wait) || options.max_wait.is_zero())
-        {
-            state.if_queues(|queues| queues.mark_replanned(options.arrived));
-            return Err(DetailedRefusal::new(request, block.reason, availability).into());
+            TakeOutcome::Blocked(availability) => may_wait(&state, request, availability, options)?,
         }
         Box::pin(self.wait(state, request, options)).await
+    }
+
+    /// Waits behind other calls, unless the store shows that this one cannot go in time.
+    async fn check_and_wait(
+        &self,
+        state: LocalArc<PartitionState<Permit>>,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+    ) -> Result<Permit, AdmitError> {
+        let check = async { may_wait(&state, request, self.store.peek(request).await?, options) };
+        let wait = pin!(self.wait(state.clone(), request, options));
+        // The call joins the queue while the store answers, which saves it a round trip. But a call
+        // that is about to be refused must not push another out of a full queue.
+        if options.max_wait.is_zero() || state.live_waiters() >= options.max_queue / 2 {
+            check.await?;
+            return wait.await;
+        }
+        tokio::select! {
+            biased;
+            Err(error) = check => Err(error),
+            waited = wait => waited,
+        }
     }
 
     async fn wait(
@@ -110,7 +125,12 @@ impl Admission {
             return Err(AdmitError::Replan);
         }
         match queued.outcome().await {
-            WaitOutcome::Admitted(permit) => permit.recorded().await,
+            WaitOutcome::Admitted(permit, delay) => {
+                if !delay.is_zero() {
+                    self.clock.sleep(delay).await;
+                }
+                permit.recorded().await
+            }
             WaitOutcome::Replan => Err(AdmitError::Replan),
             WaitOutcome::Failed(error) => Err(error.into()),
             WaitOutcome::Refused(reason) => {
@@ -161,9 +181,7 @@ impl Admission {
     fn store_changed(&self, event: StoreEvent) {
         match event {
             StoreEvent::Freed(partition, None) => self.state(&partition).unblock_all(|_| true),
-            StoreEvent::Freed(partition, Some(freed)) => {
-                self.state(&partition).unblock_all(|it| *it == freed)
-            }
+            StoreEvent::Freed(partition, Some(freed)) => self.state(&partition).unblock([freed]),
             StoreEvent::PauseChanged(key) => self.state(&key.partition).pause_changed(&key.scope),
             StoreEvent::ConnectionChanged => {
                 self.partitions.all().iter().for_each(|(_, state)| state.unblock_all(|_| true))
@@ -201,4 +219,20 @@ impl Admission {
         self.partitions
             .get(partition, || PartitionState::new(self.store.clone(), self.clock.clone()))
     }
+}
+
+/// Refuses a call that is blocked for longer than it may wait.
+fn may_wait(
+    state: &PartitionState<Permit>,
+    request: &BudgetRequest,
+    availability: Availability,
+    options: WaitOptions,
+) -> Result<(), AdmitError> {
+    if let Some(block) = availability.block(request)
+        && (block.outlasts(options.max_wait) || options.max_wait.is_zero())
+    {
+        state.if_queues(|queues| queues.mark_replanned(options.arrived));
+        return Err(DetailedRefusal::new(request, block.reason, availability).into());
+    }
+    Ok(())
 }

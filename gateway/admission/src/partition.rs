@@ -1,12 +1,12 @@
 //! One partition's calls on this node: the queues of those that wait, and counts of the others.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use outpace_clock::Clock;
-use outpace_core::budget::Resource;
+use outpace_core::budget::{Resource, WaiterId};
 use outpace_core::model::{BudgetRequest, Scope, Time};
 use outpace_store::Store;
 use parking_lot::Mutex;
@@ -29,8 +29,7 @@ pub struct PartitionState<P> {
     pub has_queues: AtomicBool,
     /// For the id of the next waiter.
     pub next_serial: AtomicU64,
-    /// Counts reloads. After one, the calls that a permit holds up may be in other queues than the
-    /// one that its request names.
+    /// Counts reloads.
     pub replans: AtomicU64,
     pub traffic: Traffic,
     /// Signals a change of a pause or of the policy to calls that are in no queue.
@@ -41,12 +40,21 @@ pub struct Queues<P> {
     pub by_scope: HashMap<Scope, ScopeQueue<P>>,
     /// How many live calls wait in all the queues.
     live: usize,
+    /// The queues in which live calls wait, by their [`Length`].
+    by_length: BTreeSet<(Length, Scope)>,
+    /// For each resource, the queues in which calls need it, and how many do.
+    needed_in: HashMap<Resource, HashMap<Scope, usize>>,
+    /// The live calls that wait.
+    arrivals: BTreeSet<WaiterId>,
     /// The calls that a reload took out of the queues to be matched against the new policy, counted
     /// by their time of arrival. They return in any order. So that they keep their old order, no
     /// call is served until all have returned or `replan_deadline` has passed.
     replanning: HashMap<Time, usize>,
     replan_deadline: Time,
 }
+
+/// How many live calls wait in a queue, and then [`outpace_core::budget::Queue::most_crowded`].
+type Length = (usize, (usize, WaiterId));
 
 /// How busy a partition is on this node.
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,11 +78,19 @@ pub struct Waiting {
 
 impl<P> PartitionState<P> {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> PartitionState<P> {
-        let (by_scope, replanning) = (HashMap::new(), HashMap::new());
+        let queues = Queues {
+            by_scope: HashMap::new(),
+            live: 0,
+            by_length: BTreeSet::new(),
+            needed_in: HashMap::new(),
+            arrivals: BTreeSet::new(),
+            replanning: HashMap::new(),
+            replan_deadline: Time::ZERO,
+        };
         PartitionState {
             store,
             clock,
-            queues: Queues { by_scope, live: 0, replanning, replan_deadline: Time::ZERO }.into(),
+            queues: queues.into(),
             has_queues: AtomicBool::new(false),
             next_serial: AtomicU64::new(0),
             replans: AtomicU64::new(0),
@@ -105,17 +121,28 @@ impl<P> PartitionState<P> {
         self.if_queues(competes).unwrap_or(false)
     }
 
-    /// Has the calls in any queue that are blocked on a `changed` resource tried again.
-    pub fn unblock_all(&self, changed: impl Fn(&Resource) -> bool) {
-        self.if_queues(|queues| queues.by_scope.values_mut().for_each(|it| it.unblock(&changed)));
+    pub fn live_waiters(&self) -> usize {
+        self.queues.lock().live
     }
 
-    /// Has every call that needs `scope` tried again, even one that is blocked on a limit. If the
-    /// scope is now paused past a call's deadline, that call is then refused at once.
+    /// Has the calls that are blocked on one of the `changed` resources tried again.
+    pub fn unblock(&self, changed: impl IntoIterator<Item = Resource>) {
+        self.if_queues(|queues| {
+            changed.into_iter().for_each(|it| queues.each_needing(&it, ScopeQueue::unblock))
+        });
+    }
+
+    /// As [`PartitionState::unblock`], where the resources cannot be listed. It looks at every queue.
+    pub fn unblock_all(&self, changed: impl Fn(&Resource) -> bool) {
+        self.if_queues(|all| all.by_scope.values_mut().for_each(|it| it.unblock_all(&changed)));
+    }
+
+    /// Has calls that need `scope` tried again, even if they are blocked on a limit. If the scope
+    /// is now paused past a call's deadline, that call is then refused at once.
     pub fn pause_changed(&self, scope: &Scope) {
         self.pause_or_policy_changes.send_replace(());
         let pause = Resource::Pause(scope.clone());
-        self.if_queues(|all| all.by_scope.values_mut().for_each(|it| it.pause_changed(&pause)));
+        self.if_queues(|queues| queues.each_needing(&pause, ScopeQueue::pause_changed));
     }
 
     /// Empties the queues, and tells each call to match itself against the new policy.
@@ -124,6 +151,7 @@ impl<P> PartitionState<P> {
         self.pause_or_policy_changes.send_replace(());
         let senders: Vec<_> = self.with_queues(|queues| {
             queues.live = 0;
+            queues.by_length.clear();
             for (id, _) in queues.by_scope.values().flat_map(|queue| queue.waiters.waiting()) {
                 *queues.replanning.entry(id.arrived).or_default() += 1;
                 queues.replan_deadline = self.clock.now() + REPLAN_TIMEOUT;
@@ -136,13 +164,10 @@ impl<P> PartitionState<P> {
     }
 
     pub fn load(&self) -> Load {
-        let waiting = self.waiting();
-        Load {
-            in_flight: self.traffic.in_flight(),
-            calls_per_second: self.traffic.rate(self.clock.now()),
-            waiting: waiting.iter().map(|waiting| waiting.count).sum(),
-            oldest: waiting.iter().map(|waiting| waiting.oldest).max().unwrap_or_default(),
-        }
+        let (now, in_flight) = (self.clock.now(), self.traffic.in_flight());
+        let (calls_per_second, queues) = (self.traffic.rate(now), self.queues.lock());
+        let oldest = queues.arrivals.first().map(|id| now - id.arrived).unwrap_or_default();
+        Load { in_flight, calls_per_second, waiting: queues.live, oldest }
     }
 
     pub fn waiting(&self) -> Vec<Waiting> {
@@ -164,13 +189,56 @@ impl<P> PartitionState<P> {
 
 impl<P> Queues<P> {
     /// Changes the queue of `scope`, if there is one. Whatever adds or removes a waiter must go
-    /// through here, to keep `live` right.
+    /// through here, to keep `live` and `by_length` right.
     pub fn edit<R>(&mut self, scope: &Scope, f: impl FnOnce(&mut ScopeQueue<P>) -> R) -> Option<R> {
         let queue = self.by_scope.get_mut(scope)?;
-        let before = queue.waiters.live();
+        let length = |it: &ScopeQueue<P>| Some((it.waiters.live(), it.waiters.most_crowded()?));
+        let before = length(queue);
         let result = f(queue);
-        self.live = self.live + queue.waiters.live() - before;
+        let after = length(queue);
+        if before != after {
+            if let Some(before) = before {
+                self.live -= before.0;
+                self.by_length.remove(&(before, scope.clone()));
+            }
+            if let Some(after) = after {
+                self.live += after.0;
+                self.by_length.insert((after, scope.clone()));
+            }
+        }
         Some(result)
+    }
+
+    /// Notes a call that has joined its queue, until [`Queues::unregister`].
+    pub fn register(&mut self, id: WaiterId, request: &BudgetRequest) {
+        self.arrivals.extend((!request.is_deferred()).then_some(id));
+        for resource in Resource::all_of(request) {
+            let queues = self.needed_in.entry(resource).or_default();
+            *queues.entry(request.queue.clone()).or_default() += 1;
+        }
+    }
+
+    pub fn unregister(&mut self, id: WaiterId, request: &BudgetRequest) {
+        self.arrivals.remove(&id);
+        for resource in Resource::all_of(request) {
+            let Some(queues) = self.needed_in.get_mut(&resource) else { continue };
+            match queues.get_mut(&request.queue) {
+                Some(calls) if *calls > 1 => *calls -= 1,
+                _ => drop(queues.remove(&request.queue)),
+            }
+            if queues.is_empty() {
+                self.needed_in.remove(&resource);
+            }
+        }
+    }
+
+    /// `tell` must add or remove no waiter.
+    fn each_needing(&mut self, resource: &Resource, tell: fn(&mut ScopeQueue<P>, &Resource)) {
+        for scope in self.needed_in.get(resource).into_iter().flat_map(HashMap::keys) {
+            if let Some(queue) = self.by_scope.get_mut(scope) {
+                tell(queue, resource);
+            }
+        }
     }
 
     /// `Some` while no call may be served because others are being replanned. It holds the latest
@@ -201,10 +269,7 @@ impl<P> Queues<P> {
         if self.live <= max_queue {
             return None;
         }
-        let most = self.by_scope.values().map(|queue| queue.waiters.live()).max()?;
-        let longest = self.by_scope.iter().filter(|(_, queue)| queue.waiters.live() == most);
-        let crowded = longest.filter_map(|(scope, it)| Some((it.waiters.most_crowded()?, scope)));
-        let ((_, id), scope) = crowded.max()?;
-        self.edit(&scope.clone(), |queue| queue.remove(id))?
+        let ((_, (_, id)), scope) = self.by_length.last()?.clone();
+        self.edit(&scope, |queue| queue.remove(id))?
     }
 }

@@ -186,24 +186,17 @@ impl Permit {
             self.corrections.iter().map(|(index, _)| *index).collect();
         let pauses: Vec<usize> = self.pause_updates.iter().map(|(index, _)| *index).collect();
         self.send_to_store();
-        let (request, overflowed) = (&self.request, self.grant.overflowed);
-        let changed = |resource: &Resource| match resource {
-            Resource::Limit(limit, scope) => {
-                let mut keys = limits.iter().map(|index| &request.claims[*index].key);
-                keys.any(|key| key.limit == *limit && (overflowed || key.scope == *scope))
-            }
-            Resource::Pause(scope) => {
-                pauses.iter().any(|index| request.pause_scopes[*index] == *scope)
-            }
-        };
-
-        // Usually only the call's own queue can be waiting for its budgets. But a pause or the
-        // overflow budget is shared between queues, and a reload may have moved calls to other
-        // queues.
-        if !pauses.is_empty() || overflowed || self.was_reloaded() {
-            self.state.unblock_all(changed);
-        } else if !limits.is_empty() {
-            self.state.if_queues(|queues| queues.edit(&request.queue, |it| it.unblock(changed)));
+        let claims = limits.iter().map(|index| &self.request.claims[*index]);
+        // The calls that wait for an overflow budget each know it under their own scope.
+        if self.grant.overflowed && !limits.is_empty() {
+            self.state.unblock_all(|resource| match resource {
+                Resource::Limit(limit, _) => claims.clone().any(|claim| claim.key.limit == *limit),
+                Resource::Pause(_) => false,
+            });
+        }
+        if !limits.is_empty() || !pauses.is_empty() {
+            let pauses = pauses.iter().map(|index| self.request.pause_scopes[*index].clone());
+            self.state.unblock(claims.map(Resource::limit).chain(pauses.map(Resource::Pause)));
         }
     }
 

@@ -1,9 +1,10 @@
 //! One scope's queue, with the state of the task that serves it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outpace_core::budget::{Block, Candidate, Queue, Resource, WaiterId};
+use outpace_core::budget::{Availability, Candidate, Queue, Resource, WaiterId};
 use outpace_core::model::{BudgetRequest, Reason, Time};
 use outpace_store::StoreError;
 use tokio::sync::{Notify, oneshot};
@@ -19,16 +20,24 @@ pub struct ScopeQueue<P> {
     notify: Arc<Notify>,
     /// The task has tried every call that could go, so each waiter is blocked or behind a block.
     all_tried: bool,
-    /// The request that the store is being asked about, and whether one of its resources has
-    /// changed since. If so, a block in the store's reply may already be out of date.
-    pending: Option<(Arc<BudgetRequest>, bool)>,
+    pending: Option<PendingBatch>,
+}
+
+/// The batch that the store is being asked about. A block in its reply may already be out of date,
+/// so the changes that come meanwhile are applied again after the reply.
+#[derive(Default)]
+struct PendingBatch {
+    requests: Vec<Arc<BudgetRequest>>,
+    unblocked: HashSet<Resource>,
+    changed_pauses: HashSet<Resource>,
 }
 
 pub type OutcomeSender<P> = oneshot::Sender<WaitOutcome<P>>;
 
 /// How a call's wait ends.
 pub enum WaitOutcome<P> {
-    Admitted(Box<P>),
+    /// With how long the call must still wait for its turn under a spread limit.
+    Admitted(Box<P>, Duration),
     Refused(Reason),
     Failed(StoreError),
     Replan,
@@ -36,8 +45,15 @@ pub enum WaitOutcome<P> {
 
 /// What the queue's task is to do next.
 pub enum NextAction {
-    Try(Candidate),
+    Try(Vec<Candidate>),
     SleepUntil(Time),
+}
+
+/// What the store said of one call.
+pub enum StoreAnswer<P> {
+    Blocked(Availability),
+    /// It admitted the call, or failed.
+    Final(WaitOutcome<P>),
 }
 
 impl<P> ScopeQueue<P> {
@@ -66,29 +82,43 @@ impl<P> ScopeQueue<P> {
         self.waiters.drain()
     }
 
-    /// Has the calls that are blocked on a `changed` resource tried again.
-    pub fn unblock(&mut self, changed: impl Fn(&Resource) -> bool) {
-        if let Some((request, stale)) = &mut self.pending {
-            *stale |= Resource::all_of(request).any(|resource| changed(&resource));
+    /// Has the calls that are blocked on `resource` tried again.
+    pub fn unblock(&mut self, resource: &Resource) {
+        if let Some(pending) = &mut self.pending {
+            pending.unblocked.insert(resource.clone());
         }
-        if self.waiters.unblock(|blocked_on, _| changed(blocked_on)) {
+        if self.waiters.unblock(resource) {
             self.wake();
         }
     }
 
-    /// Has every call that needs `pause` tried again, whatever it is blocked on.
+    /// Has the calls that are blocked on any `changed` resource tried again.
+    pub fn unblock_all(&mut self, changed: impl Fn(&Resource) -> bool) {
+        if let Some(PendingBatch { requests, unblocked, .. }) = &mut self.pending {
+            unblocked.extend(requests.iter().flat_map(|it| Resource::all_of(it)).filter(&changed));
+        }
+        if self.waiters.unblock_all(changed) {
+            self.wake();
+        }
+    }
+
+    /// See [`Queue::pause_changed`].
     pub fn pause_changed(&mut self, pause: &Resource) {
-        self.unblock(|resource| resource == pause);
-        if self.waiters.unblock(|_, needs| needs.access_to(pause).is_some()) {
+        if let Some(pending) = &mut self.pending {
+            pending.changed_pauses.insert(pause.clone());
+        }
+        if self.waiters.pause_changed(pause) {
             self.wake();
         }
     }
 
-    pub fn next_action(&mut self, now: Time) -> NextAction {
-        if let Some(candidate) = self.waiters.next(now) {
+    pub fn next_action(&mut self, max_batch: usize, now: Time) -> NextAction {
+        let batch = self.waiters.next_batch(max_batch, now);
+        if !batch.is_empty() {
             self.all_tried = false;
-            self.pending = Some((candidate.request.clone(), false));
-            return NextAction::Try(candidate);
+            let requests = batch.iter().map(|candidate| candidate.request.clone()).collect();
+            self.pending = Some(PendingBatch { requests, ..PendingBatch::default() });
+            return NextAction::Try(batch);
         }
         let expired = self.waiters.expire(now);
         // An expired call may have held up others. Those must be tried before the task sleeps.
@@ -97,27 +127,34 @@ impl<P> ScopeQueue<P> {
         NextAction::SleepUntil(if self.all_tried { self.waiters.wake_at() } else { now })
     }
 
-    /// The store has blocked `candidate`.
-    pub fn mark_blocked(&mut self, candidate: &Candidate, block: &Block, now: Time) {
-        refuse(self.waiters.mark_blocked(candidate, block, now), block.reason);
-        self.refuse_overdue(now);
-        if self.pending.take().is_some_and(|(_, stale)| stale) {
-            self.waiters.unblock(|blocked_on, _| *blocked_on == block.resource);
+    /// Takes the store's answers to the batch that it was given at `asked_at`. Returns the outcomes
+    /// to send, each with its call's sender unless the call has left meanwhile.
+    pub fn finish_batch<'a>(
+        &mut self,
+        answers: impl Iterator<Item = (&'a Candidate, StoreAnswer<P>)>,
+        asked_at: Time,
+        now: Time,
+    ) -> Vec<(Option<OutcomeSender<P>>, WaitOutcome<P>)> {
+        let mut outcomes = Vec::new();
+        for (candidate, answer) in answers {
+            match answer {
+                StoreAnswer::Final(outcome) => {
+                    outcomes.push((self.waiters.take_turn(candidate), outcome))
+                }
+                StoreAnswer::Blocked(availability) => {
+                    let refused =
+                        self.waiters.mark_blocked(candidate, &availability, asked_at, now);
+                    refused.into_iter().for_each(|(sender, reason)| refuse([sender], reason));
+                }
+            }
         }
-    }
-
-    /// The store has admitted `candidate`, or has failed. `None` if the call has left meanwhile.
-    pub fn take_turn(&mut self, candidate: &Candidate, now: Time) -> Option<OutcomeSender<P>> {
-        self.pending = None;
-        let sender = self.waiters.take_turn(candidate);
-        self.refuse_overdue(now);
-        sender
-    }
-
-    /// [`ScopeQueue::next_action`] checks deadlines only when there is no call to try. On a busy
-    /// queue that may never happen, so they are also checked after each reply from the store.
-    fn refuse_overdue(&mut self, now: Time) {
+        // `next_action` checks deadlines only when there is no call to try. On a busy queue that
+        // may never happen.
         refuse(self.waiters.expire(now - DEADLINE_GRACE), Reason::Deadline);
+        let pending = self.pending.take().unwrap_or_default();
+        pending.unblocked.iter().for_each(|resource| self.unblock(resource));
+        pending.changed_pauses.iter().for_each(|pause| self.pause_changed(pause));
+        outcomes
     }
 }
 

@@ -9,12 +9,16 @@ use std::time::Duration;
 
 use outpace_core::budget::{Candidate, WaiterId};
 use outpace_core::model::{BudgetRequest, LocalArc, Reason, Scope, Time};
-use outpace_store::{StoreError, TakeOutcome};
+use outpace_store::{Decision, StoreError, TakeOutcome, WaitingCall};
 use tokio::sync::{Notify, oneshot};
 
 use crate::partition::PartitionState;
 use crate::permit::Permit;
-use crate::scope_queue::{NextAction, ScopeQueue, WaitOutcome, refuse};
+use crate::scope_queue::{NextAction, ScopeQueue, StoreAnswer, WaitOutcome, refuse};
+
+/// Under a spread limit, calls are admitted up to a round trip before they go, but never earlier
+/// than this, however slow the store has been.
+const MAX_ROUND_TRIP: Duration = Duration::from_millis(100);
 
 /// How a call may wait.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +37,7 @@ pub struct WaitOptions {
 /// A call that is in a queue. Dropping it takes the call out.
 pub struct QueuedCall<'a> {
     state: &'a PartitionState<Permit>,
-    scope: &'a Scope,
+    request: &'a BudgetRequest,
     id: WaiterId,
     receiver: oneshot::Receiver<WaitOutcome<Permit>>,
 }
@@ -61,11 +65,12 @@ impl<'a> QueuedCall<'a> {
                 queue.waiters.push(id, request.clone(), deadline, sender);
                 queue.wake();
             });
+            queues.register(id, request);
             queues.mark_replanned(id.arrived);
             queues.shed(options.max_queue)
         });
         refuse(shed, Reason::QueueFull);
-        QueuedCall { state, scope, id, receiver }
+        QueuedCall { state, request, id, receiver }
     }
 
     pub async fn outcome(mut self) -> WaitOutcome<Permit> {
@@ -76,16 +81,20 @@ impl<'a> QueuedCall<'a> {
 
 impl Drop for QueuedCall<'_> {
     fn drop(&mut self) {
-        if !self.receiver.is_terminated() {
-            self.state.with_queues(|queues| queues.edit(self.scope, |queue| queue.remove(self.id)));
-        }
+        self.state.with_queues(|queues| {
+            queues.unregister(self.id, self.request);
+            if !self.receiver.is_terminated() {
+                queues.edit(&self.request.queue, |queue| queue.remove(self.id));
+            }
+        });
     }
 }
 
 /// The task of the queue of `scope`.
 async fn serve(state: LocalArc<PartitionState<Permit>>, scope: Scope, notify: Arc<Notify>) {
+    let mut round_trip = Duration::ZERO;
     loop {
-        let now = state.clock.now();
+        let (now, max_batch) = (state.clock.now(), state.store.max_batch());
         let action = state.with_queues(|queues| {
             if let Some(until) = queues.suspended_until(now) {
                 return Some(NextAction::SleepUntil(until));
@@ -93,11 +102,14 @@ async fn serve(state: LocalArc<PartitionState<Permit>>, scope: Scope, notify: Ar
             if queues.by_scope.get(&scope)?.waiters.is_empty() {
                 queues.by_scope.remove(&scope);
             }
-            queues.edit(&scope, |queue| queue.next_action(now))
+            queues.edit(&scope, |queue| queue.next_action(max_batch, now))
         });
         match action {
             None => return,
-            Some(NextAction::Try(candidate)) => try_call(&state, &scope, candidate).await,
+            Some(NextAction::Try(batch)) => {
+                try_batch(&state, &scope, &batch, round_trip).await;
+                round_trip = (state.clock.now() - now).min(MAX_ROUND_TRIP);
+            }
             Some(NextAction::SleepUntil(until)) if until <= now => {}
             Some(NextAction::SleepUntil(until)) => tokio::select! {
                 () = notify.notified() => {}
@@ -108,31 +120,49 @@ async fn serve(state: LocalArc<PartitionState<Permit>>, scope: Scope, notify: Ar
     }
 }
 
-/// Puts `candidate` to the store, and tells the queue and the call what came of it.
-async fn try_call(state: &LocalArc<PartitionState<Permit>>, scope: &Scope, candidate: Candidate) {
-    let requested_at = state.clock.now();
-    let max_wait = candidate.deadline - requested_at;
-    let taken = state.store.take_waiting(&candidate.store_request(), max_wait).await;
-    let now = state.clock.now();
-    let outcome = match taken {
-        Ok(TakeOutcome::Granted(grant)) => {
-            let permit = Permit::new(state.clone(), candidate.request.clone(), grant, requested_at);
-            WaitOutcome::Admitted(Box::new(permit))
-        }
-        Ok(TakeOutcome::Blocked(availability)) => {
-            if let Some(block) = availability.block(&candidate.request) {
-                let mark = |queue: &mut ScopeQueue<_>| queue.mark_blocked(&candidate, &block, now);
-                state.with_queues(|queues| queues.edit(scope, mark));
-                return;
-            }
-            WaitOutcome::Failed(StoreError("the store refused the call without a cause".into()))
-        }
-        Err(error) => WaitOutcome::Failed(error),
+/// Puts `batch` to the store, and tells the queue and the calls what came of it. `round_trip` is
+/// how long the last batch took.
+async fn try_batch(
+    state: &LocalArc<PartitionState<Permit>>,
+    scope: &Scope,
+    batch: &[Candidate],
+    round_trip: Duration,
+) {
+    let asked_at = state.clock.now();
+    let waiting = |candidate: &Candidate| WaitingCall {
+        request: candidate.store_request(),
+        max_wait: candidate.deadline - asked_at,
     };
-    let sender = state.with_queues(|all| all.edit(scope, |it| it.take_turn(&candidate, now))?);
-    // This must be outside the lock. If the call has left, its permit is dropped here, which gives
-    // its units back and takes the lock to wake this queue.
-    if let Some(sender) = sender {
-        let _ = sender.send(outcome);
+    let calls: Vec<_> = batch.iter().map(waiting).collect();
+    let decisions = state.store.take_in_order(&calls, round_trip).await;
+    let now = state.clock.now();
+    let answer = |Decision { index, outcome, delay }| {
+        let request = &batch[index].request;
+        let answer = match outcome {
+            TakeOutcome::Granted(grant) => {
+                let permit = Permit::new(state.clone(), request.clone(), grant, asked_at);
+                StoreAnswer::Final(WaitOutcome::Admitted(Box::new(permit), delay))
+            }
+            TakeOutcome::Blocked(availability) if availability.is_clear(request) => {
+                let error = StoreError("the store refused the call without a cause".into());
+                StoreAnswer::Final(WaitOutcome::Failed(error))
+            }
+            TakeOutcome::Blocked(availability) => StoreAnswer::Blocked(availability),
+        };
+        (&batch[index], answer)
+    };
+    let mut answers: Vec<_> = match decisions {
+        Ok(decisions) => decisions.into_iter().map(answer).collect(),
+        Err(error) => vec![(&batch[0], StoreAnswer::Final(WaitOutcome::Failed(error)))],
+    };
+    let outcomes = state.with_queues(|queues| {
+        queues.edit(scope, |queue| queue.finish_batch(answers.drain(..), asked_at, now))
+    });
+    // This must be outside the lock. If a call has left, its permit is dropped here, which gives its
+    // units back and takes the lock to wake this queue.
+    for (sender, outcome) in outcomes.into_iter().flatten() {
+        if let Some(sender) = sender {
+            let _ = sender.send(outcome);
+        }
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use outpace_core::budget::{
-    Availability, Charge, Correction, Meter, PauseState, PauseUpdate, Recovery, Resource, Taken,
+    Availability, BatchBlocks, Charge, Correction, Meter, PauseState, PauseUpdate, Recovery,
+    Resource, Taken,
 };
 use outpace_core::model::{
     BudgetKey, BudgetRequest, Claim, Incident, Limit, Name, Partition, PauseKey, PolicySummary,
@@ -33,6 +34,38 @@ pub trait Store: Any + Send + Sync {
         _max_wait: Duration,
     ) -> StoreResult<TakeOutcome> {
         self.take(request).await
+    }
+
+    /// How many calls [`Store::take_in_order`] can decide in one round trip.
+    fn max_batch(&self) -> usize {
+        1
+    }
+
+    /// Does [`Store::take_waiting`] for one call after another, but skips those that must stay
+    /// behind a call that it has blocked. It may stop at any call after the first. An error is the
+    /// first call's.
+    ///
+    /// The next batch will come no sooner than `round_trip` from now. Under a spread limit, a store
+    /// may admit the calls that are due by then, each with its [`Decision::delay`].
+    async fn take_in_order(
+        &self,
+        calls: &[WaitingCall],
+        _round_trip: Duration,
+    ) -> StoreResult<Vec<Decision>> {
+        let (mut decisions, mut blocks) = (Vec::new(), BatchBlocks::default());
+        for (index, call) in calls.iter().enumerate() {
+            let Some(request) = blocks.request_for(&call.request) else { continue };
+            let outcome = match self.take_waiting(&request, call.max_wait).await {
+                Ok(outcome) => outcome,
+                Err(error) if index == 0 => return Err(error),
+                Err(_) => break,
+            };
+            if let TakeOutcome::Blocked(availability) = &outcome {
+                blocks.add(&call.request, availability);
+            }
+            decisions.push(Decision { index, outcome, delay: Duration::ZERO });
+        }
+        Ok(decisions)
     }
 
     /// Whether the call could go now. Spends nothing.
@@ -121,6 +154,21 @@ pub trait Reservation: Send + Sync {
         corrections: &[(usize, Correction)],
         updates: &[(usize, PauseUpdate)],
     );
+}
+
+#[derive(Clone)]
+pub struct WaitingCall {
+    pub request: Arc<BudgetRequest>,
+    /// How much longer the call will wait.
+    pub max_wait: Duration,
+}
+
+/// What became of the call at `index` in a batch.
+pub struct Decision {
+    pub index: usize,
+    pub outcome: TakeOutcome,
+    /// How long an admitted call must wait before it goes.
+    pub delay: Duration,
 }
 
 pub enum TakeOutcome {

@@ -207,6 +207,23 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(seeded(96))]
+
+    #[test]
+    fn with_a_distant_store_no_interval_holds_more_than_a_limit_and_no_call_starves(
+        limits in limits(true),
+        timelines in vec(timeline(), 1..60),
+        round_trip in 2..60u64,
+    ) {
+        let arrivals = on_virtual_clock(async |fixture| {
+            let ([node], _) = fixture.nodes_at(millis(round_trip));
+            play(&node, &limits, timelines, WaitingRequests::default()).await
+        });
+        limits.iter().for_each(|limit| assert_within(limit, &arrivals));
+    }
+}
+
 #[test]
 fn of_callers_on_many_threads_only_one_gets_the_last_slot() {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_time().build().unwrap();

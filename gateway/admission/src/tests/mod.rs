@@ -1,6 +1,8 @@
 //! Admission over the embedded store, on a virtual clock. `deferred_order` needs a real Redis.
 
+mod batches;
 mod deferred_order;
+mod distant;
 mod limits;
 mod observing;
 mod pauses;

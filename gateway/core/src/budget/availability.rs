@@ -114,6 +114,19 @@ impl Availability {
         Some(Block { resource, wait, reason })
     }
 
+    /// Every pause that blocks the call, whether or not that is its longest wait.
+    pub fn pause_blocks(&self, request: &BudgetRequest) -> impl Iterator<Item = Block> {
+        self.pauses.iter().map(|(index, block)| Block {
+            resource: Resource::Pause(request.pause_scopes[*index].clone()),
+            wait: block.wait,
+            reason: if block.reason == PauseReason::Exhausted {
+                Reason::Exhausted
+            } else {
+                Reason::Paused
+            },
+        })
+    }
+
     /// The least that the call must wait, as far as is known.
     pub fn longest_wait(&self, request: &BudgetRequest) -> Duration {
         let blocks = self.pauses.iter().map(|(_, block)| block.wait);

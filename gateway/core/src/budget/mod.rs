@@ -23,5 +23,5 @@ pub use meter::{Meter, MeterReading};
 pub use micros::Micros;
 pub use pause::{PauseState, PauseUpdate, Recovery, Throttle};
 pub use provider_count::Observation;
-pub use queue::{Candidate, Queue, WaiterId};
+pub use queue::{BatchBlocks, Candidate, Queue, WaiterId};
 pub use take::{RequestBudgets, Taken, take_all};

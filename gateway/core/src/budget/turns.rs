@@ -19,14 +19,26 @@ pub struct Turns {
     virtual_now: u64,
     participants: HashMap<Participant, Membership>,
     last_position: u64,
+    /// How often a position has been looked up, which every look at a group does.
+    #[cfg(test)]
+    pub lookups: std::cell::Cell<u64>,
+}
+
+/// What [`Turns::restore`] needs to undo some turns.
+pub struct SavedTurns {
+    virtual_times: [u64; 3],
+    virtual_now: u64,
+    last_position: u64,
+    /// Who took each turn, and from which position.
+    positions: Vec<(Participant, u64)>,
 }
 
 /// Who takes turns: one caller's live calls of one priority, or its deferred calls of one priority.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Participant {
     caller: Name,
-    pub timing: Timing,
-    priority: Priority,
+    timing: Timing,
+    pub priority: Priority,
 }
 
 struct Membership {
@@ -78,8 +90,40 @@ impl Turns {
         }
     }
 
-    /// Orders the participants of one priority: the lowest goes first. A position never decreases.
+    /// Until [`Turns::restore`], no participant may join or leave.
+    pub fn save(&self) -> SavedTurns {
+        let Turns { virtual_times, virtual_now, last_position, .. } = *self;
+        SavedTurns { virtual_times, virtual_now, last_position, positions: Vec::new() }
+    }
+
+    /// As [`Turns::take_turn`], for a turn that is to be undone.
+    pub fn take_turn_for_now(&mut self, participant: &Participant, saved: &mut SavedTurns) {
+        saved.positions.push((participant.clone(), self.position(participant)));
+        self.take_turn(participant);
+    }
+
+    pub fn restore(&mut self, saved: SavedTurns) {
+        (self.virtual_times, self.virtual_now) = (saved.virtual_times, saved.virtual_now);
+        self.last_position = saved.last_position;
+        for (participant, position) in saved.positions.into_iter().rev() {
+            self.participants.entry(participant).and_modify(|it| it.position = position);
+        }
+    }
+
+    /// No participant's position is greater.
+    pub fn last_position(&self) -> u64 {
+        self.last_position
+    }
+
+    pub fn rank_of(&self, participant: &Participant) -> Rank {
+        self.rank(participant.priority, self.position(participant))
+    }
+
+    /// Orders the participants of one priority: the lowest goes first. No two have the same
+    /// position, and only [`Turns::restore`] lowers one.
     pub fn position(&self, participant: &Participant) -> u64 {
+        #[cfg(test)]
+        self.lookups.set(self.lookups.get() + 1);
         self.participants.get(participant).map_or(u64::MAX, |membership| membership.position)
     }
 

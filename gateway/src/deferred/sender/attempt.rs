@@ -110,7 +110,8 @@ impl Attempt {
         let admitted = stages::admit(&planned, self.max_wait, downstream, record).await?;
         let conditions = self.position.admitted(&call.budget_request, &gateway.admission);
         let failures = self.call.requeues;
-        let connected = Box::pin(stages::connect(admitted, None, failures, downstream, record)).await;
+        let connected =
+            Box::pin(stages::connect(admitted, None, failures, downstream, record)).await;
         let connected = connected.inspect_err(|it| planned.note_failure(it, downstream, record))?;
         self.mark_running(&conditions, is_repeatable).await?;
         self.position.ready_to_send().await;

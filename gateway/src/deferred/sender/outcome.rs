@@ -128,7 +128,16 @@ pub fn if_sent(
     {
         // It needs no backoff of its own, since the breaker says when it may go.
         let (to, cause) = (State::Waiting, Cause::PROVIDER_DOWN);
-        return (StateChange { to, cause, eligible: now, uncount_attempt_at: Some(call.requeues), ..change }, None);
+        return (
+            StateChange {
+                to,
+                cause,
+                eligible: now,
+                uncount_attempt_at: Some(call.requeues),
+                ..change
+            },
+            None,
+        );
     }
     (change, message)
 }

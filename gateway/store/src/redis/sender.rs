@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::link::{Link, Script, too_slow};
 use super::node::Redis;
@@ -15,10 +16,17 @@ use super::state::{Job, Then};
 use super::wire::{self, Batch};
 use crate::StoreResult;
 
-/// Up to this many runs are in flight at once, so that a take does not wait for others' round trips.
-const MAX_RUNS: usize = 4;
-/// Bounds a run, because Redis does nothing else during one.
-const MAX_JOBS_PER_RUN: usize = 64;
+/// While fewer runs than this are in flight, a job starts one at once.
+const EAGER_RUNS: usize = 4;
+/// Further runs start this far apart. So jobs share runs when Redis is busy, and yet do not wait for
+/// others' round trips when it is far away.
+const RUN_GAP: Duration = Duration::from_millis(1);
+const MAX_RUNS: usize = 256;
+/// A run takes no more jobs once it has this many [`Job::steps`], because Redis does nothing else
+/// during one.
+const STEPS_PER_RUN: usize = 64;
+/// How many waiting jobs are searched for those of a run's partition.
+const MAX_SEARCHED: usize = 256;
 
 macro_rules! lua {
     ($($module:ident: $file:literal),*) => {
@@ -41,7 +49,8 @@ static OPERATIONS: LazyLock<Script> = LazyLock::new(|| {
         Turns: "lua/turns.lua",
         Notice: "lua/notice.lua",
         Partition: "lua/partition.lua",
-        Pause: "lua/pause.lua"
+        Pause: "lua/pause.lua",
+        InOrder: "lua/in_order.lua"
     ))
 });
 
@@ -51,11 +60,12 @@ pub struct Outbox {
     waiting: VecDeque<(Instant, Job)>,
     /// The jobs of each run in flight, oldest first.
     sent: VecDeque<Vec<Job>>,
+    last_run: Instant,
 }
 
 impl Outbox {
     pub fn new(new: UnboundedReceiver<(Instant, Job)>) -> Outbox {
-        Outbox { new, waiting: VecDeque::new(), sent: VecDeque::new() }
+        Outbox { new, waiting: VecDeque::new(), sent: VecDeque::new(), last_run: Instant::now() }
     }
 
     /// Removes every job, oldest first. Those that were sent may or may not have been run.
@@ -68,16 +78,23 @@ impl Outbox {
         self.waiting.extend(std::iter::from_fn(|| self.new.try_recv().ok()));
     }
 
+    /// When the waiting jobs may start a run, unless a reply comes first.
+    fn next_run_at(&self) -> Option<Instant> {
+        let gap = if self.sent.len() < EAGER_RUNS { Duration::ZERO } else { RUN_GAP };
+        (!self.waiting.is_empty() && self.sent.len() < MAX_RUNS).then(|| self.last_run + gap)
+    }
+
     /// The oldest job and those after it in the same partition, since a run covers one partition.
     /// With them comes the time at which the oldest was queued. `None` if no run can start now.
     fn next_run(&mut self) -> Option<(Instant, Vec<Job>)> {
         self.receive();
-        let (queued, first) = self.waiting.pop_front_if(|_| self.sent.len() < MAX_RUNS)?;
-        let (mut jobs, mut index) = (vec![first], 0);
-        while jobs.len() < MAX_JOBS_PER_RUN
-            && index < self.waiting.len().min(MAX_JOBS_PER_RUN * MAX_RUNS)
-        {
+        let (due, now) = (self.next_run_at()?, Instant::now());
+        let (queued, first) = self.waiting.pop_front_if(|_| due <= now)?;
+        self.last_run = now;
+        let (mut steps, mut jobs, mut index) = (first.steps, vec![first], 0);
+        while steps < STEPS_PER_RUN && index < self.waiting.len().min(MAX_SEARCHED) {
             if self.waiting[index].1.partition == jobs[0].partition {
+                steps += self.waiting[index].1.steps;
                 jobs.extend(self.waiting.remove(index).map(|(_, job)| job));
             } else {
                 index += 1;
@@ -118,9 +135,15 @@ impl Redis {
                 });
                 outbox.sent.push_back(jobs);
             }
+            let next_run_at = outbox.next_run_at();
+            let run_is_due = async {
+                sleep_until(next_run_at?).await;
+                Some(())
+            };
             let results = tokio::select! {
                 biased;
                 Some(results) = runs.next() => results?,
+                Some(()) = run_is_due => continue,
                 job = outbox.new.recv() => {
                     outbox.waiting.extend(job);
                     continue;

@@ -21,13 +21,18 @@ use super::node::Redis;
 use super::sender::Outbox;
 use super::state::{Members, State};
 use super::wire::{Intent, Operation};
-use crate::{CurrentLimits, Listener, Peers, Store, StoreResult, TakeOutcome};
+use crate::{
+    CurrentLimits, Decision, Listener, Peers, Store, StoreResult, TakeOutcome, WaitingCall,
+};
 
 /// A subscriber that is more signals behind than this is told that it has lagged.
 const MAX_UNREAD_SIGNALS: usize = 1024;
 const MAX_UNWRITTEN_INCIDENTS: usize = 1000;
 /// One operation clears this many counts, since Redis runs nothing else meanwhile.
 const COUNTS_AT_ONCE: usize = 100;
+/// Redis does nothing else while it decides a batch, and none of its calls goes until it has. With a
+/// round trip of 20 ms, this many still let one queue admit about 5,000 calls a second.
+const MAX_BATCH: usize = 128;
 
 impl Redis {
     /// Returns after the first try to connect, whether or not that succeeded. `secret` is
@@ -78,6 +83,23 @@ impl Store for Redis {
         max_wait: Duration,
     ) -> StoreResult<TakeOutcome> {
         self.take_or_peek(request, Intent::Take { max_wait: Some(max_wait) }).await
+    }
+
+    fn max_batch(&self) -> usize {
+        if self.state.lock().is_up() { MAX_BATCH } else { 1 }
+    }
+
+    async fn take_in_order(
+        &self,
+        calls: &[WaitingCall],
+        round_trip: Duration,
+    ) -> StoreResult<Vec<Decision>> {
+        if let Some(decisions) = self.take_in_one_run(calls, round_trip).await {
+            return Ok(decisions);
+        }
+        let Some(first) = calls.first() else { return Ok(Vec::new()) };
+        let outcome = self.take_waiting(&first.request, first.max_wait).await?;
+        Ok(vec![Decision { index: 0, outcome, delay: Duration::ZERO }])
     }
 
     async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability> {

@@ -1,9 +1,10 @@
-//! Drives one take: gives it to the state machine, waits for Redis, and tries again if need be.
+//! Drives takes: gives each to the state machine, waits for Redis, and tries again if need be.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use outpace_core::budget::LimitStatus;
+use outpace_core::budget::{LimitStatus, Micros};
 use outpace_core::model::{Amount, BudgetRequest, ReserveId};
 use tokio::sync::oneshot;
 
@@ -13,8 +14,8 @@ use super::node::Redis;
 use super::reservation::Undelivered;
 use super::session::WAIT_FOR_PEERS;
 use super::state::{RedisCall, TakeStatus};
-use super::wire::{Intent, TakeReply};
-use crate::{StoreError, StoreResult, TakeOutcome};
+use super::wire::{self, Intent, TakeReply};
+use crate::{Decision, StoreError, StoreResult, TakeOutcome, WaitingCall};
 
 impl Redis {
     pub(super) async fn take_or_peek(
@@ -27,13 +28,12 @@ impl Redis {
         let (mut request, mut failures) = (own.clone(), Vec::new());
         // Each claim may have to adopt another node's limit, and the store may fail or come back.
         for _ in 0..own.claims.len() + 5 {
-            let serial = self.serial.fetch_add(1, Ordering::Relaxed);
-            let lease = compact_str::format_compact!("{}{serial:x}", self.node);
             let (sender, reply) = oneshot::channel();
-            let mut call = RedisCall::new(request.clone(), lease);
+            let mut call = self.new_call(&request);
             let (receiver, sent) = (store.clone(), call.clone());
             let on_reply = Box::new(move |bytes: StoreResult<&[u8]>| {
-                drop(sender.send(bytes.and_then(|bytes| receiver.receive(sent, bytes))));
+                let reply = bytes.and_then(wire::decode);
+                drop(sender.send(reply.and_then(|reply| receiver.receive(sent, reply))));
             });
             let status = self.update(|state, now| {
                 state.handle_take(&mut call, intent, failures.get(1), on_reply, now)
@@ -75,6 +75,57 @@ impl Redis {
         Err(failures.pop().unwrap_or_else(timed_out))
     }
 
+    /// Decides `calls` in one run of the script. `None` if not even the first was decided, as when
+    /// Redis is not up. [`Redis::take_or_peek`] deals with all such cases.
+    pub(super) async fn take_in_one_run(
+        &self,
+        own: &[WaitingCall],
+        round_trip: Duration,
+    ) -> Option<Vec<Decision>> {
+        let mut requests: Vec<_> = own.iter().map(|call| call.request.clone()).collect();
+        // Each claim of the first call may have to adopt another node's limit.
+        for _ in 0..=own.first()?.request.claims.len() {
+            let calls: Vec<_> = requests.iter().map(|request| self.new_call(request)).collect();
+            let (sender, reply) = oneshot::channel();
+            let (store, sent) = (self.me.upgrade()?, calls.clone());
+            let on_reply = Box::new(move |bytes: StoreResult<&[u8]>| {
+                drop(sender.send(bytes.ok().and_then(|bytes| store.receive_all(&sent, bytes))));
+            });
+            let calls = calls.iter().zip(own.iter().map(|call| call.max_wait));
+            self.update(|state, now| state.handle_takes(calls, round_trip, on_reply, now));
+            let replies = reply.await.ok()??;
+            if let (0, TakeReply::OtherLimit(index, limit), _) = replies.first()? {
+                let key = requests[0].claims.get(*index)?.key.clone();
+                for request in &mut requests {
+                    if let Some(index) = request.claims.iter().position(|claim| claim.key == key) {
+                        adopt(Arc::make_mut(request), index, limit).ok()?;
+                    }
+                }
+                continue;
+            }
+            let decisions = replies.into_iter().filter_map(|(index, reply, delay)| {
+                let outcome = match reply {
+                    TakeReply::Granted(grant) => {
+                        let (mut grant, request) = (grant.deliver()?, &requests[index]);
+                        let is_own = Arc::ptr_eq(&own[index].request, request);
+                        grant.request = (!is_own).then(|| request.clone());
+                        TakeOutcome::Granted(grant)
+                    }
+                    TakeReply::Blocked(availability) => TakeOutcome::Blocked(availability),
+                    TakeReply::OtherLimit(..) => return None,
+                };
+                Some(Decision { index, outcome, delay })
+            });
+            return Some(decisions.collect());
+        }
+        None
+    }
+
+    fn new_call(&self, request: &Arc<BudgetRequest>) -> RedisCall {
+        let serial = self.serial.fetch_add(1, Ordering::Relaxed);
+        RedisCall::new(request.clone(), compact_str::format_compact!("{}{serial:x}", self.node))
+    }
+
     async fn joined(&self) -> StoreResult<()> {
         let mut joining = self.joining.subscribe();
         let joined = joining.wait_for(|joining| !joining);
@@ -86,9 +137,9 @@ impl Redis {
     fn receive(
         self: Arc<Self>,
         mut call: RedisCall,
-        bytes: &[u8],
+        reply: TakeReply,
     ) -> StoreResult<TakeReply<Undelivered>> {
-        Ok(match TakeReply::decode(bytes, &call.request)? {
+        Ok(match reply.checked(&call.request)? {
             TakeReply::Granted(granted) => {
                 self.state.lock().handle_grant(&mut call, &granted);
                 let request = call.request.clone();
@@ -97,6 +148,20 @@ impl Redis {
             TakeReply::Blocked(availability) => TakeReply::Blocked(availability),
             TakeReply::OtherLimit(index, limit) => TakeReply::OtherLimit(index, limit),
         })
+    }
+
+    /// As [`Redis::receive`], for the reply to a batch of `calls`.
+    fn receive_all(
+        self: Arc<Self>,
+        calls: &[RedisCall],
+        bytes: &[u8],
+    ) -> Option<Vec<(usize, TakeReply<Undelivered>, Duration)>> {
+        let replies: Vec<(usize, TakeReply, Micros)> = wire::decode(bytes).ok()?;
+        let replies = replies.into_iter().map(|(index, reply, delay)| {
+            let reply = self.clone().receive(calls.get(index)?.clone(), reply).ok()?;
+            Some((index, reply, delay.into()))
+        });
+        replies.collect()
     }
 }
 

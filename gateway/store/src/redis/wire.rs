@@ -47,6 +47,12 @@ pub enum Operation<'a> {
         lease: Option<&'a str>,
         max_wait: Option<Micros>,
     },
+    /// Runs the takes of a batch; see `lua/in_order.lua`. Gives a list with the index, the
+    /// [`TakeReply`] and the delay of each take that was not skipped.
+    TakeInOrder {
+        takes: Vec<Operation<'a>>,
+        round_trip: Micros,
+    },
     Revise {
         claim: Claim<'a>,
         /// The claim under this node's present policy, if the call is from before a reload.
@@ -283,15 +289,14 @@ impl<'a> Claim<'a> {
 }
 
 impl TakeReply {
-    /// Also checks that the reply's lengths and indexes fit `request`.
-    pub fn decode(bytes: &[u8], request: &model::BudgetRequest) -> StoreResult<TakeReply> {
+    /// Checks that the reply's lengths and indexes fit `request`.
+    pub fn checked(self, request: &model::BudgetRequest) -> StoreResult<TakeReply> {
         let (claims, scopes) = (request.claims.len(), request.pause_scopes.len());
         let fits = |availability: &Availability| {
             availability.limits.len() == claims
                 && availability.pauses.iter().all(|(index, _)| *index < scopes)
         };
-        let reply = decode(bytes)?;
-        let is_valid = match &reply {
+        let is_valid = match &self {
             TakeReply::Granted(Granted { availability, taken, scopes: counted, .. }) => {
                 fits(availability)
                     && [taken.charges.len(), counted.len()] == [claims; 2]
@@ -301,6 +306,6 @@ impl TakeReply {
             TakeReply::OtherLimit(..) => true,
         };
         let misfit = || StoreError("the store's reply is for another call".into());
-        is_valid.then_some(reply).ok_or_else(misfit)
+        is_valid.then_some(self).ok_or_else(misfit)
     }
 }

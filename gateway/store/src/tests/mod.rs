@@ -2,6 +2,7 @@
 //! turns to be asked.
 
 mod alike;
+mod batches;
 mod contract;
 mod counts;
 mod format;

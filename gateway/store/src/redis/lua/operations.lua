@@ -75,6 +75,10 @@ function operations.take(args)
     return granted and { granted = granted } or { blocked = availability }
 end
 
+function operations.take_in_order(args)
+    return InOrder.run(args.takes, args.round_trip, operations.take)
+end
+
 -- Brings a meter up to the present under its own limit, which may be newer than a call's.
 local function advanced(meter)
     Meter.advance(meter, { limit = meter.limit })

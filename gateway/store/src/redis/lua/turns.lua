@@ -3,6 +3,9 @@
 -- A node with a call waiting is a waiter at the meter that blocks that call longest. A node may take
 -- only what leaves enough for every older waiter. A waiter expires soon after it was due to try again.
 --
+-- A node asks for many calls at once. Of a meter at which other nodes wait, those takes together
+-- get only an equal share of what is free: half if one other node waits, and a third if two do.
+--
 -- In a stored meter, `places` has the waiters by node. A waiter's `lane` is its reserve id, and
 -- `lapses` is when it expires. `wanted_until` is the latest time at which a waiter will try again.
 
@@ -11,6 +14,26 @@ local Turns = {}
 -- How late a waiter may be in trying again.
 local GRACE = 250000
 local now = Batch.now
+
+-- While takes that were asked for at once are run: each meter's usage before the first of them.
+local used_before = nil
+
+function Turns.start_sharing()
+    used_before = {}
+end
+
+function Turns.stop_sharing()
+    used_before = nil
+end
+
+-- What the takes that were asked for with this one have had of the meter.
+local function taken_so_far(meter, usage)
+    if not used_before then
+        return 0
+    end
+    used_before[meter] = used_before[meter] or Usage.total(usage)
+    return Usage.total(usage) - used_before[meter]
+end
 
 -- Since when this node has been waiting at any of these meters.
 function Turns.since(meters)
@@ -33,11 +56,13 @@ function Turns.wait(meter, claim, since)
         return nil
     end
     local usage, lapses = Meter.usage(meter), nil
-    local all = Usage.copy(claim)
+    local all, nodes, taken = Usage.copy(claim), 1, taken_so_far(meter, usage)
     for node, waiter in pairs(meter.places) do
         local older = waiter.since < since or (waiter.since == since and node < Batch.node)
         -- Nothing is kept for a waiter that must leave more headroom than this claim.
-        if node ~= Batch.node and older and waiter.headroom <= claim.headroom then
+        local competes = node ~= Batch.node and waiter.headroom <= claim.headroom
+        nodes = nodes + (competes and 1 or 0)
+        if competes and older then
             lapses = math.min(lapses or waiter.lapses, waiter.lapses)
             if waiter.lane == claim.reserve_id then
                 all.cost = all.cost + waiter.cost
@@ -47,13 +72,15 @@ function Turns.wait(meter, claim, since)
             end
         end
     end
-    if not lapses then
+    if nodes > 1 and taken > 0 and taken + claim.cost > (taken + Usage.available(usage, claim)) / nodes then
+        return { known = false, span = 0 }
+    elseif not lapses then
         return nil
     end
     local span = lapses - now
     if Usage.available(usage, all) < all.cost then
         span = math.min(span, Meter.time_to_fit(meter, usage, all).span or span)
-    elseif claim.limit.spread then
+    elseif claim.limit.spread and taken == 0 then
         span = math.min(span, claim.gap)
     elseif Usage.available(usage, all, Meter.ceiling(meter)) >= all.cost then
         return nil

@@ -10,6 +10,8 @@ use crate::redis::wire::{self, Operation};
 pub struct Job {
     pub partition: Partition,
     pub operation: Vec<u8>,
+    /// A measure of the work for Redis: the number of takes in a batch, and otherwise 1.
+    pub steps: usize,
     pub then: Then,
 }
 
@@ -29,7 +31,7 @@ pub type OnReply = Box<dyn FnOnce(StoreResult<&[u8]>) + Send>;
 
 impl Job {
     pub fn new(partition: &Partition, operation: &Operation<'_>, then: Then) -> Job {
-        Job { partition: partition.clone(), operation: wire::encode(operation), then }
+        Job { partition: partition.clone(), operation: wire::encode(operation), steps: 1, then }
     }
 
     /// Corrects the call's claim at `index`. For `current`, see [`Operation::Revise`].

@@ -12,6 +12,7 @@
 //! ```
 
 mod call;
+mod in_order;
 mod job;
 mod leases;
 mod members;
@@ -27,7 +28,7 @@ use std::mem;
 use std::time::Duration;
 
 use outpace_core::budget::{Availability, Correction, LimitStatus, PauseState, PauseUpdate};
-use outpace_core::model::{BudgetKey, PauseKey, PolicySummary, SharedStore, Time};
+use outpace_core::model::{BudgetKey, BudgetRequest, PauseKey, PolicySummary, SharedStore, Time};
 
 use self::job::OnReply;
 use self::leases::{Leases, RENEW_AFTER};
@@ -162,8 +163,7 @@ impl<L: Clone> State<L> {
         now: Time,
     ) -> StoreResult<TakeStatus> {
         let request = &call.request;
-        // This node's hashes name other scopes than the others', so it would spend each budget twice.
-        if self.members.has_wrong_secret && request.claims.iter().any(|claim| !claim.listed) {
+        if self.lacks_secret_for(request) {
             return Err(StoreError(WRONG_SECRET.into()));
         }
         match (&mut self.phase, second_failure) {
@@ -302,6 +302,11 @@ impl<L: Clone> State<L> {
         }
         self.replica.pauses_changed.insert(key.clone(), now);
         pause.clone()
+    }
+
+    /// This node's hashes name other scopes than the others', so it would spend each budget twice.
+    fn lacks_secret_for(&self, request: &BudgetRequest) -> bool {
+        self.members.has_wrong_secret && request.claims.iter().any(|claim| !claim.listed)
     }
 
     fn admit(&mut self, call: &mut RedisCall, granted: &Granted) {

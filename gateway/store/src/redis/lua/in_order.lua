@@ -1,0 +1,96 @@
+-- Runs the takes of one queue's waiting calls in order. Each is an ordinary take, but a call may not
+-- pass an earlier one that was blocked. Mirrors `BatchBlocks` in budget/queue/batch.rs.
+
+local InOrder = {}
+
+local now = Batch.now
+
+local function limit_key(claim)
+    return claim.limit.name .. ":" .. claim.scope
+end
+
+-- Nil if the call must be skipped. Otherwise the claims on which it may spend only its reserve.
+local function reserve_only(take, blocks)
+    for _, scope in ipairs(take.pause_scopes) do
+        if blocks.pauses[scope] then
+            return nil
+        end
+    end
+    local claims = {}
+    for _, claim in ipairs(take.claims) do
+        for _, earlier in ipairs(blocks.limits[limit_key(claim)] or {}) do
+            if claim.limit.enforce and claim.headroom >= earlier.headroom then
+                if claim.reserve_id == Usage.SHARED or claim.reserve_id == earlier.reserve_id then
+                    return nil
+                end
+                claims[claim] = claim.headroom
+            end
+        end
+    end
+    return claims
+end
+
+local function add_blocks(blocks, take, availability)
+    for index, claim in ipairs(take.claims) do
+        if claim.limit.enforce and availability.limits[index].wait then
+            local key = limit_key(claim)
+            blocks.limits[key] = blocks.limits[key] or {}
+            table.insert(blocks.limits[key], claim)
+        end
+    end
+    for _, pause in ipairs(availability.pauses) do
+        blocks.pauses[take.pause_scopes[pause[1] + 1]] = true
+    end
+end
+
+-- A spread limit admits one call at a time, which would make one call for each round trip. So if
+-- the call's turn under its finest spread limit comes within `ahead`, it is decided as of that turn.
+-- Returns the reply, and how long the call must wait for its turn.
+local function take_ahead(take, ahead, run_take)
+    local spread, finest = {}, nil
+    for _, claim in ipairs(take.claims) do
+        if claim.limit.spread and claim.limit.enforce then
+            local meter = Partition.meter_for(claim, take.max_scopes)
+            spread[#spread + 1] = { meter = meter, turn = meter.next_turn, gap = claim.gap }
+            finest = finest and finest.gap <= claim.gap and finest or spread[#spread]
+        end
+    end
+    if not finest or finest.turn <= now or finest.turn > now + ahead then
+        return run_take(take), 0
+    end
+    for _, each in ipairs(spread) do
+        each.meter.next_turn = each.turn <= finest.turn and now or each.turn
+    end
+    local reply = run_take(take)
+    for _, each in ipairs(spread) do
+        each.meter.next_turn = reply.granted and finest.turn + each.gap or each.turn
+    end
+    return reply, reply.granted and finest.turn - now or 0
+end
+
+function InOrder.run(takes, round_trip, run_take)
+    local replies, blocks = {}, { limits = {}, pauses = {} }
+    Turns.start_sharing()
+    for index, take in ipairs(takes) do
+        local confined = reserve_only(take, blocks)
+        if confined then
+            for claim in pairs(confined) do
+                claim.headroom = claim.limit.capacity
+            end
+            local reply, delay = take_ahead(take, math.min(round_trip, take.max_wait), run_take)
+            for claim, headroom in pairs(confined) do
+                claim.headroom = headroom
+            end
+            replies[#replies + 1] = { index - 1, reply, delay }
+            if reply.other_limit then
+                break
+            elseif reply.blocked then
+                add_blocks(blocks, take, reply.blocked)
+            end
+        end
+    end
+    Turns.stop_sharing()
+    return replies
+end
+
+return InOrder
