@@ -1,6 +1,7 @@
 //! A reload erases no spend, whatever the calls from before it still do.
 
 use outpace_testkit::*;
+use tokio::time::sleep;
 
 /// A gateway on one of the stores. Its provider holds `/slow` until the latch opens, and says that
 /// a call cost what its `X-Cost` asks for.

@@ -97,6 +97,7 @@ pub trait Store: Any + Send + Sync {
     ) -> StoreResult<bool> {
         self.meters(partition, &limit.name, None, visit).await.map(|()| false)
     }
+
     /// Forgets the provider's counts of one limit in `scopes`. Returns once that would survive a crash.
     async fn clear_provider_counts(
         &self,

@@ -12,7 +12,7 @@ use outpace_core::model::{
 use outpace_core::testing::{START, account, api, claim, claim_of, millis, rate, request};
 use tokio::task::JoinSet;
 
-use super::{FOREVER, Fixture, on_virtual_clock, sleep};
+use super::{FOREVER, on_virtual_clock, sleep};
 use crate::{AdmitError, WaitOptions};
 
 const ROUND_TRIP: Duration = Duration::from_millis(20);

@@ -9,11 +9,11 @@ use async_trait::async_trait;
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, Correction, Meter, PauseState, PauseUpdate};
 use outpace_core::model::{
-    Amount, BudgetRequest, Incident, Name, Partition, PauseKey, Scope, Time,
+    Amount, BudgetRequest, Incident, Name, Partition, PauseKey, PolicySummary, Scope, Time,
 };
 use outpace_store::{
-    Decision, Embedded, Grant, Reservation, Store, StoreError, StoreResult, TakeOutcome,
-    WaitingCall,
+    CurrentLimits, Decision, Embedded, Grant, Reservation, Store, StoreError, StoreResult,
+    TakeOutcome, WaitingCall,
 };
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -41,12 +41,10 @@ struct Undelivered(Option<TakeOutcome>, Arc<BudgetRequest>);
 impl Drop for Undelivered {
     fn drop(&mut self) {
         let Some(TakeOutcome::Granted(mut grant)) = self.0.take() else { return };
-        let undo = grant.charges.iter().map(|&from| Correction {
-            from,
-            to: from.reduced_to(Amount::ZERO),
-            debt: None,
-            observation: None,
-        });
+        let undo = grant
+            .charges
+            .iter()
+            .map(|&from| Correction { to: from.reduced_to(Amount::ZERO), ..Correction::of(from) });
         grant.reservation.revise(&self.1, &undo.enumerate().collect::<Vec<_>>(), &[]);
     }
 }
@@ -160,6 +158,19 @@ impl Store for Distant {
         visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
     ) -> StoreResult<()> {
         self.store.meters(partition, limit, only, visit).await
+    }
+
+    async fn clear_provider_counts(
+        &self,
+        partition: &Partition,
+        limit: &Name,
+        scopes: &[Scope],
+    ) -> StoreResult<()> {
+        self.store.clear_provider_counts(partition, limit, scopes).await
+    }
+
+    fn set_policy(&self, policy: PolicySummary, limits: CurrentLimits) {
+        self.store.set_policy(policy, limits);
     }
 
     fn now(&self) -> Time {

@@ -100,10 +100,6 @@ pub enum Operation<'a> {
     Pauses {
         cursor: String,
     },
-    Scopes {
-        limit: &'a str,
-        cursor: String,
-    },
     Meters {
         limit: &'a str,
         only: Option<&'a [Scope]>,

@@ -71,7 +71,7 @@ impl Rig {
         let lacks = |resource, cost| self.left.get(&resource).is_some_and(|left| *left < cost);
         let limits = request.claims.iter().map(|claim| {
             let wait = lacks(Resource::limit(claim), claim.cost.floor() as i64).then_some(wait);
-            LimitStatus { remaining: Amount::ZERO, reset: Duration::ZERO, wait }
+            LimitStatus { remaining: Amount::ZERO, reset: Duration::ZERO, wait, observed: false }
         });
         let pauses = request.pause_scopes.iter().enumerate().filter_map(|(index, scope)| {
             let block = PauseBlock { reason: PauseReason::Throttled, wait };

@@ -180,12 +180,6 @@ function operations.pauses(args)
     end)
 end
 
-function operations.scopes(args)
-    return Batch.page(Partition.index(args.limit), args.cursor, function(scope)
-        return scope
-    end)
-end
-
 function operations.meters(args)
     local function read(scope)
         local meter = Partition.current(args.limit, scope)

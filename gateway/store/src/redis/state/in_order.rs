@@ -32,7 +32,7 @@ impl<L: Clone> State<L> {
         let Some((first, _)) = calls.first() else { return };
         let takes = calls.iter().map(|(call, max_wait)| {
             let intent = Intent::Take { max_wait: Some(*max_wait) };
-            take::operation(call, intent, &self.members, self.timeout, now)
+            take::operation(call, intent, (&self.members, &self.limits), self.timeout, now)
         });
         let operation =
             Operation::TakeInOrder { takes: takes.collect(), round_trip: round_trip.into() };
