@@ -89,7 +89,9 @@ async fn failures_in_a_row_stop_calls_at_no_cost_until_a_probe_is_answered() {
         }
         assert_eq!(gateway.events(BEGAN).len(), 1);
 
-        for way in [Way::BaseUrl, Way::Proxy, Way::Tunnel] {
+        // A node on a shared store has no CA unless the policy names one.
+        for way in [Way::BaseUrl, Way::Proxy].into_iter().chain((!is_shared).then_some(Way::Tunnel))
+        {
             let refusal = refused(&gateway.client(way, &provider.mock)).await;
             assert!((1..=10).contains(&refusal.number("retry-after")));
             assert_eq!(refusal.json()["sent"], false);

@@ -263,7 +263,7 @@ pub struct ScopePauses {
     /// What holds its calls now: its own pauses, and those of any scope that contains it.
     pub pauses: Vec<Pause>,
     /// The provider's counts that the request cleared. The gateway's own spend stays counted.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cleared: Vec<ClearedCounts>,
 }
 

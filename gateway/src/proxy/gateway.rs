@@ -40,15 +40,16 @@ impl Gateway {
         dialer: Dialer,
         access_log: Option<AccessLog>,
     ) -> anyhow::Result<Arc<Gateway>> {
+        let policy = Arc::new(policy);
+        store.set_policy(policy.summary(), limits_of(&policy));
         Ok(Arc::new(Gateway {
             cache: Cache::new(policy.server.cache_size),
             metrics: Metrics::new(policy.server.max_metric_lines)?,
-            policy: ArcSwap::from_pointee(policy),
+            policy: ArcSwap::new(policy),
             admission: Admission::new(store, clock.clone()),
             clock,
             keys,
             dialer,
-
             access_log,
             buffers: BufferPool::default(),
             breakers: Breakers::default(),
@@ -66,9 +67,7 @@ impl Gateway {
         self.metrics.set_max_lines(policy.server.max_metric_lines);
         self.breakers.reload(&self.policy(), &policy);
         let policy = Arc::new(policy);
-        let current = policy.clone();
-        let limits = CurrentLimits::new(move |key| current.limit_of(key).cloned());
-        self.admission.store().set_policy(policy.summary(), limits);
+        self.admission.store().set_policy(policy.summary(), limits_of(&policy));
         self.policy.store(policy);
         self.admission.replan();
     }
@@ -95,4 +94,9 @@ impl Gateway {
             outcome = record.outcome.name(), status = record.status, "call"
         );
     }
+}
+
+fn limits_of(policy: &Arc<Policy>) -> CurrentLimits {
+    let policy = policy.clone();
+    CurrentLimits::new(move |key| policy.limit_of(key).cloned())
 }

@@ -121,7 +121,7 @@ pub trait Store: Any + Send + Sync {
     /// Has `listener` called for what other nodes change. Only the first listener is kept.
     fn listen(&self, _listener: Listener) {}
 
-    /// Tells the store of a reload, before any call is planned under the new policy. From then on it
+    /// Tells the store of a policy, before any call is planned under it. From then on the store
     /// counts by `limits`, even for calls that bring an earlier policy's.
     fn set_policy(&self, policy: PolicySummary, limits: CurrentLimits);
 
@@ -194,7 +194,7 @@ pub struct Grant {
     pub reservation: Box<dyn Reservation>,
 }
 
-/// The limits of the policy in force. The default is for a store that has seen no reload.
+/// The limits of the policy in force. The default is for a store that has been told of none.
 #[derive(Clone, Default)]
 pub struct CurrentLimits(Option<Arc<LimitLookup>>);
 
@@ -231,12 +231,12 @@ impl CurrentLimits {
         CurrentLimits(Some(Arc::new(lookup)))
     }
 
-    /// `None` before the first reload, and for a limit that the policy no longer has.
+    /// `None` with no policy, and for a limit that the policy no longer has.
     pub(crate) fn of(&self, key: &BudgetKey) -> Option<Arc<Limit>> {
         self.0.as_ref()?(key)
     }
 
-    /// As [`CurrentLimits::of`], but before the first reload it is the claim's own.
+    /// As [`CurrentLimits::of`], but with no policy it is the claim's own.
     pub(crate) fn for_claim(&self, claim: &Claim) -> Option<Arc<Limit>> {
         self.0.as_ref().map_or_else(|| Some(claim.limit.clone()), |lookup| lookup(&claim.key))
     }

@@ -1,5 +1,6 @@
 //! A request and its reply pass at the same time, and neither waits for the other.
 
+use http_body_util::BodyExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -95,7 +96,16 @@ async fn an_upload_that_is_accepted_early_still_arrives_whole() {
         let (report, mut sizes) = mpsc::unbounded_channel();
         let mock = Mock::streaming(wire, move |request| {
             let report = report.clone();
-            tokio::spawn(async move { report.send(Body::measure(request.into_body()).await.ok()) });
+            tokio::spawn(async move {
+                // Once it has replied, hyper does not report the end of a body, so bytes are counted.
+                let (mut body, mut size) = (request.into_body(), 0);
+                while size < LARGE
+                    && let Some(Ok(frame)) = body.frame().await
+                {
+                    size += frame.data_ref().map_or(0, |data| data.len());
+                }
+                report.send(size)
+            });
             std::future::ready(MockReply::status(202).body("taken"))
         })
         .await;
@@ -107,7 +117,7 @@ async fn an_upload_that_is_accepted_early_still_arrives_whole() {
         caller.request(head).await.assert_status(202);
         write(&mut caller).await;
 
-        assert_eq!(with_timeout("the body", sizes.recv()).await, Some(Some(LARGE as u64)));
+        assert_eq!(with_timeout("the body", sizes.recv()).await, Some(LARGE));
     }
 }
 

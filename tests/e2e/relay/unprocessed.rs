@@ -75,7 +75,8 @@ async fn each_way_of_saying_so_sends_the_write_again() {
         let bodies = [3 << 20, 0, 20_000, 100].map(noise);
 
         for (spent, (way, body)) in (1..).zip(Way::ALL.into_iter().zip(&bodies)) {
-            let client = if way == Way::BaseUrl {
+            // A node on a shared store has no CA unless the policy names one.
+            let client = if way == Way::BaseUrl || number == 0 {
                 gateway.api()
             } else {
                 gateway.proxy(way, &provider.url())

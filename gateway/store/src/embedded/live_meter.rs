@@ -79,9 +79,11 @@ impl LiveMeter {
     /// Counts under the old limit up to now, and under `new` from now on. Returns whether the meter
     /// holds spend whose ends have changed.
     pub fn change_limit(&mut self, new: Arc<Limit>, clock: ClockReading) -> bool {
-        let old = self.limit.replace(new.clone());
-        let Some(old) = old.filter(|old| old.kind != new.kind) else { return false };
+        let Some(old) = self.limit.replace(new.clone()) else { return false };
         self.meter.advance(&old, clock);
+        if old.kind == new.kind {
+            return false;
+        }
         self.meter.advance(&new, clock);
         self.prepaid = Amount::ZERO;
         self.update_idle_at(&new, clock.time);

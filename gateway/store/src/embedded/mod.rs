@@ -47,7 +47,6 @@ struct EmbeddedReservation {
     partition: LocalArc<StoredPartition>,
     /// For each claim, the scope that it was counted under and that scope's meter.
     meters: SmallVec<[(Scope, Arc<Mutex<LiveMeter>>); 2]>,
-
     unwritten: Vec<Flush>,
 }
 

@@ -207,8 +207,8 @@ impl Rig {
         let corrections: Vec<_> = corrections.enumerate().collect();
         self.runtime.block_on(async {
             call.grant.reservation.revise(&call.request, &corrections, &[]);
-            // A node's operations run in update, so the revision is then done.
-            self.nodes[call.node].peek(&call.request).await.unwrap();
+            // A node's operations run in order, so the revision is then done.
+            self.nodes[call.node].pauses().await.unwrap();
         });
     }
 

@@ -16,7 +16,15 @@ use super::*;
 /// These belong to one connection, so no proxy passes them on.
 const HOP_BY_HOP: [&str; 4] = ["connection", "keep-alive", "proxy-connection", "transfer-encoding"];
 /// What the gateway adds to a reply.
-const OURS: [&str; 3] = ["cache-status", "ratelimit", "ratelimit-policy"];
+const OURS: [&str; 7] = [
+    "cache-status",
+    "ratelimit",
+    "ratelimit-policy",
+    "ratelimit-limit",
+    "ratelimit-remaining",
+    "ratelimit-reset",
+    "server-timing",
+];
 
 #[tokio::test]
 async fn with_a_plain_server_that_misbehaves() {
@@ -104,6 +112,10 @@ fn as_compared(mut received: Vec<Received>) -> Vec<Received> {
 fn without_allowed_changes(mut got: Got, caller_has_h2: bool, provider_has_h2: bool) -> Got {
     remove(&mut got.headers, &HOP_BY_HOP);
     remove(&mut got.headers, &OURS);
+    // curl's h2 library drops this by itself.
+    if got.status == 204 {
+        remove(&mut got.headers, &["content-length"]);
+    }
     // Pingora does not allow the rest. Only the script's Date is fixed; nginx's own changes between calls.
     got.headers.retain(|(name, value)| name != "date" || (!caller_has_h2 && value == cases::DATE));
     if caller_has_h2 || provider_has_h2 {

@@ -298,10 +298,20 @@ impl<T> Queue<T> {
             let earlier = history.alternating().iter().filter(|_| !reserve_only);
             awaited.extend(earlier.filter(|other| *other != resource).cloned());
         }
-        for (needed, access) in group.needs.0.iter().filter(|(it, _)| awaited.contains(it)) {
-            // A blocked call with the same access is behind this one, and needs no block of its own.
-            let same = self.resources.awaiting(needed).filter(|(_, theirs, _)| theirs == access);
-            self.end_blocks(same.map(|(id, ..)| id).collect());
+        let needed = || group.needs.0.iter().filter(|(it, _)| awaited.contains(it));
+        let alike = needed().flat_map(|(needed, access)| {
+            self.resources.awaiting(needed).filter(move |(_, theirs, _)| theirs == access)
+        });
+        let alike: SmallVec<[_; 2]> =
+            alike.map(|(id, _, it)| (self.turns.rank_of(&it.group.participant), id)).collect();
+        // Of blocked calls with the same access, only the first needs a block. A batch can offer a
+        // later one too, and if each took the other's place they would be tried for ever.
+        let turn = (self.turns.rank_of(&group.participant), id);
+        if alike.iter().any(|theirs| *theirs < turn) {
+            return;
+        }
+        self.end_blocks(alike.into_iter().map(|(_, id)| id).collect());
+        for (needed, access) in needed() {
             if needed == resource && !reserve_only {
                 self.resources
                     .portion(needed, *access)
