@@ -156,7 +156,8 @@ impl Fields<'_> {
             if is_path {
                 return Some((self.text()?, start..self.position, prefix_bits == 6));
             }
-            self.position = self.integer(7)? + self.position;
+            let length = self.integer(7)?;
+            self.position += length;
         }
         None
     }

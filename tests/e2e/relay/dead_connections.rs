@@ -16,8 +16,8 @@ async fn behind_relay(mock: &Mock) -> (Relay, Gateway) {
 
 #[tokio::test]
 async fn a_read_goes_again_on_a_new_connection_and_a_write_is_told() {
-    let cases: [(Wire, fn(&Relay)); 4] = [
-        (Wire::Tls, Relay::swallow),
+    let cases = [
+        (Wire::Tls, Relay::swallow as fn(&Relay)),
         (Wire::Tls, Relay::drop_packets),
         (Wire::TlsH1, Relay::drop_packets),
         (Wire::Plain, Relay::drop_packets),

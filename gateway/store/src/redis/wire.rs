@@ -34,7 +34,6 @@ pub struct Batch<'a> {
 
 #[derive(Serialize)]
 #[serde(tag = "operation", rename_all = "snake_case")]
-#[expect(clippy::large_enum_variant, reason = "boxing would cost every call an allocation")]
 pub enum Operation<'a> {
     /// Gives a [`TakeReply`].
     Take {
