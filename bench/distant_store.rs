@@ -41,7 +41,7 @@ pub async fn run(report: &mut Report) {
         let gateways = join_all((0..nodes).map(|_| Gateway::start(&policy))).await;
         join_all(gateways.iter().map(|gateway| gateway.has_peers(nodes))).await;
 
-        let host = provider.address.to_string();
+        let host = provider.host();
         let mut hammers = Vec::new();
         for gateway in &gateways {
             let host = host.clone();

@@ -36,7 +36,7 @@ pub type OutcomeSender<P> = oneshot::Sender<WaitOutcome<P>>;
 
 /// How a call's wait ends.
 pub enum WaitOutcome<P> {
-    /// With how long the call must still wait for its turn under a spread limit.
+    /// With how long the call must still wait for its turn under a rate.
     Admitted(Box<P>, Duration),
     Refused(Reason),
     Failed(StoreError),

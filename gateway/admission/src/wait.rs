@@ -16,7 +16,7 @@ use crate::partition::PartitionState;
 use crate::permit::Permit;
 use crate::scope_queue::{NextAction, ScopeQueue, StoreAnswer, WaitOutcome, refuse};
 
-/// Under a spread limit, calls are admitted up to a round trip before they go, but never earlier
+/// Under a rate, calls are admitted up to a round trip before they go, but never earlier
 /// than this, however slow the store has been.
 const MAX_ROUND_TRIP: Duration = Duration::from_millis(100);
 

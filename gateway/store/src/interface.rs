@@ -45,8 +45,8 @@ pub trait Store: Any + Send + Sync {
     /// behind a call that it has blocked. It may stop at any call after the first. An error is the
     /// first call's.
     ///
-    /// The next batch will come no sooner than `round_trip` from now. Under a spread limit, a store
-    /// may admit the calls that are due by then, each with its [`Decision::delay`].
+    /// The next batch will come no sooner than `round_trip` from now. Under a rate, a store may
+    /// admit the calls that are due by then, each with its [`Decision::delay`].
     async fn take_in_order(
         &self,
         calls: &[WaitingCall],

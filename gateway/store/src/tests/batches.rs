@@ -115,6 +115,24 @@ fn a_spread_limit_admits_the_calls_that_are_due_within_a_round_trip_each_for_its
 }
 
 #[test]
+fn a_full_rate_admits_a_call_for_each_unit_that_comes_back_within_a_round_trip() {
+    let server = Server::start();
+    let mut rig = server.rig("outpace");
+    let calls = vec![request([claim(&Arc::new(rate("a", 4, 1000)), 1)]); 4];
+    for _ in 0..4 {
+        assert_eq!(rig.batch(0, &calls[..1]), "a");
+        rig.advance(millis(10));
+    }
+    rig.advance(millis(955));
+    let delays = |node| {
+        let decisions = rig.decide(node, &calls, millis(20)).into_iter();
+        let admitted = decisions.filter(|it| matches!(it.outcome, TakeOutcome::Granted(_)));
+        admitted.map(|it| it.delay.as_millis()).collect::<Vec<_>>()
+    };
+    assert_eq!([delays(0), delays(1)], [vec![5, 15], vec![]]);
+}
+
+#[test]
 fn both_stores_admit_block_and_skip_the_same_calls_of_a_batch() {
     let (server, case) = (Server::start(), Cell::new(0));
     let call = (0..2usize, 0..3usize, 0..3i64, [0..4i64, 0..4i64]);

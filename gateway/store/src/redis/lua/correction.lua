@@ -25,7 +25,8 @@ end
 
 -- Whether `charge` is certainly among the amounts that end at `carried.ends`.
 local function includes(carried, charge)
-    return carried.since <= charge.at and charge.at < carried.at and charge["end"] >= carried.at and now < carried.ends
+    return carried.since <= charge.at and charge.at < carried.at
+        and charge["end"] >= carried.at and now < carried.ends
 end
 
 -- For a charge that was made under another shape. `new_end` is set if the call has only now been sent.
@@ -92,7 +93,8 @@ function Correction.apply(meter, args)
     if debt and limit.kind ~= "concurrency" then
         local has_reserve = Usage.reserve_of(limit, claim.reserve_id) > 0
         local debtor = { limit = limit, reserve_id = has_reserve and claim.reserve_id or Usage.SHARED }
-        Meter.charge(meter, debtor, debt[1], reshaped and Meter.own_end_of(meter, args.current, now) or debt[2])
+        local ends = reshaped and Meter.own_end_of(meter, args.current, now) or debt[2]
+        Meter.charge(meter, debtor, debt[1], ends)
     end
     if meter.watch then
         follow_provider(meter, claim, correction)

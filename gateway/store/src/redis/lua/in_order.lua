@@ -43,6 +43,15 @@ local function add_blocks(blocks, take, availability)
     end
 end
 
+-- Whether `wait` is only for units of a rate that certainly come back within `ahead`. If the call
+-- were left to the next batch, they would go unused until then.
+function InOrder.is_due(meter, claim, wait, ahead)
+    local limit = claim.limit
+    -- A unit whose end is not yet known is taken to end a window from now.
+    local is_certain = wait.known and limit.kind == "rate" and 2 * ahead < limit.window
+    return is_certain and limit.enforce and wait.span <= ahead and not meter.watch and meter.next_turn <= now
+end
+
 -- A spread limit admits one call at a time, which would make one call for each round trip. So if
 -- the call's turn under its finest spread limit comes within `ahead`, it is decided as of that turn.
 -- Returns the reply, and how long the call must wait for its turn.
@@ -56,16 +65,16 @@ local function take_ahead(take, ahead, run_take)
         end
     end
     if not finest or finest.turn <= now or finest.turn > now + ahead then
-        return run_take(take), 0
+        return run_take(take, ahead)
     end
     for _, each in ipairs(spread) do
         each.meter.next_turn = each.turn <= finest.turn and now or each.turn
     end
-    local reply = run_take(take)
+    local reply, delay = run_take(take, ahead)
     for _, each in ipairs(spread) do
         each.meter.next_turn = reply.granted and finest.turn + each.gap or each.turn
     end
-    return reply, reply.granted and finest.turn - now or 0
+    return reply, reply.granted and math.max(finest.turn - now, delay) or 0
 end
 
 function InOrder.run(takes, round_trip, run_take)

@@ -159,7 +159,8 @@ local function carry_over(meter, claim)
     for reserve_id, amount in pairs(usage) do
         Meter.record(meter, ends, reserve_id, amount)
     end
-    meter.carried = { at = math.max(now, last.at) + 1, since = now < last.ends and last.since or last.at, ends = ends }
+    local since = now < last.ends and last.since or last.at
+    meter.carried = { at = math.max(now, last.at) + 1, since = since, ends = ends }
 end
 
 -- Must come before any other use.
@@ -229,7 +230,8 @@ end
 -- How long the provider's count holds the claim back: until it fits, or until the next probe.
 local function observed_wait(meter, claim)
     local usage, ceiling = Meter.usage(meter), Meter.ceiling(meter)
-    local ours, span = Usage.available(usage, claim), nil
+    local ours = Usage.available(usage, claim)
+    local span
     if next(others(meter)) and ours < claim.cost then
         span = Bucket.time_to_fit(usage, claim)
     elseif ceiling and Usage.available(usage, claim, ceiling) < math.min(claim.cost, ours) then
@@ -327,7 +329,11 @@ function Meter.export(meter)
         log = Log.export(meter.log),
         deficit = { lanes = Usage.list(meter.deficit.lanes), at = meter.deficit.at },
         next_turn = meter.next_turn,
-        watch = count and { flying = Log.export(count.flying), seen = count.seen, others = Usage.list(others(meter)) },
+        watch = count and {
+            flying = Log.export(count.flying),
+            seen = count.seen,
+            others = Usage.list(others(meter)),
+        },
     }
 end
 

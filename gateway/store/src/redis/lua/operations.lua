@@ -28,7 +28,9 @@ local function grant(args, meters, pauses, availability)
 end
 
 -- Mirrors budget/take.rs, and adds turns between nodes. Without a lease's name it spends nothing.
-function operations.take(args)
+-- With `ahead`, a call whose units of a rate come back that soon is admitted now. The second result
+-- is then how long it must wait for them.
+function operations.take(args, ahead)
     local meters = {}
     for index, claim in ipairs(args.claims) do
         meters[index] = Partition.meter_for(claim, args.max_scopes)
@@ -43,10 +45,13 @@ function operations.take(args)
         local block = pauses[index] and Pause.block(pauses[index], args.gap)
         blocks[#blocks + 1] = block and { index - 1, block }
     end
-    local since, longest, blocker = Turns.since(meters), nil, nil
+    local since, longest, blocker, delay = Turns.since(meters), nil, nil, 0
     for index, claim in ipairs(args.claims) do
         Meter.advance(meters[index], claim)
         local wait, observed = Meter.wait(meters[index], claim)
+        if wait and ahead and InOrder.is_due(meters[index], claim, wait, ahead) then
+            delay, wait = math.max(delay, wait.span), nil
+        end
         if args.lease and not wait then
             wait = Turns.wait(meters[index], claim, since)
         end
@@ -72,7 +77,7 @@ function operations.take(args)
     for index, status in ipairs(limits) do
         status.remaining, status.reset = Meter.remaining(meters[index], args.claims[index])
     end
-    return granted and { granted = granted } or { blocked = availability }
+    return granted and { granted = granted } or { blocked = availability }, granted and delay or 0
 end
 
 function operations.take_in_order(args)
