@@ -75,7 +75,9 @@ async fn answer(
         false => cached::serve(&planned, downstream, record).await,
     };
     if let Err(Failure::Refused(refused)) = &result {
-        let _ = Box::pin(problem::send(downstream, refused, planned.call(), record)).await;
+        let known = planned.call().map(|call| gateway.admission.as_known(&call.budget_request));
+        let planned = planned.call().zip(known.as_deref());
+        let _ = Box::pin(problem::send(downstream, refused, planned, record)).await;
     }
     result
 }

@@ -7,10 +7,15 @@ use std::time::Duration;
 use outpace_core::budget::{
     Availability, Correction, Observation, PauseUpdate, Recovery, Resource,
 };
-use outpace_core::model::{Amount, BudgetRequest, ClockReading, Kind, LocalArc, Scope, Time, Unit};
-use outpace_store::Grant;
+use outpace_core::learn::Statement;
+use outpace_core::model::{
+    Amount, AmountOrigin, BudgetRequest, Claim, ClockReading, Kind, Limit, LocalArc, Scope, Time,
+    Unit,
+};
+use outpace_store::{Grant, TakeOutcome};
 use smallvec::SmallVec;
 
+use crate::learning::Learning;
 use crate::partition::PartitionState;
 use crate::refusal::AdmitError;
 
@@ -34,6 +39,10 @@ pub struct Permit {
     corrections: SmallVec<[(usize, Correction); 2]>,
     /// Updates by the index of their pause scope, not yet sent to the store.
     pause_updates: Vec<(usize, PauseUpdate)>,
+    /// The reply says that a known limit has nothing left.
+    is_spent: bool,
+    /// `None` if all the call's amounts are fixed.
+    learning: Option<Box<Learning<Permit>>>,
 }
 
 impl Permit {
@@ -55,7 +64,40 @@ impl Permit {
             sent_at: None,
             corrections: SmallVec::new(),
             pause_updates: Vec::new(),
+            is_spent: false,
+            learning: None,
         }
+    }
+
+    /// `has_waited` says that the call was in a queue.
+    pub(crate) fn learning(
+        mut self,
+        learning: Option<Box<Learning<Permit>>>,
+        has_waited: bool,
+    ) -> Permit {
+        let Some(mut learning) = learning else { return self };
+        learning.admit(&self.request, &self.grant.availability, has_waited);
+        self.learning = Some(learning);
+        // The provider's bucket was empty when it throttled, so the call that ends the pause empties
+        // the inferred one.
+        if self.grant.recoveries.iter().any(|(_, it)| matches!(it, Recovery::Probe(_))) {
+            for (index, claim) in self.request.clone().claims.iter().enumerate() {
+                if claim.limit.origin == AmountOrigin::Inferred
+                    && matches!(claim.limit.kind, Kind::Bucket { .. })
+                {
+                    self.settle(
+                        index,
+                        claim.cost + self.grant.availability.limits[index].remaining,
+                    );
+                }
+            }
+        }
+        self
+    }
+
+    /// The call's claims, with the pools and the amounts that it was admitted under.
+    pub fn request(&self) -> &Arc<BudgetRequest> {
+        &self.request
     }
 
     /// Waits until the spend would outlast a crash.
@@ -121,6 +163,55 @@ impl Permit {
         latency
     }
 
+    /// Reports what the reply states of the claim at `index`: its amount, its pool and its count.
+    pub fn note_statement(&mut self, index: usize, statement: &Statement) {
+        let (admitted, now) = (self.grant.at, self.state.clock.read());
+        let current =
+            self.learning.as_mut().and_then(|it| it.note_statement(index, statement, admitted));
+        let claim = current.as_ref().unwrap_or(&self.request.claims[index]);
+        self.is_spent |= statement.count.is_some_and(|count| count.remaining < claim.cost);
+        let observation = statement.count.map(|count| Observation::of(count, &claim.limit, now));
+        if claim.key != self.request.claims[index].key {
+            return self.move_to_pool(index, claim.clone(), observation);
+        }
+        if claim.limit.observe.is_some() {
+            self.observe(index, observation);
+        }
+        if self.learning.as_ref().is_some_and(|learning| learning.is_starting(index)) {
+            self.send_to_store();
+            self.learning.iter_mut().for_each(|it| it.leave_slow_start(index, Some(statement)));
+        }
+    }
+
+    /// The call fell in another pool than it was charged to. The charge is given back, and made there.
+    fn move_to_pool(&mut self, index: usize, mut claim: Claim, observation: Option<Observation>) {
+        self.settle(index, Amount::ZERO);
+        self.observe(index, None);
+        let slow_start = self.learning.as_mut().map(|it| it.take_slow_start(index));
+        // The call has been made, so the charge must not be refused.
+        claim.limit = Arc::new(Limit { enforce: false, ..Limit::clone(&claim.limit) });
+        let (claims, pause_scopes) = ([claim].into_iter().collect(), SmallVec::new());
+        let request =
+            Arc::new(BudgetRequest { claims, pause_scopes, ..BudgetRequest::clone(&self.request) });
+        let state = self.state.clone();
+        tokio::spawn(async move {
+            let requested_at = state.clock.now();
+            if let Ok(TakeOutcome::Granted(grant)) = state.store.take(&request).await {
+                let mut permit = Permit::new(state, request, grant, requested_at);
+                permit.sent_at = Some(requested_at);
+                permit.set_counted_by(requested_at, Time::min);
+                permit.observe(0, observation);
+            }
+            drop(slow_start);
+        });
+    }
+
+    /// The reply was a throttle, and `scope` is paused for `wait`. Unless the reply says that a known
+    /// limit is spent, there may be one to infer.
+    pub fn mark_throttled(&mut self, scope: &Scope, wait: Duration) {
+        self.learning.iter().filter(|_| !self.is_spent).for_each(|it| it.throttle(scope, wait));
+    }
+
     /// Reports the provider's own count for the claim at `index`. `None` if the reply has none.
     pub fn observe(&mut self, index: usize, observation: Option<Observation>) {
         let admitted = self.grant.at;
@@ -167,7 +258,13 @@ impl Permit {
     }
 
     /// The reply was no throttle, which ends any pause that this call was probing.
-    pub fn mark_not_throttled(&mut self, ramp: Duration) {
+    pub fn mark_not_throttled(&mut self, mut ramp: Duration) {
+        if let Some(learning) = &self.learning {
+            learning.accept();
+            if !self.grant.recoveries.is_empty() && learning.is_inferring() {
+                ramp = Duration::ZERO;
+            }
+        }
         let answered = |(index, recovery)| (index, PauseUpdate::Answered { recovery, ramp });
         self.pause_updates.extend(self.grant.recoveries.drain(..).map(answered));
     }
@@ -273,6 +370,7 @@ impl Drop for Permit {
         let lost = |(index, recovery)| (index, PauseUpdate::Lost(recovery));
         self.pause_updates.extend(self.grant.recoveries.drain(..).map(lost));
         self.state.traffic.add_in_flight(-1);
+        self.learning.iter_mut().for_each(|it| it.end(self.sent_at.is_some()));
         self.commit();
     }
 }

@@ -12,6 +12,7 @@ use outpace_core::model::{BudgetRequest, LocalArc, Reason, Scope, Time};
 use outpace_store::{Decision, StoreError, TakeOutcome, WaitingCall};
 use tokio::sync::{Notify, oneshot};
 
+use crate::learning::{self, Prepared};
 use crate::partition::PartitionState;
 use crate::permit::Permit;
 use crate::scope_queue::{NextAction, ScopeQueue, StoreAnswer, WaitOutcome, refuse};
@@ -129,18 +130,34 @@ async fn try_batch(
     round_trip: Duration,
 ) {
     let asked_at = state.clock.now();
-    let waiting = |candidate: &Candidate| WaitingCall {
-        request: candidate.store_request(),
-        max_wait: candidate.deadline - asked_at,
+    let (mut calls, mut learnings, mut answers) = (Vec::new(), Vec::new(), Vec::new());
+    for candidate in batch {
+        // A call that cannot be put to the store ends the batch, and is answered once it comes first.
+        let answer = match learning::prepare(state, &candidate.store_request()) {
+            Prepared::Ready(request, learning) => {
+                calls.push(WaitingCall { request, max_wait: candidate.deadline - asked_at });
+                learnings.push(learning);
+                continue;
+            }
+            Prepared::Held(availability) => StoreAnswer::Blocked(availability),
+            Prepared::Moved => StoreAnswer::Final(WaitOutcome::Replan),
+        };
+        answers.extend(calls.is_empty().then_some((candidate, answer)));
+        break;
+    }
+    let decisions = match calls.is_empty() {
+        true => Ok(Vec::new()),
+        false => state.store.take_in_order(&calls, round_trip).await,
     };
-    let calls: Vec<_> = batch.iter().map(waiting).collect();
-    let decisions = state.store.take_in_order(&calls, round_trip).await;
     let now = state.clock.now();
     let answer = |Decision { index, outcome, delay }| {
-        let request = &batch[index].request;
+        let request: &Arc<BudgetRequest> = &batch[index].request;
         let answer = match outcome {
             TakeOutcome::Granted(grant) => {
-                let permit = Permit::new(state.clone(), request.clone(), grant, asked_at);
+                let learning = Option::take(&mut learnings[index]);
+                let admitted = if learning.is_some() { &calls[index].request } else { request };
+                let permit = Permit::new(state.clone(), admitted.clone(), grant, asked_at);
+                let permit = permit.learning(learning, true);
                 StoreAnswer::Final(WaitOutcome::Admitted(Box::new(permit), delay))
             }
             TakeOutcome::Blocked(availability) if availability.is_clear(request) => {
@@ -151,13 +168,14 @@ async fn try_batch(
         };
         (&batch[index], answer)
     };
-    let mut answers: Vec<_> = match decisions {
-        Ok(decisions) => decisions.into_iter().map(answer).collect(),
-        Err(error) => vec![(&batch[0], StoreAnswer::Final(WaitOutcome::Failed(error)))],
-    };
+    match decisions {
+        Ok(decisions) => answers.extend(decisions.into_iter().map(answer)),
+        Err(error) => answers.push((&batch[0], StoreAnswer::Final(WaitOutcome::Failed(error)))),
+    }
     let outcomes = state.with_queues(|queues| {
         queues.edit(scope, |queue| queue.finish_batch(answers.drain(..), asked_at, now))
     });
+    drop(learnings);
     // This must be outside the lock. If a call has left, its permit is dropped here, which gives its
     // units back and takes the lock to wake this queue.
     for (sender, outcome) in outcomes.into_iter().flatten() {

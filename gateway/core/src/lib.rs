@@ -2,6 +2,7 @@
 
 pub mod breaker;
 pub mod budget;
+pub mod learn;
 pub mod model;
 pub mod policy;
 pub mod scan;

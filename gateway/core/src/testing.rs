@@ -95,5 +95,6 @@ pub fn request(claims: impl IntoIterator<Item = Claim>) -> BudgetRequest {
         counted_within: Duration::from_secs(10) + MARGIN,
         margin: MARGIN,
         max_scopes: 1000,
+        endpoint: "GET /".into(),
     }
 }

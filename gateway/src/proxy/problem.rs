@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use outpace_admission::DetailedRefusal;
-use outpace_core::model::{Reason, Refusal};
+use outpace_core::model::{BudgetRequest, Reason, Refusal};
 use outpace_core::policy::Call;
 use pingora::http::ResponseHeader;
 use pingora::protocols::http::ServerSession;
@@ -22,12 +22,12 @@ const LONGEST_SDK_WAIT: Duration = Duration::from_secs(60);
 pub async fn send(
     downstream: &mut Downstream,
     refused: &DetailedRefusal,
-    call: Option<&Call>,
+    planned: Option<(&Call, &BudgetRequest)>,
     record: &CallRecord,
 ) -> Result<(), Failure> {
     let (mut head, body) = answer(&refused.refusal, record).map_err(|_| Failure::CallerLeft)?;
-    if let Some(call) = call {
-        ratelimit::add(&mut head, call, &refused.availability, record.waited);
+    if let Some(planned) = planned {
+        ratelimit::add(&mut head, planned, &refused.availability, record.waited);
     }
     if downstream.request().is_some_and(grpc::is_call) {
         grpc::restate(&mut head, &message(&refused.refusal)).map_err(|_| Failure::CallerLeft)?;

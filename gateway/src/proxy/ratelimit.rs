@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use outpace_core::budget::{Availability, LimitStatus};
-use outpace_core::model::{Claim, Kind, Unit};
+use outpace_core::model::{BudgetRequest, Claim, Kind, Unit};
 use outpace_core::policy::Call;
 use pingora::http::ResponseHeader;
 
@@ -26,14 +26,20 @@ static X_PREFIXED: [Field; 3] = [
     Field(HeaderName::from_static("x-ratelimit-reset"), "X-RateLimit-Reset"),
 ];
 
-pub fn add(head: &mut ResponseHeader, call: &Call, availability: &Availability, waited: Duration) {
+/// `request` is the call's, with the amounts that have been learned.
+pub fn add(
+    head: &mut ResponseHeader,
+    (call, request): (&Call, &BudgetRequest),
+    availability: &Availability,
+    waited: Duration,
+) {
     let _ = match waited.as_millis() {
         0 => head.append_header("Server-Timing", HeaderValue::from_static("queue;dur=0")),
         millis => head.append_header("Server-Timing", format!("queue;dur={millis}")),
     };
     let limits = || {
-        let all = call.budget_request.claims.iter().zip(&availability.limits);
-        all.filter(|(claim, _)| claim.limit.enforce)
+        let all = request.claims.iter().zip(&availability.limits);
+        all.filter(|(claim, _)| claim.limit.enforce && !claim.limit.is_open())
     };
     let Some((nearest, status)) = limits().max_by_key(|(claim, status)| urgency(claim, status))
     else {
@@ -48,8 +54,11 @@ pub fn add(head: &mut ResponseHeader, call: &Call, availability: &Availability, 
             let _ = head.append_header(*written, ours);
         }
     }
-    let numbers =
-        [nearest.limit.capacity.floor(), status.remaining.floor(), whole_seconds(status.reset)];
+    let numbers = [
+        nearest.limit.amount().floor(),
+        nearest.limit.amount_left(status.remaining).floor(),
+        whole_seconds(status.reset),
+    ];
     for fields in [Some(&EARLIER_DRAFT), call.provider.x_ratelimit.then_some(&X_PREFIXED)]
         .into_iter()
         .flatten()
@@ -70,7 +79,8 @@ pub fn whole_seconds(span: Duration) -> u64 {
 /// Greatest for the limit that is nearest to running out. A concurrency slot can come back at any
 /// moment, so such a limit ranks first only when the call is waiting for it.
 fn urgency(claim: &Claim, status: &LimitStatus) -> impl Ord {
-    let calls_left = status.remaining.micros() / claim.cost.micros().max(1);
+    let calls_left =
+        claim.limit.amount_left(status.remaining).micros() / claim.cost.micros().max(1);
     let timed = claim.limit.kind != Kind::Concurrency;
     (status.wait, timed, Reverse(calls_left), status.reset)
 }
@@ -84,8 +94,8 @@ fn write_members(
 ) -> std::fmt::Result {
     let limit = &claim.limit;
     let comma = if policy.is_empty() { "" } else { ", " };
-    write!(policy, "{comma}\"{}\";q={}", limit.name, limit.capacity.floor())?;
-    write!(state, "{comma}\"{}\";r={}", limit.name, status.remaining.floor())?;
+    write!(policy, "{comma}\"{}\";q={}", limit.name, limit.amount().floor())?;
+    write!(state, "{comma}\"{}\";r={}", limit.name, limit.amount_left(status.remaining).floor())?;
     let Some(window) = limit.window() else {
         return write!(policy, ";qu=\"concurrent-requests\"");
     };

@@ -35,6 +35,7 @@ pub struct Metrics {
     throttles: Family<IntCounter, 3>,
     spent: Family<Counter, 4>,
     unenforced: Family<IntCounter, 3>,
+    ignored_statements: Family<IntCounter, 2>,
     queue_wait: Family<Histogram, 1>,
     upstream: Family<Histogram, 1>,
     reloads: IntCounterVec,
@@ -90,6 +91,11 @@ impl Metrics {
                     "Calls that a limit with `enforce: false` would have held back",
                 ),
                 ["provider", "account", "limit"],
+            )?,
+            ignored_statements: room.counter(
+                &registry,
+                ("stated_values_ignored_total", "Replies that stated a limit's amount, window or refill as zero, negative, absurd or unreadable"),
+                ["provider", "limit"],
             )?,
             queue_wait: histogram("queue_wait_seconds", "Waiting, for each call")?,
             upstream: histogram("upstream_seconds", "Time to a reply's head")?,
@@ -151,6 +157,10 @@ impl Metrics {
     pub fn unenforced(&self, call: &CallRecord, limit: &Name) {
         let (provider, account) = self.provider_and_account(call);
         self.unenforced.with([provider, account, limit]).inc();
+    }
+
+    pub fn ignored_statement(&self, call: &CallRecord, limit: &Name) {
+        self.ignored_statements.with([self.provider_and_account(call).0, limit]).inc();
     }
 
     pub fn reloaded(&self, succeeded: bool) {

@@ -9,11 +9,14 @@ use outpace_core::budget::{
     Availability, BatchBlocks, Charge, Correction, Meter, PauseState, PauseUpdate, Recovery,
     Resource, Taken,
 };
+use outpace_core::learn::Learned;
 use outpace_core::model::{
     BudgetKey, BudgetRequest, Claim, Incident, Limit, Name, Partition, PauseKey, PolicySummary,
     Scope, Time,
 };
 use smallvec::SmallVec;
+
+use crate::learners::{Learner, Learners};
 
 /// Spend in a window of at most this length is not made durable. So after a crash, or when Redis
 /// fails, such a window counts as full.
@@ -106,6 +109,23 @@ pub trait Store: Any + Send + Sync {
         scopes: &[Scope],
     ) -> StoreResult<()>;
 
+    fn learners(&self) -> &Arc<Learners>;
+
+    /// The learner of `key`, which is made if there is none. A limit keeps at most `max_scopes`.
+    fn learner(&self, key: &BudgetKey, max_scopes: usize) -> Learner {
+        let (learner, dropped) = self.learners().open(key, max_scopes);
+        if !dropped.is_empty() {
+            self.delete_learned(&key.partition, &key.limit, dropped);
+        }
+        learner
+    }
+
+    /// Stores what the learner of `key` now knows, and tells the other nodes. It returns at once, but
+    /// the key's meter counts under the new limit before any later operation.
+    fn save_learned(&self, key: &BudgetKey, learned: Learned, max_scopes: usize);
+
+    fn delete_learned(&self, partition: &Partition, limit: &Name, scopes: Vec<Scope>);
+
     /// The time on the store's clock. All times in meters and pauses are on that clock.
     fn now(&self) -> Time;
 
@@ -128,6 +148,11 @@ pub trait Store: Any + Send + Sync {
     /// `None` for a store that is not shared.
     fn peers(&self) -> Option<Peers> {
         None
+    }
+
+    /// How many nodes share the store.
+    fn nodes(&self) -> usize {
+        1
     }
 
     /// Writes out all state, so that the next start need not count anything extra as spent.
@@ -231,6 +256,13 @@ impl CurrentLimits {
         CurrentLimits(Some(Arc::new(lookup)))
     }
 
+    /// The same limits, with the amounts that have been learned.
+    pub(crate) fn with_learned(self, learners: &Arc<Learners>) -> CurrentLimits {
+        let Some(declared) = self.0 else { return self };
+        let learners = learners.clone();
+        CurrentLimits::new(move |key| Some(learners.limit(key, &declared(key)?)))
+    }
+
     /// `None` with no policy, and for a limit that the policy no longer has.
     pub(crate) fn of(&self, key: &BudgetKey) -> Option<Arc<Limit>> {
         self.0.as_ref()?(key)
@@ -263,7 +295,7 @@ impl Grant {
     }
 }
 
-/// The limit's window, if that is no longer than [`SHORT_WINDOW`].
+/// The limit's window, if that is no longer than [`SHORT_WINDOW`]. An open limit is never full.
 pub(crate) fn short_window(limit: &Limit) -> Option<Duration> {
-    limit.window().filter(|window| *window <= SHORT_WINDOW)
+    limit.window().filter(|window| *window <= SHORT_WINDOW && !limit.is_open())
 }

@@ -8,6 +8,7 @@
 mod embedded;
 pub mod files;
 mod interface;
+mod learners;
 pub mod redis;
 pub mod sqlite;
 #[cfg(test)]
@@ -16,3 +17,4 @@ mod tests;
 pub use self::embedded::Embedded;
 pub use self::interface::*;
 pub use self::redis::Redis;
+pub use learners::{Learner, Learners};

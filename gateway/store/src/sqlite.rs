@@ -6,10 +6,10 @@ use rusqlite::{Connection, ErrorCode};
 
 /// One kind of SQLite file.
 pub struct Format {
-    /// Stored as SQLite's `user_version`.
-    pub version: i64,
-    /// The statements that fill a new file.
+    /// The statements that make a file of version 1.
     pub tables: &'static str,
+    /// The statements that turn version 1 into 2, 2 into 3, and so on.
+    pub migrations: &'static [&'static str],
     /// Whether every page is checked on opening, which takes as long as reading the file.
     pub check_pages: bool,
     /// Completes "it is not ...".
@@ -28,9 +28,15 @@ pub enum Error {
 }
 
 impl Format {
+    /// Stored as SQLite's `user_version`.
+    pub const fn version(&self) -> i64 {
+        self.migrations.len() as i64 + 1
+    }
+
     /// Builds the file under another name first, so that a crash never leaves half a database.
     pub fn create(&self, path: &Path) -> Result<(), Error> {
-        let Format { tables, version, .. } = self;
+        let (tables, version) =
+            ([&[self.tables], self.migrations].concat().concat(), self.version());
         let new = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         let statements = format!("BEGIN; {tables} PRAGMA user_version = {version}; COMMIT;");
         Connection::open(new.path())?.execute_batch(&statements)?;
@@ -43,8 +49,8 @@ impl Format {
         Ok(crate::files::persist(new, path)?)
     }
 
-    /// Opens a file that exists, such that a commit survives a power cut. Nothing is written to a
-    /// file that fails a check.
+    /// Opens a file that exists and brings it to the present version, such that a commit survives a
+    /// power cut. Nothing is written to a file that fails a check.
     pub fn open(&self, path: &Path) -> Result<Connection, Error> {
         if path.metadata()?.len() == 0 {
             // SQLite would take this for a new database, and delete its log.
@@ -52,9 +58,9 @@ impl Format {
         }
         let connection = Connection::open(path)?;
         let version: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if version > self.version {
+        if version > self.version() {
             return Err(Error::Newer(version));
-        } else if version < self.version {
+        } else if version < 1 {
             return Err(Error::Damaged(format!("it is not {}", self.description)));
         }
         if self.check_pages {
@@ -65,12 +71,17 @@ impl Format {
             }
         }
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
+        for (next, migration) in (2..).zip(self.migrations).filter(|(next, _)| *next > version) {
+            connection.execute_batch(&format!(
+                "BEGIN; {migration} PRAGMA user_version = {next}; COMMIT;"
+            ))?;
+        }
         Ok(connection)
     }
 
     /// What to tell the operator, after the file's name.
     pub fn explain(&self, error: Error) -> String {
-        let Format { version, if_moved_away, .. } = self;
+        let (version, if_moved_away) = (self.version(), self.if_moved_away);
         match error {
             Error::Damaged(how) => format!(
                 "it is damaged ({how}). Restore it from a backup, or move it away to {if_moved_away}"

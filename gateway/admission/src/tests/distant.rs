@@ -8,12 +8,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, Correction, Meter, PauseState, PauseUpdate};
+use outpace_core::learn::Learned;
 use outpace_core::model::{
-    Amount, BudgetRequest, Incident, Name, Partition, PauseKey, PolicySummary, Scope, Time,
+    Amount, BudgetKey, BudgetRequest, Incident, Name, Partition, PauseKey, PolicySummary, Scope,
+    Time,
 };
 use outpace_store::{
-    CurrentLimits, Decision, Embedded, Grant, Reservation, Store, StoreError, StoreResult,
-    TakeOutcome, WaitingCall,
+    CurrentLimits, Decision, Embedded, Grant, Learners, Reservation, Store, StoreError,
+    StoreResult, TakeOutcome, WaitingCall,
 };
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -171,6 +173,18 @@ impl Store for Distant {
 
     fn set_policy(&self, policy: PolicySummary, limits: CurrentLimits) {
         self.store.set_policy(policy, limits);
+    }
+
+    fn learners(&self) -> &Arc<Learners> {
+        self.store.learners()
+    }
+
+    fn save_learned(&self, key: &BudgetKey, learned: Learned, max_scopes: usize) {
+        self.store.save_learned(key, learned, max_scopes);
+    }
+
+    fn delete_learned(&self, partition: &Partition, limit: &Name, scopes: Vec<Scope>) {
+        self.store.delete_learned(partition, limit, scopes);
     }
 
     fn now(&self) -> Time {

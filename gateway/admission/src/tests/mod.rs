@@ -3,6 +3,7 @@
 mod batches;
 mod deferred_order;
 mod distant;
+mod inferring;
 mod limits;
 mod observing;
 mod pauses;

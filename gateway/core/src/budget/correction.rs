@@ -111,6 +111,10 @@ impl Meter {
         correction: &Correction,
         now: Time,
     ) {
+        // The call that brings a scope's first count may have been admitted before any was expected.
+        if correction.observation.is_some() && limit.observe.is_some() {
+            self.provider_count.get_or_insert_default();
+        }
         let Some(count) = &mut self.provider_count else { return };
         let Correction { from, to, debt, observation, .. } = *correction;
         let mut unreported = debt.map_or(Amount::ZERO, |(amount, _)| amount);

@@ -8,7 +8,7 @@ use crate::model::Time;
 
 /// A duration that is serialized as whole microseconds, up to [`Time::NEVER`]. It also serves as
 /// `#[serde(with = "Micros")]` on a field of type `Duration`.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Micros(Time);
 
 impl Micros {

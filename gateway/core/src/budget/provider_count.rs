@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::Micros;
 use super::log::{Entry, Log};
 use super::usage::Usage;
-use crate::model::{Amount, ReserveId, Time};
+use crate::model::{Amount, ClockReading, Kind, Limit, ReserveId, Time};
+use crate::throttle::StatedCount;
 
 /// A call still without a reply after this long is taken to be in the provider's count.
 const MAX_IN_FLIGHT: Duration = Duration::from_secs(60);
@@ -71,6 +72,24 @@ pub struct Reported {
     /// When a probe last went, or zero.
     #[serde(default)]
     probed: Time,
+}
+
+impl Observation {
+    /// A count with no stated reset holds for as long as spend under `limit` can.
+    pub fn of(count: StatedCount, limit: &Limit, now: ClockReading) -> Observation {
+        let longest = || match limit.kind {
+            Kind::Quota(_) => limit.end_of(now) - now.time,
+            _ => limit.window().unwrap_or_default(),
+        };
+        Observation {
+            remaining: count.remaining,
+            lasts: count.lasts.unwrap_or_else(longest),
+            reset_stated: count.lasts.is_some(),
+            resets_at: count.resets_at.unwrap_or_default(),
+            dated: count.dated.unwrap_or_default(),
+            admitted: Time::ZERO,
+        }
+    }
 }
 
 impl ProviderCount {

@@ -1,10 +1,12 @@
 //! A limit, once it is checked.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Amount, Calendar, ClockReading, Name, Observe, Time};
+use super::{
+    Amount, AmountOrigin, AmountSources, Auto, ClockReading, JsonPath, Kind, Method, Name, Observe,
+    ReserveId, Time,
+};
 
 /// A limit as it applies to one scope. An override or a named account's plan is another `Limit`
 /// of the same name.
@@ -25,14 +27,13 @@ pub struct Limit {
     pub free_not_modified: bool,
     /// A call that the provider throttled costs nothing.
     pub free_throttled: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Kind {
-    Rate { window: Duration, spread: bool },
-    Bucket { refill: Amount, per: Duration },
-    Quota(Calendar),
-    Concurrency,
+    pub origin: AmountOrigin,
+    /// Set if the provider has a say in the amount. The policy's limit then holds what applies
+    /// while nothing is known, and `learn` makes a copy for each scope that has learned more.
+    pub auto: Option<Arc<Auto>>,
+    /// For a spread rate that only spaces calls: how many go in a window. Its `capacity` is then
+    /// too high to stop any.
+    pub pace: Option<Amount>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,12 +43,6 @@ pub enum Unit {
     Seconds,
     Named(Name),
 }
-
-/// Whose part of a limit an amount was taken from: the shared part, or one caller's reserve.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-pub struct ReserveId(pub u32);
 
 impl Limit {
     /// The [`Limit::shape`] of every bucket.
@@ -66,7 +61,52 @@ impl Limit {
             own_budget: false,
             free_not_modified: false,
             free_throttled: false,
+            origin: AmountOrigin::Typed,
+            auto: None,
+            pace: None,
         }
+    }
+
+    /// What the limit allows in a window, as people are told it.
+    pub fn amount(&self) -> Amount {
+        self.pace.unwrap_or(self.capacity)
+    }
+
+    /// What is left of [`Limit::amount`], given what is left of the capacity.
+    pub fn amount_left(&self, remaining: Amount) -> Amount {
+        (remaining - (self.capacity - self.amount())).at_least_zero().min(self.amount())
+    }
+
+    /// Whether no amount is known. The limit counts, but its capacity is too high to stop a call.
+    pub fn is_open(&self) -> bool {
+        self.origin == AmountOrigin::Open
+    }
+
+    /// Whether `learn` added this limit and has found nothing for it, so that it is not worth showing.
+    pub fn is_added_and_open(&self) -> bool {
+        self.is_open() && self.amount_sources().is_none()
+    }
+
+    pub fn amount_sources(&self) -> Option<&AmountSources> {
+        match &self.auto.as_ref()?.method {
+            Method::Sources(sources) => Some(sources),
+            Method::CommonHeaders | Method::Throttles => None,
+        }
+    }
+
+    /// Whether replies may name the pool that a call fell in.
+    pub fn learns_pools(&self) -> bool {
+        self.auto.as_ref().is_some_and(|auto| match &auto.method {
+            Method::Sources(sources) => sources.pool.is_some(),
+            Method::CommonHeaders => true,
+            Method::Throttles => false,
+        })
+    }
+
+    /// The fields of a reply's body that state the limit's count or its amount.
+    pub fn json_paths(&self) -> impl Iterator<Item = &JsonPath> {
+        let amounts = self.amount_sources().into_iter().flat_map(AmountSources::json_paths);
+        self.observe.iter().flat_map(Observe::json_paths).chain(amounts)
     }
 
     /// When a spent unit stops counting against the limit, if the provider has counted it by
@@ -123,17 +163,5 @@ impl Unit {
             Unit::Seconds => "seconds",
             Unit::Named(name) => name,
         }
-    }
-}
-
-impl ReserveId {
-    pub const SHARED: ReserveId = ReserveId(0);
-
-    /// The id of `caller`'s reserve. It is stored with spend, so a name must have the same id in
-    /// every release.
-    pub fn of(caller: &str) -> ReserveId {
-        let digest = ring::digest::digest(&ring::digest::SHA256, caller.as_bytes());
-        let prefix = digest.as_ref().first_chunk().copied().unwrap_or_default();
-        ReserveId(u32::from_be_bytes(prefix).max(1))
     }
 }

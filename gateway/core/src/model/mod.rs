@@ -1,16 +1,19 @@
 //! The types that every other module shares. Nothing here does I/O.
 
 mod amount;
+mod auto;
 mod cache;
 mod calendar;
 mod fields;
 mod incident;
 mod key;
+mod kind;
 mod limit;
 mod origin;
 mod refusal;
 mod reply;
 mod request;
+mod reserve;
 mod scope;
 mod secret;
 mod store;
@@ -19,16 +22,19 @@ mod throttle;
 mod time;
 
 pub use amount::Amount;
+pub use auto::{AmountOrigin, AmountSources, Auto, Method, Parts, Portion};
 pub use cache::CacheRule;
 pub use calendar::{Calendar, Period};
 pub use fields::{FieldValue, Fields, JsonPath, PathStep};
 pub use incident::{Decided, Decision, Hint, Incident, Observed};
 pub use key::{BudgetKey, Partition, PauseKey};
-pub use limit::{Kind, Limit, ReserveId, Unit};
+pub use kind::Kind;
+pub use limit::{Limit, Unit};
 pub use origin::Origin;
 pub use refusal::{Reason, Refusal};
 pub use reply::{Condition, Observe, Pattern, Reply, Source, TimeFormat};
 pub use request::{BudgetRequest, Claim, Priority, Timing};
+pub use reserve::ReserveId;
 pub use scope::{Label, Scope};
 pub use secret::{SecretKeys, hex};
 pub use store::{PolicySummary, Sentinel, SharedStore, Topology};

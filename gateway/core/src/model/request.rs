@@ -32,6 +32,9 @@ pub struct BudgetRequest {
     /// The provider has counted a call within this long after it was sent.
     pub margin: Duration,
     pub max_scopes: usize,
+    /// The method and the path without its ids, as in `GET /repos/a/b/issues/*`. It may hold a secret,
+    /// so only its hash is kept. Empty unless a limit learns the provider's pools.
+    pub endpoint: Name,
 }
 
 /// What a call needs from one limit.
@@ -85,6 +88,7 @@ impl BudgetRequest {
     pub fn steady_gap(&self) -> Option<Duration> {
         let paced = self.claims.iter().filter(|claim| {
             claim.limit.enforce
+                && !claim.limit.is_open()
                 && claim.limit.unit != Unit::Seconds
                 && matches!(claim.limit.kind, Kind::Rate { .. } | Kind::Bucket { .. })
         });
@@ -119,8 +123,9 @@ impl Claim {
 
     /// The part of the limit's window that this cost uses up: 100ms for a cost of 1 at 10 a second.
     pub fn steady_gap(&self) -> Option<Duration> {
-        let share = self.cost.micros() as f64 / self.limit.capacity.micros() as f64;
-        let micros = self.limit.window()?.as_micros() as f64 * share.min(1.0);
+        let share = self.cost.micros() as f64 / self.limit.amount().micros() as f64;
+        let most = if self.limit.pace.is_some() { share } else { 1.0 };
+        let micros = self.limit.window()?.as_micros() as f64 * share.min(most);
         Some(Duration::from_micros(micros as u64))
     }
 }

@@ -58,6 +58,14 @@ impl Scope {
         self.pairs().find(|(name, _)| *name == "account").map(|(_, account)| account)
     }
 
+    /// This scope with `name` set to `value`, or without it.
+    pub fn with(&self, name: &str, value: Option<&str>) -> Scope {
+        let others = self.pairs().filter(|(own, _)| *own != name);
+        let mut pairs: Vec<_> = others.chain(value.map(|value| (name, value.into()))).collect();
+        pairs.sort();
+        Scope::new(pairs.iter().map(|(name, value)| (*name, value.as_ref())))
+    }
+
     /// Whether this scope has every name and value of `wider`.
     pub fn is_within(&self, wider: &Scope) -> bool {
         wider.pairs().all(|pair| self.pairs().any(|own| own == pair))

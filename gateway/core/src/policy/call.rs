@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use compact_str::format_compact;
 use smallvec::SmallVec;
 
 use super::locations::RequestParts;
@@ -10,8 +11,8 @@ use super::path::routing_path;
 use super::provider::{Matcher, RouteRules};
 use super::{BodySummary, Caller, Provider, Request, Route};
 use crate::model::{
-    Amount, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Label, Name, Priority, Reason,
-    Refusal, Reply, Scope, SecretKeys, Timing,
+    Amount, AmountOrigin, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Label, Name, Priority,
+    Reason, Refusal, Reply, Scope, SecretKeys, Timing,
 };
 
 /// A request whose route is known, before its body is read.
@@ -66,8 +67,29 @@ impl RouteMatch<'_> {
             header.and_then(|name| request.headers.get(name)).is_some_and(|key| !key.is_empty())
         };
         let mut call = Call::new(provider, matcher, request.caller, request.priority, values, body);
+        if call.budget_request.claims.iter().any(|claim| claim.limit.learns_pools()) {
+            Arc::make_mut(&mut call.budget_request).endpoint = self.endpoint();
+        }
         call.idempotent = rules.idempotent.unwrap_or(request.method.is_idempotent() || keyed());
         Ok(call)
+    }
+
+    /// See [`BudgetRequest::endpoint`].
+    fn endpoint(&self) -> Name {
+        const MAX_SEGMENTS: usize = 12;
+        const LONGEST_NAME: usize = 32;
+        if let Some(matcher) = self.matcher.filter(|it| !it.route.template.ends_with("**")) {
+            return format_compact!("{} {}", self.request.method, matcher.route.template);
+        }
+        let is_version =
+            |text: &str| text.strip_prefix('v').is_some_and(|it| it.parse::<f32>().is_ok());
+        let mut endpoint = format_compact!("{} ", self.request.method);
+        for segment in self.path.split('/').filter(|it| !it.is_empty()).take(MAX_SEGMENTS) {
+            let has_digit = segment.contains(|it: char| it.is_ascii_digit());
+            let is_id = segment.len() > LONGEST_NAME || (has_digit && !is_version(segment));
+            endpoint.extend(["/", if is_id { "*" } else { segment }]);
+        }
+        endpoint
     }
 
     fn values(&self, fields: &Fields, keys: &SecretKeys) -> Result<SmallVec<[Label; 3]>, Refusal> {
@@ -91,7 +113,9 @@ pub fn fits(budget_request: &BudgetRequest) -> Result<(), Refusal> {
 
 fn claim_fits(claim: &Claim) -> Result<(), Refusal> {
     let (limit, cost, ceiling) = (&claim.limit, claim.cost, claim.ceiling());
-    if !limit.enforce || cost <= ceiling {
+    // Only a reply can show that an assumed amount is too low, so such a call is let through.
+    let is_typed = limit.origin == AmountOrigin::Typed;
+    if !(limit.enforce && is_typed) || cost <= ceiling {
         return Ok(());
     }
     let (name, unit) = (&limit.name, limit.unit.name());
@@ -131,6 +155,7 @@ impl Call {
             counted_within: provider.connect_timeout + provider.margin,
             margin: provider.margin,
             max_scopes: provider.max_scopes,
+            endpoint: Name::default(),
         };
         Call {
             provider: provider.clone(),

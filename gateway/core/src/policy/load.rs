@@ -25,6 +25,12 @@ pub fn load_without_secrets(file: &Path) -> Result<(Policy, Vec<String>), Policy
     Ok((policy, unset))
 }
 
+/// A test's policy, which may use the built-in presets.
+#[cfg(any(test, feature = "testing"))]
+pub fn load_text(text: &str) -> Result<Policy, PolicyError> {
+    from_text(Path::new("outpace.yaml"), text, &|_| None, read::BUILT_IN, None)
+}
+
 /// The policy in `file` with its presets merged in, and its variables left as they are written.
 pub fn merged_text(file: &Path) -> Result<String, PolicyError> {
     merged(file, &contents(file)?, read::BUILT_IN)
@@ -68,7 +74,7 @@ pub(super) fn from_text(
         }
         variables.fill(&mut root)?;
         read::merge(&mut root, presets)?;
-        check::policy(&raw::Policy::deserialize(&root)?, folder)
+        check::policy(raw::Policy::deserialize(&root)?, folder)
     };
     let built = build();
     let locate = |mistake: Mistake| {

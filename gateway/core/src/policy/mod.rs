@@ -38,6 +38,8 @@ pub use callers::Caller;
 pub use demand::{DAY, Demand, Outage, Step, Task};
 pub use described::CallDescription;
 pub use error::PolicyError;
+#[cfg(any(test, feature = "testing"))]
+pub use load::load_text;
 pub use load::{
     STARTER, load, load_without_secrets, merged_text, preset_names, preset_text, schema,
 };

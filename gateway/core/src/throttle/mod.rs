@@ -6,4 +6,4 @@ mod rules;
 mod times;
 
 pub use rules::{DetectedThrottle, ThrottleDetector};
-pub use times::read_provider_count;
+pub use times::{LONGEST_WAIT, Stated, StatedCount, date_of, read_provider_count, stated_total};

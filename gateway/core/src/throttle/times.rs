@@ -116,6 +116,12 @@ fn left_after(used: &str, capacity: Amount) -> Option<f64> {
     Some(Source::parse_number(total.split('(').next()?)? - Source::parse_number(used)?)
 }
 
+/// The text of the total in a usage such as `32/40`.
+pub fn stated_total<'a>(observe: &Observe, reply: Reply<'a>) -> Option<&'a str> {
+    let texts = observe.used.then(|| observe.count.texts(reply))?;
+    texts.into_iter().find_map(|text| text.split_once('/')?.1.split('(').next())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -94,7 +94,8 @@ impl Planned {
     /// Makes a reply's head fit for the caller: RateLimit fields, and links that lead back here.
     pub fn decorate(&self, head: &mut ResponseHeader, record: &CallRecord) {
         if let Some(call) = &self.call {
-            ratelimit::add(head, call, &record.availability, record.waited);
+            let known = self.routed.gateway.admission.as_known(&call.budget_request);
+            ratelimit::add(head, (call, &known), &record.availability, record.waited);
             self.routed.target.rewrite_links(head);
         }
     }

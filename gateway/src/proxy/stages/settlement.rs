@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use http::StatusCode;
 use outpace_admission::Permit;
-use outpace_core::budget::{Observation, PauseState, PauseUpdate, Throttle};
-use outpace_core::model::{
-    Amount, ClockReading, Fields, JsonPath, Kind, Limit, Observe, Reply, Scope, Time,
-};
+use outpace_core::budget::{PauseState, PauseUpdate, Throttle};
+use outpace_core::learn::Statement;
+use outpace_core::model::{Amount, Fields, JsonPath, Kind, Limit, Reply, Scope, Time};
 use outpace_core::policy::Call;
 use outpace_core::scan::{self, Scanner};
-use outpace_core::throttle::{DetectedThrottle, ThrottleDetector, read_provider_count};
+use outpace_core::throttle::{DetectedThrottle, ThrottleDetector};
 use pingora::http::ResponseHeader;
 
 use super::incident::{self, Handling};
@@ -84,8 +83,7 @@ impl<'p> Settlement<'p> {
         let rules_need_body = !wanted.is_empty();
         wanted.extend(call.cost_fields());
         let claims = call.budget_request.claims.iter();
-        let observed = claims.filter_map(|claim| claim.limit.observe.as_ref());
-        wanted.extend(observed.flat_map(Observe::json_paths));
+        wanted.extend(claims.flat_map(|claim| claim.limit.json_paths()));
         if !wanted.is_empty() {
             let mut paths: Vec<JsonPath> = Vec::new();
             for path in wanted {
@@ -93,8 +91,34 @@ impl<'p> Settlement<'p> {
             }
             self.scanner = Scanner::new(paths, &head.headers).map(Box::new);
         }
-        read_usage(&mut self.permit, call, reply, false, gateway.clock.read());
+        self.read_usage(head, false, record);
         rules_need_body
+    }
+
+    /// Settles the costs that the reply states, and follows what it says of each limit. That is read
+    /// once: from the body if the limit has a JSON source, and otherwise from the head.
+    fn read_usage(&mut self, head: &ResponseHeader, from_body: bool, record: &CallRecord) {
+        let (gateway, call, permit) = (&self.routed.gateway, self.call, &mut *self.permit);
+        let reply = reply(head, if from_body { &self.scanner } else { &None });
+        for (index, claim) in call.budget_request.claims.iter().enumerate() {
+            if let Some(cost) = call.settled_cost(index, reply) {
+                permit.settle(index, cost);
+            }
+            let is_stated = claim.limit.observe.is_some() || claim.limit.auto.is_some();
+            if !is_stated || claim.limit.json_paths().next().is_some() != from_body {
+                continue;
+            }
+            let limit = &permit.request().claims[index].limit;
+            let statement = Statement::read(limit, reply, gateway.clock.now());
+            if statement.has_bad_value {
+                gateway.metrics.ignored_statement(record, &limit.name);
+            }
+
+            permit.note_statement(index, &statement);
+        }
+        if reply.status == StatusCode::NOT_MODIFIED {
+            refund(permit, call, |limit| limit.free_not_modified);
+        }
     }
 
     /// For a success that a rule on the body could still turn into a throttle.
@@ -171,6 +195,11 @@ impl<'p> Settlement<'p> {
             None => Some(throttle.wait.max(provider.throttling.backoff.first)),
         };
         self.throttling = ThrottleState::Throttled(wait.unwrap_or_default());
+        // Nothing is inferred from a server that is in trouble, or from credit that has run out.
+        let is_explained = throttle.exhausted || head.status.is_server_error();
+        if let Some(wait) = wait.filter(|_| !is_explained) {
+            self.permit.mark_throttled(&scope, wait);
+        }
         let retry = state.is_some()
             && !throttle.exhausted
             && wait.zip(retry_within).is_some_and(|(wait, most)| wait <= most)
@@ -211,7 +240,7 @@ impl<'p> Settlement<'p> {
     pub async fn read_end(&mut self, head: &ResponseHeader, whole: bool, record: &CallRecord) {
         let (call, now) = (self.call, self.routed.gateway.clock.read());
         if whole && self.scanner.is_some() {
-            read_usage(&mut self.permit, call, reply(head, &self.scanner), true, now);
+            self.read_usage(head, true, record);
         }
         // A stream may break off just after the event that says stop.
         let said_stop = || detector(call).detect(reply(head, &self.scanner), now).is_some();
@@ -234,8 +263,8 @@ impl<'p> Settlement<'p> {
     pub fn close(self, record: &mut CallRecord) {
         let (gateway, now) = (&self.routed.gateway, self.routed.gateway.clock.read());
         record.upstream += now.time - self.sent_at;
-        for (claim, cost) in self.call.budget_request.claims.iter().zip(self.permit.costs()) {
-            if claim.limit.kind != Kind::Concurrency {
+        for (claim, cost) in self.permit.request().claims.iter().zip(self.permit.costs()) {
+            if claim.limit.kind != Kind::Concurrency && !claim.limit.is_added_and_open() {
                 gateway.metrics.spent(record, claim, cost, now);
                 record.add_spend(&claim.limit.name, cost);
             }
@@ -255,48 +284,6 @@ fn detector(call: &Call) -> ThrottleDetector<'_> {
 fn reply<'a>(head: &'a ResponseHeader, scanner: &'a Option<Box<Scanner>>) -> Reply<'a> {
     let fields = scanner.as_ref().map_or(Fields::NONE, |scanner| scanner.fields());
     Reply { status: head.status, headers: &head.headers, fields }
-}
-
-/// Settles the costs that `reply` states, and follows the provider's counts. A count is read once:
-/// from the body if it has a JSON source, and otherwise from the head.
-fn read_usage(
-    permit: &mut Permit,
-    call: &Call,
-    reply: Reply<'_>,
-    from_body: bool,
-    now: ClockReading,
-) {
-    for (index, claim) in call.budget_request.claims.iter().enumerate() {
-        if let Some(cost) = call.settled_cost(index, reply) {
-            permit.settle(index, cost);
-        }
-        let limit = &claim.limit;
-        let Some(observe) = &limit.observe else { continue };
-        if observe.json_paths().next().is_some() == from_body {
-            let observation =
-                read_provider_count(observe, limit.capacity, reply, now.time).map(|count| {
-                    Observation {
-                        remaining: count.remaining,
-                        lasts: count.lasts.unwrap_or_else(|| until_reset(limit, now)),
-                        reset_stated: count.lasts.is_some(),
-                        resets_at: count.resets_at.unwrap_or_default(),
-                        dated: count.dated.unwrap_or_default(),
-                        admitted: Time::ZERO,
-                    }
-                });
-            permit.observe(index, observation);
-        }
-    }
-    if reply.status == StatusCode::NOT_MODIFIED {
-        refund(permit, call, |limit| limit.free_not_modified);
-    }
-}
-
-fn until_reset(limit: &Limit, now: ClockReading) -> Duration {
-    match limit.kind {
-        Kind::Quota(_) => limit.end_of(now) - now.time,
-        _ => limit.window().unwrap_or_default(),
-    }
 }
 
 fn refund(permit: &mut Permit, call: &Call, is_free: impl Fn(&Limit) -> bool) {

@@ -81,13 +81,13 @@ impl LiveMeter {
     pub fn change_limit(&mut self, new: Arc<Limit>, clock: ClockReading) -> bool {
         let Some(old) = self.limit.replace(new.clone()) else { return false };
         self.meter.advance(&old, clock);
-        if old.kind == new.kind {
+        if old.kind == new.kind && old.is_open() == new.is_open() {
             return false;
         }
         self.meter.advance(&new, clock);
         self.prepaid = Amount::ZERO;
         self.update_idle_at(&new, clock.time);
-        self.idle_at > clock.time
+        self.idle_at > clock.time && (self.on_disk || !new.is_open())
     }
 
     pub fn update_idle_at(&mut self, limit: &Limit, now: Time) {
@@ -103,7 +103,9 @@ impl LiveMeter {
         amount: Amount,
         write: impl FnOnce(SavedMeter) -> Flush,
     ) -> Option<Flush> {
-        if amount == Amount::ZERO || limit.window().is_none_or(|window| window <= SHORT_WINDOW) {
+        // A hundredth of an open limit would be more than any amount that is learned later.
+        let is_durable = limit.window().is_some_and(|it| it > SHORT_WINDOW) && !limit.is_open();
+        if amount == Amount::ZERO || !is_durable {
             return None;
         }
         match self.flush.as_ref().and_then(Flush::succeeded) {

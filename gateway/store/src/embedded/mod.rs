@@ -18,6 +18,7 @@ use outpace_clock::Clock;
 use outpace_core::budget::{
     self, Availability, Correction, Meter, PauseState, PauseUpdate, RequestBudgets,
 };
+use outpace_core::learn::Learned;
 use outpace_core::model::{
     BudgetKey, BudgetRequest, Claim, Incident, Limit, LocalArc, Name, Partition, PauseKey,
     PolicySummary, Scope, ThreadCachedMap, Time,
@@ -29,7 +30,7 @@ use self::disk::{Disk, Flush};
 use self::live_meter::LiveMeter;
 use self::partition::{Pauses, StoredPartition};
 use self::schema::Write;
-use crate::{CurrentLimits, Grant, Reservation, Store, StoreResult, TakeOutcome};
+use crate::{CurrentLimits, Grant, Learners, Reservation, Store, StoreResult, TakeOutcome};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
@@ -37,6 +38,7 @@ pub struct Embedded {
     clock: Clock,
     partitions: ThreadCachedMap<Partition, StoredPartition>,
     limits: RwLock<CurrentLimits>,
+    learners: Arc<Learners>,
     disk: Option<Arc<Disk>>,
     /// Short windows were not written before a crash, so they count as full at this time.
     crashed_at: Option<Time>,
@@ -74,9 +76,12 @@ impl Embedded {
             tokio::spawn(disk::record_clock_changes(clock.clone(), Arc::downgrade(&disk)));
         }
         let (now, store) = (clock.read(), Embedded::new(clock, Some(disk), saved.crashed_at));
+        for (key, learned) in saved.learned {
+            store.learner(&key, usize::MAX).lock().replace(learned);
+        }
         let mut unknown = BTreeSet::new();
         for (key, saved) in saved.meters {
-            match limit_for(&key) {
+            match limit_for(&key).map(|declared| store.learners.limit(&key, &declared)) {
                 Some(limit) => {
                     let meter = LiveMeter::restore(&key, saved, limit, now);
                     store.partition(&key.partition).table(&key.limit).insert(key.scope, meter);
@@ -96,7 +101,7 @@ impl Embedded {
 
     fn new(clock: Clock, disk: Option<Arc<Disk>>, crashed_at: Option<Time>) -> Embedded {
         let (partitions, limits) = (ThreadCachedMap::default(), RwLock::default());
-        Embedded { clock, partitions, limits, disk, crashed_at }
+        Embedded { clock, partitions, limits, learners: Arc::default(), disk, crashed_at }
     }
 
     fn start(self) -> Arc<Embedded> {
@@ -245,8 +250,29 @@ impl Store for Embedded {
     }
 
     fn set_policy(&self, _: PolicySummary, limits: CurrentLimits) {
+        let limits = limits.with_learned(&self.learners);
         *self.limits.write() = limits.clone();
         self.partitions.all().iter().for_each(|(_, partition)| partition.change_limits(&limits));
+    }
+
+    fn learners(&self) -> &Arc<Learners> {
+        &self.learners
+    }
+
+    fn save_learned(&self, key: &BudgetKey, learned: Learned, _: usize) {
+        if let Some(disk) = &self.disk {
+            disk.submit(Write::Learned(key.clone(), Some(Box::new(learned))));
+        }
+        let limits = self.limits.read().clone();
+        let only = std::slice::from_ref(&key.scope);
+        self.partition(&key.partition).change_limit(&key.limit, Some(only), &limits);
+    }
+
+    fn delete_learned(&self, partition: &Partition, limit: &Name, scopes: Vec<Scope>) {
+        let Some(disk) = &self.disk else { return };
+        for scope in scopes {
+            disk.submit(Write::Learned(partition.budget(limit, scope), None));
+        }
     }
 
     fn now(&self) -> Time {

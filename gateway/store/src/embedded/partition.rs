@@ -96,14 +96,17 @@ impl StoredPartition {
     /// Puts every meter under its new limit. If that waited for the meter's next call, spend could
     /// end under the old limit meanwhile.
     pub fn change_limits(&self, limits: &CurrentLimits) {
-        for (name, table) in self.tables.all() {
-            table.visit(None, |scope, live| {
-                let key = self.key.budget(&name, scope.clone());
-                if limits.of(&key).is_some_and(|new| live.change_limit(new, self.clock.read())) {
-                    self.write(key, live);
-                }
-            });
-        }
+        self.tables.all().iter().for_each(|(name, _)| self.change_limit(name, None, limits));
+    }
+
+    /// The same for the meters of one limit, or for those of the `only` scopes.
+    pub fn change_limit(&self, name: &Name, only: Option<&[Scope]>, limits: &CurrentLimits) {
+        self.table(name).visit(only, |scope, live| {
+            let key = self.key.budget(name, scope.clone());
+            if limits.of(&key).is_some_and(|new| live.change_limit(new, self.clock.read())) {
+                self.write(key, live);
+            }
+        });
     }
 
     /// Returns the writes that make it last.

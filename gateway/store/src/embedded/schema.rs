@@ -1,11 +1,12 @@
-//! The format of the state file. Meters, pauses and incidents are stored as their JSON. The table
-//! `gates` holds pauses, and each column `provider` holds a partition.
+//! The format of the state file. Meters, pauses, incidents and what was learned are stored as their
+//! JSON. The table `gates` holds pauses, and each column `provider` holds a partition.
 
 use std::path::Path;
 
 use jiff::SignedDuration;
 use outpace_clock::Clock;
 use outpace_core::budget::{Meter, PauseState};
+use outpace_core::learn::Learned;
 use outpace_core::model::{Amount, BudgetKey, Incident, Partition, PauseKey, Scope, Time};
 use rusqlite::{Connection, OptionalExtension, Row, Transaction, params};
 
@@ -14,8 +15,8 @@ use crate::SHORT_WINDOW;
 use crate::sqlite::{Error, Format};
 
 pub const FORMAT: Format = Format {
-    version: 1,
     tables: TABLES,
+    migrations: &[LEARNED],
     check_pages: true,
     description: "a state file",
     if_moved_away: "start every budget afresh",
@@ -32,11 +33,18 @@ const TABLES: &str = "
         PRIMARY KEY (provider, scope));
     CREATE INDEX gates_by_end ON gates (idle_at);
     CREATE TABLE incidents (id TEXT NOT NULL UNIQUE, incident TEXT NOT NULL);";
+/// Version 2.
+const LEARNED: &str = "
+    CREATE TABLE learned (
+        provider TEXT, name TEXT, scope TEXT, learned TEXT NOT NULL, at INTEGER NOT NULL,
+        PRIMARY KEY (provider, name, scope));";
 
 pub enum Write {
     Meter(BudgetKey, SavedMeter),
     Forget(BudgetKey),
     Pause(PauseKey, PauseState),
+    /// `None` deletes it.
+    Learned(BudgetKey, Option<Box<Learned>>),
     Incident(Box<Incident>),
     /// The system's clock is now this far ahead of the gateway's own.
     SystemAhead(SignedDuration),
@@ -55,6 +63,7 @@ pub struct SavedMeter {
 pub struct Saved {
     pub meters: Vec<(BudgetKey, SavedMeter)>,
     pub pauses: Vec<(PauseKey, PauseState)>,
+    pub learned: Vec<(BudgetKey, Learned)>,
     /// When a start last found that the run before it had not stopped cleanly.
     pub crashed_at: Option<Time>,
 }
@@ -109,7 +118,14 @@ fn load(transaction: &Transaction<'_>, now: Time) -> Result<Saved, Error> {
         let key = Partition::new(&text(row, 0)?).pause(Scope::from_stored(&text(row, 1)?));
         Ok((key, serde_json::from_str(&text(row, 2)?)?))
     })?;
-    Ok(Saved { meters, pauses, crashed_at })
+    transaction.execute("DELETE FROM learned WHERE at < ?", [(now - Learned::MAX_AGE).micros()])?;
+    let learned = "SELECT provider, name, scope, learned FROM learned";
+    let learned = select(transaction, learned, [], |row| {
+        let scope = Scope::from_stored(&text(row, 2)?);
+        let key = Partition::new(&text(row, 0)?).budget(&text(row, 1)?, scope);
+        Ok((key, serde_json::from_str(&text(row, 3)?)?))
+    })?;
+    Ok(Saved { meters, pauses, learned, crashed_at })
 }
 
 pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error> {
@@ -133,6 +149,28 @@ pub fn write(connection: &mut Connection, writes: &[Write]) -> Result<(), Error>
                 let (json, idle_at) = (serde_json::to_string(state)?, state.idle_at().micros());
                 let values = params![key.partition.as_str(), key.scope.as_str(), json, idle_at];
                 run("REPLACE INTO gates VALUES (?, ?, ?, ?)", values)?
+            }
+            Write::Learned(key, learned) => {
+                let (partition, limit, scope) =
+                    (key.partition.as_str(), key.limit.as_str(), key.scope.as_str());
+                match learned {
+                    // Two threads may submit their changes in the wrong order.
+                    Some(learned) => run(
+                        "INSERT INTO learned VALUES (?1, ?2, ?3, ?4, ?5)
+                         ON CONFLICT DO UPDATE SET learned = ?4, at = ?5 WHERE at < ?5",
+                        params![
+                            partition,
+                            limit,
+                            scope,
+                            serde_json::to_string(learned)?,
+                            learned.at.micros()
+                        ],
+                    )?,
+                    None => run(
+                        "DELETE FROM learned WHERE provider = ? AND name = ? AND scope = ?",
+                        params![partition, limit, scope],
+                    )?,
+                }
             }
             Write::Incident(incident) => {
                 let received = Time::from(incident.received_at);

@@ -20,7 +20,8 @@ pub struct LimitSpec {
     pub name: Name,
     pub shape: i64,
     pub capacity: Amount,
-    /// How much may be spent without a notice: 1% of the limit. Short windows have no notices.
+    /// How much may be spent without a notice: 1% of the limit. Short windows and open limits
+    /// have no notices.
     pub slack: Option<Amount>,
     kind: Name,
     pub window: Micros,
@@ -96,5 +97,5 @@ pub fn slack(limit: &Limit) -> Option<Amount> {
     let slack = Amount::from_micros(limit.capacity.micros() / NOTICES_PER_LIMIT);
     let whole = Amount::whole(slack.floor() as i64);
     let slack = if limit.unit == Unit::Requests { whole } else { slack };
-    short_window(limit).is_none().then_some(slack)
+    (short_window(limit).is_none() && !limit.is_open()).then_some(slack)
 }

@@ -9,6 +9,7 @@
 
 mod clock;
 mod incidents;
+mod learned;
 mod limit_spec;
 mod link;
 mod node;

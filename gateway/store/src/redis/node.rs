@@ -17,7 +17,7 @@ use super::clock::StoreClock;
 use super::link::{Link, too_slow};
 use super::state::{Job, State, Then};
 use super::wire::{self, Operation, Page};
-use crate::{Listener, Store, StoreResult};
+use crate::{Learners, Listener, Store, StoreResult};
 
 pub struct Redis {
     pub(super) me: Weak<Redis>,
@@ -37,6 +37,7 @@ pub struct Redis {
     pub(super) heartbeat_now: Notify,
     pub(super) unwritten_incidents: Mutex<VecDeque<Incident>>,
     pub(super) has_incidents: Notify,
+    pub(super) learners: Arc<Learners>,
     pub(super) listener: OnceLock<Listener>,
     pub(super) signals: broadcast::Sender<Signal>,
     pub(super) session: OnceLock<AbortHandle>,

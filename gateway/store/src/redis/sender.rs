@@ -50,7 +50,8 @@ static OPERATIONS: LazyLock<Script> = LazyLock::new(|| {
         Notice: "lua/notice.lua",
         Partition: "lua/partition.lua",
         Pause: "lua/pause.lua",
-        InOrder: "lua/in_order.lua"
+        InOrder: "lua/in_order.lua",
+        Learned: "lua/learned.lua"
     ))
 });
 

@@ -5,11 +5,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use outpace_core::budget::Resource;
-use outpace_core::model::{Scope, Time};
+use outpace_core::model::{BudgetKey, Scope, Time};
 use redis::{PushInfo, PushKind, Value};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::learned;
 use super::link::{Address, Link, Script};
 use super::node::{Redis, Signal};
 use super::sender::Outbox;
@@ -169,6 +170,7 @@ impl Redis {
                 self.state.lock().replica.pauses.insert(partition.pause(scope), pause);
             };
             self.each_item(partition, |cursor| Operation::Pauses { cursor }, add).await?;
+            self.exchange_learned(partition).await?;
             self.state.lock().replica.complete.insert(partition.clone());
         }
         Ok(())
@@ -198,6 +200,11 @@ impl Redis {
             }
             Ok(Message::Notice { provider, notice }) => {
                 self.state.lock().replica.add_notice(&provider, *notice)
+            }
+            Ok(Message::Signal { topic, text }) if topic == learned::TOPIC => {
+                if let Some(BudgetKey { partition, limit, scope }) = self.receive_learned(&text) {
+                    self.notify(StoreEvent::Freed(partition, Some(Resource::Limit(limit, scope))));
+                }
             }
             Ok(Message::Signal { topic, text }) => {
                 let _ = self.signals.send(Signal::Published { topic, text });

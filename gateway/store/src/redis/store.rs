@@ -7,9 +7,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, Meter, PauseState, PauseUpdate};
+use outpace_core::learn::Learned;
 use outpace_core::model::{
-    BudgetRequest, Incident, Limit, Name, Partition, PauseKey, PolicySummary, Scope, SharedStore,
-    Time,
+    BudgetKey, BudgetRequest, Incident, Limit, Name, Partition, PauseKey, PolicySummary, Scope,
+    SharedStore, Time,
 };
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
@@ -22,7 +23,8 @@ use super::sender::Outbox;
 use super::state::{Members, State};
 use super::wire::{Intent, Operation};
 use crate::{
-    CurrentLimits, Decision, Listener, Peers, Store, StoreResult, TakeOutcome, WaitingCall,
+    CurrentLimits, Decision, Learners, Listener, Peers, Store, StoreResult, TakeOutcome,
+    WaitingCall,
 };
 
 /// A subscriber that is more signals behind than this is told that it has lagged.
@@ -60,6 +62,7 @@ impl Redis {
             heartbeat_now: Notify::new(),
             unwritten_incidents: Mutex::default(),
             has_incidents: Notify::new(),
+            learners: Arc::default(),
             listener: OnceLock::new(),
             signals: broadcast::Sender::new(MAX_UNREAD_SIGNALS),
             session: OnceLock::new(),
@@ -172,6 +175,19 @@ impl Store for Redis {
         Ok(())
     }
 
+    fn learners(&self) -> &Arc<Learners> {
+        &self.learners
+    }
+
+    fn save_learned(&self, key: &BudgetKey, learned: Learned, max_scopes: usize) {
+        self.write_learned(key, learned, max_scopes);
+        self.update(|state, now| state.handle_changed_limit(key, now));
+    }
+
+    fn delete_learned(&self, partition: &Partition, limit: &Name, scopes: Vec<Scope>) {
+        self.remove_learned(partition, limit, &scopes);
+    }
+
     fn now(&self) -> Time {
         self.clock.now()
     }
@@ -199,8 +215,13 @@ impl Store for Redis {
     }
 
     fn set_policy(&self, policy: PolicySummary, limits: CurrentLimits) {
+        let limits = limits.with_learned(&self.learners);
         self.update(|state, now| state.handle_policy(policy, limits, now));
         self.heartbeat_now.notify_one();
+    }
+
+    fn nodes(&self) -> usize {
+        self.state.lock().members.nodes.len() + 1
     }
 
     fn peers(&self) -> Option<Peers> {

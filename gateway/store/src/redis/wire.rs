@@ -92,7 +92,21 @@ pub enum Operation<'a> {
         /// A write-back that is sent again under the same number is not applied again.
         round: Option<u64>,
     },
+    /// Keeps `record` unless a later one is there, and publishes whichever is kept.
+    SaveLearned {
+        field: String,
+        at: Time,
+        record: &'a str,
+        max_age: Micros,
+    },
+    DeleteLearned {
+        fields: Vec<String>,
+    },
     /// Each of the rest gives a [`Page`].
+    Learned {
+        cursor: String,
+        max_age: Micros,
+    },
     Notices {
         cursor: String,
     },

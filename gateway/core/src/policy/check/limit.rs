@@ -7,14 +7,15 @@ use jiff::civil::Weekday;
 use jiff::tz::TimeZone;
 
 use super::common::{at_least_1ms, each, each_named, known, named, non_empty};
+use super::observe;
 use super::scopes::ScopeBuilder;
-use super::throttle::{condition, source};
+use crate::learn::{Learned, POOL, limit_with};
 use crate::model::{
-    Amount, Calendar, Kind, Limit, Name, Observe, Period, ReserveId, Scope, Source, Unit,
+    Amount, Auto, Calendar, Kind, Limit, Method, Name, Parts, Period, ReserveId, Scope, Unit,
 };
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::{ScopedLimit, Variant};
-use crate::policy::raw::{self, Either, Flag, LimitSettings};
+use crate::policy::raw::{self, Either, Flag, Learns, LimitSettings};
 use crate::policy::scopes::ScopeNames;
 
 /// The scopes that an override applies to: names, each with its dimension's index and a value.
@@ -63,6 +64,12 @@ fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checke
         declared: variant(name, raw, &raw.settings(&LimitSettings::default()), scopes)?,
         variants: Vec::new(),
     };
+    let is_ambiguous =
+        limit.declared.limit.learns_pools() && limit.by.0.iter().any(|(name, _)| name == POOL);
+    ensure(!is_ambiguous, "`pool` is the name of the provider's pools in this limit's scopes")
+        .at("by")?;
+    let is_auto = raw.settings(&LimitSettings::default()).amounts().any(|(_, it)| it.0.is_none());
+    ensure(is_auto || raw.start.is_none(), "it goes with an amount of `auto`").at("start")?;
     for (key, plan) in &raw.overrides {
         let selector = selector(key, &limit.by, scopes).at(key).at("overrides")?;
         add_variant(&mut limit, raw, selector, plan, scopes).at(key).at("overrides")?;
@@ -146,12 +153,14 @@ fn variant(
     let (Some((key, amount)), None) = (given.next(), given.next()) else {
         return Err(Mistake::new("a limit has one of `rate`, `bucket`, `quota` and `concurrency`"));
     };
-    let mut limit = Limit::new(name, kind(key, settings)?, amount.amount());
+    let (typed, start) = (amount.0, settings.start.as_ref().map(|start| start.0));
+    let (amount_key, amount) = if typed.is_some() { (key, typed) } else { ("start", start) };
+    let capacity = amount.map_or(Amount::MAX, Amount::from_f64);
+    let mut limit = Limit::new(name, kind(key, settings, typed.is_none())?, capacity);
     if limit.kind == Kind::Concurrency {
         let unfit = "concurrency counts calls in flight, so this does not apply";
         ensure(raw.unit.is_none(), unfit).at("unit")?;
         ensure(raw.refund.is_empty(), unfit).at("refund")?;
-        ensure(raw.observe.is_none(), unfit).at("observe")?;
     }
     limit.unit = raw.unit.as_ref().map_or(Ok(Unit::Requests), |name| unit(&name.0)).at("unit")?;
     let counts_calls = limit.unit == Unit::Requests;
@@ -161,39 +170,81 @@ fn variant(
         }
         _ => "calls are whole, so this must be a whole number",
     };
-    ensure(!counts_calls || amount.0.fract() == 0.0, whole).at(key)?;
-    limit.observe = raw.observe.as_ref().map(observe).transpose().at("observe")?;
+    ensure(!counts_calls || amount.unwrap_or(0.0).fract() == 0.0, whole).at(amount_key)?;
+    ensure(typed.is_some() || capacity > Amount::ZERO, "it must be more than 0").at("start")?;
+    let count = raw.observe.as_ref().map(|observe| observe::count(observe, &limit.kind));
+    limit.observe = count.transpose().at("observe")?.flatten();
     limit.enforce = Flag::or(&settings.enforce, true);
     limit.own_budget = Flag::or(&raw.own_budget, false);
     limit.free_not_modified = raw.refund.contains(&raw::Refund::NotModified);
     limit.free_throttled = raw.refund.contains(&raw::Refund::Throttled);
 
-    // Round a reserve or headroom down to whole calls. Nobody could spend half a call in a reserve,
-    // nor the other half outside it.
-    let part = |part: &raw::Part, whole: Amount| match part.of(whole) {
-        amount if counts_calls => Amount::whole(amount.floor() as i64),
-        amount => amount,
-    };
-    let mut reserve_ids = HashMap::new();
+    let (mut parts, mut reserve_ids) =
+        (Parts { is_whole: counts_calls, ..Parts::default() }, HashMap::new());
     for (caller, reserve) in settings.reserve.iter().flatten() {
         let reserve_id = ReserveId::of(caller);
         reserve_ids.insert(scopes.callers.resolve(caller).at(caller).at("reserve")?, reserve_id);
-        limit.reserves.push((reserve_id, part(reserve, limit.capacity)));
+        parts.reserves.push((reserve_id, reserve.0));
     }
+    limit.reserves = parts.reserves(limit.capacity);
     let shared = limit.shared();
     ensure(shared >= Amount::ZERO, "the reserves come to more than the limit").at("reserve")?;
 
-    let kept =
-        settings.headroom.as_ref().map_or([&None; 3], |all| [&all.low, &all.normal, &all.high]);
-    let [low, normal, high] =
-        kept.map(|own| own.as_ref().map_or(Amount::ZERO, |own| part(own, shared)));
-    let headroom = [low.max(normal).max(high), normal.max(high), high];
+    if let Some(all) = &settings.headroom {
+        parts.headroom = [&all.low, &all.normal, &all.high].map(|own| Some(own.as_ref()?.0));
+    }
+    let headroom = parts.headroom(shared);
     let fits = headroom[0] <= shared || limit.capacity == Amount::ZERO;
     ensure(fits, "it is more than the limit's shared amount").at("headroom")?;
+
+    if let Some(method) = method(key, raw, settings, &limit)? {
+        let (ceiling, start) = (typed.map(Amount::from_f64), start.map(Amount::from_f64));
+        limit.auto =
+            Some(Arc::new(Auto { method, kind: limit.kind.clone(), ceiling, start, parts }));
+        limit = limit_with(&limit, &Learned::default());
+    }
     Ok(Variant { limit: Arc::new(limit), reserve_ids, headroom })
 }
 
-fn kind(key: &str, settings: &LimitSettings) -> Checked<Kind> {
+/// How the provider has a say in the amount under `key`. `None` if it has none.
+fn method(
+    key: &str,
+    raw: &raw::Limit,
+    settings: &LimitSettings,
+    limit: &Limit,
+) -> Checked<Option<Method>> {
+    let is_auto = settings.amounts().any(|(_, amount)| amount.0.is_none());
+    let observe = match (raw.learns, &raw.observe) {
+        (Some(_), _) if !is_auto => {
+            return Err(Mistake::new(
+                "`learn` finds this limit's amount; add a limit of your own to set one",
+            ));
+        }
+        (Some(Learns::FromCommonHeaders), _) => return Ok(Some(Method::CommonHeaders)),
+        (Some(Learns::FromThrottles), _) => return Ok(Some(Method::Throttles)),
+        (None, observe) => observe.as_ref(),
+    };
+    let has_source = observe.is_some_and(|it| {
+        it.limit.is_some() || it.used.is_some() || (it.refill.is_some() && settings.start.is_some())
+    });
+    let needs = "`auto` needs `observe.limit`, to say where replies state the amount; \
+                 where they state none, use `learn: true` on the provider";
+    ensure(has_source || !is_auto, needs).at(key)?;
+    let Some(observe) = observe.filter(|it| is_auto || observe::states_amounts(it)) else {
+        return Ok(None);
+    };
+    let mut sources = observe::amounts(observe, &limit.kind).at("observe")?;
+    // What replies state is for the declared `per`, and says nothing of an override with another.
+    let per = |per: &Option<raw::Text>| {
+        per.as_ref().map(|per| raw::span(&per.0).ok_or(per.0.to_lowercase()))
+    };
+    if !is_auto && per(&settings.per) != per(&raw.per) {
+        (sources.amount, sources.window, sources.refill) = (None, None, None);
+    }
+    Ok(Some(Method::Sources(Box::new(sources))))
+}
+
+fn kind(key: &str, settings: &LimitSettings, is_auto: bool) -> Checked<Kind> {
     for (other, given, applies) in [
         ("per", settings.per.is_some(), key != "concurrency"),
         ("spread", settings.spread.is_some(), key == "rate"),
@@ -213,6 +264,9 @@ fn kind(key: &str, settings: &LimitSettings) -> Checked<Kind> {
     };
     Ok(match key {
         "rate" => Kind::Rate { window: window()?, spread: Flag::or(&settings.spread, false) },
+        "bucket" if is_auto && settings.refill.is_none() => {
+            Kind::Bucket { refill: Amount::ZERO, per: window()? }
+        }
         "bucket" => {
             let refill = settings.refill.as_ref().ok_or_else(|| needs("refill"))?.amount();
             ensure(refill > Amount::ZERO, "it must be more than 0").at("refill")?;
@@ -248,24 +302,4 @@ fn weekday(name: &str) -> Checked<Weekday> {
     let mut days = names.into_iter().zip(Weekday::Monday.cycle_forward());
     let found = days.find(|(known, _)| known.eq_ignore_ascii_case(name));
     found.map(|(_, day)| day).ok_or_else(|| Mistake::unknown("weekday", name, names))
-}
-
-fn observe(raw: &raw::Observe) -> Checked<Observe> {
-    let read = |written: &Either<raw::Header, raw::Source>| match written {
-        Either::Short(header) => Ok(Source::Header(header.0.clone())),
-        Either::Long(written) => source(written.location()),
-    };
-    let count = match (&raw.remaining, &raw.used) {
-        (Some(remaining), None) => read(remaining).at("remaining")?,
-        (None, Some(used)) => read(used).at("used")?,
-        _ => return Err(Mistake::new("it needs either `remaining` or `used`")),
-    };
-    ensure(raw.reset.is_some() || raw.format.is_none(), "it needs `reset`").at("format")?;
-    Ok(Observe {
-        count,
-        used: raw.used.is_some(),
-        reset: raw.reset.as_ref().map(read).transpose().at("reset")?,
-        format: raw.format.unwrap_or_default(),
-        when: each(&raw.when, condition).at("when")?,
-    })
 }

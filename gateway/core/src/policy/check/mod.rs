@@ -4,7 +4,9 @@
 mod common;
 mod cost;
 mod deferral;
+mod learn;
 mod limit;
+mod observe;
 mod provider;
 mod route;
 mod scopes;
@@ -29,7 +31,10 @@ use crate::model::{Label, Name};
 pub use self::common::{at_least_one, supported_version};
 
 /// Returns the policy, and warnings about what is allowed but probably a mistake.
-pub(super) fn policy(raw: &raw::Policy, folder: &Path) -> Checked<(Policy, Vec<Mistake>)> {
+pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Vec<Mistake>)> {
+    for (name, provider) in &mut raw.providers {
+        learn::add_limits(provider).at(name).at("providers")?;
+    }
     supported_version(&raw.version)?;
     let callers: Callers = each_named(&raw.callers, caller).at("callers")?.into_iter().collect();
     let server = server::server(&raw.server, folder, !callers.is_empty()).at("server")?;

@@ -18,7 +18,7 @@ pub enum Either<S, L> {
 }
 
 // A list, or one item alone.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[schemars(inline)]
 #[serde(transparent)]
 pub struct List<T>(#[schemars(with = "Either<Vec<T>, T>")] Vec<T>);

@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Condition, Either, Field, Flag, Header, List, Named, Number, Part, Source, Text, Zone,
+    Allowance, Condition, Either, Field, Flag, Header, List, Named, Number, Part, RefillSource,
+    Source, Text, WindowSource, Zone,
 };
 use crate::model::TimeFormat;
 
@@ -17,13 +18,15 @@ macro_rules! with_limit_settings {
         #[serde(default, deny_unknown_fields)]
         pub struct $name {
             /// At most this much in any interval of length per.
-            pub rate: Option<Number>,
+            pub rate: Option<Allowance>,
             /// A token bucket of this size, which gains refill every per.
-            pub bucket: Option<Number>,
+            pub bucket: Option<Allowance>,
             /// At most this much in each calendar period.
-            pub quota: Option<Number>,
+            pub quota: Option<Allowance>,
             /// At most this many calls in flight.
-            pub concurrency: Option<Number>,
+            pub concurrency: Option<Allowance>,
+            /// With auto, the amount that is assumed until a reply states one.
+            pub start: Option<Number>,
             /// A duration; for a quota, one of minute, hour, day, week and month.
             pub per: Option<Text>,
             /// What a bucket gains every per.
@@ -62,6 +65,8 @@ with_limit_settings! {
         pub refund: List<Refund>,
         /// Labels it as our own budget, not one of the provider's limits. Default: false.
         pub own_budget: Option<Flag>,
+        #[serde(skip)]
+        pub learns: Option<Learns>,
     }
 }
 
@@ -79,6 +84,7 @@ impl Limit {
             bucket: changes.bucket.as_ref().or(self.bucket.as_ref()).cloned(),
             quota: changes.quota.as_ref().or(self.quota.as_ref()).cloned(),
             concurrency: changes.concurrency.as_ref().or(self.concurrency.as_ref()).cloned(),
+            start: changes.start.as_ref().or(self.start.as_ref()).cloned(),
             per: changes.per.as_ref().or(self.per.as_ref()).cloned(),
             refill: changes.refill.as_ref().or(self.refill.as_ref()).cloned(),
             spread: changes.spread.as_ref().or(self.spread.as_ref()).cloned(),
@@ -91,19 +97,26 @@ impl Limit {
     }
 }
 
+/// Marks the limits that `learn` adds.
+#[derive(Clone, Copy)]
+pub enum Learns {
+    FromCommonHeaders,
+    FromThrottles,
+}
+
 /// The keys of which a limit has exactly one.
 pub const KINDS: [&str; 4] = ["rate", "bucket", "quota", "concurrency"];
 
 impl LimitSettings {
     /// Those of [`KINDS`] that are set, with their amounts.
-    pub fn amounts(&self) -> impl Iterator<Item = (&'static str, &Number)> {
+    pub fn amounts(&self) -> impl Iterator<Item = (&'static str, &Allowance)> {
         let amounts = [&self.rate, &self.bucket, &self.quota, &self.concurrency];
         KINDS.into_iter().zip(amounts).filter_map(|(kind, amount)| Some((kind, amount.as_ref()?)))
     }
 }
 
 /// An override or an account's plan: another amount, or other settings.
-pub type Plan = Either<Number, LimitSettings>;
+pub type Plan = Either<Allowance, LimitSettings>;
 
 /// The last part of the shared amount, which calls of that priority or below may not take.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -121,10 +134,18 @@ pub enum Refund {
     Throttled,
 }
 
-/// Where the provider states its own count. A plain name is a header's.
+/// Where the provider states its own count, and the limit's amount. A plain name is a header's.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Observe {
+    /// The amount. It is followed with auto, and where it is below a typed amount.
+    pub limit: Option<Either<Header, Source>>,
+    /// The window of a rate, or the time in which a bucket gains its refill.
+    pub window: Option<Either<Header, WindowSource>>,
+    /// What a bucket gains every per.
+    pub refill: Option<Either<Header, RefillSource>>,
+    /// The provider's name for the budget that a call fell in. Each is counted apart.
+    pub pool: Option<Either<Header, Source>>,
     /// What is left.
     pub remaining: Option<Either<Header, Source>>,
     /// What was used, as 32 or as 32/40.
@@ -133,7 +154,7 @@ pub struct Observe {
     pub reset: Option<Either<Header, Source>>,
     /// How reset is written. Default: seconds.
     pub format: Option<TimeFormat>,
-    /// All must hold for the count to be about this limit.
+    /// All must hold for the reply to be about this limit, or with pool, about its own pool.
     pub when: List<Condition>,
 }
 

@@ -34,6 +34,9 @@ pub struct Provider {
     /// A call takes from all its limits at once, or from none.
     #[schemars(with = "Named<Option<Limit>>")]
     pub limits: Named<Limit>,
+    /// Find the limits of each scope in throttle.pause, from common headers or from throttles.
+    /// Default: false.
+    pub learn: Option<Flag>,
     /// What a call costs in each unit, where its route does not say.
     #[schemars(with = "Named<Option<Cost>>")]
     pub cost: Named<Cost>,

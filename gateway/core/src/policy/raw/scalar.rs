@@ -13,7 +13,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{Deserialize, Deserializer, Error};
 
 use crate::breaker::Trigger;
-use crate::model::{Amount, JsonPath, Name};
+use crate::model::{Amount, JsonPath, Name, Portion};
 
 const LONGEST_SPAN: Duration = Duration::from_secs(3_660 * 86_400);
 
@@ -57,6 +57,12 @@ scalar!(Text(Name), ["string", "number", "boolean"], "some text", |text| {
 });
 scalar!(Flag(bool), ["boolean", "string"], "true or false", flag);
 scalar!(Number(f64), ["number", "string"], "a number from 0 to 500_000_000_000", number);
+scalar!(
+    Allowance(Option<f64>),
+    ["number", "string"],
+    "a number from 0 to 500_000_000_000, or auto",
+    |text| if text.eq_ignore_ascii_case("auto") { Some(None) } else { number(text).map(Some) }
+);
 scalar!(Count(usize), ["integer", "string"], "a whole number", |text| {
     number(text).filter(|count| count.fract() == 0.0).map(|count| count as usize)
 });
@@ -98,12 +104,6 @@ scalar!(
     }
 );
 
-#[derive(Clone, Copy)]
-pub enum Portion {
-    Amount(f64),
-    Fraction(f64),
-}
-
 /// A password, token or key. It is never quoted in an error, and has no `Debug`.
 #[derive(JsonSchema)]
 #[schemars(inline)]
@@ -121,15 +121,6 @@ impl<'de> Deserialize<'de> for Secret {
 impl Number {
     pub fn amount(&self) -> Amount {
         Amount::from_f64(self.0)
-    }
-}
-
-impl Part {
-    pub fn of(&self, whole: Amount) -> Amount {
-        Amount::from_f64(match self.0 {
-            Portion::Amount(amount) => amount,
-            Portion::Fraction(fraction) => whole.as_f64() * fraction,
-        })
     }
 }
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Either, Field, Header, List, Span, Statuses, Text};
+use super::{Either, Field, Header, List, Number, Span, Statuses, Text};
 use crate::model::{TimeFormat, Unreadable};
 
 /// How the provider says stop, and how calls come back.
@@ -107,5 +107,21 @@ with_reply_location! {
         pub format: Option<TimeFormat>,
         /// Wait until the limit of this name starts afresh.
         pub reset: Option<Text>,
+    }
+}
+
+with_reply_location! {
+    /// A window that the reply states.
+    WindowSource {
+        /// seconds (the default), milliseconds or duration.
+        pub format: Option<TimeFormat>,
+    }
+}
+
+with_reply_location! {
+    /// A refill that the reply states.
+    RefillSource {
+        /// A factor. Default: 1.
+        pub weight: Option<Number>,
     }
 }

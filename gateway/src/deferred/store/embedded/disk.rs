@@ -11,8 +11,8 @@ use tokio::sync::oneshot;
 pub use outpace_store::sqlite::Error;
 
 const FORMAT: Format = Format {
-    version: 1,
     tables: include_str!("tables.sql"),
+    migrations: &[],
     check_pages: false,
     description: "a file of deferred calls",
     if_moved_away: "give up its calls",

@@ -96,6 +96,9 @@ function Correction.apply(meter, args)
         local ends = reshaped and Meter.own_end_of(meter, args.current, now) or debt[2]
         Meter.charge(meter, debtor, debt[1], ends)
     end
+    if correction.observation and limit.observed then
+        meter.watch = meter.watch or { flying = Log.new(meter.key .. " flying") }
+    end
     if meter.watch then
         follow_provider(meter, claim, correction)
     end

@@ -121,6 +121,8 @@ function operations.clear_provider_counts(args)
     end
 end
 
+operations.save_learned, operations.delete_learned, operations.learned = Learned.save, Learned.delete, Learned.page
+
 local function change_pause(scope, change, argument)
     local state = Pause.read(scope) or {}
     change(state, argument)

@@ -95,6 +95,9 @@ impl Replica {
         counted: Time,
         observed: Option<(Time, ReserveId, Amount)>,
     ) -> Meter {
+        if whole.is_open() {
+            return Meter::default();
+        }
         let Some(slack) = limit_spec::slack(whole) else {
             return Meter::full(part, counted.into());
         };

@@ -269,7 +269,8 @@ fn overflow_of(key: &BudgetKey) -> BudgetKey {
 /// One node's part of a limit. It ignores the provider's own count, which is for all nodes.
 fn divide(whole: &Limit, nodes: u32) -> Limit {
     let capacity = part_of(whole.capacity, nodes).max(Amount::LEAST);
-    let mut part = Limit { capacity, observe: None, ..whole.clone() };
+    let pace = whole.pace.map(|pace| part_of(pace, nodes).max(Amount::LEAST));
+    let mut part = Limit { capacity, pace, observe: None, ..whole.clone() };
     part.reserves.iter_mut().for_each(|(_, reserve)| *reserve = part_of(*reserve, nodes));
     if let Kind::Bucket { per, .. } = &mut part.kind {
         *per = per.saturating_mul(nodes);

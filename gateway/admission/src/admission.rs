@@ -1,0 +1,273 @@
+//! The way in: lets a call go, puts it in a queue, or refuses it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use outpace_clock::Clock;
+use outpace_core::budget::{Availability, PauseState, PauseUpdate};
+use outpace_core::model::{
+    BudgetRequest, LocalArc, Name, Partition, PauseKey, Reason, Scope, ThreadCachedMap,
+};
+use outpace_store::{Store, StoreEvent, StoreResult, TakeOutcome};
+use tokio::sync::watch;
+
+use crate::learning::{self, Prepared};
+use crate::partition::{Load, PartitionState, Waiting};
+use crate::permit::Permit;
+use crate::refusal::{AdmitError, DetailedRefusal};
+use crate::scope_queue::WaitOutcome;
+use crate::wait::{QueuedCall, WaitOptions};
+
+pub struct Admission {
+    store: Arc<dyn Store>,
+    clock: Clock,
+    partitions: ThreadCachedMap<Partition, PartitionState<Permit>>,
+    /// Counts changes of policy.
+    generation: AtomicU64,
+}
+
+impl Admission {
+    pub fn new(store: Arc<dyn Store>, clock: Clock) -> Arc<Admission> {
+        let (partitions, generation) = (ThreadCachedMap::default(), AtomicU64::new(0));
+        let admission = Arc::new(Admission { store, clock, partitions, generation });
+        let weak = Arc::downgrade(&admission);
+        admission.store.listen(Box::new(move |event| {
+            if let Some(admission) = weak.upgrade() {
+                admission.store_changed(event);
+            }
+        }));
+        admission
+    }
+
+    pub fn store(&self) -> &Arc<dyn Store> {
+        &self.store
+    }
+
+    /// Waits until the call may go. Dropping the future takes the call out of its queue, and spends
+    /// nothing.
+    pub async fn admit(
+        &self,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+    ) -> Result<Permit, AdmitError> {
+        let mut in_pools = learning::in_pools(&*self.store, request).map(Arc::new);
+        let mut options = options;
+        loop {
+            let began = self.clock.now();
+            match self.admit_in_pools(in_pools.as_ref().unwrap_or(request), options).await {
+                Err(AdmitError::Replan) if options.generation == self.generation() => {}
+                outcome => return outcome,
+            }
+            options.max_wait = options.max_wait.saturating_sub(self.clock.now() - began);
+            in_pools = learning::in_pools(&*self.store, request).map(Arc::new);
+        }
+    }
+
+    /// Gives [`AdmitError::Replan`] also if one of the call's claims has moved to another pool.
+    async fn admit_in_pools(
+        &self,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+    ) -> Result<Permit, AdmitError> {
+        if options.generation != self.generation() {
+            return Err(AdmitError::Replan);
+        }
+        let state = self.state(&request.partition);
+        // Deferred calls always queue, to keep their order. A backlog's calls arrive together, and
+        // if each asked the store itself, a later one could be admitted while the store was still
+        // answering an earlier one.
+        if request.is_deferred() {
+            return Box::pin(self.wait(state, request, options)).await;
+        }
+        if state.must_queue(request) {
+            return Box::pin(self.check_and_wait(state, request, options)).await;
+        }
+        let requested_at = self.clock.now();
+        let availability = match learning::prepare(&state, request) {
+            Prepared::Ready(known, learning) => match self.store.take(&known).await? {
+                TakeOutcome::Granted(grant) => {
+                    let permit = Permit::new(state, known, grant, requested_at);
+                    return permit.learning(learning, false).recorded().await;
+                }
+                TakeOutcome::Blocked(availability) => availability,
+            },
+            Prepared::Held(availability) => availability,
+            Prepared::Moved => return Err(AdmitError::Replan),
+        };
+        may_wait(&state, request, availability, options)?;
+        Box::pin(self.wait(state, request, options)).await
+    }
+
+    /// Waits behind other calls, unless the store shows that this one cannot go in time.
+    async fn check_and_wait(
+        &self,
+        state: LocalArc<PartitionState<Permit>>,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+    ) -> Result<Permit, AdmitError> {
+        let check = async { may_wait(&state, request, self.peek(request).await?, options) };
+        let wait = pin!(self.wait(state.clone(), request, options));
+        // The call joins the queue while the store answers, which saves it a round trip. But a call
+        // that is about to be refused must not push another out of a full queue.
+        if options.max_wait.is_zero() || state.live_waiters() >= options.max_queue / 2 {
+            check.await?;
+            return wait.await;
+        }
+        tokio::select! {
+            biased;
+            Err(error) = check => Err(error),
+            waited = wait => waited,
+        }
+    }
+
+    async fn wait(
+        &self,
+        state: LocalArc<PartitionState<Permit>>,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+    ) -> Result<Permit, AdmitError> {
+        let queued = QueuedCall::join(&state, request, options);
+        // If a reload came after the call read its policy but before it joined the queue, that
+        // reload has not told the call to replan.
+        if options.generation != self.generation() {
+            return Err(AdmitError::Replan);
+        }
+        match queued.outcome().await {
+            WaitOutcome::Admitted(permit, delay) => {
+                if !delay.is_zero() {
+                    self.clock.sleep(delay).await;
+                }
+                permit.recorded().await
+            }
+            WaitOutcome::Replan => Err(AdmitError::Replan),
+            WaitOutcome::Failed(error) => Err(error.into()),
+            WaitOutcome::Refused(reason) => {
+                let availability = self.peek(request).await.unwrap_or_default();
+                let blocked_by = availability.block(request).map(|block| block.reason);
+                // Name the cause that helps the caller most. A call that was not willing to wait
+                // has missed no deadline, and a pause explains more than a full queue or a limit
+                // does.
+                let reason = match (reason, blocked_by) {
+                    (Reason::Deadline, _) if !options.max_wait.is_zero() => reason,
+                    (Reason::Deadline, _) => blocked_by.unwrap_or(Reason::Limit),
+                    (_, Some(pause @ (Reason::Exhausted | Reason::Paused))) => pause,
+                    _ => reason,
+                };
+                Err(DetailedRefusal::new(request, reason, availability).into())
+            }
+        }
+    }
+
+    pub async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability> {
+        let known = learning::as_known(&*self.store, request);
+        self.store.peek(known.as_ref().unwrap_or(request)).await
+    }
+
+    /// `request` with the pools and the amounts that have been learned.
+    pub fn as_known(&self, request: &Arc<BudgetRequest>) -> Arc<BudgetRequest> {
+        learning::as_known(&*self.store, request).map_or_else(|| request.clone(), Arc::new)
+    }
+
+    /// Forgets what has been learned of one limit, in `within` and in every scope inside it. Returns
+    /// in how many scopes there was anything.
+    pub fn forget(
+        &self,
+        partition: &Partition,
+        limit: &Name,
+        within: &Scope,
+        max_scopes: usize,
+    ) -> usize {
+        let (state, mut scopes) =
+            (self.state(partition), self.store.learners().scopes(partition, limit));
+        scopes.retain(|(scope, learner)| {
+            scope.is_within(within) && learner.lock().forget(self.store.now())
+        });
+        for (scope, learner) in &scopes {
+            learning::save(&state, &partition.budget(limit, scope.clone()), learner, max_scopes);
+        }
+        scopes.len()
+    }
+
+    /// Pauses or resumes a scope, and has the waiting calls that need it tried again.
+    pub async fn update_pause(
+        &self,
+        key: &PauseKey,
+        update: PauseUpdate,
+    ) -> StoreResult<PauseState> {
+        let pause = self.store.update_pause(key, update).await;
+        self.state(&key.partition).pause_changed(&key.scope);
+        pause
+    }
+
+    /// Forgets the provider's counts of one limit in `scopes`, and has the waiting calls tried again.
+    pub async fn clear_provider_counts(
+        &self,
+        partition: &Partition,
+        limit: &Name,
+        scopes: &[Scope],
+    ) -> StoreResult<()> {
+        let cleared = self.store.clear_provider_counts(partition, limit, scopes).await;
+        // Every call has this scope, and deferred calls that are in no queue hear of it too.
+        self.state(partition).pause_changed(&Scope::PROVIDER);
+        cleared
+    }
+
+    fn store_changed(&self, event: StoreEvent) {
+        match event {
+            StoreEvent::Freed(partition, None) => self.state(&partition).unblock_all(|_| true),
+            StoreEvent::Freed(partition, Some(freed)) => self.state(&partition).unblock([freed]),
+            StoreEvent::PauseChanged(key) => self.state(&key.partition).pause_changed(&key.scope),
+            StoreEvent::ConnectionChanged => {
+                self.partitions.all().iter().for_each(|(_, state)| state.unblock_all(|_| true))
+            }
+        }
+    }
+
+    /// A receiver that is signalled whenever, from now on, one of the partition's pauses or the
+    /// policy changes.
+    pub fn pause_or_policy_changes(&self, partition: &Partition) -> watch::Receiver<()> {
+        self.state(partition).pause_or_policy_changes.subscribe()
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Ordering::SeqCst)
+    }
+
+    /// Ends the wait of every queued call with [`AdmitError::Replan`]. Call this once a new policy
+    /// is in force.
+    pub fn replan(&self) {
+        self.generation.fetch_add(1, Ordering::SeqCst);
+        self.partitions.all().iter().for_each(|(_, state)| state.replan());
+    }
+
+    pub fn load(&self, partition: &Partition) -> Load {
+        self.state(partition).load()
+    }
+
+    /// This node's waiting live calls, by account and caller.
+    pub fn waiting(&self, partition: &Partition) -> Vec<Waiting> {
+        self.state(partition).waiting()
+    }
+
+    fn state(&self, partition: &Partition) -> LocalArc<PartitionState<Permit>> {
+        self.partitions
+            .get(partition, || PartitionState::new(self.store.clone(), self.clock.clone()))
+    }
+}
+
+/// Refuses a call that is blocked for longer than it may wait.
+fn may_wait(
+    state: &PartitionState<Permit>,
+    request: &BudgetRequest,
+    availability: Availability,
+    options: WaitOptions,
+) -> Result<(), AdmitError> {
+    if let Some(block) = availability.block(request)
+        && (block.outlasts(options.max_wait) || options.max_wait.is_zero())
+    {
+        state.if_queues(|queues| queues.mark_replanned(options.arrived));
+        return Err(DetailedRefusal::new(request, block.reason, availability).into());
+    }
+    Ok(())
+}
