@@ -21,6 +21,8 @@ pub struct Episode {
     pub throttled: f64,
     /// The run had many calls accepted with that many others in flight, so no cap explains it.
     pub rules_out_cap: bool,
+    /// No call of the run was accepted with more others in flight.
+    pub is_at_peak: bool,
 }
 
 impl Episode {

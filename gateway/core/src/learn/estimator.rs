@@ -13,30 +13,29 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::episode::{Episode, are_alike};
+use super::strays::Strays;
 use super::watched::Watched;
 use crate::model::Time;
 
 /// One call in ten minutes.
 const LEAST_RATE: f64 = 1.0 / 600.0;
 /// The part of a pace that is used once the search has ended.
-const SAFETY: f64 = 0.97;
+const SAFETY: f64 = 0.98;
 /// The search ends when what failed is within this factor of what held.
-const CLOSE_ENOUGH: f64 = 1.07;
-/// The first step up while nothing has held for long, and the first of a later search.
+const CLOSE_ENOUGH: f64 = 1.06;
+/// The first step up from a rough estimate, and the first from a value that has held for a while.
 const FIRST_STEP: f64 = 0.2;
 const CAREFUL_STEP: f64 = 0.05;
-const STEP_GROWTH: f64 = 1.5;
+const STEP_GROWTH: f64 = 1.6;
+const LARGEST_STEP: f64 = 0.5;
 const LEAST_TRIAL_CALLS: f64 = 10.0;
 /// Searches are far enough apart that their pauses take one part in this many of the time...
-const TIME_FOR_EACH_PAUSE: f64 = 50.0;
+const TIME_FOR_EACH_PAUSE: f64 = 60.0;
 /// ...and that their throttles are one call in this many.
 const CALLS_FOR_EACH_THROTTLE: f64 = 400.0;
 const LONGEST_REST: Duration = Duration::from_secs(6 * 3600);
-/// Until more is known, a stray is expected once in this many calls.
-const CALLS_FOR_EACH_STRAY: f64 = 2000.0;
-/// Two runs in a row are too short for chance if this few strays were to be expected in them. Chance
-/// gives that once in 200 times.
-const UNLIKELY: f64 = 0.1;
+/// This many signs of a cap lead to its trial. Each trial doubles the number.
+const CAP_SIGNS: u32 = 3;
 /// A provider that asks for a longer wait than this has no cap in mind.
 const LONGEST_WAIT_OF_A_CAP: Duration = Duration::from_secs(5);
 
@@ -71,21 +70,31 @@ pub struct Estimator {
     /// While `value` is higher than this, it is on trial.
     held: f64,
     failed: Option<f64>,
-    /// What had held when the present search began.
-    before_search: f64,
+    /// How often in a row the present trial has failed.
+    failures: u32,
+    /// Where the last search ended. Zero before that, and once that value has failed.
+    settled: f64,
     step: f64,
     /// How many calls a pace must carry to have held.
     trial_calls: f64,
+    /// A pace has failed just after it had held, so the provider may have a bucket after all.
+    needs_long_trials: bool,
     /// How long to rest when the search ends, in seconds, and until when the present rest lasts.
     rest: f64,
     rests_until: Time,
-    /// The number in flight that a cap must throttle at again.
+    /// The number in flight that a cap must throttle at again. Zero once it has.
     suspected_cap: f64,
-    /// The last two runs, the latest first.
-    runs: [Run; 2],
-    /// Episodes at values that had held, and the calls between them.
-    strays: f64,
-    calls_between_strays: f64,
+    /// How many runs in a row since the burst had far fewer calls than it. `None` once one had more.
+    short_runs: Option<u32>,
+    /// How many episodes in a row, under a pace, came at the same number in flight after different
+    /// numbers of calls. That is how a cap throttles.
+    cap_signs: u32,
+    /// How often those signs have led to a trial of a cap.
+    cap_trials: u32,
+    /// How many episodes since the search ended were taken for strays.
+    ignored: u32,
+    last_run: Run,
+    strays: Strays,
     watched: Watched,
 }
 
@@ -94,13 +103,25 @@ struct Run {
     began: Time,
     accepted: f64,
     rate: f64,
+    in_flight: f64,
     was_trial: bool,
 }
 
 impl Estimator {
     /// How many calls must go at the full value before [`Estimator::hold`].
     pub fn calls_to_hold(&self) -> f64 {
-        if self.control == Control::Cap { 3.0 * self.value + 4.0 } else { self.trial_calls }
+        match self.control {
+            Control::Cap => 3.0 * self.value + 4.0,
+            // A bucket hides a pace that is too high until its tokens are gone.
+            _ if self.value > self.held
+                && (self.control == Control::Bucket || self.needs_long_trials) =>
+            {
+                let tokens = if self.settled > 0.0 { 1.2 * self.burst } else { 1.5 * self.value };
+                let calls = tokens * self.value / (self.value - self.held);
+                self.trial_calls.max(calls.min(self.strays.longest_trial()))
+            }
+            _ => self.trial_calls,
+        }
     }
 
     /// Whether [`Estimator::hold`] would change anything.
@@ -110,13 +131,11 @@ impl Estimator {
 
     /// Demand has filled the present value for long enough, and nothing was throttled.
     pub fn hold(&mut self, now: Time) {
-        if !self.is_searching(now) {
-            return;
-        }
-        if self.rests_until > self.changed {
-            (self.failed, self.step, self.before_search) = (None, CAREFUL_STEP, self.value);
-        }
         let (held, is_cap) = (self.value, self.control == Control::Cap);
+        if self.rests_until > self.changed {
+            let step = if self.control == Control::Bucket { FIRST_STEP } else { CAREFUL_STEP };
+            (self.failed, self.step) = (None, step);
+        }
         self.held = held;
         let next = match self.failed {
             Some(failed) if failed <= held * CLOSE_ENOUGH || (is_cap && failed <= held + 1.0) => {
@@ -126,7 +145,7 @@ impl Estimator {
             None if is_cap && held < self.suspected_cap => self.suspected_cap,
             None => {
                 let next = held * (1.0 + self.step);
-                self.step = (self.step * STEP_GROWTH).min(1.0);
+                self.step = (self.step * STEP_GROWTH).min(LARGEST_STEP);
                 next
             }
         };
@@ -134,40 +153,79 @@ impl Estimator {
     }
 
     pub fn note(&mut self, episode: &Episode, now: Time) {
-        let was_trial = self.value > self.held;
-        if episode.accepted < 0.5 && self.runs[0].accepted > 0.0 {
+        let (last, was_trial) = (self.last_run, self.value > self.held);
+        let is_first_run = last.accepted == 0.0;
+        let is_short = !is_first_run && episode.accepted < self.burst / 3.0;
+        let short_runs = self.short_runs.filter(|_| is_short || is_first_run);
+        if episode.accepted < 0.5 && !is_first_run {
             self.note_throttled_probe(episode, now);
             return self.count(episode);
         }
-        let run = Run {
+        self.short_runs = short_runs.map(|runs| runs + u32::from(is_short));
+        let is_real = self.is_real(episode);
+        self.strays.note(episode, if was_trial && is_real { 0.3 } else { 1.0 });
+        let in_flight = episode.in_flight.round();
+        self.last_run = Run {
             began: episode.began,
             accepted: episode.accepted,
             rate: episode.rate(),
+            in_flight,
             was_trial,
         };
-        let is_real = was_trial || self.is_no_stray(&run, episode);
+        let has_same_count = are_alike(episode.accepted, last.accepted, 0.04, 0.5);
+        let is_like_cap = episode.is_at_peak
+            && in_flight >= 1.0
+            && in_flight == last.in_flight
+            && !has_same_count;
+        self.cap_signs =
+            if is_like_cap && self.control != Control::Cap { self.cap_signs + 1 } else { 0 };
+        // A window takes the same number of calls each time, however many of them are in flight.
+        let is_like_window =
+            has_same_count && self.settled == 0.0 && episode.accepted > 1.5 * in_flight + 2.0;
         if is_real {
             let wait = (episode.resumes - episode.at).as_secs_f64();
             let calls = CALLS_FOR_EACH_THROTTLE * episode.throttled.min(10.0);
-            self.rest = (TIME_FOR_EACH_PAUSE * wait).max(calls / run.rate.max(LEAST_RATE));
+            self.rest = (TIME_FOR_EACH_PAUSE * wait)
+                .max(calls / self.value.max(episode.rate()).max(LEAST_RATE));
         }
+        // Both runs together, for when the second alone would show too little.
+        let pooled =
+            (last.accepted + episode.accepted) / (episode.resumes - last.began).as_secs_f64();
         match self.control {
-            _ if !is_real => {}
-            Control::None => self.begin(&run, episode, now),
-            Control::Cap if was_trial => self.fail_cap(&run, episode, now),
-            Control::Cap => self.begin(&run, episode, now),
-            Control::Pace if self.is_bucket(&run, episode) => {
-                self.control = Control::Bucket;
-                self.lower_refill(&run, episode, now);
+            _ if self.short_runs == Some(2)
+                && are_alike(episode.accepted, last.accepted, 0.4, 1.5) =>
+            {
+                self.begin_bucket(episode, last, now)
             }
-            Control::Pace if was_trial && self.held > 0.0 => {
+            Control::Pace if self.cap_signs >= CAP_SIGNS << self.cap_trials.min(8) => {
+                self.cap_trials += 1;
+                self.begin_cap(in_flight, 2.0 * in_flight + 1.0, now);
+            }
+            Control::Pace if !is_real && !was_trial => self.ignore(now),
+            _ if !is_real => {}
+            Control::None | Control::Cap if is_like_window => {
+                self.begin_pace(episode.rate(), episode.accepted, now)
+            }
+            Control::None | Control::Cap
+                if is_short && self.held == 0.0 && in_flight < 0.55 * last.in_flight =>
+            {
+                self.begin_pace(pooled, last.accepted, now)
+            }
+            Control::None => self.begin(episode, now),
+            Control::Cap if was_trial => self.fail_cap(episode, now),
+            Control::Cap => self.begin(episode, now),
+            Control::Bucket => self.lower_refill(episode, was_trial, now),
+            Control::Pace if was_trial => {
                 self.failed = Some(self.value);
                 self.set(self.held, now);
             }
-            Control::Pace => self.lower_pace(&run, now),
-            Control::Bucket => self.lower_refill(&run, episode, now),
+            Control::Pace => {
+                // A bucket gives the same rate between any two throttles, whatever the pace.
+                self.needs_long_trials =
+                    last.was_trial && are_alike(episode.rate(), last.rate, 0.1, 0.0);
+                self.lower_pace(episode, now);
+            }
         }
-        self.runs = [run, self.runs[0]];
         self.count(episode);
     }
 
@@ -188,158 +246,171 @@ impl Estimator {
         (self.control, self.failed, self.step) = (control, None, CAREFUL_STEP);
         self.trial_calls = (2.0 * value).max(LEAST_TRIAL_CALLS);
         self.set(value, now);
-        (self.held, self.suspected_cap) = (self.value, self.value);
+        (self.held, self.suspected_cap) = (self.value, 0.0);
     }
 
     fn count(&mut self, episode: &Episode) {
+        if self.accepted == 0.0 {
+            (self.burst, self.short_runs) = (episode.in_last_second, Some(0));
+        }
         (self.last_episode, self.resumed) = (episode.at, episode.resumes);
         self.throttled += episode.throttled;
         self.accepted += episode.accepted;
     }
 
-    /// A real limit throttles many calls at once, or again and again after as many calls, or far
-    /// more often than strays have come.
-    fn is_no_stray(&mut self, run: &Run, episode: &Episode) -> bool {
-        let [last, before] = self.runs;
-        let expected = (self.strays + 1.0) / (self.calls_between_strays + CALLS_FOR_EACH_STRAY);
-        let is_soon = last.accepted > 0.0 && (run.accepted + last.accepted) * expected < UNLIKELY;
-        let is_like = |other: Run| are_alike(run.accepted, other.accepted, 0.1, 1.0);
+    /// Whether the episode shows that the value is too high, and is no stray.
+    fn is_real(&mut self, episode: &Episode) -> bool {
+        if self.value > self.held {
+            self.failures += 1;
+            let calls = episode.accepted.min(self.calls_to_hold());
+            return episode.is_heavy() || self.failures >= self.strays.failures_to_believe(calls);
+        }
         // A value that has only just held may have had too short a trial.
-        let follows_trial = last.was_trial && run.accepted < 3.0 * self.trial_calls;
-        let is_drained = self.control == Control::Bucket
-            && are_alike(run.rate, last.rate, 0.05, 0.0)
-            && run.rate < SAFETY * self.value;
-        let kept = if self.strays > 50.0 { 0.98 } else { 1.0 };
-        self.strays = self.strays * kept + 1.0;
-        self.calls_between_strays = self.calls_between_strays * kept + run.accepted;
-        let is_regular = before.accepted > 0.0 && is_like(last) && is_like(before);
-        episode.is_heavy()
-            || is_soon
-            || is_regular
-            || is_drained
-            || (follows_trial && expected < 1e-3)
+        let follows_trial =
+            self.last_run.was_trial && self.strays.chance_in(episode.accepted) < 0.05;
+        follows_trial || self.strays.rule_out(episode)
     }
 
     /// Starts the trial that tells a cap from a rate, unless the episode already has.
-    fn begin(&mut self, run: &Run, episode: &Episode, now: Time) {
+    fn begin(&mut self, episode: &Episode, now: Time) {
         let in_flight = episode.in_flight.round();
-        self.burst = episode.in_last_second;
+        self.burst = self.burst.max(episode.in_last_second);
         let is_long = episode.resumes - episode.at > LONGEST_WAIT_OF_A_CAP;
-        if in_flight < 1.0 || episode.rules_out_cap || is_long {
-            return self.begin_pace(run, now);
+        let is_first = self.control == Control::None;
+        if in_flight < 1.0 || (episode.rules_out_cap && is_first) || is_long {
+            return self.begin_pace(episode.rate(), episode.accepted, now);
         }
         // If calls had built up slowly, the trial lets more go at once. Otherwise it lets fewer.
-        let was_gradual = self.control == Control::None && run.accepted > 2.0 * in_flight + 2.0;
+        let was_gradual = is_first && episode.accepted > 2.0 * in_flight + 2.0;
         let trial = if was_gradual { 2.0 * in_flight + 1.0 } else { (in_flight / 2.0).floor() };
-        (self.control, self.suspected_cap) = (Control::Cap, in_flight);
-        (self.held, self.failed, self.step) = (0.0, None, CAREFUL_STEP);
+        self.begin_cap(in_flight, trial, now);
+    }
+
+    fn begin_cap(&mut self, suspected: f64, trial: f64, now: Time) {
+        (self.control, self.suspected_cap, self.short_runs) =
+            (Control::Cap, suspected, self.short_runs.filter(|_| trial < suspected));
+        (self.held, self.failed, self.step, self.settled) = (0.0, None, CAREFUL_STEP, 0.0);
         self.set(trial, now);
     }
 
-    fn fail_cap(&mut self, run: &Run, episode: &Episode, now: Time) {
-        let in_flight = episode.in_flight.round().min(self.value - 1.0);
-        let expected = self.held.max(self.suspected_cap);
-        let is_as_before = in_flight > 0.55 * expected && in_flight < 1.4 * expected + 1.0;
-        if (self.held > 0.0 && in_flight >= self.held) && !episode.rules_out_cap
-            || is_as_before && !episode.rules_out_cap
-        {
-            if self.held == 0.0 {
-                self.held = in_flight.min(self.suspected_cap);
-            }
-            self.failed = Some(self.value.min(in_flight.max(self.held) + 1.0));
-            self.suspected_cap = self.held;
-            return self.set(self.held, now);
+    fn fail_cap(&mut self, episode: &Episode, now: Time) {
+        let (in_flight, suspected) =
+            (episode.in_flight.round().min(self.value - 1.0), self.suspected_cap);
+        let is_as_before = in_flight > 0.55 * suspected && in_flight < 1.25 * suspected + 0.5;
+        // Past the number that first throttled, every trial has held that a rate would have failed.
+        let is_proven = self.held >= suspected;
+        if !is_proven && (episode.rules_out_cap || !is_as_before) {
+            self.burst = self.burst.max(episode.in_last_second);
+            return self.begin_pace(episode.rate(), episode.accepted, now);
         }
-        self.burst = self.burst.max(episode.in_last_second);
-        // A bucket that has just been emptied gives far less than it did at first.
-        let is_bucket = self.held == 0.0 && self.is_bucket(run, episode);
-        self.begin_pace(run, now);
-        if is_bucket {
-            self.control = Control::Bucket;
+        if self.held == 0.0 {
+            self.held = in_flight.min(suspected).max(1.0);
         }
+        (self.failed, self.suspected_cap) = (Some(self.value), 0.0);
+        self.set(self.held, now);
     }
 
-    fn begin_pace(&mut self, run: &Run, now: Time) {
+    /// `rate` is taken to be safe, and `accepted` calls went before a throttle.
+    fn begin_pace(&mut self, rate: f64, accepted: f64, now: Time) {
         (self.control, self.failed, self.step) = (Control::Pace, None, FIRST_STEP);
-        (self.trial_calls, self.before_search) = (0.0, 0.0);
-        self.fit_trials_to(run.accepted.min(2.0 * self.burst.max(run.rate)), run);
-        self.held = run.rate.max(LEAST_RATE);
+        (self.held, self.settled, self.trial_calls) = (rate.max(LEAST_RATE), 0.0, 0.0);
+        self.fit_trials_to(accepted.min(2.0 * self.burst.max(rate)));
         self.set(self.held * (1.0 + FIRST_STEP), now);
     }
 
-    fn lower_pace(&mut self, run: &Run, now: Time) {
-        (self.failed, self.step) = (Some(self.value), FIRST_STEP);
-        self.fit_trials_to(run.accepted, run);
-        self.set(run.rate.min(self.value * SAFETY), now);
-        (self.held, self.before_search) = (self.value, 0.0);
+    /// After its burst, a bucket gives only what it has gained since the throttle before.
+    fn begin_bucket(&mut self, episode: &Episode, last: Run, now: Time) {
+        let rate =
+            (last.accepted + episode.accepted) / (episode.resumes - last.began).as_secs_f64();
+        self.begin_pace(rate, 0.0, now);
+        (self.control, self.short_runs) = (Control::Bucket, None);
+    }
+
+    fn lower_pace(&mut self, episode: &Episode, now: Time) {
+        // Where strays are common this may be one after all, so the search may pass the old value.
+        let is_certain = self.strays.chance_in(self.trial_calls) < 0.2;
+        (self.failed, self.step, self.settled) =
+            (is_certain.then_some(self.value), FIRST_STEP, 0.0);
+        let least = if episode.is_heavy() {
+            0.25
+        } else if is_certain {
+            0.4
+        } else {
+            0.7
+        };
+        self.held = episode.rate().clamp(least * self.value, SAFETY * self.value).max(LEAST_RATE);
+        if is_certain {
+            self.fit_trials_to(episode.accepted);
+        }
+        self.set(self.held, now);
+    }
+
+    /// A pace that is barely too high is throttled as irregularly as by strays. So the first few of
+    /// those cost it a little.
+    fn ignore(&mut self, now: Time) {
+        self.ignored += 1;
+        if self.settled > 0.0 && matches!(self.ignored, 2 | 4) {
+            let rests_until = self.rests_until;
+            self.set(self.value * SAFETY * SAFETY, now);
+            (self.held, self.settled, self.rests_until) =
+                (self.value, self.value, rests_until.max(now + Duration::from_secs(1)));
+        }
     }
 
     /// A window throttles only once it is full, so a trial must be longer than a run that failed.
-    fn fit_trials_to(&mut self, accepted: f64, run: &Run) {
-        let calls = (1.3 * accepted).min(120.0 * run.rate);
+    fn fit_trials_to(&mut self, accepted: f64) {
+        let calls = (1.3 * accepted).min(120.0 * self.held);
         self.trial_calls = self.trial_calls.max(calls).max(LEAST_TRIAL_CALLS);
     }
 
-    /// A bucket is empty at every throttle, so between any two it gives the same rate, whatever the
-    /// pace was. After the first it also gives far less at once than it did before.
-    fn is_bucket(&self, run: &Run, episode: &Episode) -> bool {
-        let last = self.runs[0];
-        let slack = 1.0 / (episode.resumes - run.began).as_secs_f64();
-        let repeats = !run.was_trial
-            && last.was_trial
-            && are_alike(run.rate, last.rate, 0.08, slack)
-            && !are_alike(run.accepted, last.accepted, 0.25, 1.0);
-        let was_emptied = self.control == Control::Cap && run.accepted < self.burst / 3.0;
-        repeats || was_emptied
-    }
-
-    /// A bucket hides a pace that is too high for as long as it has tokens, so a trial that seemed
-    /// to hold proves nothing. The run's own rate does.
-    fn lower_refill(&mut self, run: &Run, episode: &Episode, now: Time) {
-        if episode.is_heavy() && episode.in_last_second > 2.0 * self.value {
+    fn lower_refill(&mut self, episode: &Episode, was_trial: bool, now: Time) {
+        if episode.is_heavy() && episode.in_last_second > 2.0 * self.value + 3.0 {
             self.burst = episode.in_last_second - self.value;
             return self.settle(self.held, now);
         }
-        let rate = run.accepted / (episode.at - self.last_episode).as_secs_f64().max(0.1);
-        // If demand was low for part of the run, the bucket overflowed, and the rate shows too little.
-        let floor = if run.was_trial { self.before_search / SAFETY } else { 0.0 };
+        // A bucket is empty at every throttle, so the calls between two show its refill. They show
+        // too little if it was full for a while, as it is after a rest.
+        let rate = episode.accepted / (episode.at - self.last_episode).as_secs_f64().max(0.1);
+        let floor =
+            if was_trial && self.settled > 0.0 { self.held / SAFETY } else { 0.4 * self.held };
         self.settle(rate.min(self.value).max(floor), now);
     }
 
     /// The pause was too short for the provider, so the last run took longer to earn than it seemed.
     fn note_throttled_probe(&mut self, episode: &Episode, now: Time) {
-        let last = &mut self.runs[0];
-        last.rate = last.rate.min(last.accepted / (episode.resumes - last.began).as_secs_f64());
-        let last = *last;
+        let last = self.last_run;
+        let rate = last.accepted / (episode.resumes - last.began).as_secs_f64();
+        self.short_runs = None;
         match self.control {
-            Control::None | Control::Cap => {
-                self.burst = self.burst.max(last.rate);
-                self.begin_pace(&last, now);
-                self.fit_trials_to(last.accepted, &last);
+            Control::None | Control::Cap if self.settled == 0.0 => {
+                self.begin_pace(rate, last.accepted, now);
+                self.fit_trials_to(last.accepted);
             }
-            _ if last.was_trial && self.value <= self.held => {}
-            // A provider that refuses everything for a while has not lowered its limit by as much.
-            _ if self.before_search > 0.0 && last.rate < self.before_search / 4.0 => {}
-            _ if last.rate < self.held => {
-                let (was_trial, before_search) = (self.value > self.held, self.before_search);
-                self.failed = self.failed.or((!was_trial).then_some(self.value));
-                (self.held, self.step, self.before_search) =
-                    (last.rate.max(LEAST_RATE), FIRST_STEP, before_search);
-                self.set(self.held * if was_trial { 1.0 + FIRST_STEP } else { 1.0 }, now);
+            Control::Pace | Control::Bucket
+                if rate < self.held && !(last.was_trial && self.value <= self.held) =>
+            {
+                // A provider that refuses everything for a while has not lowered its limit by as much.
+                let least =
+                    if self.strays.chance_in(1.0) > 0.002 { self.held } else { self.settled / 4.0 };
+                (self.held, self.step) = (rate.max(least).max(LEAST_RATE), FIRST_STEP);
+                self.set(self.held * (1.0 + FIRST_STEP), now);
             }
             _ => {}
         }
     }
 
     fn settle(&mut self, value: f64, now: Time) {
-        self.set(if self.control == Control::Cap { value } else { value * SAFETY }, now);
-        (self.held, self.before_search) = (self.value, self.value);
+        let has_margin = self.control == Control::Cap || value == self.settled;
+        self.set(if has_margin { value } else { value * SAFETY }, now);
+        self.ignored = if value > self.settled { 0 } else { self.ignored };
+        (self.held, self.settled) = (self.value, self.value);
         let rest = Duration::try_from_secs_f64(self.rest).unwrap_or(LONGEST_REST);
         self.rests_until = now + rest.clamp(Duration::from_secs(1), LONGEST_REST);
     }
 
     fn set(&mut self, value: f64, now: Time) {
         let least = if self.control == Control::Cap { 1.0 } else { LEAST_RATE };
-        (self.value, self.changed, self.rests_until) = (value.clamp(least, 1e9), now, Time::ZERO);
+        (self.value, self.changed) = (value.clamp(least, 1e9), now);
+        (self.rests_until, self.failures) = (Time::ZERO, 0);
     }
 }

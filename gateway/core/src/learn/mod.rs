@@ -13,6 +13,7 @@ mod scope;
 mod slow_start;
 mod stated;
 mod statement;
+mod strays;
 mod tally;
 #[cfg(test)]
 mod tests;

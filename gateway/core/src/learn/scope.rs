@@ -136,13 +136,6 @@ impl ScopeLearner {
         let has_held = fills && estimator.is_searching(now) && tally.fill(estimator, nodes, now);
         if has_held {
             estimator.hold(now);
-            if std::env::var_os("TRACE").is_some() {
-                eprintln!(
-                    "{:.1}    hold -> {:.1}",
-                    (now.micros() % 10_000_000_000 - 6_800_000_000) as f64 / 1e6,
-                    estimator.value
-                );
-            } // TRACE
         }
         (ticket, (has_held || now >= self.learned.at + RENEW_AFTER) && self.changed(now))
     }
@@ -170,22 +163,6 @@ impl ScopeLearner {
             true => estimator.note(&episode, now),
             false => estimator.note_watched(&episode, now),
         }
-        if std::env::var_os("TRACE").is_some() {
-            let t = |t: Time| (t.micros() % 10_000_000_000 - 6_800_000_000) as f64 / 1e6;
-            eprintln!(
-                "{:.1} EP acc {:.0} sec {:.0} fl {:.0} thr {:.0} wait {:.1} nocap {} rate {:.1} -> {:?} {:.1}",
-                t(episode.at),
-                episode.accepted,
-                episode.in_last_second,
-                episode.in_flight,
-                episode.throttled,
-                t(episode.resumes) - t(episode.at),
-                episode.rules_out_cap,
-                episode.rate(),
-                estimator.control,
-                estimator.value
-            );
-        } // TRACE
         self.learned.estimator = Some(estimator);
         self.changed(now)
     }

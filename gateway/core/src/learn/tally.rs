@@ -150,7 +150,9 @@ impl Tally {
         };
         let accepted = (f64::from(run.accepted) * open.scale).min(most);
         let (peak, times) = run.peak;
-        let was_higher = f64::from(open.in_flight) < 0.7 * f64::from(peak);
+        // Until its throttles have come back, a burst seems to have more in flight than it does.
+        let was_higher =
+            f64::from(open.in_flight) < 0.7 * f64::from(peak) && run.accepted > 2 * peak;
         let was_as_high = peak >= open.in_flight && times > open.in_flight + 4;
         Some(Episode {
             began,
@@ -162,6 +164,7 @@ impl Tally {
             throttled: f64::from(open.throttled) * open.scale,
             // One node's part of the calls in flight changes too much to tell.
             rules_out_cap: open.scale == 1.0 && (was_higher || was_as_high),
+            is_at_peak: open.scale == 1.0 && peak <= open.in_flight,
         })
     }
 
