@@ -21,31 +21,37 @@ routes:
             default: 0
       # Output counts as it is produced, whatever max_tokens says.
       output_tokens: { settle: { json: usage.output_tokens } }
-# Amounts depend on the tier and the model. Turn a limit on with { bucket: N, refill: N }.
+# Amounts depend on the tier and the model, and every reply states them.
 limits:
   requests:
+    bucket: auto
     per: 1m
     by: [account, model]
     routes: [messages]
     observe:
+      limit: anthropic-ratelimit-requests-limit
       remaining: anthropic-ratelimit-requests-remaining
       reset: anthropic-ratelimit-requests-reset
       format: rfc3339
   input_tokens:
+    bucket: auto
     per: 1m
     unit: input_tokens
     by: [account, model]
     routes: [messages]
     observe:
+      limit: anthropic-ratelimit-input-tokens-limit
       remaining: anthropic-ratelimit-input-tokens-remaining
       reset: anthropic-ratelimit-input-tokens-reset
       format: rfc3339
   output_tokens:
+    bucket: auto
     per: 1m
     unit: output_tokens
     by: [account, model]
     routes: [messages]
     observe:
+      limit: anthropic-ratelimit-output-tokens-limit
       remaining: anthropic-ratelimit-output-tokens-remaining
       reset: anthropic-ratelimit-output-tokens-reset
       format: rfc3339

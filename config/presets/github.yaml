@@ -19,36 +19,43 @@ routes:
   dependency_sbom: { match: "/repos/*/*/dependency-graph/sbom" }
   dependency_snapshots: { match: "/repos/*/*/dependency-graph/snapshots" }
 limits:
-  # The lowest for a user or an app; Enterprise Cloud gives up to 15,000. An Actions token has
-  # 1,000, which `observe` follows. Enterprise Server has no limits unless they are switched on.
+  # Most users and apps have 5,000, an Actions token 1,000, and Enterprise Cloud up to 15,000.
+  # Enterprise Server has no limits unless they are switched on.
   core:
-    rate: 5000
+    rate: auto
+    start: 5000
     per: 1h
     except_routes:
       [search, code_search, graphql, rate_limit, audit_log, scim, dependency_sbom, dependency_snapshots]
     refund: [not_modified]
     observe: &count
+      limit: X-RateLimit-Limit
       remaining: X-RateLimit-Remaining
       reset: X-RateLimit-Reset
       format: epoch
+      # A resource that has no route here is counted apart, once a reply has named it.
+      pool: X-RateLimit-Resource
       when: { header: X-RateLimit-Resource, matches: core }
   search:
-    rate: 30
+    rate: auto
+    start: 30
     per: 1m
     routes: [search]
-    observe: { <<: *count, when: { header: X-RateLimit-Resource, matches: search } }
+    observe: { <<: *count, pool: null, when: { header: X-RateLimit-Resource, matches: search } }
   code_search:
-    rate: 10
+    rate: auto
+    start: 10
     per: 1m
     routes: [code_search]
-    observe: { <<: *count, when: { header: X-RateLimit-Resource, matches: code_search } }
+    observe: { <<: *count, pool: null, when: { header: X-RateLimit-Resource, matches: code_search } }
   # As for `core`. A query is counted as one point, and `observe` follows what it really cost.
   graphql:
-    rate: 5000
+    rate: auto
+    start: 5000
     per: 1h
     unit: points
     routes: [graphql]
-    observe: { <<: *count, when: { header: X-RateLimit-Resource, matches: graphql } }
+    observe: { <<: *count, pool: null, when: { header: X-RateLimit-Resource, matches: graphql } }
   # The one secondary limit that can be counted from outside.
   parallel: { concurrency: 100 }
 throttle:

@@ -16,11 +16,18 @@ routes:
   new_note: { match: "POST /api/v4/projects/*/*/*/notes" }
 limits:
   minute:
-    quota: 2000
+    quota: auto
+    start: 2000
     per: minute
     routes: [api, search, new_issue, new_note]
-    # Here RateLimit-Reset is a point in time.
-    observe: { remaining: RateLimit-Remaining, reset: RateLimit-Reset, format: epoch }
+    observe:
+      # It is rescaled to a minute. Where the real period is another, the count and its reset decide.
+      limit: RateLimit-Limit
+      remaining: RateLimit-Remaining
+      # Here it is a point in time.
+      reset: RateLimit-Reset
+      format: epoch
+      pool: RateLimit-Name
   # For all that comes from one IP address.
   address: { quota: 2000, per: minute, by: [] }
   search: { rate: 100, per: 1m, routes: [search] }

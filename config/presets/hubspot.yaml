@@ -6,16 +6,21 @@ account: { header: Authorization }
 routes:
   search: { match: "POST /crm/*/objects/*/search", idempotent: true }
 limits:
-  # A private app's on the Free and Starter plans. Others have 110 to 250.
+  # A private app's on the Free and Starter plans. Others have 110 to 250, which replies state.
   burst:
-    rate: 100
+    rate: auto
+    start: 100
     per: 10s
     except_routes: [search]
-    observe: { remaining: X-HubSpot-RateLimit-Remaining }
-  # Give `quota` (from 250,000, shared by the account's private apps) and the account's `timezone`.
+    observe:
+      limit: X-HubSpot-RateLimit-Max
+      window: { header: X-HubSpot-RateLimit-Interval-Milliseconds, format: milliseconds }
+      remaining: X-HubSpot-RateLimit-Remaining
+  # Shared by the account's private apps, and not stated with OAuth. Give the account's `timezone`.
   daily:
+    quota: auto
     per: day
-    observe: { remaining: X-HubSpot-RateLimit-Daily-Remaining }
+    observe: { limit: X-HubSpot-RateLimit-Daily, remaining: X-HubSpot-RateLimit-Daily-Remaining }
   # Give `rate`. The figure of 5 is unconfirmed.
   search: { per: 1s, routes: [search] }
 throttle:

@@ -1,4 +1,4 @@
-# Jira Cloud. Amounts depend on the edition and the endpoint, so there are no limits here.
+# Jira Cloud. Amounts depend on the edition and the endpoint, and replies state them.
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developer.atlassian.com/cloud/jira/platform/rate-limiting/", reviewed: 2026-12-25 }
 hosts: ["*.atlassian.net", api.atlassian.com]
@@ -11,6 +11,37 @@ routes:
     match:
       - "POST|PUT|DELETE /rest/api/*/issue/{issue}/**"
       - "POST|PUT|DELETE /ex/jira/{site}/rest/api/*/issue/{issue}/**"
+# That ordinary replies carry these headers is unconfirmed. Until one does, a limit stays open.
+limits:
+  stated_burst:
+    bucket: auto
+    per: 1s
+    by: [host, site, route, resource]
+    routes: [read, write, issue_write]
+    observe:
+      # That this is the bucket's size is unconfirmed. The policy's `q` is only its refill.
+      limit: X-RateLimit-Limit
+      refill: { header: RateLimit-Policy, item: jira-burst-based, member: q }
+      window: { header: RateLimit-Policy, item: jira-burst-based, member: w }
+      remaining: { header: RateLimit, item: jira-burst-based, member: [r, a] }
+      when: { header: RateLimit-Policy, item: jira-burst-based }
+  # These are in points. A call is counted as one, and `observe` follows what it really cost.
+  stated_app_quota:
+    quota: auto
+    per: hour
+    by: [account, host, site]
+    observe:
+      limit: { header: RateLimit-Policy, item: global-app-quota, member: q }
+      remaining: { header: RateLimit, item: global-app-quota, member: [r, a] }
+      reset: { header: RateLimit, item: global-app-quota, member: [t, w] }
+  stated_tenant_quota:
+    quota: auto
+    per: hour
+    by: [account, host, site]
+    observe:
+      limit: { header: RateLimit-Policy, item: tenant-app-quota, member: q }
+      remaining: { header: RateLimit, item: tenant-app-quota, member: [r, a] }
+      reset: { header: RateLimit, item: tenant-app-quota, member: [t, w] }
 throttle:
   pause: [account, host, site]
   backoff: { first: 2s }

@@ -10,25 +10,41 @@ routes:
   generate:
     match: ["POST /v1/chat/completions", "POST /v1/completions", "POST /v1/responses", "POST /v1/embeddings"]
     cost:
-      tokens:
-        # Four bytes to a token is a guess, and far too much for an inline image.
+      # What the limiter charges on arrival. It is not known to give any back.
+      limiter_tokens:
         estimate:
-          - { size: true, weight: 0.25 }
-          - { json: [max_completion_tokens, max_output_tokens, max_tokens] }
+          max:
+            # Four bytes to a token is a guess, and far too much for an inline image.
+            - &prompt { size: true, weight: 0.25 }
+            # That it counts the first two fields is unconfirmed.
+            - &output { json: [max_completion_tokens, max_output_tokens, max_tokens] }
+      # What the call really used, for budgets of your own.
+      tokens:
+        estimate: [*prompt, *output]
         settle: { json: [usage.total_tokens, response.usage.total_tokens] }
-# Amounts depend on the tier and the model. Turn a limit on with { bucket: N, refill: N }.
+# Amounts depend on the tier and the model, and every reply states them.
 limits:
   requests:
+    bucket: auto
     per: 1m
     by: [account, model]
     routes: [generate]
-    observe: { remaining: x-ratelimit-remaining-requests, reset: x-ratelimit-reset-requests, format: duration }
+    observe:
+      limit: x-ratelimit-limit-requests
+      remaining: x-ratelimit-remaining-requests
+      reset: x-ratelimit-reset-requests
+      format: duration
   tokens:
+    bucket: auto
     per: 1m
-    unit: tokens
+    unit: limiter_tokens
     by: [account, model]
     routes: [generate]
-    observe: { remaining: x-ratelimit-remaining-tokens, reset: x-ratelimit-reset-tokens, format: duration }
+    observe:
+      limit: x-ratelimit-limit-tokens
+      remaining: x-ratelimit-remaining-tokens
+      reset: x-ratelimit-reset-tokens
+      format: duration
 throttle:
   pause: [account, model]
   rules:

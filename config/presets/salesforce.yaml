@@ -6,8 +6,9 @@ hosts: ["*.my.salesforce.com"]
 account: { host: true }
 # No limit on concurrency: Salesforce's counts only calls that last 20 s or more.
 limits:
-  # Give `rate`: the total in Sforce-Limit-Info (unconfirmed), which depends on the org's licences.
+  # The total in Sforce-Limit-Info, which depends on the org's licences.
   daily:
+    rate: auto
     per: 1d
     observe: { used: { header: Sforce-Limit-Info, member: api-usage } }
 throttle:

@@ -12,23 +12,30 @@ routes:
       # A query's cost is known only from its reply. The estimate is a guess.
       points: { estimate: 50, settle: { json: extensions.cost.actualQueryCost } }
 limits:
-  # The Standard plan's. Plus has a bucket of 400 and a refill of 20.
+  # It starts with the Standard plan's figures.
   rest:
-    bucket: 40
+    bucket: auto
+    start: 40
     refill: 2
     per: 1s
     by: [account, host]
     routes: [rest]
-    observe: { used: X-Shopify-Shop-Api-Call-Limit }
-  # Amounts depend on the plan. To turn it on, give `bucket` and `refill`: each reply has them in
-  # extensions.cost.throttleStatus, as maximumAvailable and restoreRate.
+    observe:
+      used: X-Shopify-Shop-Api-Call-Limit
+      limit: &size { header: X-Shopify-Shop-Api-Call-Limit, pattern: '/(.+)' }
+      # No reply states it. It is a twentieth of the size on the two plans whose figures are published.
+      refill: { <<: *size, weight: 0.05 }
   graphql:
+    bucket: auto
     per: 1s
     unit: points
     by: [account, host]
     routes: [graphql]
     refund: [throttled]
-    observe: { remaining: { json: extensions.cost.throttleStatus.currentlyAvailable } }
+    observe:
+      limit: { json: extensions.cost.throttleStatus.maximumAvailable }
+      refill: { json: extensions.cost.throttleStatus.restoreRate }
+      remaining: { json: extensions.cost.throttleStatus.currentlyAvailable }
 throttle:
   pause: [account, host, route]
   rules:

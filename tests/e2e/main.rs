@@ -39,6 +39,7 @@ mod replies;
 mod retries;
 mod scene;
 mod secrets;
+mod stated;
 mod status_page;
 mod streaming;
 mod throttle_rules;

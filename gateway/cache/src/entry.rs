@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
-use outpace_core::model::{CacheRule, Limit, Source, Time};
+use outpace_core::model::{AmountSources, CacheRule, Limit, Time};
 
 use crate::directives::{Directives, FOREVER, members, seconds};
 use crate::key::{KeyHasher, Vary, is_authenticated};
@@ -319,12 +319,11 @@ fn reports_rate_limit(name: &HeaderName, limits: &[Arc<Limit>]) -> bool {
     const WORDS: [&str; 7] =
         ["ratelimit", "rate-limit", "retry-after", "quota", "call-limit", "limit-info", "-usage"];
     let observed = limits.iter().flat_map(|limit| &limit.observe);
-    let mut sources =
-        observed.flat_map(|observe| [&observe.count].into_iter().chain(&observe.reset));
+    let counts = observed.flat_map(|observe| [&observe.count].into_iter().chain(&observe.reset));
+    let amounts = limits.iter().filter_map(|limit| limit.amount_sources());
+    let mut sources = counts.chain(amounts.flat_map(AmountSources::stated));
     WORDS.iter().any(|word| name.as_str().contains(word))
-        || sources.any(|source| {
-            matches!(source, Source::Header(known) | Source::Member(known, _) if known == name)
-        })
+        || sources.any(|source| source.header() == Some(name))
 }
 
 /// Copies the values into one buffer. They arrive as slices of a network buffer, and storing them

@@ -111,7 +111,8 @@ impl ImportedLog {
         let CallKind { call, max_wait } = &self.kinds[kind];
         let attempts = line.attempts.max(1);
         let costs = call.budget_request.claims.iter().map(|claim| {
-            let unit = claim.limit.unit.name();
+            let logged = claim.limit.unit.cost_names().find(|name| estimate.contains_key(*name));
+            let unit = logged.unwrap_or(claim.limit.unit.name());
             let estimate = estimate.get(unit).map_or(claim.cost, |cost| Amount::from_f64(*cost));
             let spent = line.spent.get(&claim.limit.name).filter(|_| line.cost.contains_key(unit));
             let spent = spent.or(line.cost.get(unit)).filter(|_| claim.limit.unit != Unit::Seconds);

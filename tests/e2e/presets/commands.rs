@@ -37,7 +37,7 @@ async fn all_presets_load_together_with_nothing_but_their_names() {
 }
 
 #[tokio::test]
-async fn every_limit_that_is_off_takes_an_amount() {
+async fn every_limit_that_has_no_figure_takes_an_amount() {
     let (rate, bucket) = ("{ rate: 4321 }", "{ bucket: 4321, refill: 9 }");
     let text = merged(&format!(
         "

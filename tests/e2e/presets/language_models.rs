@@ -78,7 +78,6 @@ async fn a_limit_on_tokens_counts_once_it_has_an_amount() {
     let usage =
         json!({"usage": {"total_tokens": 9000, "input_tokens": 9000, "output_tokens": 9000}});
     for (preset, limit, path) in [
-        ("openai", "tokens", "/v1/responses"),
         ("anthropic", "input_tokens", "/v1/messages"),
         ("anthropic", "output_tokens", "/v1/messages"),
     ] {

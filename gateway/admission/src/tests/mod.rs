@@ -9,6 +9,7 @@ mod observing;
 mod pauses;
 mod reloads;
 mod sharing;
+mod stated;
 mod strategies;
 
 use std::cell::RefCell;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 
-use crate::model::{Amount, Source, Time, TimeFormat};
+use crate::model::{Amount, ListItem, Source, Time, TimeFormat};
 use crate::throttle::{LONGEST_WAIT, Stated, StatedCount, date_of};
 
 const PREFIXES: [&str; 3] = ["x-ratelimit", "x-rate-limit", "ratelimit"];
@@ -18,10 +18,6 @@ pub struct CommonHeaders<'a> {
     pub count: Option<StatedCount>,
     pub pool: Option<&'a str>,
 }
-
-/// One element of a list such as `"day";q=100;w=86400, "minute";q=10;w=60`.
-#[derive(Clone, Copy)]
-struct Item<'a>(&'a str);
 
 pub fn read(headers: &HeaderMap, now: Time) -> Option<CommonHeaders<'_>> {
     // Most replies have none, and this is quicker than looking for each.
@@ -41,30 +37,31 @@ pub fn read(headers: &HeaderMap, now: Time) -> Option<CommonHeaders<'_>> {
     let field = |ending: &str| {
         PREFIXES.iter().find_map(|prefix| text(headers, &format!("{prefix}-{ending}")))
     };
-    let value = |ending| field(ending).and_then(|text| items_in(text).next()).map(Item::value);
+    let value =
+        |ending| field(ending).and_then(|text| ListItem::in_line(text).next()).map(ListItem::value);
 
     // Of several policies, the shortest sets the pace, and the count is of the one nearest its end.
-    let policies =
-        items(headers, "ratelimit-policy").chain(field("limit").into_iter().flat_map(items_in));
+    let policies = ListItem::all(headers, "ratelimit-policy")
+        .chain(field("limit").into_iter().flat_map(ListItem::in_line));
     let policies = policies.filter(|item| item.get("qu").is_none_or(|unit| unit == "requests"));
-    let policy = policies.filter(|item| item.window().is_some()).min_by_key(|item| item.window());
-    let is_requests = |state: &Item<'_>| {
-        let mut policies = items(headers, "ratelimit-policy");
+    let policy = policies.filter(|item| window(*item).is_some()).min_by_key(|item| window(*item));
+    let is_requests = |state: &ListItem<'_>| {
+        let mut policies = ListItem::all(headers, "ratelimit-policy");
         let own = policies.find(|policy| policy.value() == state.value());
         own.and_then(|policy| policy.get("qu")).is_none_or(|unit| unit == "requests")
     };
-    let states = items(headers, "ratelimit").filter(is_requests);
+    let states = ListItem::all(headers, "ratelimit").filter(is_requests);
     let counts = states
         .filter_map(|item| count(item.get("r").or(item.get("a")), item.get("t").or(item.get("w"))));
     // An earlier draft has `RateLimit: limit=100, remaining=50, reset=5`.
-    let keyed = |key| items(headers, "ratelimit").find_map(|item| item.get(key));
+    let keyed = |key| ListItem::all(headers, "ratelimit").find_map(|item| item.get(key));
     let reset = field("reset-after").or(field("reset")).or(keyed("reset"));
     let count = counts.chain(count(value("remaining").or(keyed("remaining")), reset));
 
     let amount = policy.map(|item| item.get("q").unwrap_or(item.value()));
     Some(CommonHeaders {
         amount: amount.or(value("limit")).or(keyed("limit")).or(text(headers, "x-rate-limit")),
-        window: policy.and_then(Item::window),
+        window: policy.and_then(window),
         count: count.min_by_key(|count| count.remaining),
         pool: POOLS.into_iter().find_map(field),
     })
@@ -85,25 +82,6 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     Some(headers.get(name)?.to_str().ok()?.trim())
 }
 
-fn items<'a>(headers: &'a HeaderMap, name: &'static str) -> impl Iterator<Item = Item<'a>> {
-    headers.get_all(name).iter().filter_map(|line| line.to_str().ok()).flat_map(items_in)
-}
-
-fn items_in(line: &str) -> impl Iterator<Item = Item<'_>> {
-    line.split(',').map(Item)
-}
-
-impl<'a> Item<'a> {
-    fn value(self) -> &'a str {
-        self.0.split(';').next().unwrap_or_default().trim().trim_matches('"')
-    }
-
-    fn get(self, key: &str) -> Option<&'a str> {
-        let mut pairs = self.0.split(';').filter_map(|pair| pair.split_once('='));
-        Some(pairs.find(|(name, _)| name.trim() == key)?.1.trim().trim_matches('"'))
-    }
-
-    fn window(self) -> Option<Duration> {
-        Duration::try_from_secs_f64(self.get("w").or(self.get("window"))?.parse().ok()?).ok()
-    }
+fn window(item: ListItem<'_>) -> Option<Duration> {
+    Duration::try_from_secs_f64(item.get("w").or(item.get("window"))?.parse().ok()?).ok()
 }

@@ -77,6 +77,12 @@ impl Statement {
         if sources.window.is_none() && sources.refill.is_none() {
             self.window = self.time_to_fill(limit);
         }
+        // The policy has one `per`, but each pool may have a window of its own.
+        if sources.window.is_none() && self.pool.is_some() && self.is_own_pool != Some(true) {
+            let is_rate = matches!(limit.kind, Kind::Rate { .. }) && self.amount.is_some();
+            self.least_window =
+                self.count.and_then(|it| it.lasts).filter(|it| is_rate && is_window(it));
+        }
     }
 
     fn read_common_headers(&mut self, limit: &Limit, reply: Reply<'_>, now: Time) {
@@ -132,9 +138,11 @@ impl Statement {
     }
 }
 
-/// Leaves out parameters, as in `100;w=21600`.
+/// Leaves out parameters, as in `100;w=21600`. A list such as `200,2000` is no number.
 fn number(text: &str) -> Option<f64> {
-    Source::parse_number(text.split(';').next()?)
+    let text = text.split(';').next()?.trim();
+    let is_list = text.split('.').next()?.split(',').skip(1).any(|group| group.len() != 3);
+    Source::parse_number(text).filter(|_| !is_list)
 }
 
 fn positive(number: f64) -> Option<Amount> {

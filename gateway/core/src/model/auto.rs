@@ -87,15 +87,16 @@ impl AmountOrigin {
 }
 
 impl AmountSources {
-    pub fn all(&self) -> impl Iterator<Item = &Source> {
+    /// Where the limit's figures and its pool are stated.
+    pub fn stated(&self) -> impl Iterator<Item = &Source> {
         let window = self.window.iter().map(|(source, _)| source);
         let refill = self.refill.iter().map(|(source, _)| source);
-        let conditions = self.when.iter().map(|condition| &condition.source);
-        self.amount.iter().chain(window).chain(refill).chain(&self.pool).chain(conditions)
+        self.amount.iter().chain(window).chain(refill).chain(&self.pool)
     }
 
     pub fn json_paths(&self) -> impl Iterator<Item = &JsonPath> {
-        self.all().filter_map(Source::json_path)
+        let conditions = self.when.iter().map(|condition| &condition.source);
+        self.stated().chain(conditions).filter_map(Source::json_path)
     }
 }
 

@@ -157,6 +157,17 @@ impl Limit {
 }
 
 impl Unit {
+    /// `limiter_tokens` is what a provider's limiter charges for a call that uses `tokens`. Given the
+    /// first name, this returns the second.
+    pub fn used_for(name: &str) -> Option<&str> {
+        name.strip_prefix("limiter_")
+    }
+
+    /// The names under which a demand file or an access log may give a cost in this unit, best first.
+    pub fn cost_names(&self) -> impl Iterator<Item = &str> {
+        [self.name()].into_iter().chain(Unit::used_for(self.name()))
+    }
+
     pub fn name(&self) -> &str {
         match self {
             Unit::Requests => "requests",

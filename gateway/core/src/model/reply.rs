@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{FieldValue, Fields, JsonPath, Name};
+use super::{Capture, FieldValue, Fields, ItemKey, JsonPath, ListItem, Name};
 
 /// A provider's reply. `fields` has the JSON fields that have been read from its body so far.
 #[derive(Clone, Copy)]
@@ -18,9 +18,14 @@ pub struct Reply<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Header(HeaderName),
-    /// One `name=value` member of a header, such as `api-usage` in `api-usage=18/5000`.
-    Member(HeaderName, Name),
+    /// The `name=value` members of a header that have one of these names, such as `api-usage` in
+    /// `api-usage=18/5000`.
+    Member(HeaderName, Vec<Name>),
+    /// An item of a header that is a list: its value, or the first of these parameters that it has.
+    Item(HeaderName, ItemKey, Vec<Name>),
     Json(JsonPath),
+    /// A part of each value at another source.
+    Captured(Box<Source>, Capture),
 }
 
 /// Holds if some value at `source` fits some pattern.
@@ -69,12 +74,23 @@ impl Source {
         let lines = |name| reply.headers.get_all(name).iter().filter_map(|line| line.to_str().ok());
         match self {
             Source::Header(name) => lines(name).map(str::trim).collect(),
-            Source::Member(name, member) => lines(name)
+            Source::Member(name, members) => lines(name)
                 .flat_map(|line| line.split([',', ';']))
                 .filter_map(|pair| pair.split_once('='))
-                .filter(|(key, _)| key.trim().eq_ignore_ascii_case(member))
+                .filter(|(key, _)| members.iter().any(|it| key.trim().eq_ignore_ascii_case(it)))
                 .map(|(_, value)| value.trim())
                 .collect(),
+            Source::Item(name, key, members) => ListItem::all(reply.headers, name)
+                .enumerate()
+                .filter(|(index, item)| key.selects(*index, *item))
+                .filter_map(|(_, item)| match members.is_empty() {
+                    true => Some(item.value()),
+                    false => members.iter().find_map(|member| item.get(member)),
+                })
+                .collect(),
+            Source::Captured(source, capture) => {
+                source.texts(reply).into_iter().filter_map(|text| capture.of(text)).collect()
+            }
             Source::Json(path) => {
                 reply.fields.get(path).iter().filter_map(FieldValue::text).collect()
             }
@@ -96,7 +112,16 @@ impl Source {
     pub fn json_path(&self) -> Option<&JsonPath> {
         match self {
             Source::Json(path) => Some(path),
-            Source::Header(_) | Source::Member(..) => None,
+            Source::Captured(source, _) => source.json_path(),
+            Source::Header(_) | Source::Member(..) | Source::Item(..) => None,
+        }
+    }
+
+    pub fn header(&self) -> Option<&HeaderName> {
+        match self {
+            Source::Header(name) | Source::Member(name, _) | Source::Item(name, ..) => Some(name),
+            Source::Captured(source, _) => source.header(),
+            Source::Json(_) => None,
         }
     }
 }

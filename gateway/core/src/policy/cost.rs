@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::BodySummary;
-use crate::model::{Amount, FieldValue, Fields, JsonPath, Label, Name, Reply, Source};
+use crate::model::{Amount, Capture, FieldValue, Fields, JsonPath, Label, Name, Reply, Source};
 
 pub(super) enum Cost {
     Fixed(Amount),
@@ -29,10 +29,11 @@ pub(super) type Weights = (usize, HashMap<Name, f64>);
 /// Of several paths, the first that the body has is used.
 pub(super) enum Quantity {
     Constant(f64),
-    Number(Vec<JsonPath>),
+    Number(Vec<JsonPath>, Option<Capture>),
     Length(Vec<JsonPath>),
     RequestSize,
     ReplyHead(Source),
+    Largest(Vec<Term>),
 }
 
 impl Cost {
@@ -41,14 +42,7 @@ impl Cost {
             Cost::Fixed(amount) => return *amount,
             Cost::Metered { estimate, .. } => estimate,
         };
-        let weighed = terms.iter().map(|term| {
-            let read = match &term.quantity {
-                Quantity::Constant(number) => Some(*number),
-                Quantity::RequestSize => Some(body.size as f64),
-                other => other.in_body(&body.fields),
-            };
-            read.or(term.default).unwrap_or(0.0) * term.weight(values)
-        });
+        let weighed = terms.iter().map(|term| term.estimate(body, values));
         // The estimate is never zero, or the call would be admitted by a budget that has run out.
         Amount::from_f64(weighed.sum()).max(Amount::LEAST)
     }
@@ -88,9 +82,27 @@ impl Term {
 
     pub fn json_paths(&self) -> &[JsonPath] {
         match &self.quantity {
-            Quantity::Number(paths) | Quantity::Length(paths) => paths,
-            Quantity::Constant(_) | Quantity::RequestSize | Quantity::ReplyHead(_) => &[],
+            Quantity::Number(paths, _) | Quantity::Length(paths) => paths,
+            _ => &[],
         }
+    }
+
+    /// This term, and every term inside it.
+    pub fn with_parts(&self) -> Vec<&Term> {
+        let parts = if let Quantity::Largest(parts) = &self.quantity { &parts[..] } else { &[] };
+        parts.iter().flat_map(Term::with_parts).chain([self]).collect()
+    }
+
+    fn estimate(&self, body: &BodySummary, values: &[Label]) -> f64 {
+        let read = match &self.quantity {
+            Quantity::Constant(number) => Some(*number),
+            Quantity::RequestSize => Some(body.size as f64),
+            Quantity::Largest(parts) => {
+                parts.iter().map(|part| part.estimate(body, values).min(f64::MAX)).reduce(f64::max)
+            }
+            other => other.in_body(&body.fields),
+        };
+        read.or(self.default).unwrap_or(0.0) * self.weight(values)
     }
 
     fn weight(&self, values: &[Label]) -> f64 {
@@ -102,13 +114,12 @@ impl Term {
 impl Quantity {
     /// A path with `[]` gives the sum over the elements.
     fn in_body(&self, fields: &Fields) -> Option<f64> {
-        let (paths, measure): (_, fn(&FieldValue) -> Option<f64>) = match self {
-            Quantity::Number(paths) => (paths, |value| Source::parse_number(value.text()?)),
-            Quantity::Length(paths) => (paths, |value| match value {
-                FieldValue::Array { length } => Some(*length as f64),
-                FieldValue::Text(_) | FieldValue::Object => Some(1.0),
-            }),
-            Quantity::Constant(_) | Quantity::RequestSize | Quantity::ReplyHead(_) => return None,
+        let (Quantity::Number(paths, _) | Quantity::Length(paths)) = self else { return None };
+        let measure = |value: &FieldValue| match (self, value) {
+            (Quantity::Number(_, None), _) => Source::parse_number(value.text()?),
+            (Quantity::Number(_, Some(part)), _) => Source::parse_number(part.of(value.text()?)?),
+            (_, FieldValue::Array { length }) => Some(*length as f64),
+            (_, FieldValue::Text(_) | FieldValue::Object) => Some(1.0),
         };
         let total = |path| fields.get(path).iter().filter_map(measure).reduce(|sum, n| sum + n);
         // Bounded, so that a weight of zero cannot turn the whole sum into NaN.

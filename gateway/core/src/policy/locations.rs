@@ -10,12 +10,13 @@ use percent_encoding::percent_decode_str;
 
 use super::Request;
 use super::routes::RoutePattern;
-use crate::model::{FieldValue, Fields, JsonPath, Name, Reason, Refusal, SecretKeys};
+use crate::model::{Capture, FieldValue, Fields, JsonPath, Name, Reason, Refusal, SecretKeys};
 
 /// Where in a request a value may be. The first location that has a value is used.
 #[derive(Default, PartialEq)]
 pub struct Locations {
     pub list: Vec<Location>,
+    pub capture: Option<Capture>,
     pub jwt_claims: Vec<Name>,
 }
 
@@ -46,7 +47,13 @@ impl Locations {
         parts: &RequestParts<'a>,
     ) -> Result<Option<(&Location, Cow<'a, str>)>, Refusal> {
         for location in &self.list {
-            if let Some(value) = location.read(parts)?.filter(|value| !value.is_empty()) {
+            let value = match (location.read(parts)?, &self.capture) {
+                (Some(value), Some(capture)) => {
+                    capture.of(&value).map(|part| part.to_owned().into())
+                }
+                (value, _) => value,
+            };
+            if let Some(value) = value.filter(|value| !value.is_empty()) {
                 return Ok(Some((location, value)));
             }
         }

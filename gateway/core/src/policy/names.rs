@@ -4,6 +4,8 @@ use ring::digest::{SHA256, digest};
 
 use crate::model::{Name, hex};
 
+/// The names that every provider's scopes can have.
+pub(super) const SCOPE_NAMES: [&str; 5] = ["account", "caller", "group", "route", "host"];
 /// A caller without a name, and the account of calls that lack the value.
 pub(super) const ANONYMOUS: Name = Name::const_new("anonymous");
 /// The one account of a provider without `account`.

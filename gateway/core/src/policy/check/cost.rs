@@ -67,32 +67,43 @@ fn sum<T>(
 
 fn request_term(raw: &raw::RequestTerm, scopes: &mut ScopeBuilder<'_>) -> Checked<Term> {
     let size = Flag::or(&raw.size, false).then_some(Quantity::RequestSize);
-    let quantity = quantity(&raw.json, &raw.length, "size", size)?;
+    let parts = sum(&raw.max, |term| request_term(term, scopes)).at("max")?;
+    let largest = (!parts.is_empty()).then_some(Quantity::Largest(parts));
+    let has_default = largest.is_some() && raw.default.is_some();
+    ensure(!has_default, "give it to the terms inside `max`").at("default")?;
+    let others = size.into_iter().chain(largest);
+    let quantity = quantity(&raw.json, &raw.length, &raw.pattern, ", `size` and `max`", others)?;
     term(quantity, &raw.default, &raw.weight, scopes)
 }
 
 fn reply_term(raw: &raw::ReplyTerm, scopes: &mut ScopeBuilder<'_>) -> Checked<Term> {
-    let head = match (&raw.header, &raw.member) {
-        (None, None) => None,
-        (header, member) => Some(source((header.as_ref(), member.as_ref(), None))?),
-    };
-    let quantity = quantity(&raw.json, &raw.length, "header", head.map(Quantity::ReplyHead))?;
+    let (header, item, pattern) = (raw.header.as_ref(), raw.item.as_ref(), raw.pattern.as_ref());
+    let location = raw::ReplyLocation { header, item, member: &raw.member, json: None, pattern };
+    let is_in_head = header.is_some() || item.is_some() || !raw.member.is_empty();
+    let head = is_in_head.then(|| source(location)).transpose()?.map(Quantity::ReplyHead);
+    let quantity = quantity(&raw.json, &raw.length, &raw.pattern, " and `header`", head)?;
     term(quantity, &raw.default, &raw.weight, scopes)
 }
 
+/// `other_keys` ends the list of keys in an error.
 fn quantity(
     json: &[raw::Field],
     length: &[raw::Field],
-    other_key: &str,
-    other: Option<Quantity>,
+    pattern: &Option<raw::Regex>,
+    other_keys: &str,
+    others: impl IntoIterator<Item = Quantity>,
 ) -> Checked<Quantity> {
     let paths = |fields: &[raw::Field]| fields.iter().map(|field| field.0.clone()).collect();
-    match (json, length, other) {
-        ([_, ..], [], None) => Ok(Quantity::Number(paths(json))),
-        ([], [_, ..], None) => Ok(Quantity::Length(paths(length))),
-        ([], [], Some(other)) => Ok(other),
-        _ => Err(Mistake::new(format!("a term has one of `json`, `length` and `{other_key}`"))),
-    }
+    let (capture, mut others) = (pattern.as_ref().map(|it| it.0.clone()), others.into_iter());
+    let quantity = match (json, length, others.next(), others.next()) {
+        ([_, ..], [], None, _) => Quantity::Number(paths(json), capture),
+        ([], [_, ..], None, _) => Quantity::Length(paths(length)),
+        ([], [], Some(other), None) => other,
+        _ => return Err(Mistake::new(format!("a term has one of `json`, `length`{other_keys}"))),
+    };
+    let reads_text = matches!(quantity, Quantity::Number(..) | Quantity::ReplyHead(_));
+    ensure(reads_text || pattern.is_none(), "it goes with `json` or `header`").at("pattern")?;
+    Ok(quantity)
 }
 
 fn term(

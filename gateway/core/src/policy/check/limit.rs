@@ -138,7 +138,15 @@ fn changed(limit: &raw::Limit, plan: &raw::Plan) -> Checked<LimitSettings> {
                 let same = base.amounts().any(|(declared, _)| declared == kind);
                 ensure(same, "the limit is of another kind").at(kind)?;
             }
-            Ok(limit.settings(changes))
+            let mut settings = limit.settings(changes);
+            // What replies state is not for this pace, so `start` is taken as typed.
+            let has_own_pace = changes.per.is_some() || changes.refill.is_some();
+            if has_own_pace && changes.amounts().next().is_none() && changes.start.is_none() {
+                let start = settings.start.as_ref().map(|start| start.0);
+                let amounts = [&mut settings.rate, &mut settings.bucket, &mut settings.quota];
+                amounts.into_iter().flatten().for_each(|amount| amount.0 = amount.0.or(start));
+            }
+            Ok(settings)
         }
     }
 }

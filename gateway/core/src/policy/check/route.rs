@@ -153,7 +153,8 @@ impl RouteDefaults<'_> {
                 claimed.extend(self.cost(limit, own).map(|cost| (index, cost)));
             }
         }
-        let estimates = || claimed.iter().flat_map(|(_, cost)| cost.terms().0);
+        let estimates =
+            || claimed.iter().flat_map(|(_, cost)| cost.terms().0).flat_map(Term::with_parts);
         let settlements = || claimed.iter().flat_map(|(_, cost)| cost.terms().1);
 
         let mut needs = vec![false; self.dimensions.len()];

@@ -9,12 +9,10 @@ use crate::model::{CacheRule, Name, Origin, Pattern};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::locations::{Credential, Location, Locations};
-use crate::policy::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
+use crate::policy::names::{ANONYMOUS, DEFAULT, NONE, SCOPE_NAMES, SHARED};
 use crate::policy::raw::{self, Flag, Unlisted};
 use crate::policy::routes::RoutePattern;
 use crate::policy::scopes::{Accounts, DeclaredValue, Dimension, Reader, ScopeNames};
-
-const BUILT_IN: [&str; 5] = ["account", "caller", "group", "route", "host"];
 
 /// A provider's host patterns, each with the key that gave it: `hosts` or `base_url`.
 pub type Hosts = Vec<(&'static str, HostPattern)>;
@@ -63,7 +61,7 @@ impl<'a> ScopeBuilder<'a> {
 
     /// The index of the dimension of this name, which is added if it is new.
     pub fn dimension(&mut self, written: &str) -> Checked<usize> {
-        let built_in = BUILT_IN.into_iter().find(|name| name.eq_ignore_ascii_case(written));
+        let built_in = SCOPE_NAMES.into_iter().find(|name| name.eq_ignore_ascii_case(written));
         let name = built_in.unwrap_or(written);
         if let Some(index) = self.dimensions.iter().position(|known| known.name == name) {
             return Ok(index);
@@ -74,7 +72,7 @@ impl<'a> ScopeBuilder<'a> {
             return Err(Mistake::new(cause));
         }
         let value = |location| {
-            let locations = Locations { list: vec![location], jwt_claims: Vec::new() };
+            let locations = Locations { list: vec![location], ..Locations::default() };
             Reader::Value(DeclaredValue { locations, show: false, aliases: Vec::new() })
         };
         let callers = self.callers.declared.values().map(|(caller, _)| caller);
@@ -86,7 +84,7 @@ impl<'a> ScopeBuilder<'a> {
             _ if captured => (value(Location::Capture(name.into())), Vec::new(), NONE),
             _ => {
                 let values = self.raw.values.keys().map(String::as_str);
-                let known = values.chain(self.captures.iter().map(Name::as_str)).chain(BUILT_IN);
+                let known = values.chain(self.captures.iter().map(Name::as_str)).chain(SCOPE_NAMES);
                 return Err(Mistake::unknown("scope name", written, known));
             }
         };
@@ -123,7 +121,7 @@ impl<'a> ScopeBuilder<'a> {
     fn account(&mut self, every_host: bool) -> Checked<Dimension> {
         let locations = match &self.raw.account {
             Some(account) => self.checked_locations(account.locations()).at("account")?,
-            None if every_host => Locations { list: vec![Location::Host], jwt_claims: Vec::new() },
+            None if every_host => Locations { list: vec![Location::Host], ..Locations::default() },
             None => Locations::default(),
         };
         let unlisted = self.raw.account.as_ref().and_then(|account| account.unlisted);
@@ -147,7 +145,7 @@ impl<'a> ScopeBuilder<'a> {
     }
 
     fn declared(&self, name: &str, raw: &raw::Value) -> Checked<Dimension> {
-        ensure(!BUILT_IN.contains(&name.to_lowercase().as_str()), "this name is built in")?;
+        ensure(!SCOPE_NAMES.contains(&name.to_lowercase().as_str()), "this name is built in")?;
         let locations = self.checked_locations(raw.locations())?;
         let show = Flag::or(&raw.show, false);
         let credential = |location: &Location| matches!(location, Location::Header(name) if CacheRule::is_credential(name));

@@ -44,14 +44,22 @@ pub fn throttling(scopes: &mut ScopeBuilder<'_>) -> Checked<(Throttling, Vec<Sco
 }
 
 pub fn source(location: raw::ReplyLocation<'_>) -> Checked<Source> {
-    match location {
-        (Some(header), None, None) => Ok(Source::Header(header.0.clone())),
-        (Some(header), Some(member), None) => {
-            Ok(Source::Member(header.0.clone(), member.0.clone()))
+    let raw::ReplyLocation { header, item, member, json, pattern } = location;
+    let members: Vec<_> = member.iter().map(|member| member.0.clone()).collect();
+    let whole = match (header.map(|header| header.0.clone()), item, json) {
+        (Some(header), None, None) if members.is_empty() => Source::Header(header),
+        (Some(header), None, None) => Source::Member(header, members),
+        (Some(header), Some(item), None) => Source::Item(header, item.0.clone(), members),
+        (None, None, Some(field)) if members.is_empty() => Source::Json(field.0.clone()),
+        _ => {
+            let needs = "it needs either `header` (with an optional `item` and `member`) or `json`";
+            return Err(Mistake::new(needs));
         }
-        (None, None, Some(field)) => Ok(Source::Json(field.0.clone())),
-        _ => Err(Mistake::new("it needs either `header` (with an optional `member`) or `json`")),
-    }
+    };
+    Ok(match pattern {
+        Some(pattern) => Source::Captured(Box::new(whole), pattern.0.clone()),
+        None => whole,
+    })
 }
 
 pub fn condition(raw: &raw::Condition) -> Checked<Condition> {
@@ -107,7 +115,10 @@ fn wait(raw: &Either<Span, raw::Wait>, provider: &raw::Provider) -> Checked<Wait
     let Some(raw::Text(limit)) = &raw.reset else {
         return Ok(WaitSource::Reply(source(raw.location())?, raw.format.unwrap_or_default()));
     };
-    let alone = matches!(raw.location(), (None, None, None)) && raw.format.is_none();
+    let alone = matches!(
+        raw.location(),
+        raw::ReplyLocation { header: None, item: None, member: [], json: None, pattern: None }
+    ) && raw.format.is_none();
     ensure(alone, "`reset` stands alone; list the other sources apart")?;
     let resets =
         provider.limits.get(limit.as_str()).is_none_or(|limit| limit.concurrency.is_none());

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::check::{at_least_one, supported_version};
 use super::error::{At, Checked, Mistake, ensure};
 use super::load::{contents, located};
-use super::raw::{Count, Either, Span, Text};
+use super::raw::{Count, Either, Named, Number, Span, Text};
 use super::read::{self, Node};
 use super::{CallDescription, Policy, PolicyError, Provider};
 use crate::model::{Amount, BudgetRequest, Claim, Name, Unit};
@@ -215,7 +215,8 @@ fn step(
         known("value", name, provider.value_names()).at("values")?;
     }
     let units = provider.limits.iter().map(|limit| &limit.unit);
-    let priced: Vec<_> = units.filter(|unit| **unit != Unit::Requests).map(Unit::name).collect();
+    let priced: Vec<_> =
+        units.filter(|unit| **unit != Unit::Requests).flat_map(Unit::cost_names).collect();
     for unit in task.cost.keys().chain(own.cost.keys()) {
         known("unit of a limit", unit, priced.iter().copied()).at("cost")?;
     }
@@ -223,7 +224,10 @@ fn step(
     let mut budget_request = BudgetRequest::clone(&call.budget_request);
     for (index, claim) in budget_request.claims.iter_mut().enumerate() {
         let unit = claim.limit.unit.name();
-        match own.cost.get(unit).or(task.cost.get(unit)) {
+        let given = |costs: &Named<Number>| {
+            claim.limit.unit.cost_names().find_map(|name| costs.get(name).cloned())
+        };
+        match given(&own.cost).or(given(&task.cost)) {
             Some(cost) => claim.cost = Amount::from_f64(cost.0),
             None if call.is_metered(index) => warn(format!(
                 "the cost in {unit} depends on the call, and is taken as {}; set `cost`",

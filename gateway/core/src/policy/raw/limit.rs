@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Allowance, Condition, Either, Field, Flag, Header, List, Named, Number, Part, RefillSource,
-    Source, Text, WindowSource, Zone,
+    Allowance, Condition, Either, Field, Flag, Header, Item, List, Named, Number, Part,
+    RefillSource, Regex, Source, Text, WindowSource, Zone,
 };
 use crate::model::TimeFormat;
 
@@ -170,7 +170,7 @@ pub struct Metered {
     pub settle: List<Either<Number, ReplyTerm>>,
 }
 
-/// One of json, length and size, times a weight.
+/// One of json, length, size and max, times a weight.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestTerm {
@@ -180,6 +180,10 @@ pub struct RequestTerm {
     pub length: List<Field>,
     /// The body's size in bytes.
     pub size: Option<Flag>,
+    /// The largest of these terms.
+    pub max: List<Either<Number, RequestTerm>>,
+    /// Take only what this captures in the json field.
+    pub pattern: Option<Regex>,
     /// Stands in for a field that is absent. Default: 0.
     pub default: Option<Number>,
     /// Default: 1.
@@ -191,8 +195,12 @@ pub struct RequestTerm {
 #[serde(default, deny_unknown_fields)]
 pub struct ReplyTerm {
     pub header: Option<Header>,
-    /// One name=value member of the header.
-    pub member: Option<Text>,
+    /// One item of the header, which is a list: its name, or its position from 1.
+    pub item: Option<Item>,
+    /// A name=value member of the header, or a parameter of the item.
+    pub member: List<Text>,
+    /// Take only what this captures in the header or the json field.
+    pub pattern: Option<Regex>,
     /// The number in the first of these fields that the body, or its last event with one, has.
     pub json: List<Field>,
     /// The length of the first of these arrays that the body has.

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{
     Cost, Count, Date, Either, Failure, Field, Flag, Header, Limit, List, Named, Percent, Plan,
-    Secret, Size, Span, Text, Throttle,
+    Regex, Secret, Size, Span, Text, Throttle,
 };
 use crate::policy::locations::{Location, Locations};
 
@@ -84,6 +84,8 @@ macro_rules! with_request_locations {
             pub json: List<Field>,
             /// The request's host.
             pub host: Option<Flag>,
+            /// Take only what this captures. A value that does not match counts as absent.
+            pub pattern: Option<Regex>,
             /// Claims to take from the value if it is a JWT. Its signature is not checked.
             pub jwt: List<Text>,
             $($rest)*
@@ -98,7 +100,8 @@ macro_rules! with_request_locations {
                 list.extend(self.path.iter().map(|name| Location::Capture(name.0.clone())));
                 list.extend(self.json.iter().map(|field| Location::Json(field.0.clone())));
                 list.extend(Flag::or(&self.host, false).then_some(Location::Host));
-                Locations { list, jwt_claims: self.jwt.iter().map(|claim| claim.0.clone()).collect() }
+                let jwt_claims = self.jwt.iter().map(|claim| claim.0.clone()).collect();
+                Locations { list, jwt_claims, capture: self.pattern.as_ref().map(|it| it.0.clone()) }
             }
         }
     };

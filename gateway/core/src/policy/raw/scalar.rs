@@ -13,7 +13,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{Deserialize, Deserializer, Error};
 
 use crate::breaker::Trigger;
-use crate::model::{Amount, JsonPath, Name, Portion};
+use crate::model::{Amount, Capture, ItemKey, JsonPath, Name, Portion};
 
 const LONGEST_SPAN: Duration = Duration::from_secs(3_660 * 86_400);
 
@@ -82,6 +82,12 @@ scalar!(Header(HeaderName), "string", "a header's name", |text| text.parse().ok(
 scalar!(Field(JsonPath), "string", "a JSON path such as usage.tokens or errors[].type", |text| {
     text.parse().ok()
 });
+scalar!(Item(ItemKey), ["string", "integer"], "an item's name, or its position from 1", |text| {
+    match text.parse::<i64>() {
+        Ok(position) => usize::try_from(position).ok()?.checked_sub(1).map(ItemKey::Index),
+        Err(_) => (!text.is_empty()).then(|| ItemKey::Named(text.into())),
+    }
+});
 scalar!(Zone(TimeZone), "string", "a time zone such as Europe/Madrid", |text| {
     TimeZone::get(text).ok().filter(|zone| !zone.is_unknown())
 });
@@ -103,6 +109,16 @@ scalar!(
         text => statuses(text).filter(|range| *range.start() >= 500).map(Trigger::Statuses),
     }
 );
+
+/// A regular expression with exactly one capture, which is the value.
+#[derive(JsonSchema)]
+pub struct Regex(#[schemars(with = "String")] pub Capture);
+
+impl<'de> Deserialize<'de> for Regex {
+    fn deserialize<D: Deserializer<'de>>(node: D) -> Result<Regex, D::Error> {
+        Capture::new(&String::deserialize(node)?).map(Regex).map_err(D::Error::custom)
+    }
+}
 
 /// A password, token or key. It is never quoted in an error, and has no `Debug`.
 #[derive(JsonSchema)]

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Either, Field, Header, List, Number, Span, Statuses, Text};
+use super::{Either, Field, Header, Item, List, Number, Regex, Span, Statuses, Text};
 use crate::model::{TimeFormat, Unreadable};
 
 /// How the provider says stop, and how calls come back.
@@ -69,26 +69,42 @@ macro_rules! with_reply_location {
         pub struct $name {
             /// A header of the reply.
             pub header: Option<Header>,
-            /// One name=value member of that header.
-            pub member: Option<Text>,
+            /// One item of that header, which is a list: its name, or its position from 1.
+            pub item: Option<Item>,
+            /// A name=value member of that header, or a parameter of the item. Several are other spellings.
+            #[serde(default)]
+            pub member: List<Text>,
             /// A field of the reply's JSON body.
             pub json: Option<Field>,
+            /// Take only what this captures.
+            pub pattern: Option<Regex>,
             $($rest)*
         }
 
         impl $name {
             pub fn location(&self) -> ReplyLocation<'_> {
-                (self.header.as_ref(), self.member.as_ref(), self.json.as_ref())
+                ReplyLocation {
+                    header: self.header.as_ref(),
+                    item: self.item.as_ref(),
+                    member: &self.member,
+                    json: self.json.as_ref(),
+                    pattern: self.pattern.as_ref(),
+                }
             }
         }
     };
 }
 
-/// A header, its member, and a JSON field.
-pub type ReplyLocation<'a> = (Option<&'a Header>, Option<&'a Text>, Option<&'a Field>);
+pub struct ReplyLocation<'a> {
+    pub header: Option<&'a Header>,
+    pub item: Option<&'a Item>,
+    pub member: &'a [Text],
+    pub json: Option<&'a Field>,
+    pub pattern: Option<&'a Regex>,
+}
 
 with_reply_location! {
-    /// A header, a member of one, or a JSON field.
+    /// A header, a part of one, or a JSON field.
     Source {}
 }
 

@@ -4,6 +4,7 @@
 mod deserialize;
 mod file;
 mod node;
+mod preset_limits;
 mod presets;
 mod print;
 mod secrets;

@@ -66,6 +66,10 @@ impl Node {
         self.position(key).map(|index| &self.entries()[index].1)
     }
 
+    pub fn is_set(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| !value.is_null())
+    }
+
     pub fn get_mut(&mut self, key: &str) -> Option<&mut Node> {
         self.position(key).map(|index| &mut self.entries_mut()[index].1)
     }

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use super::node::{Content, Node};
+use super::preset_limits::{self, is_open, kind};
 use super::yaml;
 use crate::policy::error::{At, Checked, Mistake};
-use crate::policy::raw::KINDS;
+use crate::policy::names::SCOPE_NAMES;
 
 /// Each preset's name and YAML text.
 pub type Presets<'a> = &'a [(&'a str, &'a str)];
@@ -56,26 +57,26 @@ fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
     for section in ["limits", "routes"] {
         check_removals(preset.get(section), own.get(section)).at(section)?;
     }
-    let kind = |limit: &Node| KINDS.into_iter().find(|kind| is_set(limit, kind));
-    for (name, limit) in entries_of(&mut own, "limits") {
-        if let Some(inherited) = preset.get_mut("limits").and_then(|limits| limits.get_mut(name))
-            && kind(inherited).zip(kind(limit)).is_some_and(|(old, new)| old != new)
-        {
-            *inherited = Node::default();
-        }
-    }
+    preset_limits::fit(&mut preset, &own)?;
     if let (Some(first), Some(then)) = (rules_of(&mut own), rules_of(&mut preset))
         && !first.is_null()
     {
         first.value = Content::List([first.items(), then.items()].concat());
     }
     merge_into(&mut preset, own);
-    if let Some(limits) = preset.get_mut("limits") {
-        // A preset gives no amount for a limit that depends on the customer's plan. Such a limit is
-        // off until the policy gives one.
-        limits.retain(|_, limit| limit.line.is_some() || kind(limit).is_some());
+    if let Some(mut limits) = preset.get("limits").cloned() {
+        // A preset gives no amount for a limit that replies do not state and that depends on the
+        // customer's plan. Such a limit is off until the policy gives one.
+        let is_on = |limit: &Node| {
+            kind(limit).is_some() && !(is_open(limit) && is_stranded(limit, &preset))
+        };
+        limits.retain(|_, limit| limit.line.is_some() || is_on(limit));
+        preset
+            .get_mut("limits")
+            .into_iter()
+            .for_each(|all| all.value = std::mem::take(&mut limits.value));
     }
-    if !is_set(&preset, "account")
+    if !preset.is_set("account")
         && let Some(accounts) = preset.get_mut("accounts")
     {
         accounts.retain(|_, account| account.line.is_some());
@@ -150,8 +151,18 @@ fn drop_dangling_references(provider: &mut Node) {
     }
 }
 
-fn is_set(node: &Node, key: &str) -> bool {
-    node.get(key).is_some_and(|value| !value.is_null())
+/// Whether the policy has removed a route, a value or a capture that the limit names.
+fn is_stranded(limit: &Node, provider: &Node) -> bool {
+    let names = |key| limit.get(key).into_iter().flat_map(Node::items).filter_map(Node::text);
+    let has = |section, name| provider.get(section).is_some_and(|it| it.is_set(name));
+    let is_captured = |name: &str| {
+        let routes = provider.get("routes").into_iter().flat_map(Node::entries);
+        let patterns = routes.filter_map(|(_, route)| route.get("match")).flat_map(Node::items);
+        patterns.filter_map(Node::text).any(|pattern| pattern.contains(&format!("{{{name}}}")))
+    };
+    names("routes").any(|name| !has("routes", name))
+        || names("by")
+            .any(|it| !(SCOPE_NAMES.contains(&it) || has("values", it) || is_captured(it)))
 }
 
 fn entries_of<'a>(node: &'a mut Node, key: &str) -> &'a mut [(String, Node)] {

@@ -5,9 +5,11 @@ mod costs;
 mod limits;
 mod matching;
 mod mistakes;
+mod preset_amounts;
 mod presets;
 mod reading;
 mod shipped;
+mod sources;
 
 use std::path::{Path, PathBuf};
 
