@@ -142,6 +142,7 @@ async fn bad_values_neither_stop_calls_nor_lift_a_limit() {
         let mock = Mock::answering(Wire::Plain, |call| match call.path() {
             "/bad" => MockReply::ok("").header("x-most", BAD[call.index % BAD.len()]),
             "/flapping" => MockReply::ok("").header("x-most", [100_000, 1][call.index % 2]),
+            "/slip" => MockReply::ok("").header("x-most", 1),
             _ => MockReply::ok(""),
         })
         .await;
@@ -157,6 +158,7 @@ async fn bad_values_neither_stop_calls_nor_lift_a_limit() {
         assert_eq!(spend_all(|| call("/missing", "b")).await, 16);
         assert_eq!(spend_all(|| call("/flapping", "typed")).await, 20);
         assert_eq!(gateway.metrics().await.sum(IGNORED, &[]), 16.0);
+        call("/slip", "d").await.assert_ok();
         for _ in 0..30 {
             call("/flapping", "d").await.assert_ok();
         }

@@ -40,14 +40,16 @@ async fn github_counts_a_resource_that_has_no_route_apart_from_core() {
 
 #[tokio::test]
 async fn a_typed_amount_over_a_preset_covers_every_pool() {
-    let (core, other) = (Allowance::of(40), Allowance::of(5));
-    let mock = github(&core, &other).await;
-    let keys = "{ preset: github, limits: { core: { rate: 12 } } }";
-    let gateway = Store(None).gateway(&mock, keys).await;
-    for _ in 0..4 {
-        gateway.api().get("/other").key("a").await.assert_ok();
+    for keys in
+        ["limits: { core: { rate: 12 } }", "accounts: { a: { keys: a, limits: { core: 12 } } }"]
+    {
+        let mock = github(&Allowance::of(40), &Allowance::of(5)).await;
+        let gateway = Store(None).gateway(&mock, &format!("{{ preset: github, {keys} }}")).await;
+        for _ in 0..4 {
+            gateway.api().get("/other").key("a").await.assert_ok();
+        }
+        assert_eq!(spend_all(|| gateway.api().get("/user").key("a")).await, 8, "{keys}");
     }
-    assert_eq!(spend_all(|| gateway.api().get("/user").key("a")).await, 8);
 }
 
 #[tokio::test]

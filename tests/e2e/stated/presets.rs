@@ -41,9 +41,8 @@ async fn openai_is_paced_by_what_its_limiter_charges() {
             tokens
                 .serves_a_crowd(calls, || chat(&gateway, "/v1/chat/completions", max_tokens))
                 .await;
-            let labels = [("limit", "tokens")];
-            let spent = gateway.metrics().await.sum("outpace_spent_total", &labels);
-            assert_eq!(spent, tokens.counts().0 as f64 * f64::from(max_tokens));
+            let charged = tokens.counts().0 as f64 * f64::from(max_tokens);
+            gateway.metric_reaches("outpace_spent_total", &[("limit", "tokens")], charged).await;
         }
     })
     .await;
@@ -80,10 +79,12 @@ async fn costs_that_were_given_in_tokens_still_count_against_openais_limit() {
         let limit = format!("tokens: {{ rate: 3000, {more} }}");
         Policy::api(&mock, &format!("{{ preset: openai, limits: {{ {limit} }} }}"))
     };
-    let demand = "tasks: { t: { provider: api, route: generate, cost: { tokens: 5000 } } }";
-    let setup = Setup::new(&typed("")).file("demand.yaml", demand);
-    let planned = setup.command(&["plan", "demand.yaml"]).run().await;
-    assert!(!planned.stderr.contains("cost") && planned.code != Some(0), "{planned:?}");
+    for (tokens, code) in [(500, 0), (5000, 1)] {
+        let task = format!("{{ provider: api, route: generate, cost: {{ tokens: {tokens} }} }}");
+        let setup = Setup::new(&typed("")).file("demand.yaml", format!("tasks: {{ t: {task} }}"));
+        let planned = setup.command(&["plan", "demand.yaml"]).run().await;
+        assert_eq!(planned.code, Some(code), "{planned:?}");
+    }
 
     // This limit is in `tokens`, so its log is like one from before `limiter_tokens`.
     let setup = Setup::new(&typed("unit: tokens")).args(&["--access-log", "access.log"]);
@@ -97,7 +98,7 @@ async fn costs_that_were_given_in_tokens_still_count_against_openais_limit() {
         setup.command(&["plan", "--replay", "access.log"]).run().await.code
     };
     assert_eq!(replay(&typed("")).await, Some(0));
-    assert_ne!(replay(&smaller).await, Some(0));
+    assert_eq!(replay(&smaller).await, Some(1));
 }
 
 /// A crowd calls `path` of a provider that allows `size` at once, until more than that have gone.

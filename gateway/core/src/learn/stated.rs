@@ -33,7 +33,13 @@ impl StatedAmount {
             old.zip(new).is_some_and(|(old, new)| new.as_f64() < old.as_f64() * STEEP_FALL)
         };
         let is_supported = statement.is_throttle || statement.count.is_some();
-        let is_steep = falls(self.amount, statement.amount) || falls(self.refill, statement.refill);
+        let lengthens = self
+            .window()
+            .zip(statement.window)
+            .is_some_and(|(old, new)| old < new.mul_f64(STEEP_FALL));
+        let is_steep = falls(self.amount.or(statement.expected), statement.amount)
+            || falls(self.refill, statement.refill)
+            || lengthens;
         *doubts = if is_steep && !is_supported { *doubts + 1 } else { 0 };
         if (1..REPEATS).contains(doubts) {
             return self;

@@ -27,12 +27,16 @@ pub struct Statement {
     /// A value was zero, negative, absurd or unreadable, and has been left out.
     pub has_bad_value: bool,
     pub is_throttle: bool,
+    /// The limit's `start` or typed amount, with which the first stated one is compared.
+    pub expected: Option<Amount>,
 }
 
 impl Statement {
     /// `limit` is the one that the call was admitted under.
     pub fn read(limit: &Limit, reply: Reply<'_>, now: Time) -> Statement {
-        let mut statement = Statement { is_throttle: reply.status == 429, ..Statement::default() };
+        let expected = limit.auto.as_ref().and_then(|auto| auto.ceiling.or(auto.start));
+        let mut statement =
+            Statement { is_throttle: reply.status == 429, expected, ..Statement::default() };
         match limit.auto.as_ref().map(|auto| &auto.method) {
             Some(Method::Sources(sources)) => statement.read_sources(limit, sources, reply, now),
             Some(Method::CommonHeaders) => statement.read_common_headers(limit, reply, now),

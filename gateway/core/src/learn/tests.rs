@@ -148,6 +148,9 @@ fn a_steep_fall_is_believed_only_when_repeated_or_supported() {
         known = known.after(&stating(stated), &mut doubts);
         assert_eq!(known.amount, Some(Amount::whole(believed)));
     }
+    let over = |seconds| Statement { window: Some(Duration::from_secs(seconds)), ..stating(80) };
+    known = known.after(&over(60), &mut doubts).after(&over(9_000_000), &mut doubts);
+    assert_eq!(known.window(), Some(Duration::from_secs(60)));
     let throttle = Statement { is_throttle: true, ..stating(2) };
     assert_eq!(known.after(&throttle, &mut doubts).amount, Some(Amount::whole(2)));
 }

@@ -249,6 +249,11 @@ fn method(
     if !is_auto && per(&settings.per) != per(&raw.per) {
         (sources.amount, sources.window, sources.refill) = (None, None, None);
     }
+    // An amount that is typed in place of `auto` covers all the limit's calls, if `when` can tell
+    // which replies are about it.
+    let replaces_auto =
+        !is_auto && raw.settings(&LimitSettings::default()).amounts().any(|(_, it)| it.0.is_none());
+    sources.pool.take_if(|_| replaces_auto && !sources.when.is_empty());
     Ok(Some(Method::Sources(Box::new(sources))))
 }
 
