@@ -6,12 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from openai import OpenAI
 
-chat = OpenAI(base_url=sys.argv[1], api_key=os.environ["API_KEY"], max_retries=0).chat.completions
+chat = OpenAI(
+    base_url=sys.argv[1], api_key=os.environ["API_KEY"], max_retries=0
+).chat.completions
 calls = int(sys.argv[2])
 
 
 def ask(_: int) -> str:
-    reply = chat.create(model="m", messages=[{"role": "user", "content": "Hello"}], max_tokens=2000)
+    reply = chat.create(
+        model="m", messages=[{"role": "user", "content": "Hello"}], max_tokens=2000
+    )
     return reply.choices[0].message.content or ""
 
 
