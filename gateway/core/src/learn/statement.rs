@@ -27,12 +27,16 @@ pub struct Statement {
     /// A value was zero, negative, absurd or unreadable, and has been left out.
     pub has_bad_value: bool,
     pub is_throttle: bool,
+    /// The limit's `start` or typed amount, with which the first stated one is compared.
+    pub expected: Option<Amount>,
 }
 
 impl Statement {
     /// `limit` is the one that the call was admitted under.
     pub fn read(limit: &Limit, reply: Reply<'_>, now: Time) -> Statement {
-        let mut statement = Statement { is_throttle: reply.status == 429, ..Statement::default() };
+        let expected = limit.auto.as_ref().and_then(|auto| auto.ceiling.or(auto.start));
+        let mut statement =
+            Statement { is_throttle: reply.status == 429, expected, ..Statement::default() };
         match limit.auto.as_ref().map(|auto| &auto.method) {
             Some(Method::Sources(sources)) => statement.read_sources(limit, sources, reply, now),
             Some(Method::CommonHeaders) => statement.read_common_headers(limit, reply, now),
@@ -76,6 +80,12 @@ impl Statement {
         self.drop_amount_below_count();
         if sources.window.is_none() && sources.refill.is_none() {
             self.window = self.time_to_fill(limit);
+        }
+        // The policy has one `per`, but each pool may have a window of its own.
+        if sources.window.is_none() && self.pool.is_some() && self.is_own_pool != Some(true) {
+            let is_rate = matches!(limit.kind, Kind::Rate { .. }) && self.amount.is_some();
+            self.least_window =
+                self.count.and_then(|it| it.lasts).filter(|it| is_rate && is_window(it));
         }
     }
 
@@ -132,9 +142,11 @@ impl Statement {
     }
 }
 
-/// Leaves out parameters, as in `100;w=21600`.
+/// Leaves out parameters, as in `100;w=21600`. A list such as `200,2000` is no number.
 fn number(text: &str) -> Option<f64> {
-    Source::parse_number(text.split(';').next()?)
+    let text = text.split(';').next()?.trim();
+    let is_list = text.split('.').next()?.split(',').skip(1).any(|group| group.len() != 3);
+    Source::parse_number(text).filter(|_| !is_list)
 }
 
 fn positive(number: f64) -> Option<Amount> {

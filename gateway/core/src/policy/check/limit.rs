@@ -138,7 +138,15 @@ fn changed(limit: &raw::Limit, plan: &raw::Plan) -> Checked<LimitSettings> {
                 let same = base.amounts().any(|(declared, _)| declared == kind);
                 ensure(same, "the limit is of another kind").at(kind)?;
             }
-            Ok(limit.settings(changes))
+            let mut settings = limit.settings(changes);
+            // What replies state is not for this pace, so `start` is taken as typed.
+            let has_own_pace = changes.per.is_some() || changes.refill.is_some();
+            if has_own_pace && changes.amounts().next().is_none() && changes.start.is_none() {
+                let start = settings.start.as_ref().map(|start| start.0);
+                let amounts = [&mut settings.rate, &mut settings.bucket, &mut settings.quota];
+                amounts.into_iter().flatten().for_each(|amount| amount.0 = amount.0.or(start));
+            }
+            Ok(settings)
         }
     }
 }
@@ -241,6 +249,11 @@ fn method(
     if !is_auto && per(&settings.per) != per(&raw.per) {
         (sources.amount, sources.window, sources.refill) = (None, None, None);
     }
+    // An amount that is typed in place of `auto` covers all the limit's calls, if `when` can tell
+    // which replies are about it.
+    let replaces_auto =
+        !is_auto && raw.settings(&LimitSettings::default()).amounts().any(|(_, it)| it.0.is_none());
+    sources.pool.take_if(|_| replaces_auto && !sources.when.is_empty());
     Ok(Some(Method::Sources(Box::new(sources))))
 }
 
