@@ -87,6 +87,7 @@ fn request(limit: &Arc<Limit>, account: usize) -> BudgetRequest {
         queue: scope,
         counted_within: Duration::from_millis(10_100),
         margin: Duration::from_millis(100),
+        endpoint: Default::default(),
         max_scopes: usize::MAX,
     }
 }

@@ -2,7 +2,7 @@
 //! document's descriptions, and a `rename` keeps a schema's published name.
 
 use jiff::Timestamp;
-use outpace_core::model::{Incident, Kind, Limit};
+use outpace_core::model::{AmountOrigin, Incident, Kind, Limit};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -78,7 +78,9 @@ pub struct Budget {
     pub scope: String,
     pub kind: LimitKind,
     pub unit: String,
+    /// If `origin` is `open`, this and `remaining` are too high to mean anything.
     pub capacity: f64,
+    pub origin: AmountOrigin,
     /// How long the whole capacity takes to come back. Null for concurrency.
     pub window_seconds: Option<f64>,
     /// The operator chose this amount; it is not one of the provider's limits.
@@ -254,6 +256,26 @@ pub struct ResumeRequest {
     pub force: bool,
 }
 
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ForgetRequest {
+    pub provider: String,
+    /// As for a pause, or as `/v1/budgets` shows it. The scopes inside it are included.
+    pub scope: Option<String>,
+    /// As for a pause.
+    pub key: Option<String>,
+    /// Only this limit. Default: all of the provider's.
+    pub limit: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Forgotten {
+    pub provider: String,
+    pub scope: String,
+    /// The limits of which something had been learned.
+    pub forgotten: Vec<LimitAndScopes>,
+}
+
 /// A scope's pauses after a request to pause or resume it.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename = "Ordered")]
@@ -264,11 +286,11 @@ pub struct ScopePauses {
     pub pauses: Vec<Pause>,
     /// The provider's counts that the request cleared. The gateway's own spend stays counted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub cleared: Vec<ClearedCounts>,
+    pub cleared: Vec<LimitAndScopes>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct ClearedCounts {
+pub struct LimitAndScopes {
     pub limit: String,
     /// For how many scopes.
     pub scopes: usize,
@@ -391,8 +413,10 @@ pub struct ProblemDetails {
 }
 
 impl LimitKind {
+    /// An open limit has the kind that it will have once its amount is known.
     pub fn of(limit: &Limit) -> LimitKind {
-        match limit.kind {
+        match limit.auto.as_ref().filter(|_| limit.is_open()).map_or(&limit.kind, |auto| &auto.kind)
+        {
             Kind::Rate { .. } => LimitKind::Rate,
             Kind::Bucket { .. } => LimitKind::Bucket,
             Kind::Quota(_) => LimitKind::Quota,

@@ -27,6 +27,7 @@ pub async fn seconds_to_send(admin: &Admin, totals: &ProviderTotals) -> Option<f
         };
         let Some(request) = budget_request_of(gateway, first, &stored).await else { continue };
         let availability = gateway.admission.peek(&request).await.ok()?;
+        let request = gateway.admission.as_known(&request);
         let pauses = availability.pauses.iter().map(|(_, block)| block.wait.minimum());
         let start = pauses.fold(first.eligible - deferred.now(), Duration::max);
         let start = (start < OPEN_ENDED).then_some(start.as_secs_f64())?;
@@ -45,8 +46,8 @@ fn time_under_limit(demand: f64, claim: &Claim, status: &LimitStatus, start: f64
     let limit = &claim.limit;
     let is_paced = limit.enforce && limit.unit != Unit::Seconds;
     let Some(window) = limit.window().filter(|_| is_paced) else { return 0.0 };
-    let (window, capacity) = (window.as_secs_f64(), claim.ceiling().as_f64());
-    let shortfall = demand - status.remaining.as_f64();
+    let (window, capacity) = (window.as_secs_f64(), claim.ceiling().min(limit.amount()).as_f64());
+    let shortfall = demand - limit.amount_left(status.remaining).as_f64();
     if shortfall <= 0.0 || capacity <= 0.0 {
         return 0.0;
     }

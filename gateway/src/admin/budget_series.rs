@@ -9,7 +9,8 @@ use super::inventory::{Fullest, Inventory, LimitScopes, Series};
 use crate::proxy::Gateway;
 use crate::telemetry::{LabelKind, OTHER};
 
-/// A budget's capacity, reset and remainder. The provider's own count takes one more.
+/// A budget's capacity, reset and remainder. The provider's own count takes one more, and so does
+/// the origin of a learned amount.
 const LINES_PER_BUDGET: usize = 3;
 
 /// The budgets that fit in `lines`, and how many do not. The most urgent come first, and those of
@@ -20,8 +21,10 @@ pub fn choose(gateway: &Gateway, inventory: &Inventory, mut lines: usize) -> (Ve
     let mut left_out =
         fullest.total + inventory.limits.iter().map(LimitScopes::unspent_count).sum::<usize>();
     for series in fullest.series.iter().cloned().chain(unspent(gateway, inventory)) {
-        let is_observed = inventory.limits[series.limit].declared.observe.is_some();
-        let Some(rest) = lines.checked_sub(LINES_PER_BUDGET + usize::from(is_observed)) else {
+        let limit = &inventory.limits[series.limit].declared;
+        let more = usize::from(limit.observe.is_some() || limit.learns_pools())
+            + usize::from(limit.auto.is_some());
+        let Some(rest) = lines.checked_sub(LINES_PER_BUDGET + more) else {
             break;
         };
         left_out -= 1;

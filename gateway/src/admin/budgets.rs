@@ -63,8 +63,9 @@ pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<S
     let (filter, spending) = (query.filter(&policy)?, &admin.gateway.metrics.spending);
     let time = admin.gateway.clock.reading_at(now);
     let histories = spending.budgets(now).into_iter().filter_map(|(provider, limit, scope)| {
-        let limit = policy.provider(&provider)?.limit_for(&limit, &scope)?;
-        Some((limit, spending.history(&provider, limit, &scope, time)?))
+        let limit = admin.gateway.limit_for(policy.provider(&provider)?, &limit, &scope)?;
+        let history = spending.history(&provider, &limit, &scope, time)?;
+        Some((limit, history))
     });
     let rows = histories.flat_map(|(limit, history)| {
         callers(&history, now).into_iter().map(move |spend| Spender {
@@ -72,7 +73,7 @@ pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<S
             limit: history.limit.to_string(),
             scope: history.scope.to_string(),
             unit: limit.unit.name().into(),
-            share: spend.spent / allowed(limit, history.span(now)),
+            share: spend.spent / allowed(&limit, history.span(now)),
             spend,
         })
     });
@@ -103,6 +104,7 @@ fn to_api(gateway: &Gateway, group: &LimitScopes, scope: &Scope, budget: &Budget
         kind: LimitKind::of(limit),
         unit: limit.unit.name().into(),
         capacity: limit.capacity.as_f64(),
+        origin: limit.origin,
         window_seconds: limit.window().map(|window| window.as_secs_f64()),
         own_budget: limit.own_budget,
         enforce: limit.enforce,
@@ -138,5 +140,5 @@ fn allowed(limit: &Limit, span: Duration) -> f64 {
         Kind::Bucket { .. } => windows + 1.0,
         Kind::Quota(_) | Kind::Concurrency => 1.0,
     };
-    limit.capacity.max(Amount::LEAST).as_f64() * times
+    limit.amount().max(Amount::LEAST).as_f64() * times
 }

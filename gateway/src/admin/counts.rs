@@ -22,7 +22,7 @@ pub async fn find(
     within: &Scope,
 ) -> StoreResult<Vec<Count>> {
     let mut counts = Vec::new();
-    for limit in provider.limits.iter().filter(|limit| limit.observe.is_some()) {
+    for limit in provider.limits.iter().filter(|it| it.observe.is_some() || it.learns_pools()) {
         counts.extend(find_in_limit(gateway, provider, limit, within).await?);
     }
     Ok(counts)
@@ -77,7 +77,8 @@ async fn find_in_limit(
         if !(meter.has_provider_count() && scope.is_within(within)) {
             return;
         }
-        let limit = provider.limit_for(name, scope).map_or(declared, |limit| limit);
+        let learned = gateway.limit_for(provider, name, scope);
+        let limit = learned.as_deref().unwrap_or(declared);
         let (mut meter, now) = (meter.clone(), gateway.clock.reading_at(store.now()));
         meter.advance(limit, now);
         if meter.has_provider_count() {
@@ -87,7 +88,8 @@ async fn find_in_limit(
     };
     // Reading every meter is slow, and needless unless the limit's scopes have more names.
     let by = provider.unspent_scope(name, ANY);
-    let has_narrower = *within != Scope::OVERFLOW && by.pairs().count() > within.pairs().count();
+    let has_more_names = by.pairs().count() > within.pairs().count() || declared.learns_pools();
+    let has_narrower = *within != Scope::OVERFLOW && has_more_names;
     let only = (!has_narrower).then_some(std::slice::from_ref(within));
     store.meters(&provider.partition, name, only, &mut visit).await?;
     Ok(counts)

@@ -210,6 +210,8 @@ async fn budgets(scrape: &mut Scrape, admin: &Admin) -> Result<LimitNames> {
         ("limit_remaining", "What is left of a limit, by our count or the provider's");
     const RESET: Gauge =
         ("limit_reset_seconds", "Until what is used has come back, by the count that leaves less");
+    const ORIGIN: Gauge =
+        ("limit_origin", "1, with a label that says where a learned amount came from");
     let gateway = &admin.gateway;
     let inventory = admin.inventory.get(gateway).await?;
     // Alerts need the `limit_info` of each budget's limit. A budget has at least three lines, so a
@@ -236,6 +238,14 @@ async fn budgets(scrape: &mut Scrape, admin: &Admin) -> Result<LimitNames> {
             ]
         };
         let ours = labels("estimated");
+        if budget.limit.auto.is_some() {
+            let origin =
+                [ours[0], ours[1], ("origin", budget.limit.origin.name()), ours[2], ours[3]];
+            scrape.set(ORIGIN, &origin, 1.0);
+        }
+        if budget.limit.is_open() {
+            continue;
+        }
         scrape.set(CAPACITY, &ours[..4], budget.limit.capacity.as_f64());
         scrape.set(RESET, &ours[..4], budget.remaining().1.as_secs_f64());
         scrape.set(REMAINING, &ours, budget.remaining_by_our_count().as_f64());
@@ -259,6 +269,7 @@ fn limit_info(scrape: &mut Scrape, policy: &Policy, first: &LimitNames) {
         let labels = [
             ("kind", kind.as_str()),
             ("limit", &limit.name),
+            ("origin", limit.origin.name()),
             ("own_budget", &own),
             ("provider", provider),
             ("unit", limit.unit.name()),

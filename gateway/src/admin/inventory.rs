@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use outpace_core::budget::{Meter, MeterReading};
+use outpace_core::learn::{INFERRED, STATED};
 use outpace_core::model::{Amount, ClockReading, Limit, Name, Scope};
 use outpace_core::policy::{ANY, Policy, Provider};
 use tokio::sync::Mutex;
@@ -125,7 +126,15 @@ impl Inventory {
         correct_estimates(gateway, &mut limits).await?;
         for limit in &mut limits {
             let key = (limit.provider.name.clone(), limit.declared.name.clone());
-            limit.add_idle(recent.remove(&key).unwrap_or_default());
+            let mut idle = recent.remove(&key).unwrap_or_default();
+            if limit.declared.auto.is_some() {
+                let learners = gateway.admission.store().learners();
+                idle.extend(
+                    learners.scopes(&limit.provider.partition, &key.1).into_iter().map(|it| it.0),
+                );
+                idle.retain(|scope| limit.shows(gateway, scope));
+            }
+            limit.add_idle(idle);
         }
         Ok(Inventory { policy, limits, fullest: OnceLock::new() })
     }
@@ -206,13 +215,21 @@ impl LimitScopes {
             declared: declared.clone(),
             scopes: Vec::new(),
             spent_accounts: HashSet::new(),
-            is_by_account: provider.unspent_scope(&declared.name, ANY).account().is_some(),
+            is_by_account: !declared.is_added_and_open()
+                && provider.unspent_scope(&declared.name, ANY).account().is_some(),
             is_estimated: false,
         };
         let (store, mut scopes, mut floors) = (gateway.admission.store(), Vec::new(), Vec::new());
         let mut visit = |scope: &Scope, meter: &Meter| {
-            let budget =
-                limit.reading_of(scope, meter.clone(), gateway.clock.reading_at(store.now()));
+            if !limit.shows(gateway, scope) {
+                return;
+            }
+            let budget = limit.reading_of(
+                gateway,
+                scope,
+                meter.clone(),
+                gateway.clock.reading_at(store.now()),
+            );
             let pace = limit.pace(gateway, scope, &budget);
             scopes.push((scope.clone(), budget.urgency(pace) as f32));
             floors.push(budget.least_estimate(pace) as f32);
@@ -233,14 +250,36 @@ impl LimitScopes {
             .meters(&self.provider.partition, &self.declared.name, Some(&scopes), &mut visit)
             .await?;
         let now = gateway.clock.reading_at(store.now());
-        let budget = |scope| self.reading_of(scope, found.remove(scope).unwrap_or_default(), now);
+        let budget =
+            |scope| self.reading_of(gateway, scope, found.remove(scope).unwrap_or_default(), now);
         Ok(scopes.iter().map(budget).collect())
     }
 
-    fn reading_of(&self, scope: &Scope, mut meter: Meter, now: ClockReading) -> BudgetReading {
-        let limit = self.provider.limit_for(&self.declared.name, scope).unwrap_or(&self.declared);
-        meter.advance(limit, now);
-        BudgetReading { limit: limit.clone(), meter: meter.reading(limit, now) }
+    fn reading_of(
+        &self,
+        gateway: &Gateway,
+        scope: &Scope,
+        mut meter: Meter,
+        now: ClockReading,
+    ) -> BudgetReading {
+        let limit = gateway.limit_for(&self.provider, &self.declared.name, scope);
+        let mut limit = limit.unwrap_or_else(|| self.declared.clone());
+        meter.advance(&limit, now);
+        let mut meter = meter.reading(&limit, now);
+        if let Some(pace) = limit.pace {
+            (Arc::make_mut(&mut limit).capacity, meter.used) = (pace, meter.used.min(pace));
+        }
+        BudgetReading { limit, meter }
+    }
+
+    /// Whether the scope has a row under this limit. Of the two limits that `learn` adds, only those
+    /// that have an amount do. If neither has, the first shows that the scope is open.
+    fn shows(&self, gateway: &Gateway, scope: &Scope) -> bool {
+        let is_open =
+            |name| gateway.limit_for(&self.provider, name, scope).is_none_or(|it| it.is_open());
+        !self.declared.is_added_and_open()
+            || !is_open(&self.declared.name)
+            || (self.declared.name == STATED && is_open(INFERRED))
     }
 
     fn pace(&self, gateway: &Gateway, scope: &Scope, budget: &BudgetReading) -> Pace {
@@ -250,8 +289,8 @@ impl LimitScopes {
         history.map(|history| history.pace(now.time)).unwrap_or_default()
     }
 
-    /// Adds the budgets that have no meter but were spent lately, and notes which named accounts have
-    /// spent. A limit that would show nothing gets one budget that stands for any.
+    /// Adds the budgets that have no meter but were spent lately or have a learner, and notes which named
+    /// accounts have spent. A limit that would show nothing gets one budget that stands for any.
     fn add_idle(&mut self, mut recent: HashSet<Scope>) {
         for (scope, _) in &self.scopes {
             recent.remove(scope);
@@ -267,7 +306,8 @@ impl LimitScopes {
         let spent = accounts
             .filter_map(|account| named.binary_search_by(|it| it.as_str().cmp(&account)).ok());
         self.spent_accounts = spent.collect();
-        if self.scopes.is_empty() && self.unspent_count() == 0 {
+        if self.scopes.is_empty() && self.unspent_count() == 0 && !self.declared.is_added_and_open()
+        {
             self.scopes.push((self.unspent_scope(ANY), 0.0));
         }
     }

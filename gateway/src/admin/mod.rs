@@ -12,6 +12,7 @@ mod forecast;
 mod gauges;
 mod incidents;
 mod inventory;
+mod learned;
 mod page;
 mod paging;
 mod pauses;

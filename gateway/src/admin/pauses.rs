@@ -9,7 +9,7 @@ use outpace_core::model::{Name, PauseKey, Scope, Time};
 use percent_encoding::percent_decode_str;
 
 use super::api::{
-    ClearedCounts, Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses,
+    LimitAndScopes, Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses,
 };
 use super::counts;
 use super::paging::{ListQuery, NoOptions};
@@ -103,7 +103,7 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
     tracing::warn!(provider, %scope, reason, force, counts_cleared, %from, "resumed by an operator");
     let by_limit = counts.chunk_by(|one, other| one.limit == other.limit);
     let cleared =
-        by_limit.map(|all| ClearedCounts { limit: all[0].limit.to_string(), scopes: all.len() });
+        by_limit.map(|all| LimitAndScopes { limit: all[0].limit.to_string(), scopes: all.len() });
     let cleared = cleared.collect();
     Ok(ScopePauses { cleared, ..scope_pauses(gateway, provider, &scope).await? })
 }
@@ -171,7 +171,7 @@ fn not_paused(others: &[Pause], has_counts: bool) -> Problem {
 }
 
 /// The scope that a request names, by `name=value` pairs, by an account's API key, or by both.
-fn requested_scope(
+pub fn requested_scope(
     gateway: &Gateway,
     provider: &str,
     text: Option<&str>,

@@ -16,7 +16,7 @@ use super::api::{ProblemDetails, Status};
 use super::paging::ListQuery;
 use super::problem::{JsonBody, QueryParams, Result};
 use super::state::{Admin, off_thread};
-use super::{budgets, cache, calls, incidents, pauses, queues, status};
+use super::{budgets, cache, calls, incidents, learned, pauses, queues, status};
 
 pub fn api() -> Router<Arc<Admin>> {
     let mut api = ApiBuilder::new();
@@ -34,6 +34,13 @@ pub fn api() -> Router<Arc<Admin>> {
         "Resume a scope, and clear its observed counts",
         |admin, from, request| {
             off_thread(admin, async move |admin| pauses::resume(admin, from, request).await)
+        },
+    );
+    api.post(
+        "/v1/learned/forget",
+        "Forget what has been learned of a scope's limits",
+        |admin, from, request| {
+            off_thread(admin, async move |admin| learned::forget(admin, from, request).await)
         },
     );
     api.list("/v1/incidents", "Throttles received", incidents::list);

@@ -145,12 +145,13 @@ fn limit_table(provider: &Provider) -> String {
     }
     Table::of(&rows)
         .text("LIMIT", |(limit, ..)| &limit.name)
-        .number("AMOUNT", |(limit, ..)| output::amount(limit.capacity.as_f64()))
+        .number("AMOUNT", |(limit, ..)| output::amount_under(limit, limit.capacity.as_f64()))
         .text("UNIT", |(limit, ..)| limit.unit.name())
         .text("WINDOW", |(limit, ..)| output::window_text(limit))
         .text("RESET", |(limit, ..)| output::reset_text(limit))
         .text("SCOPE", |(_, scope, _)| scope)
         .text("ROUTES", |(.., routes)| routes)
+        .text("ORIGIN", |(limit, ..)| limit.origin.name())
         .text("WHOSE", |(limit, ..)| {
             let whose = if limit.own_budget { "ours" } else { "provider's" };
             format!("{whose}{}", if limit.enforce { "" } else { ", not enforced" })

@@ -224,7 +224,10 @@ impl MatchedCall {
             .text("LIMIT", |claim| &claim.limit.name)
             .number("COST", |claim| amount(claim.cost.as_f64()))
             .text("OF", |claim| allowance(&claim.limit) + enforcement_note(claim.limit.enforce))
-            .number("CALLER MAY USE", |claim| amount(claim.ceiling().as_f64()))
+            .text("ORIGIN", |claim| claim.limit.origin.name())
+            .number("CALLER MAY USE", |claim| {
+                output::amount_under(&claim.limit, claim.ceiling().as_f64())
+            })
             .text("SCOPE", |claim| output::scope_name(&claim.key.scope));
         format!("{facts}\n{}", limits.render())
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use outpace_admission::{Admission, AdmitError, Permit, WaitOptions};
 use outpace_clock::Clock;
+use outpace_core::learn::Statement;
 use outpace_core::model::{Amount, BudgetRequest, Reason, Time};
 use outpace_core::policy::{self, Provider};
 use outpace_store::Embedded;
@@ -82,6 +83,9 @@ impl Simulator {
         permit.mark_sent();
         self.sleep_until(sent + duration).await;
         permit.mark_replied(provider.latency_credit);
+        // The simulated provider states nothing, but its replies still end a slow start.
+        (0..request.claims.len())
+            .for_each(|index| permit.note_statement(index, &Statement::default()));
         settled.iter().enumerate().for_each(|(index, cost)| permit.settle(index, *cost));
     }
 }

@@ -5,8 +5,8 @@ use arc_swap::ArcSwap;
 use outpace_admission::Admission;
 use outpace_cache::Cache;
 use outpace_clock::Clock;
-use outpace_core::model::SecretKeys;
-use outpace_core::policy::Policy;
+use outpace_core::model::{Limit, Scope, SecretKeys};
+use outpace_core::policy::{Policy, Provider};
 use outpace_store::{CurrentLimits, Store};
 
 use super::breakers::Breakers;
@@ -70,6 +70,13 @@ impl Gateway {
         self.admission.store().set_policy(policy.summary(), limits_of(&policy));
         self.policy.store(policy);
         self.admission.replan();
+    }
+
+    /// The limit of this name as it applies to `scope`, with the amount that has been learned for it.
+    pub fn limit_for(&self, provider: &Provider, name: &str, scope: &Scope) -> Option<Arc<Limit>> {
+        let (key, declared) =
+            (provider.partition.budget(name, scope.clone()), provider.limit_for(name, scope)?);
+        Some(self.admission.store().learners().limit(&key, declared))
     }
 
     /// Refuses the calls that still wait, and any that come.

@@ -47,17 +47,21 @@ function name(budget) {
     if (kind === "bucket")
       allowance = `${amount(capacity)} ${unit}, refilled in ${duration(window)}`;
   }
+  if (budget.origin === "open") allowance = "no amount is known";
   return stack(
     [make("strong", budget.provider), ` · ${scope(budget.scope)} · `, make("strong", budget.limit)],
     [
       `${allowance} · ${budget.own_budget ? "our own budget" : "provider's limit"} `,
+      badge(budget.origin, "plain"),
+      " ",
       !budget.enforce && badge("not enforced", "plain"),
     ],
   );
 }
 
 /** Our count as a bar, and the provider's count as a mark on it. @param {Budget} budget */
-function left({ capacity, remaining, observed_remaining: observed, state }) {
+function left({ capacity, origin, remaining, observed_remaining: observed, state }) {
+  if (origin === "open") return make("span.quiet", "Not limited");
   const share = (/** @type {number} */ part) => `${Math.min(100, (100 * part) / (capacity || 1))}%`;
   const mark = observed !== null && { x1: share(observed), x2: share(observed), y1: 0, y2: 12 };
   const bar = [
@@ -76,7 +80,9 @@ function left({ capacity, remaining, observed_remaining: observed, state }) {
 }
 
 /** Spend in each step, under a line at the pace that the limit can keep up. @param {Budget} budget */
-function plot({ recent, capacity, window_seconds: window, unit, state, pace_per_second: pace }) {
+function plot(budget) {
+  const { recent, capacity, window_seconds: window, unit, state, pace_per_second: pace } = budget;
+  if (budget.origin === "open") return make("span.quiet", "");
   if (!recent || window === null) return make("span.quiet", window === null ? "" : "None recorded");
   const { steps, step_seconds: step } = recent;
   const allowed = (capacity * step) / window;
@@ -106,7 +112,8 @@ function plot({ recent, capacity, window_seconds: window, unit, state, pace_per_
 }
 
 /** @param {Budget} budget */
-function forecast({ state, kind, runs_out_seconds: lasts, reset_seconds: reset }) {
+function forecast({ state, kind, origin, runs_out_seconds: lasts, reset_seconds: reset }) {
+  if (origin === "open") return badge("Open", "plain");
   const words = {
     spent: "Spent",
     at_limit: "At its limit",

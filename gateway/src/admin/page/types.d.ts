@@ -36,6 +36,7 @@ interface Budget {
   kind: "rate" | "bucket" | "quota" | "concurrency";
   unit: string;
   capacity: number;
+  origin: "typed" | "assumed" | "stated" | "inferred" | "open";
   window_seconds: number | null;
   own_budget: boolean;
   enforce: boolean;

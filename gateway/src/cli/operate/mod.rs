@@ -3,8 +3,10 @@
 mod calls;
 mod client;
 mod common;
+mod forget;
 mod incidents;
 mod pauses;
+mod scope_args;
 mod status;
 
 pub use self::common::NeedsAttention;
@@ -17,6 +19,8 @@ pub enum Command {
     Pause(pauses::PauseArgs),
     /// End a pause, or clear a provider's count that holds calls back
     Resume(pauses::ResumeArgs),
+    /// Forget the amounts that were stated or inferred for a provider, or for one scope of it
+    Forget(forget::Args),
     /// List the throttles that providers sent, newest first
     Incidents(incidents::Args),
     /// Show the backlog of deferred calls, and the calls that need a person
@@ -29,6 +33,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             Command::Status(args) => status::run(args).await,
             Command::Pause(args) => pauses::pause(args).await,
             Command::Resume(args) => pauses::resume(args).await,
+            Command::Forget(args) => forget::run(args).await,
             Command::Incidents(args) => incidents::run(args).await,
             Command::Calls(args) => calls::run(args).await,
         }

@@ -1,19 +1,16 @@
 //! `outpace pause` and `outpace resume`.
 
-use std::io::{BufRead, IsTerminal, Read, stdin};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use outpace_core::model::Scope;
+use anyhow::ensure;
 
 use super::client::GatewayArgs;
 use super::common::{NeedsAttention, parse_span, scope_or_all};
+use super::scope_args::ScopeArgs;
 use crate::admin::api::{
-    ClearedCounts, Pause, PauseRequest, ResumeRequest, ScopePauses, json_name,
+    LimitAndScopes, Pause, PauseRequest, ResumeRequest, ScopePauses, json_name,
 };
 use crate::cli::output::{Cell, GOOD, Table, WARNING, escape_controls, print, print_json, seconds};
-
-const MAX_KEY_BYTES: u64 = 32 << 10;
 
 #[derive(clap::Args)]
 pub struct PauseArgs {
@@ -44,22 +41,6 @@ pub struct ResumeArgs {
     gateway: GatewayArgs,
 }
 
-#[derive(clap::Args)]
-struct ScopeArgs {
-    provider: String,
-    /// As `outpace status` shows it, such as account=acme [default: the whole provider]
-    scope: Option<String>,
-    /// An account: its name in the policy, or the hash or host that `outpace status` shows
-    #[arg(long, value_name = "NAME")]
-    account: Option<String>,
-    /// The account of the API key on standard input
-    #[arg(long, conflicts_with = "account")]
-    key_stdin: bool,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
 pub async fn pause(args: PauseArgs) -> anyhow::Result<()> {
     let (client, scope_args) = (args.gateway.client()?, args.scope_args);
     let request = PauseRequest {
@@ -69,7 +50,7 @@ pub async fn pause(args: PauseArgs) -> anyhow::Result<()> {
         reason: args.reason,
         seconds: args.span.map(|span| span.as_secs_f64()),
     };
-    scope_args.show("Paused", &client.post("/v1/pauses", &request).await?)
+    show(&scope_args, "Paused", &client.post("/v1/pauses", &request).await?)
 }
 
 pub async fn resume(args: ResumeArgs) -> anyhow::Result<()> {
@@ -82,63 +63,26 @@ pub async fn resume(args: ResumeArgs) -> anyhow::Result<()> {
         force: args.force,
     };
     let reply: ScopePauses = client.post("/v1/pauses/resume", &request).await?;
-    scope_args.show("Resumed", &reply)?;
+    show(&scope_args, "Resumed", &reply)?;
     let is_paused = reply.pauses.iter().any(Pause::stops_calls);
     ensure!(!is_paused, NeedsAttention("another pause still holds its calls"));
     Ok(())
 }
 
-impl ScopeArgs {
-    fn scope(&self) -> anyhow::Result<Option<String>> {
-        // An unset shell variable gives an empty scope, which must not pause or resume the whole
-        // provider.
-        let is_blank = self.scope.as_ref().is_some_and(|scope| scope.trim().is_empty());
-        ensure!(!is_blank, "the scope is empty; leave it out for the whole provider");
-        let account = self.account.as_ref().map(|name| Scope::new([("account", name.trim())]));
-        let parts =
-            account.map(|account| account.to_string()).into_iter().chain(self.scope.clone());
-        Ok(parts.reduce(|account, rest| account + "," + &rest))
+fn show(args: &ScopeArgs, verb: &str, reply: &ScopePauses) -> anyhow::Result<()> {
+    if args.json {
+        return print_json(reply);
     }
-
-    fn key(&self) -> anyhow::Result<Option<String>> {
-        if !self.key_stdin {
-            return Ok(None);
-        }
-        let mut input = stdin().lock().take(MAX_KEY_BYTES);
-        let mut text = String::new();
-        // On a terminal, Enter ends the key. From a pipe, read everything, to notice a second line.
-        let read = match stdin().is_terminal() {
-            true => input.read_line(&mut text),
-            false => input.read_to_string(&mut text),
-        };
-        read.context("cannot read a key from standard input")?;
-        let key = text.trim_start_matches('\u{feff}').trim();
-        let is_one_line = !key.contains(['\n', '\r']);
-        ensure!(is_one_line, "standard input has several lines; give one key at a time");
-        ensure!(!key.contains(": "), "give the key alone, without the name of its header");
-        if key.contains(':') {
-            eprintln!(
-                "warning: this is taken as one key; of a user and a password, give only the secret part"
-            );
-        }
-        Ok(Some(key.to_owned()))
+    let whose = escape_controls(&format!("{} {}", reply.provider, reply.scope));
+    print(format!("{verb} {}.\n", whose.trim_end()))?;
+    for LimitAndScopes { limit, scopes } in &reply.cleared {
+        let many = if *scopes > 1 { format!(" in {scopes} scopes") } else { String::new() };
+        print(format!("Cleared the provider's count of {}{many}.\n", escape_controls(limit)))?;
     }
-
-    fn show(&self, verb: &str, reply: &ScopePauses) -> anyhow::Result<()> {
-        if self.json {
-            return print_json(reply);
-        }
-        let whose = escape_controls(&format!("{} {}", reply.provider, reply.scope));
-        print(format!("{verb} {}.\n", whose.trim_end()))?;
-        for ClearedCounts { limit, scopes } in &reply.cleared {
-            let many = if *scopes > 1 { format!(" in {scopes} scopes") } else { String::new() };
-            print(format!("Cleared the provider's count of {}{many}.\n", escape_controls(limit)))?;
-        }
-        if !reply.pauses.is_empty() {
-            print(format!("\n{}", pause_table(&reply.pauses)))?;
-        }
-        Ok(())
+    if !reply.pauses.is_empty() {
+        print(format!("\n{}", pause_table(&reply.pauses)))?;
     }
+    Ok(())
 }
 
 pub fn pause_table(pauses: &[Pause]) -> String {

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use outpace_core::model::AmountOrigin;
+
 use super::client::{AdminClient, FilterArgs, GatewayArgs};
 use super::common::{NeedsAttention, parse_span, scope_or_all};
 use super::pauses::pause_table;
@@ -185,18 +187,22 @@ fn outage_line(outage: &Outage) -> String {
 }
 
 fn budget_table(budgets: &[Budget]) -> String {
+    let if_known = |it: &Budget, figure| {
+        if it.origin == AmountOrigin::Open { "-".into() } else { amount(figure) }
+    };
     Table::of(budgets)
         .text("PROVIDER", |it| &it.provider)
         .text("SCOPE", |it| scope_or_all(&it.scope))
         .text("LIMIT", |it| it.limit.clone() + output::enforcement_note(it.enforce))
         .text("WHOSE", |it| if it.own_budget { "ours" } else { "provider's" })
         .number("USED", |it| amount(it.used))
-        .number("OF", |it| amount(it.capacity))
+        .number("OF", |it| if_known(it, it.capacity))
         .text("UNIT", |it| match it.window_seconds {
             Some(window) => format!("{}/{}", it.unit, seconds(window)),
             None => "at once".into(),
         })
-        .number("LEFT", |it| amount(it.remaining))
+        .text("ORIGIN", |it| it.origin.name())
+        .number("LEFT", |it| if_known(it, it.remaining))
         .number("THEY SAY", |it| it.observed_remaining.map_or("-".into(), amount))
         .number("RESETS", |it| {
             if it.reset_seconds > 0.0 { seconds(it.reset_seconds) } else { "-".into() }
@@ -212,6 +218,7 @@ fn forecast_cell(budget: &Budget) -> Cell {
     let most_by = top.map(|top| format!(" (most by {})", top.caller)).unwrap_or_default();
     let by_their_count = budget.observed_remaining.is_some_and(|left| left < budget.remaining);
     match (budget.state, budget.runs_out_seconds) {
+        _ if budget.origin == AmountOrigin::Open => Cell::new("open: no amount is known"),
         (BudgetState::Spent, _) if by_their_count => {
             let probe = budget.probe_seconds.map(|wait| format!(", probe in {}", seconds(wait)));
             let probe = probe.unwrap_or_default();

@@ -9,20 +9,29 @@ use crate::admin::api::LimitKind;
 
 pub fn limit_json(limit: &Limit) -> Value {
     json!({
-        "limit": limit.name,
-        "kind": LimitKind::of(limit),
-        "capacity": limit.capacity.as_f64(),
-        "unit": limit.unit.name(),
-        "window_seconds": limit.window().map(|window| window.as_secs_f64()),
-        "reset": reset_text(limit),
-        "own_budget": limit.own_budget,
-        "enforce": limit.enforce,
-    })
+           "limit": limit.name,
+           "kind": LimitKind::of(limit),
+           "capacity": limit.capacity.as_f64(),
+           "origin": limit.origin,
+    "unit": limit.unit.name(),
+           "window_seconds": limit.window().map(|window| window.as_secs_f64()),
+           "reset": reset_text(limit),
+           "own_budget": limit.own_budget,
+           "enforce": limit.enforce,
+       })
 }
 
 /// What a limit allows, as in `12,000 points a day`.
 pub fn allowance(limit: &Limit) -> String {
+    if limit.is_open() {
+        return format!("{}, amount not yet known", limit.unit.name());
+    }
     format!("{} {} {}", amount(limit.capacity.as_f64()), limit.unit.name(), window_text(limit))
+}
+
+/// A figure that follows from the limit's amount, or a dash if that is not known.
+pub fn amount_under(limit: &Limit, figure: f64) -> String {
+    if limit.is_open() { "-".into() } else { amount(figure) }
 }
 
 /// Goes after a limit's name or amount. It is empty for an enforced limit.
@@ -41,6 +50,7 @@ pub fn scope_name(scope: &Scope) -> &str {
 
 pub fn window_text(limit: &Limit) -> String {
     match &limit.kind {
+        _ if limit.is_added_and_open() => "-".into(),
         Kind::Rate { .. } | Kind::Bucket { .. } => {
             format!("in {}", duration(limit.window().unwrap_or_default()))
         }
@@ -51,7 +61,9 @@ pub fn window_text(limit: &Limit) -> String {
 }
 
 pub fn reset_text(limit: &Limit) -> String {
-    match &limit.kind {
+    match limit.auto.as_ref().filter(|_| limit.is_open()).map_or(&limit.kind, |auto| &auto.kind) {
+        _ if limit.is_added_and_open() => "as it is found".into(),
+        Kind::Bucket { .. } if limit.is_open() => "refills".into(),
         Kind::Rate { spread: false, .. } => "sliding".into(),
         Kind::Rate { spread: true, .. } => "sliding, spread".into(),
         Kind::Bucket { refill, per } => {

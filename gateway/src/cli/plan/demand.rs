@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use outpace_core::learn::INFERRED;
 use outpace_core::policy::{DAY, Task};
 use serde_json::{Value, json};
 
@@ -89,6 +90,12 @@ fn notes(plan: &Plan) -> Vec<String> {
             (true, None) => format!("{name} has not caught up on the outage when the plot ends."),
         }));
     }
+    let open =
+        plan.loads.values().filter(|load| load.limit.is_open() && load.limit.name != INFERRED);
+    notes.extend(open.map(|BudgetLoad { key, limit, .. }| match limit.is_added_and_open() {
+        true => format!("What {} learns is not part of this plan. To plan against it, type it as a limit.", key.partition),
+        false => format!("{} has no amount until a reply states one, so it is not judged. To plan against it, give it a `start`.", budget_name(key)),
+    }));
     if plan.day.cut_short {
         let (calls, length) = (amount(plan.day.calls as f64), duration(plan.day.timeline.length));
         notes.push(format!(
@@ -121,8 +128,9 @@ fn limit_table(plan: &Plan) -> String {
         .text("LIMIT", |it| format!("{}/{}", it.key.partition, it.limit.name))
         .text("SCOPE", |it| output::scope_name(&it.key.scope))
         .number("DEMAND", |it| amount((it.demand * 1e4).round() / 1e4))
-        .number("AVAILABLE", |it| amount(it.available))
+        .number("AVAILABLE", |it| output::amount_under(&it.limit, it.available))
         .text("OF", |it| output::allowance(&it.limit) + output::enforcement_note(it.limit.enforce))
+        .text("ORIGIN", |it| it.limit.origin.name())
         .column("USE", |it| {
             Cell::number(percent((it.share() * 1e8).round() / 1e8)).style(style(it))
         })

@@ -1,0 +1,55 @@
+//! An operator's request to forget what has been learned.
+
+use std::net::IpAddr;
+
+use axum::http::StatusCode;
+use outpace_core::model::Scope;
+
+use super::api::{ForgetRequest, Forgotten, LimitAndScopes};
+use super::pauses::requested_scope;
+use super::problem::{Problem, Result, find_provider};
+use super::state::Admin;
+
+pub async fn forget(admin: &Admin, from: IpAddr, request: ForgetRequest) -> Result<Forgotten> {
+    let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
+    let (provider, store) = (find_provider(&policy, &request.provider)?, gateway.admission.store());
+    let limits = provider.limits.iter().filter(|limit| limit.auto.is_some()).map(|it| &it.name);
+    let limits: Vec<_> =
+        limits.filter(|name| request.limit.as_ref().is_none_or(|it| it == *name)).collect();
+    if limits.is_empty() {
+        let which = if request.limit.is_some() { "no such limit" } else { "no limit" };
+        return Err(Problem::bad(format!("{} has {which} whose amount is learned", provider.name)));
+    }
+    // A limit may be counted by names that no pause has.
+    let listed = Scope::from_stored(request.scope.as_deref().unwrap_or_default());
+    let has_listed = |limit| {
+        let scopes = store.learners().scopes(&provider.partition, limit);
+        listed.pairs().count() > 0 && scopes.iter().any(|(scope, _)| scope.is_within(&listed))
+    };
+    let scope = match request.key.is_none() && limits.iter().copied().any(has_listed) {
+        true => listed,
+        false => requested_scope(
+            gateway,
+            &request.provider,
+            request.scope.as_deref(),
+            request.key.as_deref(),
+        )?,
+    };
+    if let Some(trouble) = store.trouble() {
+        return Err(Problem(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("the store cannot be used: {trouble}"),
+        ));
+    }
+    let forgotten = limits.into_iter().filter_map(|limit| {
+        let scopes =
+            gateway.admission.forget(&provider.partition, limit, &scope, provider.max_scopes);
+        (scopes > 0).then(|| LimitAndScopes { limit: limit.to_string(), scopes })
+    });
+    let forgotten: Vec<_> = forgotten.collect();
+    if forgotten.is_empty() {
+        return Err(Problem(StatusCode::NOT_FOUND, "nothing has been learned there".into()));
+    }
+    tracing::warn!(provider = request.provider, %scope, %from, "learned limits were forgotten by an operator");
+    Ok(Forgotten { provider: request.provider, scope: scope.to_string(), forgotten })
+}
