@@ -1,6 +1,11 @@
 //! The benchmarks, which `bench/run` starts. `docs/benchmarks.md` gives each one's method.
 
+mod adaptive;
 mod allowance;
+mod inferred;
+mod inferred_long;
+mod stated;
+mod unknown;
 mod cache_memory;
 mod cache_suite;
 mod contest;
@@ -55,6 +60,9 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     scrape,
     threads,
     hidden_consumer,
+    stated,
+    inferred,
+    inferred_long,
     nodes,
     rolling,
     shared_store,

@@ -24,6 +24,7 @@ mod explaining;
 mod faults;
 mod guards;
 mod incidents;
+mod learning;
 mod lockouts;
 mod mock_provider;
 mod nodes;

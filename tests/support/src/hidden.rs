@@ -92,7 +92,7 @@ impl Hidden {
     }
 
     /// The percentages of the allowance that was used, and of calls that were throttled. `latency` is
-    /// the mean. What a bucket holds at the start is not part of the allowance, so use can pass 100.
+    /// the mean. What a bucket holds counts only in a span from the start, so use can pass 100.
     pub fn score(&self, from: Duration, to: Duration, latency: Duration) -> (f64, f64) {
         let count =
             |times: &[Duration]| times.iter().filter(|at| (from..to).contains(*at)).count() as f64;
@@ -107,6 +107,8 @@ impl Hidden {
         let tenths = (from.as_millis() / 100..to.as_millis() / 100)
             .map(|at| Duration::from_millis(at as u64 * 100));
         let allowance: f64 = tenths.map(|at| rate * self.factor(at) / 10.0).sum();
+ let held = self.rules.iter().map(|rule| if let HiddenRule::Bucket(size, _) = rule { *size } else { 0.0 });
+ let allowance = allowance + if from.is_zero() { held.sum() } else { 0.0 };
         let (accepted, throttled) = (count(&self.accepted), count(&self.throttled));
         (100.0 * accepted / allowance, 100.0 * throttled / (accepted + throttled).max(1.0))
     }

@@ -1,108 +1,97 @@
+//! `learn: true` against limits that replies do not state.
+
 use std::sync::Arc;
 use std::time::Duration;
 
+use outpace_core::model::{AmountOrigin, Kind, Limit};
 use outpace_core::testing::millis;
-use outpace_testkit::HiddenRule::*;
+use outpace_testkit::HiddenRule::{Bucket, Cap, Fixed, Sliding};
 use outpace_testkit::{Hidden, secs};
 use parking_lot::Mutex;
 
 use crate::simulation::{Answer, Simulation};
 
+const LATENCY: Duration = Duration::from_millis(400);
+
+/// What the provider saw, and the limit that was inferred by the end.
+fn run(hidden: Hidden, simulation: Simulation) -> (Hidden, Arc<Limit>) {
+    let hidden = Arc::new(Mutex::new(hidden));
+    let (shared, mut random) = (hidden.clone(), fastrand::Rng::with_seed(simulation.seed));
+    let request = simulation.run(move |now, _: &str| {
+        let latency = millis(random.u64(300..=500));
+        match shared.lock().call(now, latency) {
+            Ok(()) => Answer { status: 200, headers: Vec::new(), latency },
+            Err(_) => Answer { status: 429, headers: Vec::new(), latency: Duration::ZERO },
+        }
+    });
+    let hidden = hidden.lock().clone();
+    (hidden, request.claims[0].limit.clone())
+}
+
+fn eager(seconds: u64, seed: u64) -> Simulation {
+    Simulation { length: secs(seconds), callers: 60, ..Simulation::new("learn: true", seed) }
+}
+
+#[track_caller]
+fn assert_well_used(hidden: &Hidden, from: u64, to: u64) {
+    let (used, throttled) = hidden.score(secs(from), secs(to), LATENCY);
+    assert!(used >= 80.0 && throttled < 2.0, "{:?}: {used}% used, {throttled}% throttled", hidden.rules);
+}
+
 #[test]
-fn tune() {
-    let env = |n: &str| std::env::var(n).unwrap_or_default();
-    let short = env("SHORT") != "";
-    let seeds: Vec<u64> = match env("SEED").parse() {
-        Ok(s) => vec![s],
-        _ => (0..env("SEEDS").parse().unwrap_or(6)).collect(),
-    };
-    for name in [
-        "slide",
-        "bare",
-        "fixed",
-        "fixed1",
-        "bucket",
-        "bigbucket",
-        "cap",
-        "halves",
-        "doubles",
-        "stray",
-        "stray1",
-        "nolimit",
-        "fixedbare",
-        "slide10",
-        "two",
-        "others",
-        "slow",
-        "capfast",
-        "few",
-        "caphalves",
-        "buckhalves",
-        "capdoubles",
-    ] {
-        if env("ONLY") != "" && !env("ONLY").split(',').any(|n| n == name) {
-            continue;
-        }
-        let mut line = format!("{name:10}");
-        for &seed in &seeds {
-            let mut r = fastrand::Rng::with_seed(seed * 77 + 1);
-            let mut f = |a: f64, b: f64| a + r.f64() * (b - a);
-            let n = f(20.0, 70.0).round();
-            let rules = match name {
-                "bare" => vec![Sliding(n, Duration::from_secs_f64(f(1.0, 2.0)))],
-                "fixed" | "fixedbare" => vec![Fixed(n * 12.0, secs(60))],
-                "fixed1" => vec![Fixed(n, Duration::from_secs_f64(f(1.0, 2.0)))],
-                "bucket" | "buckhalves" => vec![Bucket(n, f(2.0, 5.0))],
-                "bigbucket" => vec![Bucket(n, f(10.0, 40.0))],
-                "cap" | "capfast" | "caphalves" | "capdoubles" => vec![Cap(f(4.0, 16.0).round())],
-                "slide10" => vec![Sliding(n * 2.0, secs(10))],
-                "two" => vec![Sliding(20.0, secs(1)), Fixed(600.0, secs(60))],
-                "slow" => vec![Sliding(f(3.0, 10.0).round(), secs(1))],
-                "nolimit" => vec![Sliding(1000.0, secs(1))],
-                _ => vec![Sliding(n, secs(1))],
+fn a_window_a_bucket_and_a_cap_are_each_found_for_what_they_are() {
+    for seed in 0..3 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (amount, window) = (f64::from(random.u32(12..24)), millis(random.u64(1000..2000)));
+        for rule in [Sliding(amount, window), Bucket(2.0 * amount, 3.0), Cap((amount / 4.0).floor())] {
+            let (hidden, limit) = run(Hidden::new(&[rule], seed), eager(70, seed));
+
+            assert_well_used(&hidden, 25, 70);
+            assert_eq!(limit.origin, AmountOrigin::Inferred);
+            let is_right = match rule {
+                Cap(_) => limit.kind == Kind::Concurrency,
+                Bucket(..) => matches!(limit.kind, Kind::Bucket { .. }),
+                _ => matches!(limit.kind, Kind::Rate { .. }),
             };
-            let length = if short { secs(60) } else { secs(env("LEN").parse().unwrap_or(900)) };
-            let mut hidden = Hidden::new(&rules, seed);
-            match name {
-                "halves" | "caphalves" | "buckhalves" => hidden.change = Some((length / 2, 0.5)),
-                "doubles" | "capdoubles" => hidden.change = Some((length / 2, 2.0)),
-                "stray" => hidden.strays = 0.001,
-                "stray1" | "nolimit" => hidden.strays = 0.01,
-                "others" => hidden.others = 0.5,
-                _ => {}
-            }
-            let hidden = Arc::new(Mutex::new(hidden));
-            let (shared, bare) = (hidden.clone(), name.contains("bare") || short);
-            let (lo, hi) = if name == "capfast" { (45, 55) } else { (100, 300) };
-            let callers = if name == "few" { 16 } else { 200 };
-            let end = Simulation { length, callers, ..Simulation::new("learn: true", seed) }.run(
-                move |now, _: &str| {
-                    let latency = millis(r.u64(lo..=hi));
-                    match shared.lock().call(now, latency) {
-                        Ok(()) => Answer { status: 200, headers: vec![], latency },
-                        Err(wait) => {
-                            let headers = (!bare && !wait.is_zero())
-                                .then(|| ("retry-after", wait.as_secs_f64().ceil().to_string()));
-                            Answer {
-                                status: 429,
-                                headers: headers.into_iter().collect(),
-                                latency: if seed % 3 == 2 { latency } else { millis(1) },
-                            }
-                        }
-                    }
-                },
-            );
-            let (used, throttled) = hidden.lock().score(secs(25), length, millis((lo + hi) / 2));
-            let kind = match end.claims[0].limit.kind {
-                outpace_core::model::Kind::Concurrency => 'C',
-                outpace_core::model::Kind::Bucket { .. } => 'B',
-                _ => ' ',
-            };
-            line += &format!(" {used:3.0}/{throttled:<4.2}{kind}");
-            if seeds.len() == 1 {
-                line += &format!("{rules:?}");
-            }
+            assert!(is_right, "{rule:?} was taken for {:?}", limit.kind);
         }
-        println!("{line}");
     }
+}
+
+#[test]
+fn a_long_window_is_found_without_retry_after() {
+    let (hidden, _) = run(Hidden::new(&[Fixed(180.0, secs(60))], 1), eager(900, 1));
+    assert_well_used(&hidden, 240, 900);
+}
+
+#[test]
+fn a_limit_that_halves_or_doubles_is_followed() {
+    for (rule, factor) in [Sliding(12.0, secs(1)), Cap(4.0)].into_iter().flat_map(|it| [(it, 0.5), (it, 2.0)]) {
+        let mut hidden = Hidden::new(&[rule], 2);
+        hidden.change = Some((secs(60), factor));
+        assert_well_used(&run(hidden, eager(220, 2)).0, 160, 220);
+    }
+}
+
+#[test]
+fn stray_throttles_do_not_bring_the_pace_down() {
+    let mut hidden = Hidden::new(&[Sliding(12.0, secs(1))], 3);
+    hidden.strays = 0.005;
+    assert_well_used(&run(hidden, eager(400, 3)).0, 200, 400);
+}
+
+#[test]
+fn the_pace_does_not_grow_while_demand_is_low() {
+    let rest = |now| if now < secs(40) { Duration::ZERO } else { secs(30) };
+    let (_, limit) = run(Hidden::new(&[Sliding(12.0, secs(1))], 4), Simulation { rest, callers: 5, ..eager(3600, 4) });
+    assert!((10.0..=13.0).contains(&limit.amount().as_f64()), "{}", limit.amount());
+}
+
+#[test]
+fn after_its_first_reply_a_scope_is_not_slowed_until_it_is_throttled() {
+    let (hidden, limit) = run(Hidden::new(&[Cap(1000.0)], 5), eager(1, 5));
+
+    assert!(limit.is_open());
+    assert!(hidden.accepted[1] >= millis(300));
+    assert!(hidden.accepted[60] - hidden.accepted[1] < millis(10));
 }
