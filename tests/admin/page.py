@@ -119,6 +119,12 @@ def outage(page: Page) -> None:
     expect(page.locator("#pauses")).not_to_contain_text("erp")
 
 
+def watched(page: Page) -> None:
+    lines = page.locator("#watched p")
+    shows(lines, "watched is only watched", "1 would have been refused")
+    expect(lines).to_have_count(1)
+
+
 def crowd(page: Page) -> None:
     budgets = page.locator("#budgets")
     expect(budgets).to_contain_text("25 of 10,005")
@@ -150,6 +156,7 @@ def main(name: str, url: str, token: str) -> None:
         force,
         reader,
         outage,
+        watched,
         crowd,
         deferred,
     ]

@@ -18,13 +18,20 @@ fn assert_has(row: &Value, members: Value) {
 /// Each operation of the document needs a real exchange here.
 #[tokio::test]
 async fn the_openapi_document_describes_the_real_requests_and_replies() {
-    let scene = Scene::start().await;
+    let mut scene = Scene::start().await;
     let initech = json!({ "provider": "api", "scope": "account=initech" });
     let waiting = json!({ "reference": scene.defer_calls("orders").await });
+    let stating = Mock::answering(Wire::Plain, |_| {
+        MockReply::ok("").header("ratelimit-policy", "\"a\";q=9;w=60")
+    })
+    .await;
+    scene.watch(&stating).await;
     scene.begin_outage().await;
+    scene.gateway.client(Way::Proxy, &Mock::ok(Wire::Plain).await).get("/").await;
     let mut exchanges = Vec::new();
     for (method, target, request, status) in [
         ("get", "/v1/status", Value::Null, 200),
+        ("get", "/v1/suggestion", Value::Null, 200),
         ("get", "/v1/budgets?order=fullest&limit=3", Value::Null, 200),
         ("get", "/v1/budgets?provider=apj", Value::Null, 404),
         ("get", "/v1/spenders?q=export", Value::Null, 200),

@@ -19,6 +19,35 @@ async fn init_writes_a_policy_that_passes_check_and_never_overwrites() {
 }
 
 #[tokio::test]
+async fn init_tells_presets_from_files_and_every_policy_that_it_writes_learns() {
+    let dir = tempfile::tempdir().unwrap();
+    let outpace = |args: &[&str]| Program::outpace().args(args).dir(&dir).run();
+
+    outpace(&["init", "opnai"]).await.assert_failed(&["did you mean `openai`", "./opnai"]);
+    outpace(&["init", "openai", "twilio"]).await.assert_failed(&["unknown preset `twilio`"]);
+    outpace(&["init", "a.yaml", "b.yaml"]).await.assert_failed(&["one file"]);
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
+
+    let presets = outpace(&["preset"]).await.stdout;
+    let every: Vec<_> = presets.lines().collect();
+    for (words, file, providers) in [
+        (&["OpenAI", "github", "openai"][..], "outpace.yaml", &["github", "openai"][..]),
+        (&[&every[..], &["all.yaml"]].concat(), "all.yaml", &every),
+        (&["mypolicy"], "mypolicy", &["example"]),
+        (&["./slack"], "slack", &["example"]),
+    ] {
+        outpace(&[&["init"], words].concat()).await.assert_ok();
+        let sheet = outpace(&["check", "--json", file]).await.assert_ok().json();
+        let inferred =
+            sheet["limits"].as_array().unwrap().iter().filter(|it| it["limit"] == "inferred");
+        assert_eq!(
+            inferred.map(|it| it["provider"].as_str().unwrap()).collect::<Vec<_>>(),
+            providers
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_mistake_is_reported_with_file_line_and_nearest_key_and_nothing_starts() {
     let policy = "\
 server: { listen: '127.0.0.1:0', admin: '127.0.0.1:0' }
@@ -54,6 +83,8 @@ async fn the_demo_shows_what_the_mock_counted_and_leaves_nothing_behind() {
     assert_eq!(direct["rejected"], direct["failed_for_callers"]);
     assert_eq!(through["served"], direct["received"]);
     assert_eq!(through["rejected"], 0);
+    assert_eq!(ran.json()["learning"]["served"], direct["received"]);
+    assert_eq!(ran.json()["found"][0]["origin"], "inferred", "{ran:#?}");
     assert!(ran.stderr.contains("120 served"), "no progress in {ran:#?}");
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
 }

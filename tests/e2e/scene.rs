@@ -120,6 +120,15 @@ impl Scene {
         defer().await
     }
 
+    /// Adds the provider `watched`, which has had a call that a limit would have refused.
+    pub async fn watch(&mut self, mock: &Mock) {
+        let keys = "{ mode: watch, limits: { none: { rate: 0, per: 1h } } }";
+        self.policy = self.policy.clone().provider("watched", mock, keys);
+        self.gateway.rewrite(&self.policy);
+        let watched = self.gateway.base_url("watched");
+        eventually("a watched call", async || watched.get("/").await.status == 200).await;
+    }
+
     /// Adds the provider `erp`, which is down.
     pub async fn begin_outage(&self) {
         let mock = Mock::answering(Wire::Plain, |_| MockReply::status(500)).await;

@@ -21,6 +21,14 @@ async fn it_shows_the_scene_in_light_and_dark_and_at_phone_width() {
 }
 
 #[tokio::test]
+async fn it_says_which_provider_is_only_watched() {
+    let mut scene = Scene::start().await;
+    scene.watch(&Mock::ok(Wire::Plain).await).await;
+
+    visit(&scene, "watched", TOKEN).await;
+}
+
+#[tokio::test]
 async fn names_with_markup_stay_text() {
     let scene = Scene::start().await;
     scene.call(MARKUP, "acme", "/").header("x-project", MARKUP).await.assert_ok();

@@ -18,6 +18,7 @@ use crate::permit::Permit;
 use crate::refusal::{AdmitError, DetailedRefusal};
 use crate::scope_queue::WaitOutcome;
 use crate::wait::{QueuedCall, WaitOptions};
+use crate::watching::{self, WouldHave};
 
 pub struct Admission {
     store: Arc<dyn Store>,
@@ -62,6 +63,17 @@ impl Admission {
             options.max_wait = options.max_wait.saturating_sub(self.clock.now() - began);
             in_pools = learning::in_pools(&*self.store, request).map(Arc::new);
         }
+    }
+
+    /// Admits a call of a watched provider at once, whatever its limits and pauses say.
+    pub async fn watch(
+        &self,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+    ) -> (Permit, Option<WouldHave>) {
+        let state = self.state(&request.partition);
+        state.if_queues(|queues| queues.mark_replanned(options.arrived));
+        watching::admit(state, request, options.max_wait).await
     }
 
     /// Gives [`AdmitError::Replan`] also if one of the call's claims has moved to another pool.

@@ -17,9 +17,11 @@ pub mod simulation;
 mod tests;
 mod traffic;
 mod wait;
+mod watching;
 
 pub use admission::Admission;
 pub use partition::{Load, Waiting};
 pub use permit::Permit;
 pub use refusal::{AdmitError, DetailedRefusal};
 pub use wait::WaitOptions;
+pub use watching::{STORE_PATIENCE, WouldHave};

@@ -120,6 +120,7 @@ impl Permit {
     /// window. That matters only for a limit that is at least half spent.
     pub fn delay(&self) -> Duration {
         let claims = self.request.claims.iter().zip(&self.grant.availability.limits);
+        let claims = claims.filter(|(claim, _)| claim.limit.enforce);
         let near_limit =
             claims.filter(|(claim, it)| it.remaining + it.remaining <= claim.limit.capacity);
         // A quota's units end with its period, so latency makes no difference to them.

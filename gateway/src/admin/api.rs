@@ -1,8 +1,10 @@
 //! The bodies of the JSON API's requests and replies. The comments on them are the OpenAPI
 //! document's descriptions, and a `rename` keeps a schema's published name.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use outpace_core::model::{Incident, Kind, Limit};
+use outpace_core::model::{Incident, Kind, Limit, Mode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +53,20 @@ pub struct ProviderLoad {
     pub in_flight: usize,
     pub waiting: usize,
     pub oldest_seconds: f64,
+    #[serde(default)]
+    pub mode: Mode,
+    /// Null unless the mode is `watch`.
+    pub watched: Option<Watched>,
+}
+
+/// The calls that this node has watched since it started, and what enforcing would have done to them.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Watched {
+    pub calls: u64,
+    /// By a refusal's reason, such as `limit` or `paused`.
+    pub would_have_waited: BTreeMap<String, u64>,
+    /// By reason.
+    pub would_have_refused: BTreeMap<String, u64>,
 }
 
 /// The size of a list, and how to get its next page.
@@ -209,6 +225,9 @@ pub struct Pause {
     pub since: Option<Timestamp>,
     /// Null if it lasts until it is resumed, or until a probe is answered.
     pub remaining_seconds: Option<f64>,
+    /// Its provider is only watched, so it holds no call back.
+    #[serde(default)]
+    pub watched: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

@@ -98,7 +98,7 @@ async fn paused(scrape: &mut Scrape, gateway: &Gateway, policy: &Policy) -> Resu
         let Some(provider) = policy.provider(&pause.provider) else { continue };
         let [account, scope] = labels(gateway, provider, &Scope::from_stored(&pause.scope));
         let longest = paused.entry([provider.name.clone(), account, scope]).or_default();
-        if pause.stops_calls() {
+        if pause.stops_calls() && !pause.watched {
             *longest = longest.max(pause.remaining_seconds.unwrap_or(f64::INFINITY));
         }
     }

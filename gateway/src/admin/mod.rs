@@ -22,6 +22,7 @@ mod routes;
 mod scrape;
 mod state;
 mod status;
+mod suggestion;
 mod unspent;
 
 use std::sync::Arc;

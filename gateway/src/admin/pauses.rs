@@ -34,6 +34,13 @@ pub async fn pause(admin: &Admin, from: IpAddr, request: PauseRequest) -> Result
     let PauseRequest { provider, scope, key, reason, seconds } = request;
     let gateway = &admin.gateway;
     let scope = requested_scope(gateway, &provider, scope.as_deref(), key.as_deref())?;
+    // Whoever pauses a provider in an emergency must not be left to think that its calls have stopped.
+    if gateway.policy().provider(&provider).is_some_and(|it| it.is_watched()) {
+        let detail = format!(
+            "{provider} is only watched, so a pause would stop no call; give it `mode: enforce` first"
+        );
+        return Err(Problem(StatusCode::CONFLICT, detail));
+    }
     let reason = clean_reason(&reason)?;
     if reason.is_empty() {
         return Err(Problem::bad("a pause needs a reason, for whoever finds it"));
@@ -111,11 +118,19 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
 pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>> {
     let store = gateway.admission.store();
     let (states, now) = (store.pauses().await?, store.now());
-    Ok(states.iter().flat_map(|(key, state)| pauses_of(key, state, now)).collect())
+    let policy = gateway.policy();
+    let is_watched =
+        |key: &PauseKey| policy.provider_in(&key.partition).is_some_and(|it| it.is_watched());
+    Ok(states.iter().flat_map(|(key, state)| pauses_of(key, state, is_watched(key), now)).collect())
 }
 
 /// A scope's rows in the list: the operator's pause and the provider's, if it has them.
-fn pauses_of(key: &PauseKey, state: &PauseState, now: Time) -> impl Iterator<Item = Pause> {
+fn pauses_of(
+    key: &PauseKey,
+    state: &PauseState,
+    watched: bool,
+    now: Time,
+) -> impl Iterator<Item = Pause> {
     let pause = |cause, since: Option<Time>, until: Time| Pause {
         provider: key.partition.as_str().into(),
         scope: key.scope.to_string(),
@@ -123,6 +138,7 @@ fn pauses_of(key: &PauseKey, state: &PauseState, now: Time) -> impl Iterator<Ite
         reason: None,
         since: since.map(Time::timestamp),
         remaining_seconds: (until < Time::NEVER).then(|| (until - now).as_secs_f64()),
+        watched,
     };
     let operators = state.operator.as_ref().filter(|own| now < own.until).map(|own| Pause {
         reason: Some(own.reason.clone()),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use axum::extract::{ConnectInfo, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use outpace_core::policy::Suggestion;
 use schemars::JsonSchema;
 use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde::{Serialize, de::DeserializeOwned};
@@ -16,7 +17,7 @@ use super::api::{ProblemDetails, Status};
 use super::paging::ListQuery;
 use super::problem::{JsonBody, QueryParams, Result};
 use super::state::{Admin, off_thread};
-use super::{budgets, cache, calls, incidents, pauses, queues, status};
+use super::{budgets, cache, calls, incidents, pauses, queues, status, suggestion};
 
 pub fn api() -> Router<Arc<Admin>> {
     let mut api = ApiBuilder::new();
@@ -41,6 +42,9 @@ pub fn api() -> Router<Arc<Admin>> {
     api.list("/v1/calls", "Deferred calls", calls::list);
     api.post("/v1/calls/cancel", "Cancel a call", calls::cancel);
     api.post("/v1/calls/dismiss", "Dismiss calls", calls::dismiss);
+    api.router = api.router.route("/v1/suggestion", get(suggestion::show));
+    api.describe::<Suggestion>("get", "/v1/suggestion", "A policy for what has been seen")["parameters"] =
+        json!([]);
     api.finish()
 }
 
@@ -122,7 +126,8 @@ impl ApiBuilder {
                 "default": {
                     "description": "400 for bad input, 401 without the token, 403 for a token that \
                         only reads, 404 for an unknown provider, pause or call, 409 for a wait that \
-                        takes `force` or a call that no longer waits, 503 without the store",
+                        takes `force`, a call that no longer waits or a pause of a provider that \
+                        is only watched, 503 without the store",
                     "content": { "application/problem+json": { "schema": problem } },
                 },
             },

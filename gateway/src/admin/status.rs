@@ -1,5 +1,7 @@
 //! This node's status, for people and for health checks.
 
+use std::collections::BTreeMap;
+
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -8,7 +10,7 @@ use outpace_core::breaker::Probe;
 use serde_json::json;
 
 use super::access::Rights;
-use super::api::{Outage, ProviderLoad, Status};
+use super::api::{Outage, ProviderLoad, Status, Watched};
 use super::state::AdminState;
 
 const MAX_OUTAGES: usize = 100;
@@ -23,6 +25,18 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
             in_flight: load.in_flight,
             waiting: load.waiting,
             oldest_seconds: load.oldest.as_secs_f64(),
+            mode: provider.mode,
+            watched: provider.is_watched().then(|| {
+                let counts = gateway.metrics.watched_calls(&provider.name);
+                let owned = |all: BTreeMap<&str, u64>| {
+                    all.into_iter().map(|(reason, calls)| (reason.into(), calls)).collect()
+                };
+                Watched {
+                    calls: counts.calls,
+                    would_have_waited: owned(counts.waited),
+                    would_have_refused: owned(counts.refused),
+                }
+            }),
         }
     });
     let now = gateway.clock.now();

@@ -58,6 +58,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             "valid": true,
             "revision": policy.revision,
             "warnings": warnings,
+            "watched": policy.providers.iter().filter(|it| it.is_watched()).map(|it| &it.name).collect::<Vec<_>>(),
             "limits": sheet_json(&policy),
         }));
     }
@@ -103,7 +104,14 @@ fn sheet_text(policy: &Policy, today: Date) -> String {
         let name = Cell::new(&provider.name).style(STRONG);
         let breaker = provider.breaker.as_ref().map(output::breaker_text);
         let breaker = breaker.map(|text| format!("breaker: {text}\n")).unwrap_or_default();
-        format!("{name} ({}, {reviewed})\n{}{breaker}\n", Cell::new(source), limit_table(provider))
+        let mode =
+            provider.is_watched().then(|| Cell::new(output::ONLY_WATCHED).style(WARNING).line());
+        let mode = mode.unwrap_or_default();
+        format!(
+            "{name} ({}, {reviewed})\n{mode}{}{breaker}\n",
+            Cell::new(source),
+            limit_table(provider)
+        )
     });
     sheets.collect()
 }

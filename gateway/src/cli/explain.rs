@@ -161,6 +161,7 @@ impl GivenCall {
         let fields = proxy::body_fields(routed.body_fields(), headers, [&self.body])?;
         let call = routed.call(&BodySummary { size: self.body.len() as u64, fields }, keys)?;
         let allowed = caller.max_wait.unwrap_or(provider.max_wait);
+        let allowed = if provider.is_watched() { Duration::ZERO } else { allowed };
         let max_wait = allowed.min(options.max_wait.unwrap_or(allowed));
         let cache = call.cache_rule().filter(|_| [Method::GET, Method::HEAD].contains(method));
         Ok(Some(MatchedCall { max_wait, cache: cache.cloned(), call }))
@@ -180,6 +181,7 @@ impl MatchedCall {
         let seconds = |span: Option<Duration>| span.map(|span| span.as_secs_f64());
         json!({
             "provider": call.provider.name,
+            "mode": call.provider.mode,
             "account": call.account.text,
             "caller": call.budget_request.caller,
             "priority": call.budget_request.priority.name(),
@@ -210,6 +212,7 @@ impl MatchedCall {
             ("Idempotent", if call.idempotent { "yes" } else { "no" }.into()),
             ("Cache", cache.as_ref().map_or("not kept".into(), cache_text)),
         ];
+        facts.extend(call.provider.is_watched().then(|| ("Mode", output::ONLY_WATCHED.into())));
         facts.extend(
             call.provider.breaker.as_ref().map(|rule| ("Breaker", output::breaker_text(rule))),
         );

@@ -45,11 +45,11 @@ enum Command {
     Plan(plan::Args),
     /// Print the JSON Schema of a policy, for editors
     Schema,
-    /// Write a commented starter policy
+    /// Write a commented starter policy, with any presets that are named
     Init(init::Args),
     /// Print the variables that send a shell's HTTP clients through the gateway
     Env(env::Args),
-    /// Overload a mock API on this machine, directly and then through the gateway
+    /// Overload a mock API on this machine, directly and through the gateway, which finds its limit
     Demo(demo::Args),
     /// Make a CA for nodes that share a store
     Ca(ca::Args),

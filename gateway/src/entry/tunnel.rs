@@ -62,6 +62,7 @@ async fn dial_if_blind(
         }
         (Some(_), _) => Ok(None),
         (None, _) => {
+            entry.gateway.unmatched.note(&connect.origin, true);
             let to = proxy::destination(&policy, &connect.origin, None, false);
             entry.gateway.dialer.tcp(&to).await.map(Some)
         }

@@ -1,11 +1,12 @@
 //! Reads an access log back into calls, each matched against the policy that is to be tried.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{BufRead, Read};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use outpace_core::model::{Amount, Name, Priority, Reason, Time, Unit};
+use outpace_core::model::{Amount, AmountOrigin, Name, Priority, Reason, Time, Unit};
 use outpace_core::policy::{Call, CallDescription, DAY, Policy};
 use smallvec::SmallVec;
 
@@ -27,6 +28,14 @@ pub struct ImportedLog {
     /// replayed.
     pub left_out: BTreeMap<Name, u64>,
     pub warnings: Vec<String>,
+    /// A warning says that some calls may have escaped a limit of the policy.
+    pub may_miss_limits: bool,
+    /// By provider, the routes that any line names.
+    routes: BTreeMap<Name, BTreeSet<Name>>,
+    /// By provider, the limits that had calls but no amount.
+    open_limits: BTreeMap<Name, BTreeSet<Name>>,
+    /// By provider, the limits that had calls and only an assumed amount.
+    assumed_limits: BTreeMap<Name, BTreeSet<Name>>,
     kind_indexes: HashMap<CallDescription, usize>,
 }
 
@@ -83,10 +92,14 @@ impl ImportedLog {
         let span = last.arrived - first.arrived;
         ensure!(span <= DAY * MAX_DAYS, "{name} spans over {MAX_DAYS} days");
         log.fill_in_durations();
+        log.warn_of_missed_limits(policy);
         Ok(log)
     }
 
     fn add(&mut self, line: AccessLine, policy: &Policy) -> anyhow::Result<()> {
+        if policy.provider(&line.provider).is_some() {
+            self.routes.entry(line.provider.clone()).or_default().insert(line.route.clone());
+        }
         let refused = REFUSALS_BY_LIMITS.iter().any(|reason| reason.name() == line.outcome);
         let Some(estimate) = line.estimate.filter(|_| refused || line.attempts > 0) else {
             *self.left_out.entry(line.outcome).or_default() += 1;
@@ -139,11 +152,44 @@ impl ImportedLog {
         if let Some(index) = self.kind_indexes.get(&described) {
             return Ok(*index);
         }
-        let (call, caller) = policy.describe(&described)?;
+        let (mut call, caller) = policy.describe(&described)?;
+        // No reply comes to give an open limit its amount, so its slow start would never end.
+        Arc::make_mut(&mut call.budget_request).claims.retain(|claim| {
+            let noted = match claim.limit.origin {
+                AmountOrigin::Open => &mut self.open_limits,
+                AmountOrigin::Assumed => &mut self.assumed_limits,
+                _ => return true,
+            };
+            noted.entry(described.provider.clone()).or_default().insert(claim.limit.name.clone());
+            !claim.limit.is_open()
+        });
         let max_wait = caller.max_wait.unwrap_or(call.provider.max_wait);
         self.kind_indexes.insert(described, self.kinds.len());
         self.kinds.push(CallKind { call, max_wait });
         Ok(self.kinds.len() - 1)
+    }
+
+    fn warn_of_missed_limits(&mut self, policy: &Policy) {
+        let earlier = self.warnings.len();
+        for provider in &policy.providers {
+            let Some(logged) = self.routes.get(&provider.name) else { continue };
+            let name = &provider.name;
+            let unseen =
+                provider.routes_counted_apart().into_iter().filter(|it| !logged.contains(*it));
+            self.warnings.extend(listed(unseen).map(|routes| format!(
+                "no logged call of {name} has the route {routes}. A log has no paths, so if a route is \
+                 newer than the log, its calls are replayed without its limits and costs. Run with \
+                 the route first, and replay that log"
+            )));
+            self.warnings.extend(listed(self.open_limits.get(name).into_iter().flatten()).map(|limits| format!(
+                "the policy has no amount for {name}'s limit {limits}, and a replay learns none, so \
+                 no call waits for it. Type an amount; `outpace suggest` prints those that were found"
+            )));
+            self.warnings.extend(listed(self.assumed_limits.get(name).into_iter().flatten()).map(|limits| format!(
+                "{name}'s limit {limits} is replayed at its `start`, whatever the provider has stated"
+            )));
+        }
+        self.may_miss_limits = self.warnings.len() > earlier;
     }
 
     fn fill_in_durations(&mut self) {
@@ -183,6 +229,11 @@ fn parse(text: &str) -> anyhow::Result<Option<AccessLine>> {
         }
         _ => serde_json::from_str(text).map(Some).context(not_access_log),
     }
+}
+
+/// As in "`a` or `b`". `None` without any.
+fn listed<'a>(names: impl Iterator<Item = &'a Name>) -> Option<String> {
+    names.map(|name| format!("`{name}`")).reduce(|all, one| all + " or " + &one)
 }
 
 fn is_cut_off(error: &anyhow::Error) -> bool {

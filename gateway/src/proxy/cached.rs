@@ -204,9 +204,7 @@ pub fn bypass<'p>(
     planned: &Planned,
     record: &CallRecord,
 ) -> Result<Settled<'p>, Failure> {
-    if planned.call().is_none() {
-        return fetched;
-    }
+    let Some(call) = planned.call() else { return fetched };
     let Routed { gateway, target, head, .. } = &planned.routed;
     let reply = fetched.as_ref().ok().map(Settled::head);
     // A write that got no reply may have been carried out.
@@ -218,7 +216,9 @@ pub fn bypass<'p>(
             gateway.cache.invalidate_named(&target.origin, url, &reply.headers);
         }
     }
-    if let Ok(reply) = &mut fetched {
+    if let Ok(reply) = &mut fetched
+        && !call.provider.is_watched()
+    {
         let reason = if is_read(head) { ForwardReason::Bypass } else { ForwardReason::Method };
         add_status(reply.head_mut(), CacheStatus::Forwarded(reason));
     }

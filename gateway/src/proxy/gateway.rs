@@ -13,7 +13,7 @@ use super::breakers::Breakers;
 use super::request_body::BufferPool;
 use super::retries::RetryBudgets;
 use crate::dial::Dialer;
-use crate::telemetry::{AccessLog, CallRecord, Metrics};
+use crate::telemetry::{AccessLog, CallRecord, Metrics, UnmatchedHosts};
 
 /// All that calls share.
 pub struct Gateway {
@@ -25,6 +25,7 @@ pub struct Gateway {
     pub dialer: Dialer,
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
+    pub unmatched: UnmatchedHosts,
     pub buffers: BufferPool,
     pub breakers: Breakers,
     pub(super) retries: RetryBudgets,
@@ -51,6 +52,7 @@ impl Gateway {
             keys,
             dialer,
             access_log,
+            unmatched: UnmatchedHosts::default(),
             buffers: BufferPool::default(),
             breakers: Breakers::default(),
             retries: RetryBudgets::default(),

@@ -33,6 +33,9 @@ pub fn add(
     availability: &Availability,
     waited: Duration,
 ) {
+    if call.provider.is_watched() {
+        return;
+    }
     let _ = match waited.as_millis() {
         0 => head.append_header("Server-Timing", HeaderValue::from_static("queue;dur=0")),
         millis => head.append_header("Server-Timing", format!("queue;dur={millis}")),

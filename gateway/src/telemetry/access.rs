@@ -54,6 +54,11 @@ pub struct AccessLine {
     pub cost: BTreeMap<Name, f64>,
     /// By limit, over all attempts.
     pub spent: BTreeMap<Name, f64>,
+    /// Only under `mode: watch`: `sent`, `waited` or `refused`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub would_have: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub would_have_reason: Option<Name>,
 }
 
 enum LogCommand {
@@ -175,6 +180,10 @@ impl AccessLine {
             wait_seconds: call.waited.as_secs_f64(),
             upstream_seconds: call.upstream.as_secs_f64(),
             spent: spent.collect(),
+            would_have: call
+                .is_watched
+                .then(|| call.would_have.map_or("sent", |it| it.action()).into()),
+            would_have_reason: call.would_have.map(|it| it.reason.name().into()),
             ..AccessLine::default()
         };
         let Some(details) = call.details else { return line };

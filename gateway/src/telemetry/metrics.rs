@@ -1,8 +1,10 @@
 //! The Prometheus metrics that count calls.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dashmap::DashMap;
 use http::StatusCode;
 use outpace_core::model::{Amount, Claim, ClockReading, Hint, Name};
 use prometheus::{
@@ -35,11 +37,22 @@ pub struct Metrics {
     throttles: Family<IntCounter, 3>,
     spent: Family<Counter, 4>,
     unenforced: Family<IntCounter, 3>,
+    watched: Family<IntCounter, 4>,
+    /// By provider. The series of `watched` may be merged or cleared, so they cannot give these.
+    watched_calls: DashMap<Name, WatchedCalls>,
     ignored_statements: Family<IntCounter, 2>,
     queue_wait: Family<Histogram, 1>,
     upstream: Family<Histogram, 1>,
     reloads: IntCounterVec,
     reload_failed: IntGauge,
+}
+
+/// One provider's calls under `mode: watch`, with what enforcing would have done by reason.
+#[derive(Clone, Default)]
+pub struct WatchedCalls {
+    pub calls: u64,
+    pub waited: BTreeMap<&'static str, u64>,
+    pub refused: BTreeMap<&'static str, u64>,
 }
 
 impl Metrics {
@@ -88,10 +101,16 @@ impl Metrics {
                 &registry,
                 (
                     "unenforced_total",
-                    "Calls that a limit with `enforce: false` would have held back",
+                    "Calls that a limit which is not enforced would have held back",
                 ),
                 ["provider", "account", "limit"],
             )?,
+            watched: room.counter(
+                &registry,
+                ("watched_total", "Calls under `mode: watch`, by what enforcing would have done"),
+                ["provider", "account", "would_have", "reason"],
+            )?,
+            watched_calls: DashMap::new(),
             ignored_statements: room.counter(
                 &registry,
                 ("stated_values_ignored_total", "Replies that stated a limit's amount, window or refill as zero, negative, absurd or unreadable"),
@@ -157,6 +176,24 @@ impl Metrics {
     pub fn unenforced(&self, call: &CallRecord, limit: &Name) {
         let (provider, account) = self.provider_and_account(call);
         self.unenforced.with([provider, account, limit]).inc();
+    }
+
+    pub fn watched(&self, call: &CallRecord) {
+        let (provider, account) = self.provider_and_account(call);
+        let (action, reason) =
+            call.would_have.map_or(("sent", ""), |it| (it.action(), it.reason.name()));
+        self.watched.with([provider, account, action, reason]).inc();
+        let mut counts = self.watched_calls.entry(call.provider.clone()).or_default();
+        counts.calls += 1;
+        if let Some(would_have) = call.would_have {
+            let by_reason =
+                if would_have.refused { &mut counts.refused } else { &mut counts.waited };
+            *by_reason.entry(reason).or_default() += 1;
+        }
+    }
+
+    pub fn watched_calls(&self, provider: &Name) -> WatchedCalls {
+        self.watched_calls.get(provider).map(|counts| counts.clone()).unwrap_or_default()
     }
 
     pub fn ignored_statement(&self, call: &CallRecord, limit: &Name) {

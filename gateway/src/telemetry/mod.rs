@@ -10,6 +10,7 @@ mod record;
 mod registry;
 mod series;
 mod spending;
+mod unmatched;
 
 pub use access::{AccessLine, AccessLog};
 pub use cache::CacheResult;
@@ -19,3 +20,4 @@ pub use metrics::Metrics;
 pub use record::{CallRecord, Outcome, RequestDetails};
 pub use registry::GaugeGuard;
 pub use spending::{Pace, SpendHistory, Spending};
+pub use unmatched::UnmatchedHosts;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
+use outpace_admission::WouldHave;
 use outpace_core::budget::Availability;
 use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
 use smallvec::SmallVec;
@@ -34,6 +35,9 @@ pub struct CallRecord {
     pub upstream: Duration,
     /// By limit, over all attempts.
     pub spent: SmallVec<[(Name, Amount); 2]>,
+    /// It was admitted under `mode: watch`.
+    pub is_watched: bool,
+    pub would_have: Option<WouldHave>,
     /// Kept only for the access log.
     pub details: Option<Box<RequestDetails>>,
     /// What its limits had left when it was last admitted, for the RateLimit fields of its reply.

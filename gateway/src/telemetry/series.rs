@@ -24,7 +24,7 @@ const PERCENT_FOR_ANY: usize = 40;
 const PERCENT_FOR_MERGED: usize = 50;
 const MERGED_FIRST: [&str; 3] = ["account", "caller", "route"];
 /// Past that, only these labels keep their values. They have a few dozen in all.
-const ALWAYS_KEPT: [&str; 3] = ["outcome", "hint", "result"];
+const ALWAYS_KEPT: [&str; 5] = ["outcome", "hint", "result", "would_have", "reason"];
 
 /// The lines that all families share.
 pub struct Room {

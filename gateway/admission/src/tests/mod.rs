@@ -10,6 +10,7 @@ mod pauses;
 mod reloads;
 mod sharing;
 mod strategies;
+mod watching;
 
 use std::cell::RefCell;
 use std::sync::Arc;

@@ -7,6 +7,7 @@
 mod common_headers;
 mod episode;
 mod estimator;
+mod finding;
 mod learned;
 mod pools;
 mod scope;
@@ -19,6 +20,7 @@ mod tests;
 mod watched;
 
 pub use estimator::{Control, Estimator};
+pub use finding::{Finding, Spread};
 pub use learned::{Learned, limit_with};
 pub use pools::POOL;
 pub use scope::ScopeLearner;

@@ -9,6 +9,7 @@ use super::learned::{Learned, limit_with};
 use super::slow_start::SlowStart;
 use super::statement::Statement;
 use super::tally::{Tally, Ticket};
+use super::watched::Replies;
 use crate::model::{Limit, Method, Name, Time};
 
 /// Past this many, the paths must hold names that are not known to be ids, and no more start slowly.
@@ -28,6 +29,7 @@ pub struct ScopeLearner {
     endpoint_starts: HashMap<Name, SlowStart>,
     doubts: u32,
     tally: Option<Box<Tally>>,
+    replies: Replies,
 }
 
 impl ScopeLearner {
@@ -130,8 +132,10 @@ impl ScopeLearner {
     pub fn admit(&mut self, (used, fills): (f64, bool), nodes: f64, now: Time) -> (Ticket, bool) {
         let tally = self.tally.get_or_insert_default();
         let Some(estimator) = &mut self.learned.estimator else {
+            self.replies.follow(Time::ZERO, nodes);
             return (tally.admit(&Estimator::default(), used, nodes, now), false);
         };
+        self.replies.follow(estimator.last_episode, nodes);
         let ticket = tally.admit(estimator, used, nodes, now);
         let has_held = fills && estimator.is_searching(now) && tally.fill(estimator, nodes, now);
         if has_held {
@@ -148,12 +152,15 @@ impl ScopeLearner {
     }
 
     pub fn accept(&mut self, ticket: Ticket) {
+        self.replies.accept();
         self.tally.get_or_insert_default().accept(ticket);
     }
 
     /// Returns whether an episode has begun. See [`Tally::throttle`].
     pub fn throttle(&mut self, ticket: Ticket, resumes: Time, now: Time) -> bool {
-        self.tally.get_or_insert_default().throttle(ticket, resumes, now)
+        let begins_episode = self.tally.get_or_insert_default().throttle(ticket, resumes, now);
+        self.replies.throttle(begins_episode);
+        begins_episode
     }
 
     pub fn end_call(&mut self, was_sent: bool) {
@@ -168,7 +175,7 @@ impl ScopeLearner {
         };
         match is_enforced {
             true => estimator.note(&episode, now),
-            false => estimator.note_watched(&episode, now),
+            false => estimator.note_watched(&self.replies.close(&episode), now),
         }
         if std::env::var_os("TRACE").is_some() {
             let t = |t: Time| (t.micros() % 10_000_000_000 - 6_800_000_000) as f64 / 1e6;

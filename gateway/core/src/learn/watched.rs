@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::episode::{Episode, are_alike};
+use crate::model::Time;
 
 /// Episodes this close together are one stretch of overload.
 const CLOSE: Duration = Duration::from_secs(2);
@@ -15,10 +16,13 @@ const CLOSE: Duration = Duration::from_secs(2);
 const FAR: Duration = Duration::from_secs(120);
 /// Older runs fade once the sums cover this many seconds.
 const MEMORY: f64 = 600.0;
+/// After this many episodes in a row with calls accepted, no long window is in the way any more.
+const OPEN_EPISODES: u32 = 200;
 /// This many episodes in a row at the same number in flight mean a cap.
 const CAP_EPISODES: u32 = 5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Watched {
     close: Sum,
     all: Sum,
@@ -26,6 +30,25 @@ pub struct Watched {
     in_flight: f64,
     /// Rises with each episode at `in_flight`, and falls with each at another number.
     agreement: u32,
+    /// How many episodes in a row have had a call accepted.
+    accepting: u32,
+    /// The rate as it stood when the provider last began to accept calls again.
+    at_reopening: Option<f64>,
+}
+
+/// One node's count of replies since the last episode.
+///
+/// An episode takes each call to be accepted unless its throttle comes before the episode is closed.
+/// That is right when a pause follows. When none does, many throttles are always on their way.
+#[derive(Default)]
+pub struct Replies {
+    /// When the episode before began.
+    follows: Time,
+    nodes: f64,
+    accepted: u32,
+    throttled: u32,
+    /// Those of `throttled` that came before the present episode began.
+    throttled_before: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,11 +60,25 @@ struct Sum {
 impl Watched {
     /// `gap` is the time since the episode before.
     pub fn note(&mut self, episode: &Episode, gap: Duration) {
+        if episode.accepted < 0.5 {
+            self.accepting = 0;
+        } else {
+            if self.accepting == 0 && self.has_measured() {
+                self.at_reopening = Some(self.mean_rate());
+            }
+            self.accepting = self.accepting.saturating_add(1);
+        }
+        self.at_reopening.take_if(|_| self.accepting > OPEN_EPISODES || gap > FAR);
         if gap <= CLOSE {
             self.close.add(episode.accepted, gap);
         }
         if gap <= FAR {
             self.all.add(episode.accepted, gap);
+        } else {
+            // The calls that filled a long window came before its first throttle.
+            let run = episode.at - episode.began;
+            let recent = episode.accepted * (FAR.as_secs_f64() / run.as_secs_f64()).min(1.0);
+            self.all.add(recent.max(episode.in_last_second), run.min(FAR));
         }
         self.best_second = self.best_second.max(episode.in_last_second);
         let fits = episode.in_flight >= 1.0 && !episode.rules_out_cap;
@@ -59,12 +96,58 @@ impl Watched {
         (self.agreement >= CAP_EPISODES).then_some(self.in_flight)
     }
 
-    /// In calls a second. A long window throttles everything until it ends, so the runs between its
-    /// stretches of overload count too.
+    /// In calls a second. The mean is too high just after a long window has opened, because its calls
+    /// are counted and its length is not.
     pub fn rate(&self) -> f64 {
-        match self.close.seconds < CLOSE.as_secs_f64() {
-            true => self.best_second,
-            false => self.close.rate().max(self.all.rate()),
+        match self.has_measured() {
+            true => self.mean_rate().min(self.at_reopening.unwrap_or(f64::MAX)),
+            false => self.best_second,
+        }
+    }
+
+    fn has_measured(&self) -> bool {
+        self.close.seconds >= CLOSE.as_secs_f64()
+    }
+
+    /// A long window throttles everything until it ends, so the runs between its stretches of
+    /// overload count too.
+    fn mean_rate(&self) -> f64 {
+        self.close.rate().max(self.all.rate())
+    }
+}
+
+impl Replies {
+    /// Starts again if there has been an episode, as when another node has reported one.
+    pub fn follow(&mut self, last_episode: Time, nodes: f64) {
+        if self.follows != last_episode {
+            *self = Replies { follows: last_episode, ..Replies::default() };
+        }
+        self.nodes = nodes;
+    }
+
+    pub fn accept(&mut self) {
+        self.accepted = self.accepted.saturating_add(1);
+    }
+
+    pub fn throttle(&mut self, begins_episode: bool) {
+        if begins_episode {
+            self.throttled_before = self.throttled;
+        }
+        self.throttled = self.throttled.saturating_add(1);
+    }
+
+    /// `episode` with these counts. The other nodes are taken to have had as many calls.
+    pub fn close(&mut self, episode: &Episode) -> Episode {
+        let next = Replies { follows: episode.at, nodes: self.nodes, ..Replies::default() };
+        let own = std::mem::replace(self, next);
+        let all = |calls: u32| f64::from(calls) * own.nodes.max(1.0);
+        let missed = (all(own.throttled - own.throttled_before) - episode.throttled).max(0.0);
+        Episode {
+            accepted: all(own.accepted),
+            throttled: all(own.throttled),
+            in_last_second: episode.in_last_second.min(all(own.accepted)),
+            in_flight: (episode.in_flight - missed).max(0.0),
+            ..*episode
         }
     }
 }

@@ -21,6 +21,8 @@ pub struct Limit {
     pub observe: Option<Observe>,
     /// If false, the limit counts and reports, but stops nothing.
     pub enforce: bool,
+    /// It would be enforced, but for `mode: watch`.
+    pub is_watched: bool,
     /// The operator chose this amount; it is not one of the provider's limits.
     pub own_budget: bool,
     /// A 304 costs nothing.
@@ -58,6 +60,7 @@ impl Limit {
             reserves: Vec::new(),
             observe: None,
             enforce: true,
+            is_watched: false,
             own_budget: false,
             free_not_modified: false,
             free_throttled: false,

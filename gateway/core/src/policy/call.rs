@@ -184,7 +184,7 @@ impl Call {
 
     /// `None` where the cache is off.
     pub fn cache_rule(&self) -> Option<&CacheRule> {
-        self.rules.cache.as_ref()
+        self.rules.cache.as_ref().filter(|_| !self.provider.is_watched())
     }
 
     /// This call's scope for the sorted `names` of one of the provider's pause scopes.

@@ -45,6 +45,11 @@ pub fn preset_text(name: &str) -> Result<&'static str, String> {
     read::preset_text(name, read::BUILT_IN).map_err(|mistake| mistake.cause)
 }
 
+/// Whether `word` is a preset's name with a slip of the keyboard or two.
+pub fn is_like_preset(word: &str) -> bool {
+    preset_names().any(|name| strsim::osa_distance(&word.to_lowercase(), name) <= 2)
+}
+
 /// The JSON Schema of a policy, for editors.
 pub fn schema() -> String {
     let generator = schemars::generate::SchemaSettings::draft07().into_generator();
@@ -83,6 +88,7 @@ pub(super) fn from_text(
     let (mut policy, suspects) = built.map_err(locate)?;
     policy.warnings = suspects.into_iter().map(|warning| locate(warning).to_string()).collect();
     policy.revision = short_hash(&text);
+    (policy.text, policy.variable_values) = (text, variables.values);
     policy.files = variables.files;
     policy.files.sort();
     policy.files.dedup();

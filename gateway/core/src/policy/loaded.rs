@@ -27,6 +27,10 @@ pub struct Policy {
     /// a `reserve`.
     pub(super) caller_labels: HashSet<Name>,
     pub(super) hosts: HostTable,
+    /// As it is written, before variables are filled in.
+    pub(super) text: String,
+    /// What the variables were filled in with, so that it can be kept out of what is printed.
+    pub(super) variable_values: Vec<String>,
 }
 
 pub struct HostMatch<'a> {

@@ -17,6 +17,7 @@ mod limits;
 mod load;
 mod loaded;
 mod locations;
+mod mode;
 mod names;
 mod operator;
 mod path;
@@ -28,6 +29,7 @@ mod request;
 mod routes;
 mod scopes;
 mod server;
+mod suggest;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -41,7 +43,8 @@ pub use error::PolicyError;
 #[cfg(any(test, feature = "testing"))]
 pub use load::load_text;
 pub use load::{
-    STARTER, load, load_without_secrets, merged_text, preset_names, preset_text, schema,
+    STARTER, is_like_preset, load, load_without_secrets, merged_text, preset_names, preset_text,
+    schema,
 };
 pub use loaded::{HostMatch, Policy};
 pub use operator::ANY;
@@ -50,5 +53,6 @@ pub use provider::{BaseUrl, Deferral, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
 pub use request::{BodySummary, Request};
 pub use server::{CaFiles, Server};
+pub use suggest::{SuggestedLimit, Suggestion, UnmatchedHost};
 pub use summary::LimitSummary;
 pub use upstream_proxy::UpstreamProxy;

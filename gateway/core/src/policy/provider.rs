@@ -13,12 +13,13 @@ use super::limits::ScopedLimit;
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
 use crate::breaker::BreakerRule;
-use crate::model::{CacheRule, JsonPath, Limit, Name, Origin, Partition, Scope, Throttling};
+use crate::model::{CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Scope, Throttling};
 
 pub struct Provider {
     pub name: Name,
     /// The partition under which its spend and pauses are stored.
     pub partition: Partition,
+    pub mode: Mode,
     pub base_url: Option<BaseUrl>,
     pub docs: Docs,
     /// The accounts that are known before any call, in order.

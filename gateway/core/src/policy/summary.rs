@@ -19,6 +19,20 @@ pub struct LimitSummary {
 }
 
 impl Provider {
+    /// The routes whose calls are counted otherwise than those of no route.
+    pub fn routes_counted_apart(&self) -> BTreeSet<&Name> {
+        let mut scopes = self.scoped_limits.iter().flat_map(|limit| &limit.by.0);
+        let is_by_route = scopes.any(|(name, _)| name == "route");
+        let claims = |rules: &RouteRules| {
+            Vec::from_iter(rules.claimed.iter().map(|(limit, cost)| (*limit, Arc::as_ptr(cost))))
+        };
+        let apart = self
+            .patterns
+            .iter()
+            .filter(|it| is_by_route || claims(&it.rules) != claims(&self.unrouted));
+        apart.map(|matcher| &matcher.route.name).collect()
+    }
+
     pub fn limit_summaries(&self) -> impl Iterator<Item = LimitSummary> {
         self.scoped_limits.iter().enumerate().map(|(index, scoped)| {
             let counts = |calls: &RouteRules| {

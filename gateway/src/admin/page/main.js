@@ -10,6 +10,7 @@ import { Section } from "./section.js";
 const REFRESH_MS = 2000;
 const FILTER_DELAY_MS = 150;
 const MAX_OUTAGES = 5;
+const MAX_WATCHED = 5;
 
 const main = find("main", HTMLElement);
 const filter = find("filter", HTMLInputElement);
@@ -65,8 +66,7 @@ function showStatus(status) {
     ...status.outages.slice(0, MAX_OUTAGES).map(outageText),
     status.hosts_down > MAX_OUTAGES && `${amount(status.hosts_down)} hosts are down in all.`,
   ]);
-  const each = (/** @type {keyof Status["providers"][0]} */ member) =>
-    status.providers.map((load) => load[member]);
+  const each = (/** @type {keyof Load} */ member) => status.providers.map((load) => load[member]);
   const sum = (/** @type {number[]} */ values) => amount(values.reduce((a, b) => a + b, 0));
   const figures = Object.entries({
     "Calls a second": sum(each("calls_per_second")),
@@ -78,6 +78,25 @@ function showStatus(status) {
     make("div.card", [make("dt", name), make("dd", value)]),
   );
   update(find("tiles", HTMLElement), tiles);
+  const watched = status.providers.flatMap(({ name, watched }) =>
+    watched ? [watchedLine(name, watched)] : [],
+  );
+  if (watched.length > MAX_WATCHED) {
+    const all = `${amount(watched.length)} providers are only watched in all.`;
+    watched.splice(MAX_WATCHED, watched.length, make("p.watched", all));
+  }
+  update(find("watched", HTMLElement), watched);
+}
+
+/** @param {string} name @param {Watched} watched */
+function watchedLine(name, watched) {
+  const sum = (/** @type {Record<string, number>} */ byReason) =>
+    amount(Object.values(byReason).reduce((a, b) => a + b, 0));
+  return make("p.watched", [
+    make("strong", `${name} is only watched: no call is held back.`),
+    ` Of ${amount(watched.calls)} calls, ${sum(watched.would_have_waited)} would have waited`,
+    ` and ${sum(watched.would_have_refused)} would have been refused.`,
+  ]);
 }
 
 /** @param {Status["outages"][0]} outage */

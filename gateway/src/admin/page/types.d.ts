@@ -7,14 +7,22 @@ interface Status {
   store_trouble: string | null;
   draining: boolean;
   read_only: boolean;
-  providers: {
-    calls_per_second: number;
-    in_flight: number;
-    waiting: number;
-    oldest_seconds: number;
-  }[];
+  providers: (Load & { name: string; watched: Watched | null })[];
   hosts_down: number;
   outages: { provider: string; host: string; last_failure: string; seconds: number }[];
+}
+
+interface Load {
+  calls_per_second: number;
+  in_flight: number;
+  waiting: number;
+  oldest_seconds: number;
+}
+
+interface Watched {
+  calls: number;
+  would_have_waited: Record<string, number>;
+  would_have_refused: Record<string, number>;
 }
 
 interface CallerSpend {
@@ -74,6 +82,7 @@ interface Pause {
   reason: string | null;
   since: string | null;
   remaining_seconds: number | null;
+  watched: boolean;
 }
 
 interface Incident {

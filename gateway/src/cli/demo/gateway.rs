@@ -15,16 +15,18 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// Dropping it kills the process and removes its files.
 pub struct GatewayProcess {
     pub address: SocketAddr,
+    pub admin: SocketAddr,
     _process: KillOnDrop,
     _dir: TempDir,
 }
 
 struct KillOnDrop(Child);
 
-/// The log line that gives the port.
+/// The log line that gives the ports.
 #[derive(Deserialize)]
 struct Listening {
     listen: SocketAddr,
+    admin: SocketAddr,
 }
 
 impl GatewayProcess {
@@ -46,10 +48,10 @@ impl GatewayProcess {
             let running = process.0.try_wait()?.is_none() && start.elapsed() < START_TIMEOUT;
             let log = fs::read_to_string(&log)?;
             ensure!(running, "the gateway did not start:\n{log}");
-            if let Some(Listening { listen }) =
+            if let Some(Listening { listen, admin }) =
                 log.lines().find_map(|line| serde_json::from_str(line).ok())
             {
-                return Ok(GatewayProcess { address: listen, _process: process, _dir: dir });
+                return Ok(GatewayProcess { address: listen, admin, _process: process, _dir: dir });
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }

@@ -1,4 +1,5 @@
-//! `outpace demo`: one overload on a strict mock API, first directly and then through the gateway.
+//! `outpace demo`: one overload on a strict mock API, directly and then through the gateway: first
+//! with the limit typed, and then with none.
 
 mod api;
 mod gateway;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use http::{Request, StatusCode};
+use outpace_core::policy::{SuggestedLimit, Suggestion};
 use serde::Serialize;
 use tokio::task::JoinSet;
 
@@ -37,51 +39,72 @@ struct JobResult {
     seconds: f64,
 }
 
+#[derive(Serialize)]
+struct Results {
+    direct: JobResult,
+    through_gateway: JobResult,
+    learning: JobResult,
+    found: Vec<SuggestedLimit>,
+}
+
 pub fn run(args: Args) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (direct, through) = runtime.block_on(async {
+    let results = runtime.block_on(async {
         // Catch Ctrl-C and return, so that the gateway is stopped and its folder is removed.
         tokio::select! {
-            results = run_both_ways() => results,
+            results = run_each_way() => results,
             _ = tokio::signal::ctrl_c() => bail!("interrupted"),
         }
     })?;
-    if args.json {
-        print_json(&serde_json::json!({ "direct": direct, "through_gateway": through }))?;
-    } else {
-        print(table(&direct, &through))?;
-    }
-    ensure!(through.failed_for_callers == 0, "some calls through the gateway failed");
+    if args.json { print_json(&results) } else { print(table(&results)) }?;
+    let failed = results.through_gateway.failed_for_callers + results.learning.failed_for_callers;
+    ensure!(failed == 0, "some calls through the gateway failed");
     Ok(())
 }
 
-async fn run_both_ways() -> anyhow::Result<(JobResult, JobResult)> {
-    eprintln!("A mock API on this machine allows {LIMIT} calls in any second.");
+async fn run_each_way() -> anyhow::Result<Results> {
+    eprintln!(
+        "A mock API on this machine allows {LIMIT} calls in any second, and does not say so."
+    );
     eprintln!("A job sends it {CALLS} calls, at {CALLS_A_SECOND} a second.\n");
 
     eprintln!("1. Directly:");
     let api = MockApi::start(LIMIT).await?;
     let direct = overload(&api, api.address).await?;
 
-    let api = MockApi::start(LIMIT).await?;
-    let provider = format!(
-        "providers:
-  demo:
-    hosts: [\"{}\"]
-    limits:
+    let typed = format!(
+        "limits:
       second: {{ rate: {LIMIT}, per: 1s }}
     margin: 10s            # the mock shares this machine, so it may count late
-    latency_credit: false  # or answer unevenly
-",
-        api.address
+    latency_credit: false  # or answer unevenly"
     );
+    let (through_gateway, _) = through("2. With the limit typed", &typed).await?;
+
+    let learn = "learn: true
+    retry: { attempts: 10, budget: 100% }  # a call that is throttled goes again
+    queue: { max_wait: 1m }";
+    let (learning, found) = through("3. With no limit typed", learn).await?;
+    Ok(Results { direct, through_gateway, learning, found })
+}
+
+/// Runs the job through a gateway whose provider has `keys`. Also returns the limits that it found.
+async fn through(title: &str, keys: &str) -> anyhow::Result<(JobResult, Vec<SuggestedLimit>)> {
+    let api = MockApi::start(LIMIT).await?;
+    let provider = format!("providers:\n  demo:\n    hosts: [\"{}\"]\n    {keys}\n", api.address);
     let gateway = GatewayProcess::start(&provider).await?;
-    eprintln!("\n2. With HTTP_PROXY=http://{}, where Outpace runs this policy:\n", gateway.address);
+    eprintln!(
+        "\n{title}, and HTTP_PROXY=http://{}, where Outpace runs this policy:\n",
+        gateway.address
+    );
     for line in provider.lines() {
         eprintln!("     {line}");
     }
     eprintln!();
-    Ok((direct, overload(&api, gateway.address).await?))
+    let result = overload(&api, gateway.address).await?;
+    let admin = gateway.admin.to_string();
+    let request = Request::get("/v1/suggestion").header("host", &admin).body(Default::default())?;
+    let suggestion: Suggestion = serde_json::from_slice(fetch(&admin, request).await?.body())?;
+    Ok((result, suggestion.limits))
 }
 
 /// Sends the job's calls for `api` to `peer`, which is the API itself or a proxy.
@@ -125,12 +148,20 @@ fn show_progress(successes: &[bool]) {
     }
 }
 
-fn table(direct: &JobResult, through: &JobResult) -> String {
+fn table(Results { direct, through_gateway, learning, found }: &Results) -> String {
     let row = |title: &str, cell: fn(&JobResult) -> String| {
-        format!("{title:32}{:>10}{:>18}\n", cell(direct), cell(through))
+        format!(
+            "{title:32}{:>10}{:>14}{:>14}\n",
+            cell(direct),
+            cell(through_gateway),
+            cell(learning)
+        )
     };
     [
-        format!("\n{:32}{:>10}{:>18}\n", "What the API counted", "directly", "through Outpace"),
+        format!(
+            "\n{:32}{:>10}{:>14}{:>14}\n",
+            "What the API counted", "directly", "limit typed", "learn: true"
+        ),
         row("  calls received", |result| result.api.received.to_string()),
         row("  served", |result| result.api.served.to_string()),
         row("  rejected with 429", |result| result.api.rejected.to_string()),
@@ -138,6 +169,10 @@ fn table(direct: &JobResult, through: &JobResult) -> String {
         "What the job saw\n".to_owned(),
         row("  calls that failed", |result| result.failed_for_callers.to_string()),
         row("  time taken", |result| format!("{:.1} s", result.seconds)),
+        match found.first() {
+            Some(limit) => format!("\nThe limit so far, {}.\n", limit.evidence),
+            None => "\nThe job ended before a limit was found.\n".to_owned(),
+        },
     ]
     .concat()
 }

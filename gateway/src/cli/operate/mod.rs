@@ -6,6 +6,7 @@ mod common;
 mod incidents;
 mod pauses;
 mod status;
+mod suggest;
 
 pub use self::common::NeedsAttention;
 
@@ -21,6 +22,8 @@ pub enum Command {
     Incidents(incidents::Args),
     /// Show the backlog of deferred calls, and the calls that need a person
     Calls(calls::Args),
+    /// Print a policy with the limits that a running gateway has found, and its hosts of no provider
+    Suggest(suggest::Args),
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
@@ -31,6 +34,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             Command::Resume(args) => pauses::resume(args).await,
             Command::Incidents(args) => incidents::run(args).await,
             Command::Calls(args) => calls::run(args).await,
+            Command::Suggest(args) => suggest::run(args).await,
         }
     })
 }

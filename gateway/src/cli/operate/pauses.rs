@@ -146,7 +146,10 @@ pub fn pause_table(pauses: &[Pause]) -> String {
     Table::of(pauses)
         .text("PROVIDER", |pause| &pause.provider)
         .text("SCOPE", |pause| scope_or_all(&pause.scope))
-        .column("CAUSE", |pause| Cell::new(json_name(pause.cause)).style(style(pause)))
+        .column("CAUSE", |pause| match pause.watched {
+            true => Cell::new(format!("{} (only watched)", json_name(pause.cause))),
+            false => Cell::new(json_name(pause.cause)).style(style(pause)),
+        })
         .text("ENDS", |pause| match pause.remaining_seconds {
             Some(left) => format!("in {}", seconds(left)),
             None if pause.stops_calls() => "when resumed".into(),

@@ -1,5 +1,6 @@
 //! `outpace status`: a running gateway's outages, pauses, budgets, top spenders and queues.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io::{IsTerminal, Write, stdout};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use super::common::{NeedsAttention, parse_span, scope_or_all};
 use super::pauses::pause_table;
 use crate::admin::api::{
     Budget, BudgetState, Budgets, Outage, Pause, Pauses, Queue, Queues, Spender, Spenders, Status,
+    Watched,
 };
 use crate::cli::output::{self, BAD, Cell, GOOD, Table, WARNING, amount, print, seconds};
 
@@ -128,7 +130,7 @@ impl StatusReport {
             (self.status.store_trouble.is_some(), "the store cannot be used"),
             (self.status.reload_failed, "the policy on disk is not in force"),
             (!self.status.outages.is_empty(), "a provider is down"),
-            (self.pauses.iter().any(Pause::stops_calls), "a scope is paused"),
+            (self.pauses.iter().any(|it| it.stops_calls() && !it.watched), "a scope is paused"),
             (any(BudgetState::Spent), "a budget is spent"),
             (any(BudgetState::RunningOut), "a budget runs out before it resets"),
         ];
@@ -154,6 +156,11 @@ impl Display for StatusReport {
         let outages = status.outages.iter().map(outage_line).chain(more);
         for alarm in alarms.into_iter().flatten().chain(outages) {
             writeln!(f, "{}", Cell::new(alarm).style(BAD))?;
+        }
+        for load in &status.providers {
+            if let Some(watched) = &load.watched {
+                writeln!(f, "{}", Cell::new(watched_line(&load.name, watched)).style(WARNING))?;
+            }
         }
         for (title, table, shown, total) in [
             ("Pauses", pause_table(pauses), pauses.len(), totals.pauses),
@@ -181,6 +188,22 @@ fn outage_line(outage: &Outage) -> String {
     let age = seconds(outage.seconds);
     format!(
         "Outage: {provider} at {host} has been down for {age} ({last_failure}). Calls get 503 provider_down."
+    )
+}
+
+fn watched_line(provider: &str, watched: &Watched) -> String {
+    let count = |by_reason: &BTreeMap<String, u64>, what: &str| {
+        let total = amount(by_reason.values().sum::<u64>() as f64);
+        let each =
+            by_reason.iter().map(|(reason, calls)| format!("{reason}: {}", amount(*calls as f64)));
+        let each = each.reduce(|all, one| all + ", " + &one).map(|each| format!(" ({each})"));
+        format!("{total} would have {what}{}", each.unwrap_or_default())
+    };
+    format!(
+        "{provider} is only watched: no call is held back. Of {} calls, {} and {}.",
+        amount(watched.calls as f64),
+        count(&watched.would_have_waited, "waited"),
+        count(&watched.would_have_refused, "been refused"),
     )
 }
 

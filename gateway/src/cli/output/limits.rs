@@ -7,6 +7,10 @@ use serde_json::{Value, json};
 use super::numbers::{amount, duration};
 use crate::admin::api::LimitKind;
 
+/// What `check` and `explain` say of a provider under `mode: watch`.
+pub const ONLY_WATCHED: &str =
+    "only watched: calls are counted, but no limit or pause holds them back";
+
 pub fn limit_json(limit: &Limit) -> Value {
     json!({
         "limit": limit.name,

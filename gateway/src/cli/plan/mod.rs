@@ -47,7 +47,9 @@ pub struct Args {
 
 /// Returns whether the calls fit.
 pub fn run(args: Args) -> anyhow::Result<bool> {
-    let (policy, _) = policy::load_without_secrets(args.policy.path())?;
+    let (mut policy, _) = policy::load_without_secrets(args.policy.path())?;
+    // Under `mode: watch` every demand would fit.
+    policy.enforce_limits();
     match (&args.replay, &args.demand) {
         (Some(log), _) => args.replay(log, &policy),
         (None, demand) => args.plan(demand.as_ref().context("name a demand file")?, &policy),

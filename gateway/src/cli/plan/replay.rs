@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::cli::output::{BAD, Cell, GOOD, Table, amount, seconds};
+use crate::cli::output::{BAD, Cell, GOOD, Table, WARNING, amount, seconds};
 use crate::planner::{CallerReplay, ImportedLog, Outcomes, Replay};
 
 const MAX_ROWS: usize = 30;
@@ -30,11 +30,18 @@ pub fn text(log: &ImportedLog, Replay { callers, waited, refused, .. }: &Replay)
         none if none.is_empty() => none,
         some => format!("Left out, since no limit decided them: {}.\n", Cell::new(some)),
     };
-    let style = if *refused == 0 { GOOD } else { BAD };
+    let (unrefused, doubt) = match log.may_miss_limits {
+        true => (
+            WARNING,
+            "Not every limit could be tried, so these counts may be wrong: see the warnings.\n",
+        ),
+        false => (GOOD, ""),
+    };
+    let style = if *refused == 0 { unrefused } else { BAD };
     let [all, waited, refused] =
         [log.calls.len() as u64, *waited, *refused].map(|n| amount(n as f64));
     let totals = format!("Of {all} calls, {waited} would wait and {refused} would be refused.");
-    [table, left_out + &Cell::new(totals).style(style).line()]
+    [table, left_out + doubt + &Cell::new(totals).style(style).line()]
 }
 
 pub fn json(log: &ImportedLog, replay: &Replay) -> Value {

@@ -39,6 +39,10 @@ pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::R
 pub async fn warn_of_ineffective(gateway: &Gateway) {
     let policy = gateway.policy();
     for (provider, scopes) in long_pauses(gateway).await {
+        if policy.provider_in(&provider).is_some_and(|known| known.is_watched()) {
+            tracing::warn!(%provider, scopes = scopes.len(), "pauses stop no call: the provider is only watched");
+            continue;
+        }
         let is_effective =
             policy.provider_in(&provider).map(|known| policy.pause_applies(known, &gateway.keys));
         let stops_calls = |scope| is_effective.as_ref().is_some_and(|check| check(scope));

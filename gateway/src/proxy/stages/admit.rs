@@ -31,19 +31,30 @@ pub async fn admit<'p>(
     let Some(call) = planned.call() else { return Ok(Admitted { planned, permit: None }) };
     let (request, max_queue) = (&call.budget_request, call.provider.max_queue);
     let options = WaitOptions { arrived: record.arrived, max_wait, max_queue, generation };
-    let began = gateway.clock.now();
-    // Pinned here, because passing the future by value would store it twice in a waiting call.
-    let admission = pin!(gateway.admission.admit(request, options));
-    // More of the body is read ahead than socket buffers hold. Otherwise a caller could send all of
-    // its body into those buffers and leave unseen, and its call would still be sent.
-    let admitted =
-        downstream.unless_left_reading(MAX_BUFFERED, planned.unless_down(admission, record)).await;
-    record.waited += gateway.clock.now() - began;
-    let permit = admitted??;
+    let permit = if call.provider.is_watched() {
+        let (permit, would_have) = Box::pin(gateway.admission.watch(request, options)).await;
+        // A call that is sent again on another connection is still one call.
+        if !std::mem::replace(&mut record.is_watched, true) {
+            record.would_have = would_have;
+            gateway.metrics.watched(record);
+        }
+        permit
+    } else {
+        let began = gateway.clock.now();
+        // Pinned here, because passing the future by value would store it twice in a waiting call.
+        let admission = pin!(gateway.admission.admit(request, options));
+        // More of the body is read ahead than socket buffers hold. Otherwise a caller could send all of
+        // its body into those buffers and leave unseen, and its call would still be sent.
+        let admitted = downstream
+            .unless_left_reading(MAX_BUFFERED, planned.unless_down(admission, record))
+            .await;
+        record.waited += gateway.clock.now() - began;
+        admitted??
+    };
 
     record.availability = permit.availability().clone();
     for (claim, status) in request.claims.iter().zip(&record.availability.limits) {
-        // Only a limit with `enforce: false` admits a call for which it has no room.
+        // Only a limit that is not enforced admits a call for which it has no room.
         if status.wait.is_some() {
             gateway.metrics.unenforced(record, &claim.limit.name);
         }

@@ -35,7 +35,10 @@ pub async fn plan(
     record.caller = caller.name.clone();
     record.priority = options.priority.unwrap_or(caller.priority).min(caller.top_priority);
     record.availability = Availability::default();
-    let Some(provider) = &target.provider else { return Ok(Planned { routed, call: None }) };
+    let Some(provider) = &target.provider else {
+        gateway.unmatched.note(origin, false);
+        return Ok(Planned { routed, call: None });
+    };
     record.provider = provider.name.clone();
 
     let url = heads::target_for_policy(head);

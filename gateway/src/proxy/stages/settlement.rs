@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use http::StatusCode;
-use outpace_admission::Permit;
+use outpace_admission::{Permit, STORE_PATIENCE};
 use outpace_core::budget::{PauseState, PauseUpdate, Throttle};
 use outpace_core::learn::Statement;
 use outpace_core::model::{Amount, Fields, JsonPath, Kind, Limit, Reply, Scope, Time};
@@ -227,12 +227,13 @@ impl<'p> Settlement<'p> {
             jitter: fastrand::f64(),
         };
         let update = PauseUpdate::Throttle(pause, self.permit.take_recovery(scope));
-        let state = self
-            .routed
-            .gateway
-            .admission
-            .update_pause(&provider.partition.pause(scope.clone()), update)
-            .await;
+        let (admission, key) =
+            (&self.routed.gateway.admission, provider.partition.pause(scope.clone()));
+        let stored = admission.update_pause(&key, update);
+        let state = match provider.is_watched() {
+            true => tokio::time::timeout(STORE_PATIENCE, stored).await.ok()?,
+            false => stored.await,
+        };
         state.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
     }
 

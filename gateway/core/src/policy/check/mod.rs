@@ -33,6 +33,7 @@ pub use self::common::{at_least_one, supported_version};
 /// Returns the policy, and warnings about what is allowed but probably a mistake.
 pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Vec<Mistake>)> {
     for (name, provider) in &mut raw.providers {
+        provider.mode = provider.mode.or(raw.mode);
         learn::add_limits(provider).at(name).at("providers")?;
     }
     supported_version(&raw.version)?;
@@ -45,7 +46,8 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
     let mut index = 0;
     let providers = each_named(&raw.providers, |name, written| {
         let patterns = provider::host_patterns(written)?;
-        let provider = provider::provider(name, written, &patterns, &mut callers)?;
+        let mut provider = provider::provider(name, written, &patterns, &mut callers)?;
+        written.mode.into_iter().for_each(|mode| provider.set_mode(mode));
         for (key, pattern) in &patterns {
             hosts.insert(pattern, provider.callers.as_ref(), index).map_err(|other| {
                 let other = raw.providers.keys().nth(other).map_or("", String::as_str);
@@ -69,6 +71,8 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
         caller_labels: callers.mentioned,
         callers: callers.declared,
         hosts,
+        text: String::new(),
+        variable_values: Vec::new(),
     };
     Ok((policy, warnings))
 }

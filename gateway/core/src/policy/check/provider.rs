@@ -11,7 +11,7 @@ use super::common::{
 use super::scopes::{Hosts, ScopeBuilder};
 use super::{deferral, limit, route, throttle};
 use crate::breaker::{BreakerRule, Trigger};
-use crate::model::{Origin, Partition};
+use crate::model::{Mode, Origin, Partition};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::limits::ScopedLimit;
@@ -59,6 +59,7 @@ pub fn provider(
     Ok(Provider {
         partition: Partition::new(name),
         name: name.into(),
+        mode: Mode::Enforce,
         base_url: base_url(raw)?,
         docs: raw.docs.as_ref().map(docs).transpose().at("docs")?.unwrap_or_default(),
         named_accounts,

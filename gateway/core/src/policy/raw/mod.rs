@@ -10,7 +10,7 @@ mod throttle;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::model::Priority;
+use crate::model::{Mode, Priority};
 
 pub use containers::*;
 pub use limit::*;
@@ -26,6 +26,8 @@ pub struct Policy {
     /// The version of the policy language: 1.
     pub version: Option<Count>,
     pub server: Server,
+    /// The mode of each provider that has none of its own. Default: enforce.
+    pub mode: Option<Mode>,
     /// What happens to calls to hosts of no provider. Default: pass.
     pub unmatched: Option<Unmatched>,
     /// Who may call. With these, every call needs a caller's name and password.

@@ -7,6 +7,7 @@ use super::{
     Cost, Count, Date, Either, Failure, Field, Flag, Header, Limit, List, Named, Percent, Plan,
     Secret, Size, Span, Text, Throttle,
 };
+use crate::model::Mode;
 use crate::policy::locations::{Location, Locations};
 
 /// One API. It needs hosts, a base_url or a preset.
@@ -35,8 +36,10 @@ pub struct Provider {
     #[schemars(with = "Named<Option<Limit>>")]
     pub limits: Named<Limit>,
     /// Find the limits of each scope in throttle.pause, from common headers or from throttles.
-    /// Default: false.
+    /// Default: false, but true under mode: watch.
     pub learn: Option<Flag>,
+    /// Default: the policy's mode.
+    pub mode: Option<Mode>,
     /// What a call costs in each unit, where its route does not say.
     #[schemars(with = "Named<Option<Cost>>")]
     pub cost: Named<Cost>,

@@ -11,9 +11,9 @@ mod variables;
 mod yaml;
 
 pub use file::text_of;
-pub use node::Node;
+pub use node::{Content, Node};
 pub use presets::{BUILT_IN, Presets, merge, preset_text};
 pub use print::print;
-pub use secrets::replace_missing_secrets;
+pub use secrets::{replace_missing_secrets, replace_written_secrets};
 pub use variables::{Environment, Variables};
 pub use yaml::parse;

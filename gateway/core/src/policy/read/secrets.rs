@@ -1,7 +1,13 @@
-//! Lets a policy be loaded on a machine that does not have its secrets.
+//! Lets a policy be loaded on a machine that does not have its secrets, or be shown without them.
+
+use ring::rand::{SystemRandom, generate};
 
 use super::node::{Content, Node};
 use super::variables::Variables;
+use crate::model::hex;
+
+/// A segment of a path that is at least this long and has a digit may be a token.
+const SHORTEST_TOKEN: usize = 20;
 
 /// The keys that hold secrets, each with its placeholder if that must be a URL. `*` is any name.
 const SECRETS: [(&str, &str); 10] = [
@@ -32,6 +38,57 @@ pub fn replace_missing_secrets(root: &mut Node, variables: &mut Variables<'_>) -
     }
     unset.dedup();
     unset
+}
+
+/// Replaces whatever is written out in the policy and may be a credential. A variable is only a name,
+/// and stays. Returns whether anything was replaced, or `None` if the system has no random numbers.
+pub fn replace_written_secrets(root: &mut Node) -> Option<bool> {
+    // It is random so that a policy which is used as it is has no password that others know.
+    let random = hex(&generate::<[u8; 12]>(&SystemRandom::new()).ok()?.expose());
+    let mut replaced: Vec<String> = Vec::new();
+    let mut stand_in = |secret: &str| {
+        let known = replaced.iter().position(|known| known == secret);
+        let number = known.unwrap_or(replaced.len());
+        replaced.extend(known.is_none().then(|| secret.to_owned()));
+        format!("replace-me-{number}-{random}")
+    };
+    let is_variable = |text: &str| text.starts_with("${") && text.find('}') == Some(text.len() - 1);
+    let mut replace = |_: &str, node: &mut Node| {
+        if let Content::Text(text) = &mut node.value
+            && !is_variable(text)
+        {
+            *text = stand_in(text);
+        }
+    };
+    for (path, _) in SECRETS {
+        visit(root, &path.split('.').collect::<Vec<_>>(), "", &mut replace);
+    }
+    // The aliases of a header or a parameter that is not shown may be lists of keys.
+    visit(root, &["providers", "*", "values", "*"], "", &mut |key, value| {
+        let is_shown = value
+            .get("show")
+            .and_then(Node::text)
+            .is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        if !is_shown && value.get("header").or(value.get("query")).is_some() {
+            visit(value, &["aliases", "*"], key, &mut replace);
+        }
+    });
+    // Some providers take their token in the path.
+    for path in [&["providers", "*", "base_url"][..], &["providers", "*", "routes", "*", "match"]] {
+        visit(root, path, "", &mut |_, node| {
+            let Content::Text(text) = &mut node.value else { return };
+            let before_path = if text.contains("://") { 3 } else { 1 };
+            let segments = text.split('/').enumerate().map(|(index, segment)| {
+                let is_token = index >= before_path
+                    && segment.len() >= SHORTEST_TOKEN
+                    && segment.contains(|it: char| it.is_ascii_digit())
+                    && !segment.contains(['{', '}']);
+                if is_token { stand_in(segment) } else { segment.to_owned() }
+            });
+            *text = segments.collect::<Vec<_>>().join("/");
+        });
+    }
+    Some(!replaced.is_empty())
 }
 
 fn visit(node: &mut Node, steps: &[&str], key: &str, found: &mut impl FnMut(&str, &mut Node)) {

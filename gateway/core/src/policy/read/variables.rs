@@ -13,6 +13,8 @@ pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 pub struct Variables<'a> {
     /// Every file that was read.
     pub files: Vec<PathBuf>,
+    /// The value of every variable that was filled in.
+    pub values: Vec<String>,
     folder: &'a Path,
     environment: Environment<'a>,
     /// Each value that held a variable: as filled in, and as written.
@@ -22,7 +24,14 @@ pub struct Variables<'a> {
 
 impl<'a> Variables<'a> {
     pub fn new(folder: &'a Path, environment: Environment<'a>) -> Variables<'a> {
-        Variables { files: Vec::new(), folder, environment, filled: Vec::new(), filled_bytes: 0 }
+        Variables {
+            files: Vec::new(),
+            values: Vec::new(),
+            folder,
+            environment,
+            filled: Vec::new(),
+            filled_bytes: 0,
+        }
     }
 
     pub fn fill(&mut self, node: &mut Node) -> Checked<()> {
@@ -70,6 +79,7 @@ impl<'a> Variables<'a> {
                     return Err(Mistake::new(format!("the variables come to over {most} MiB")));
                 }
                 text.push_str(&value);
+                self.values.push(value);
                 rest = after;
             } else {
                 text.push('$');

@@ -8,6 +8,7 @@ mod mistakes;
 mod presets;
 mod reading;
 mod shipped;
+mod suggesting;
 
 use std::path::{Path, PathBuf};
 
