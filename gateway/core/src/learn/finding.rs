@@ -38,7 +38,10 @@ impl Finding {
             self.throttled += estimator.throttled;
             self.accepted += estimator.accepted;
         }
-        if matches!(limit.origin, AmountOrigin::Stated | AmountOrigin::Inferred) {
+        // A limit also counts as stated if only its window or its refill is, with the policy's amount.
+        let is_stated =
+            limit.origin == AmountOrigin::Stated && learned.stated.amount == Some(limit.capacity);
+        if is_stated || limit.origin == AmountOrigin::Inferred {
             self.is_window_known |= learned.stated.window().is_some();
             self.scopes.push((scope, limit));
         }

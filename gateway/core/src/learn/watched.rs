@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::episode::{Episode, are_alike};
+use super::episode::Episode;
 use crate::model::Time;
 
 /// Episodes this close together are one stretch of overload.
@@ -18,8 +18,10 @@ const FAR: Duration = Duration::from_secs(120);
 const MEMORY: f64 = 600.0;
 /// After this many episodes in a row with calls accepted, no long window is in the way any more.
 const OPEN_EPISODES: u32 = 200;
-/// This many episodes in a row at the same number in flight mean a cap.
-const CAP_EPISODES: u32 = 5;
+/// A cap takes this many episodes to show, and is judged by about the last so many.
+const CAP_EPISODES: (f64, f64) = (5.0, 30.0);
+/// Under a cap, the number in flight at a throttle strays from its mean by no more than this part.
+const CAP_SPREAD: f64 = 0.15;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,13 +29,21 @@ pub struct Watched {
     close: Sum,
     all: Sum,
     best_second: f64,
-    in_flight: f64,
-    /// Rises with each episode at `in_flight`, and falls with each at another number.
-    agreement: u32,
+    in_flight: InFlight,
     /// How many episodes in a row have had a call accepted.
     accepting: u32,
     /// The rate as it stood when the provider last began to accept calls again.
     at_reopening: Option<f64>,
+}
+
+/// How many accepted calls were in flight when throttles came.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct InFlight {
+    episodes: f64,
+    mean: f64,
+    deviation: f64,
+    /// At the start of the latest stretch of overload.
+    after_rest: f64,
 }
 
 /// One node's count of replies since the last episode.
@@ -81,19 +91,18 @@ impl Watched {
             self.all.add(recent.max(episode.in_last_second), run.min(FAR));
         }
         self.best_second = self.best_second.max(episode.in_last_second);
-        let fits = episode.in_flight >= 1.0 && !episode.rules_out_cap;
-        if fits && are_alike(episode.in_flight, self.in_flight, 0.05, 0.5) {
-            self.agreement = (self.agreement + 1).min(4 * CAP_EPISODES);
-        } else {
-            self.agreement = self.agreement.saturating_sub(2);
-        }
-        if self.agreement == 0 {
-            self.in_flight = episode.in_flight.round();
+        self.in_flight.add(if episode.rules_out_cap { 0.0 } else { episode.in_flight });
+        if gap > CLOSE {
+            self.in_flight.after_rest = episode.in_flight;
         }
     }
 
+    /// An empty bucket also keeps the number in flight steady, but a full one lets more go at once.
     pub fn cap(&self) -> Option<f64> {
-        (self.agreement >= CAP_EPISODES).then_some(self.in_flight)
+        let InFlight { episodes, mean, deviation, after_rest } = self.in_flight;
+        let is_steady = episodes >= CAP_EPISODES.0 && mean >= 0.9 && deviation <= CAP_SPREAD * mean;
+        // The count includes calls on their way to and from the provider, so the cap is at its low end.
+        (is_steady && after_rest <= 1.4 * mean + 1.0).then(|| (mean - 2.0 * deviation).round())
     }
 
     /// In calls a second. The mean is too high just after a long window has opened, because its calls
@@ -149,6 +158,14 @@ impl Replies {
             in_flight: (episode.in_flight - missed).max(0.0),
             ..*episode
         }
+    }
+}
+
+impl InFlight {
+    fn add(&mut self, calls: f64) {
+        self.episodes = (self.episodes + 1.0).min(CAP_EPISODES.1);
+        self.mean += (calls - self.mean) / self.episodes;
+        self.deviation += ((calls - self.mean).abs() - self.deviation) / self.episodes;
     }
 }
 

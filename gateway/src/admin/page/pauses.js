@@ -29,7 +29,11 @@ export const pauses = {
     const isRecovering = pause.cause === "recovering";
     return [
       make("span", [make("strong", pause.provider), ` · ${scope(pause.scope)}`]),
-      make("span", [pause.watched ? badge(`${word}, only watched`, "plain") : badge(word, tone), " ", pause.reason ?? note]),
+      make("span", [
+        pause.watched ? badge(`${word}, only watched`, "plain") : badge(word, tone),
+        " ",
+        pause.reason ?? note,
+      ]),
       pause.since ? time(pause.since) : "",
       pause.remaining_seconds === null
         ? make("span.quiet", isRecovering ? "after a probe" : "until resumed")

@@ -24,7 +24,9 @@ fn a_preset_keeps_the_limits_that_it_had_whatever_its_replies_state() {
                 ..limit.clone()
             };
             if limit.amount_sources().is_some() {
-                finding.add(Scope::PROVIDER, Arc::new(known), &Learned::default());
+                let mut learned = Learned::default();
+                learned.stated.amount = Some(known.capacity);
+                finding.add(Scope::PROVIDER, Arc::new(known), &learned);
             }
             finding
         };
