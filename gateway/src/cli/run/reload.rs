@@ -99,7 +99,9 @@ async fn apply(gateway: &Gateway, policy: Policy) {
     for provider in &policy.providers {
         let before = old.provider(&provider.name);
         let is_new = |name| before.is_none_or(|it| it.limit_for(name, &Scope::PROVIDER).is_none());
-        for limit in provider.limits.iter().filter(|limit| is_new(limit.name.as_str())) {
+        // The limits that learning adds have no spend to lose.
+        let declared = provider.limits.iter().filter(|limit| !limit.is_added_and_open());
+        for limit in declared.filter(|limit| is_new(limit.name.as_str())) {
             tracing::warn!(provider = %provider.name, limit = %limit.name, "a limit with a new name starts afresh");
         }
         for scope in before.into_iter().flat_map(|before| provider.renamed_since(before)) {
