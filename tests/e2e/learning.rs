@@ -213,7 +213,7 @@ async fn every_view_says_where_an_amount_came_from() {
         gateway.metric_reaches("outpace_limit_origin", &labels, 1.0).await;
     }
     gateway.metric_reaches("outpace_limit_info", &[("limit", "own"), ("origin", "typed")], 1.0).await;
-    std::fs::write(gateway.path("demand.yaml"), "tasks: { sync: { provider: api, calls: 10, every: 1h } }").unwrap();
+    std::fs::write(gateway.path("demand.yaml"), "tasks: { sync: { provider: api, every: 5m } }").unwrap();
     for command in [&["status"][..], &["check"], &["explain", "GET", "/api/"], &["plan", "demand.yaml"]] {
         let text = gateway.command(command).await.assert_ok().stdout;
         let has_row = |words: [&str; 2]| text.lines().any(|line| words.iter().all(|it| line.contains(it)));

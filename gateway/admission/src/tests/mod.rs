@@ -11,6 +11,7 @@ mod reloads;
 mod sharing;
 mod stated;
 mod strategies;
+mod watching;
 
 use std::cell::RefCell;
 use std::sync::Arc;

@@ -8,6 +8,7 @@ mod incidents;
 mod pauses;
 mod scope_args;
 mod status;
+mod suggest;
 
 pub use self::common::NeedsAttention;
 
@@ -25,6 +26,8 @@ pub enum Command {
     Incidents(incidents::Args),
     /// Show the backlog of deferred calls, and the calls that need a person
     Calls(calls::Args),
+    /// Print a policy with the limits that a running gateway has found, and its hosts of no provider
+    Suggest(suggest::Args),
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
@@ -36,6 +39,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             Command::Forget(args) => forget::run(args).await,
             Command::Incidents(args) => incidents::run(args).await,
             Command::Calls(args) => calls::run(args).await,
+            Command::Suggest(args) => suggest::run(args).await,
         }
     })
 }

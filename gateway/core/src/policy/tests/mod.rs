@@ -10,6 +10,7 @@ mod presets;
 mod reading;
 mod shipped;
 mod sources;
+mod suggesting;
 
 use std::path::{Path, PathBuf};
 
