@@ -46,11 +46,13 @@ impl Adaptive {
         self.in_slot += 1.0;
         if slot > self.slot_began {
             let rate = std::mem::take(&mut self.in_slot) / (slot - self.slot_began);
-            (self.measured, self.slot_began) = (WEIGHT * rate + (1.0 - WEIGHT) * self.measured, slot);
+            (self.measured, self.slot_began) =
+                (WEIGHT * rate + (1.0 - WEIGHT) * self.measured, slot);
         }
         let rate = match self.last_throttle {
             _ if is_throttle => {
-                let sent = self.last_throttle.map_or(self.measured, |_| self.measured.min(self.rate));
+                let sent =
+                    self.last_throttle.map_or(self.measured, |_| self.measured.min(self.rate));
                 self.filled_at = if self.last_throttle.is_none() { now } else { self.filled_at };
                 self.last_throttle = Some((sent, now));
                 sent * DROP_TO

@@ -23,15 +23,24 @@ pub async fn run(report: &mut Report) {
     for (case, draw) in cases {
         let rounds = seeds(3).map(|seed| {
             let hidden = Hidden::new(&[draw(&mut fastrand::Rng::with_seed(seed))], seed);
-            Unknown { hidden, stating: |reply, _| reply, provider: "learn: true", path: "/items", length: LENGTH }
+            Unknown {
+                hidden,
+                stating: |reply, _| reply,
+                provider: "learn: true",
+                path: "/items",
+                length: LENGTH,
+            }
         });
         let rounds: Vec<_> = rounds.collect();
-        let play = async |contender| join_all(rounds.iter().map(|round| round.play(contender))).await;
-        let contenders = [Contender::NoGateway, Contender::Adaptive, Contender::Outpace, Contender::ThreeNodes];
+        let play =
+            async |contender| join_all(rounds.iter().map(|round| round.play(contender))).await;
+        let contenders =
+            [Contender::NoGateway, Contender::Adaptive, Contender::Outpace, Contender::ThreeNodes];
         let mut by_one_node = 0.0;
         for (contender, seen) in contenders.into_iter().zip(join_all(contenders.map(&play)).await) {
             report.case(&format!("{case}: {}", contender.name()));
-            let (used, throttled): (Vec<_>, Vec<_>) = seen.iter().map(|it| it.score(FROM, LENGTH, LATENCY)).unzip();
+            let (used, throttled): (Vec<_>, Vec<_>) =
+                seen.iter().map(|it| it.score(FROM, LENGTH, LATENCY)).unzip();
             let least = match contender {
                 Contender::Outpace => Some(80.0),
                 Contender::ThreeNodes => Some(f64::round(by_one_node - 5.0)),

@@ -50,7 +50,8 @@ pub async fn run(report: &mut Report) {
     ] {
         report.case(name);
         for contender in [Contender::Outpace, Contender::Adaptive, Contender::NoGateway] {
-            let rounds = seeds(5).map(|seed| tokio::task::spawn_blocking(move || case.play(contender, seed)));
+            let rounds = seeds(5)
+                .map(|seed| tokio::task::spawn_blocking(move || case.play(contender, seed)));
             let scores = futures_util::future::try_join_all(rounds).await.expect("no panic");
             let (used, throttled): (Vec<_>, Vec<_>) = scores.into_iter().unzip();
             if contender != Contender::Outpace {
@@ -120,15 +121,22 @@ impl Case {
     fn through_outpace(self, seed: u64) -> Hidden {
         let hidden = Arc::new(Mutex::new(self.hidden(seed)));
         let (shared, mut random) = (hidden.clone(), fastrand::Rng::with_seed(seed));
-        Simulation { rest: self.rest(), ..Simulation::new("learn: true", seed) }.run(move |now, _: &str| {
-            let latency = latency(&mut random);
-            let Err(wait) = shared.lock().expect("no panic").call(now, latency) else {
-                return Answer { status: 200, headers: Vec::new(), latency };
-            };
-            let is_stated = !wait.is_zero() && self != Case::FixedWithNoWait;
-            let header = is_stated.then(|| ("retry-after", wait.as_secs_f64().ceil().to_string()));
-            Answer { status: 429, headers: header.into_iter().collect(), latency: Duration::ZERO }
-        });
+        Simulation { rest: self.rest(), ..Simulation::new("learn: true", seed) }.run(
+            move |now, _: &str| {
+                let latency = latency(&mut random);
+                let Err(wait) = shared.lock().expect("no panic").call(now, latency) else {
+                    return Answer { status: 200, headers: Vec::new(), latency };
+                };
+                let is_stated = !wait.is_zero() && self != Case::FixedWithNoWait;
+                let header =
+                    is_stated.then(|| ("retry-after", wait.as_secs_f64().ceil().to_string()));
+                Answer {
+                    status: 429,
+                    headers: header.into_iter().collect(),
+                    latency: Duration::ZERO,
+                }
+            },
+        );
         hidden.lock().expect("no panic").clone()
     }
 
@@ -138,7 +146,8 @@ impl Case {
         // Each is a reply and whether it is a throttle, or else a caller that is ready again.
         let mut events = BinaryHeap::<Reverse<(Duration, Option<bool>)>>::new();
         for now in (0..LENGTH.as_millis() as u64).map(millis) {
-            while let Some(Reverse((_, reply))) = events.peek().copied().filter(|it| it.0.0 <= now) {
+            while let Some(Reverse((_, reply))) = events.peek().copied().filter(|it| it.0.0 <= now)
+            {
                 events.pop();
                 let Some(is_throttle) = reply else {
                     ready += 1;
@@ -151,7 +160,10 @@ impl Case {
             while ready > 0 && (!is_adaptive || adaptive.take(now).is_ok()) {
                 let (latency, wire) = (latency(&mut random), millis(random.u64(2..=10)));
                 let is_throttle = hidden.call(now, latency).is_err();
-                events.push(Reverse((now + wire + if is_throttle { Duration::ZERO } else { latency }, Some(is_throttle))));
+                events.push(Reverse((
+                    now + wire + if is_throttle { Duration::ZERO } else { latency },
+                    Some(is_throttle),
+                )));
                 ready -= 1;
             }
         }

@@ -2,15 +2,15 @@
 
 mod adaptive;
 mod allowance;
-mod inferred;
-mod inferred_long;
-mod stated;
-mod unknown;
 mod cache_memory;
 mod cache_suite;
 mod contest;
 mod cpu;
 mod credit;
+mod inferred;
+mod inferred_long;
+mod stated;
+mod unknown;
 
 mod deferred;
 mod distant_store;

@@ -17,11 +17,18 @@ const IN_BODY: &str = "limits: { calls: { bucket: auto, per: 1s, observe: { limi
 
 pub async fn run(report: &mut Report) {
     let each: Stating = |reply, (amount, left, reset)| {
-        reply.header("x-limit", amount).header("x-left", left).header("x-reset", reset.as_secs_f64())
+        reply
+            .header("x-limit", amount)
+            .header("x-left", left)
+            .header("x-reset", reset.as_secs_f64())
     };
     let openai: Stating = |reply, (amount, left, reset)| {
-        let reply = reply.header("x-ratelimit-limit-requests", amount).header("x-ratelimit-remaining-requests", left);
-        let reply = reply.header("x-ratelimit-limit-tokens", 1_000_000).header("x-ratelimit-remaining-tokens", 999_000);
+        let reply = reply
+            .header("x-ratelimit-limit-requests", amount)
+            .header("x-ratelimit-remaining-requests", left);
+        let reply = reply
+            .header("x-ratelimit-limit-tokens", 1_000_000)
+            .header("x-ratelimit-remaining-tokens", 999_000);
         reply.header("x-ratelimit-reset-requests", format!("{}ms", reset.as_millis()))
     };
     let packed: Stating = |reply, (amount, left, reset)| {
@@ -53,8 +60,14 @@ pub async fn run(report: &mut Report) {
             let (used, _) = hidden.score(from, LENGTH, LATENCY);
             report.rounds("Allowance used", &[used], "%", target(Target::AtLeast(95.0)));
             // When the amount falls, a whole window's calls may already be in flight.
-            let most = if factor < 1.0 { Target::Under(amount + 1.0) } else { Target::Exactly(0.0) };
-            report.rounds("429s from the provider", &[hidden.throttled.len() as f64], "", target(most));
+            let most =
+                if factor < 1.0 { Target::Under(amount + 1.0) } else { Target::Exactly(0.0) };
+            report.rounds(
+                "429s from the provider",
+                &[hidden.throttled.len() as f64],
+                "",
+                target(most),
+            );
         }
     }
 }

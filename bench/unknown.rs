@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use outpace_testkit::{Client, Gateway, Hidden, Mock, MockReply, Policy, RedisServer, Wire, millis};
+use outpace_testkit::{
+    Client, Gateway, Hidden, Mock, MockReply, Policy, RedisServer, Wire, millis,
+};
 use tokio::time::{sleep, timeout};
 
 use crate::adaptive::Adaptive;
@@ -64,16 +66,21 @@ impl Unknown<'_> {
         let (state, stating) = (shared.clone(), self.stating);
         let mock = Mock::start(Wire::Plain, move |_| {
             let (hidden, start, random) = &mut *state.lock().expect("no panic");
-            let (now, latency) = (start.get_or_insert_with(Instant::now).elapsed(), latency(random));
+            let (now, latency) =
+                (start.get_or_insert_with(Instant::now).elapsed(), latency(random));
             let is_accepted = hidden.call(now, latency).is_ok();
-            let reply = stating(MockReply::status(if is_accepted { 200 } else { 429 }), hidden.standing(now));
+            let reply = stating(
+                MockReply::status(if is_accepted { 200 } else { 429 }),
+                hidden.standing(now),
+            );
             async move {
                 sleep(if is_accepted { latency } else { Duration::ZERO }).await;
                 reply
             }
         });
         let mock = mock.await;
-        let policy = Policy::api(&mock, self.provider).provider("api", &mock, "queue: { max_wait: 5m }");
+        let policy =
+            Policy::api(&mock, self.provider).provider("api", &mock, "queue: { max_wait: 5m }");
         let (mut redis, mut gateways) = (None, Vec::new());
         match contender {
             Contender::Outpace => gateways.push(Gateway::start(&policy).await),
@@ -105,7 +112,7 @@ impl Unknown<'_> {
             }
         });
         let _: Result<Vec<()>, _> = timeout(self.length + millis(500), join_all(callers)).await;
- join_all(gateways.iter_mut().map(Gateway::kill)).await;
+        join_all(gateways.iter_mut().map(Gateway::kill)).await;
         shared.lock().expect("no panic").0.clone()
     }
 }

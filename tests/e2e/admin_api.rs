@@ -46,6 +46,7 @@ async fn the_openapi_document_describes_the_real_requests_and_replies() {
         ("post", "/v1/calls/cancel", waiting, 200),
         ("post", "/v1/calls/dismiss", json!({ "provider": "api" }), 200),
         ("post", "/v1/cache/purge", json!({ "provider": "api" }), 200),
+        ("post", "/v1/learned/forget", json!({ "provider": "watched" }), 200),
     ] {
         let call = scene.gateway.admin().call(&method.to_uppercase(), target).key(TOKEN);
         let call = if request.is_null() { call } else { call.json(request.clone()) };

@@ -7,12 +7,17 @@ use futures_util::future::join_all;
 use outpace_testkit::*;
 use serde_json::{Value, json};
 
-const LEARN: &str = "{ learn: true, account: { header: Authorization }, accounts: { acme: { keys: a } } }";
+const LEARN: &str =
+    "{ learn: true, account: { header: Authorization }, accounts: { acme: { keys: a } } }";
 
 type Headers = fn(u32) -> Vec<(&'static str, String)>;
 
 fn usual_headers(left: u32) -> Vec<(&'static str, String)> {
-    vec![("x-ratelimit-limit", "5".into()), ("x-ratelimit-remaining", left.to_string()), ("x-ratelimit-reset", "3600".into())]
+    vec![
+        ("x-ratelimit-limit", "5".into()),
+        ("x-ratelimit-remaining", left.to_string()),
+        ("x-ratelimit-reset", "3600".into()),
+    ]
 }
 
 /// Allows five calls for each key, and says so in `headers`.
@@ -20,9 +25,12 @@ async fn five_for_each(headers: Headers) -> Mock {
     let spent = Mutex::new(std::collections::HashMap::new());
     Mock::answering(Wire::Plain, move |call| {
         let mut spent = spent.lock().unwrap();
-        let spent = spent.entry(call.header("authorization")).and_modify(|it| *it += 1).or_insert(1);
+        let spent =
+            spent.entry(call.header("authorization")).and_modify(|it| *it += 1).or_insert(1);
         let reply = MockReply::status(if *spent <= 5 { 200 } else { 429 });
-        headers(5_u32.saturating_sub(*spent)).into_iter().fold(reply, |reply, (name, value)| reply.header(name, value))
+        headers(5_u32.saturating_sub(*spent))
+            .into_iter()
+            .fold(reply, |reply, (name, value)| reply.header(name, value))
     })
     .await
 }
@@ -30,12 +38,15 @@ async fn five_for_each(headers: Headers) -> Mock {
 /// The budgets of the account `acme`, each as its limit, its origin and its kind.
 async fn origins(gateway: &Gateway) -> Vec<String> {
     let budgets = gateway.admin().get("/v1/budgets").await.assert_ok().json();
-    let own = budgets["budgets"].as_array().unwrap().iter().filter(|it| it["scope"] == "account=acme");
-    own.map(|it| ["limit", "origin", "kind"].map(|key| it[key].as_str().unwrap()).join(" ")).collect()
+    let own =
+        budgets["budgets"].as_array().unwrap().iter().filter(|it| it["scope"] == "account=acme");
+    own.map(|it| ["limit", "origin", "kind"].map(|key| it[key].as_str().unwrap()).join(" "))
+        .collect()
 }
 
 async fn comes_to(gateway: &Gateway, expected: &[&str]) {
-    eventually(&format!("the budgets {expected:?}"), async || origins(gateway).await == expected).await;
+    eventually(&format!("the budgets {expected:?}"), async || origins(gateway).await == expected)
+        .await;
 }
 
 #[tokio::test]
@@ -44,13 +55,30 @@ async fn common_headers_are_followed_from_a_cold_start() {
         usual_headers,
         |left| {
             let reset = jiff::Timestamp::now().as_second() + 3600;
-            vec![("x-rate-limit-limit", "5".into()), ("x-rate-limit-remaining", left.to_string()), ("x-rate-limit-reset", reset.to_string())]
+            vec![
+                ("x-rate-limit-limit", "5".into()),
+                ("x-rate-limit-remaining", left.to_string()),
+                ("x-rate-limit-reset", reset.to_string()),
+            ]
         },
-        |left| vec![("ratelimit-limit", "5;w=3600".into()), ("ratelimit-remaining", format!("{left};w=3600"))],
-        |left| vec![("ratelimit-policy", r#""hour";q=5;w=3600"#.into()), ("ratelimit", format!(r#""hour";r={left};t=3600"#))],
+        |left| {
+            vec![
+                ("ratelimit-limit", "5;w=3600".into()),
+                ("ratelimit-remaining", format!("{left};w=3600")),
+            ]
+        },
+        |left| {
+            vec![
+                ("ratelimit-policy", r#""hour";q=5;w=3600"#.into()),
+                ("ratelimit", format!(r#""hour";r={left};t=3600"#)),
+            ]
+        },
         |left| {
             let policies = r#""minute";q=100;w=60, "day";q=5;w=86400"#;
-            vec![("ratelimit-policy", policies.into()), ("ratelimit", format!(r#""minute";a=90;w=9, "day";a={left};w=3600"#))]
+            vec![
+                ("ratelimit-policy", policies.into()),
+                ("ratelimit", format!(r#""minute";a=90;w=9, "day";a={left};w=3600"#)),
+            ]
         },
         |left| vec![("ratelimit", format!("limit=5, remaining={left}, reset=3600"))],
     ];
@@ -58,9 +86,14 @@ async fn common_headers_are_followed_from_a_cold_start() {
         let mock = five_for_each(headers).await;
         let gateway = Gateway::before(&mock, LEARN).await;
 
-        let replies = join_all((0..40).map(|_| gateway.api().post("/", "").key("a").into_future())).await;
+        let replies =
+            join_all((0..40).map(|_| gateway.api().post("/", "").key("a").into_future())).await;
 
-        assert_eq!((replies.iter().filter(|it| it.status == 200).count(), mock.count()), (5, 5), "form {number}");
+        assert_eq!(
+            (replies.iter().filter(|it| it.status == 200).count(), mock.count()),
+            (5, 5),
+            "form {number}"
+        );
         assert_eq!(origins(&gateway).await, ["stated stated rate"]);
     }
 }
@@ -79,22 +112,24 @@ async fn a_scope_that_is_told_nothing_is_open_after_one_reply() {
         }
     });
     let mock = mock.await;
- let gateway = Gateway::before(&mock, LEARN).await;
+    let gateway = Gateway::before(&mock, LEARN).await;
     let first = gateway.api().post("/", "").key("a").await.assert_ok();
     assert_eq!(first.header("ratelimit"), None);
 
-    let calls: Vec<_> = (0..50).map(|_| gateway.api().post("/", "").key("a").no_wait().spawn()).collect();
+    let calls: Vec<_> =
+        (0..50).map(|_| gateway.api().post("/", "").key("a").no_wait().spawn()).collect();
     mock.received(51).await;
     latch.open();
 
     join_all(calls).await.into_iter().for_each(|reply| drop(reply.unwrap().assert_ok()));
     assert_eq!(origins(&gateway).await, ["stated open rate"]);
-    assert!(gateway.command(&["status"]).await.stdout.contains("open: no amount is known"));
+    assert!(gateway.operate(&["status"]).run().await.stdout.contains("open: no amount is known"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cap_is_inferred_and_every_node_keeps_to_it() {
-    let (hidden, start) = (Arc::new(Mutex::new(Hidden::new(&[HiddenRule::Cap(4.0)], 1))), Instant::now());
+    let (hidden, start) =
+        (Arc::new(Mutex::new(Hidden::new(&[HiddenRule::Cap(4.0)], 1))), Instant::now());
     let shared = hidden.clone();
     let mock = Mock::start(Wire::Plain, move |_| {
         let is_accepted = shared.lock().unwrap().call(start.elapsed(), millis(500)).is_ok();
@@ -127,7 +162,11 @@ async fn what_is_learned_outlasts_a_reload_a_restart_and_a_crash() {
         let mut gateway = Gateway::start(&policy).await;
         gateway.api().post("/", "").key("a").await.assert_ok();
         // This waits for a write of its own, and so for those before it.
-        gateway.command(&["pause", "api", "account=anonymous", "--reason", "test"]).await.assert_ok();
+        gateway
+            .operate(&["pause", "api", "account=anonymous", "--reason", "test"])
+            .run()
+            .await
+            .assert_ok();
 
         gateway.kill().await;
         gateway.start_again().await;
@@ -168,7 +207,7 @@ async fn an_operator_makes_every_node_forget_one_scope() {
     }
     comes_to(&other, &["stated stated rate"]).await;
 
-    let forgot = other.command(&["forget", "api", "--account", "acme"]).await.assert_ok();
+    let forgot = other.operate(&["forget", "api", "--account", "acme"]).run().await.assert_ok();
 
     assert_eq!(forgot.stdout, "Forgot what was learned of stated in 1 scope.\n");
     comes_to(&one, &["stated open rate"]).await;
@@ -207,19 +246,31 @@ async fn every_view_says_where_an_amount_came_from() {
     let reply = gateway.api().post("/", "").key("a").await.assert_ok();
 
     assert!(reply.header("ratelimit-policy").unwrap().contains(r#""stated";q=5;"#));
-    assert_eq!(origins(&gateway).await, ["guessed assumed rate", "own typed rate", "stated stated rate"]);
+    assert_eq!(
+        origins(&gateway).await,
+        ["guessed assumed rate", "own typed rate", "stated stated rate"]
+    );
     for (limit, origin) in [("guessed", "assumed"), ("stated", "stated")] {
         let labels = [("account", "acme"), ("limit", limit), ("origin", origin)];
         gateway.metric_reaches("outpace_limit_origin", &labels, 1.0).await;
     }
-    gateway.metric_reaches("outpace_limit_info", &[("limit", "own"), ("origin", "typed")], 1.0).await;
-    std::fs::write(gateway.path("demand.yaml"), "tasks: { sync: { provider: api, every: 5m } }").unwrap();
-    for command in [&["status"][..], &["check"], &["explain", "GET", "/api/"], &["plan", "demand.yaml"]] {
-        let text = gateway.command(command).await.assert_ok().stdout;
-        let has_row = |words: [&str; 2]| text.lines().any(|line| words.iter().all(|it| line.contains(it)));
+    gateway
+        .metric_reaches("outpace_limit_info", &[("limit", "own"), ("origin", "typed")], 1.0)
+        .await;
+    std::fs::write(gateway.path("demand.yaml"), "tasks: { sync: { provider: api, every: 5m } }")
+        .unwrap();
+    for command in
+        [&["status"][..], &["check"], &["explain", "GET", "/api/"], &["plan", "demand.yaml"]]
+    {
+        let text = gateway.operate(command).run().await.assert_ok().stdout;
+        let has_row =
+            |words: [&str; 2]| text.lines().any(|line| words.iter().all(|it| line.contains(it)));
         assert!(has_row(["guessed", "assumed"]) && has_row(["own", "typed"]), "{text}");
         assert!(!text.contains("500,000,000,000"), "{text}");
     }
-    let explained = gateway.command(&["explain", "GET", "/api/", "--json"]).await.assert_ok();
-    assert_eq!(serde_json::from_str::<Value>(&explained.stdout).unwrap()["limits"][0]["origin"], "assumed");
+    let explained = gateway.operate(&["explain", "GET", "/api/", "--json"]).run().await.assert_ok();
+    assert_eq!(
+        serde_json::from_str::<Value>(&explained.stdout).unwrap()["limits"][0]["origin"],
+        "assumed"
+    );
 }

@@ -198,6 +198,11 @@ impl Gateway {
         self.setup.command(args)
     }
 
+    /// A command that asks this gateway's admin port.
+    pub fn operate(&self, args: &[&str]) -> Program {
+        self.command(args).env("OUTPACE_ADMIN", self.admin_address.to_string())
+    }
+
     /// Replaces the policy file in one step, as an editor does.
     pub fn rewrite(&self, policy: &Policy) {
         let draft = self.path("outpace.yaml.new");

@@ -107,8 +107,11 @@ impl Hidden {
         let tenths = (from.as_millis() / 100..to.as_millis() / 100)
             .map(|at| Duration::from_millis(at as u64 * 100));
         let allowance: f64 = tenths.map(|at| rate * self.factor(at) / 10.0).sum();
- let held = self.rules.iter().map(|rule| if let HiddenRule::Bucket(size, _) = rule { *size } else { 0.0 });
- let allowance = allowance + if from.is_zero() { held.sum() } else { 0.0 };
+        let held = self
+            .rules
+            .iter()
+            .map(|rule| if let HiddenRule::Bucket(size, _) = rule { *size } else { 0.0 });
+        let allowance = allowance + if from.is_zero() { held.sum() } else { 0.0 };
         let (accepted, throttled) = (count(&self.accepted), count(&self.throttled));
         (100.0 * accepted / allowance, 100.0 * throttled / (accepted + throttled).max(1.0))
     }

@@ -120,7 +120,8 @@ impl Estimator {
                 let calls = tokens * self.value / (self.value - self.held);
                 self.trial_calls.max(calls.min(self.strays.longest_trial()))
             }
-            _ => self.trial_calls,
+            // In under a second, a pace would hold before a throttle could come back.
+            _ => self.trial_calls.min(self.strays.longest_trial()).max(self.value),
         }
     }
 
@@ -184,7 +185,10 @@ impl Estimator {
             has_same_count && self.settled == 0.0 && episode.accepted > 1.5 * in_flight + 2.0;
         if is_real {
             let wait = (episode.resumes - episode.at).as_secs_f64();
-            let calls = CALLS_FOR_EACH_THROTTLE * episode.throttled.min(10.0);
+            // The first search may have been misled by strays, so the second comes soon.
+            let is_first_search = self.settled == 0.0 && self.control == Control::Pace;
+            let throttles = if is_first_search { 0.0 } else { episode.throttled.min(10.0) };
+            let calls = CALLS_FOR_EACH_THROTTLE * throttles;
             self.rest = (TIME_FOR_EACH_PAUSE * wait)
                 .max(calls / self.value.max(episode.rate()).max(LEAST_RATE));
         }
@@ -402,7 +406,8 @@ impl Estimator {
     fn settle(&mut self, value: f64, now: Time) {
         let has_margin = self.control == Control::Cap || value == self.settled;
         self.set(if has_margin { value } else { value * SAFETY }, now);
-        self.ignored = if value > self.settled { 0 } else { self.ignored };
+        // Winning back what `ignore` took is no new amount, or strays would lower it without end.
+        self.ignored = if value > self.settled * CLOSE_ENOUGH.powi(2) { 0 } else { self.ignored };
         (self.held, self.settled) = (self.value, self.value);
         let rest = Duration::try_from_secs_f64(self.rest).unwrap_or(LONGEST_REST);
         self.rests_until = now + rest.clamp(Duration::from_secs(1), LONGEST_REST);

@@ -209,3 +209,10 @@ fn a_slow_start_doubles_with_each_reply_or_second() {
     start.finish();
     assert!(start.is_over());
 }
+
+#[test]
+fn a_pace_cannot_hold_in_less_than_a_second() {
+    let mut estimator = Estimator::default();
+    (estimator.control, estimator.value) = (Control::Pace, 500.0);
+    assert!(estimator.calls_to_hold() >= 500.0);
+}

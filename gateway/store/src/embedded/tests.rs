@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use outpace_clock::Clock;
 use outpace_core::budget::{PauseUpdate, Throttle};
+use outpace_core::learn::Learned;
 use outpace_core::model::{
-    Backoff, BudgetRequest, Decided, Decision, Hint, Incident, Limit, Observed,
+    Amount, Backoff, BudgetRequest, Decided, Decision, Hint, Incident, Limit, Observed,
 };
 use outpace_core::testing::{START, account, api, claim, millis, rate, request};
 
@@ -13,6 +14,8 @@ use super::Embedded;
 use crate::{Store, StoreError, TakeOutcome};
 
 const DAY: u64 = 86_400_000;
+const FORMAT_1: &str = include_str!("../../../../tests/formats/state-1.sql");
+const FORMAT_2: &str = include_str!("../../../../tests/formats/state-2.sql");
 
 fn open(folder: &Path, limit: &Arc<Limit>, at_millis: u64) -> Result<Arc<Embedded>, StoreError> {
     Embedded::open(folder, Clock::stopped_at(START + millis(at_millis)), |_| Some(limit.clone()))
@@ -97,12 +100,12 @@ async fn a_file_that_is_damaged_or_too_new_is_an_error_and_is_left_as_it_is() {
         (|file| file.truncate(5000), "damaged"),
         (|file| file[..16].fill(b'x'), "damaged"),
         (|file| file[4096..].fill(0), "damaged"),
-        (|file| file[63] = 2, "from a later release"),
+        (|file| file[63] = 3, "from a later release"),
     ];
     for (damage, expected) in damages {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.db");
-        std::fs::write(&path, released_format(folder.path())).unwrap();
+        std::fs::write(&path, released_format(folder.path(), FORMAT_1)).unwrap();
         let mut file = std::fs::read(&path).unwrap();
         damage(&mut file);
         std::fs::write(&path, &file).unwrap();
@@ -114,22 +117,43 @@ async fn a_file_that_is_damaged_or_too_new_is_an_error_and_is_left_as_it_is() {
 
 /// Every later release must pass this as it stands.
 #[tokio::test]
-async fn format_1_opens_whole() {
-    let (limit, folder) = (Arc::new(rate("a", 10, DAY)), tempfile::tempdir().unwrap());
-    std::fs::write(folder.path().join("state.db"), released_format(folder.path())).unwrap();
-    let store = open(folder.path(), &limit, 1000).unwrap();
-    assert_eq!(spend(&store, &request([claim(&limit, 1)]), 99).await, 10 - 3 - 1);
-    let pauses = store.pauses().await.unwrap();
-    let [(key, state)] = &pauses[..] else { panic!("{pauses:?}") };
-    assert_eq!(key.scope, account("b"));
-    assert_eq!(state.pause.as_ref().unwrap().until, START + millis(600_000));
-    assert_eq!(state.operator.as_ref().unwrap().reason, "migration");
-    assert_eq!(store.incidents(None, 9).await.unwrap()[0].observed.retry_after, ["600"]);
+async fn each_released_format_opens_whole() {
+    for sql in [FORMAT_1, FORMAT_2] {
+        let (limit, folder) = (Arc::new(rate("a", 10, DAY)), tempfile::tempdir().unwrap());
+        std::fs::write(folder.path().join("state.db"), released_format(folder.path(), sql))
+            .unwrap();
+        let store = open(folder.path(), &limit, 1000).unwrap();
+        assert_eq!(spend(&store, &request([claim(&limit, 1)]), 99).await, 10 - 3 - 1);
+        let pauses = store.pauses().await.unwrap();
+        let [(key, state)] = &pauses[..] else { panic!("{pauses:?}") };
+        assert_eq!(key.scope, account("b"));
+        assert_eq!(state.pause.as_ref().unwrap().until, START + millis(600_000));
+        assert_eq!(state.operator.as_ref().unwrap().reason, "migration");
+        assert_eq!(store.incidents(None, 9).await.unwrap()[0].observed.retry_after, ["600"]);
+        if sql == FORMAT_2 {
+            crate::tests::assert_knows_the_sample(&*store);
+        }
+    }
 }
 
-fn released_format(folder: &Path) -> Vec<u8> {
+#[tokio::test]
+async fn a_file_in_format_1_keeps_what_is_learned_afterwards() {
+    let (limit, folder) = (Arc::new(rate("a", 10, DAY)), tempfile::tempdir().unwrap());
+    std::fs::write(folder.path().join("state.db"), released_format(folder.path(), FORMAT_1))
+        .unwrap();
+    let (key, mut learned) = (api().budget(&limit.name, account("a")), Learned::default());
+    (learned.at, learned.stated.amount) = (START, Some(Amount::whole(7)));
+    let store = open(folder.path(), &limit, 1000).unwrap();
+    store.save_learned(&key, learned.clone(), 10);
+    store.close().await.unwrap();
+    drop(store);
+
+    let store = open(folder.path(), &limit, 2000).unwrap();
+    assert_eq!(store.learners().find(&key).unwrap().lock().learned(), &learned);
+}
+
+fn released_format(folder: &Path, sql: &str) -> Vec<u8> {
     let path = folder.join("made.db");
-    let sql = include_str!("../../../../tests/formats/state-1.sql");
     rusqlite::Connection::open(&path).unwrap().execute_batch(sql).unwrap();
     std::fs::read(path).unwrap()
 }

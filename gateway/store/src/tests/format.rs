@@ -7,10 +7,12 @@ use std::sync::Arc;
 use jiff::tz::TimeZone;
 use outpace_core::budget::{Observation, PauseUpdate};
 use outpace_core::model::{Amount, Calendar, Kind, Limit, Period, ReserveId};
-use outpace_core::testing::{START, claim, millis, observed, rate, request};
+use outpace_core::testing::{START, account, api, claim, millis, observed, rate, request};
 use serde_yaml::Value;
 
 use super::{Server, throttle};
+use crate::Store;
+use outpace_core::learn::Control;
 
 #[test]
 fn what_redis_holds_is_format_1() {
@@ -53,6 +55,35 @@ fn what_redis_holds_is_format_1() {
     let parse = |text| serde_yaml::from_str::<Value>(text).unwrap();
     let released = parse(include_str!("../../../../tests/formats/redis-1.yaml"));
     assert!(parse(&stored) == released, "Redis holds:\n{stored}");
+}
+
+#[test]
+fn what_was_learned_in_format_1_opens_whole() {
+    let server = Server::start();
+    let sample = include_str!("../../../../tests/formats/redis-learned-1.txt");
+    for line in sample.lines().filter(|line| !line.starts_with('#')) {
+        let (field, value) = line.split_once(' ').unwrap();
+        server.query::<u64>(&["HSET", "outpace:1:{api}:learned", field, value]);
+    }
+    assert_knows_the_sample(&*server.rig("outpace").nodes[0]);
+}
+
+/// The samples of both stores hold the same learned amounts.
+pub fn assert_knows_the_sample(store: &dyn Store) {
+    let learned = |limit: &str| {
+        let learner = store.learners().find(&api().budget(limit, account("a"))).unwrap();
+        learner.lock().learned().clone()
+    };
+    let (stated, estimator) = (learned("stated"), learned("inferred").estimator.unwrap());
+    assert_eq!(
+        (stated.stated.amount, stated.stated.window()),
+        (Some(Amount::whole(40)), Some(millis(60_000)))
+    );
+    assert_eq!(stated.pools.unwrap().of("GET /search/code").unwrap(), "search");
+    assert_eq!(
+        (estimator.control, estimator.value, estimator.throttled),
+        (Control::Cap, 8.0, 193.0)
+    );
 }
 
 fn read(server: &Server, key: &str) -> Value {

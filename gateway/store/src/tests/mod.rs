@@ -26,6 +26,7 @@ use outpace_core::testing::{START, account, api, millis, shared_store};
 use outpace_testkit::RedisServer;
 use tokio::runtime::{Builder, Runtime};
 
+pub use self::format::assert_knows_the_sample;
 use super::{CurrentLimits, Embedded, Grant, Redis, Store, TakeOutcome};
 
 struct Server {
