@@ -12,8 +12,11 @@ routes:
     match: "POST /v1/messages"
     cost:
       input_tokens:
-        # Four bytes to a token is a guess, and far too much for an inline image.
-        estimate: { size: true, weight: 0.25 }
+        # Four bytes to a token, and 1,600 tokens to an image or a file, are guesses.
+        estimate:
+          - { text: true, weight: 0.25 }
+          - { length: "messages[].content[].source", weight: 1600 }
+          - { length: "messages[].content[].content[].source", weight: 1600 }
         # Reads from the prompt cache are free on most models.
         settle:
           - { json: [usage.input_tokens, message.usage.input_tokens] }
@@ -64,10 +67,12 @@ throttle:
       when: { json: error.details.error_code, matches: enforced_spend_limit_reached }
       outcome: exhausted
       pause: [account]
-    # A spend limit that the customer set.
+    # A spend limit that the customer set, or no credit left.
     - <<: *billing
       status: 400
-      when: { json: error.message, matches: "You have reached your specified*usage limits*" }
+      when:
+        json: error.message
+        matches: ["You have reached your specified*usage limits*", "Your credit balance is too low*"]
     # The status of a billing error is unconfirmed.
     - { <<: *billing, status: [400, 402, 403], when: { json: error.type, matches: billing_error } }
     - { name: overloaded, status: 529 }

@@ -1,7 +1,7 @@
 # Microsoft Dataverse's Web API.
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://learn.microsoft.com/en-us/power-apps/developer/data-platform/api-limits", reviewed: 2026-12-25 }
-# The hosts are unconfirmed. For another region, name your environment in `hosts`.
+# The other regions are under `extras`.
 hosts:
   - "*.crm.dynamics.com"
   - "*.crm2.dynamics.com"
@@ -29,3 +29,19 @@ throttle:
   backoff: { first: 2s }
   rules:
     - { name: search, status: 429, routes: [search], pause: [account, host, route] }
+# These give way to what your policy has in their place.
+extras:
+  hosts:
+    - "*.crm12.dynamics.com"
+    - "*.crm14.dynamics.com"
+    - "*.crm15.dynamics.com"
+    - "*.crm16.dynamics.com"
+    - "*.crm17.dynamics.com"
+    - "*.crm19.dynamics.com"
+    - "*.crm20.dynamics.com"
+    - "*.crm21.dynamics.com"
+    - "*.crm22.dynamics.com"
+    - "*.crm.microsoftdynamics.us"
+    - "*.crm.microsoftdynamics.de"
+    - "*.crm.dynamics.cn"
+    - "*.crm.appsplatform.us"   # unconfirmed

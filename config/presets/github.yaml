@@ -56,19 +56,28 @@ limits:
     unit: points
     routes: [graphql]
     observe: { <<: *count, pool: null, when: { header: X-RateLimit-Resource, matches: graphql } }
-  # The one secondary limit that can be counted from outside.
+  # A secondary limit. Others are under `extras`.
   parallel: { concurrency: 100 }
 throttle:
   pause: [account]
   backoff: { max: 15m }
   # Any other 403 is about permissions.
   rules:
+    # These have budgets of their own, but no route here.
+    - name: primary
+      status: [403, 429]
+      when:
+        - &spent { header: X-RateLimit-Remaining, matches: 0 }
+        - header: X-RateLimit-Resource
+          matches: [integration_manifest, source_import, "code_scanning_*", actions_runner_registration]
+      pause: [account, endpoint]
+      wait: &reset [{ header: X-RateLimit-Reset, format: epoch }, 60s]
     - &primary
       name: primary
       status: [403, 429]
-      when: &spent { header: X-RateLimit-Remaining, matches: 0 }
+      when: *spent
       pause: [account, route]
-      wait: [{ header: X-RateLimit-Reset, format: epoch }, 60s]
+      wait: *reset
     - &secondary { name: secondary, status: 429, wait: 60s }
     - { <<: *secondary, status: 403, when: { header: Retry-After } }
     - { <<: *secondary, status: 403, when: { json: message, matches: "*secondary rate*" } }
@@ -85,3 +94,31 @@ throttle:
       routes: [graphql]
       when: [*spent, &limited { json: "errors[].type", matches: [RATE_LIMITED, RATE_LIMIT] }]
     - { name: graphql, status: 200, routes: [graphql], when: *limited, pause: [account, route], wait: 60s }
+refusals:
+  # Octokit's throttling plug-in reads these, and not Retry-After.
+  - headers: { X-RateLimit-Remaining: 0, X-RateLimit-Reset: "{reset}" }
+# These give way to what your policy has in their place.
+extras:
+  values:
+    verb: { endpoint: true, pattern: '^(\S+)', show: true }
+    # What follows the repository, the organisation or the user, which share an endpoint's limit.
+    endpoint: { endpoint: true, pattern: '^\S+ (?:/api/v3)?(?:/repos/[^/]+/[^/]+|/orgs/[^/]+|/users/[^/]+)?(/.*)' }
+    # GitHub does not list the calls that create content. These are the ones that notify people.
+    creates:
+      endpoint: true
+      pattern: '^POST (?:/api/v3)?(?:/repos/[^/]+/[^/]+(?:/[^/]+)*?)?/(issues|pulls|comments|replies|reviews|releases|gists)$'
+      aliases: { content: "*" }
+  # The secondary limits. Those on content include work in the browser, which the gateway cannot see.
+  limits:
+    # 900 points for each endpoint, of which a write costs 5.
+    endpoint_reads: { rate: 900, per: 1m, by: [account, endpoint], only: { verb: [GET, HEAD, OPTIONS] } }
+    endpoint_writes:
+      rate: 180
+      per: 1m
+      by: [account, verb, endpoint]
+      only: { verb: [POST, PUT, PATCH, DELETE] }
+      except_routes: [graphql]
+    # 2,000 points. A mutation costs 5, but is counted here as a query is.
+    graphql_calls: { rate: 2000, per: 1m, routes: [graphql] }
+    content_minute: { rate: 80, per: 1m, only: { creates: content } }
+    content_hour: { rate: 500, per: 1h, only: { creates: content } }

@@ -42,3 +42,11 @@ throttle:
       when: { header: RateLimit-Remaining, matches: 0 }
       pause: [account]
       wait: { header: RateLimit-Reset, format: epoch }
+# These give way to what your policy has in their place.
+extras:
+  limits:
+    # The Free plan may have only 100 a minute, so a new account begins slowly, until a reply states its amount.
+    in_flight:
+      concurrency: auto
+      routes: [api, search, new_issue, new_note]
+      observe: { limit: RateLimit-Limit, when: { header: RateLimit-Name, matches: "*api*" } }

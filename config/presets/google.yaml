@@ -13,6 +13,15 @@ throttle:
   # The bodies' shapes are unconfirmed, but for the reasons in `rate`. Some come inside an array.
   rules:
     # First, since a daily quota may come with a short retryDelay or the reason rateLimitExceeded.
+    # A quota for reads or for writes stops only those.
+    - &daily_part
+      name: daily
+      status: [403, 429]
+      when: { json: "error.details[].metadata.quota_limit", matches: &part ["*Read*PerDay*", "*Write*PerDay*"] }
+      outcome: exhausted
+      probe: 15m
+      pause: &access [account, host, api, model, access]
+    - { <<: *daily_part, when: { json: "[].error.details[].metadata.quota_limit", matches: *part } }
     - &daily
       name: daily
       status: [403, 429]
@@ -22,16 +31,44 @@ throttle:
     - { <<: *daily, when: { json: "[].error.details[].violations[].quotaId", matches: "*PerDay*" } }
     - { <<: *daily, when: { json: "error.details[].metadata.quota_limit", matches: "*PerDay*" } }
     - { <<: *daily, when: { json: "[].error.details[].metadata.quota_limit", matches: "*PerDay*" } }
+    # This reason is for one part of an API, such as Calendar's writes or YouTube's search.
+    - &quota
+      <<: *daily
+      when: { json: "error.errors[].reason", matches: quotaExceeded }
+      pause: [account, host, api, model, access, resource]
+    - { <<: *quota, when: { json: "[].error.errors[].reason", matches: quotaExceeded } }
     - { <<: *daily, when: { json: "error.errors[].reason", matches: &spent [dailyLimitExceeded, quotaExceeded] } }
     - { <<: *daily, when: { json: "[].error.errors[].reason", matches: *spent } }
+    # Reads and writes often have quotas apart. Any other 403 is about permissions.
     - &rate
       name: rate
       status: 429
+      pause: *access
       wait:
         - { json: "error.details[].retryDelay", format: duration }
         - { json: "[].error.details[].retryDelay", format: duration }
-    # Any other 403 is about permissions.
-    - <<: *rate
+        # Gmail's.
+        - { json: error.message, pattern: 'Retry after (\d[\d:.T-]+Z)', format: rfc3339 }
+    - &busy
+      <<: *rate
       status: 403
-      when: { json: "error.errors[].reason", matches: &busy [rateLimitExceeded, userRateLimitExceeded] }
-    - { <<: *rate, status: 403, when: { json: "[].error.errors[].reason", matches: *busy } }
+      when: { json: "error.errors[].reason", matches: &reasons [rateLimitExceeded, userRateLimitExceeded] }
+    - &busy_in_array { <<: *busy, when: { json: "[].error.errors[].reason", matches: *reasons } }
+    # The same, for a policy that has its own `throttle.pause`.
+    - { <<: *rate, pause: null }
+    - { <<: *busy, pause: null }
+    - { <<: *busy_in_array, pause: null }
+# These give way to what your policy has in their place.
+extras:
+  values:
+    access: { endpoint: true, aliases: { read: ["GET *", "HEAD *"], write: "*" } }
+    # What follows the version, as `search` in /youtube/v3/search.
+    resource: { endpoint: true, pattern: '/v\d[^/]*/([A-Za-z]+)', show: true }
+  routes:
+    # These ways of calling a model share its quota.
+    model:
+      match:
+        - "/{api}/models/{model}:generateContent"
+        - "/{api}/models/{model}:streamGenerateContent"
+        - "/{api}/models/{model}:embedContent"
+        - "/{api}/models/{model}:batchEmbedContents"

@@ -21,7 +21,7 @@ limits:
     quota: auto
     per: day
     observe: { limit: X-HubSpot-RateLimit-Daily, remaining: X-HubSpot-RateLimit-Daily-Remaining }
-  # Give `rate`. The figure of 5 is unconfirmed.
+  # Its amount is under `extras`.
   search: { per: 1s, routes: [search] }
 throttle:
   pause: [account, route]
@@ -37,3 +37,14 @@ throttle:
       status: 429
       when: { json: policyName, matches: TEN_SECONDLY_ROLLING }
       wait: [{ header: X-HubSpot-RateLimit-Interval-Milliseconds, format: milliseconds }, 10s]
+refusals:
+  # HubSpot's client retries only this one, after 10 s.
+  - { within: 1m, json: { errorType: RATE_LIMIT, policyName: TEN_SECONDLY_ROLLING } }
+  - { json: { errorType: RATE_LIMIT, policyName: DAILY } }
+# These give way to what your policy has in their place.
+extras:
+  # Both are unconfirmed.
+  routes:
+    search: { match: "POST /crm/objects/*/*/search" }
+  limits:
+    search: { rate: 5 }

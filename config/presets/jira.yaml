@@ -11,37 +11,6 @@ routes:
     match:
       - "POST|PUT|DELETE /rest/api/*/issue/{issue}/**"
       - "POST|PUT|DELETE /ex/jira/{site}/rest/api/*/issue/{issue}/**"
-# That ordinary replies carry these headers is unconfirmed. Until one does, a limit stays open.
-limits:
-  stated_burst:
-    bucket: auto
-    per: 1s
-    by: [host, site, route, resource]
-    routes: [read, write, issue_write]
-    observe:
-      # That this is the bucket's size is unconfirmed. The policy's `q` is only its refill.
-      limit: X-RateLimit-Limit
-      refill: { header: RateLimit-Policy, item: jira-burst-based, member: q }
-      window: { header: RateLimit-Policy, item: jira-burst-based, member: w }
-      remaining: { header: RateLimit, item: jira-burst-based, member: [r, a] }
-      when: { header: RateLimit-Policy, item: jira-burst-based }
-  # These are in points. A call is counted as one, and `observe` follows what it really cost.
-  stated_app_quota:
-    quota: auto
-    per: hour
-    by: [account, host, site]
-    observe:
-      limit: { header: RateLimit-Policy, item: global-app-quota, member: q }
-      remaining: { header: RateLimit, item: global-app-quota, member: [r, a] }
-      reset: { header: RateLimit, item: global-app-quota, member: [t, w] }
-  stated_tenant_quota:
-    quota: auto
-    per: hour
-    by: [account, host, site]
-    observe:
-      limit: { header: RateLimit-Policy, item: tenant-app-quota, member: q }
-      remaining: { header: RateLimit, item: tenant-app-quota, member: [r, a] }
-      reset: { header: RateLimit, item: tenant-app-quota, member: [t, w] }
 throttle:
   pause: [account, host, site]
   backoff: { first: 2s }
@@ -67,3 +36,36 @@ throttle:
       routes: [issue_write]
       when: { header: RateLimit-Reason, matches: jira-per-issue-on-write }
       pause: [host, site, issue]
+# These give way to what your policy has in their place.
+extras:
+  # That ordinary replies carry these headers is unconfirmed. Until one does, a limit stays open.
+  limits:
+    stated_burst:
+      bucket: auto
+      per: 1s
+      by: [host, site, route, resource]
+      routes: [read, write, issue_write]
+      observe:
+        # That this is the bucket's size is unconfirmed. The policy's `q` is only its refill.
+        limit: X-RateLimit-Limit
+        refill: { header: RateLimit-Policy, item: jira-burst-based, member: q }
+        window: { header: RateLimit-Policy, item: jira-burst-based, member: w }
+        remaining: { header: RateLimit, item: jira-burst-based, member: [r, a] }
+        when: { header: RateLimit-Policy, item: jira-burst-based }
+    # These are in points. A call is counted as one, and `observe` follows what it really cost.
+    stated_app_quota:
+      quota: auto
+      per: hour
+      by: [account, host, site]
+      observe:
+        limit: { header: RateLimit-Policy, item: global-app-quota, member: q }
+        remaining: { header: RateLimit, item: global-app-quota, member: [r, a] }
+        reset: { header: RateLimit, item: global-app-quota, member: [t, w] }
+    stated_tenant_quota:
+      quota: auto
+      per: hour
+      by: [account, host, site]
+      observe:
+        limit: { header: RateLimit-Policy, item: tenant-app-quota, member: q }
+        remaining: { header: RateLimit, item: tenant-app-quota, member: [r, a] }
+        reset: { header: RateLimit, item: tenant-app-quota, member: [t, w] }

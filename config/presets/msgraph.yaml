@@ -4,6 +4,7 @@ docs: { url: "https://learn.microsoft.com/en-us/graph/throttling-limits", review
 base_url: https://graph.microsoft.com
 # An app in a tenant. A token that is no JWT is an account of its own.
 account: { jwt: [tid, appid, azp] }
+paths: odata
 values:
   app: { jwt: [appid, azp] }
   tenant: { jwt: [tid] }
@@ -33,11 +34,13 @@ throttle:
   pause: [account]
   rules:
     - { name: mailbox, status: 429, routes: [outlook], pause: [account, route, mailbox, user] }
-    - name: writes
+    - &writes
+      name: writes
       status: 429
       routes: [write]
       when: { header: x-ms-throttle-scope, matches: "*/Write/*" }
-      pause: [account, route]
+      pause: [account, route, service]
+    - { <<: *writes, pause: [account, route] }
     - { name: app, status: 429, when: { header: x-ms-throttle-scope, matches: "Application/*" }, pause: [app] }
     - { name: tenant, status: 429, when: { header: x-ms-throttle-scope, matches: "Tenant/*" }, pause: [tenant] }
     # Each call in a batch is throttled on its own.
@@ -47,3 +50,22 @@ throttle:
       when: { json: "responses[].status", matches: 429 }
       pause: [account, route]
       wait: [{ json: "responses[].headers.Retry-After" }, { json: "responses[].headers.retry-after" }]
+    # Each service throttles on its own.
+    - { name: service, status: 429, pause: [account, service] }
+    - { name: service, status: 503, when: { header: Retry-After }, pause: [account, service] }
+# These give way to what your policy has in their place.
+extras:
+  values:
+    # The first name in the path that is not just a user, a group or a site.
+    service:
+      endpoint: true
+      pattern: '(?i)^\S+ /[^/]+/(?:me/|(?:users|groups)/[^/]+/)?([^/]+)'
+      show: true
+      aliases:
+        directory:
+          [me, users, groups, "member*", "transitiveMember*", owners, manager, "direct*", "delta*", "$*", applications,
+           servicePrincipals, devices, domains, organization, "appRole*", "oauth2*", "*License*", "get*", "checkMember*"]
+        files: ["drive*", sites, shares]
+        teams: ["team*", chats, joinedTeams, appCatalogs]
+        onenote: [onenote]
+        planner: [planner]

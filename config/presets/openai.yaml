@@ -14,13 +14,16 @@ routes:
       limiter_tokens:
         estimate:
           max:
-            # Four bytes to a token is a guess, and far too much for an inline image.
-            - &prompt { size: true, weight: 0.25 }
+            # The prompt. Four bytes to a token, and 800 tokens to an image or a file, are guesses.
+            - - &text { text: true, weight: 0.25 }
+              - &images { length: ["messages[].content[].image_url", "input[].content[].image_url"], weight: 800 }
+              - &files { length: ["messages[].content[].file", "input[].content[].file_data"], weight: 800 }
+              - &audio { length: ["messages[].content[].input_audio", "input[].content[].input_audio"], weight: 800 }
             # That it counts the first two fields is unconfirmed.
             - &output { json: [max_completion_tokens, max_output_tokens, max_tokens] }
       # What the call really used, for budgets of your own.
       tokens:
-        estimate: [*prompt, *output]
+        estimate: [*text, *images, *files, *audio, *output]
         settle: { json: [usage.total_tokens, response.usage.total_tokens] }
 # Amounts depend on the tier and the model, and every reply states them.
 limits:
@@ -48,6 +51,12 @@ limits:
 throttle:
   pause: [account, model]
   rules:
+    # It is about that one call, which exceeds a whole limit.
+    - &too_large
+      name: too_large
+      status: 429
+      when: { json: error.message, matches: "Request too large*" }
+      outcome: ignore
     - &billing
       name: billing
       status: 429
@@ -65,3 +74,33 @@ throttle:
     # The reset headers tell when the budget is full again, not when the next call may go.
     - { name: rate, status: 429, wait: { header: retry-after-ms, format: milliseconds } }
     - { name: overloaded, status: 503, when: { json: error.code, matches: server_is_overloaded } }
+    # A stream that began well can end in an error event, which has one of three shapes.
+    - <<: *too_large
+      status: 200
+      when: [&stream { header: Content-Type, matches: "text/event-stream*" }, { json: message, matches: "Request too large*" }]
+    - { <<: *too_large, status: 200, when: [*stream, { json: error.message, matches: "Request too large*" }] }
+    - { <<: *too_large, status: 200, when: [*stream, { json: response.error.message, matches: "Request too large*" }] }
+    - &in_stream
+      name: stream
+      status: 200
+      when: [*stream, { json: code, matches: rate_limit_exceeded }]
+      wait:
+        - &again { json: message, pattern: 'try again in ([\d.hms]+s)', format: duration }
+        - { <<: *again, json: error.message }
+        - { <<: *again, json: response.error.message }
+    - { <<: *in_stream, when: [*stream, { json: error.code, matches: rate_limit_exceeded }] }
+    - { <<: *in_stream, when: [*stream, { json: response.error.code, matches: rate_limit_exceeded }] }
+# These give way to what your policy has in their place.
+extras:
+  # Whether the regions share budgets is unconfirmed. They are counted as one.
+  hosts:
+    - ae.api.openai.com
+    - au.api.openai.com
+    - ca.api.openai.com
+    - eu.api.openai.com
+    - gb.api.openai.com
+    - in.api.openai.com
+    - jp.api.openai.com
+    - kr.api.openai.com
+    - sg.api.openai.com
+    - us.api.openai.com

@@ -43,3 +43,7 @@ throttle:
     - name: graphql
       routes: [graphql]
       when: { json: "errors[].extensions.code", matches: THROTTLED }
+      wait:
+        json: extensions.cost.requestedQueryCost
+        left: { json: extensions.cost.throttleStatus.currentlyAvailable }
+        refill: { json: extensions.cost.throttleStatus.restoreRate }

@@ -12,8 +12,8 @@ routes:
   file_writes: { match: "POST /v1/files/**" }
   meter_events: { match: ["POST /*/billing/meter_events", "POST /*/billing/meter_event_stream"] }
 limits:
-  # A sandbox's. Live mode allows 100, but still 25 on most single endpoints.
-  second: { rate: 25, per: 1s, except_routes: [meter_events] }
+  # Live mode's. A sandbox's, and each endpoint's, are under `extras`.
+  second: { rate: 100, per: 1s, except_routes: [meter_events] }
   files: { rate: 20, per: 1s, by: [account, route], routes: [file_reads, file_writes] }
 throttle:
   pause: [account]
@@ -22,9 +22,28 @@ throttle:
     # The header is unconfirmed. Without it, the account is paused.
     - name: endpoint
       status: 429
+      when: { header: Stripe-Rate-Limited-Reason, matches: "endpoint-*" }
+      pause: [account, endpoint]
+    - name: resource
+      status: 429
       when: { header: Stripe-Rate-Limited-Reason, matches: ["endpoint-*", resource-specific] }
       pause: [account, route, resource]
     - { name: global, status: 429, when: { header: Stripe-Rate-Limited-Reason } }
     # Two calls met on one object.
     - { name: lock_timeout, status: 429, when: { json: error.code, matches: lock_timeout }, outcome: ignore }
     - { name: global, status: 400, when: { json: error.code, matches: rate_limit } }
+refusals:
+  # Stripe's SDKs retry a 429 only if told to, within seconds, and do not read Retry-After.
+  - { within: 30s, headers: { Stripe-Should-Retry: true } }
+  - { headers: { Stripe-Should-Retry: false } }
+# These give way to what your policy has in their place.
+extras:
+  values:
+    # That a key's prefix shows its mode is unconfirmed.
+    mode: { header: Authorization, pattern: '\b[a-z]k_(test)_', aliases: { sandbox: test } }
+    endpoint: { endpoint: true }
+    searches: { endpoint: true, pattern: '^GET /.+/(search)$' }
+  limits:
+    sandbox: { rate: 25, per: 1s, except_routes: [meter_events], only: { mode: sandbox } }
+    endpoint: { rate: 25, per: 1s, by: [account, endpoint], except_routes: [meter_events] }
+    search: { rate: 20, per: 1s, only: { searches: search } }

@@ -41,7 +41,8 @@ pub async fn serve(
             record.outcome = Outcome::Refused(refused.refusal.reason);
             // A call that was refused before it was planned has no limits to report.
             if downstream.status().is_none() {
-                let _ = Box::pin(problem::send(&mut downstream, &refused, None, record)).await;
+                let _ =
+                    Box::pin(problem::send(gateway, &mut downstream, &refused, None, record)).await;
             }
         }
         Err(Failure::CallerLeft) => record.cancel(),
@@ -77,7 +78,7 @@ async fn answer(
     if let Err(Failure::Refused(refused)) = &result {
         let known = planned.call().map(|call| gateway.admission.as_known(&call.budget_request));
         let planned = planned.call().zip(known.as_deref());
-        let _ = Box::pin(problem::send(downstream, refused, planned, record)).await;
+        let _ = Box::pin(problem::send(gateway, downstream, refused, planned, record)).await;
     }
     result
 }

@@ -40,6 +40,7 @@ mod replies;
 mod retries;
 mod scene;
 mod secrets;
+mod sources;
 mod stated;
 mod status_page;
 mod streaming;

@@ -57,6 +57,9 @@ pub struct ProviderLoad {
     pub mode: Mode,
     /// Null unless the mode is `watch`.
     pub watched: Option<Watched>,
+    /// Nearly every recent call had an account that this node had not seen before.
+    #[serde(default)]
+    pub accounts_keep_changing: bool,
 }
 
 /// The calls that this node has watched since it started, and what enforcing would have done to them.

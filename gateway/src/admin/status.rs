@@ -26,6 +26,7 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
             waiting: load.waiting,
             oldest_seconds: load.oldest.as_secs_f64(),
             mode: provider.mode,
+            accounts_keep_changing: gateway.new_accounts.are_nearly_all_calls(&provider.name),
             watched: provider.is_watched().then(|| {
                 let counts = gateway.metrics.watched_calls(&provider.name);
                 let owned = |all: BTreeMap<&str, u64>| {

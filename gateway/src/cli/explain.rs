@@ -6,7 +6,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use outpace_core::model::{CacheRule, Origin, Reason, Refusal, SecretKeys};
-use outpace_core::policy::{self, BodySummary, Call, Caller, Policy, Request};
+use outpace_core::policy::{self, Call, Caller, Policy, Request};
 use serde_json::{Value, json};
 
 use super::output::{self, BAD, Cell, STRONG, Table, allowance, amount, enforcement_note};
@@ -158,8 +158,9 @@ impl GivenCall {
         let (origin, path, query) = (&origin, path.as_str(), url.query());
         let routed =
             provider.route(Request { method, origin, path, query, headers, caller, priority });
-        let fields = proxy::body_fields(routed.body_fields(), headers, [&self.body])?;
-        let call = routed.call(&BodySummary { size: self.body.len() as u64, fields }, keys)?;
+        let fields = outpace_core::scan::possible_fields(routed.body_fields(), headers);
+        let body = proxy::summarize_body(fields, headers, self.body.len() as u64, [&self.body])?;
+        let call = routed.call(&body, keys)?;
         let allowed = caller.max_wait.unwrap_or(provider.max_wait);
         let allowed = if provider.is_watched() { Duration::ZERO } else { allowed };
         let max_wait = allowed.min(options.max_wait.unwrap_or(allowed));

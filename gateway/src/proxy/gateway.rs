@@ -13,7 +13,7 @@ use super::breakers::Breakers;
 use super::request_body::BufferPool;
 use super::retries::RetryBudgets;
 use crate::dial::Dialer;
-use crate::telemetry::{AccessLog, CallRecord, Metrics, UnmatchedHosts};
+use crate::telemetry::{AccessLog, CallRecord, Metrics, NewAccounts, UnmatchedHosts};
 
 /// All that calls share.
 pub struct Gateway {
@@ -26,6 +26,7 @@ pub struct Gateway {
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
     pub unmatched: UnmatchedHosts,
+    pub new_accounts: NewAccounts,
     pub buffers: BufferPool,
     pub breakers: Breakers,
     pub(super) retries: RetryBudgets,
@@ -53,6 +54,7 @@ impl Gateway {
             dialer,
             access_log,
             unmatched: UnmatchedHosts::default(),
+            new_accounts: NewAccounts::default(),
             buffers: BufferPool::default(),
             breakers: Breakers::default(),
             retries: RetryBudgets::default(),

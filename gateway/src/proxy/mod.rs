@@ -32,7 +32,7 @@ pub use gateway::Gateway;
 pub use options::CallOptions;
 pub use problem::{raw_refusal, refuse_unread};
 pub use site::refuse_other_sites;
-pub use stages::body_fields;
+pub use stages::summarize_body;
 pub use target::{
     CALLS_PATH, CalledUrl, Credentials, Tunnel, base_url_of, destination, identify, provider_of,
     split_target,

@@ -4,6 +4,7 @@ mod env;
 mod git;
 mod libraries;
 mod protocols;
+mod sdks;
 
 use std::fs;
 

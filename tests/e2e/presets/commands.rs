@@ -1,8 +1,5 @@
 use super::*;
 
-const NAMES: &str = "anthropic dataverse github gitlab google hubspot jira msgraph openai \
-                     salesforce shopify slack stripe";
-
 async fn merged(providers: &str) -> String {
     let setup = Setup::new(&Policy::new("")).file("own.yaml", format!("providers: {providers}"));
     let ran = setup.command(&["check", "own.yaml", "--merged"]).run().await.assert_ok();
@@ -15,15 +12,15 @@ async fn merged(providers: &str) -> String {
 #[tokio::test]
 async fn presets_are_listed_and_printed() {
     let list = Program::outpace().args(["preset"]).run().await.assert_ok();
-    assert!(list.stdout.lines().eq(NAMES.split(' ')), "{list:?}");
+    assert!(list.stdout.lines().eq(preset_names()), "{list:?}");
 
-    for name in NAMES.split(' ') {
+    for name in &preset_names() {
         let text = Program::outpace().args(["preset", name]).run().await.assert_ok().stdout;
         assert!(text.contains("reviewed: 20") && text.contains("not measured"), "{name}");
     }
     let list = Program::outpace().args(["preset", "--json"]).run().await.assert_ok();
     let names: Vec<String> = serde_json::from_str(&list.stdout).unwrap();
-    assert_eq!(names.join(" "), NAMES);
+    assert_eq!(names, preset_names());
     let unknown = Program::outpace().args(["preset", "githb"]).run().await;
     assert!(unknown.code == Some(1) && unknown.stderr.contains("github"), "{unknown:?}");
 }
@@ -31,7 +28,7 @@ async fn presets_are_listed_and_printed() {
 #[tokio::test]
 async fn all_presets_load_together_with_nothing_but_their_names() {
     let all: Vec<_> =
-        NAMES.split(' ').map(|name| format!("{name}: {{ preset: {name} }}")).collect();
+        preset_names().iter().map(|name| format!("{name}: {{ preset: {name} }}")).collect();
     let text = merged(&format!("{{ {} }}", all.join(", "))).await;
     assert!(text.contains("api.github.com") && !text.contains("preset:"), "{text}");
 }

@@ -3,11 +3,15 @@
 mod business;
 mod code_hosts;
 mod commands;
+mod described;
+mod extras;
 mod language_models;
 mod platforms;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use outpace_testkit::*;
 use serde_json::{Value, json};
 
@@ -20,7 +24,6 @@ struct Scene {
     reason: &'static str,
 }
 
-/// `call` is `METHOD PATH`, then any of `| NAME: VALUE` for a header and `| {...}` for a body.
 async fn answered(preset: &str, call: &str, answer: MockReply) -> Scene {
     let mock = Mock::answering_first(Wire::Plain, answer).await;
     let gateway = under(preset, "", &mock).await;
@@ -80,16 +83,36 @@ impl Scene {
     }
 
     async fn send(&self, call: &str) -> Reply {
-        let mut parts = call.split(" | ");
-        let (method, path) = parts.next().unwrap().split_once(' ').unwrap();
-        let request = self.gateway.client(Way::Proxy, &self.mock).call(method, path).no_wait();
-        let add = |request: Call, part: &str| match serde_json::from_str(part) {
-            Ok(body) => request.json(body),
-            Err(_) => {
-                let (name, value) = part.split_once(": ").unwrap();
-                request.header(name, value)
-            }
-        };
-        parts.fold(request, add).await
+        request(&self.gateway, &self.mock, call).no_wait().await
     }
+}
+
+/// `tests/presets/README.md` says how `call` is written.
+fn request(gateway: &Gateway, mock: &Mock, call: &str) -> Call {
+    let mut parts = call.split(" | ");
+    let (method, path) = parts.next().unwrap().split_once(' ').unwrap();
+    let add = |request: Call, part: &str| match (serde_json::from_str(part), part.split_once(": "))
+    {
+        (Ok(body), _) => request.json(body),
+        (_, None) => request
+            .header("content-type", "application/x-www-form-urlencoded")
+            .body(part.to_owned()),
+        (_, Some((name, value))) => match value.split_once("jwt") {
+            Some((scheme, claims)) => request.header(
+                name,
+                format!("{scheme}e30.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims)),
+            ),
+            None => request.header(name, value),
+        },
+    };
+    parts.fold(gateway.client(Way::Proxy, mock).call(method, path), add)
+}
+
+fn preset_names() -> Vec<String> {
+    let files = std::fs::read_dir(project_path("config/presets")).unwrap();
+    let names = files.map(|file| file.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> =
+        names.filter_map(|name| Some(name.strip_suffix(".yaml")?.to_owned())).collect();
+    names.sort();
+    names
 }

@@ -1,13 +1,10 @@
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-
 use super::*;
 
 /// `serial` tells one token of an identity from the next.
 fn signed_in(call: &str, tenant: &str, user: &str, serial: u32) -> String {
     let claims = json!({"tid": tenant, "appid": "app", "oid": user, "iat": serial});
-    let claims = BASE64_URL_SAFE_NO_PAD.encode(claims.to_string());
-    format!("{call} | authorization: Bearer e30.{claims}.c2ln")
+
+    format!("{call} | authorization: Bearer jwt{claims}")
 }
 
 #[tokio::test]

@@ -59,22 +59,25 @@ impl Statement {
     ) {
         let first = |source: &Source| source.texts(reply).into_iter().next();
         let holds = sources.when.iter().all(|condition| condition.holds(reply));
-        self.pool = sources.pool.as_ref().and_then(first).and_then(pool_name);
+        self.pool = sources.pool.as_ref().and_then(first).and_then(|name| pool_name(&name));
         self.is_own_pool = (!sources.when.is_empty()).then_some(holds);
         if !holds && self.pool.is_none() {
             return;
         }
         let amount = match &sources.amount {
-            Some(source) => first(source),
+            Some(source) => first(source).map(|text| sole_numeral(source, &text).to_owned().into()),
             None if limit.auto.as_ref().is_some_and(|auto| auto.ceiling.is_some()) => None,
             None => limit.observe.as_ref().and_then(|observe| stated_total(observe, reply)),
         };
-        self.amount = self.checked(amount, |text| amount_in(text, limit));
+        self.amount = self.checked(amount, |text| amount_in(&text, limit));
         if let Some((source, format)) = &sources.window {
-            self.window = self.checked(first(source), |text| window_in(text, *format));
+            self.window =
+                self.checked(first(source), |text| window_in(source.numeral(&text), *format));
         }
         if let Some((source, factor)) = &sources.refill {
-            self.refill = self.checked(first(source), |text| positive(number(text)? * factor));
+            self.refill = self.checked(first(source), |text| {
+                positive(Source::parse_number(sole_numeral(source, &text))? * factor)
+            });
         }
         self.read_count(limit, reply, now);
         self.drop_amount_below_count();
@@ -91,7 +94,8 @@ impl Statement {
 
     fn read_common_headers(&mut self, limit: &Limit, reply: Reply<'_>, now: Time) {
         let Some(headers) = common_headers::read(reply.headers, now) else { return };
-        self.amount = self.checked(headers.amount, |text| amount_in(text, limit));
+        self.amount = self
+            .checked(headers.amount, |text| amount_in(text, limit).filter(|_| !text.contains(',')));
         self.window = self.checked(headers.window, |window| Some(window).filter(is_window));
         (self.count, self.pool) = (headers.count, headers.pool.and_then(pool_name));
         if self.window.is_some() {
@@ -142,11 +146,12 @@ impl Statement {
     }
 }
 
-/// Leaves out parameters, as in `100;w=21600`. A list such as `200,2000` is no number.
-fn number(text: &str) -> Option<f64> {
-    let text = text.split(';').next()?.trim();
-    let is_list = text.split('.').next()?.split(',').skip(1).any(|group| group.len() != 3);
-    Source::parse_number(text).filter(|_| !is_list)
+/// Empty for a list such as `200,2000`. It could also be `1,000`, and a wrong amount would hold calls back.
+fn sole_numeral<'a>(source: &Source, text: &'a str) -> &'a str {
+    let numeral = source.numeral(text);
+    let is_list =
+        text.split(';').next().is_some_and(|item| item.contains(',')) && !numeral.contains(',');
+    if is_list { "" } else { numeral }
 }
 
 fn positive(number: f64) -> Option<Amount> {
@@ -154,7 +159,8 @@ fn positive(number: f64) -> Option<Amount> {
 }
 
 fn amount_in(text: &str, limit: &Limit) -> Option<Amount> {
-    positive(if limit.unit == Unit::Requests { number(text)?.floor() } else { number(text)? })
+    let number = Source::parse_number(text)?;
+    positive(if limit.unit == Unit::Requests { number.floor() } else { number })
 }
 
 fn window_in(text: &str, format: TimeFormat) -> Option<Duration> {

@@ -1,6 +1,8 @@
-//! Paths into a JSON body, and the values found there.
+//! Paths into a JSON or form body, and the values found there.
 
 use std::str::FromStr;
+
+use serde_json::Value;
 
 use super::Name;
 
@@ -14,6 +16,10 @@ pub enum PathStep {
     Index(usize),
     /// `[]`: every element.
     Each,
+    /// `*`: every member.
+    AnyKey,
+    /// A field of a form. It is the whole of its path.
+    Form(Name),
 }
 
 /// The value found at a [`JsonPath`]. A `null` counts as absent.
@@ -32,8 +38,49 @@ pub enum FieldValue {
 pub struct Fields(Vec<(JsonPath, Vec<FieldValue>)>);
 
 impl JsonPath {
+    /// The whole document.
+    pub const ROOT: &'static JsonPath = &JsonPath(Vec::new());
+
+    pub fn form(name: &str) -> JsonPath {
+        JsonPath(vec![PathStep::Form(name.into())])
+    }
+
     pub fn steps(&self) -> &[PathStep] {
         &self.0
+    }
+
+    pub fn form_name(&self) -> Option<&str> {
+        if let [PathStep::Form(name)] = &self.0[..] { Some(name) } else { None }
+    }
+
+    /// The scalars at this path in a document that is at hand whole, such as a header's value.
+    pub fn texts_in(&self, document: &str) -> Vec<String> {
+        if let Some(wanted) = self.form_name() {
+            let pairs = form_urlencoded::parse(document.as_bytes());
+            return pairs.filter(|(name, _)| name == wanted).map(|(_, it)| it.into()).collect();
+        }
+        let root = serde_json::from_str::<Value>(document).ok();
+        let found = self.0.iter().fold(Vec::from_iter(&root), |values, step| {
+            values.into_iter().flat_map(|value| step.follow(value)).collect()
+        });
+        let text = |value: &Value| match value {
+            Value::String(text) => Some(text.clone()),
+            Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+            _ => None,
+        };
+        found.into_iter().filter_map(text).collect()
+    }
+}
+
+impl PathStep {
+    fn follow<'a>(&self, value: &'a Value) -> Vec<&'a Value> {
+        match (self, value) {
+            (PathStep::Key(key), _) => Vec::from_iter(value.get(key.as_str())),
+            (PathStep::Index(index), _) => Vec::from_iter(value.get(index)),
+            (PathStep::Each, Value::Array(items)) => items.iter().collect(),
+            (PathStep::AnyKey, Value::Object(members)) => members.values().collect(),
+            _ => Vec::new(),
+        }
     }
 }
 
@@ -49,8 +96,10 @@ impl FromStr for JsonPath {
             if part.is_empty() || key.contains(']') {
                 return Err(invalid());
             }
-            if !key.is_empty() {
-                steps.push(PathStep::Key(key.into()));
+            match key {
+                "" => {}
+                "*" => steps.push(PathStep::AnyKey),
+                key => steps.push(PathStep::Key(key.into())),
             }
             for piece in pieces {
                 steps.push(match piece.strip_suffix(']').ok_or_else(invalid)? {

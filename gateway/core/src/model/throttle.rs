@@ -36,6 +36,8 @@ pub struct Rule {
     /// The first source that gives a wait is used. If the reply also has `Retry-After`, the longer
     /// of the two applies.
     pub wait: Vec<WaitSource>,
+    /// A longer wait is cut to this, whoever states it.
+    pub max_pause: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,11 +54,29 @@ pub enum Outcome {
 #[derive(Clone, Debug)]
 pub enum WaitSource {
     Reply(Source, TimeFormat),
+    /// Until a bucket has gained what the call lacked, in seconds.
+    Refill {
+        needed: Source,
+        left: Option<Source>,
+        each_second: Source,
+    },
     /// Until the limit of this name resets: at the end of a quota's period, or else after one whole
     /// window.
     Reset(Name),
     /// Applies only if the reply has no readable `Retry-After`.
     Fixed(Duration),
+}
+
+impl WaitSource {
+    pub fn sources(&self) -> Vec<&Source> {
+        match self {
+            WaitSource::Reply(source, _) => vec![source],
+            WaitSource::Refill { needed, left, each_second } => {
+                [needed, each_second].into_iter().chain(left).collect()
+            }
+            WaitSource::Reset(_) | WaitSource::Fixed(_) => Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

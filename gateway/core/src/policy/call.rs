@@ -4,15 +4,17 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use compact_str::format_compact;
+use http::StatusCode;
 use smallvec::SmallVec;
 
+use super::cost::{Cost, Priced};
 use super::locations::RequestParts;
-use super::path::routing_path;
+use super::path::{endpoint, routing_path};
 use super::provider::{Matcher, RouteRules};
 use super::{BodySummary, Caller, Provider, Request, Route};
 use crate::model::{
-    Amount, AmountOrigin, BudgetRequest, CacheRule, Claim, Fields, JsonPath, Label, Name, Priority,
-    Reason, Refusal, Reply, Scope, SecretKeys, Timing,
+    Amount, AmountOrigin, BudgetRequest, CacheRule, Claim, JsonPath, Label, Name, Priority, Reason,
+    Refusal, Reply, Scope, SecretKeys, Timing,
 };
 
 /// A request whose route is known, before its body is read.
@@ -35,12 +37,24 @@ pub struct Call {
     rules: Arc<RouteRules>,
     /// The call's value for each of the provider's dimensions, in their order.
     values: SmallVec<[Label; 3]>,
+    /// For each claim, its index in `rules.claimed` and its whole estimate.
+    estimates: SmallVec<[(usize, Amount); 2]>,
 }
 
 impl Provider {
     pub fn route<'a>(self: &'a Arc<Self>, request: Request<'a>) -> RouteMatch<'a> {
-        let path = routing_path(request.path);
-        let matcher = self.tree.find(request.method, &path).map(|index| &self.patterns[index]);
+        let mut path = routing_path(request.path);
+        let mut matcher = self.tree.find(request.method, &path).map(|index| &self.patterns[index]);
+        if let Some(tree) = &self.caseless_tree {
+            let split = self.paths.split_keys(&path).into_owned();
+            let other = tree
+                .find(request.method, &split.to_ascii_lowercase())
+                .map(|index| &self.patterns[index]);
+            if other.map(|it| it.pattern.specificity()) > matcher.map(|it| it.pattern.specificity())
+            {
+                (path, matcher) = (split.into(), other);
+            }
+        }
         let rules = matcher.map_or(&self.unrouted, |matcher| &matcher.rules);
         RouteMatch { request, provider: self, path, matcher, rules }
     }
@@ -61,12 +75,40 @@ impl RouteMatch<'_> {
     /// value is ambiguous. [`fits`] checks separately that the costs can ever be admitted.
     pub fn call(self, body: &BodySummary, keys: &SecretKeys) -> Result<Call, Refusal> {
         let RouteMatch { request, provider, matcher, rules, .. } = self;
-        let values = self.values(&body.fields, keys)?;
+        let (pattern, route) = (matcher.map(|it| &it.pattern), matcher.map(|it| &it.route.name));
+        let (path, paths, fields) = (&*self.path, provider.paths, &body.fields);
+        let parts =
+            RequestParts { request, path, paths, pattern, keeps_verb: false, route, fields, keys };
+        let mut values = self.values(&parts)?;
+        // A preset may have begun to tell `model` from `model:verb` after a policy named the whole, or a
+        // pause was stored for it. Both still hold.
+        let has_verb = pattern.is_some_and(|pattern| pattern.has_verb());
+        let with_verbs = has_verb
+            .then(|| self.values(&RequestParts { keeps_verb: true, ..parts }))
+            .transpose()?;
+        for (value, whole) in values.iter_mut().zip(with_verbs.iter().flatten()) {
+            if whole.listed && !value.listed {
+                *value = whole.clone();
+            }
+        }
         let keyed = || {
             let header = provider.retry.idempotency_header.as_ref();
             header.and_then(|name| request.headers.get(name)).is_some_and(|key| !key.is_empty())
         };
-        let mut call = Call::new(provider, matcher, request.caller, request.priority, values, body);
+        let mut call = Call::new(
+            provider,
+            matcher,
+            request.caller,
+            request.priority,
+            values,
+            (body, Some(&parts)),
+        );
+        if let Some(values) = &with_verbs {
+            let scopes = &mut Arc::make_mut(&mut call.budget_request).pause_scopes;
+            for scope in provider.pause_names.iter().map(|names| names.scope(values)) {
+                scopes.extend((!scopes.contains(&scope)).then_some(scope));
+            }
+        }
         if call.budget_request.claims.iter().any(|claim| claim.limit.learns_pools()) {
             Arc::make_mut(&mut call.budget_request).endpoint = self.endpoint();
         }
@@ -76,37 +118,23 @@ impl RouteMatch<'_> {
 
     /// See [`BudgetRequest::endpoint`].
     fn endpoint(&self) -> Name {
-        const MAX_SEGMENTS: usize = 12;
-        const LONGEST_NAME: usize = 32;
-        if let Some(matcher) = self.matcher.filter(|it| !it.route.template.ends_with("**")) {
-            return format_compact!("{} {}", self.request.method, matcher.route.template);
+        match self.matcher.filter(|it| !it.route.template.ends_with("**")) {
+            Some(matcher) => format_compact!("{} {}", self.request.method, matcher.route.template),
+            None => endpoint(self.request.method, &self.path),
         }
-        let is_version =
-            |text: &str| text.strip_prefix('v').is_some_and(|it| it.parse::<f32>().is_ok());
-        let mut endpoint = format_compact!("{} ", self.request.method);
-        for segment in self.path.split('/').filter(|it| !it.is_empty()).take(MAX_SEGMENTS) {
-            let has_digit = segment.contains(|it: char| it.is_ascii_digit());
-            let is_id = segment.len() > LONGEST_NAME || (has_digit && !is_version(segment));
-            endpoint.extend(["/", if is_id { "*" } else { segment }]);
-        }
-        endpoint
     }
 
-    fn values(&self, fields: &Fields, keys: &SecretKeys) -> Result<SmallVec<[Label; 3]>, Refusal> {
-        let pattern = self.matcher.map(|matcher| &matcher.pattern);
-        let route = self.matcher.map(|matcher| &matcher.route.name);
-        let parts =
-            RequestParts { request: self.request, path: &self.path, pattern, route, fields, keys };
+    fn values(&self, parts: &RequestParts<'_>) -> Result<SmallVec<[Label; 3]>, Refusal> {
         let dimensions = self.provider.dimensions.iter().zip(&self.rules.needs);
         let labels = dimensions.map(|(dimension, needed)| match needed {
-            true => dimension.label(&parts),
+            true => dimension.label(parts),
             false => Ok(Label::default()),
         });
         labels.collect()
     }
 }
 
-/// Refuses a call that costs more than a limit could ever give it, since waiting would not help.
+/// Refuses a call whose fixed cost is more than a limit could ever give it, since waiting would not help.
 pub fn fits(budget_request: &BudgetRequest) -> Result<(), Refusal> {
     budget_request.claims.iter().try_for_each(claim_fits)
 }
@@ -136,20 +164,34 @@ impl Call {
         caller: &Caller,
         priority: Priority,
         values: SmallVec<[Label; 3]>,
-        body: &BodySummary,
+        (body, parts): (&BodySummary, Option<&RequestParts<'_>>),
     ) -> Call {
         let rules = matcher.map_or(&provider.unrouted, |matcher| &matcher.rules);
-        let claims = rules.claimed.iter().map(|(limit, cost)| {
-            let (limit, cost) = (&provider.scoped_limits[*limit], cost.estimate(body, &values));
-            limit.claim(&provider.partition, caller, priority, &values, cost)
-        });
+        let (mut claims, mut estimates) = (SmallVec::new(), SmallVec::new());
+        for (index, (limit, cost)) in rules.claimed.iter().enumerate() {
+            let limit = &provider.scoped_limits[*limit];
+            if !limit.applies_to(&values) {
+                continue;
+            }
+            let estimate = cost.estimate(Priced { body, parts, values: &values });
+            let mut claim = limit.claim(&provider.partition, caller, priority, &values, estimate);
+            // An estimate may be wrong, so one that could never fit waits for the whole budget instead.
+            if matches!(**cost, Cost::Metered { .. })
+                && claim.limit.origin == AmountOrigin::Typed
+                && claim.ceiling() > Amount::ZERO
+            {
+                claim.cost = estimate.min(claim.ceiling());
+            }
+            claims.push(claim);
+            estimates.push((index, estimate));
+        }
         let budget_request = BudgetRequest {
             provider: provider.name.clone(),
             partition: provider.partition.clone(),
             caller: caller.name.text.clone(),
             timing: Timing::Live,
             priority,
-            claims: claims.collect(),
+            claims,
             pause_scopes: provider.pause_names.iter().map(|names| names.scope(&values)).collect(),
             queue: provider.queue.scope(&values),
             counted_within: provider.connect_timeout + provider.margin,
@@ -165,12 +207,13 @@ impl Call {
             idempotent: false,
             rules: rules.clone(),
             values,
+            estimates,
         }
     }
 
     /// Whether the claim at `index` is priced from the request or the reply.
     pub fn is_metered(&self, index: usize) -> bool {
-        self.rules.claimed.get(index).is_some_and(|(_, cost)| !cost.terms().0.is_empty())
+        self.cost(index).is_some_and(|(cost, _)| !cost.terms().0.is_empty())
     }
 
     /// The call's declared values, path captures and host, by name. Only those that the policy uses
@@ -204,6 +247,32 @@ impl Call {
     /// What the claim at `index` really cost, if the policy reads that from the reply and the
     /// reply says.
     pub fn settled_cost(&self, index: usize, reply: Reply<'_>) -> Option<Amount> {
-        self.rules.claimed.get(index)?.1.settle(reply, &self.values)
+        self.cost(index)?.0.settle(reply, &self.values)
+    }
+
+    /// What the claim at `index` is charged once a reply's head has come, if its estimate was more than
+    /// the whole of a limit of this `capacity`.
+    pub fn oversized_cost(
+        &self,
+        index: usize,
+        capacity: Amount,
+        status: StatusCode,
+    ) -> Option<Amount> {
+        let (cost, estimate) = self.cost(index).filter(|(_, estimate)| *estimate > capacity)?;
+        let limit = &self.budget_request.claims.get(index)?.limit;
+        if !self.is_metered(index) {
+            None
+        } else if status.is_client_error() {
+            // The provider has refused the call, so the budget is still there for others.
+            Some(Amount::ZERO)
+        } else {
+            // If nothing will correct the estimate, it is the cost, and the excess is debt.
+            (cost.terms().1.is_empty() && limit.observe.is_none()).then_some(estimate)
+        }
+    }
+
+    fn cost(&self, index: usize) -> Option<(&Cost, Amount)> {
+        let (index, estimate) = self.estimates.get(index)?;
+        Some((&self.rules.claimed[*index].1, *estimate))
     }
 }

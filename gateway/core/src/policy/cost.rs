@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::BodySummary;
+use super::locations::{Locations, RequestParts};
 use crate::model::{Amount, Capture, FieldValue, Fields, JsonPath, Label, Name, Reply, Source};
 
 pub(super) enum Cost {
@@ -32,26 +33,39 @@ pub(super) enum Quantity {
     Number(Vec<JsonPath>, Option<Capture>),
     Length(Vec<JsonPath>),
     RequestSize,
+    TextSize,
+    RequestHead(Locations),
     ReplyHead(Source),
-    Largest(Vec<Term>),
+    /// The largest of these sums.
+    Largest(Vec<Vec<Term>>),
+}
+
+/// What an estimate is worked out from. A call that is only described has no `parts`.
+#[derive(Clone, Copy)]
+pub(super) struct Priced<'a> {
+    pub body: &'a BodySummary,
+    pub parts: Option<&'a RequestParts<'a>>,
+    pub values: &'a [Label],
 }
 
 impl Cost {
-    pub fn estimate(&self, body: &BodySummary, values: &[Label]) -> Amount {
+    pub fn estimate(&self, call: Priced<'_>) -> Amount {
         let terms = match self {
             Cost::Fixed(amount) => return *amount,
             Cost::Metered { estimate, .. } => estimate,
         };
-        let weighed = terms.iter().map(|term| term.estimate(body, values));
+
         // The estimate is never zero, or the call would be admitted by a budget that has run out.
-        Amount::from_f64(weighed.sum()).max(Amount::LEAST)
+        Amount::from_f64(sum(terms, call)).max(Amount::LEAST)
     }
 
     /// The real cost. It is `None`, and the estimate stays, if the reply has none of the terms, or
     /// lacks one that has no default.
     pub fn settle(&self, reply: Reply<'_>, values: &[Label]) -> Option<Amount> {
-        let (mut sum, mut stated) = (0.0, false);
-        for term in self.terms().1 {
+        let terms = self.terms().1;
+        let is_constant = |term: &Term| matches!(term.quantity, Quantity::Constant(_));
+        let (mut sum, mut stated) = (0.0, !terms.is_empty() && terms.iter().all(is_constant));
+        for term in terms {
             let read = match &term.quantity {
                 Quantity::Constant(number) => {
                     sum += number;
@@ -83,6 +97,7 @@ impl Term {
     pub fn json_paths(&self) -> &[JsonPath] {
         match &self.quantity {
             Quantity::Number(paths, _) | Quantity::Length(paths) => paths,
+            Quantity::TextSize => std::slice::from_ref(JsonPath::ROOT),
             _ => &[],
         }
     }
@@ -90,15 +105,21 @@ impl Term {
     /// This term, and every term inside it.
     pub fn with_parts(&self) -> Vec<&Term> {
         let parts = if let Quantity::Largest(parts) = &self.quantity { &parts[..] } else { &[] };
-        parts.iter().flat_map(Term::with_parts).chain([self]).collect()
+        parts.iter().flatten().flat_map(Term::with_parts).chain([self]).collect()
     }
 
-    fn estimate(&self, body: &BodySummary, values: &[Label]) -> f64 {
+    fn estimate(&self, call: Priced<'_>) -> f64 {
+        let Priced { body, values, .. } = call;
         let read = match &self.quantity {
             Quantity::Constant(number) => Some(*number),
             Quantity::RequestSize => Some(body.size as f64),
-            Quantity::Largest(parts) => {
-                parts.iter().map(|part| part.estimate(body, values).min(f64::MAX)).reduce(f64::max)
+            Quantity::TextSize => Some(body.text_size.unwrap_or(body.size) as f64),
+            Quantity::RequestHead(locations) => call.parts.and_then(|parts| {
+                let (_, text) = locations.read(parts).ok()??;
+                Source::parse_number(text.split([',', ';']).next()?)
+            }),
+            Quantity::Largest(sums) => {
+                sums.iter().map(|terms| sum(terms, call).min(f64::MAX)).reduce(f64::max)
             }
             other => other.in_body(&body.fields),
         };
@@ -109,6 +130,10 @@ impl Term {
         let own = self.weights.as_ref().and_then(|(by, weights)| weights.get(&values[*by].text));
         *own.unwrap_or(&self.weight)
     }
+}
+
+fn sum(terms: &[Term], call: Priced<'_>) -> f64 {
+    terms.iter().map(|term| term.estimate(call)).sum()
 }
 
 impl Quantity {

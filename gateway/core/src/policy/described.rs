@@ -42,7 +42,14 @@ impl Policy {
         let values = provider.dimensions.iter().map(|known| described.label(known, &caller));
         let values = values.collect::<Checked<_>>().at("account")?;
         let priority = described.priority.unwrap_or(caller.priority).min(caller.top_priority);
-        let call = Call::new(provider, matcher, &caller, priority, values, &BodySummary::default());
+        let call = Call::new(
+            provider,
+            matcher,
+            &caller,
+            priority,
+            values,
+            (&BodySummary::default(), None),
+        );
         Ok((call, caller))
     }
 

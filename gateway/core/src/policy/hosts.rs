@@ -8,7 +8,7 @@ const ANY_PORT: u16 = 0;
 
 /// One entry of `hosts`.
 #[derive(Clone, PartialEq)]
-pub(super) struct HostPattern {
+pub struct HostPattern {
     /// `api.example`; or `.example` for `*.example`; or empty for `*`.
     key: Name,
     ports: Vec<u16>,
@@ -51,6 +51,15 @@ impl HostPattern {
             None => origin.host.ends_with(self.key.as_str()),
         };
         host && self.ports.iter().any(|port| [ANY_PORT, origin.port].contains(port))
+    }
+
+    /// Whether it covers every host of `other`, on some port.
+    pub fn includes(&self, other: &HostPattern) -> bool {
+        let hosts = match self.exact_host() {
+            Some(host) => other.key == host,
+            None => other.key.ends_with(self.key.as_str()),
+        };
+        hosts && self.ports.iter().any(|port| *port == ANY_PORT || other.ports.contains(port))
     }
 
     pub fn exact_host(&self) -> Option<&Name> {

@@ -10,6 +10,8 @@ use crate::model::{Amount, Claim, Label, Limit, Name, Partition, Priority, Reser
 
 pub(super) struct ScopedLimit {
     pub by: ScopeNames,
+    /// A call claims from the limit only if it has one of these values for each of these dimensions.
+    pub only: Vec<(usize, Vec<Name>)>,
     pub declared: Variant,
     /// Grouped by which of the names in `by` they select on, and then by the values of those names.
     pub variants: Vec<(ScopeNames, HashMap<Scope, Variant>)>,
@@ -24,6 +26,14 @@ pub(super) struct Variant {
 }
 
 impl ScopedLimit {
+    /// The dimensions whose values it needs.
+    pub fn dimensions(&self) -> impl Iterator<Item = usize> {
+        self.by.dimensions().chain(self.only.iter().map(|(index, _)| *index))
+    }
+
+    pub fn applies_to(&self, values: &[Label]) -> bool {
+        self.only.iter().all(|(index, wanted)| wanted.contains(&values[*index].text))
+    }
     pub fn claim(
         &self,
         partition: &Partition,

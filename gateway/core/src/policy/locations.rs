@@ -9,13 +9,20 @@ use http::HeaderName;
 use percent_encoding::percent_decode_str;
 
 use super::Request;
+use super::path::{Paths, endpoint};
 use super::routes::RoutePattern;
-use crate::model::{Capture, FieldValue, Fields, JsonPath, Name, Reason, Refusal, SecretKeys};
+use crate::model::{
+    Capture, FieldValue, Fields, ItemKey, JsonPath, ListItem, Name, Reason, Refusal, SecretKeys,
+    Source,
+};
 
 /// Where in a request a value may be. The first location that has a value is used.
 #[derive(Default, PartialEq)]
 pub struct Locations {
     pub list: Vec<Location>,
+    /// These two pick a part of a header.
+    pub item: Option<ItemKey>,
+    pub members: Vec<Name>,
     pub capture: Option<Capture>,
     pub jwt_claims: Vec<Name>,
 }
@@ -25,16 +32,21 @@ pub enum Location {
     Header(HeaderName),
     Query(Name),
     Capture(Name),
-    Json(JsonPath),
+    Body(JsonPath),
+    Endpoint,
     Host,
 }
 
 /// Everything that is needed to read a value from a request.
+#[derive(Clone, Copy)]
 pub(super) struct RequestParts<'a> {
     pub request: Request<'a>,
     /// The request's path, normalised.
     pub path: &'a str,
+    pub paths: Paths,
     pub pattern: Option<&'a RoutePattern>,
+    /// See [`RoutePattern::capture`].
+    pub keeps_verb: bool,
     pub route: Option<&'a Name>,
     pub fields: &'a Fields,
     /// For hashing a value that may be a credential.
@@ -47,7 +59,7 @@ impl Locations {
         parts: &RequestParts<'a>,
     ) -> Result<Option<(&Location, Cow<'a, str>)>, Refusal> {
         for location in &self.list {
-            let value = match (location.read(parts)?, &self.capture) {
+            let value = match (self.read_at(location, parts)?, &self.capture) {
                 (Some(value), Some(capture)) => {
                     capture.of(&value).map(|part| part.to_owned().into())
                 }
@@ -78,19 +90,31 @@ impl Locations {
 
     pub fn json_paths(&self) -> impl Iterator<Item = &JsonPath> {
         self.list.iter().filter_map(|location| match location {
-            Location::Json(path) => Some(path),
+            Location::Body(path) => Some(path),
             _ => None,
         })
     }
-}
 
-impl Location {
-    fn read<'a>(&self, parts: &RequestParts<'a>) -> Result<Option<Cow<'a, str>>, Refusal> {
-        let Request { headers, query, origin, .. } = parts.request;
-        match self {
+    fn read_at<'a>(
+        &self,
+        location: &Location,
+        parts: &RequestParts<'a>,
+    ) -> Result<Option<Cow<'a, str>>, Refusal> {
+        let Request { method, headers, query, origin, .. } = parts.request;
+        match location {
             Location::Header(name) => {
-                let lines = headers.get_all(name).iter().map(|line| line.as_bytes().trim_ascii());
-                only(lines.map(String::from_utf8_lossy), "header", name.as_str())
+                let value = if self.item.is_none() && self.members.is_empty() {
+                    let lines =
+                        headers.get_all(name).iter().map(|line| line.as_bytes().trim_ascii());
+                    only(lines.map(String::from_utf8_lossy), "header", name.as_str())?
+                } else {
+                    let part =
+                        Source::in_header(name.clone(), self.item.clone(), self.members.clone());
+                    only(part.texts_in(headers, Fields::NONE).into_iter(), "header", name.as_str())?
+                };
+                let inside =
+                    |text: &str| self.json_paths().flat_map(|path| path.texts_in(text)).next();
+                Ok(value.map(|whole| inside(&whole).map_or(whole, Cow::from)))
             }
             Location::Query(name) => {
                 let pairs = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
@@ -98,11 +122,21 @@ impl Location {
                 only(values, "query parameter", name)
             }
             Location::Capture(name) => {
-                let text = parts.pattern.and_then(|pattern| pattern.capture(name, parts.path));
+                let text = parts
+                    .pattern
+                    .and_then(|pattern| pattern.capture(name, parts.path, parts.keeps_verb));
                 Ok(text.map(|text| percent_decode_str(text).decode_utf8_lossy()))
             }
-            Location::Json(path) => {
-                Ok(parts.fields.get(path).iter().find_map(FieldValue::text).map(Cow::from))
+            Location::Body(path) => {
+                let mut values =
+                    parts.fields.get(path).iter().filter_map(FieldValue::text).map(Cow::from);
+                match path.form_name() {
+                    Some(name) => only(values, "form field", name),
+                    None => Ok(values.next()),
+                }
+            }
+            Location::Endpoint => {
+                Ok(Some(endpoint(method, &parts.paths.split_keys(parts.path)).to_string().into()))
             }
             Location::Host => Ok(Some(origin.host.as_str().into())),
         }
@@ -139,7 +173,10 @@ impl Credential<'_> {
             Some((scheme, rest)) if is_word(scheme) => {
                 let basic = scheme.eq_ignore_ascii_case("basic");
                 let pair = basic.then(|| decode(&STANDARD, rest.trim())).flatten();
-                pair.map_or(Credential::Bare(rest.trim()), Credential::Basic)
+                pair.map_or_else(
+                    || Credential::Bare(signer(rest).unwrap_or(rest.trim())),
+                    Credential::Basic,
+                )
             }
             _ => Credential::Bare(value),
         }
@@ -168,6 +205,20 @@ impl Credential<'_> {
         };
         [self.key()].into_iter().chain(others.into_iter().flatten())
     }
+}
+
+/// The key's id among the parameters of a signed request, whose other parameters change with each call.
+fn signer(parameters: &str) -> Option<&str> {
+    const CHANGING: [&str; 4] = ["signature", "nonce", "oauth_signature", "oauth_nonce"];
+    const IDS: [&str; 6] =
+        ["oauth_token", "oauth_consumer_key", "keyId", "client_token", "username", "id"];
+    let parameters = Some(parameters).filter(|text| text.contains([',', ';']))?;
+    let get = |name| {
+        ListItem::in_line(parameters).find_map(|it| it.get(name)).filter(|it| !it.is_empty())
+    };
+    CHANGING.into_iter().find_map(get)?;
+    // In Signature Version 4, a date and a region follow the id.
+    IDS.into_iter().find_map(get).or_else(|| get("Credential")?.split('/').next())
 }
 
 fn decode(alphabet: &Alphabet, text: &str) -> Option<String> {

@@ -2,7 +2,61 @@
 
 use std::borrow::Cow;
 
+use compact_str::format_compact;
+use http::Method;
 use percent_encoding::{percent_decode, percent_decode_str};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::model::Name;
+
+// Which spellings of a path a provider takes for the same. A doc comment here would change the
+// policy's JSON Schema.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Paths {
+    #[default]
+    Exact,
+    IgnoreCase,
+    // Letter case is ignored, and `users('id')` is `users/id`.
+    Odata,
+}
+
+impl Paths {
+    /// `path` with each key in a segment of its own.
+    pub(super) fn split_keys(self, path: &str) -> Cow<'_, str> {
+        if self != Paths::Odata || !path.contains('(') {
+            return path.into();
+        }
+        let split =
+            |segment: &str| match segment.strip_suffix(')').and_then(|it| it.split_once('(')) {
+                Some((name, key)) => format!("{name}/{}", key.trim_matches('\'')),
+                None => segment.to_owned(),
+            };
+        path.split('/').map(split).collect::<Vec<_>>().join("/").into()
+    }
+}
+
+/// The method and the path with `*` for each segment that looks like an id: `GET /repos/a/b/issues/*`.
+pub(super) fn endpoint(method: &Method, path: &str) -> Name {
+    const MAX_SEGMENTS: usize = 12;
+    const LONGEST_NAME: usize = 32;
+    let is_version = |text: &str| {
+        let number = text.split(['a', 'b']).next().and_then(|it| it.strip_prefix('v'));
+        text.len() <= 10 && number.is_some_and(|it| it.parse::<f32>().is_ok())
+    };
+    let is_id = |text: &str| {
+        let has_digit = text.contains(|it: char| it.is_ascii_digit());
+        // Such as `cus_NffrFeUfNVxHib`.
+        let is_random = text.split_once('_').is_some_and(|(_, it)| it.contains(char::is_uppercase));
+        text.len() > LONGEST_NAME || is_random || (has_digit && !is_version(text))
+    };
+    let mut endpoint = format_compact!("{method} ");
+    for segment in path.split('/').filter(|it| !it.is_empty()).take(MAX_SEGMENTS) {
+        endpoint.extend(["/", if is_id(segment) { "*" } else { segment }]);
+    }
+    endpoint
+}
 
 /// `path` with unreserved characters decoded, and dot segments resolved.
 pub fn normal_path(path: &str) -> Cow<'_, str> {

@@ -10,6 +10,8 @@ use super::Caller;
 use super::cost::Cost;
 use super::hosts::HostPattern;
 use super::limits::ScopedLimit;
+use super::path::Paths;
+use super::refusals::RefusalRule;
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
 use crate::breaker::BreakerRule;
@@ -28,7 +30,7 @@ pub struct Provider {
     pub limits: Vec<Arc<Limit>>,
     /// The sorted names of each scope that a pause can have: the whole provider, the account,
     /// `throttle.pause` and every rule's `pause`. A `BudgetRequest` lists its pause scopes in this
-    /// order.
+    /// order, and may have more after them.
     pub pause_scopes: Vec<Vec<Name>>,
     pub max_wait: Duration,
     pub max_queue: usize,
@@ -56,6 +58,10 @@ pub struct Provider {
     pub(super) queue: ScopeNames,
     /// Gives an index into `patterns`.
     pub(super) tree: RouteTree,
+    /// The same for a path in small letters, unless `paths` is exact.
+    pub(super) caseless_tree: Option<RouteTree>,
+    pub(super) paths: Paths,
+    pub(super) refusals: Vec<RefusalRule>,
     pub(super) patterns: Vec<Matcher>,
     /// The rules for calls that match no route.
     pub(super) unrouted: Arc<RouteRules>,

@@ -22,5 +22,7 @@ pub struct Request<'a> {
 #[derive(Default)]
 pub struct BodySummary {
     pub size: u64,
+    /// Its size less the files that are inline in it, if it was read.
+    pub text_size: Option<u64>,
     pub fields: Fields,
 }

@@ -81,14 +81,50 @@ impl RoutePattern {
         })
     }
 
-    /// The text that `{name}` captured in `path`, which must be normalised and match this pattern.
-    pub fn capture<'a>(&self, name: &str, path: &'a str) -> Option<&'a str> {
+    /// The text that `{name}` captured in `path`, which must be normalised and match this pattern. With
+    /// `keeps_verb`, a custom verb that follows the capture is part of it.
+    pub fn capture<'a>(&self, name: &str, path: &'a str, keeps_verb: bool) -> Option<&'a str> {
         self.segments.iter().zip(segments(path)).find_map(|(segment, text)| match segment {
             Segment::Variable { before, capture: Some(capture), after } if capture == name => {
-                text.strip_prefix(before.as_str())?.strip_suffix(after.as_str())
+                let after = if keeps_verb && after.starts_with(':') { "" } else { after };
+                text.get(before.len()..text.len().checked_sub(after.len())?)
             }
             _ => None,
         })
+    }
+
+    /// Whether a capture is followed by a custom verb, as in `/models/{model}:predict`.
+    pub fn has_verb(&self) -> bool {
+        self.segments.iter().any(|segment| {
+        matches!(segment, Segment::Variable { capture: Some(_), after, .. } if after.starts_with(':'))
+    })
+    }
+
+    /// Of two patterns that match a call, the greater wins, as in [`RouteTree::find`].
+    pub fn specificity(&self) -> impl Ord {
+        let ranks = self.segments.iter().map(|segment| match segment {
+            Segment::Literal(_) => (2, 0, 0),
+            Segment::Variable { before, after, .. } => {
+                (1, before.len() + after.len(), before.len())
+            }
+        });
+        let end = (if self.open { 0 } else { 3 }, 0, 0);
+        (ranks.chain([end]).collect::<Vec<_>>(), !self.methods.is_empty())
+    }
+
+    /// Whether some call matches both patterns, and this one would win it or tie.
+    pub fn takes_calls_from(&self, other: &RoutePattern) -> bool {
+        let methods = self.methods.is_empty()
+            || other.methods.is_empty()
+            || self.methods.iter().any(|method| other.methods.contains(method));
+        let reaches = |one: &RoutePattern, far: &RoutePattern| {
+            one.open || one.segments.len() >= far.segments.len()
+        };
+        methods
+            && reaches(self, other)
+            && reaches(other, self)
+            && self.segments.iter().zip(&other.segments).all(|(one, other)| one.overlaps(other))
+            && self.specificity() >= other.specificity()
     }
 
     /// Whether some path below `root` could match.
@@ -115,6 +151,22 @@ fn segments(path: &str) -> impl Iterator<Item = &str> {
 }
 
 impl Segment {
+    fn overlaps(&self, other: &Segment) -> bool {
+        match (self, other) {
+            (Segment::Literal(one), Segment::Literal(other)) => one == other,
+            (Segment::Literal(text), Segment::Variable { before, after, .. }) => {
+                text.starts_with(before.as_str()) && text.ends_with(after.as_str())
+            }
+            (Segment::Variable { .. }, Segment::Literal(_)) => other.overlaps(self),
+            (
+                Segment::Variable { before, after, .. },
+                Segment::Variable { before: start, after: end, .. },
+            ) => {
+                before.bytes().zip(start.bytes()).all(|(one, other)| one == other)
+                    && after.bytes().rev().zip(end.bytes().rev()).all(|(one, other)| one == other)
+            }
+        }
+    }
     fn parse(text: &str) -> Result<Segment, &'static str> {
         const MARKS: [char; 3] = ['*', '{', '}'];
         if !text.contains(MARKS) {

@@ -4,8 +4,8 @@
 use crate::model::{FieldValue, Fields, JsonPath, PathStep};
 
 /// A longer string is cut off here.
-const MAX_TOKEN: usize = 4096;
-const MAX_VALUES_PER_PATH: usize = 64;
+pub const MAX_TOKEN: usize = 4096;
+pub const MAX_VALUES_PER_PATH: usize = 64;
 /// Containers deeper than this are counted, not looked into.
 const MAX_DEPTH: usize = 32;
 
@@ -13,12 +13,16 @@ const MAX_DEPTH: usize = 32;
 pub struct JsonReader {
     /// Each wanted path, with its values so far in the current document.
     wanted: Vec<(JsonPath, Vec<FieldValue>)>,
-    fields: Fields,
+    pub fields: Fields,
     containers: Vec<Container>,
     /// How many containers are open beyond `MAX_DEPTH`.
     too_deep: usize,
     state: TokenState,
     token: Vec<u8>,
+    /// The whole length of the token, of all that was pushed, and of the strings that were files.
+    token_length: u64,
+    length: u64,
+    files_length: u64,
 }
 
 enum Container {
@@ -41,8 +45,8 @@ impl JsonReader {
         JsonReader { wanted, ..JsonReader::default() }
     }
 
-    pub fn fields(&self) -> &Fields {
-        &self.fields
+    pub fn text_size(&self) -> u64 {
+        self.length - self.files_length
     }
 
     /// Discards the current document, if it has not ended.
@@ -53,6 +57,7 @@ impl JsonReader {
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
+        self.length += bytes.len() as u64;
         for &byte in bytes {
             match (self.state, byte) {
                 (TokenState::String, b'"') => self.end_string(),
@@ -77,6 +82,7 @@ impl JsonReader {
         if self.token.len() < MAX_TOKEN {
             self.token.push(byte);
         }
+        self.token_length += 1;
         self.state = state;
     }
 
@@ -84,7 +90,7 @@ impl JsonReader {
         match byte {
             b'"' => {
                 self.token.clear();
-                self.state = TokenState::String;
+                (self.state, self.token_length) = (TokenState::String, 0);
             }
             b'{' | b'[' if self.containers.len() == MAX_DEPTH => self.too_deep += 1,
             b'}' | b']' if self.too_deep > 0 => self.too_deep -= 1,
@@ -108,7 +114,12 @@ impl JsonReader {
                 *key = Some(unescape(&self.token));
                 self.forget_earlier_key();
             }
-            _ => self.end_value(|token| Some(FieldValue::Text(unescape(token)))),
+            parent => {
+                if self.token.len() == MAX_TOKEN && is_file(parent.as_deref(), &self.token) {
+                    self.files_length += self.token_length;
+                }
+                self.end_value(|token| Some(FieldValue::Text(unescape(token))));
+            }
         }
     }
 
@@ -116,7 +127,9 @@ impl JsonReader {
     /// under the earlier one.
     fn forget_earlier_key(&mut self) {
         for (path, values) in self.wanted.iter_mut().filter(|(_, found)| !found.is_empty()) {
-            if !path.steps().contains(&PathStep::Each) && passes_through(path, &self.containers) {
+            let has_many =
+                path.steps().iter().any(|it| matches!(it, PathStep::Each | PathStep::AnyKey));
+            if !has_many && passes_through(path, &self.containers) {
                 values.clear();
             }
         }
@@ -150,6 +163,16 @@ impl JsonReader {
     }
 }
 
+/// Whether a long string is a `data:` URL in Base64, or bare Base64 under a key that ends in `data`.
+fn is_file(parent: Option<&Container>, start: &[u8]) -> bool {
+    let is_url =
+        start.starts_with(b"data:") && start.windows(8).take(256).any(|it| it == b";base64,");
+    let is_data =
+        matches!(parent, Some(Container::Object { key: Some(key) }) if key.ends_with("data"));
+    is_url
+        || (is_data && start.iter().all(|it| it.is_ascii_alphanumeric() || b"+/-_\\".contains(it)))
+}
+
 fn leads_to(path: &JsonPath, containers: &[Container]) -> bool {
     path.steps().len() == containers.len() && passes_through(path, containers)
 }
@@ -159,7 +182,8 @@ fn passes_through(path: &JsonPath, containers: &[Container]) -> bool {
         && path.steps().iter().zip(containers).all(|pair| match pair {
             (PathStep::Key(wanted), Container::Object { key }) => key.as_deref() == Some(wanted),
             (PathStep::Index(wanted), Container::Array { length }) => wanted == length,
-            (PathStep::Each, Container::Array { .. }) => true,
+            (PathStep::Each, Container::Array { .. })
+            | (PathStep::AnyKey, Container::Object { .. }) => true,
             _ => false,
         })
 }

@@ -1,7 +1,8 @@
 //! Picks JSON fields out of a body as it passes, in bounded memory. The body may be one document,
-//! several in a row or an event stream, and may be compressed.
+//! several in a row, an event stream or a form, and may be compressed.
 
 mod events;
+mod form;
 mod json;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use self::events::EventReader;
+use self::form::FormReader;
 use self::json::JsonReader;
 use crate::model::{Fields, JsonPath};
 
@@ -42,14 +44,34 @@ enum Decoder {
 struct Sink {
     json: JsonReader,
     events: Option<EventReader>,
+    /// JSON is read as well, since curl labels it as a form unless told otherwise.
+    form: Option<FormReader>,
     /// How many more decoded bytes may be read.
     bytes_left: usize,
 }
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    has_media_type(headers, b"text/event-stream")
+}
+
+/// Those of `paths` that a body with these headers could have.
+pub fn possible_fields(paths: &[JsonPath], headers: &HeaderMap) -> Vec<JsonPath> {
+    let kind = headers.get(CONTENT_TYPE).and_then(|is| is.as_bytes().split(|b| *b == b'/').next());
+    // An upload has no fields that we read, and may be far too large to hold.
+    let is_upload = kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"multipart"));
+    let is_possible =
+        |path: &&JsonPath| !is_upload && (path.form_name().is_none() || is_form(headers));
+    paths.iter().filter(is_possible).cloned().collect()
+}
+
+fn is_form(headers: &HeaderMap) -> bool {
+    has_media_type(headers, b"application/x-www-form-urlencoded")
+}
+
+fn has_media_type(headers: &HeaderMap, wanted: &[u8]) -> bool {
     let media_type =
         headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().split(|b| *b == b';').next());
-    media_type.is_some_and(|value| value.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
+    media_type.is_some_and(|value| value.trim_ascii().eq_ignore_ascii_case(wanted))
 }
 
 impl Scanner {
@@ -58,7 +80,11 @@ impl Scanner {
         let encoding =
             headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
         let events = is_event_stream(headers).then(EventReader::default);
-        let sink = Sink { json: JsonReader::new(paths), events, bytes_left: MAX_DECOMPRESSED };
+        let (in_form, in_json): (Vec<_>, _) =
+            paths.into_iter().partition(|it| it.form_name().is_some());
+        let form = (!in_form.is_empty() && is_form(headers)).then(|| FormReader::new(in_form));
+        let sink =
+            Sink { json: JsonReader::new(in_json), events, form, bytes_left: MAX_DECOMPRESSED };
         let decoder = match encoding.as_deref() {
             None | Some(b"" | b"identity") => {
                 Decoder::Plain(Sink { bytes_left: usize::MAX, ..sink })
@@ -101,14 +127,22 @@ impl Scanner {
 
     /// For each path, the values in the last whole document or event that had any.
     pub fn fields(&self) -> &Fields {
-        let sink = match &self.decoder {
+        &self.sink().json.fields
+    }
+
+    /// The decoded body's size, less the files that are inline in its JSON.
+    pub fn text_size(&self) -> u64 {
+        self.sink().json.text_size()
+    }
+
+    fn sink(&self) -> &Sink {
+        match &self.decoder {
             Decoder::Plain(sink) => sink,
             Decoder::Gzip(decoder) => decoder.get_ref(),
             Decoder::Deflate(decoder) => decoder.get_ref(),
             Decoder::Brotli(decoder) => decoder.get_ref(),
             Decoder::Zstd(decoder) => decoder.get_ref(),
-        };
-        sink.json.fields()
+        }
     }
 }
 
@@ -119,6 +153,9 @@ impl Write for Sink {
         match &mut self.events {
             Some(events) => events.push(bytes, &mut self.json),
             None => self.json.push(bytes),
+        }
+        if let Some(form) = &mut self.form {
+            form.push(bytes, &mut self.json.fields);
         }
         Ok(bytes.len())
     }

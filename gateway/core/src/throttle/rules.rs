@@ -6,11 +6,15 @@ use http::StatusCode;
 use http::header::RETRY_AFTER;
 
 use super::retry_after::RetryAfter;
-use super::times::{date_of, stated_time};
+use super::times::{LONGEST_WAIT, date_of, stated_time};
 use crate::model::{
-    Claim, ClockReading, Hint, JsonPath, Kind, Name, Outcome, Reply, Rule, Throttling, Unreadable,
-    WaitSource,
+    Claim, ClockReading, Hint, JsonPath, Kind, Name, Outcome, Reply, Rule, Source, Throttling,
+    Unreadable, WaitSource,
 };
+
+const GRPC_RESOURCE_EXHAUSTED: &str = "8";
+/// A wait in milliseconds. Anything else in it means that the call must not be retried.
+const GRPC_PUSHBACK: &str = "grpc-retry-pushback-ms";
 
 /// A provider's throttle rules, as they apply to one call.
 #[derive(Clone, Copy)]
@@ -35,6 +39,8 @@ pub struct DetectedThrottle {
     pub wait: Duration,
     /// The pause lasts until an operator resumes the scope.
     pub hold: bool,
+    /// The reply asks that the call is not sent again.
+    pub forbids_retry: bool,
 }
 
 impl<'a> ThrottleDetector<'a> {
@@ -50,10 +56,9 @@ impl<'a> ThrottleDetector<'a> {
             let known = fields.len();
             fields.extend(rule.conditions.iter().filter_map(|on| on.source.json_path()));
             let decided_by_head = fields.len() == known;
-            fields.extend(rule.wait.iter().filter_map(|wait| match wait {
-                WaitSource::Reply(source, _) => source.json_path(),
-                WaitSource::Reset(_) | WaitSource::Fixed(_) => None,
-            }));
+            fields.extend(
+                rule.wait.iter().flat_map(WaitSource::sources).filter_map(Source::json_path),
+            );
             if decided_by_head {
                 break;
             }
@@ -73,6 +78,13 @@ impl<'a> ThrottleDetector<'a> {
         let sources = rule.map_or(&[][..], |rule| &rule.wait);
         let from_rule =
             sources.iter().find_map(|source| self.wait_from(source, reply, header, now));
+        let pushback = reply
+            .headers
+            .get(GRPC_PUSHBACK)
+            .map(|it| it.to_str().ok()?.parse().ok().map(Duration::from_millis));
+        let from_rule = from_rule
+            .or(pushback.flatten().filter(|it| *it <= LONGEST_WAIT).map(|wait| (wait, true)));
+        let longest = rule.and_then(|rule| rule.max_pause).unwrap_or(Duration::MAX);
         let from_reply = from_rule.filter(|(_, from_reply)| *from_reply).map(|(wait, _)| wait);
         let from_rule = from_rule.map(|(wait, _)| wait);
         let least = match outcome {
@@ -88,7 +100,8 @@ impl<'a> ThrottleDetector<'a> {
             exhausted: matches!(outcome, Outcome::Exhausted { .. }),
             hint: header.hint,
             stated: header.wait.max(from_reply),
-            wait: header.wait.max(from_rule).max(least).unwrap_or_default(),
+            wait: header.wait.max(from_rule).max(least).unwrap_or_default().min(longest),
+            forbids_retry: pushback == Some(None),
             hold: holds && header.hint.is_unreadable() && from_reply.is_none(),
         })
     }
@@ -115,6 +128,15 @@ impl<'a> ThrottleDetector<'a> {
                 let sent = date_of(reply.headers).unwrap_or(now.time);
                 Some((stated_time(source, *format, reply, sent)?.wait(sent), true))
             }
+            WaitSource::Refill { needed, left, each_second } => {
+                let left = left.as_ref().map_or(Some(0.0), |left| left.number(reply))?;
+                let seconds =
+                    (needed.number(reply)? - left).max(0.0) / each_second.number(reply)?;
+                Some((
+                    Duration::try_from_secs_f64(seconds).ok().filter(|it| *it <= LONGEST_WAIT)?,
+                    true,
+                ))
+            }
             WaitSource::Reset(name) => {
                 let limit = &self.claims.iter().find(|claim| claim.limit.name == *name)?.limit;
                 match limit.kind {
@@ -130,6 +152,17 @@ impl<'a> ThrottleDetector<'a> {
 fn default_outcome(reply: Reply<'_>) -> Outcome {
     let is_throttle = reply.status == StatusCode::TOO_MANY_REQUESTS
         || reply.status == StatusCode::SERVICE_UNAVAILABLE
-            && reply.headers.contains_key(RETRY_AFTER);
+            && reply.headers.contains_key(RETRY_AFTER)
+        || is_grpc_throttle(reply);
     if is_throttle { Outcome::Throttled } else { Outcome::Ignore }
+}
+
+/// gRPC's libraries give the same status to one message that is too large.
+fn is_grpc_throttle(reply: Reply<'_>) -> bool {
+    let text = |name| reply.headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    let is_too_large = || {
+        let message = text("grpc-message").replace("%20", " ");
+        ["larger than max", "exceeds maximum size"].iter().any(|words| message.contains(words))
+    };
+    text("grpc-status") == GRPC_RESOURCE_EXHAUSTED && !is_too_large()
 }

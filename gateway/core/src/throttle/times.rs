@@ -1,5 +1,6 @@
 //! Reads the waits, times and counts that a reply states.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use http::HeaderMap;
@@ -39,6 +40,7 @@ impl Stated {
         Some(match format {
             TimeFormat::Seconds => Stated::For(span(1.0)?),
             TimeFormat::Milliseconds => Stated::For(span(1e3)?),
+            TimeFormat::Minutes => Stated::For(span(1.0 / 60.0)?),
             TimeFormat::Epoch => Stated::Until(Time::ZERO + span(1.0)?),
             TimeFormat::EpochMilliseconds => Stated::Until(Time::ZERO + span(1e3)?),
             TimeFormat::Rfc3339 => Stated::Until(text.parse::<Timestamp>().ok()?.into()),
@@ -66,7 +68,10 @@ pub fn stated_time(
     reply: Reply<'_>,
     sent: Time,
 ) -> Option<Stated> {
-    let times = source.texts(reply).into_iter().filter_map(|text| Stated::read(text, format));
+    let has_commas = matches!(format, TimeFormat::HttpDate | TimeFormat::Rfc3339);
+    let read =
+        |text: &str| Stated::read(if has_commas { text } else { source.numeral(text) }, format);
+    let times = source.texts(reply).into_iter().filter_map(|text| read(&text));
     times.filter(|time| time.wait(sent) <= LONGEST_WAIT).max_by_key(|time| time.wait(sent))
 }
 
@@ -90,9 +95,9 @@ pub fn read_provider_count(
     if !observe.when.iter().all(|condition| condition.holds(reply)) {
         return None;
     }
-    let read = |text| match observe.used {
-        true => left_after(text, capacity),
-        false => Source::parse_number(text),
+    let read = |text: Cow<'_, str>| match observe.used {
+        true => left_after(observe.count.numeral(&text), capacity),
+        false => Source::parse_number(observe.count.numeral(&text)),
     };
     let remaining = observe.count.texts(reply).into_iter().filter_map(read).map(Amount::from_f64);
     let remaining = remaining.min()?;
@@ -117,9 +122,10 @@ fn left_after(used: &str, capacity: Amount) -> Option<f64> {
 }
 
 /// The text of the total in a usage such as `32/40`.
-pub fn stated_total<'a>(observe: &Observe, reply: Reply<'a>) -> Option<&'a str> {
+pub fn stated_total<'a>(observe: &Observe, reply: Reply<'a>) -> Option<Cow<'a, str>> {
     let texts = observe.used.then(|| observe.count.texts(reply))?;
-    texts.into_iter().find_map(|text| text.split_once('/')?.1.split('(').next())
+    let total = texts.iter().find_map(|text| observe.count.numeral(text).split_once('/'))?.1;
+    Some(total.split('(').next()?.to_owned().into())
 }
 
 #[cfg(test)]
@@ -132,6 +138,7 @@ mod tests {
         for (text, format, millis) in [
             ("64.57", TimeFormat::Seconds, 64_570),
             ("1500", TimeFormat::Milliseconds, 1_500),
+            ("19", TimeFormat::Minutes, 1_140_000),
             ("1799146800", TimeFormat::Epoch, 90_000),
             ("1799146800500", TimeFormat::EpochMilliseconds, 90_500),
             ("2027-01-05T11:00:00Z", TimeFormat::Rfc3339, 90_000),

@@ -63,6 +63,11 @@ function showStatus(status) {
     status.reload_failed &&
       "The policy on disk is invalid, so an older one is in force. See the log.",
     status.draining && "This node is draining.",
+    ...status.providers.map(
+      ({ name, accounts_keep_changing }) =>
+        accounts_keep_changing &&
+        `Nearly every call to ${name} makes a new account, so limits by account stop nothing.`,
+    ),
     ...status.outages.slice(0, MAX_OUTAGES).map(outageText),
     status.hosts_down > MAX_OUTAGES && `${amount(status.hosts_down)} hosts are down in all.`,
   ]);

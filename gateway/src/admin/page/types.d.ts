@@ -7,7 +7,7 @@ interface Status {
   store_trouble: string | null;
   draining: boolean;
   read_only: boolean;
-  providers: (Load & { name: string; watched: Watched | null })[];
+  providers: (Load & { name: string; watched: Watched | null; accounts_keep_changing: boolean })[];
   hosts_down: number;
   outages: { provider: string; host: string; last_failure: string; seconds: number }[];
 }

@@ -14,12 +14,13 @@ use crate::cli::endpoint::Endpoint;
 const PROXY: [&str; 6] =
     ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "ws_proxy", "wss_proxy"];
 const BYPASS: [&str; 2] = ["NO_PROXY", "no_proxy"];
-const BUNDLE: [&str; 7] = [
+const BUNDLE: [&str; 8] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
     "AWS_CA_BUNDLE",
     "GIT_SSL_CAINFO",
+    "HTTPLIB2_CA_CERTS",
     "NODE_EXTRA_CA_CERTS",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 ];

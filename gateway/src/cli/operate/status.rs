@@ -160,6 +160,13 @@ impl Display for StatusReport {
             writeln!(f, "{}", Cell::new(alarm).style(BAD))?;
         }
         for load in &status.providers {
+            if load.accounts_keep_changing {
+                let line = format!(
+                    "Nearly every call to {} makes a new account, so limits by account stop nothing. Check its `account`.",
+                    load.name
+                );
+                writeln!(f, "{}", Cell::new(line).style(WARNING))?;
+            }
             if let Some(watched) = &load.watched {
                 writeln!(f, "{}", Cell::new(watched_line(&load.name, watched)).style(WARNING))?;
             }

@@ -27,7 +27,7 @@ mod settlement;
 
 pub use admit::admit;
 pub use connect::{Connected, connect};
-pub use plan::{Planned, body_fields, plan};
+pub use plan::{Planned, plan, summarize_body};
 pub use reply::{BodySink, discard, reply};
 pub use route::{OwnRequest, Routed, Routing, route, route_stored};
 pub use send::{SendError, send};

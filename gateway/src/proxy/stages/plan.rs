@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::CONTENT_LENGTH;
 use outpace_core::budget::Availability;
-use outpace_core::model::{Fields, JsonPath, Reason, Refusal, Timing};
+use outpace_core::model::{JsonPath, Reason, Refusal, Timing};
 use outpace_core::policy::{self, BodySummary, Call, Request};
-use outpace_core::scan::Scanner;
+use outpace_core::scan::{self, Scanner};
 use pingora::http::ResponseHeader;
 
 use super::route::Routed;
@@ -50,13 +50,12 @@ pub async fn plan(
     if downstream.has_body() {
         let declared = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
         let declared = declared.and_then(|length| length.parse().ok());
-        // An upload has no JSON fields, and may be far too large to hold.
-        let fields = if is_multipart(headers) { &[] } else { matched.body_fields() };
+        let fields = scan::possible_fields(matched.body_fields(), headers);
         if !fields.is_empty() || (matched.needs_body_size() && declared.is_none()) {
             Box::pin(downstream.read_whole_body()).await?;
         }
-        body.size = declared.unwrap_or(downstream.body.held() as u64);
-        body.fields = body_fields(fields, headers, downstream.body.pieces())?;
+        let size = declared.unwrap_or(downstream.body.held() as u64);
+        body = summarize_body(fields, headers, size, downstream.body.pieces())?;
     }
 
     let mut call = matched.call(&body, &gateway.keys)?;
@@ -64,6 +63,8 @@ pub async fn plan(
         Arc::make_mut(&mut call.budget_request).timing = Timing::Deferred;
     }
     record.account = call.account.clone();
+    let is_hashed = !call.account.listed && call.account.text != origin.host;
+    gateway.new_accounts.note(&provider.name, is_hashed.then_some(&call.account.text));
     record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
     if gateway.access_log.is_some() {
         let (budget_request, values) = (call.budget_request.clone(), call.values().collect());
@@ -104,28 +105,27 @@ impl Planned {
     }
 }
 
-fn is_multipart(headers: &HeaderMap) -> bool {
-    let kind = headers.get(CONTENT_TYPE).and_then(|is| is.as_bytes().split(|b| *b == b'/').next());
-    kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"multipart"))
-}
-
-/// The values at `paths` in a JSON request body that comes in `pieces`.
-pub fn body_fields<'a>(
-    paths: &[JsonPath],
+/// Reads `paths` in a request body that comes in `pieces`.
+pub fn summarize_body<'a>(
+    paths: Vec<JsonPath>,
     headers: &HeaderMap,
+    size: u64,
     pieces: impl IntoIterator<Item = &'a Bytes>,
-) -> Result<Fields, Refusal> {
+) -> Result<BodySummary, Refusal> {
     if paths.is_empty() {
-        return Ok(Fields::default());
+        return Ok(BodySummary { size, ..BodySummary::default() });
     }
     let unreadable = || {
         let detail =
             "the policy reads the body, but it cannot be decompressed or is too large then";
         Refusal::new(Reason::BadRequest, detail)
     };
-    let mut scanner = Scanner::new(paths.to_vec(), headers).ok_or_else(unreadable)?;
+    let mut scanner = Scanner::new(paths, headers).ok_or_else(unreadable)?;
     for piece in pieces {
         scanner.push(piece);
     }
-    if scanner.failed() { Err(unreadable()) } else { Ok(scanner.fields().clone()) }
+    if scanner.failed() {
+        return Err(unreadable());
+    }
+    Ok(BodySummary { size, text_size: Some(scanner.text_size()), fields: scanner.fields().clone() })
 }

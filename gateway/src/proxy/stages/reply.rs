@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use http::header::TRAILER;
 use pingora::http::ResponseHeader;
 
 use super::send::{BODY_TIMEOUT, BODY_USUAL_DELAY, Sent};
 use super::settle::Settled;
-use super::settlement::Settlement;
 use crate::proxy::upstream::{RelayError, Upstream};
 use crate::proxy::{Downstream, Failure, grpc};
 use crate::telemetry::{CallRecord, Outcome};
@@ -59,7 +59,7 @@ pub async fn reply(
         unfinished
     } else {
         let last = stream(&mut sent, head, sink, downstream).await;
-        let trailers = sent.upstream.trailers.take();
+        let trailers = sent.upstream.trailers.clone();
         // Before the last byte goes, so that the caller's next call finds the limits settled.
         let unfinished = close(sent, Some(sink), last.is_ok(), record).await;
         downstream.send_chunk(last?, trailers.is_none()).await?;
@@ -90,12 +90,16 @@ pub async fn discard(settled: Settled<'_>, record: &mut CallRecord) {
     close(sent, None, false, record).await;
 }
 
-/// Copies the head only if the settlement will read it again at the end of the body.
+/// Copies the head only if the settlement is likely to read it again at the end of the body.
 fn take_head(sent: &mut Sent<'_>) -> ResponseHeader {
-    if sent.settlement.as_ref().is_some_and(Settlement::needs_end_of_body) {
+    let has_trailers =
+        sent.head.headers.contains_key(TRAILER) || grpc::is_call(&sent.planned.routed.head);
+    if sent.settlement.as_ref().is_some_and(|it| has_trailers || it.needs_end_of_body()) {
         return sent.head.clone();
     }
-    std::mem::replace(&mut sent.head, http::Response::new(()).into_parts().0.into())
+    let (mut bare, ()) = http::Response::new(()).into_parts();
+    bare.status = sent.head.status;
+    std::mem::replace(&mut sent.head, bare.into())
 }
 
 /// Sends the head and all but the last chunk, which it returns.
@@ -141,7 +145,10 @@ async fn close(
     is_whole: bool,
     record: &mut CallRecord,
 ) -> Option<Box<Upstream>> {
-    let Sent { planned, head, upstream, settlement, .. } = *sent;
+    let Sent { planned, mut head, upstream, mut settlement, .. } = *sent;
+    if let Some((settlement, trailers)) = settlement.as_mut().zip(upstream.trailers.as_ref()) {
+        settlement.read_trailers(&mut head, trailers, record);
+    }
     let has_ended = upstream.has_ended();
     let is_certain = !upstream.connection.transport.lacks_close_notify();
     let unfinished = if upstream.is_uploading() {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use outpace_admission::{Permit, STORE_PATIENCE};
 use outpace_core::budget::{PauseState, PauseUpdate, Throttle};
 use outpace_core::learn::Statement;
@@ -36,6 +36,14 @@ enum ThrottleState {
     NotThrottled,
     /// With the length of the pause, or zero if it lasts until an operator ends it.
     Throttled(Duration),
+}
+
+/// The part of a reply that has just come.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Head,
+    Body,
+    Trailers,
 }
 
 impl<'p> Settlement<'p> {
@@ -91,30 +99,37 @@ impl<'p> Settlement<'p> {
             }
             self.scanner = Scanner::new(paths, &head.headers).map(Box::new);
         }
-        self.read_usage(head, false, record);
+        self.read_usage(head, Part::Head, record);
         rules_need_body
     }
 
     /// Settles the costs that the reply states, and follows what it says of each limit. That is read
     /// once: from the body if the limit has a JSON source, and otherwise from the head.
-    fn read_usage(&mut self, head: &ResponseHeader, from_body: bool, record: &CallRecord) {
+    fn read_usage(&mut self, head: &ResponseHeader, part: Part, record: &CallRecord) {
         let (gateway, call, permit) = (&self.routed.gateway, self.call, &mut *self.permit);
-        let reply = reply(head, if from_body { &self.scanner } else { &None });
+        let reply = reply(head, if part == Part::Body { &self.scanner } else { &None });
         for (index, claim) in call.budget_request.claims.iter().enumerate() {
-            if let Some(cost) = call.settled_cost(index, reply) {
+            let is_stated = claim.limit.observe.is_some() || claim.limit.auto.is_some();
+            let is_read_now =
+                is_stated && claim.limit.json_paths().next().is_some() == (part == Part::Body);
+            let limit = &permit.request().claims[index].limit;
+            let statement = is_read_now.then(|| Statement::read(limit, reply, gateway.clock.now()));
+            let capacity = statement
+                .as_ref()
+                .and_then(|it| it.amount)
+                .map_or(limit.capacity, |it| it.min(limit.capacity));
+            let oversized = || {
+                call.oversized_cost(index, capacity, reply.status).filter(|_| part == Part::Head)
+            };
+            if let Some(cost) = call.settled_cost(index, reply).or_else(oversized) {
                 permit.settle(index, cost);
             }
-            let is_stated = claim.limit.observe.is_some() || claim.limit.auto.is_some();
-            if !is_stated || claim.limit.json_paths().next().is_some() != from_body {
-                continue;
+            if let Some(statement) = statement {
+                if statement.has_bad_value {
+                    gateway.metrics.ignored_statement(record, &claim.limit.name);
+                }
+                permit.note_statement(index, &statement);
             }
-            let limit = &permit.request().claims[index].limit;
-            let statement = Statement::read(limit, reply, gateway.clock.now());
-            if statement.has_bad_value {
-                gateway.metrics.ignored_statement(record, &limit.name);
-            }
-
-            permit.note_statement(index, &statement);
         }
         if reply.status == StatusCode::NOT_MODIFIED {
             refund(permit, call, |limit| limit.free_not_modified);
@@ -202,6 +217,7 @@ impl<'p> Settlement<'p> {
         }
         let retry = state.is_some()
             && !throttle.exhausted
+            && !throttle.forbids_retry
             && wait.zip(retry_within).is_some_and(|(wait, most)| wait <= most)
             && gateway.retries.take_retry(&provider.name, provider.retry.budget, received);
         refund(&mut self.permit, self.call, |limit| limit.free_throttled);
@@ -237,11 +253,32 @@ impl<'p> Settlement<'p> {
         state.inspect_err(|error| tracing::error!(%error, "a pause may not outlast a restart")).ok()
     }
 
+    /// Adds the trailers to `head`, so that rules read them as headers, and settles what they state.
+    pub fn read_trailers(
+        &mut self,
+        head: &mut ResponseHeader,
+        trailers: &HeaderMap,
+        record: &CallRecord,
+    ) {
+        let (mut alone, ()) = http::Response::new(()).into_parts();
+        (alone.status, alone.headers) = (head.status, trailers.clone());
+        self.read_usage(&alone.into(), Part::Trailers, record);
+        for (name, value) in trailers {
+            let _ = head.append_header(name.clone(), value);
+        }
+        let now = self.routed.gateway.clock.read();
+        if matches!(self.throttling, ThrottleState::NotThrottled)
+            && detector(self.call).detect(reply(head, &self.scanner), now).is_some()
+        {
+            self.throttling = ThrottleState::Undecided;
+        }
+    }
+
     /// Settles what the body showed. If it was not `whole`, the estimated costs stand.
     pub async fn read_end(&mut self, head: &ResponseHeader, whole: bool, record: &CallRecord) {
         let (call, now) = (self.call, self.routed.gateway.clock.read());
         if whole && self.scanner.is_some() {
-            self.read_usage(head, true, record);
+            self.read_usage(head, Part::Body, record);
         }
         // A stream may break off just after the event that says stop.
         let said_stop = || detector(call).detect(reply(head, &self.scanner), now).is_some();

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use super::common::{each, each_named};
 use super::limit;
 use super::scopes::ScopeBuilder;
-use super::throttle::source;
-use crate::model::{Name, Unit};
+use super::source::source;
+use crate::model::{JsonPath, Name, Unit};
 use crate::policy::cost::{Cost, Quantity, Term, Weights};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
+use crate::policy::locations::{Location, Locations};
 use crate::policy::raw::{self, Either, Flag};
 
 /// Costs by the name of their unit.
@@ -50,8 +51,7 @@ fn cost(raw: &raw::Cost, scopes: &mut ScopeBuilder<'_>) -> Checked<Cost> {
         estimate.push(Term::constant(1.0));
     }
     let settle = sum(&raw.settle, |term| reply_term(term, scopes)).at("settle")?;
-    let reads = raw.settle.iter().any(|term| matches!(term, Either::Long(_)));
-    ensure(reads || settle.is_empty(), "it must read something from the reply").at("settle")?;
+
     Ok(Cost::Metered { estimate, settle })
 }
 
@@ -67,42 +67,80 @@ fn sum<T>(
 
 fn request_term(raw: &raw::RequestTerm, scopes: &mut ScopeBuilder<'_>) -> Checked<Term> {
     let size = Flag::or(&raw.size, false).then_some(Quantity::RequestSize);
-    let parts = sum(&raw.max, |term| request_term(term, scopes)).at("max")?;
+    let text = Flag::or(&raw.text, false).then_some(Quantity::TextSize);
+    let parts = each(&raw.max, |terms| sum(terms, |term| request_term(term, scopes))).at("max")?;
     let largest = (!parts.is_empty()).then_some(Quantity::Largest(parts));
     let has_default = largest.is_some() && raw.default.is_some();
     ensure(!has_default, "give it to the terms inside `max`").at("default")?;
-    let others = size.into_iter().chain(largest);
-    let quantity = quantity(&raw.json, &raw.length, &raw.pattern, ", `size` and `max`", others)?;
+    let mut fields = fields(&raw.json, &raw.form);
+    let headers = raw.header.iter().map(|name| Location::Header(name.0.clone()));
+    let mut list: Vec<_> =
+        headers.chain(raw.query.iter().map(|name| Location::Query(name.0.clone()))).collect();
+    if raw.header.is_empty() {
+        ensure(
+            raw.item.is_none() && raw.member.is_empty(),
+            "`item` and `member` go with `header`",
+        )?;
+    } else {
+        list.extend(fields.drain(..).map(Location::Body));
+    }
+    let head = (!list.is_empty()).then(|| {
+        Quantity::RequestHead(Locations {
+            list,
+            item: raw.item.as_ref().map(|item| item.0.clone()),
+            members: raw.member.iter().map(|member| member.0.clone()).collect(),
+            capture: raw.pattern.as_ref().map(|it| it.0.clone()),
+            jwt_claims: Vec::new(),
+        })
+    });
+    let others = [size, text, largest, head].into_iter().flatten();
+    let keys = ", `header`, `query`, `size`, `text` and `max`";
+    let quantity = quantity(fields, &raw.length, &raw.pattern, keys, others)?;
     term(quantity, &raw.default, &raw.weight, scopes)
 }
 
 fn reply_term(raw: &raw::ReplyTerm, scopes: &mut ScopeBuilder<'_>) -> Checked<Term> {
-    let (header, item, pattern) = (raw.header.as_ref(), raw.item.as_ref(), raw.pattern.as_ref());
-    let location = raw::ReplyLocation { header, item, member: &raw.member, json: None, pattern };
-    let is_in_head = header.is_some() || item.is_some() || !raw.member.is_empty();
+    let (header, item, pattern) = (&raw.header[..], raw.item.as_ref(), raw.pattern.as_ref());
+    let (json, form) = (raw.json.first(), raw.form.first());
+    let location = raw::ReplyLocation { header, item, member: &raw.member, json, form, pattern };
+    let is_in_head = !header.is_empty() || item.is_some() || !raw.member.is_empty();
+    let mut fields = fields(&raw.json, &raw.form);
+    ensure(!is_in_head || fields.drain(..).count() <= 1, "with `header`, give one field")?;
     let head = is_in_head.then(|| source(location)).transpose()?.map(Quantity::ReplyHead);
-    let quantity = quantity(&raw.json, &raw.length, &raw.pattern, " and `header`", head)?;
+    let quantity = quantity(fields, &raw.length, &raw.pattern, " and `header`", head)?;
     term(quantity, &raw.default, &raw.weight, scopes)
+}
+
+fn fields(json: &[raw::Field], form: &[raw::Text]) -> Vec<JsonPath> {
+    let json = json.iter().map(|field| field.0.clone());
+    json.chain(form.iter().map(|name| JsonPath::form(&name.0))).collect()
 }
 
 /// `other_keys` ends the list of keys in an error.
 fn quantity(
-    json: &[raw::Field],
+    fields: Vec<JsonPath>,
     length: &[raw::Field],
     pattern: &Option<raw::Regex>,
     other_keys: &str,
     others: impl IntoIterator<Item = Quantity>,
 ) -> Checked<Quantity> {
-    let paths = |fields: &[raw::Field]| fields.iter().map(|field| field.0.clone()).collect();
     let (capture, mut others) = (pattern.as_ref().map(|it| it.0.clone()), others.into_iter());
-    let quantity = match (json, length, others.next(), others.next()) {
-        ([_, ..], [], None, _) => Quantity::Number(paths(json), capture),
-        ([], [_, ..], None, _) => Quantity::Length(paths(length)),
+    let quantity = match (&fields[..], length, others.next(), others.next()) {
+        ([_, ..], [], None, _) => Quantity::Number(fields, capture),
+        ([], [_, ..], None, _) => Quantity::Length(self::fields(length, &[])),
         ([], [], Some(other), None) => other,
-        _ => return Err(Mistake::new(format!("a term has one of `json`, `length`{other_keys}"))),
+        _ => {
+            return Err(Mistake::new(format!(
+                "a term has one of `json`, `form`, `length`{other_keys}"
+            )));
+        }
     };
-    let reads_text = matches!(quantity, Quantity::Number(..) | Quantity::ReplyHead(_));
-    ensure(reads_text || pattern.is_none(), "it goes with `json` or `header`").at("pattern")?;
+    let reads_text = matches!(
+        quantity,
+        Quantity::Number(..) | Quantity::RequestHead(_) | Quantity::ReplyHead(_)
+    );
+    ensure(reads_text || pattern.is_none(), "it goes with `json`, `form`, `header` or `query`")
+        .at("pattern")?;
     Ok(quantity)
 }
 

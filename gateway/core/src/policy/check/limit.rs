@@ -59,7 +59,13 @@ fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checke
     let both = raw.routes.is_some() && !raw.except_routes.is_empty();
     ensure(!both, "a limit has `routes` or `except_routes`, not both").at("except_routes")?;
 
+    let only = each_named(&raw.only, |name, values| {
+        ensure(!values.is_empty(), "the list is empty, so the limit would apply to no call")?;
+        let dimension = scopes.dimension(name)?;
+        Ok((dimension, each(values, |value| scopes.list(dimension, &value.0))?))
+    });
     let mut limit = ScopedLimit {
+        only: only.at("only")?,
         by: scopes.scope_names(raw.by.as_deref()).at("by")?,
         declared: variant(name, raw, &raw.settings(&LimitSettings::default()), scopes)?,
         variants: Vec::new(),

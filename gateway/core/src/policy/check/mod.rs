@@ -7,10 +7,13 @@ mod deferral;
 mod learn;
 mod limit;
 mod observe;
+mod pauses;
 mod provider;
+mod refusal;
 mod route;
 mod scopes;
 mod server;
+mod source;
 mod store;
 mod throttle;
 
@@ -55,8 +58,9 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
             })?;
         }
         index += 1;
-        let suspects =
-            route::outside_base_url(&provider).chain(route::misspelt_captures(&provider));
+        let suspects = route::outside_base_url(&provider)
+            .chain(route::misspelt_captures(&provider))
+            .chain(pauses::wider_than_their_limits(&provider));
         warnings.extend(suspects.map(|warning| warning.at(name).at("providers")));
         Ok(Arc::new(provider))
     });

@@ -1,7 +1,8 @@
 //! Checks a limit's `observe`: where replies state its count, and where they state its amount.
 
 use super::common::each;
-use super::throttle::{condition, source};
+use super::source::source;
+use super::throttle::condition;
 use crate::model::{AmountSources, Kind, Observe, Source, TimeFormat};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::raw::{self, Either, Number};
@@ -45,10 +46,11 @@ pub fn amounts(raw: &raw::Observe, kind: &Kind) -> Checked<AmountSources> {
     let window = raw.window.as_ref().map(|written| match written {
         Either::Short(header) => Ok((Source::Header(header.0.clone()), TimeFormat::Seconds)),
         Either::Long(written) => {
-            use TimeFormat::{Duration, Milliseconds, Seconds};
+            use TimeFormat::{Duration, Milliseconds, Minutes, Seconds};
             let format = written.format.unwrap_or_default();
-            let is_span = matches!(format, Seconds | Milliseconds | Duration);
-            ensure(is_span, "a window is in seconds, milliseconds or a duration").at("format")?;
+            let is_span = matches!(format, Seconds | Milliseconds | Minutes | Duration);
+            ensure(is_span, "a window is in seconds, milliseconds, minutes or a duration")
+                .at("format")?;
             Ok((source(written.location())?, format))
         }
     });

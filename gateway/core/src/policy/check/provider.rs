@@ -9,13 +9,14 @@ use super::common::{
     KnownCallers, at_least_1ms, at_least_one, attempts, each, each_named, non_empty,
 };
 use super::scopes::{Hosts, ScopeBuilder};
-use super::{deferral, limit, route, throttle};
+use super::{deferral, limit, refusal, route, throttle};
 use crate::breaker::{BreakerRule, Trigger};
 use crate::model::{Mode, Origin, Partition};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::limits::ScopedLimit;
 use crate::policy::names::ANONYMOUS;
+use crate::policy::path::Paths;
 use crate::policy::raw::{self, Count, Either, Flag, Percent, Span};
 use crate::policy::scopes::ScopeNames;
 use crate::policy::{BaseUrl, Docs, Provider, Retry, escapes_root};
@@ -52,6 +53,7 @@ pub fn provider(
         route::route_rules(&limits, pause_scopes.iter().chain([&queue]), &mut scopes)?;
     let (tree, patterns) = route::matchers(raw, patterns, routed).at("routes")?;
 
+    let paths = raw.paths.unwrap_or_default();
     let accounts = scopes.dimensions.iter().take(1).flat_map(|account| &account.listed);
     let mut named_accounts: Vec<_> = accounts.filter(|name| **name != ANONYMOUS).cloned().collect();
     named_accounts.sort_unstable();
@@ -83,6 +85,9 @@ pub fn provider(
         scoped_limits: limits,
         pause_names: pause_scopes,
         queue,
+        refusals: each(&raw.refusals, refusal::rule).at("refusals")?,
+        paths,
+        caseless_tree: (paths != Paths::Exact).then(|| route::caseless(&patterns)),
         tree,
         patterns,
         unrouted,

@@ -47,6 +47,17 @@ pub fn matchers(
     Ok((tree, matchers))
 }
 
+/// The same patterns in small letters. Of two that then tie, the first is kept.
+pub fn caseless(matchers: &[Matcher]) -> RouteTree {
+    let mut tree = RouteTree::default();
+    for (index, matcher) in matchers.iter().enumerate() {
+        if let Ok(pattern) = RoutePattern::parse(&matcher.route.template.to_ascii_lowercase()) {
+            let _ = tree.insert(&pattern, index);
+        }
+    }
+    tree
+}
+
 /// Warns of a route that was probably written as if it began where `base_url` ends.
 pub fn outside_base_url(provider: &Provider) -> impl Iterator<Item = Mistake> {
     let root = provider.base_url.as_ref().map_or("", |base| &base.path);
@@ -158,7 +169,7 @@ impl RouteDefaults<'_> {
         let settlements = || claimed.iter().flat_map(|(_, cost)| cost.terms().1);
 
         let mut needs = vec![false; self.dimensions.len()];
-        let counted = claimed.iter().flat_map(|(index, _)| self.limits[*index].0.by.dimensions());
+        let counted = claimed.iter().flat_map(|(index, _)| self.limits[*index].0.dimensions());
         let weighed = estimates().chain(settlements()).filter_map(|term| term.weights.as_ref());
         for index in counted.chain(weighed.map(|(by, _)| *by)).chain(self.always.iter().copied()) {
             needs[index] = true;
@@ -207,7 +218,7 @@ fn cache(
     let fields = account.iter().flat_map(|from| &from.list).filter_map(|location| match location {
         Location::Header(name) => Some(name.as_str().into()),
         Location::Query(name) => Some(name.clone()),
-        Location::Capture(_) | Location::Json(_) | Location::Host => None,
+        Location::Capture(_) | Location::Body(_) | Location::Endpoint | Location::Host => None,
     });
     let was_on = base.is_some();
     let base = CacheRule { account_fields: fields.collect(), ..base.unwrap_or_default() };

@@ -177,10 +177,14 @@ impl<'a> ScopeBuilder<'a> {
             }
         }
         if found.list.is_empty() {
-            let needs = "it needs `header`, `query`, `path`, `json`, `host` or `jwt`";
+            let needs =
+                "it needs `header`, `query`, `path`, `json`, `form`, `endpoint`, `host` or `jwt`";
             ensure(!found.jwt_claims.is_empty(), needs)?;
             found.list.push(Location::Header(http::header::AUTHORIZATION));
         }
+        let has_header = found.list.iter().any(|it| matches!(it, Location::Header(_)));
+        let picks_part = found.item.is_some() || !found.members.is_empty();
+        ensure(has_header || !picks_part, "`item` and `member` go with `header`")?;
         Ok(found)
     }
 }
@@ -194,7 +198,7 @@ fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
         let form = match location {
             Location::Header(_) => Credential::parse(key).key().to_owned(),
             Location::Host => Origin::parse(key, true).map_or(key.to_owned(), |to| to.host.into()),
-            Location::Query(_) | Location::Capture(_) | Location::Json(_) => key.to_owned(),
+            _ => key.to_owned(),
         };
         assign(&mut accounts.by_key, form, account)
     })

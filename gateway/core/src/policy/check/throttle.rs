@@ -6,10 +6,11 @@ use compact_str::format_compact;
 
 use super::common::{at_least_1ms, each, known, named, non_empty};
 use super::scopes::ScopeBuilder;
+use super::source::source;
 use crate::model::{
-    Backoff, Condition, Outcome, Pattern, Rule, Source, Throttling, Unreadable, WaitSource,
+    Backoff, Condition, Outcome, Pattern, Rule, Throttling, Unreadable, WaitSource,
 };
-use crate::policy::error::{At, Checked, Mistake, ensure};
+use crate::policy::error::{At, Checked, ensure};
 use crate::policy::raw::{self, Either, Span};
 use crate::policy::scopes::ScopeNames;
 
@@ -43,25 +44,6 @@ pub fn throttling(scopes: &mut ScopeBuilder<'_>) -> Checked<(Throttling, Vec<Sco
     Ok((throttling, pause_scopes))
 }
 
-pub fn source(location: raw::ReplyLocation<'_>) -> Checked<Source> {
-    let raw::ReplyLocation { header, item, member, json, pattern } = location;
-    let members: Vec<_> = member.iter().map(|member| member.0.clone()).collect();
-    let whole = match (header.map(|header| header.0.clone()), item, json) {
-        (Some(header), None, None) if members.is_empty() => Source::Header(header),
-        (Some(header), None, None) => Source::Member(header, members),
-        (Some(header), Some(item), None) => Source::Item(header, item.0.clone(), members),
-        (None, None, Some(field)) if members.is_empty() => Source::Json(field.0.clone()),
-        _ => {
-            let needs = "it needs either `header` (with an optional `item` and `member`) or `json`";
-            return Err(Mistake::new(needs));
-        }
-    };
-    Ok(match pattern {
-        Some(pattern) => Source::Captured(Box::new(whole), pattern.0.clone()),
-        None => whole,
-    })
-}
-
 pub fn condition(raw: &raw::Condition) -> Checked<Condition> {
     let any_of = match non_empty(&raw.matches).at("matches")? {
         Some(patterns) => patterns.iter().map(|pattern| Pattern::new(&pattern.0)).collect(),
@@ -93,6 +75,7 @@ fn rule(raw: &raw::Rule, number: usize, provider: &raw::Provider) -> Checked<Rul
         let idle = "a rule that ignores a reply pauses nothing";
         ensure(raw.pause.is_none(), idle).at("pause")?;
         ensure(raw.wait.is_empty(), idle).at("wait")?;
+        ensure(raw.max_pause.is_none(), idle).at("max_pause")?;
     }
     let name = raw.name.as_ref().map(|name| named(&name.0)).transpose().at("name")?;
     let routes = non_empty(&raw.routes).at("routes")?.unwrap_or_default();
@@ -104,6 +87,12 @@ fn rule(raw: &raw::Rule, number: usize, provider: &raw::Provider) -> Checked<Rul
         outcome,
         pause: None,
         wait: each(&raw.wait, |written| wait(written, provider)).at("wait")?,
+        max_pause: raw
+            .max_pause
+            .as_ref()
+            .map(|it| at_least_1ms(it.0))
+            .transpose()
+            .at("max_pause")?,
     })
 }
 
@@ -112,12 +101,29 @@ fn wait(raw: &Either<Span, raw::Wait>, provider: &raw::Provider) -> Checked<Wait
         Either::Short(span) => return Ok(WaitSource::Fixed(span.0)),
         Either::Long(raw) => raw,
     };
+    if let Some(refill) = &raw.refill {
+        ensure(raw.format.is_none() && raw.reset.is_none(), "it takes no `format` or `reset`")
+            .at("refill")?;
+        return Ok(WaitSource::Refill {
+            needed: source(raw.location())?,
+            left: raw.left.as_ref().map(|left| source(left.location())).transpose().at("left")?,
+            each_second: source(refill.location()).at("refill")?,
+        });
+    }
+    ensure(raw.left.is_none(), "it goes with `refill`").at("left")?;
     let Some(raw::Text(limit)) = &raw.reset else {
         return Ok(WaitSource::Reply(source(raw.location())?, raw.format.unwrap_or_default()));
     };
     let alone = matches!(
         raw.location(),
-        raw::ReplyLocation { header: None, item: None, member: [], json: None, pattern: None }
+        raw::ReplyLocation {
+            header: [],
+            item: None,
+            member: [],
+            json: None,
+            form: None,
+            pattern: None
+        }
     ) && raw.format.is_none();
     ensure(alone, "`reset` stands alone; list the other sources apart")?;
     let resets =

@@ -58,6 +58,8 @@ with_limit_settings! {
         pub routes: Option<List<Text>>,
         /// It applies to every call but those of these routes.
         pub except_routes: List<Text>,
+        /// It applies only to calls that have one of the listed values for each of these scope names.
+        pub only: Named<List<Text>>,
         /// Other amounts for named values of the scope.
         pub overrides: Named<Plan>,
         pub observe: Option<Observe>,
@@ -170,19 +172,31 @@ pub struct Metered {
     pub settle: List<Either<Number, ReplyTerm>>,
 }
 
-/// One of json, length, size and max, times a weight.
+/// One of json, form, header, query, length, size, text and max, times a weight.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestTerm {
     /// The number in the first of these fields that the body has.
     pub json: List<Field>,
+    /// The number in the first of these fields that a form body has.
+    pub form: List<Text>,
+    /// The number in this header. With json or form, in that field of the header's value.
+    pub header: List<Header>,
+    /// One item of the header, which is a list: its name, or its position from 1.
+    pub item: Option<Item>,
+    /// A name=value member of the header, or a parameter of the item.
+    pub member: List<Text>,
+    /// The number in the first of these query parameters that the request has.
+    pub query: List<Text>,
     /// The length of the first of these arrays that the body has.
     pub length: List<Field>,
+    /// The body's size in bytes, less the files that are inline in its JSON.
+    pub text: Option<Flag>,
     /// The body's size in bytes.
     pub size: Option<Flag>,
-    /// The largest of these terms.
-    pub max: List<Either<Number, RequestTerm>>,
-    /// Take only what this captures in the json field.
+    /// The largest of these terms. A list among them is a sum.
+    pub max: List<List<Either<Number, RequestTerm>>>,
+    /// Take only what this captures.
     pub pattern: Option<Regex>,
     /// Stands in for a field that is absent. Default: 0.
     pub default: Option<Number>,
@@ -190,11 +204,12 @@ pub struct RequestTerm {
     pub weight: Option<Either<Number, Weights>>,
 }
 
-/// One of header, json and length, times a weight.
+/// One of header, json, form and length, times a weight.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ReplyTerm {
-    pub header: Option<Header>,
+    /// With json or form, the number is in that field of the header's value.
+    pub header: List<Header>,
     /// One item of the header, which is a list: its name, or its position from 1.
     pub item: Option<Item>,
     /// A name=value member of the header, or a parameter of the item.
@@ -203,6 +218,8 @@ pub struct ReplyTerm {
     pub pattern: Option<Regex>,
     /// The number in the first of these fields that the body, or its last event with one, has.
     pub json: List<Field>,
+    /// The number in the first of these fields that a form body has.
+    pub form: List<Text>,
     /// The length of the first of these arrays that the body has.
     pub length: List<Field>,
     /// Stands in for a value that is absent. Without it, such a reply keeps the estimate.

@@ -3,6 +3,7 @@
 mod containers;
 mod limit;
 mod provider;
+mod refusal;
 mod scalar;
 mod store;
 mod throttle;
@@ -15,6 +16,7 @@ use crate::model::{Mode, Priority};
 pub use containers::*;
 pub use limit::*;
 pub use provider::*;
+pub use refusal::*;
 pub use scalar::*;
 pub use store::*;
 pub use throttle::*;

@@ -4,11 +4,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Cost, Count, Date, Either, Failure, Field, Flag, Header, Limit, List, Named, Percent, Plan,
-    Regex, Secret, Size, Span, Text, Throttle,
+    Cost, Count, Date, Either, Failure, Field, Flag, Header, Item, Limit, List, Named, Percent,
+    Plan, RefusalRule, Regex, Secret, Size, Span, Text, Throttle,
 };
-use crate::model::Mode;
+use crate::model::{JsonPath, Mode};
 use crate::policy::locations::{Location, Locations};
+use crate::policy::path::Paths;
 
 /// One API. It needs hosts, a base_url or a preset.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -29,6 +30,8 @@ pub struct Provider {
     pub accounts: Named<NamedAccount>,
     /// Values of a request, such as a model, that scopes and weights can name.
     pub values: Named<Value>,
+    /// Which spellings of a path the provider takes for the same. Default: exact.
+    pub paths: Option<Paths>,
     /// The most specific match wins, whatever the order.
     #[schemars(with = "Named<Option<Route>>")]
     pub routes: Named<Route>,
@@ -58,6 +61,8 @@ pub struct Provider {
     pub breaker: Option<Either<Flag, Breaker>>,
     /// Store calls that have Egress-Defer, and send them when there is room. Default: false.
     pub defer: Option<Either<Flag, Defer>>,
+    /// What to add to the gateway's own refusals. The first that applies is used.
+    pub refusals: List<RefusalRule>,
     /// Also send X-RateLimit-* copies of the RateLimit-* fields. Default: false.
     pub x_ratelimit_headers: Option<Flag>,
 }
@@ -79,12 +84,20 @@ macro_rules! with_request_locations {
         pub struct $name {
             /// Request headers.
             pub header: List<Header>,
+            /// One item of the header, which is a list: its name, or its position from 1.
+            pub item: Option<Item>,
+            /// A name=value member of the header, or a parameter of the item.
+            pub member: List<Text>,
             /// Query parameters.
             pub query: List<Text>,
             /// A capture of the route, such as shop in /shops/{shop}.
             pub path: Option<Text>,
-            /// Fields of the request's JSON body.
+            /// Fields of the request's JSON body, or of a header whose value is JSON.
             pub json: List<Field>,
+            /// Fields of the request's form body.
+            pub form: List<Text>,
+            /// The method and the path with * for each id, as in GET /items/*.
+            pub endpoint: Option<Flag>,
             /// The request's host.
             pub host: Option<Flag>,
             /// Take only what this captures. A value that does not match counts as absent.
@@ -101,17 +114,24 @@ macro_rules! with_request_locations {
                 list.extend(self.header.iter().map(|name| Location::Header(name.0.clone())));
                 list.extend(self.query.iter().map(|name| Location::Query(name.0.clone())));
                 list.extend(self.path.iter().map(|name| Location::Capture(name.0.clone())));
-                list.extend(self.json.iter().map(|field| Location::Json(field.0.clone())));
+                list.extend(self.json.iter().map(|field| Location::Body(field.0.clone())));
+                list.extend(self.form.iter().map(|name| Location::Body(JsonPath::form(&name.0))));
+                list.extend(Flag::or(&self.endpoint, false).then_some(Location::Endpoint));
                 list.extend(Flag::or(&self.host, false).then_some(Location::Host));
-                let jwt_claims = self.jwt.iter().map(|claim| claim.0.clone()).collect();
-                Locations { list, jwt_claims, capture: self.pattern.as_ref().map(|it| it.0.clone()) }
+                Locations {
+                    list,
+                    item: self.item.as_ref().map(|item| item.0.clone()),
+                    members: self.member.iter().map(|member| member.0.clone()).collect(),
+                    capture: self.pattern.as_ref().map(|it| it.0.clone()),
+                    jwt_claims: self.jwt.iter().map(|claim| claim.0.clone()).collect(),
+                }
             }
         }
     };
 }
 
 with_request_locations! {
-    /// The first of header, query, path, json and host that the request has.
+    /// The first of header, query, path, json, form, endpoint and host that the request has.
     Account {
         /// What becomes of a value that is not in accounts. Default: separate.
         pub unlisted: Option<Unlisted>,
@@ -119,7 +139,7 @@ with_request_locations! {
 }
 
 with_request_locations! {
-    /// The first of header, query, path, json and host that the request has.
+    /// The first of header, query, path, json, form, endpoint and host that the request has.
     Value {
         /// The value is no secret: show it as it is, not as a hash. Default: false.
         pub show: Option<Flag>,

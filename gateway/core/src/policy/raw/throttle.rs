@@ -50,6 +50,8 @@ pub struct Rule {
     pub pause: Option<List<Text>>,
     /// The first that gives a wait is used. A duration is for a reply that states none.
     pub wait: List<Either<Span, Wait>>,
+    /// A longer wait is cut to this, even one in Retry-After.
+    pub max_pause: Option<Span>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -67,15 +69,18 @@ macro_rules! with_reply_location {
         #[derive(Deserialize, JsonSchema)]
         #[serde(deny_unknown_fields)]
         pub struct $name {
-            /// A header of the reply.
-            pub header: Option<Header>,
+            /// A header or trailer of the reply. Of several, the first that is there.
+            #[serde(default)]
+            pub header: List<Header>,
             /// One item of that header, which is a list: its name, or its position from 1.
             pub item: Option<Item>,
             /// A name=value member of that header, or a parameter of the item. Several are other spellings.
             #[serde(default)]
             pub member: List<Text>,
-            /// A field of the reply's JSON body.
+            /// A field of the reply's JSON body, or with header, of the JSON in that.
             pub json: Option<Field>,
+            /// The same, for a form.
+            pub form: Option<Text>,
             /// Take only what this captures.
             pub pattern: Option<Regex>,
             $($rest)*
@@ -84,10 +89,11 @@ macro_rules! with_reply_location {
         impl $name {
             pub fn location(&self) -> ReplyLocation<'_> {
                 ReplyLocation {
-                    header: self.header.as_ref(),
+                    header: &self.header,
                     item: self.item.as_ref(),
                     member: &self.member,
                     json: self.json.as_ref(),
+                    form: self.form.as_ref(),
                     pattern: self.pattern.as_ref(),
                 }
             }
@@ -96,15 +102,16 @@ macro_rules! with_reply_location {
 }
 
 pub struct ReplyLocation<'a> {
-    pub header: Option<&'a Header>,
+    pub header: &'a [Header],
     pub item: Option<&'a Item>,
     pub member: &'a [Text],
     pub json: Option<&'a Field>,
+    pub form: Option<&'a Text>,
     pub pattern: Option<&'a Regex>,
 }
 
 with_reply_location! {
-    /// A header, a part of one, or a JSON field.
+    /// A header, a part of one, or a field of the body.
     Source {}
 }
 
@@ -123,6 +130,10 @@ with_reply_location! {
         pub format: Option<TimeFormat>,
         /// Wait until the limit of this name starts afresh.
         pub reset: Option<Text>,
+        /// With refill: what the budget has left. Default: 0.
+        pub left: Option<Source>,
+        /// The source is what the call needs, and this is what the budget gains each second.
+        pub refill: Option<Source>,
     }
 }
 

@@ -61,6 +61,13 @@ impl<'de> Deserializer<'de> for &Node {
             // `raw::Either` takes its long form for a map, and its short form for anything else.
             ([_, long @ "Long"], Content::Map(_)) => long,
             ([short, "Long"], _) => short,
+            // `raw::Json` takes whatever is there.
+            ([null, text, list, map @ "Map"], content) => match content {
+                Content::Null => null,
+                Content::Text(_) => text,
+                Content::List(_) => list,
+                Content::Map(_) => map,
+            },
             (_, Content::Text(text)) => known_spelling(text.trim(), words)
                 .ok_or_else(|| Mistake::unknown_variant(text, words))?,
             _ => return Err(self.expected(&format!("one of {}", words.join(", ")))),

@@ -2,6 +2,7 @@
 //! deserializes the result.
 
 mod deserialize;
+mod extras;
 mod file;
 mod node;
 mod preset_limits;
@@ -11,9 +12,10 @@ mod secrets;
 mod variables;
 mod yaml;
 
+pub use extras::hosts_of;
 pub use file::text_of;
 pub use node::{Content, Node};
-pub use presets::{BUILT_IN, Presets, merge, preset_text};
+pub use presets::{BUILT_IN, Presets, merge, preset_text, whole_preset};
 pub use print::print;
 pub use secrets::{replace_missing_secrets, replace_written_secrets};
 pub use variables::{Environment, Variables};

@@ -74,6 +74,16 @@ impl Node {
         self.position(key).map(|index| &mut self.entries_mut()[index].1)
     }
 
+    /// The value of `key`, which is added as a null if the node, or the key, is not there yet.
+    pub fn entry(&mut self, key: &str) -> &mut Node {
+        let index = self.position(key).unwrap_or_else(|| {
+            let entries = [self.entries(), &[(key.into(), Node::default())]].concat();
+            self.value = Content::Map(entries);
+            self.entries().len() - 1
+        });
+        &mut self.entries_mut()[index].1
+    }
+
     pub fn remove(&mut self, key: &str) -> Option<Node> {
         match (self.position(key), &mut self.value) {
             (Some(index), Content::Map(entries)) => Some(entries.remove(index).1),

@@ -8,8 +8,6 @@ use crate::model::Unit;
 use crate::policy::error::{At, Checked, ensure};
 use crate::policy::raw::{KINDS, span};
 
-/// Starts the name of a preset's limit that a policy may already use for a limit of its own.
-const YIELDING: &str = "stated_";
 /// The keys of `observe` that are about the amount.
 const AMOUNT_SOURCES: [&str; 4] = ["limit", "window", "refill", "pool"];
 
@@ -19,7 +17,7 @@ pub fn fit(preset: &mut Node, own: &Node) -> Checked<()> {
         let keys = own.get("limits").and_then(|limits| limits.get(name));
         keep_priced_unit(limit, keys, own);
         if let Some(keys) = keys {
-            fit_limit(name, limit, keys).at(&*name).at("limits")?;
+            fit_limit(limit, keys).at(&*name).at("limits")?;
         }
     }
     Ok(())
@@ -34,12 +32,12 @@ pub fn is_open(limit: &Node) -> bool {
     is_auto(limit) && !limit.is_set("start")
 }
 
-fn fit_limit(name: &str, limit: &mut Node, own: &Node) -> Checked<()> {
+fn fit_limit(limit: &mut Node, own: &Node) -> Checked<()> {
     let Some(old) = kind(limit) else { return Ok(()) };
     let new = kind(own).unwrap_or(old);
     let is_typed = kind(own).is_some() && !is_auto(own);
     let inherits_any_kind = is_open(limit) || (is_auto(limit) && is_auto(own));
-    if (new != old && !inherits_any_kind) || (is_typed && name.starts_with(YIELDING)) {
+    if new != old && !inherits_any_kind {
         *limit = Node::default();
         return Ok(());
     }

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use super::node::{Content, Node};
 use super::preset_limits::{self, is_open, kind};
-use super::yaml;
+use super::{extras, yaml};
 use crate::policy::error::{At, Checked, Mistake};
+use crate::policy::hosts::HostPattern;
 use crate::policy::names::SCOPE_NAMES;
 
 /// Each preset's name and YAML text.
@@ -15,6 +16,8 @@ pub const BUILT_IN: Presets<'static> = include!(concat!(env!("OUT_DIR"), "/prese
 
 pub fn merge(policy: &mut Node, presets: Presets<'_>) -> Checked<()> {
     let mut parsed = HashMap::new();
+    let own_hosts: Vec<_> =
+        entries_of(policy, "providers").iter().flat_map(|(_, it)| extras::hosts_of(it)).collect();
     for (name, provider) in entries_of(policy, "providers") {
         let Some(wanted) = provider.get("preset").and_then(Node::text) else { continue };
         if !parsed.contains_key(wanted) {
@@ -22,15 +25,24 @@ pub fn merge(policy: &mut Node, presets: Presets<'_>) -> Checked<()> {
             parsed.insert(wanted.to_owned(), preset);
         }
         let preset = parsed[wanted].clone();
-        *provider = merge_provider(preset, provider.clone()).at(name).at("providers")?;
+        *provider =
+            merge_provider(preset, provider.clone(), &own_hosts).at(name).at("providers")?;
     }
     Ok(())
 }
 
 pub fn preset_text<'a>(wanted: &str, presets: Presets<'a>) -> Checked<&'a str> {
-    let found = presets.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted.trim()));
+    let letters = |name: &str| name.replace(['-', '_', ' '], "").to_lowercase();
+    let found = presets.iter().find(|(name, _)| letters(name) == letters(wanted.trim()));
     let unknown = || Mistake::unknown("preset", wanted, presets.iter().map(|(name, _)| *name));
     Ok(found.ok_or_else(unknown)?.1)
+}
+
+/// A built-in preset with all its extras.
+pub fn whole_preset(name: &str) -> Option<Node> {
+    let mut preset = parse(name, BUILT_IN).ok()?;
+    extras::add(&mut preset, &Node::default(), &[]);
+    Some(preset)
 }
 
 fn parse(wanted: &str, presets: Presets<'_>) -> Checked<Node> {
@@ -49,8 +61,11 @@ fn forget_lines(node: &mut Node) {
     }
 }
 
-fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
+fn merge_provider(mut preset: Node, mut own: Node, own_hosts: &[HostPattern]) -> Checked<Node> {
     own.remove("preset");
+    let extra_limits =
+        preset.get("extras").and_then(|it| it.get("limits")).cloned().unwrap_or_default();
+    extras::add(&mut preset, &own, own_hosts);
     if own.get("hosts").is_some() {
         preset.remove("base_url");
     }
@@ -67,10 +82,11 @@ fn merge_provider(mut preset: Node, mut own: Node) -> Checked<Node> {
     if let Some(mut limits) = preset.get("limits").cloned() {
         // A preset gives no amount for a limit that replies do not state and that depends on the
         // customer's plan. Such a limit is off until the policy gives one.
-        let is_on = |limit: &Node| {
-            kind(limit).is_some() && !(is_open(limit) && is_stranded(limit, &preset))
+        let is_on = |name: &str, limit: &Node| {
+            let is_optional = is_open(limit) || extra_limits.is_set(name);
+            kind(limit).is_some() && !(is_optional && is_stranded(limit, &preset))
         };
-        limits.retain(|_, limit| limit.line.is_some() || is_on(limit));
+        limits.retain(|name, limit| limit.line.is_some() || is_on(name, limit));
         preset
             .get_mut("limits")
             .into_iter()
@@ -117,8 +133,8 @@ fn merge_into(base: &mut Node, own: Node) {
     }
 }
 
-/// Removes the preset's costs, plans and waits that refer to a limit which is off. They would
-/// otherwise be reported as the user's mistakes.
+/// Removes the preset's costs, plans and waits that refer to a limit which is off, and its rules that
+/// refer to a route or a value which is gone. They would otherwise be reported as the user's mistakes.
 fn drop_dangling_references(provider: &mut Node) {
     let limits = provider.get("limits").cloned().unwrap_or_default();
     let counted = |unit: &str| {
@@ -139,6 +155,13 @@ fn drop_dangling_references(provider: &mut Node) {
         }
     }
 
+    let is_kept = |rule: &&Node| rule.line.is_some() || !is_stranded(rule, provider);
+    let rules =
+        provider.get("throttle").and_then(|it| it.get("rules")).map_or(&[][..], Node::items);
+    let kept: Vec<_> = rules.iter().filter(is_kept).cloned().collect();
+    if let Some(rules) = rules_of(provider).filter(|rules| rules.items().len() > kept.len()) {
+        rules.value = Content::List(kept);
+    }
     let lost = |wait: &Node| {
         let limit = wait.get("reset").and_then(Node::text);
         wait.line.is_none() && limit.is_some_and(|name| limits.get(name).is_none())
@@ -151,17 +174,17 @@ fn drop_dangling_references(provider: &mut Node) {
     }
 }
 
-/// Whether the policy has removed a route, a value or a capture that the limit names.
-fn is_stranded(limit: &Node, provider: &Node) -> bool {
-    let names = |key| limit.get(key).into_iter().flat_map(Node::items).filter_map(Node::text);
+/// Whether the policy has removed a route, a value or a capture that a limit or a rule names.
+fn is_stranded(owner: &Node, provider: &Node) -> bool {
+    let mut routes = owner.get("routes").into_iter().flat_map(Node::items).filter_map(Node::text);
     let has = |section, name| provider.get(section).is_some_and(|it| it.is_set(name));
     let is_captured = |name: &str| {
         let routes = provider.get("routes").into_iter().flat_map(Node::entries);
         let patterns = routes.filter_map(|(_, route)| route.get("match")).flat_map(Node::items);
         patterns.filter_map(Node::text).any(|pattern| pattern.contains(&format!("{{{name}}}")))
     };
-    names("routes").any(|name| !has("routes", name))
-        || names("by")
+    routes.any(|name| !has("routes", name))
+        || extras::scope_names(owner)
             .any(|it| !(SCOPE_NAMES.contains(&it) || has("values", it) || is_captured(it)))
 }
 

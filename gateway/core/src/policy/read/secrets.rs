@@ -69,7 +69,7 @@ pub fn replace_written_secrets(root: &mut Node) -> Option<bool> {
             .get("show")
             .and_then(Node::text)
             .is_some_and(|it| it.eq_ignore_ascii_case("true"));
-        if !is_shown && value.get("header").or(value.get("query")).is_some() {
+        if !is_shown && ["header", "query", "form"].iter().any(|key| value.is_set(key)) {
             visit(value, &["aliases", "*"], key, &mut replace);
         }
     });

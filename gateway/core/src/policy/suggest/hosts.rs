@@ -9,7 +9,7 @@ use super::text::{comment, counted, indented};
 use crate::model::Origin;
 use crate::policy::Policy;
 use crate::policy::hosts::HostPattern;
-use crate::policy::read::{self, Node};
+use crate::policy::read;
 
 const MAX_HOSTS: usize = 20;
 /// Leaves room for a number, under the 64 that a name may have.
@@ -32,8 +32,7 @@ pub fn busiest(
     policy: &Policy,
     seen: impl IntoIterator<Item = (Origin, u64, u64)>,
 ) -> Vec<UnmatchedHost> {
-    let presets: Vec<_> =
-        read::BUILT_IN.iter().map(|(name, text)| (*name, patterns(text))).collect();
+    let presets: Vec<_> = read::BUILT_IN.iter().map(|(name, _)| (*name, patterns(name))).collect();
     let (anyone, mut hosts) = (policy.caller_or_anyone(None).ok(), Vec::<UnmatchedHost>::new());
     for (origin, calls, tunnels) in seen {
         let provider =
@@ -98,8 +97,5 @@ pub fn write(policy: &Policy, hosts: &[UnmatchedHost]) -> String {
 }
 
 fn patterns(preset: &str) -> Vec<HostPattern> {
-    let preset = read::parse(preset).unwrap_or_default();
-    let listed = preset.get("hosts").into_iter().flat_map(Node::items).filter_map(Node::text);
-    let implied = preset.get("base_url").and_then(Node::text).and_then(|url| url.split('/').nth(2));
-    listed.chain(implied).filter_map(HostPattern::parse).collect()
+    read::whole_preset(preset).iter().flat_map(read::hosts_of).collect()
 }

@@ -81,8 +81,7 @@ pub fn write(
 fn own_limits(provider: &mut Node) -> Node {
     let Some(limits) = provider.remove("limits") else { return Node::default() };
     let preset = provider.get("preset").and_then(Node::text).filter(|_| limits.is_null());
-    let preset =
-        preset.and_then(|name| read::parse(read::preset_text(name, read::BUILT_IN).ok()?).ok());
+    let preset = preset.and_then(read::whole_preset);
     let Some(mut inherited) = preset.and_then(|mut it| it.remove("limits")) else { return limits };
     inherited.entries_mut().iter_mut().for_each(|(_, limit)| *limit = Node::default());
     inherited

@@ -142,7 +142,7 @@ throttle:
     assert!(matches!(
         rule.wait[..],
         [
-            WaitSource::Reply(Source::Json(_), TimeFormat::Duration),
+            WaitSource::Reply(Source::Body(_), TimeFormat::Duration),
             WaitSource::Reset(_),
             WaitSource::Fixed(_)
         ]

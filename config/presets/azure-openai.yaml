@@ -1,0 +1,69 @@
+# Azure OpenAI.
+# Figures come from public documents, and were not measured against the live API.
+docs: { url: "https://learn.microsoft.com/azure/ai-foundry/openai/how-to/quota", reviewed: 2026-12-29 }
+# The last two are unconfirmed, and serve other products too.
+hosts: ["*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"]
+# A resource's limits are the same for all its keys and tokens.
+account: { host: true }
+values:
+  # Under /openai/v1, the body names it (unconfirmed).
+  deployment: { path: deployment, json: model, show: true }
+routes:
+  generate:
+    match:
+      - "POST /openai/deployments/{deployment}/**"
+      - "POST /openai/v1/chat/completions"
+      - "POST /openai/v1/completions"
+      - "POST /openai/v1/embeddings"
+      - "POST /openai/v1/responses"
+      - "POST /openai/responses"
+    cost:
+      # What the limiter charges on arrival. It is not known to give any back.
+      limiter_tokens:
+        estimate: &guess
+          # Four bytes to a token, and 800 tokens to an image or a file, are guesses.
+          - { text: true, weight: 0.25 }
+          - { length: ["messages[].content[].image_url", "input[].content[].image_url"], weight: 800 }
+          - { length: ["messages[].content[].file", "input[].content[].file_data"], weight: 800 }
+          - { json: [max_completion_tokens, max_output_tokens, max_tokens] }
+      # What the call really used, for budgets of your own.
+      tokens:
+        estimate: *guess
+        settle: { json: [usage.total_tokens, response.usage.total_tokens] }
+# You set each deployment's amounts, and replies state them.
+limits:
+  requests:
+    rate: auto
+    per: 1m
+    # 600 a minute may be enforced as 10 a second.
+    spread: true
+    by: [account, deployment]
+    routes: [generate]
+    observe:
+      limit: x-ratelimit-limit-requests
+      window: x-ratelimit-renewalperiod-requests
+      remaining: x-ratelimit-remaining-requests
+      reset: x-ratelimit-reset-requests
+  tokens:
+    rate: auto
+    per: 1m
+    unit: limiter_tokens
+    by: [account, deployment]
+    routes: [generate]
+    observe:
+      limit: x-ratelimit-limit-tokens
+      window: x-ratelimit-renewalperiod-tokens
+      remaining: x-ratelimit-remaining-tokens
+      reset: x-ratelimit-reset-tokens
+throttle:
+  pause: [account, deployment]
+  rules:
+    # Waits of a day are reported, though no daily quota is documented.
+    - { name: rate, status: 429, wait: { header: retry-after-ms, format: milliseconds }, max_pause: 10m }
+    - name: stream
+      status: 200
+      when:
+        - &stream { header: Content-Type, matches: "text/event-stream*" }
+        - { json: error.code, matches: &limited [rate_limit_exceeded, too_many_requests] }
+    - { name: stream, status: 200, when: [*stream, { json: code, matches: *limited }] }
+    - { name: stream, status: 200, when: [*stream, { json: response.error.code, matches: *limited }] }

@@ -1,0 +1,13 @@
+// Asks for a contact twice, through HubSpot's client.
+
+const { Client } = require("@hubspot/api-client");
+const { HttpsProxyAgent } = require("https-proxy-agent");
+const twice = require("./twice.cjs");
+
+const hubspot = new Client({
+  basePath: process.argv[2],
+  accessToken: process.env.API_KEY,
+  httpAgent: new HttpsProxyAgent(process.env.HTTPS_PROXY),
+  numberOfApiCallRetries: 2,
+});
+twice(async () => (await hubspot.crm.contacts.basicApi.getById("1")).id);
