@@ -4,10 +4,11 @@ const { Client } = require("@hubspot/api-client");
 const { HttpsProxyAgent } = require("https-proxy-agent");
 const twice = require("./twice.cjs");
 
+require("node:https").globalAgent = new HttpsProxyAgent(process.env.HTTPS_PROXY);
+
 const hubspot = new Client({
   basePath: process.argv[2],
   accessToken: process.env.API_KEY,
-  httpAgent: new HttpsProxyAgent(process.env.HTTPS_PROXY),
   numberOfApiCallRetries: 2,
 });
 twice(async () => (await hubspot.crm.contacts.basicApi.getById("1")).id);

@@ -73,7 +73,7 @@ async fn a_policys_own_limits_and_values_win() {
         let limits = call["limits"].as_array().unwrap().iter();
         let limits: Vec<_> = limits
             .map(|it| {
-                format!("{} {}", it["name"].as_str().unwrap(), it["available"].as_f64().unwrap())
+                format!("{} {}", it["limit"].as_str().unwrap(), it["available"].as_f64().unwrap())
             })
             .collect();
         assert_eq!(limits.join(", "), expected, "{keys}");

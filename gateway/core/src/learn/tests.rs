@@ -61,7 +61,8 @@ fn several_numbers_in_one_header_are_told_apart() {
         ("limit: { header: L, item: 2 }", "L: 200 | L: 300", "300/- -"),
         ("limit: { header: L, item: 3 }", "L: 200,2000", "-/- -"),
         ("limit: L", "L: 200,2000", "-/- -!"),
-        ("limit: L", "L: 12,000", "12000/- -"),
+        ("limit: L", "L: 12,000", "-/- -!"),
+        ("limit: L", "L: 1,200.00", "1200/- -"),
         (
             "limit: L, window: { header: L, item: 1, member: w }, remaining: { header: R, item: 1 }",
             "L: 100;w=21600 | R: 76;w=21600",

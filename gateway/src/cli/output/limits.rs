@@ -13,16 +13,16 @@ pub const ONLY_WATCHED: &str =
 
 pub fn limit_json(limit: &Limit) -> Value {
     json!({
-           "limit": limit.name,
-           "kind": LimitKind::of(limit),
-           "capacity": limit.capacity.as_f64(),
-           "origin": limit.origin,
-    "unit": limit.unit.name(),
-           "window_seconds": limit.window().map(|window| window.as_secs_f64()),
-           "reset": reset_text(limit),
-           "own_budget": limit.own_budget,
-           "enforce": limit.enforce,
-       })
+        "limit": limit.name,
+        "kind": LimitKind::of(limit),
+        "capacity": limit.capacity.as_f64(),
+        "origin": limit.origin,
+        "unit": limit.unit.name(),
+        "window_seconds": limit.window().map(|window| window.as_secs_f64()),
+        "reset": reset_text(limit),
+        "own_budget": limit.own_budget,
+        "enforce": limit.enforce,
+    })
 }
 
 /// What a limit allows, as in `12,000 points a day`.

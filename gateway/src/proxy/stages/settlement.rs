@@ -118,11 +118,16 @@ impl<'p> Settlement<'p> {
                 .as_ref()
                 .and_then(|it| it.amount)
                 .map_or(limit.capacity, |it| it.min(limit.capacity));
+            let was_open = limit.is_open();
             let oversized = || {
                 call.oversized_cost(index, capacity, reply.status).filter(|_| part == Part::Head)
             };
             if let Some(cost) = call.settled_cost(index, reply).or_else(oversized) {
                 permit.settle(index, cost);
+                // Once the first amount is stated, the spend is carried into a bucket and cannot be refunded.
+                if was_open && statement.is_some() {
+                    permit.commit();
+                }
             }
             if let Some(statement) = statement {
                 if statement.has_bad_value {

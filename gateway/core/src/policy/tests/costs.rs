@@ -45,7 +45,7 @@ fn a_cost_is_estimated_from_the_request() {
         ("POST /chat | json most=-5 max=7", "7 0.000001"),
         ("POST /chat | json max=NaN", "100 0.000001"),
         ("POST /chat | json max=0", "0.000001 0.000001"),
-        ("POST /chat | json max=1001", "cost_too_high"),
+        ("POST /chat | json max=1001", "1000 0.000001"),
     ];
     check(&with_provider(METERED), show, &cases);
 }
@@ -69,4 +69,12 @@ fn a_cost_is_settled_only_from_a_reply_that_states_it() {
         assert_eq!(settled.as_deref(), expected, "{request}: {json}");
         assert_eq!(call.settled_cost(1, reply), None);
     }
+}
+
+#[test]
+fn only_a_fixed_cost_can_be_too_high() {
+    let keys = "limits: { a: { rate: 10, per: 1s, unit: p } }\ncost: { p: 11 }\n\
+                routes: { guessed: { match: /guessed, cost: { p: { estimate: 11 } } } }";
+    let cost = |call: &Call| call.budget_request.claims[0].cost.to_string();
+    check(&with_provider(keys), cost, &[("GET /", "cost_too_high"), ("GET /guessed", "10")]);
 }

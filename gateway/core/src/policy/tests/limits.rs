@@ -82,10 +82,10 @@ callers:
     };
     let cases = [
         ("GET / | as a | json n=50", "50 50"),
-        ("GET / | as a | json n=51", "cost_too_high"),
+        ("GET / | as a | json n=51", "50 50"),
         ("GET / | as low", "denied"),
         ("GET / | as normal | json n=45", "5 45"),
-        ("GET / | as normal | json n=1e300", "cost_too_high"),
+        ("GET / | as normal | json n=1e300", "5 45"),
         ("GET / | as high", "0 50"),
     ];
     check(&text, show, &cases);

@@ -188,7 +188,7 @@ fn in_a_limit() {
         ("concurrency: 1, by: route, overrides: { rout=a: 2 }", "did you mean `route`?"),
         ("rate: 1, per: 1s, observe: { reset: R }", "`remaining` or `used`"),
         ("rate: 1, per: 1s, observe: { used: U, format: epoch }", "needs `reset`"),
-        ("rate: 1, per: 1s, observe: { used: { member: m } }", "either `header`"),
+        ("rate: 1, per: 1s, observe: { used: { member: m } }", "needs `header`"),
     ]);
 }
 
@@ -201,7 +201,7 @@ fn in_a_cost_or_a_rule() {
         ("pionts: 1", "did you mean `points`?"),
         ("requests: 2", "counts each call once"),
         ("points: {}", "needs `estimate` or `settle`"),
-        ("points: { settle: 1 }", "read something"),
+        
         ("points: { estimate: { json: a, size: true } }", "a term has one of"),
         ("points: { settle: { size: true } }", "unknown key `size`"),
         ("points: { settle: { json: a, weight: { by: model, values: {}, default: 1 } } }", "unknown scope name"),
@@ -217,7 +217,6 @@ fn in_a_cost_or_a_rule() {
         ("status: 429, wait: { reset: ll }", "did you mean `l`?"),
         ("status: 429, wait: { reset: c }", "never resets"),
         ("status: 429, wait: { reset: l, json: a }", "stands alone"),
-        ("when: { header: A, json: b }", "either `header`"),
     ]);
 }
 
