@@ -181,3 +181,41 @@ async fn a_full_queue_sheds_the_lowest_priority_and_blocks_no_other_route() {
     call("export", "/item").await.assert_ok();
     assert_eq!(mock.targets(), ["/search", "/item"]);
 }
+
+#[tokio::test]
+async fn a_shown_account_has_its_name_and_keeps_its_spend_when_its_plan_changes() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let policy = |acme: &str| {
+        let keys = format!(
+            "account: {{ header: Egress-Account, show: true }}\nplans: {{ pro: {{ hour: 3 }} }}\naccounts: {{ acme: {acme} }}\n{ONE_AN_HOUR}"
+        );
+        Policy::api(&mock, &keys)
+    };
+    let gateway = Gateway::start(&policy("{}")).await;
+    let call = |name| {
+        gateway
+            .api()
+            .post("/", "")
+            .header("egress-account", name)
+            .key(&fastrand::u64(..).to_string())
+    };
+
+    for name in ["acme", "Globex Inc"] {
+        call(name).await.assert_ok();
+        assert_eq!(call(name).await.assert_refused(429, "limit").json()["account"], name);
+    }
+    gateway.rewrite(&policy("{ plan: pro }"));
+    gateway.logged("reloaded the policy").await;
+    for status in [200, 200, 429] {
+        call("acme").await.assert_status(status);
+    }
+
+    gateway
+        .operate(&["pause", "api", "--account", "initech", "--reason", "test"])
+        .run()
+        .await
+        .assert_ok();
+    call("initech").await.assert_refused(429, "paused");
+    assert!(gateway.operate(&["status", "globex"]).run().await.stdout.contains("Globex"));
+    assert_eq!(mock.last().header("egress-account"), None);
+}

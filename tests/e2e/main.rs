@@ -9,6 +9,7 @@ mod admin_api;
 mod admin_commands;
 mod admission;
 #[cfg(target_os = "linux")]
+mod allowing;
 mod bounds;
 mod breaker;
 mod cache;

@@ -130,6 +130,7 @@ fn sheet_json(policy: &Policy) -> Value {
             row["by"] = json!(entry.by);
             row["routes"] = json!((!entry.counts_unrouted).then_some(&entry.routes));
             row["except_routes"] = json!(entry.counts_unrouted.then_some(&entry.routes));
+            row["only"] = json!(entry.only);
             row["source"] = json!(provider.docs.url);
             row["reviewed"] = json!(provider.docs.reviewed);
             row
@@ -169,12 +170,15 @@ fn limit_table(provider: &Provider) -> String {
 
 fn routes(entry: &LimitSummary) -> String {
     let names = entry.routes.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(", ");
-    match (entry.counts_unrouted, entry.routes.is_empty()) {
+    let routes = match (entry.counts_unrouted, entry.routes.is_empty()) {
         (true, true) => "all".into(),
         (true, false) => format!("all but {names}"),
         (false, true) => "none".into(),
         (false, false) => names,
-    }
+    };
+    entry.only.iter().fold(routes, |text, (name, values)| {
+        format!("{text}, if {name} is {}", values.join(" or "))
+    })
 }
 
 fn is_stale(provider: &Provider, today: Date) -> bool {

@@ -159,7 +159,9 @@ impl GivenCall {
         let routed =
             provider.route(Request { method, origin, path, query, headers, caller, priority });
         let fields = outpace_core::scan::possible_fields(routed.body_fields(), headers);
-        let body = proxy::summarize_body(fields, headers, self.body.len() as u64, [&self.body])?;
+        let mut body =
+            proxy::summarize_body(fields, headers, self.body.len() as u64, [&self.body])?;
+        body.whole = self.body.to_vec();
         let call = routed.call(&body, keys)?;
         let allowed = caller.max_wait.unwrap_or(provider.max_wait);
         let allowed = if provider.is_watched() { Duration::ZERO } else { allowed };

@@ -97,6 +97,13 @@ pub fn provider_of(
 ) -> Result<(Option<Arc<Provider>>, bool), Refusal> {
     match policy.provider_for(&origin.host, origin.port, caller) {
         Some(found) => Ok((Some(found.provider.clone()), found.exact)),
+        None if caller.has_allow => {
+            let detail = format!(
+                "{} is no provider's, and a caller with `allow` may call only those",
+                origin.host_and_port()
+            );
+            Err(Refusal::new(Reason::Denied, detail))
+        }
         None if policy.deny_unmatched => {
             let detail = format!("the policy has no provider for {}", origin.host_and_port());
             Err(Refusal::new(Reason::Denied, detail))

@@ -28,7 +28,7 @@ struct Counter {
 }
 
 impl NewAccounts {
-    /// `hashed` is the call's account, unless that is a host or the policy names it.
+    /// `hashed` is the call's account, unless that has a name.
     pub fn note(&self, provider: &Name, hashed: Option<&Name>) {
         if let Some(counter) = self.0.read().get(provider) {
             return counter.note(provider, hashed);

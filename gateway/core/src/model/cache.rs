@@ -25,6 +25,12 @@ pub struct CacheRule {
 }
 
 impl CacheRule {
+    /// Whether a parameter or a field of this name is likely to hold a credential.
+    pub fn is_credential_field(name: &str) -> bool {
+        name.eq_ignore_ascii_case("key")
+            || name.parse().is_ok_and(|name| CacheRule::is_credential(&name))
+    }
+
     /// Request headers that carry a credential or choose whose data is returned. They are part
     /// of the key whatever the policy says.
     pub fn is_credential(name: &HeaderName) -> bool {

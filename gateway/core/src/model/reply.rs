@@ -23,7 +23,7 @@ pub struct Condition {
     pub any_of: Vec<Pattern>,
 }
 
-/// Text in which `*` stands for anything. Letter case is ignored.
+/// Text in which `*` stands for anything. Letter case is ignored, unless a method says otherwise.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern(String);
 
@@ -88,8 +88,16 @@ impl Pattern {
         Pattern(text.to_lowercase())
     }
 
+    /// For [`Pattern::fits_with_case`].
+    pub fn with_case(text: &str) -> Pattern {
+        Pattern(text.into())
+    }
+
     pub fn fits(&self, text: &str) -> bool {
-        let text = text.to_lowercase();
+        self.fits_with_case(&text.to_lowercase())
+    }
+
+    pub fn fits_with_case(&self, text: &str) -> bool {
         let mut parts = self.0.split('*');
         let Some(mut rest) = parts.next().and_then(|first| text.strip_prefix(first)) else {
             return false;

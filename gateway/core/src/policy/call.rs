@@ -7,6 +7,7 @@ use compact_str::format_compact;
 use http::StatusCode;
 use smallvec::SmallVec;
 
+use super::allow;
 use super::cost::{Cost, Priced};
 use super::locations::RequestParts;
 use super::path::{endpoint, routing_path};
@@ -66,12 +67,18 @@ impl RouteMatch<'_> {
         &self.rules.body_fields
     }
 
+    /// Whether `call` needs the body itself, for the caller's `allow`.
+    pub fn needs_whole_body(&self) -> bool {
+        let allowed = self.provider.allowed.get(&self.request.caller.name.text);
+        allowed.is_some_and(|allowed| allowed.reads_body(&self.provider.dimensions))
+    }
+
     /// Whether `call` needs the size of the request's body.
     pub fn needs_body_size(&self) -> bool {
         self.rules.needs_body_size
     }
 
-    /// Reads the request's values and estimates its costs. It fails if the account is denied or a
+    /// Reads the request's values and estimates its costs. It fails if the call is denied or a
     /// value is ambiguous. [`fits`] checks separately that the costs can ever be admitted.
     pub fn call(self, body: &BodySummary, keys: &SecretKeys) -> Result<Call, Refusal> {
         let RouteMatch { request, provider, matcher, rules, .. } = self;
@@ -79,6 +86,10 @@ impl RouteMatch<'_> {
         let (path, paths, fields) = (&*self.path, provider.paths, &body.fields);
         let parts =
             RequestParts { request, path, paths, pattern, keeps_verb: false, route, fields, keys };
+        if request.caller.has_allow {
+            let allowed = provider.allowed.get(&request.caller.name.text);
+            allow::check((&provider.name, &provider.dimensions), allowed, &parts, &body.whole)?;
+        }
         let mut values = self.values(&parts)?;
         // A preset may have begun to tell `model` from `model:verb` after a policy named the whole, or a
         // pause was stored for it. Both still hold.

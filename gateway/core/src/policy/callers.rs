@@ -17,6 +17,8 @@ pub struct Caller {
     /// The most that `Egress-Priority` can give.
     pub top_priority: Priority,
     pub max_wait: Option<Duration>,
+    /// It may call only what its `allow` lists.
+    pub has_allow: bool,
 }
 
 /// The policy's `callers` by name, each with the digest of its password.
@@ -26,7 +28,7 @@ impl Caller {
     /// A caller that the policy does not declare. Its name only labels its calls.
     pub(super) fn labelled(name: Label) -> Caller {
         let (priority, top_priority) = (Priority::Normal, Priority::High);
-        Caller { name, group: None, priority, top_priority, max_wait: None }
+        Caller { name, group: None, priority, top_priority, max_wait: None, has_allow: false }
     }
 }
 

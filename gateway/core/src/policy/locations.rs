@@ -95,7 +95,7 @@ impl Locations {
         })
     }
 
-    fn read_at<'a>(
+    pub(super) fn read_at<'a>(
         &self,
         location: &Location,
         parts: &RequestParts<'a>,

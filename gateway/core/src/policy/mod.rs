@@ -5,6 +5,7 @@
 //! [`Policy`]. `demand` reads the planner's files in the same way. The other modules hold the
 //! checked types and match requests.
 
+mod allow;
 mod call;
 mod callers;
 mod check;

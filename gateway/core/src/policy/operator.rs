@@ -23,7 +23,9 @@ impl Provider {
     pub fn account_of_key(&self, key: &str, keys: &SecretKeys) -> Result<Name, String> {
         let accounts = self.dimensions.first().and_then(Dimension::accounts);
         let accounts = accounts.ok_or("this provider has no accounts")?;
-        if accounts.locations.list.iter().all(|location| *location == Location::Host) {
+        if accounts.show
+            || accounts.locations.list.iter().all(|location| *location == Location::Host)
+        {
             return Err("this provider's accounts do not go by a key".into());
         }
         let credential = Credential::parse(key.trim());
@@ -76,6 +78,7 @@ impl Policy {
             Reader::Account(accounts) if accounts.unlisted != Unlisted::Separate => None,
             _ if is_host => Origin::parse(value, true).map(|origin| showable(&origin.host)),
             Reader::Caller => self.caller_named(value).map(|caller| caller.name.text),
+            Reader::Account(accounts) if accounts.show => Some(showable(value)),
             Reader::Value(declared) if declared.show => Some(showable(value)),
             _ if !locations.is_empty() => hash(),
             _ => None,

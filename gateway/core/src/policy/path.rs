@@ -90,21 +90,35 @@ pub(super) fn routing_path(path: &str) -> Cow<'_, str> {
     Cow::Owned(percent_decode_str(&shielded).decode_utf8_lossy().into_owned())
 }
 
+/// `path` as routes see it, and as a server that decodes everything would. `None` if either has a dot
+/// segment, which some servers resolve and some do not.
+pub(super) fn readings(path: &str) -> Option<[Cow<'_, str>; 2]> {
+    let decoded = fully_decoded(path)?;
+    let segments: Vec<_> =
+        decoded.split(|byte| matches!(byte, b'/' | b'\\')).map(without_parameters).collect();
+    let has_dots = segments.iter().any(|segment| matches!(*segment, b"." | b".."));
+    let plain = String::from_utf8_lossy(&segments.join(&b'/')).into_owned();
+    (!has_dots).then(|| [routing_path(path), plain.into()])
+}
+
+/// `None` if the text is encoded more often than any server would decode it.
+fn fully_decoded(text: &str) -> Option<Vec<u8>> {
+    const MAX_DECODINGS: usize = 4;
+    let mut bytes = text.as_bytes().to_vec();
+    for _ in 0..MAX_DECODINGS {
+        bytes = percent_decode(&bytes).collect();
+    }
+    (percent_decode(&bytes).count() == bytes.len()).then_some(bytes)
+}
+
 /// Whether `path`, however a server decodes it, could climb above its own root.
 pub fn escapes_root(path: &str) -> bool {
-    const MAX_DECODINGS: usize = 4;
     if !path.contains('%') && !path.contains("..") {
         return false;
     }
     let mut depth = 0_usize;
     for segment in path.split('/') {
-        let mut bytes = segment.as_bytes().to_vec();
-        for _ in 0..MAX_DECODINGS {
-            bytes = percent_decode(&bytes).collect();
-        }
-        if percent_decode(&bytes).count() != bytes.len() {
-            return true;
-        }
+        let Some(bytes) = fully_decoded(segment) else { return true };
         // Some servers split a segment at an encoded slash or a backslash, and some do not. Assume
         // the worst of both: every `..` in it goes up, and it goes down at most once.
         let parts = bytes.split(|byte| matches!(byte, b'/' | b'\\')).map(without_parameters);

@@ -1,12 +1,13 @@
 //! One API, as the policy describes it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
 
 use super::Caller;
+use super::allow::Allowed;
 use super::cost::Cost;
 use super::hosts::HostPattern;
 use super::limits::ScopedLimit;
@@ -49,6 +50,8 @@ pub struct Provider {
     pub(super) hosts: Vec<HostPattern>,
     /// The callers that the provider applies to, or `None` for all.
     pub(super) callers: Option<BTreeSet<Name>>,
+    /// By caller, for those whose `allow` names this provider.
+    pub(super) allowed: HashMap<Name, Allowed>,
     pub(super) dimensions: Vec<Dimension>,
     /// Each of `limits` with its variants, in the same order.
     pub(super) scoped_limits: Vec<ScopedLimit>,

@@ -74,7 +74,10 @@ impl Dimension {
 
     /// Whether `value`, as it was under `old`, is now shown where it was hashed, or the reverse.
     fn visibility_changed(&self, old: &Dimension, value: &str) -> bool {
-        let shows = |known: &Dimension| known.declared().is_some_and(|value| value.show);
+        let shows = |known: &Dimension| {
+            known.declared().is_some_and(|value| value.show)
+                || known.accounts().is_some_and(|it| it.show)
+        };
         shows(self) != shows(old) && !self.listed.contains(value)
     }
 
@@ -112,8 +115,8 @@ impl Accounts {
             accounts.by_key.values().chain(accounts.by_caller.values()).cloned().collect()
         };
         let moved = |(key, name)| old.by_key.get(key).is_some_and(|was| was != name);
-        (&self.locations, self.unlisted, &self.by_caller)
-            != (&old.locations, old.unlisted, &old.by_caller)
+        (&self.locations, self.unlisted, self.show, &self.by_caller)
+            != (&old.locations, old.unlisted, old.show, &old.by_caller)
             || names(self) != names(old)
             || self.by_key.iter().any(moved)
     }

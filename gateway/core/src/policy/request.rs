@@ -25,4 +25,6 @@ pub struct BodySummary {
     /// Its size less the files that are inline in it, if it was read.
     pub text_size: Option<u64>,
     pub fields: Fields,
+    /// Empty unless `RouteMatch::needs_whole_body`.
+    pub whole: Vec<u8>,
 }

@@ -32,6 +32,8 @@ pub(super) struct Accounts {
     pub by_key: HashMap<String, Name>,
     pub by_caller: HashMap<Name, Name>,
     pub unlisted: Unlisted,
+    /// The value is the account's name, and no secret.
+    pub show: bool,
 }
 
 /// A declared value, a path capture or the host.
@@ -95,6 +97,9 @@ impl Dimension {
 }
 
 impl Accounts {
+    fn reads_names(&self) -> bool {
+        self.show && self.locations.jwt_claims.is_empty()
+    }
     fn name(&self, parts: &RequestParts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
         let of_caller = || self.by_caller.get(&parts.request.caller.name.text).cloned();
         let Some((location, value)) = self.locations.read(parts)? else {
@@ -102,7 +107,7 @@ impl Accounts {
             return Ok(of_caller().unwrap_or(fallback));
         };
         let credential = match location {
-            Location::Header(_) => Credential::parse(&value),
+            Location::Header(_) if !self.reads_names() => Credential::parse(&value),
             _ => Credential::Bare(&value),
         };
         let claims = self.locations.claims_of(credential.key());
@@ -110,10 +115,13 @@ impl Accounts {
         if let Some(name) = forms.find_map(|key| self.by_key.get(key)).cloned().or_else(of_caller) {
             return Ok(name);
         }
-        match (self.unlisted, location) {
-            (_, Location::Host) if listed.contains(&*value) => Ok(value.as_ref().into()),
-            (Unlisted::Separate, Location::Host) => Ok(showable(&value)),
-            (Unlisted::Separate, _) => {
+        // Where claims are to be shown, a token that has none is still hashed.
+        let is_name = self.reads_names() || *location == Location::Host;
+        let name = if is_name { Some(&*value) } else { claims.as_deref().filter(|_| self.show) };
+        match (self.unlisted, name) {
+            (_, Some(name)) if listed.contains(name) => Ok(name.into()),
+            (Unlisted::Separate, Some(name)) => Ok(showable(name)),
+            (Unlisted::Separate, None) => {
                 Ok(parts.keys.keyed_hash(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
             }
             (Unlisted::Shared, _) => Ok(SHARED),
@@ -125,11 +133,14 @@ impl Accounts {
 }
 
 impl DeclaredValue {
+    pub fn claims_in(&self, value: &str) -> Option<String> {
+        self.locations.claims_of(Credential::parse(value).key())
+    }
     fn name(&self, parts: &RequestParts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
         let Some((location, mut value)) = self.locations.read(parts)? else { return Ok(NONE) };
         if !self.locations.jwt_claims.is_empty() {
             // Use the claims or nothing. Falling back to the token would let `show` reveal it.
-            match self.locations.claims_of(Credential::parse(&value).key()) {
+            match self.claims_in(&value) {
                 Some(claims) => value = Cow::Owned(claims),
                 None => return Ok(NONE),
             }

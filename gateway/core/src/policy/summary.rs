@@ -1,6 +1,6 @@
 //! Summarises a provider's limits for `outpace check`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Provider;
@@ -14,6 +14,8 @@ pub struct LimitSummary {
     /// it leaves out. If not, they are the only ones that it counts.
     pub counts_unrouted: bool,
     pub routes: BTreeSet<Name>,
+    /// The values that a call must have, by scope name.
+    pub only: BTreeMap<Name, Vec<Name>>,
     /// Overrides and accounts' plans, in order of scope.
     pub variants: Vec<(Scope, Arc<Limit>)>,
 }
@@ -49,6 +51,11 @@ impl Provider {
                 limit: scoped.declared.limit.clone(),
                 by: scoped.by.to_vec(),
                 counts_unrouted,
+                only: scoped
+                    .only
+                    .iter()
+                    .map(|(at, values)| (self.dimensions[*at].name.clone(), values.clone()))
+                    .collect(),
                 routes: routes.map(|matcher| matcher.route.name.clone()).collect(),
                 variants,
             }

@@ -4,6 +4,7 @@
 mod events;
 mod form;
 mod json;
+mod strict;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use self::events::EventReader;
 use self::form::FormReader;
 use self::json::JsonReader;
+pub use self::strict::every_value;
 use crate::model::{Fields, JsonPath};
 
 /// A compressed body is read no further than this.
@@ -64,7 +66,7 @@ pub fn possible_fields(paths: &[JsonPath], headers: &HeaderMap) -> Vec<JsonPath>
     paths.iter().filter(is_possible).cloned().collect()
 }
 
-fn is_form(headers: &HeaderMap) -> bool {
+pub fn is_form(headers: &HeaderMap) -> bool {
     has_media_type(headers, b"application/x-www-form-urlencoded")
 }
 

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use outpace_core::budget::Availability;
-use outpace_core::model::{JsonPath, Reason, Refusal, Timing};
+use outpace_core::model::{JsonPath, Reason, Refusal, SecretKeys, Timing};
 use outpace_core::policy::{self, BodySummary, Call, Request};
 use outpace_core::scan::{self, Scanner};
 use pingora::http::ResponseHeader;
@@ -51,11 +51,17 @@ pub async fn plan(
         let declared = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
         let declared = declared.and_then(|length| length.parse().ok());
         let fields = scan::possible_fields(matched.body_fields(), headers);
-        if !fields.is_empty() || (matched.needs_body_size() && declared.is_none()) {
+        if !fields.is_empty()
+            || matched.needs_whole_body()
+            || (matched.needs_body_size() && declared.is_none())
+        {
             Box::pin(downstream.read_whole_body()).await?;
         }
         let size = declared.unwrap_or(downstream.body.held() as u64);
         body = summarize_body(fields, headers, size, downstream.body.pieces())?;
+        if matched.needs_whole_body() {
+            downstream.body.pieces().for_each(|piece| body.whole.extend_from_slice(piece));
+        }
     }
 
     let mut call = matched.call(&body, &gateway.keys)?;
@@ -63,7 +69,7 @@ pub async fn plan(
         Arc::make_mut(&mut call.budget_request).timing = Timing::Deferred;
     }
     record.account = call.account.clone();
-    let is_hashed = !call.account.listed && call.account.text != origin.host;
+    let is_hashed = !call.account.listed && SecretKeys::is_keyed_hash(&call.account.text);
     gateway.new_accounts.note(&provider.name, is_hashed.then_some(&call.account.text));
     record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
     if gateway.access_log.is_some() {
@@ -127,5 +133,6 @@ pub fn summarize_body<'a>(
     if scanner.failed() {
         return Err(unreadable());
     }
-    Ok(BodySummary { size, text_size: Some(scanner.text_size()), fields: scanner.fields().clone() })
+    let (text_size, fields) = (Some(scanner.text_size()), scanner.fields().clone());
+    Ok(BodySummary { size, text_size, fields, whole: Vec::new() })
 }

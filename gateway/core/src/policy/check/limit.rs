@@ -26,22 +26,58 @@ pub fn limits(scopes: &mut ScopeBuilder<'_>) -> Checked<Vec<ScopedLimit>> {
     let raw = scopes.raw;
     let limits = each_named(&raw.limits, |name, limit| scoped(name, limit, scopes));
     let mut limits = limits.at("limits")?;
-    each_named(&raw.accounts, |account, plans| {
-        let planned = each_named(&plans.limits, |name, plan| {
-            let names = || raw.limits.keys().map(String::as_str);
-            let unknown = || Mistake::unknown("limit", name, names());
-            let index = limits.binary_search_by(|it| it.declared.limit.name.as_str().cmp(name));
-            let index = index.map_err(|_| unknown())?;
-            let (limit, written) = (&mut limits[index], &raw.limits[name]);
-            let by_account = limit.by.0.iter().find(|(name, _)| name == "account").cloned();
-            let by_account = by_account
-                .ok_or_else(|| Mistake::new("this limit's `by` does not have `account`"))?;
-            add_variant(limit, written, vec![(by_account, account.into())], plan, scopes)
-        });
-        planned.at("limits")
+    // A plan that no account has yet is checked all the same.
+    each_named(&raw.plans, |_, plan| {
+        each_named(plan, |name, changes| {
+            let (index, _) = planned_limit(&limits, name)?;
+            let written = &raw.limits[name];
+            variant(
+                &limits[index].declared.limit.name,
+                written,
+                &changed(written, changes)?,
+                scopes,
+            )
+        })
+    })
+    .at("plans")?;
+    each_named(&raw.accounts, |account, keys| {
+        let plan = keys
+            .plan
+            .as_ref()
+            .map(|name| known("plan", &name.0, &raw.plans))
+            .transpose()
+            .at("plan")?;
+        let mut add = |name: &str, changes: &raw::Plan| {
+            let (index, by_account) = planned_limit(&limits, name)?;
+            add_variant(
+                &mut limits[index],
+                &raw.limits[name],
+                vec![(by_account, account.into())],
+                changes,
+                scopes,
+            )
+        };
+        each_named(&keys.limits, &mut add).at("limits")?;
+        let from_plan = plan.iter().flat_map(|name| &raw.plans[name.as_str()]);
+        from_plan
+            .filter(|(name, _)| !keys.limits.contains_key(*name))
+            .try_for_each(|(name, changes)| add(name, changes))
+            .at("plan")
     })
     .at("accounts")?;
     Ok(limits)
+}
+
+/// The index of a limit that a plan changes, and `account` in its scope.
+fn planned_limit(limits: &[ScopedLimit], name: &str) -> Checked<(usize, (Name, usize))> {
+    let names = || limits.iter().map(|it| it.declared.limit.name.as_str());
+    let index = limits.binary_search_by(|it| it.declared.limit.name.as_str().cmp(name));
+    let index = index.map_err(|_| Mistake::unknown("limit", name, names()))?;
+    let by_account = limits[index].by.0.iter().find(|(name, _)| name == "account").cloned();
+    Ok((
+        index,
+        by_account.ok_or_else(|| Mistake::new("this limit's `by` does not have `account`"))?,
+    ))
 }
 
 pub fn unit(name: &str) -> Checked<Unit> {

@@ -1,6 +1,7 @@
 //! From the raw types to a [`Policy`]: fills in defaults, resolves names, and refuses what cannot
 //! work.
 
+mod allow;
 mod common;
 mod cost;
 mod deferral;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use ring::digest::Digest;
 
 use self::common::{KnownCallers, each_named, named};
+use self::scopes::ScopeBuilder;
 use super::callers::{Callers, password_digest};
 use super::error::{At, Checked, Mistake};
 use super::hosts::HostTable;
@@ -43,13 +45,21 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
     let callers: Callers = each_named(&raw.callers, caller).at("callers")?.into_iter().collect();
     let server = server::server(&raw.server, folder, !callers.is_empty()).at("server")?;
 
+    allow::providers_are_known(&raw)?;
     let mut callers = KnownCallers { declared: callers, mentioned: HashSet::from([ANONYMOUS]) };
     let mut hosts = HostTable::default();
     let mut warnings = Vec::from_iter(server::weak_secret(&server).map(|weak| weak.at("server")));
     let mut index = 0;
+    let mut mistake_in_allow = None;
     let providers = each_named(&raw.providers, |name, written| {
         let patterns = provider::host_patterns(written)?;
-        let mut provider = provider::provider(name, written, &patterns, &mut callers)?;
+        // Such a mistake is in `callers`, and so must not get this provider's path.
+        let allowed = |scopes: &mut ScopeBuilder<'_>| {
+            allow::at_provider(name, &raw.callers, scopes)
+                .map_err(|it| mistake_in_allow = Some(it))
+                .unwrap_or_default()
+        };
+        let mut provider = provider::provider(name, written, &patterns, &mut callers, allowed)?;
         written.mode.into_iter().for_each(|mode| provider.set_mode(mode));
         for (key, pattern) in &patterns {
             hosts.insert(pattern, provider.callers.as_ref(), index).map_err(|other| {
@@ -65,6 +75,7 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
         Ok(Arc::new(provider))
     });
 
+    mistake_in_allow.map_or(Ok(()), Err)?;
     let policy = Policy {
         revision: Name::default(),
         server,
@@ -89,6 +100,7 @@ fn caller(name: &str, raw: &raw::Caller) -> Checked<(Name, (Caller, Digest))> {
         priority,
         top_priority: priority,
         max_wait: raw.max_wait.as_ref().map(|wait| wait.0),
+        has_allow: raw.allow.is_some(),
     };
     Ok((name.into(), (caller, password_digest(&raw.password.0))))
 }

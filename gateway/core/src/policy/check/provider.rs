@@ -1,6 +1,6 @@
 //! Checks one provider.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use http::Uri;
@@ -11,7 +11,8 @@ use super::common::{
 use super::scopes::{Hosts, ScopeBuilder};
 use super::{deferral, limit, refusal, route, throttle};
 use crate::breaker::{BreakerRule, Trigger};
-use crate::model::{Mode, Origin, Partition};
+use crate::model::{Mode, Name, Origin, Partition};
+use crate::policy::allow::Allowed;
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::limits::ScopedLimit;
@@ -39,6 +40,7 @@ pub fn provider(
     raw: &raw::Provider,
     hosts: &Hosts,
     known_callers: &mut KnownCallers,
+    allowed: impl FnOnce(&mut ScopeBuilder<'_>) -> HashMap<Name, Allowed>,
 ) -> Checked<Provider> {
     let callers = non_empty(&raw.callers).at("callers")?;
     let callers = callers.map(|names| each(names, |name| known_callers.resolve(&name.0)));
@@ -48,6 +50,7 @@ pub fn provider(
     let mut scopes = ScopeBuilder::new(raw, hosts, patterns.iter().flatten(), known_callers)?;
     let limits = limit::limits(&mut scopes)?;
     let (throttling, pause_scopes) = throttle::throttling(&mut scopes).at("throttle")?;
+    let allowed = allowed(&mut scopes);
     let queue = common_names(&limits).unwrap_or_else(ScopeBuilder::account_only);
     let (routed, unrouted) =
         route::route_rules(&limits, pause_scopes.iter().chain([&queue]), &mut scopes)?;
@@ -81,6 +84,7 @@ pub fn provider(
         x_ratelimit: Flag::or(&raw.x_ratelimit_headers, false),
         hosts: hosts.iter().map(|(_, pattern)| pattern.clone()).collect(),
         callers,
+        allowed,
         dimensions: scopes.dimensions,
         scoped_limits: limits,
         pause_names: pause_scopes,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
 use super::common::{KnownCallers, each, each_named};
-use crate::model::{CacheRule, Name, Origin, Pattern};
+use crate::model::{CacheRule, Name, Origin, PathStep, Pattern};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
 use crate::policy::locations::{Credential, Location, Locations};
@@ -129,9 +129,15 @@ impl<'a> ScopeBuilder<'a> {
         let mut listed =
             HashSet::from([if locations.list.is_empty() { DEFAULT } else { ANONYMOUS }]);
         listed.extend((unlisted == Unlisted::Shared).then_some(SHARED));
-        let mut accounts = Accounts { locations, unlisted, ..Accounts::default() };
+        let show = self.raw.account.as_ref().is_some_and(|account| Flag::or(&account.show, false));
+        let is_secret =
+            show && locations.jwt_claims.is_empty() && locations.list.iter().any(holds_credential);
+        ensure(!is_secret, "a source that holds a credential cannot be shown")
+            .at("show")
+            .at("account")?;
+        let mut accounts = Accounts { locations, unlisted, show, ..Accounts::default() };
         each_named(&self.raw.accounts, |name, account| {
-            let reached = !account.keys.is_empty() || !account.callers.is_empty();
+            let reached = show || !account.keys.is_empty() || !account.callers.is_empty();
             ensure(reached || listed.contains(name), "an account needs `keys` or `callers`")?;
             listed.insert(name.into());
             each(&account.keys, |key| add_key(&mut accounts, &key.0, name)).at("keys")?;
@@ -189,6 +195,17 @@ impl<'a> ScopeBuilder<'a> {
     }
 }
 
+fn holds_credential(location: &Location) -> bool {
+    match location {
+        Location::Header(name) => CacheRule::is_credential(name),
+        Location::Query(name) | Location::Capture(name) => CacheRule::is_credential_field(name),
+        Location::Body(path) => {
+            matches!(path.steps().last(), Some(PathStep::Key(name) | PathStep::Form(name)) if CacheRule::is_credential_field(name))
+        }
+        Location::Endpoint | Location::Host => false,
+    }
+}
+
 /// Lists a key in the form that each of the account's locations gives. From a header, for example,
 /// a key comes without `Bearer`.
 fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
@@ -196,7 +213,7 @@ fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
     ensure(!locations.is_empty(), "keys need `account`, to say where a call has its key")?;
     locations.iter().try_for_each(|location| {
         let form = match location {
-            Location::Header(_) => Credential::parse(key).key().to_owned(),
+            Location::Header(_) if !accounts.show => Credential::parse(key).key().to_owned(),
             Location::Host => Origin::parse(key, true).map_or(key.to_owned(), |to| to.host.into()),
             _ => key.to_owned(),
         };

@@ -115,4 +115,6 @@ pub struct Caller {
     pub group: Option<Text>,
     /// Replaces the provider's queue.max_wait.
     pub max_wait: Option<Span>,
+    /// The providers that it may call, each with patterns for match or for any scope name. Default: everything.
+    pub allow: Option<Named<Named<List<Text>>>>,
 }

@@ -28,6 +28,8 @@ pub struct Provider {
     pub account: Option<Account>,
     /// Accounts with a readable name, several keys or a plan of their own.
     pub accounts: Named<NamedAccount>,
+    /// Sets of amounts that accounts can name, each in the form of an account's limits.
+    pub plans: Named<Named<Plan>>,
     /// Values of a request, such as a model, that scopes and weights can name.
     pub values: Named<Value>,
     /// Which spellings of a path the provider takes for the same. Default: exact.
@@ -135,6 +137,8 @@ with_request_locations! {
     Account {
         /// What becomes of a value that is not in accounts. Default: separate.
         pub unlisted: Option<Unlisted>,
+        /// The value is no secret: it is the account's name. Default: false.
+        pub show: Option<Flag>,
     }
 }
 
@@ -164,7 +168,9 @@ pub struct NamedAccount {
     pub keys: List<Secret>,
     /// Their calls belong here when no key matches.
     pub callers: List<Text>,
-    /// How this account's limits differ.
+    /// One of the provider's plans.
+    pub plan: Option<Text>,
+    /// How this account's limits differ. Each replaces its plan's entry for that limit.
     pub limits: Named<Plan>,
 }
 

@@ -145,3 +145,40 @@ throttle:
         &[("GET /", "account=default")],
     );
 }
+
+#[test]
+fn claims_are_shown_but_never_their_token() {
+    let token = format!("e30.{}.c2ln", URL_SAFE_NO_PAD.encode(r#"{"tid": "acme"}"#));
+    let cases = [
+        (&*format!("GET / | Authorization: Bearer {token}"), "acme"),
+        ("GET / | Authorization: Bearer K", &hash("K")),
+    ];
+    check(&with_provider("account: { jwt: tid, show: true }"), account, &cases);
+}
+
+#[test]
+fn mistakes_in_show_plans_and_allow_name_their_cause() {
+    let allow = |rules| {
+        format!(
+            "callers: {{ a: {{ password: b, allow: {rules} }} }}\n{}",
+            with_provider("learn: false")
+        )
+    };
+    let limit = "limits: { l: { rate: 1, per: 1s } }";
+    for (text, cause) in [
+        (with_provider("account: { header: X-Api-Key, show: true }"), "cannot be shown"),
+        (with_provider("account: { header: X-Shop, query: key, show: true }"), "cannot be shown"),
+        (with_provider("account: { json: auth.access_token, show: true }"), "cannot be shown"),
+        (
+            with_provider(&format!("{limit}\nplans: {{ pro: {{ m: 2 }} }}")),
+            "plans.pro.m: unknown limit",
+        ),
+        (with_provider("accounts: { default: { plan: pro } }"), "unknown plan"),
+        (allow("{ q: {} }"), "callers.a.allow.q: unknown provider"),
+        (allow("{ p: { modle: x } }"), ": callers.a.allow.p.modle: unknown scope name"),
+        (allow("{ p: { match: [] } }"), "the list is empty"),
+    ] {
+        let error = try_policy(&text).err().unwrap().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}

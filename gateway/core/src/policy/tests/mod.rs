@@ -123,7 +123,8 @@ fn call(policy: &Policy, request: &str) -> Result<Call, Refusal> {
         priority: caller.priority,
     });
     let size = if routed.needs_body_size() { size } else { 0 };
-    let body = BodySummary { size, text_size: None, fields: fields(json, routed.body_fields()) };
+    let body =
+        BodySummary { size, fields: fields(json, routed.body_fields()), ..BodySummary::default() };
     let call = routed.call(&body, &keys())?;
     fits(&call.budget_request).map(|()| call)
 }
