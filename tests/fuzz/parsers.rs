@@ -67,7 +67,12 @@ impl<'a> Message<'a> {
                 priority: caller.priority,
             });
         let fields = self.fields(routed.body_fields().to_vec());
-        let body = BodySummary { size: self.body.len() as u64, text_size: None, fields, whole: self.body.to_vec() };
+        let body = BodySummary {
+            size: self.body.len() as u64,
+            text_size: None,
+            fields,
+            whole: self.body.to_vec(),
+        };
         let call = routed.call(&body, &SecretKeys::new(b"fuzz")).ok()?;
         policy::fits(&call.budget_request).is_ok().then_some(call)
     }

@@ -12,11 +12,13 @@ use super::cost::Cost;
 use super::hosts::HostPattern;
 use super::limits::ScopedLimit;
 use super::path::Paths;
-use super::refusals::RefusalRule;
+use super::refusals::{self, RefusalAdditions, RefusalRule};
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
 use crate::breaker::BreakerRule;
-use crate::model::{CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Scope, Throttling};
+use crate::model::{
+    CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Refusal, Scope, Throttling, Time,
+};
 
 pub struct Provider {
     pub name: Name,
@@ -143,6 +145,11 @@ impl Provider {
     /// Whether one of its host patterns fits `origin`. Another provider's may fit better.
     pub fn covers(&self, origin: &Origin) -> bool {
         self.hosts.iter().any(|pattern| pattern.covers(origin))
+    }
+
+    /// `None` if the provider has no `refusals` at all.
+    pub fn additions_to(&self, refusal: &Refusal, now: Time) -> Option<RefusalAdditions> {
+        refusals::additions(&self.refusals, refusal, now)
     }
 
     /// The limit of this name as it applies to `scope`, with overrides and account plans.

@@ -6,7 +6,6 @@ use std::time::Duration;
 use http::HeaderName;
 use serde_json::{Map, Value};
 
-use super::Provider;
 use crate::model::{Refusal, Time};
 
 pub(super) struct RefusalRule {
@@ -24,26 +23,27 @@ pub struct RefusalAdditions {
     pub json: Map<String, Value>,
 }
 
-impl Provider {
-    /// `None` if the provider has no `refusals` at all.
-    pub fn additions_to(&self, refusal: &Refusal, now: Time) -> Option<RefusalAdditions> {
-        let applies = |rule: &&RefusalRule| {
-            let status = refusal.reason.status().as_u16();
-            rule.statuses.iter().any(|range| range.contains(&status))
-                && rule.within.is_none_or(|most| refusal.retry_after.is_some_and(|it| it <= most))
-        };
-        let Some(rule) = self.refusals.iter().find(applies) else {
-            return (!self.refusals.is_empty()).then(RefusalAdditions::default);
-        };
-        let wait = refusal.retry_after.unwrap_or_default();
-        let seconds = |span: Duration| span.as_secs_f64().ceil().to_string();
-        let (reset, wait) = (seconds((now + wait) - Time::ZERO), seconds(wait));
-        let fill = |text: &str| text.replace("{wait}", &wait).replace("{reset}", &reset);
-        Some(RefusalAdditions {
-            headers: rule.headers.iter().map(|(name, text)| (name.clone(), fill(text))).collect(),
-            json: filled_members(&rule.json, &fill),
-        })
-    }
+pub(super) fn additions(
+    rules: &[RefusalRule],
+    refusal: &Refusal,
+    now: Time,
+) -> Option<RefusalAdditions> {
+    let applies = |rule: &&RefusalRule| {
+        let status = refusal.reason.status().as_u16();
+        rule.statuses.iter().any(|range| range.contains(&status))
+            && rule.within.is_none_or(|most| refusal.retry_after.is_some_and(|it| it <= most))
+    };
+    let Some(rule) = rules.iter().find(applies) else {
+        return (!rules.is_empty()).then(RefusalAdditions::default);
+    };
+    let wait = refusal.retry_after.unwrap_or_default();
+    let seconds = |span: Duration| span.as_secs_f64().ceil().to_string();
+    let (reset, wait) = (seconds((now + wait) - Time::ZERO), seconds(wait));
+    let fill = |text: &str| text.replace("{wait}", &wait).replace("{reset}", &reset);
+    Some(RefusalAdditions {
+        headers: rule.headers.iter().map(|(name, text)| (name.clone(), fill(text))).collect(),
+        json: filled_members(&rule.json, &fill),
+    })
 }
 
 fn filled_members(
