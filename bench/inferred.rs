@@ -10,7 +10,8 @@ use crate::report::{Report, Target, median};
 use crate::unknown::{Contender, LATENCY, Unknown, seeds};
 
 const FROM: Duration = secs(25);
-const LENGTH: Duration = secs(60);
+/// Under the minute after which the test client gives a call up.
+const LENGTH: Duration = secs(55);
 
 type Draw = fn(&mut fastrand::Rng) -> HiddenRule;
 
