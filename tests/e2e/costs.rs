@@ -59,12 +59,19 @@ async fn an_estimate_is_read_from_the_request() {
 }
 
 #[tokio::test]
-async fn a_cost_that_can_never_fit_is_a_bad_request() {
+async fn a_fixed_cost_that_can_never_fit_is_a_bad_request() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let gateway = priced(&mock, "1001", "").await;
+    gateway.api().post("/", "").await.assert_refused(400, "cost_too_high");
+    assert_eq!(mock.count(), 0);
+}
+
+#[tokio::test]
+async fn an_estimate_over_the_whole_limit_goes_and_is_charged_in_full() {
     let mock = Mock::ok(Wire::Plain).await;
     let gateway = priced(&mock, "{ estimate: { json: max } }", "").await;
-    let call = gateway.api().call("POST", "/").json(json!({ "max": 1001 }));
-    call.await.assert_refused(400, "cost_too_high");
-    assert_eq!(mock.count(), 0);
+    gateway.api().call("POST", "/").json(json!({ "max": 1500 })).await.assert_ok();
+    gateway.metric_reaches("outpace_spent_total", &[], 1500.0).await;
 }
 
 #[tokio::test]

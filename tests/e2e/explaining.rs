@@ -37,10 +37,12 @@ async fn explain_prices_a_body_and_tells_a_refusal_from_bad_input() {
         json!([50_009.0, "account=default,model=small"])
     );
 
-    let large = explain(chat, r#"{"model":"large","max_tokens":50000}"#).await;
+    let large = explain(chat, r#"{"model":"large","max_tokens":50000}"#).await.assert_ok().json();
+    assert_eq!(large["limits"][1]["cost"], 30_000.0);
+    let unknown = explain("/nobody/", "").await;
     assert_eq!(
-        (large.code, &large.json()["refusal"]["reason"]),
-        (Some(1), &json!("cost_too_high"))
+        (unknown.code, &unknown.json()["refusal"]["reason"]),
+        (Some(1), &json!("not_found"))
     );
     assert!(explain("other.example", "").await.assert_ok().json()["provider"].is_null());
     assert_eq!(explain("ftp://api.llm.example", "").await.code, Some(2));

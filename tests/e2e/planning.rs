@@ -170,7 +170,7 @@ limits: {{ hourly: {{ rate: {points}, per: 1h, unit: points, by: [account, repo]
     };
     let mut gateway = Setup::new(&policy(21)).args(&["--access-log", "access.log"]).start().await;
     let client = gateway.api().caller("orders", "planted");
-    for (repo, items, status) in [(1, 2, 200), (1, 2, 200), (1, 2, 429), (2, 2, 200), (3, 30, 400)]
+    for (repo, items, status) in [(1, 2, 200), (1, 2, 200), (1, 2, 429), (2, 2, 200), (3, 30, 200)]
     {
         let call = client.call("POST", &format!("/repos/planted{repo}?q=planted")).key("planted");
         call.json(json!({ "items": vec!["planted"; items] })).await.assert_status(status);
@@ -188,16 +188,16 @@ limits: {{ hourly: {{ rate: {points}, per: 1h, unit: points, by: [account, repo]
     };
     assert_eq!(priced("forwarded"), json!([1, 2.0, 10.0]));
     assert_eq!(priced("limit"), json!([1, 2.0, null]));
-    assert_eq!(priced("cost_too_high"), json!([1, 30.0, null]));
+    assert_eq!(lines[4]["estimate"]["points"], 21.0);
 
     let replay = async |points, log: &str| {
         let setup = Setup::new(&policy(points)).file("log", log);
         setup.command(&["plan", "--replay", "log", "--json"]).run().await
     };
-    for (points, refused) in [(21, 2), (30, 0), (11, 3)] {
+    for (points, refused) in [(21, 1), (30, 0), (11, 2)] {
         let ran = replay(points, &log).await;
         let orders = &ran.json()["callers"][0];
-        assert_eq!(orders["logged"]["refused"], 2);
+        assert_eq!(orders["logged"]["refused"], 1);
         assert_eq!(orders["replayed"]["refused"], refused, "{points}: {ran:#?}");
         assert_eq!(ran.code, Some(refused.min(1)));
     }

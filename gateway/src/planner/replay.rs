@@ -89,7 +89,12 @@ async fn replay_call(
     logged: &ImportedCall,
 ) -> (Duration, Option<Reason>) {
     let mut request = BudgetRequest::clone(&call.budget_request);
-    request.claims.iter_mut().zip(&logged.costs).for_each(|(claim, cost)| claim.cost = cost.0);
+    for (index, (claim, cost)) in request.claims.iter_mut().zip(&logged.costs).enumerate() {
+        match call.is_metered(index) {
+            true => claim.set_estimate(cost.0),
+            false => claim.cost = cost.0,
+        }
+    }
     let settled: Vec<Amount> = logged.costs.iter().map(|cost| cost.1).collect();
     let (request, provider, mut waited) = (Arc::new(request), &call.provider, Duration::ZERO);
     for _ in 0..logged.attempts.max(1) {

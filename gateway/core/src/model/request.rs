@@ -7,7 +7,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use smallvec::SmallVec;
 
-use super::{Amount, BudgetKey, Kind, Limit, Name, Partition, ReserveId, Scope, Unit};
+use super::{
+    Amount, AmountOrigin, BudgetKey, Kind, Limit, Name, Partition, ReserveId, Scope, Unit,
+};
 
 /// All that admission and the store need to know of a call.
 #[derive(Clone, Debug)]
@@ -113,6 +115,12 @@ impl Claim {
             reserve_id: if has_reserve { self.reserve_id } else { ReserveId::SHARED },
             ..self.clone()
         }
+    }
+
+    /// An estimate may be wrong, so one that could never fit a typed limit asks for its whole budget.
+    pub fn set_estimate(&mut self, estimate: Amount) {
+        let is_bounded = self.limit.origin == AmountOrigin::Typed && self.ceiling() > Amount::ZERO;
+        self.cost = if is_bounded { estimate.min(self.ceiling()) } else { estimate };
     }
 
     /// The most that this call could ever take at once.

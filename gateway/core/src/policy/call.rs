@@ -186,12 +186,8 @@ impl Call {
             }
             let estimate = cost.estimate(Priced { body, parts, values: &values });
             let mut claim = limit.claim(&provider.partition, caller, priority, &values, estimate);
-            // An estimate may be wrong, so one that could never fit waits for the whole budget instead.
-            if matches!(**cost, Cost::Metered { .. })
-                && claim.limit.origin == AmountOrigin::Typed
-                && claim.ceiling() > Amount::ZERO
-            {
-                claim.cost = estimate.min(claim.ceiling());
+            if matches!(**cost, Cost::Metered { .. }) {
+                claim.set_estimate(estimate);
             }
             claims.push(claim);
             estimates.push((index, estimate));
