@@ -89,7 +89,7 @@ pub struct Estimator {
     /// How many episodes in a row, under a pace, came at the same number in flight after different
     /// numbers of calls. That is how a cap throttles.
     cap_signs: u32,
-    /// How often a cap has been tried again since the first time.
+    /// How often those signs have led to a trial of a cap.
     cap_trials: u32,
     /// How many episodes since the search ended were taken for strays.
     ignored: u32,
@@ -180,13 +180,9 @@ impl Estimator {
             && !has_same_count;
         self.cap_signs =
             if is_like_cap && self.control != Control::Cap { self.cap_signs + 1 } else { 0 };
-        // A cap's own trials are all about as long, so their counts say nothing.
-        let is_confirmed_cap = self.control == Control::Cap && self.suspected_cap == 0.0;
         // A window takes the same number of calls each time, however many of them are in flight.
-        let is_like_window = has_same_count
-            && self.settled == 0.0
-            && !is_confirmed_cap
-            && episode.accepted > 1.5 * in_flight + 2.0;
+        let is_like_window =
+            has_same_count && self.settled == 0.0 && episode.accepted > 1.5 * in_flight + 2.0;
         if is_real {
             let wait = (episode.resumes - episode.at).as_secs_f64();
             // The first search may have been misled by strays, so the second comes soon.
@@ -213,10 +209,6 @@ impl Estimator {
             _ if !is_real => {}
             Control::None | Control::Cap if is_like_window => {
                 self.begin_pace(episode.rate(), episode.accepted, now)
-            }
-            // A burst that arrives over longer than a call takes overstates a cap, so the trial is halved once more.
-            Control::Cap if self.is_first_cap_trial(episode, last) => {
-                self.begin_cap(in_flight, (in_flight / 2.0).floor(), now)
             }
             Control::None | Control::Cap
                 if is_short && self.held == 0.0 && in_flight < 0.55 * last.in_flight =>
@@ -283,13 +275,6 @@ impl Estimator {
         follows_trial || self.strays.rule_out(episode)
     }
 
-    /// Whether the first trial after a burst was throttled as soon as it began, as under a lower cap.
-    fn is_first_cap_trial(&self, episode: &Episode, last: Run) -> bool {
-        let is_at_once =
-            episode.in_flight >= 2.0 && episode.accepted <= 1.3 * episode.in_flight + 2.0;
-        self.held == 0.0 && !last.was_trial && self.value < self.suspected_cap && is_at_once
-    }
-
     /// Starts the trial that tells a cap from a rate, unless the episode already has.
     fn begin(&mut self, episode: &Episode, now: Time) {
         let in_flight = episode.in_flight.round();
@@ -318,12 +303,6 @@ impl Estimator {
         let is_as_before = in_flight > 0.55 * suspected && in_flight < 1.25 * suspected + 0.5;
         // Past the number that first throttled, every trial has held that a rate would have failed.
         let is_proven = self.held >= suspected;
-        // The step from half the suspected number up to all of it may have passed a cap that lies between.
-        let is_between = self.held > 0.0 && in_flight >= self.held && episode.throttled >= 3.0;
-        if !is_proven && !is_as_before && is_between && self.cap_trials == 0 {
-            self.cap_trials += 1;
-            return self.begin_cap(in_flight, 2.0 * in_flight + 1.0, now);
-        }
         if !is_proven && (episode.rules_out_cap || !is_as_before) {
             self.burst = self.burst.max(episode.in_last_second);
             return self.begin_pace(episode.rate(), episode.accepted, now);

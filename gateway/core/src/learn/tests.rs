@@ -217,35 +217,3 @@ fn a_pace_cannot_hold_in_less_than_a_second() {
     (estimator.control, estimator.value) = (Control::Pace, 500.0);
     assert!(estimator.calls_to_hold() >= 500.0);
 }
-
-#[test]
-fn a_cap_is_found_after_a_burst_that_overstated_it() {
-    // The cap is 11. Each row is the calls accepted, those in flight, and those throttled.
-    let (mut estimator, mut now) = (Estimator::default(), START);
-    let mut note = |estimator: &mut Estimator, [accepted, in_flight, throttled]: [f64; 3]| {
-        let (began, at) = (now, now + millis(400));
-        now = at + millis(1100);
-        let episode = episode::Episode {
-            began,
-            at,
-            resumes: now,
-            accepted,
-            in_last_second: accepted,
-            in_flight,
-            throttled,
-            ..Default::default()
-        };
-        estimator.note(&episode, now);
-    };
-    note(&mut estimator, [28.0, 27.0, 173.0]);
-    note(&mut estimator, [12.0, 11.0, 2.0]);
-    assert_eq!((estimator.control, estimator.value), (Control::Cap, 5.0));
-
-    estimator.hold(START);
-    estimator.hold(START);
-    for _ in 0..2 {
-        note(&mut estimator, [51.0, 11.0, 3.0]);
-        assert_eq!((estimator.control, estimator.value), (Control::Cap, 11.0));
-        estimator.hold(START);
-    }
-}
