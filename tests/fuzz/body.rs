@@ -24,13 +24,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let plain = message.headers.is_empty() && message.body.len() <= 4096;
     if plain
         && path.steps().len() < 32
-        && !path.steps().contains(&PathStep::Each)
+        && path.steps().iter().all(|step| matches!(step, PathStep::Key(_) | PathStep::Index(_)))
         && let Ok(document) = serde_json::from_slice::<Json>(message.body)
     {
         let expected = path.steps().iter().try_fold(&document, |value, step| match step {
             PathStep::Key(key) => value.get(key.as_str()),
             PathStep::Index(index) => value.get(index),
-            PathStep::Each => None,
+            _ => None,
         });
         assert!(agree(&found, expected), "{found:?} is not {expected:?}");
     }
