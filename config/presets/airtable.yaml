@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://support.airtable.com/docs/managing-api-call-limits-in-airtable", reviewed: 2026-12-29 }
 base_url: https://api.airtable.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # All of a user's tokens share one budget: list them together under `accounts`.
 account: { header: Authorization }
 routes:

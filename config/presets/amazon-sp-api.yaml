@@ -3,6 +3,9 @@
 docs: { url: "https://developer-docs.amazon.com/sp-api/docs/usage-plans-and-rate-limits", reviewed: 2026-12-29 }
 base_url: https://sellingpartnerapi-na.amazon.com
 hosts: [sellingpartnerapi-eu.amazon.com, sellingpartnerapi-fe.amazon.com]
+send_credential:
+  value: { header: x-amz-access-token }
+  token: { header: x-amz-access-token }
 # Tokens are opaque and last an hour, and nothing else names the seller. To keep a seller's budget
 # across tokens, give an account `callers`, or set `account: null` if you have one seller.
 account: { header: x-amz-access-token }

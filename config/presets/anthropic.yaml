@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://platform.claude.com/docs/en/api/rate-limits", reviewed: 2026-12-25 }
 base_url: https://api.anthropic.com
+send_credential: { value: { header: x-api-key } }
 # An organisation's keys share one budget: list them together under `accounts`.
 account: { header: [x-api-key, Authorization] }
 values:

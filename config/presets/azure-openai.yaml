@@ -3,6 +3,7 @@
 docs: { url: "https://learn.microsoft.com/azure/ai-foundry/openai/how-to/quota", reviewed: 2026-12-29 }
 # The last two are unconfirmed, and serve other products too.
 hosts: ["*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"]
+send_credential: { value: { header: api-key } }
 # A resource's limits are the same for all its keys and tokens.
 account: { host: true }
 values:

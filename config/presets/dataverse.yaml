@@ -13,6 +13,7 @@ hosts:
   - "*.crm8.dynamics.com"
   - "*.crm9.dynamics.com"
   - "*.crm11.dynamics.com"
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # Limits are for each user of an environment, whatever the token.
 account: { jwt: [oid] }
 routes:

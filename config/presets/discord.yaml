@@ -3,6 +3,7 @@
 docs: { url: "https://discord.com/developers/docs/topics/rate-limits", reviewed: 2026-12-29 }
 base_url: https://discord.com
 hosts: [discordapp.com]
+send_credential: { value: { header: Authorization, scheme: Bot } }
 # A bot's token does not rotate. Calls without one, such as webhooks', are counted by IP address.
 account: { header: Authorization }
 values:

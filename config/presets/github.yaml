@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://docs.github.com/en/rest/using-the-rest-api/rate-limits-for-the-rest-api", reviewed: 2026-12-25 }
 base_url: https://api.github.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # All of a user's tokens share one budget: list them together under `accounts`.
 account: { header: Authorization }
 accounts:

@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developers.google.com/drive/api/guides/limits", reviewed: 2026-12-25 }
 hosts: ["*.googleapis.com"]
+send_credential: { value: { header: x-goog-api-key } }
 # Access tokens rotate: to keep a budget across them, give an account `callers`.
 account: { header: [x-goog-api-key, Authorization], query: key }
 routes:

@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developers.hubspot.com/docs/developer-tooling/platform/usage-guidelines", reviewed: 2026-12-25 }
 base_url: https://api.hubapi.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 account: { header: Authorization }
 routes:
   search: { match: "POST /crm/*/objects/*/search", idempotent: true }

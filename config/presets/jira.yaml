@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developer.atlassian.com/cloud/jira/platform/rate-limiting/", reviewed: 2026-12-25 }
 hosts: ["*.atlassian.net", api.atlassian.com]
+send_credential: { value: { header: Authorization, scheme: Basic } }
 account: { header: Authorization }
 # A tenant is a host, or a `site` on api.atlassian.com.
 routes:

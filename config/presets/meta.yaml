@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developers.facebook.com/docs/graph-api/overview/rate-limiting/", reviewed: 2026-12-29 }
 base_url: https://graph.facebook.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # A user or a Page. The limits below do not go by it, so a new token brings no new budget.
 account: { header: Authorization, query: access_token, form: access_token }
 values:

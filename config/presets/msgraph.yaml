@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://learn.microsoft.com/en-us/graph/throttling-limits", reviewed: 2026-12-25 }
 base_url: https://graph.microsoft.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # An app in a tenant. A token that is no JWT is an account of its own.
 account: { jwt: [tid, appid, azp] }
 paths: odata

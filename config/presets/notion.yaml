@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developers.notion.com/reference/request-limits", reviewed: 2026-12-29 }
 base_url: https://api.notion.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # A connection. No part of a call names it but the token.
 account: { header: Authorization }
 values:

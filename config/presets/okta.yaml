@@ -3,6 +3,7 @@
 docs: { url: "https://developer.okta.com/docs/reference/rl-global-mgmt/", reviewed: 2026-12-29 }
 # The last is unconfirmed. Name a custom domain in `hosts`.
 hosts: ["*.okta.com", "*.oktapreview.com", "*.okta-emea.com"]
+send_credential: { value: { header: Authorization, scheme: SSWS } }
 # All of an org's tokens share its buckets.
 account: { host: true }
 values:

@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developers.openai.com/api/docs/guides/rate-limits", reviewed: 2026-12-25 }
 base_url: https://api.openai.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # A project's keys share one budget: list them together under `accounts`.
 account: { header: Authorization }
 values:

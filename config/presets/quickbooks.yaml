@@ -3,6 +3,7 @@
 docs: { url: "https://developer.intuit.com/app/developer/qbo/docs/learn/limits-and-throttles", reviewed: 2026-12-29 }
 base_url: https://quickbooks.api.intuit.com
 hosts: [sandbox-quickbooks.api.intuit.com]
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # A company, whatever the token. Give a second app a provider of its own.
 account: { path: company }
 routes:

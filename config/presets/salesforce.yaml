@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developer.salesforce.com/docs/platform/salesforce-app-limits-cheatsheet/guide/salesforce-app-limits-platform-api.html", reviewed: 2026-12-25 }
 hosts: ["*.my.salesforce.com"]
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # The whole org shares one allocation, whatever the token.
 account: { host: true }
 # No limit on concurrency: Salesforce's counts only calls that last 20 s or more.

@@ -2,6 +2,9 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://shopify.dev/docs/api/admin-rest/usage/rate-limits", reviewed: 2026-12-25 }
 hosts: ["*.myshopify.com"]
+send_credential:
+  value: { header: X-Shopify-Access-Token }
+  token: { header: X-Shopify-Access-Token }
 # With the host: an app in a store.
 account: { header: X-Shopify-Access-Token }
 routes:

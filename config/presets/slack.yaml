@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://docs.slack.dev/apis/web-api/rate-limits", reviewed: 2026-12-25 }
 base_url: https://slack.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # An app's tokens in one workspace share one budget: list them together under `accounts`.
 account: { header: Authorization, query: token, form: token }
 values:

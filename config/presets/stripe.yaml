@@ -3,6 +3,7 @@
 docs: { url: "https://docs.stripe.com/rate-limits", reviewed: 2026-12-25 }
 base_url: https://api.stripe.com
 hosts: [files.stripe.com, meter-events.stripe.com, connect.stripe.com]
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # An account's keys share one budget in each mode: list them together under `accounts`.
 account: { header: Authorization }
 retry: { idempotency_header: Idempotency-Key }

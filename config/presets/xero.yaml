@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developer.xero.com/documentation/guides/oauth2/limits/", reviewed: 2026-12-29 }
 base_url: https://api.xero.com
+send_credential: { value: { header: Authorization, scheme: Bearer } }
 # Tokens last 30 minutes, so calls are counted by their tenant and their app.
 account: { header: Xero-Tenant-Id }
 values:

@@ -2,6 +2,7 @@
 # Figures come from public documents, and were not measured against the live API.
 docs: { url: "https://developer.zendesk.com/api-reference/introduction/rate-limits/", reviewed: 2026-12-29 }
 hosts: ["*.zendesk.com"]
+send_credential: { value: { header: Authorization, scheme: Basic } }
 # All of an account's tokens share its limits.
 account: { host: true }
 values:

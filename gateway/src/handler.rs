@@ -6,7 +6,7 @@ use pingora::protocols::http::{ReusableHttpStream, ServerSession};
 
 use crate::deferred::{self, Deferred};
 use crate::proxy::stages::{self, Routing};
-use crate::proxy::{Downstream, Failure, Gateway, Tunnel, cached, problem};
+use crate::proxy::{Downstream, Failure, Gateway, WayIn, cached, problem};
 use crate::telemetry::{CallRecord, Outcome};
 
 /// Logs the call when it is dropped, so that a call which a stop cuts off is logged too.
@@ -21,14 +21,14 @@ pub async fn serve(
     gateway: &Arc<Gateway>,
     deferred: &Deferred,
     session: Box<ServerSession>,
-    tunnel: Option<&Tunnel>,
+    way_in: WayIn<'_>,
 ) -> Option<ReusableHttpStream> {
     let record = CallRecord::new(session.req_header().method.clone(), gateway.clock.now());
     let mut call = LogOnDrop { gateway, record, has_ended: false };
     let mut downstream = Downstream::new(session, gateway.buffers.clone());
     let record = &mut call.record;
     let result = loop {
-        match answer(gateway, deferred, tunnel, &mut downstream, record).await {
+        match answer(gateway, deferred, way_in, &mut downstream, record).await {
             Err(Failure::Replan) => {}
             result => break result,
         }
@@ -58,12 +58,12 @@ pub async fn serve(
 async fn answer(
     gateway: &Arc<Gateway>,
     deferred: &Deferred,
-    tunnel: Option<&Tunnel>,
+    way_in: WayIn<'_>,
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<(), Failure> {
     let request = downstream.request().ok_or(Failure::CallerLeft)?;
-    let routed = match stages::route(gateway, request, tunnel, record)? {
+    let routed = match stages::route(gateway, request, way_in, record).await? {
         Routing::Upstream(routed) => routed,
         Routing::Own(request) => {
             return Box::pin(deferred::look_up(gateway, deferred, request, downstream, record))

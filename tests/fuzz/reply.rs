@@ -53,6 +53,7 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
     let (cache, origin) =
         (Cache::new(1 << 20), Origin::parse("api.example", true).expect("a host"));
     let first = CacheRequest {
+        credential: None,
         provider: "api",
         rule: &CacheRule::default(),
         method: &Method::GET,

@@ -63,6 +63,8 @@ impl KeyHasher {
         let head = request.method == Method::HEAD;
         text.add(&[high, low, origin.tls.into(), head.into(), rule.unvalidated_links.into()]);
         text.add(request.provider.as_bytes());
+        text.add(request.credential.map_or(&[], |it| &it.credential.id));
+        text.add(request.credential.map_or(&[], |it| it.account.as_bytes()));
         text.add(origin.host.as_bytes());
         text.add(request.target.as_bytes());
         // The list of ignored headers is part of the key. Suppose that a reply to `X-Tenant: a` is
@@ -143,11 +145,12 @@ pub fn is_authenticated(request: &CacheRequest<'_>) -> bool {
     let query = request.target.split_once('?').map_or("", |(_, query)| query);
     let parameters = query.split('&').filter_map(|pair| Some(pair.split_once('=')?.0));
     let headers = request.headers.keys().filter(|name| is_keyed(name, request.rule));
-    headers.map(HeaderName::as_str).chain(parameters).any(|name| {
-        name == "key"
-            || is_account_field(name, request.rule)
-            || name.parse().is_ok_and(|name| CacheRule::is_credential(&name))
-    })
+    request.credential.is_some()
+        || headers.map(HeaderName::as_str).chain(parameters).any(|name| {
+            name == "key"
+                || is_account_field(name, request.rule)
+                || name.parse().is_ok_and(|name| CacheRule::is_credential(&name))
+        })
 }
 
 fn is_account_field(name: &str, rule: &CacheRule) -> bool {

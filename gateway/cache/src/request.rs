@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, Method, StatusCode};
-use outpace_core::model::{CacheRule, Limit, Origin, Priority, Time};
+use outpace_core::model::{CacheRule, CallCredential, Limit, Origin, Priority, Time};
 
 /// A GET or HEAD without a body, as the provider would receive it.
 #[derive(Clone, Copy)]
@@ -15,6 +15,8 @@ pub struct CacheRequest<'a> {
     /// The raw path and query.
     pub target: &'a str,
     pub headers: &'a HeaderMap,
+    /// The credential that the gateway will add, if any.
+    pub credential: Option<&'a CallCredential>,
     pub priority: Priority,
     /// When the call reached the gateway.
     pub arrived: Time,

@@ -63,8 +63,11 @@ pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<S
     let (filter, spending) = (query.filter(&policy)?, &admin.gateway.metrics.spending);
     let time = admin.gateway.clock.reading_at(now);
     let histories = spending.budgets(now).into_iter().filter_map(|(provider, limit, scope)| {
-        let limit = admin.gateway.limit_for(policy.provider(&provider)?, &limit, &scope)?;
-        let history = spending.history(&provider, &limit, &scope, time)?;
+        let known = policy.provider(&provider)?;
+        let shown = known.shown_scope(&scope);
+        let limit = admin.gateway.limit_for(known, &limit, &shown)?;
+        let mut history = spending.history(&provider, &limit, &scope, time)?;
+        history.scope = shown;
         Some((limit, history))
     });
     let rows = histories.flat_map(|(limit, history)| {
@@ -88,7 +91,12 @@ pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<S
 fn to_api(gateway: &Gateway, group: &LimitScopes, scope: &Scope, budget: &BudgetReading) -> Budget {
     let (limit, now) = (&budget.limit, gateway.clock.now());
     let time = gateway.clock.reading_at(now);
-    let history = gateway.metrics.spending.history(&group.provider.name, limit, scope, time);
+    let history = gateway.metrics.spending.history(
+        &group.provider.name,
+        limit,
+        &group.provider.stored_scope(scope),
+        time,
+    );
     let recent = history.as_ref().map(|history| Recent {
         step_seconds: history.step.as_secs_f64(),
         steps: history.steps(),

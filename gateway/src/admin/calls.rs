@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use outpace_core::model::Time;
+use outpace_core::policy::Policy;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -29,7 +30,8 @@ pub struct ListOptions {
 
 pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Result<Calls> {
     let gateway = &admin.gateway;
-    let filter = query.filter(&gateway.policy())?;
+    let policy = gateway.policy();
+    let filter = query.filter(&policy)?;
     let wanted = options.state.as_deref().map_or(Ok(ListFilter::Review), list_filter)?;
     let after = query.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| bad_cursor())?;
     let searched = query.rows_to_search(!filter.is_empty());
@@ -37,11 +39,12 @@ pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Resu
     let (mut backlogs, mut found) = (backlogs(admin).await?, Vec::new());
     backlogs.retain(|row| query.provider.as_ref().is_none_or(|only| *only == row.provider));
     for backlog in &backlogs {
-        let provider = backlog.provider.as_str().into();
+        let provider = policy.partition_of(&backlog.provider).as_str().into();
         found.extend(admin.deferred.calls.list(&provider, wanted, after, searched + 1).await?);
     }
     backlogs.retain(|row| filter.matches(&row.provider, &[]));
     found.sort_by_key(|call| call.serial);
+    let found: Vec<_> = found.into_iter().map(|call| as_shown(&policy, call)).collect();
     let matches = |call: &StoredCall| {
         let (about, account) = (&call.about, format!("account={}", call.about.account));
         let route = about.route.as_deref().unwrap_or_default();
@@ -66,7 +69,7 @@ pub async fn cancel(
         return Err(Problem(StatusCode::CONFLICT, detail));
     }
     tracing::warn!(reference = %call.reference, %from, "a deferred call was cancelled by an operator");
-    Ok(to_api(call))
+    Ok(to_api(as_shown(&admin.gateway.policy(), call)))
 }
 
 pub async fn dismiss(
@@ -82,10 +85,11 @@ pub async fn dismiss(
         }
         DismissRequest { reference: None, provider: Some(provider) } => {
             // A provider that has left the policy may still have stored calls.
-            if store.totals(0).await?.iter().all(|totals| totals.provider != provider) {
+            let stored = gateway.policy().partition_of(&provider);
+            if store.totals(0).await?.iter().all(|totals| totals.provider != stored.as_str()) {
                 find_provider(&gateway.policy(), &provider)?;
             }
-            (provider.into(), None)
+            (stored.as_str().into(), None)
         }
         _ => return Err(Problem::bad("give either `reference` or `provider`")),
     };
@@ -102,6 +106,9 @@ pub async fn dismiss(
 pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>> {
     let policy = admin.gateway.policy();
     let mut all_totals = admin.deferred.calls.totals(SAMPLED_BACKLOGS).await?;
+    all_totals
+        .iter_mut()
+        .for_each(|totals| totals.provider = policy.shown_provider(&totals.provider));
     let stored: HashSet<_> = all_totals.iter().map(|totals| totals.provider.clone()).collect();
     for provider in policy.providers.iter().filter(|provider| provider.deferral.enabled) {
         if !stored.contains(&provider.name) {
@@ -150,6 +157,13 @@ fn list_filter(state: &str) -> Result<ListFilter> {
         let states = deferred::State::ALL.map(deferred::State::name).join(", ");
         Problem::bad(format!("a call's state is one of {states}"))
     })
+}
+
+/// The call with the present names of its provider and account.
+fn as_shown(policy: &Policy, mut call: StoredCall) -> StoredCall {
+    call.about.account = policy.shown_account(&call.backlog.provider, &call.about.account);
+    call.backlog.provider = policy.shown_provider(&call.backlog.provider);
+    call
 }
 
 fn to_api(call: StoredCall) -> DeferredCall {

@@ -31,8 +31,9 @@ pub async fn find(
 /// `counts` must be in order of limit.
 pub async fn clear(gateway: &Gateway, provider: &Provider, counts: &[Count]) -> StoreResult<()> {
     for counts in counts.chunk_by(|one, other| one.limit == other.limit) {
-        let scopes: Vec<_> = counts.iter().map(|count| count.scope.clone()).collect();
-        let (partition, limit) = (&provider.partition, &counts[0].limit);
+        let scopes: Vec<_> =
+            counts.iter().map(|count| provider.stored_scope(&count.scope)).collect();
+        let (partition, limit) = (&provider.partition, &provider.stored_limit(&counts[0].limit));
         gateway.admission.clear_provider_counts(partition, limit, &scopes).await?;
     }
     Ok(())
@@ -91,7 +92,7 @@ async fn find_in_limit(
     let has_more_names = by.pairs().count() > within.pairs().count() || declared.learns_pools();
     let has_narrower = *within != Scope::OVERFLOW && has_more_names;
     let only = (!has_narrower).then_some(std::slice::from_ref(within));
-    store.meters(&provider.partition, name, only, &mut visit).await?;
+    gateway.meters(provider, name, only, &mut visit).await?;
     Ok(counts)
 }
 

@@ -125,7 +125,7 @@ fn waiting(scrape: &mut Scrape, gateway: &Gateway, policy: &Policy) -> HashSet<Q
     for provider in &policy.providers {
         all.entry([provider.name.clone(), OTHER.into()]).or_default();
         for waiting in gateway.admission.waiting(&provider.partition) {
-            let account = account_label(gateway, provider, &queues::account(&waiting));
+            let account = account_label(gateway, provider, &queues::account(provider, &waiting));
             let queue = all.entry([provider.name.clone(), account]).or_default();
             add(queue, (waiting.count, waiting.oldest.as_secs_f64()));
         }

@@ -114,7 +114,8 @@ impl Inventory {
         let mut recent: HashMap<(Name, Name), HashSet<Scope>> = HashMap::new();
         let (spending, now) = (&gateway.metrics.spending, gateway.clock.now());
         for (provider, limit, scope) in spending.budgets(now) {
-            recent.entry((provider, limit)).or_default().insert(scope);
+            let Some(known) = policy.provider(&provider) else { continue };
+            recent.entry((provider, limit)).or_default().insert(known.shown_scope(&scope));
         }
         let declared = policy
             .providers
@@ -128,10 +129,7 @@ impl Inventory {
             let key = (limit.provider.name.clone(), limit.declared.name.clone());
             let mut idle = recent.remove(&key).unwrap_or_default();
             if limit.declared.auto.is_some() {
-                let learners = gateway.admission.store().learners();
-                idle.extend(
-                    learners.scopes(&limit.provider.partition, &key.1).into_iter().map(|it| it.0),
-                );
+                idle.extend(gateway.learners(&limit.provider, &key.1).into_iter().map(|it| it.0));
                 idle.retain(|scope| limit.shows(gateway, scope));
             }
             limit.add_idle(idle);
@@ -221,6 +219,7 @@ impl LimitScopes {
         };
         let (store, mut scopes, mut floors) = (gateway.admission.store(), Vec::new(), Vec::new());
         let mut visit = |scope: &Scope, meter: &Meter| {
+            let scope = &provider.shown_scope(scope);
             if !limit.shows(gateway, scope) {
                 return;
             }
@@ -234,8 +233,13 @@ impl LimitScopes {
             scopes.push((scope.clone(), budget.urgency(pace) as f32));
             floors.push(budget.least_estimate(pace) as f32);
         };
-        limit.is_estimated =
-            store.estimate_meters(&provider.partition, declared, &mut visit).await?;
+        limit.is_estimated = store
+            .estimate_meters(
+                &provider.partition,
+                (&provider.stored_limit(&declared.name), declared),
+                &mut visit,
+            )
+            .await?;
         if limit.is_estimated {
             scopes.iter_mut().zip(floors).for_each(|(row, floor)| row.1 = row.1.max(floor));
         }
@@ -246,9 +250,7 @@ impl LimitScopes {
         let (store, mut found) = (gateway.admission.store(), HashMap::new());
         let mut visit =
             |scope: &Scope, meter: &Meter| drop(found.insert(scope.clone(), meter.clone()));
-        store
-            .meters(&self.provider.partition, &self.declared.name, Some(&scopes), &mut visit)
-            .await?;
+        gateway.meters(&self.provider, &self.declared.name, Some(&scopes), &mut visit).await?;
         let now = gateway.clock.reading_at(store.now());
         let budget =
             |scope| self.reading_of(gateway, scope, found.remove(scope).unwrap_or_default(), now);
@@ -284,8 +286,12 @@ impl LimitScopes {
 
     fn pace(&self, gateway: &Gateway, scope: &Scope, budget: &BudgetReading) -> Pace {
         let now = gateway.clock.read();
-        let history =
-            gateway.metrics.spending.history(&self.provider.name, &budget.limit, scope, now);
+        let history = gateway.metrics.spending.history(
+            &self.provider.name,
+            &budget.limit,
+            &self.provider.stored_scope(scope),
+            now,
+        );
         history.map(|history| history.pace(now.time)).unwrap_or_default()
     }
 

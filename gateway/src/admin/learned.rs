@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use axum::http::StatusCode;
-use outpace_core::model::Scope;
+use outpace_core::model::{Name, Scope};
 
 use super::api::{ForgetRequest, Forgotten, LimitAndScopes};
 use super::pauses::requested_scope;
@@ -22,8 +22,8 @@ pub async fn forget(admin: &Admin, from: IpAddr, request: ForgetRequest) -> Resu
     }
     // A limit may be counted by names that no pause has.
     let listed = Scope::from_stored(request.scope.as_deref().unwrap_or_default());
-    let has_listed = |limit| {
-        let scopes = store.learners().scopes(&provider.partition, limit);
+    let has_listed = |limit: &Name| {
+        let scopes = gateway.learners(provider, limit);
         listed.pairs().count() > 0 && scopes.iter().any(|(scope, _)| scope.is_within(&listed))
     };
     let scope = match request.key.is_none() && limits.iter().copied().any(has_listed) {
@@ -42,8 +42,9 @@ pub async fn forget(admin: &Admin, from: IpAddr, request: ForgetRequest) -> Resu
         ));
     }
     let forgotten = limits.into_iter().filter_map(|limit| {
+        let key = provider.budget_key(limit, &scope);
         let scopes =
-            gateway.admission.forget(&provider.partition, limit, &scope, provider.max_scopes);
+            gateway.admission.forget(&key.partition, &key.limit, &key.scope, provider.max_scopes);
         (scopes > 0).then(|| LimitAndScopes { limit: limit.to_string(), scopes })
     });
     let forgotten: Vec<_> = forgotten.collect();

@@ -35,6 +35,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 
 use self::problem::{Problem, Result};
 use self::state::AdminState;
@@ -44,7 +45,7 @@ pub use self::state::Admin;
 const MAX_BODY: usize = 64 << 10;
 
 impl Admin {
-    pub async fn serve(self, listener: TcpListener) {
+    pub async fn serve(self, listener: TcpListener, tls: Option<TlsAcceptor>) {
         let admin = Arc::new(self);
         let wrong_method = "this path does not take that method";
         let guarded = routes::api()
@@ -63,7 +64,7 @@ impl Admin {
             .merge(guarded)
             .layer(middleware::from_fn_with_state(admin.clone(), access::check_site))
             .with_state(admin);
-        port::serve(listener, router).await;
+        port::serve(listener, tls, router).await;
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use outpace_core::budget::{PauseState, PauseUpdate};
 use outpace_core::model::{Name, PauseKey, Scope, Time};
+use outpace_core::policy::Policy;
 use percent_encoding::percent_decode_str;
 
 use super::api::{
@@ -51,7 +52,7 @@ pub async fn pause(admin: &Admin, from: IpAddr, request: PauseRequest) -> Result
         span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
     });
     let update = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
-    let pause_key = gateway.policy().partition_of(&provider).pause(scope.clone());
+    let pause_key = pause_key(&gateway.policy(), &provider, &scope);
     gateway.admission.update_pause(&pause_key, update).await?;
     tracing::warn!(provider, %scope, reason, seconds, %from, "paused by an operator");
     scope_pauses(gateway, provider, &scope).await
@@ -98,13 +99,17 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
     if force {
         // Each throttled deferred call has stored the time before which it may not be sent, so
         // clear those times too. Any other pause still stops those calls.
-        admin.deferred.calls.make_eligible(&provider.as_str().into(), admin.deferred.now()).await?;
+        admin
+            .deferred
+            .calls
+            .make_eligible(&policy.partition_of(&provider).as_str().into(), admin.deferred.now())
+            .await?;
     }
     if let Some(provider) = policy.provider(&provider) {
         counts::clear(gateway, provider, &counts).await?;
     }
     // Even without a pause, this is what wakes the deferred calls of other nodes.
-    let pause_key = policy.partition_of(&provider).pause(scope.clone());
+    let pause_key = pause_key(&policy, &provider, &scope);
     gateway.admission.update_pause(&pause_key, PauseUpdate::Resume { force }).await?;
     let counts_cleared = counts.len();
     tracing::warn!(provider, %scope, reason, force, counts_cleared, %from, "resumed by an operator");
@@ -119,21 +124,31 @@ pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>> {
     let store = gateway.admission.store();
     let (states, now) = (store.pauses().await?, store.now());
     let policy = gateway.policy();
-    let is_watched =
-        |key: &PauseKey| policy.provider_in(&key.partition).is_some_and(|it| it.is_watched());
-    Ok(states.iter().flat_map(|(key, state)| pauses_of(key, state, is_watched(key), now)).collect())
+    let rows = states.iter().flat_map(|(key, state)| {
+        let provider = policy.provider_in(&key.partition);
+        let scope = provider.map_or_else(|| key.scope.clone(), |it| it.shown_scope(&key.scope));
+        let names = (policy.shown_provider(key.partition.as_str()), scope);
+        pauses_of(names, state, provider.is_some_and(|it| it.is_watched()), now)
+    });
+    Ok(rows.collect())
+}
+
+fn pause_key(policy: &Policy, provider: &str, scope: &Scope) -> PauseKey {
+    let stored =
+        policy.provider(provider).map_or_else(|| scope.clone(), |it| it.stored_scope(scope));
+    policy.partition_of(provider).pause(stored)
 }
 
 /// A scope's rows in the list: the operator's pause and the provider's, if it has them.
 fn pauses_of(
-    key: &PauseKey,
+    (provider, scope): (Name, Scope),
     state: &PauseState,
     watched: bool,
     now: Time,
 ) -> impl Iterator<Item = Pause> {
     let pause = |cause, since: Option<Time>, until: Time| Pause {
-        provider: key.partition.as_str().into(),
-        scope: key.scope.to_string(),
+        provider: provider.to_string(),
+        scope: scope.to_string(),
         cause,
         reason: None,
         since: since.map(Time::timestamp),

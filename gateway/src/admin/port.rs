@@ -12,9 +12,11 @@ use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
 /// Further connections wait in the kernel's listen queue.
 const MAX_CONNECTIONS: usize = 128;
@@ -25,20 +27,31 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection takes new requests for this long. Its last request then has as long again to end.
 const LIFETIME: Duration = Duration::from_secs(60);
 
-pub async fn serve(mut listener: TcpListener, router: Router) {
+pub async fn serve(mut listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = permits.clone().acquire_owned().await {
         // Unlike Tokio's `accept`, axum's waits and tries again when descriptors run out.
         let (socket, peer) = Listener::accept(&mut listener).await;
-        let router = router.clone();
+        let (router, tls) = (router.clone(), tls.clone());
         tokio::spawn(async move {
-            serve_connection(socket, peer, router).await;
+            match tls {
+                None => serve_connection(socket, peer, router).await,
+                Some(tls) => {
+                    if let Ok(Ok(socket)) = timeout(HEAD_TIMEOUT, tls.accept(socket)).await {
+                        serve_connection(socket, peer, router).await;
+                    }
+                }
+            }
             drop(permit);
         });
     }
 }
 
-async fn serve_connection(socket: TcpStream, peer: SocketAddr, router: Router) {
+async fn serve_connection(
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    peer: SocketAddr,
+    router: Router,
+) {
     let service = TowerToHyperService::new(router.layer(Extension(ConnectInfo(peer))));
     let mut connection = pin!(
         http1::Builder::new()

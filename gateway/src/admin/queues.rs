@@ -1,6 +1,7 @@
 //! The list of queues: who waits, and for what.
 
 use outpace_admission::Waiting;
+use outpace_core::policy::Provider;
 
 use super::api::{Queue, Queues};
 use super::paging::{ListQuery, NoOptions};
@@ -10,8 +11,12 @@ use super::state::Admin;
 pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Queues> {
     let (policy, admission) = (admin.gateway.policy(), &admin.gateway.admission);
     let filter = query.filter(&policy)?;
-    let rows = policy.providers.iter().flat_map(|provider| admission.waiting(&provider.partition));
-    let rows = rows.map(|waiting| (account(&waiting), waiting));
+    let rows = policy.providers.iter().flat_map(|provider| {
+        admission
+            .waiting(&provider.partition)
+            .into_iter()
+            .map(|waiting| (account(provider, &waiting), waiting))
+    });
     let rows = rows.filter(|(account, Waiting { first, .. })| {
         filter.matches(&first.provider, &[&format!("account={account}"), &first.caller])
     });
@@ -37,6 +42,7 @@ pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Queue
     Ok(Queues { queues, page_info })
 }
 
-pub fn account(waiting: &Waiting) -> String {
-    waiting.first.account_scope().and_then(|scope| scope.account()).unwrap_or_default().into()
+pub fn account(provider: &Provider, waiting: &Waiting) -> String {
+    let stored = waiting.first.account_scope().and_then(|scope| scope.account());
+    provider.shown_account(&stored.unwrap_or_default()).into()
 }

@@ -63,15 +63,16 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
 }
 
 /// An unusable store shows in the body but does not fail the check. It affects all nodes alike, and
-/// taking them all out of service would not mend it.
+/// taking them all out of service would not mend it. A wrong secret is this node's alone, and does.
 pub async fn ready(State(admin): AdminState) -> Response {
     let draining = *admin.stopping.borrow();
     let store = admin.gateway.admission.store();
     let trouble = store.trouble();
-    let mut body = json!({ "ready": !draining, "store": trouble.as_deref().unwrap_or("ok") });
+    let is_ready = !draining && !store.peers().is_some_and(|peers| peers.has_wrong_secret);
+    let mut body = json!({ "ready": is_ready, "store": trouble.as_deref().unwrap_or("ok") });
     if let Some(peers) = store.peers() {
         body["peers"] = json!(peers);
     }
-    (if draining { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, Json(body))
+    (if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
         .into_response()
 }

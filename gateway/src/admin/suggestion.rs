@@ -13,10 +13,10 @@ use super::state::{AdminState, off_thread};
 pub async fn show(State(admin): AdminState) -> Result<Json<Suggestion>> {
     off_thread(admin, async |admin| {
         let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
-        let learners = gateway.admission.store().learners();
+
         let finding = |provider: &Provider, limit: &Limit| {
             let mut finding = Finding::default();
-            for (scope, learner) in learners.scopes(&provider.partition, &limit.name) {
+            for (scope, learner) in gateway.learners(provider, &limit.name) {
                 let Some(declared) = provider.limit_for(&limit.name, &scope) else { continue };
                 let mut learner = learner.lock();
                 finding.add(scope, learner.limit(declared), learner.learned());

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::output::{self, Cell, STRONG, Table, WARNING, limit_json};
 use super::policy_file::PolicyFile;
 use crate::dial::root_bundle;
-use crate::entry::Authority;
+use crate::entry::{Authority, PortTls};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,6 +74,7 @@ fn unusable_files(server: &Server) -> impl Iterator<Item = anyhow::Error> {
     let folder = &server.state_dir;
     let errors = [
         server.upstream_ca.as_deref().and_then(|path| root_bundle(Some(path)).err()),
+        server.tls.clone().and_then(|files| PortTls::load(files).err()),
         server.ca.as_ref().and_then(|ca| Authority::load(&ca.cert, &ca.key).err()),
         match &server.store {
             Some(store) => Address::new(store).err(),

@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::Context;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
-use outpace_core::model::{CacheRule, Origin, Reason, Refusal, SecretKeys};
+use outpace_core::model::{CacheRule, Credential, Origin, Place, Reason, Refusal, SecretKeys};
 use outpace_core::policy::{self, Call, Caller, Policy, Request};
 use serde_json::{Value, json};
 
 use super::output::{self, BAD, Cell, STRONG, Table, allowance, amount, enforcement_note};
 use super::policy_file::PolicyFile;
+use super::run::restore_from_state_dir;
 use crate::proxy::{self, CallOptions};
 
 #[derive(clap::Args)]
@@ -55,14 +56,18 @@ struct MatchedCall {
 pub fn run(args: Args) -> anyhow::Result<bool> {
     let (policy, unset) = policy::load_without_secrets(args.policy.path())?;
     let given = args.given_call(&policy)?;
-    let secret =
-        policy.server.secret.clone().filter(|_| !unset.iter().any(|key| key == "server.secret"));
-    let stored_secret = || std::fs::read_to_string(policy.server.state_dir.join("secret")).ok();
-    let secret = secret.or_else(|| stored_secret().filter(|_| policy.server.secret.is_none()));
+    let secret = match &policy.server.secret[..] {
+        [] => std::fs::read_to_string(policy.server.state_dir.join("secret")).ok(),
+        [first, ..] => {
+            Some(first.clone()).filter(|_| !unset.iter().any(|key| key == "server.secret"))
+        }
+    };
+    let others = policy.server.secret.get(1..).filter(|_| secret.is_some()).unwrap_or_default();
     // Without the gateway's secret, use a random one. With a fixed one, anyone could test guessed
     // API keys against the hashes that are printed.
     let random = fastrand::u128(..).to_string();
-    let keys = SecretKeys::new(secret.as_deref().unwrap_or(&random).trim().as_bytes());
+    let keys = SecretKeys::of_list(secret.as_deref().unwrap_or(&random).trim().as_bytes(), others);
+    restore_from_state_dir(&policy.server, &keys);
 
     let outcome = given.matched(&policy, &keys);
     let matched = outcome.as_ref().ok().and_then(Option::as_ref);
@@ -73,7 +78,7 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
         refusal.or(crate::deferred::validate(&given.headers, provider, given.body.len()).err());
     let mut warnings = Vec::new();
     let accounts = provider.map_or("providers.".into(), |it| format!("providers.{}.", it.name));
-    for key in unset.iter().filter(|key| key.starts_with(&accounts)) {
+    for key in unset.iter().filter(|key| key.starts_with(&accounts) && key.ends_with(".keys")) {
         warnings
             .push(format!("{key} needs a variable that is not set, so it matches no call here"));
     }
@@ -187,6 +192,7 @@ impl MatchedCall {
             "mode": call.provider.mode,
             "account": call.account.text,
             "caller": call.budget_request.caller,
+            "credential": call.credential.as_ref().map(|it| it.credential.form_name()),
             "priority": call.budget_request.priority.name(),
             "route": call.route.as_ref().map(|route| &route.name),
             "pattern": call.route.as_ref().map(|route| &route.template),
@@ -215,6 +221,9 @@ impl MatchedCall {
             ("Idempotent", if call.idempotent { "yes" } else { "no" }.into()),
             ("Cache", cache.as_ref().map_or("not kept".into(), cache_text)),
         ];
+        facts.extend(
+            call.credential.as_ref().map(|it| ("Credential", credential_text(&it.credential))),
+        );
         facts.extend(call.provider.is_watched().then(|| ("Mode", output::ONLY_WATCHED.into())));
         facts.extend(
             call.provider.breaker.as_ref().map(|rule| ("Breaker", output::breaker_text(rule))),
@@ -242,6 +251,15 @@ impl MatchedCall {
 fn parse_header(line: &str) -> Option<(HeaderName, HeaderValue)> {
     let (name, value) = line.split_once(':')?;
     Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
+}
+
+fn credential_text(credential: &Credential) -> String {
+    match &credential.place {
+        Place::Header(name, _) => format!("`{}`, in the header {name}", credential.form_name()),
+        Place::Query(name) => {
+            format!("`{}`, in the query parameter {name}", credential.form_name())
+        }
+    }
 }
 
 fn cache_text(rule: &CacheRule) -> String {

@@ -40,6 +40,7 @@ pub struct StoredCall {
 /// One caller's calls that need the same limits. They go in order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 pub struct Backlog {
+    /// The provider's stored name.
     pub provider: Name,
     pub key: Name,
 }
@@ -47,6 +48,7 @@ pub struct Backlog {
 /// What operators are shown of a call. It is stored as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CallSummary {
+    /// The account's stored name.
     pub account: Name,
     pub caller: Name,
     pub method: Name,
@@ -122,6 +124,7 @@ impl Cause {
     pub const SENT: Cause = Cause::plain("sent");
     pub const ANSWERED: Cause = Cause::plain("answered");
     pub const THROTTLED: Cause = Cause::plain("throttled");
+    pub const TOKEN_REJECTED: Cause = Cause::plain("token_rejected");
     pub const UNPROCESSED: Cause = Cause::plain("unprocessed");
     pub const PROVIDER_DOWN: Cause = Cause::plain("provider_down");
     pub const REPLY_CUT_OFF: Cause = Cause::plain("reply_cut_off");
@@ -147,6 +150,9 @@ impl Cause {
             "answered" => "the provider answered",
             "throttled" => "the provider throttled the call",
             "unprocessed" => "the provider did not process the call, which will be sent again",
+            "token_rejected" => {
+                "the provider rejected the gateway's token, and the call waits to go with a new one"
+            }
             "provider_down" => "the provider is down, and the call waits until it is back",
             "reply_cut_off" => "the provider answered, but its reply broke off",
             "reply_too_large" => "the provider answered, but there was no room to keep its reply",

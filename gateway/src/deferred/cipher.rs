@@ -8,8 +8,9 @@ use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
 pub struct Cipher {
-    contents: hmac::Key,
-    hashes: hmac::Key,
+    /// One for each secret. The first seals.
+    contents: Vec<hmac::Key>,
+    keys: SecretKeys,
 }
 
 #[derive(Clone, Copy)]
@@ -21,8 +22,7 @@ pub enum Part {
 
 impl Cipher {
     pub fn new(keys: &SecretKeys) -> Cipher {
-        let key = |purpose| hmac::Key::new(hmac::HMAC_SHA256, &keys.derive(purpose));
-        Cipher { contents: key("deferred contents"), hashes: key("deferred names") }
+        Cipher { contents: keys.derive("deferred contents").collect(), keys: keys.clone() }
     }
 
     pub fn seal(&self, part: Part, reference: &str, pieces: &[&[u8]]) -> StoreResult<Vec<u8>> {
@@ -33,7 +33,7 @@ impl Cipher {
             sealed.extend_from_slice(piece);
         }
         let (nonce, text) = (Nonce::assume_unique_for_key(nonce), &mut sealed[NONCE_LEN..]);
-        let key = self.key(part, reference);
+        let key = self.contents.first().and_then(|secret| key(secret, part, reference));
         let tag =
             key.and_then(|key| key.seal_in_place_separate_tag(nonce, Aad::empty(), text).ok());
         let tag = tag.ok_or_else(|| StoreError("the call cannot be encrypted".into()))?;
@@ -49,9 +49,18 @@ impl Cipher {
         sealed: &'a mut [u8],
     ) -> Option<[&'a [u8]; N]> {
         let (nonce, text) = sealed.split_first_chunk_mut()?;
-        let nonce = Nonce::assume_unique_for_key(*nonce);
-        let mut rest =
-            &*self.key(part, reference)?.open_in_place(nonce, Aad::empty(), text).ok()?;
+        let open = |secret, text: &mut [u8]| {
+            let nonce = Nonce::assume_unique_for_key(*nonce);
+            Some(key(secret, part, reference)?.open_in_place(nonce, Aad::empty(), text).ok()?.len())
+        };
+        // A failed try overwrites the text, so each but the last works on a copy.
+        let (last, others) = self.contents.split_last()?;
+        let opened = others.iter().find_map(|secret| {
+            let mut copy = text.to_vec();
+            open(secret, &mut copy).inspect(|_| text.copy_from_slice(&copy))
+        });
+        let length = opened.or_else(|| open(last, text))?;
+        let mut rest = &text[..length];
         let mut pieces = [&[][..]; N];
         for piece in &mut pieces {
             let (length, after) = rest.split_first_chunk()?;
@@ -62,23 +71,23 @@ impl Cipher {
 
     /// A keyed hash of 96 bits, in hex.
     pub fn hash<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) -> Name {
-        let mut hash = hmac::Context::with_key(&self.hashes);
+        let mut hash = self.keys.deferred_hash();
         for piece in pieces {
             hash.update(&(piece.len() as u32).to_be_bytes());
             hash.update(piece);
         }
         hex(&hash.sign().as_ref()[..12])
     }
+}
 
-    fn key(&self, part: Part, reference: &str) -> Option<LessSafeKey> {
-        let part = match part {
-            Part::Id => "proof",
-            Part::Request => "request",
-            Part::Reply => "reply",
-        };
-        let key = hmac::sign(&self.contents, format!("{part} {reference}").as_bytes());
-        UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).ok().map(LessSafeKey::new)
-    }
+fn key(secret: &hmac::Key, part: Part, reference: &str) -> Option<LessSafeKey> {
+    let part = match part {
+        Part::Id => "proof",
+        Part::Request => "request",
+        Part::Reply => "reply",
+    };
+    let key = hmac::sign(secret, format!("{part} {reference}").as_bytes());
+    UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).ok().map(LessSafeKey::new)
 }
 
 pub fn random<const N: usize>() -> StoreResult<[u8; N]> {

@@ -119,7 +119,7 @@ impl Deferred {
     ) -> StoreResult<NewCall> {
         let Submission { needs, about, request, rules, .. } = submission;
         let reference = &id[..REFERENCE_DIGITS];
-        let whose = [&needs.provider, &about.account, &about.caller].map(|name| name.as_bytes());
+        let whose = [needs.partition.as_str(), &about.account, &about.caller].map(str::as_bytes);
         let key = |purpose: &[u8], key| self.cipher.hash(whose.into_iter().chain([purpose, key]));
         let limits =
             needs.claims.iter().flat_map(|claim| [&claim.key.limit, claim.key.scope.as_str()]);
@@ -132,7 +132,7 @@ impl Deferred {
         let identity = [id, fingerprint].map(str::as_bytes);
         Ok(NewCall {
             reference: reference.into(),
-            backlog: Backlog { provider: needs.provider.clone(), key: backlog },
+            backlog: Backlog { provider: needs.partition.as_str().into(), key: backlog },
             about: about.clone(),
             sealed_id: self.cipher.seal(Part::Id, reference, &identity)?,
             request: request.seal(&self.cipher, reference)?,
@@ -166,6 +166,11 @@ impl Deferred {
 
     pub fn open_request(&self, call: &StoredCall, sealed: Vec<u8>) -> Option<Request> {
         Request::open(&self.cipher, &call.reference, sealed)
+    }
+
+    /// Whether none of this node's secrets opens the call.
+    pub fn is_locked(&self, call: &StoredCall) -> bool {
+        self.open_id(call).is_err()
     }
 
     pub fn seal_reply(&self, call: &StoredCall, reply: &Message) -> StoreResult<Vec<u8>> {

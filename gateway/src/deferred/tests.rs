@@ -50,7 +50,7 @@ async fn on_each_store(test: impl AsyncFn(&dyn CallStore)) {
     let folder = tempfile::tempdir().unwrap();
     test(&file_store(folder.path(), START)).await;
     let (_server, redis_store) = redis().await;
-    test(&RedisCallStore::new(redis_store, SECRET.into()).unwrap()).await;
+    test(&RedisCallStore::new(redis_store).unwrap()).await;
 }
 
 fn backlog() -> Backlog {
@@ -156,8 +156,7 @@ async fn more_calls_than_a_batch_expire_and_are_then_forgotten() {
 #[tokio::test]
 async fn a_dead_nodes_calls_pass_to_another_once_its_lease_has_lapsed() {
     let (_server, redis_store) = redis().await;
-    let [dead, heir] =
-        [(); 2].map(|()| RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap());
+    let [dead, heir] = [(); 2].map(|()| RedisCallStore::new(redis_store.clone()).unwrap());
     let write = running(&dead, new_call("write"), false).await;
     running(&dead, new_call("read"), true).await;
     stored(&heir, new_call("waiting")).await;
@@ -181,7 +180,7 @@ async fn a_dead_nodes_calls_pass_to_another_once_its_lease_has_lapsed() {
 #[tokio::test]
 async fn a_begin_whose_answer_was_lost_is_taken_back() {
     let (server, redis_store) = redis().await;
-    let store = RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap();
+    let store = RedisCallStore::new(redis_store.clone()).unwrap();
     let call = stored(&store, new_call("write")).await;
 
     server.freeze().await;
@@ -198,7 +197,7 @@ async fn a_begin_whose_answer_was_lost_is_taken_back() {
 #[tokio::test]
 async fn a_call_that_redis_has_evicted_is_not_due_for_ever() {
     let (server, redis_store) = redis().await;
-    let store = RedisCallStore::new(redis_store, SECRET.into()).unwrap();
+    let store = RedisCallStore::new(redis_store).unwrap();
     stored(&store, new_call("a")).await;
     assert_eq!(server.query::<u8>(&["DEL", "outpace:1:{*calls}:call:a"]).await, 1);
 
@@ -210,15 +209,15 @@ async fn a_call_that_redis_has_evicted_is_not_due_for_ever() {
 #[tokio::test]
 async fn a_node_with_another_secret_touches_nothing() {
     let (_server, redis_store) = redis().await;
-    let own = RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap();
-    let other = RedisCallStore::new(redis_store, "another".into()).unwrap();
-    stored(&own, new_call("a")).await;
+    let store = RedisCallStore::new(redis_store.clone()).unwrap();
+    stored(&store, new_call("a")).await;
+    redis_store.set_secret("another".into());
 
-    let error = other.maintain(START + 9 * HOUR).await.unwrap_err();
+    let error = store.maintain(START + 9 * HOUR).await.unwrap_err();
 
     assert!(error.0.contains("another server.secret"), "{error}");
-    assert!(other.submit(new_call("b"), START).await.is_err());
-    assert_eq!(state(&own, "a").await, Some((State::Waiting, 0)));
+    assert!(store.submit(new_call("b"), START).await.is_err());
+    assert_eq!(state(&store, "a").await, Some((State::Waiting, 0)));
 }
 
 #[derive(Clone, Debug)]
@@ -329,7 +328,7 @@ fn the_stores_agree() {
             for key in server.query::<Vec<String>>(&["KEYS", "*calls*"]).await {
                 server.query::<()>(&["DEL", &key]).await;
             }
-            let redis = RedisCallStore::new(redis_store.clone(), SECRET.into()).unwrap();
+            let redis = RedisCallStore::new(redis_store.clone()).unwrap();
             (play(&file_store(folder.path(), START), &acts).await, play(&redis, &acts).await)
         });
         for (file, redis) in file.into_iter().zip(redis) {
@@ -386,7 +385,7 @@ async fn the_released_format_is_read() {
 #[tokio::test]
 async fn redis_holds_the_released_format() {
     let (server, redis_store) = redis().await;
-    let store = RedisCallStore::new(redis_store, SECRET.into()).unwrap();
+    let store = RedisCallStore::new(redis_store).unwrap();
     let (idempotency_key, supersede_key) = (Some("i".into()), Some("s".into()));
     for (reference, to) in [("failed", State::Failed), ("waiting", State::Waiting)] {
         let call = running(&store, new_call(reference), true).await;

@@ -21,6 +21,8 @@ use rustls::server::ServerSessionMemoryCache;
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 
+use super::tls::crypto;
+
 const DAY: Duration = Duration::from_secs(86_400);
 const CA_DAYS: u32 = 3650;
 const LEAF_DAYS: u32 = 30;
@@ -63,8 +65,7 @@ impl Authority {
         let pair = KeyPair::try_from(&secret).with_context(|| {
             format!("the CA key {key_name} must be in PKCS#8 form; `openssl pkcs8 -topk8 -nocrypt` converts it")
         })?;
-        #[expect(deprecated, reason = "rustls prefers aws-lc, which this project does not build")]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let crypto = crypto();
         CertifiedKey::from_der(chain.clone(), secret, &crypto)
             .with_context(|| format!("the CA key {key_name} does not belong to {cert_name}"))?;
         let issuer = Issuer::from_ca_cert_der(first, pair)

@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use httparse::Header;
 use outpace_core::model::{Origin, Reason, Refusal};
 
-use crate::proxy::{Credentials, escape, split_target};
+use crate::proxy::{Login, escape, split_target};
 
 /// The first byte of a TLS connection.
 pub const TLS_HANDSHAKE: u8 = 0x16;
@@ -25,7 +25,7 @@ pub struct Connect {
     /// How many bytes the head has.
     pub length: usize,
     pub origin: Origin,
-    pub credentials: Option<Credentials>,
+    pub login: Option<Login>,
     pub is_git: bool,
 }
 
@@ -79,9 +79,9 @@ fn parse(bytes: &[u8]) -> Result<(HeadKind, Option<String>), Refusal> {
     let origin = request.path.and_then(|authority| Origin::parse(authority, true));
     let origin = origin.ok_or_else(|| bad("CONNECT needs a host and a port"))?;
     let authorization = values(request.headers, "proxy-authorization").next();
-    let credentials = authorization.and_then(Credentials::from_proxy_authorization);
+    let login = authorization.and_then(Login::from_proxy_authorization);
     let is_git = values(request.headers, "user-agent").any(|agent| agent.starts_with(b"git/"));
-    Ok((HeadKind::Connect(Connect { length, origin, credentials, is_git }), None))
+    Ok((HeadKind::Connect(Connect { length, origin, login, is_git }), None))
 }
 
 /// Pingora refuses a URL whose host differs from `Host` by even a byte, as `http://Example.com:80/`

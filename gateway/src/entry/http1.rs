@@ -10,7 +10,7 @@ use super::Entry;
 use super::head::{self, Connect, HeadKind, MAX_HEAD_BYTES};
 use super::idle::IdleTimer;
 use crate::handler;
-use crate::proxy::{self, Connection, Tunnel};
+use crate::proxy::{self, Connection, Tunnel, WayIn};
 use crate::telemetry::CallRecord;
 
 /// The longest that a head or a TLS handshake may take, from its first byte to its last.
@@ -75,6 +75,7 @@ async fn serve_request(
     connection: Box<Connection>,
     tunnel: Option<&Tunnel>,
 ) -> Option<Box<Connection>> {
+    let way_in = WayIn { peer: connection.peer, tunnel };
     let mut session = Box::new(ServerSession::new_http1(connection));
     session.set_pipelining_enabled(true);
     if !session.read_request().await.unwrap_or(false) {
@@ -87,7 +88,7 @@ async fn serve_request(
         session.set_keepalive(None);
     }
     let (stream, overread) =
-        handler::serve(&entry.gateway, &entry.deferred, session, tunnel).await?.into_parts();
+        handler::serve(&entry.gateway, &entry.deferred, session, way_in).await?.into_parts();
     let mut connection = stream.into_any().downcast::<Connection>().ok()?;
     if let Some(mut overread) = overread {
         overread.extend_from_slice(&connection.unread);

@@ -15,7 +15,7 @@ use super::http2_paths::{PREFACE_BYTES, PathFilter, ReplacedPaths};
 use super::idle::{IDLE_TIMEOUT, IdleTimer};
 use crate::deferred::Deferred;
 use crate::handler;
-use crate::proxy::{Connection, Gateway, Tunnel};
+use crate::proxy::{Connection, Gateway, Peer, Tunnel, WayIn};
 
 /// The most streams on a connection. Each call that waits in a queue holds one.
 const MAX_STREAMS: u32 = 256;
@@ -26,6 +26,7 @@ const SEND_BUFFER: usize = 64 << 10;
 struct StreamHandler {
     gateway: Arc<Gateway>,
     deferred: Arc<Deferred>,
+    peer: Peer,
     tunnel: Tunnel,
     paths: ReplacedPaths,
     options: HttpServerOptions,
@@ -46,7 +47,14 @@ pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunne
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(IDLE_TIMEOUT);
     let (gateway, deferred) = (entry.gateway.clone(), entry.deferred.clone());
-    let handler = Arc::new(StreamHandler { gateway, deferred, tunnel, paths, options });
+    let handler = Arc::new(StreamHandler {
+        gateway,
+        deferred,
+        peer: connection.peer,
+        tunnel,
+        paths,
+        options,
+    });
     handler.process_new(connection, &entry.stopping).await;
 }
 
@@ -58,7 +66,8 @@ impl HttpServerApp for StreamHandler {
         _: &ShutdownWatch,
     ) -> Option<ReusedHttpStream> {
         self.paths.restore(session.req_header_mut());
-        handler::serve(&self.gateway, &self.deferred, Box::new(session), Some(&self.tunnel)).await;
+        let way_in = WayIn { peer: self.peer, tunnel: Some(&self.tunnel) };
+        handler::serve(&self.gateway, &self.deferred, Box::new(session), way_in).await;
         None
     }
 

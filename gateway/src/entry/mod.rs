@@ -9,6 +9,7 @@ mod http2_paths;
 mod idle;
 mod splice;
 mod state;
+mod tls;
 mod tunnel;
 
 use std::net::SocketAddr;
@@ -19,13 +20,16 @@ use futures_util::FutureExt;
 use outpace_core::model::{Reason, Refusal};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::unconstrained;
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
+use self::idle::IdleTimer;
 use crate::proxy::Connection;
 use crate::telemetry::CallRecord;
 
 pub use ca::Authority;
 pub use state::Entry;
+pub use tls::{PortTls, crypto, port_chain};
 
 /// How long to wait after `accept` fails. While no file descriptor is free, new connections stay in
 /// the kernel's backlog.
@@ -68,7 +72,7 @@ impl Entry {
 
     fn accept(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, connections: &TaskTracker) {
         let server = &self.gateway.policy().server;
-        let connection = Connection::accepted(socket);
+        let connection = Connection::accepted(socket, peer.ip());
         // A quarter of the descriptors is kept for reaching providers, or no call could leave.
         let files = rlimit::Resource::NOFILE.get_soft().map_or(usize::MAX, |files| files as usize);
         let max = server.max_connections.min(files - files / 4);
@@ -88,11 +92,37 @@ impl Entry {
             return;
         };
         let (entry, record) = (self.clone(), CallRecord::default());
-        connections.spawn(async move { entry.refuse(connection, refusal, record).await });
+        connections.spawn(async move {
+            if let Some(connection) = secure(&entry, connection).await {
+                entry.refuse(connection, refusal, record).await;
+            }
+        });
     }
 }
 
+/// Does the handshake, if the port has TLS.
+async fn secure(entry: &Entry, mut connection: Box<Connection>) -> Option<Box<Connection>> {
+    let Some(acceptor) = &entry.acceptor else { return Some(connection) };
+    let handshake = async {
+        IdleTimer::new(entry).await_bytes(&mut connection).await?;
+        if connection.unread.first() != Some(&head::TLS_HANDSHAKE) {
+            let refusal = Refusal::new(
+                Reason::BadRequest,
+                "this port speaks TLS; the gateway's URL must start with https://",
+            );
+            entry.refuse(connection, refusal, CallRecord::default()).await;
+            return None;
+        }
+        connection.peer.has_tls = true;
+        let accepted =
+            timeout(http1::HEAD_TIMEOUT, connection.accept_tls(acceptor.clone())).await.ok()?;
+        accepted.inspect_err(|error| tracing::info!(%error, "a caller's TLS handshake failed; does it trust server.tls.cert?")).ok()
+    };
+    Box::pin(handshake).await
+}
+
 async fn serve_connection(entry: Arc<Entry>, connection: Box<Connection>) {
+    let Some(connection) = secure(&entry, connection).await else { return };
     let Some((connection, connect)) = http1::serve(&entry, connection, None).await else { return };
     Box::pin(tunnel::open(entry, connection, connect)).await;
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use outpace_core::model::Refusal;
 use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
 
 use super::ca::Authority;
 use crate::deferred::Deferred;
@@ -15,6 +16,8 @@ pub struct Entry {
     pub deferred: Arc<Deferred>,
     /// Signs certificates for intercepted hosts. Without it, TLS to a provider's host is refused.
     pub authority: Option<Authority>,
+    /// `None` if the port speaks plain HTTP.
+    pub acceptor: Option<TlsAcceptor>,
     /// Turns true when the gateway starts to drain.
     pub stopping: watch::Receiver<bool>,
 }

@@ -16,7 +16,7 @@ use super::idle::IdleTimer;
 use super::splice::splice;
 use super::{Entry, http2};
 use crate::dial::MonitoredSocket;
-use crate::proxy::{self, Connection, Tunnel};
+use crate::proxy::{self, Connection, Peer, Tunnel};
 use crate::telemetry::{CallRecord, Outcome};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
@@ -25,10 +25,11 @@ pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: C
     connection.unread.advance(connect.length);
     let (arrived, host) = (entry.gateway.clock.now(), connect.origin.host.clone());
     let mut record = CallRecord { arrived, host, method: Method::CONNECT, ..CallRecord::default() };
-    let upstream = match Box::pin(dial_if_blind(&entry, &connect, &mut record)).await {
-        Ok(upstream) => upstream,
-        Err(refusal) => return Box::pin(entry.refuse(connection, refusal, record)).await,
-    };
+    let upstream =
+        match Box::pin(dial_if_blind(&entry, &connect, connection.peer, &mut record)).await {
+            Ok(upstream) => upstream,
+            Err(refusal) => return Box::pin(entry.refuse(connection, refusal, record)).await,
+        };
     if connection.write_all(ESTABLISHED).await.is_err() || connection.flush().await.is_err() {
         return;
     }
@@ -47,10 +48,11 @@ pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: C
 async fn dial_if_blind(
     entry: &Entry,
     connect: &Connect,
+    peer: Peer,
     record: &mut CallRecord,
 ) -> Result<Option<MonitoredSocket<TcpStream>>, Refusal> {
     let policy = entry.gateway.policy();
-    let caller = proxy::identify(&policy, connect.credentials.as_ref())?;
+    let caller = proxy::identify(&entry.gateway, &policy, connect.login.as_ref(), peer).await?;
     record.caller = caller.name.clone();
     match proxy::provider_of(&policy, &connect.origin, &caller)? {
         // Without a CA the TLS handshake would fail with no explanation, so refuse the CONNECT
@@ -72,8 +74,7 @@ async fn dial_if_blind(
 async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Connect) -> Option<()> {
     IdleTimer::new(entry).await_bytes(&mut connection).await?;
     let tls = connection.unread.first() == Some(&TLS_HANDSHAKE);
-    let tunnel =
-        Tunnel { origin: Origin { tls, ..connect.origin }, credentials: connect.credentials };
+    let tunnel = Tunnel { origin: Origin { tls, ..connect.origin }, login: connect.login };
     if tls {
         connection =
             Box::pin(terminate_tls(entry, connection, &tunnel.origin, connect.is_git)).await?;

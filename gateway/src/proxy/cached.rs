@@ -101,6 +101,7 @@ fn request<'p>(planned: &'p Planned, record: &CallRecord) -> Option<CacheRequest
         origin: &target.origin,
         target: str::from_utf8(head.raw_path()).ok()?,
         headers: &head.headers,
+        credential: planned.credential(),
         priority: record.priority,
         arrived: record.arrived,
     })

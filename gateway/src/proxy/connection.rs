@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -57,9 +58,16 @@ pub struct Connection {
     buffers_writes: bool,
     edit: Mutex<Option<Edit>>,
     pub speaks_h2: bool,
-
+    pub peer: Peer,
     fd: i32,
     socket: Arc<SocketDigest>,
+}
+
+/// Who has connected to the proxy's port, and how.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub address: IpAddr,
+    pub has_tls: bool,
 }
 
 /// A part of the provider's reply that Pingora's HTTP/1 session cannot be made to write.
@@ -115,15 +123,20 @@ impl Transport {
 }
 
 impl Connection {
-    pub fn accepted(socket: TcpStream) -> Box<Connection> {
+    pub fn accepted(socket: TcpStream, address: IpAddr) -> Box<Connection> {
         let _ = socket.set_nodelay(true);
         let _ = set_tcp_keepalive(&socket, &KEEPALIVE);
         let fd = socket.as_raw_fd();
         let io = Transport { stream: Box::new(socket), is_socket: true, write_timer: None };
-        Connection::over(io, fd, Arc::new(SocketDigest::from_raw_fd(fd)))
+        Connection::over(
+            io,
+            Peer { address, has_tls: false },
+            fd,
+            Arc::new(SocketDigest::from_raw_fd(fd)),
+        )
     }
 
-    fn over(io: Transport, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {
+    fn over(io: Transport, peer: Peer, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {
         Box::new(Connection {
             io,
             unread: BytesMut::new(),
@@ -131,6 +144,7 @@ impl Connection {
             buffers_writes: true,
             edit: Mutex::new(None),
             speaks_h2: false,
+            peer,
             fd,
             socket,
         })
@@ -138,11 +152,11 @@ impl Connection {
 
     pub async fn accept_tls(mut self: Box<Self>, acceptor: TlsAcceptor) -> io::Result<Box<Self>> {
         self.buffers_writes = false;
-        let (fd, socket) = (self.fd, self.socket.clone());
+        let (peer, fd, socket) = (self.peer, self.fd, self.socket.clone());
         let tls = acceptor.accept(self).await?;
         let speaks_h2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
         let io = Transport { stream: Box::new(tls), is_socket: false, write_timer: None };
-        let mut inner = Connection::over(io, fd, socket);
+        let mut inner = Connection::over(io, peer, fd, socket);
         (inner.speaks_h2, inner.buffers_writes) = (speaks_h2, !speaks_h2);
         Ok(inner)
     }

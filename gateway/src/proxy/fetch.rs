@@ -37,7 +37,7 @@ pub async fn fetch<'p>(
     if max_attempts > 1 && record.attempts == 0 {
         gateway.retries.note_call(&record.provider, gateway.clock.now());
     }
-    let (mut resends, mut unprocessed) = (0, 0);
+    let (mut resends, mut unprocessed, mut renewals) = (0, 0, 0);
     let mut failure = loop {
         cache.set_admitted(false);
         let max_wait = planned.max_wait(record);
@@ -76,10 +76,14 @@ pub async fn fetch<'p>(
                 break failure;
             }
         };
-        let may_retry = record.attempts - resends < max_attempts && planned.can_repeat(downstream);
+        let may_retry =
+            record.attempts - resends - renewals < max_attempts && planned.can_repeat(downstream);
         let settled =
             stages::settle(sent, may_retry.then(|| planned.max_wait(record)), record).await;
-        if !settled.should_retry {
+        let may_renew = renewals == 0 && planned.can_repeat(downstream);
+        if settled.replace_rejected_token(may_renew).await {
+            renewals += 1;
+        } else if !settled.should_retry {
             return Ok(settled);
         }
         Box::pin(stages::discard(settled, record)).await;

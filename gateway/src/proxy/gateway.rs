@@ -5,11 +5,14 @@ use arc_swap::ArcSwap;
 use outpace_admission::Admission;
 use outpace_cache::Cache;
 use outpace_clock::Clock;
+use outpace_core::budget::Meter;
 use outpace_core::model::{Limit, Scope, SecretKeys};
 use outpace_core::policy::{Policy, Provider};
-use outpace_store::{CurrentLimits, Store};
+use outpace_store::{CurrentLimits, Learner, Store, StoreResult};
 
 use super::breakers::Breakers;
+use super::credentials::Tokens;
+use super::login::WrongLogins;
 use super::request_body::BufferPool;
 use super::retries::RetryBudgets;
 use crate::dial::Dialer;
@@ -30,6 +33,8 @@ pub struct Gateway {
     pub buffers: BufferPool,
     pub breakers: Breakers,
     pub(super) retries: RetryBudgets,
+    pub(super) tokens: Tokens,
+    pub(super) wrong_logins: WrongLogins,
     closed: AtomicBool,
 }
 
@@ -58,6 +63,8 @@ impl Gateway {
             buffers: BufferPool::default(),
             breakers: Breakers::default(),
             retries: RetryBudgets::default(),
+            tokens: Tokens::default(),
+            wrong_logins: WrongLogins::default(),
             closed: AtomicBool::new(false),
         }))
     }
@@ -66,7 +73,8 @@ impl Gateway {
         self.policy.load_full()
     }
 
-    pub fn set_policy(&self, policy: Policy) {
+    pub fn set_policy(&self, mut policy: Policy) {
+        policy.succeed(&self.policy());
         self.cache.resize(policy.server.cache_size);
         self.metrics.set_max_lines(policy.server.max_metric_lines);
         self.breakers.reload(&self.policy(), &policy);
@@ -78,9 +86,35 @@ impl Gateway {
 
     /// The limit of this name as it applies to `scope`, with the amount that has been learned for it.
     pub fn limit_for(&self, provider: &Provider, name: &str, scope: &Scope) -> Option<Arc<Limit>> {
-        let (key, declared) =
-            (provider.partition.budget(name, scope.clone()), provider.limit_for(name, scope)?);
+        let (key, declared) = (provider.budget_key(name, scope), provider.limit_for(name, scope)?);
         Some(self.admission.store().learners().limit(&key, declared))
+    }
+
+    /// [`Store::meters`], with the names that people see in place of the stored ones.
+    pub async fn meters(
+        &self,
+        provider: &Provider,
+        limit: &str,
+        only: Option<&[Scope]>,
+        visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
+    ) -> StoreResult<()> {
+        let only: Option<Vec<_>> =
+            only.map(|all| all.iter().map(|it| provider.stored_scope(it)).collect());
+        let mut visit = |scope: &Scope, meter: &Meter| visit(&provider.shown_scope(scope), meter);
+        self.admission
+            .store()
+            .meters(&provider.partition, &provider.stored_limit(limit), only.as_deref(), &mut visit)
+            .await
+    }
+
+    /// The learners of one limit, by the scopes that people see.
+    pub fn learners(&self, provider: &Provider, limit: &str) -> Vec<(Scope, Learner)> {
+        let all = self
+            .admission
+            .store()
+            .learners()
+            .scopes(&provider.partition, &provider.stored_limit(limit));
+        all.into_iter().map(|(scope, learner)| (provider.shown_scope(&scope), learner)).collect()
     }
 
     /// Refuses the calls that still wait, and any that come.

@@ -69,26 +69,26 @@ fn names_http(protocols: &HeaderValue) -> bool {
     })
 }
 
-/// The copy of `head` that one attempt sends, on HTTP/1.1 or h2, without the `Egress-*` headers.
+/// Makes one attempt's copy of a head fit for HTTP/1.1 or h2, without the `Egress-*` headers.
 pub fn for_attempt(
-    head: &RequestHeader,
+    mut sent: RequestHeader,
     origin: &Origin,
     http2: bool,
     has_body: bool,
 ) -> pingora::Result<RequestHeader> {
-    let mut sent = head.clone();
-    for name in head.headers.keys().filter(|name| name.as_str().starts_with("egress-")) {
-        sent.remove_header(name);
+    let ours = sent.headers.keys().filter(|name| name.as_str().starts_with("egress-"));
+    for name in ours.cloned().collect::<SmallVec<[_; 4]>>() {
+        sent.remove_header(&name);
     }
     if http2 {
         let host = sent.remove_header(&HOST).unwrap_or(HeaderValue::from_static(""));
         let uri = Uri::builder().scheme(origin.scheme()).authority(host.as_bytes());
-        let uri = uri.path_and_query(head.raw_path()).build();
+        let uri = uri.path_and_query(sent.raw_path()).build();
         sent.set_uri(pingora::OrErr::or_err(uri, pingora::InvalidHTTPHeader, "not valid in h2")?);
-    } else if !head.headers.contains_key(CONTENT_LENGTH) {
+    } else if !sent.headers.contains_key(CONTENT_LENGTH) {
         if has_body {
             sent.insert_header(TRANSFER_ENCODING, CHUNKED)?;
-        } else if [Method::POST, Method::PUT, Method::PATCH].contains(&head.method) {
+        } else if [Method::POST, Method::PUT, Method::PATCH].contains(&sent.method) {
             sent.insert_header(CONTENT_LENGTH, "0")?;
         }
     }

@@ -6,6 +6,7 @@
 mod breakers;
 pub mod cached;
 mod connection;
+mod credentials;
 mod downstream;
 mod escape;
 mod failure;
@@ -13,6 +14,7 @@ mod fetch;
 mod gateway;
 mod grpc;
 mod heads;
+mod login;
 mod options;
 pub mod problem;
 mod ratelimit;
@@ -24,16 +26,16 @@ mod target;
 mod upload;
 mod upstream;
 
-pub use connection::Connection;
+pub use connection::{Connection, Peer};
 pub use downstream::Downstream;
 pub use escape::escape;
 pub use failure::Failure;
 pub use gateway::Gateway;
+pub use login::Login;
 pub use options::CallOptions;
 pub use problem::{raw_refusal, refuse_unread};
 pub use site::refuse_other_sites;
-pub use stages::summarize_body;
+pub use stages::{identify, summarize_body};
 pub use target::{
-    CALLS_PATH, CalledUrl, Credentials, Tunnel, base_url_of, destination, identify, provider_of,
-    split_target,
+    CALLS_PATH, CalledUrl, Tunnel, WayIn, base_url_of, destination, provider_of, split_target,
 };

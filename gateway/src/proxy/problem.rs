@@ -127,6 +127,9 @@ fn answer(
     if refusal.retry_after > Some(LONGEST_SDK_WAIT) {
         head.insert_header("x-should-retry", "false")?;
     }
+    if reason == Reason::WrongApiKey {
+        head.insert_header("WWW-Authenticate", "Bearer realm=\"outpace\"")?;
+    }
     if reason == Reason::Unauthenticated {
         head.insert_header("Proxy-Authenticate", "Basic realm=\"outpace\"")?;
     }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::header::HOST;
 use http::{HeaderMap, Method};
 use outpace_core::model::{Origin, Reason, Refusal};
 use outpace_core::policy::{BaseUrl, Caller, Policy, Provider, escapes_root};
 use pingora::http::{RequestHeader, ResponseHeader};
 
+use super::connection::Peer;
+use super::login::Login;
 use super::{heads, site};
 use crate::dial::Destination;
 use crate::telemetry::CallRecord;
@@ -51,42 +51,18 @@ pub struct CalledUrl {
     pub target: String,
 }
 
-/// An intercepted CONNECT. Its credentials are checked again for each request inside, since the
+/// An intercepted CONNECT. Its login is checked again for each request inside, since the
 /// policy may have changed.
 pub struct Tunnel {
     pub origin: Origin,
-    pub credentials: Option<Credentials>,
+    pub login: Option<Login>,
 }
 
-/// A caller's `name:password`.
-pub struct Credentials(String);
-
-impl Credentials {
-    pub fn from_proxy_authorization(value: &[u8]) -> Option<Credentials> {
-        let (scheme, encoded) = str::from_utf8(value).ok()?.trim().split_once(' ')?;
-        let decoded = STANDARD.decode(encoded.trim()).ok()?;
-        scheme
-            .eq_ignore_ascii_case("basic")
-            .then_some(Credentials(String::from_utf8(decoded).ok()?))
-    }
-
-    fn of(headers: &HeaderMap) -> Option<Credentials> {
-        let basic = headers.get(PROXY_AUTHORIZATION);
-        let basic = basic.and_then(|value| Credentials::from_proxy_authorization(value.as_bytes()));
-        let plain = || str::from_utf8(headers.get(heads::EGRESS_CALLER)?.as_bytes()).ok();
-        basic.or_else(|| Some(Credentials(plain()?.into())))
-    }
-}
-
-pub fn identify(policy: &Policy, credentials: Option<&Credentials>) -> Result<Caller, Refusal> {
-    let pair = credentials.map(|Credentials(text)| text.split_once(':').unwrap_or((text, "")));
-    policy.caller(pair).ok_or_else(|| {
-        let detail = match pair {
-            Some(_) => "the caller's name or password is wrong",
-            None => "the gateway needs a caller's name and password",
-        };
-        Refusal::new(Reason::Unauthenticated, detail)
-    })
+/// How a request has reached the gateway.
+#[derive(Clone, Copy)]
+pub struct WayIn<'a> {
+    pub peer: Peer,
+    pub tunnel: Option<&'a Tunnel>,
 }
 
 /// The provider whose host this is, and whether the policy names the host exactly.
@@ -126,7 +102,8 @@ pub fn destination<'a>(
 pub fn resolve(
     policy: &Policy,
     request: &RequestHeader,
-    tunnel: Option<&Tunnel>,
+    WayIn { peer, tunnel }: WayIn<'_>,
+    caller: Caller,
     record: &mut CallRecord,
 ) -> Result<Resolved, Refusal> {
     if request.method == Method::CONNECT {
@@ -134,9 +111,6 @@ pub fn resolve(
     }
     let raw = str::from_utf8(request.raw_path()).map_err(|_| bad("the URL is not UTF-8"))?;
     let (absolute, path) = split_target(raw)?;
-    let own = Credentials::of(&request.headers);
-    let caller = identify(policy, tunnel.and_then(|t| t.credentials.as_ref()).or(own.as_ref()))?;
-    record.caller = caller.name.clone();
 
     let host = request.headers.get(HOST).map(|host| host.to_str().unwrap_or_default());
     let host = absolute.map(|(_, authority)| authority).or(host);
@@ -158,8 +132,13 @@ pub fn resolve(
             if let Some(rest) = own_path(path).or_else(|| own_path(under_base?)) {
                 return Ok(Resolved::Own(rest));
             }
+            let scheme = if peer.has_tls || is_behind_tls(policy, &request.headers) {
+                "https"
+            } else {
+                "http"
+            };
             let (target, head) =
-                to_base_url(policy, request, path, host.unwrap_or_default(), caller)?;
+                to_base_url(policy, request, path, (scheme, host.unwrap_or_default()), caller)?;
             return Ok(Resolved::Upstream(target, head));
         }
     };
@@ -169,6 +148,14 @@ pub fn resolve(
         Some(rest) => Ok(Resolved::Own(rest)),
         None => Ok(Resolved::Upstream(target, head)),
     }
+}
+
+/// Whether a terminator in front of the gateway says that the caller used TLS. It is believed only with
+/// `allow_from`, outside of which no peer can connect.
+fn is_behind_tls(policy: &Policy, headers: &HeaderMap) -> bool {
+    let first = || headers.get("x-forwarded-proto")?.as_bytes().split(|byte| *byte == b',').next();
+    !policy.server.allow_from.is_empty()
+        && first().is_some_and(|it| it.trim_ascii().eq_ignore_ascii_case(b"https"))
 }
 
 fn own_path(path: &str) -> Option<String> {
@@ -200,7 +187,8 @@ impl CalledUrl {
     ) -> Result<(Target, RequestHeader), Refusal> {
         let (tls, authority) = split_target(&self.root)?.0.ok_or_else(|| bad("invalid host"))?;
         if self.by_base_url {
-            return to_base_url(policy, head, &self.target, authority, caller);
+            let scheme = if tls { "https" } else { "http" };
+            return to_base_url(policy, head, &self.target, (scheme, authority), caller);
         }
         let origin = Origin::parse(authority, tls).ok_or_else(|| bad("invalid host"))?;
         to_host(policy, head, &self.target, (origin, None), caller)
@@ -233,7 +221,7 @@ pub fn base_url_of<'a>(
 ) -> Result<(&'a Arc<Provider>, &'a BaseUrl, &'a str), Refusal> {
     let path = path.strip_prefix('/').unwrap_or(path);
     let (name, rest) = path.split_at(path.find(['/', '?']).unwrap_or(path.len()));
-    let provider = policy.provider(name).filter(|provider| provider.serves(caller));
+    let provider = policy.provider_once_named(name).filter(|provider| provider.serves(caller));
     let Some((provider, base)) = provider.and_then(|found| Some((found, found.base_url.as_ref()?)))
     else {
         let detail = "the path does not start with the name of a provider that has a base_url";
@@ -249,13 +237,13 @@ fn to_base_url(
     policy: &Policy,
     request: &RequestHeader,
     path: &str,
-    gateway: &str,
+    (scheme, gateway): (&str, &str),
     caller: Caller,
 ) -> Result<(Target, RequestHeader), Refusal> {
     let (provider, base, rest) = base_url_of(policy, path, &caller)?;
     let head =
         heads::for_upstream(request, &format!("{}{rest}", base.path), &base.origin.authority())?;
-    let called_as = Some(format!("http://{gateway}/{}", provider.name));
+    let called_as = Some(format!("{scheme}://{gateway}/{}", provider.name));
     let provider = Some(provider.clone());
     Ok((Target { origin: base.origin.clone(), caller, provider, named: true, called_as }, head))
 }

@@ -190,8 +190,10 @@ impl AccessLine {
         line.max_wait_seconds = details.max_wait.map(|wait| wait.as_secs_f64());
         line.values = details.values;
         let estimate = line.estimate.insert(BTreeMap::new());
-        for Claim { limit, key, cost, .. } in &details.budget_request.claims {
-            line.scopes.insert(limit.name.clone(), key.scope.clone());
+        for (Claim { limit, cost, .. }, scope) in
+            details.budget_request.claims.iter().zip(details.scopes)
+        {
+            line.scopes.insert(limit.name.clone(), scope);
             estimate.insert(limit.unit.name().into(), cost.as_f64());
             if let Some(spent) = line.spent.get(&limit.name) {
                 // Two limits of one unit differ only if one of them refunded the call, as for a

@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::Method;
 use outpace_admission::WouldHave;
 use outpace_core::budget::Availability;
+use outpace_core::model::Scope;
 use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
 use smallvec::SmallVec;
 
@@ -48,6 +49,8 @@ pub struct CallRecord {
 #[derive(Clone, Debug)]
 pub struct RequestDetails {
     pub budget_request: Arc<BudgetRequest>,
+    /// The scope of each claim, as it is shown.
+    pub scopes: Vec<Scope>,
     pub values: BTreeMap<Name, Name>,
     pub max_wait: Option<Duration>,
 }

@@ -95,10 +95,10 @@ pub trait Store: Any + Send + Sync {
     async fn estimate_meters(
         &self,
         partition: &Partition,
-        limit: &Limit,
+        (name, _limit): (&Name, &Limit),
         visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
     ) -> StoreResult<bool> {
-        self.meters(partition, &limit.name, None, visit).await.map(|()| false)
+        self.meters(partition, name, None, visit).await.map(|()| false)
     }
 
     /// Forgets the provider's counts of one limit in `scopes`. Returns once that would survive a crash.
@@ -243,6 +243,9 @@ pub struct Peers {
     pub nodes: usize,
     pub policies: usize,
     pub secrets: usize,
+    /// This node's secret is not that of the others, so it refuses calls that they would serve.
+    #[serde(skip)]
+    pub has_wrong_secret: bool,
 }
 
 #[derive(Clone, Debug, Default, thiserror::Error)]

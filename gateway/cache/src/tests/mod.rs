@@ -79,6 +79,7 @@ impl TestCall {
 
     fn request(&self) -> CacheRequest<'_> {
         CacheRequest {
+            credential: None,
             provider: self.provider,
             rule: &self.rule,
             method: &self.method,

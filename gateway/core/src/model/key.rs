@@ -1,8 +1,8 @@
 //! The keys under which a store keeps spend and pauses.
 //!
 //! A key is an identity, and a provider's or a limit's name is what people read. The policy makes
-//! each key, and nothing else derives one from a name. That leaves the policy free to give a
-//! renamed limit its old key, or to give the limits of several providers one key.
+//! each key, and nothing else derives one from a name. That is how a renamed provider, limit
+//! or account keeps its old key.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Name, Scope};
 
 /// A set of budgets and pauses that are kept together. A call waits in its partition's queues, and
-/// on Redis Cluster a partition is one slot. Each provider has one, stored under its name.
+/// on Redis Cluster a partition is one slot. Each provider has one, stored under its first name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Partition(Name);
 

@@ -5,6 +5,7 @@ mod auto;
 mod cache;
 mod calendar;
 mod capture;
+mod credential;
 mod fields;
 mod header_list;
 mod incident;
@@ -30,6 +31,9 @@ pub use auto::{AmountOrigin, AmountSources, Auto, Method, Parts, Portion};
 pub use cache::CacheRule;
 pub use calendar::{Calendar, Period};
 pub use capture::Capture;
+pub use credential::{
+    AwsKeys, CallCredential, Credential, CredentialForm, Issuer, OAuth2Client, Place,
+};
 pub use fields::{FieldValue, Fields, JsonPath, PathStep};
 pub use header_list::{ItemKey, ListItem};
 pub use incident::{Decided, Decision, Hint, Incident, Observed};

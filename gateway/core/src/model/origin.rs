@@ -36,6 +36,10 @@ impl Origin {
         self.host.parse().ok()
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.ip().is_some_and(|ip| ip.to_canonical().is_loopback())
+    }
+
     /// As in a `Host` header: without the scheme's own port.
     pub fn authority(&self) -> String {
         let mut authority = self.host_and_port();

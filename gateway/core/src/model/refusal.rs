@@ -64,6 +64,10 @@ reasons! {
     Denied => ("denied", FORBIDDEN, "http_request_denied"),
     DeniedAddress => ("denied_address", FORBIDDEN, "destination_ip_prohibited"),
     Unauthenticated => ("unauthenticated", PROXY_AUTHENTICATION_REQUIRED, "http_request_denied"),
+    // For a login in the place of an API key. SDKs show only a 401 as an error of authentication.
+    WrongApiKey => ("unauthenticated", UNAUTHORIZED, "http_request_denied"),
+    TooManyLogins => ("too_many_logins", TOO_MANY_REQUESTS, "http_request_denied"),
+    NoToken => ("credential_unavailable", SERVICE_UNAVAILABLE, "proxy_internal_error"),
     NotCached => ("not_cached", GATEWAY_TIMEOUT, "proxy_internal_response"),
     NoCa => ("no_ca", SERVICE_UNAVAILABLE, "proxy_configuration_error"),
     Dns => ("dns_error", BAD_GATEWAY, "dns_error"),
@@ -95,6 +99,6 @@ impl Reason {
 
     /// Whether the call was refused for lack of budget or for a pause, and not for an error.
     pub fn is_limited(self) -> bool {
-        self.status() == StatusCode::TOO_MANY_REQUESTS
+        self.status() == StatusCode::TOO_MANY_REQUESTS && self != Reason::TooManyLogins
     }
 }

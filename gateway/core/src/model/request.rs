@@ -21,7 +21,7 @@ pub struct BudgetRequest {
     pub caller: Name,
     pub timing: Timing,
     pub priority: Priority,
-    /// In order of limit name, which is also the order in which their locks are taken.
+    /// In order of key, which is also the order in which their locks are taken.
     pub claims: SmallVec<[Claim; 2]>,
     /// Every scope whose pause would stop this call.
     pub pause_scopes: SmallVec<[Scope; 4]>,

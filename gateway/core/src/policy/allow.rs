@@ -4,14 +4,15 @@
 use std::borrow::Cow;
 
 use http::Method;
-use http::header::CONTENT_ENCODING;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
+use super::Request;
 use super::locations::{Location, Locations, RequestParts};
 use super::names::{ANONYMOUS, NONE};
 use super::path::readings;
 use super::routes::RouteTree;
 use super::scopes::{Dimension, Reader};
-use crate::model::{Name, Pattern, Reason, Refusal, SecretKeys};
+use crate::model::{Name, Pattern, Reason, Refusal};
 use crate::scan;
 
 const OVERRIDE_HEADERS: [&str; 3] =
@@ -26,8 +27,15 @@ pub(super) struct Allowed {
 }
 
 impl Allowed {
+    pub fn has_account(&self) -> bool {
+        self.values.iter().any(|(dimension, _)| *dimension == 0)
+    }
+
     /// Whether [`check`] needs the request's body.
-    pub fn reads_body(&self, dimensions: &[Dimension]) -> bool {
+    pub fn reads_body(&self, request: &Request<'_>, dimensions: &[Dimension]) -> bool {
+        if self.patterns.is_some() && may_override_in_body(request) {
+            return true;
+        }
         let mut locations =
             self.values.iter().filter_map(|(index, _)| dimensions[*index].locations());
         locations.any(|locations| locations.json_paths().next().is_some())
@@ -52,12 +60,10 @@ pub(super) fn check(
     let paths =
         readings(request.path).ok_or_else(|| denied("", "takes no path with a dot segment"))?;
     if let Some(tree) = &allowed.patterns {
-        let fits = |method: &Option<Method>| {
-            method
-                .as_ref()
-                .is_some_and(|method| paths.iter().all(|path| tree.find(method, path).is_some()))
-        };
-        if !methods(parts).iter().all(fits) {
+        let fits = |method: &Method| paths.iter().all(|path| tree.find(method, path).is_some());
+        let in_body = method_fields(if may_override_in_body(&request) { body } else { b"" });
+        let mut asked = asked_methods(&request).chain(in_body);
+        if !(fits(request.method) && asked.all(|text| text.parse().is_ok_and(|it| fits(&it)))) {
             return Err(denied(".match", "has no pattern for this method and path"));
         }
     }
@@ -75,42 +81,49 @@ pub(super) fn check(
     Ok(())
 }
 
-/// The request's method, and each that it asks the server to use instead. `None` is one that is not valid.
-fn methods(parts: &RequestParts<'_>) -> Vec<Option<Method>> {
-    let request = parts.request;
-    let overrides = |name: &str| OVERRIDE_HEADERS.contains(&name.replace('_', "-").as_str());
-    let headers = request.headers.iter().filter(|(name, _)| overrides(name.as_str()));
-    let query = form_urlencoded::parse(request.query.unwrap_or_default().as_bytes());
-    let asked = headers
-        .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()))
-        .chain(query.filter(|(name, _)| name == "_method").map(|(_, value)| value));
-    let asked = asked.map(|text| text.trim().to_ascii_uppercase().parse().ok());
-    asked.chain([Some(request.method.clone())]).collect()
+/// Each method that a request's head asks the server to use in place of its own, in capitals.
+pub(super) fn asked_methods(request: &Request<'_>) -> impl Iterator<Item = String> {
+    let overrides = |name: &str| {
+        name.starts_with('x')
+            && OVERRIDE_HEADERS.iter().any(|it| it.split('-').eq(name.split(['-', '_'])))
+    };
+    let headers = request.headers.iter().filter(move |(name, _)| overrides(name.as_str()));
+    let in_headers = headers
+        .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()).trim().to_ascii_uppercase());
+    in_headers.chain(method_fields(request.query.unwrap_or_default().as_bytes()))
+}
+
+fn method_fields(form: &[u8]) -> impl Iterator<Item = String> {
+    let fields = form_urlencoded::parse(form).filter(|(name, _)| name == "_method");
+    fields.map(|(_, value)| value.trim().to_ascii_uppercase())
+}
+
+/// Web frameworks read `_method` from the form of a POST, and take a body of no stated type for a form.
+fn may_override_in_body(request: &Request<'_>) -> bool {
+    request.method == Method::POST
+        && (scan::is_form(request.headers) || !request.headers.contains_key(CONTENT_TYPE))
 }
 
 /// The names by which a rule can allow the call's value: the value itself, and its alias.
 fn names_of(dimension: &Dimension, parts: &RequestParts<'_>, body: &[u8]) -> Option<Vec<Name>> {
-    let label = || dimension.label(parts).ok();
     match &dimension.reader {
         Reader::Value(declared) => {
             let value = sole_value(&declared.locations, parts, body)??;
             let value = if declared.locations.jwt_claims.is_empty() {
                 value
             } else {
-                declared.claims_in(&value)?
+                declared.locations.claims_of_key(&value)?
             };
-            let alias = declared.aliases.iter().find(|(pattern, _)| pattern.fits(&value));
-            Some(alias.map(|(_, alias)| alias.clone()).into_iter().chain([value.into()]).collect())
+            Some(declared.alias_of(&value).cloned().into_iter().chain([value.into()]).collect())
         }
         Reader::Account(accounts) => {
             sole_value(&accounts.locations, parts, body)?;
-            let label = label()?;
+            let account = accounts.find(parts, &dimension.listed).ok()?;
             // A hash could fit a pattern by chance, so it has no name here and only `*` allows it.
-            let is_hash = !label.listed && SecretKeys::is_keyed_hash(&label.text);
-            (label.text != ANONYMOUS)
-                .then(|| vec![if is_hash { Name::default() } else { label.text }])
+            let name = account.full_name().or(account.label.listed.then_some(&account.label.text));
+            (account.label.text != ANONYMOUS).then(|| vec![name.unwrap_or_default().into()])
         }
-        _ => label().filter(|it| it.text != NONE).map(|it| vec![it.text]),
+        _ => dimension.label(parts).ok().filter(|it| it.text != NONE).map(|it| vec![it.text]),
     }
 }
 

@@ -12,10 +12,11 @@ use super::cost::{Cost, Priced};
 use super::locations::RequestParts;
 use super::path::{endpoint, routing_path};
 use super::provider::{Matcher, RouteRules};
+use super::scopes::{Dimension, Reader};
 use super::{BodySummary, Caller, Provider, Request, Route};
 use crate::model::{
-    Amount, AmountOrigin, BudgetRequest, CacheRule, Claim, JsonPath, Label, Name, Priority, Reason,
-    Refusal, Reply, Scope, SecretKeys, Timing,
+    Amount, AmountOrigin, BudgetRequest, CacheRule, CallCredential, Claim, JsonPath, Label, Name,
+    Priority, Reason, Refusal, Reply, Scope, SecretKeys, Timing,
 };
 
 /// A request whose route is known, before its body is read.
@@ -33,6 +34,8 @@ pub struct Call {
     pub route: Option<Arc<Route>>,
     pub account: Label,
     pub budget_request: Arc<BudgetRequest>,
+    /// `None` if the caller sends its own.
+    pub credential: Option<CallCredential>,
     /// Safe to send twice: by its method, its route or an idempotency header.
     pub idempotent: bool,
     rules: Arc<RouteRules>,
@@ -70,7 +73,7 @@ impl RouteMatch<'_> {
     /// Whether `call` needs the body itself, for the caller's `allow`.
     pub fn needs_whole_body(&self) -> bool {
         let allowed = self.provider.allowed.get(&self.request.caller.name.text);
-        allowed.is_some_and(|allowed| allowed.reads_body(&self.provider.dimensions))
+        allowed.is_some_and(|allowed| allowed.reads_body(&self.request, &self.provider.dimensions))
     }
 
     /// Whether `call` needs the size of the request's body.
@@ -86,16 +89,27 @@ impl RouteMatch<'_> {
         let (path, paths, fields) = (&*self.path, provider.paths, &body.fields);
         let parts =
             RequestParts { request, path, paths, pattern, keeps_verb: false, route, fields, keys };
+        let allowed = provider.allowed.get(&request.caller.name.text);
         if request.caller.has_allow {
-            let allowed = provider.allowed.get(&request.caller.name.text);
             allow::check((&provider.name, &provider.dimensions), allowed, &parts, &body.whole)?;
         }
-        let mut values = self.values(&parts)?;
+        let Dimension { reader: Reader::Account(accounts), listed, .. } = &provider.dimensions[0]
+        else {
+            return Err(Refusal::new(Reason::Denied, "the provider has no accounts"));
+        };
+        let account = accounts.find(&parts, listed)?;
+        let credentials = provider.credentials.as_ref();
+        let credential = credentials
+            .map_or(Ok(None), |it| it.for_call(provider, &request, &account, allowed))?;
+        if let Some(plans) = &provider.requested_plans {
+            plans.note(&account.label.text, &parts, provider.max_scopes)?;
+        }
+        let mut values = self.values(&account.label, &parts)?;
         // A preset may have begun to tell `model` from `model:verb` after a policy named the whole, or a
         // pause was stored for it. Both still hold.
         let has_verb = pattern.is_some_and(|pattern| pattern.has_verb());
         let with_verbs = has_verb
-            .then(|| self.values(&RequestParts { keeps_verb: true, ..parts }))
+            .then(|| self.values(&account.label, &RequestParts { keeps_verb: true, ..parts }))
             .transpose()?;
         for (value, whole) in values.iter_mut().zip(with_verbs.iter().flatten()) {
             if whole.listed && !value.listed {
@@ -116,13 +130,15 @@ impl RouteMatch<'_> {
         );
         if let Some(values) = &with_verbs {
             let scopes = &mut Arc::make_mut(&mut call.budget_request).pause_scopes;
-            for scope in provider.pause_names.iter().map(|names| names.scope(values)) {
+            let values = provider.stored_values(values);
+            for scope in provider.pause_names.iter().map(|names| names.scope(&values)) {
                 scopes.extend((!scopes.contains(&scope)).then_some(scope));
             }
         }
         if call.budget_request.claims.iter().any(|claim| claim.limit.learns_pools()) {
             Arc::make_mut(&mut call.budget_request).endpoint = self.endpoint();
         }
+        call.credential = credential;
         call.idempotent = rules.idempotent.unwrap_or(request.method.is_idempotent() || keyed());
         Ok(call)
     }
@@ -135,13 +151,17 @@ impl RouteMatch<'_> {
         }
     }
 
-    fn values(&self, parts: &RequestParts<'_>) -> Result<SmallVec<[Label; 3]>, Refusal> {
-        let dimensions = self.provider.dimensions.iter().zip(&self.rules.needs);
+    fn values(
+        &self,
+        account: &Label,
+        parts: &RequestParts<'_>,
+    ) -> Result<SmallVec<[Label; 3]>, Refusal> {
+        let dimensions = self.provider.dimensions.iter().zip(&self.rules.needs).skip(1);
         let labels = dimensions.map(|(dimension, needed)| match needed {
             true => dimension.label(parts),
             false => Ok(Label::default()),
         });
-        labels.collect()
+        [Ok(account.clone())].into_iter().chain(labels).collect()
     }
 }
 
@@ -178,19 +198,24 @@ impl Call {
         (body, parts): (&BodySummary, Option<&RequestParts<'_>>),
     ) -> Call {
         let rules = matcher.map_or(&provider.unrouted, |matcher| &matcher.rules);
-        let (mut claims, mut estimates) = (SmallVec::new(), SmallVec::new());
+        let (mut claims, mut estimates) = (SmallVec::<[Claim; 2]>::new(), SmallVec::new());
+        let plan = provider.requested_plans.as_ref().and_then(|plans| plans.of(&values[0].text));
+        let stored = provider.stored_values(&values);
         for (index, (limit, cost)) in rules.claimed.iter().enumerate() {
             let limit = &provider.scoped_limits[*limit];
             if !limit.applies_to(&values) {
                 continue;
             }
             let estimate = cost.estimate(Priced { body, parts, values: &values });
-            let mut claim = limit.claim(&provider.partition, caller, priority, &values, estimate);
+            let key = (&provider.partition, limit.by.scope(&stored));
+            let mut claim =
+                limit.claim(key, (caller, priority), (&values, plan.as_deref()), estimate);
             if matches!(**cost, Cost::Metered { .. }) {
                 claim.set_estimate(estimate);
             }
-            claims.push(claim);
-            estimates.push((index, estimate));
+            let at = claims.partition_point(|earlier| earlier.key < claim.key);
+            claims.insert(at, claim);
+            estimates.insert(at, (index, estimate));
         }
         let budget_request = BudgetRequest {
             provider: provider.name.clone(),
@@ -199,8 +224,8 @@ impl Call {
             timing: Timing::Live,
             priority,
             claims,
-            pause_scopes: provider.pause_names.iter().map(|names| names.scope(&values)).collect(),
-            queue: provider.queue.scope(&values),
+            pause_scopes: provider.pause_names.iter().map(|names| names.scope(&stored)).collect(),
+            queue: provider.queue.scope(&stored),
             counted_within: provider.connect_timeout + provider.margin,
             margin: provider.margin,
             max_scopes: provider.max_scopes,
@@ -211,6 +236,7 @@ impl Call {
             route: matcher.map(|matcher| matcher.route.clone()),
             account: values[0].clone(),
             budget_request: Arc::new(budget_request),
+            credential: None,
             idempotent: false,
             rules: rules.clone(),
             values,
@@ -237,10 +263,11 @@ impl Call {
         self.rules.cache.as_ref().filter(|_| !self.provider.is_watched())
     }
 
-    /// This call's scope for the sorted `names` of one of the provider's pause scopes.
+    /// This call's scope, as it is stored, for the sorted `names` of one of the provider's pause scopes.
     pub fn scope(&self, names: &[Name]) -> Scope {
+        let values = self.provider.stored_values(&self.values);
         Scope::new(names.iter().filter_map(|name| {
-            let mut known = self.provider.dimensions.iter().zip(&self.values);
+            let mut known = self.provider.dimensions.iter().zip(&*values);
             let (_, value) = known.find(|(dimension, _)| dimension.name == name)?;
             Some((name.as_str(), value.text.as_str()))
         }))

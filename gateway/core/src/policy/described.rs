@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::accounts::Accounts;
 use super::error::{At, Checked, Mistake};
-use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED};
+use super::names::{ANONYMOUS, NONE, SHARED};
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Dimension, Reader};
+use super::scopes::{Dimension, Reader};
 use super::{BodySummary, Call, Caller, Policy, Provider};
 use crate::model::{Label, Name, Priority};
 
@@ -80,9 +81,11 @@ impl CallDescription {
             Reader::Group => caller.group.clone().unwrap_or(NONE),
             Reader::Route => self.route.clone().unwrap_or(NONE),
             Reader::Value(declared) => self.values.get(&dimension.name).map_or(NONE, |value| {
-                let alias = declared.aliases.iter().find(|(pattern, _)| pattern.fits(value));
-                let alias = alias.filter(|_| !dimension.listed.contains(value));
-                alias.map_or(value, |(_, alias)| alias).clone()
+                declared
+                    .alias_of(value)
+                    .filter(|_| !dimension.listed.contains(value))
+                    .unwrap_or(value)
+                    .clone()
             }),
         };
         Ok(Label { listed: dimension.listed.contains(&text), text })
@@ -91,8 +94,7 @@ impl CallDescription {
     fn account(&self, accounts: &Accounts, known: &Dimension, caller: &Caller) -> Checked<Name> {
         let only_one = accounts.locations.list.is_empty();
         let Some(name) = &self.account else {
-            let fallback = if only_one { DEFAULT } else { ANONYMOUS };
-            return Ok(accounts.by_caller.get(&caller.name.text).cloned().unwrap_or(fallback));
+            return Ok(accounts.fallback(&caller.name.text).0);
         };
         match accounts.unlisted {
             _ if known.listed.contains(name) => Ok(name.clone()),

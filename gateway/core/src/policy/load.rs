@@ -31,7 +31,8 @@ pub fn load_text(text: &str) -> Result<Policy, PolicyError> {
     from_text(Path::new("outpace.yaml"), text, &|_| None, read::BUILT_IN, None)
 }
 
-/// The policy in `file` with its presets merged in, and its variables left as they are written.
+/// The policy in `file` with its presets merged in, its variables left as they are written, and any
+/// credential that is written out hidden.
 pub fn merged_text(file: &Path) -> Result<String, PolicyError> {
     merged(file, &contents(file)?, read::BUILT_IN)
 }
@@ -74,6 +75,7 @@ pub(super) fn from_text(
         // An empty file is most likely one that is being rewritten. Loading it would lift every
         // limit.
         ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
+        read::add_aws_variables(&mut root, environment);
         if let Some(unset) = &mut unset {
             **unset = read::replace_missing_secrets(&mut root, &mut variables);
         }
@@ -99,6 +101,7 @@ pub(super) fn from_text(
 pub(super) fn merged(file: &Path, text: &str, presets: Presets<'_>) -> Result<String, PolicyError> {
     let mut root = read::parse(text).map_err(|mistake| located(file, &Node::default(), mistake))?;
     read::merge(&mut root, presets).map_err(|mistake| located(file, &root, mistake))?;
+    read::hide_credentials(&mut root);
     Ok(read::print(&root) + "\n")
 }
 

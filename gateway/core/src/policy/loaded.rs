@@ -1,6 +1,6 @@
 //! A policy that has been loaded, and how to look up a provider, a limit or a caller in it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -27,6 +27,10 @@ pub struct Policy {
     /// a `reserve`.
     pub(super) caller_labels: HashSet<Name>,
     pub(super) hosts: HostTable,
+    /// The index of each provider that is stored under another name than its own.
+    pub(super) renamed: HashMap<Partition, usize>,
+    /// The partition of each name that a renamed provider has had.
+    pub(super) former_names: HashMap<Name, Partition>,
     /// As it is written, before variables are filled in.
     pub(super) text: String,
     /// What the variables were filled in with, so that it can be kept out of what is printed.
@@ -56,7 +60,7 @@ impl Policy {
         for provider in &self.providers {
             summary.providers.push(provider.partition.clone());
             for limit in provider.every_limit() {
-                let (partition, name) = (&provider.partition, &limit.name);
+                let (partition, name) = (&provider.partition, provider.stored_limit(&limit.name));
                 summary.shapes.insert((partition.clone(), name.clone(), limit.shape()));
                 if let Kind::Bucket { refill, per } = limit.kind {
                     summary.refills.insert((partition.clone(), name.clone(), (refill, per)));
@@ -66,20 +70,24 @@ impl Policy {
         summary
     }
 
-    /// Where a provider's spend and pauses are stored. They can outlast the provider, so a name that
-    /// the policy no longer has gives the partition that it had.
-    pub fn partition_of(&self, provider: &str) -> Partition {
-        self.provider(provider).map_or_else(|| Partition::new(provider), |it| it.partition.clone())
-    }
-
-    /// The provider whose spend and pauses are stored under `partition`.
-    pub fn provider_in(&self, partition: &Partition) -> Option<&Arc<Provider>> {
-        self.provider(partition.as_str())
-    }
-
     /// The limit that applies to a stored budget, unless the policy no longer has it.
     pub fn limit_of(&self, key: &BudgetKey) -> Option<&Arc<Limit>> {
-        self.provider_in(&key.partition)?.limit_for(&key.limit, &key.scope)
+        let provider = self.provider_in(&key.partition)?;
+        let unrenamed = provider.scoped_limit(&key.limit).filter(|it| it.stored_name == key.limit);
+        let limit = unrenamed
+            .or_else(|| provider.scoped_limits.iter().find(|it| it.stored_name == key.limit))?;
+        provider.limit_for(&limit.declared.limit.name, &provider.shown_scope(&key.scope))
+    }
+
+    /// Takes over what `old` has learned from requests.
+    pub fn succeed(&mut self, old: &Policy) {
+        for provider in self.providers.iter_mut().filter_map(Arc::get_mut) {
+            let before =
+                old.provider_in(&provider.partition).and_then(|it| it.requested_plans.as_ref());
+            if let Some((plans, before)) = provider.requested_plans.as_mut().zip(before) {
+                plans.last = before.last.clone();
+            }
+        }
     }
 
     pub fn provider(&self, name: &str) -> Option<&Arc<Provider>> {
@@ -105,6 +113,10 @@ impl Policy {
         }
         let text = if name.is_empty() { ANONYMOUS } else { showable(name) };
         Some(Caller::labelled(Label { listed: self.caller_labels.contains(&text), text }))
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        self.providers.iter().any(|provider| provider.credentials.is_some())
     }
 
     pub fn has_callers(&self) -> bool {

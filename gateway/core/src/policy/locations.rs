@@ -27,7 +27,7 @@ pub struct Locations {
     pub jwt_claims: Vec<Name>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum Location {
     Header(HeaderName),
     Query(Name),
@@ -86,6 +86,11 @@ impl Locations {
             .map(|claim| claim.as_str().map_or_else(|| claim.to_string(), str::to_owned))
             .collect();
         (!texts.is_empty()).then(|| texts.join("/"))
+    }
+
+    /// The same for a token that may come after a scheme such as `Bearer`.
+    pub fn claims_of_key(&self, value: &str) -> Option<String> {
+        self.claims_of(ApiKey::parse(value).key())
     }
 
     pub fn json_paths(&self) -> impl Iterator<Item = &JsonPath> {
@@ -159,14 +164,14 @@ fn only<'a>(
 }
 
 /// An API key, without a scheme such as `Bearer`, and decoded if it came as Basic.
-pub(super) enum Credential<'a> {
+pub(super) enum ApiKey<'a> {
     Bare(&'a str),
     /// `user:password`.
     Basic(String),
 }
 
-impl Credential<'_> {
-    pub fn parse(value: &str) -> Credential<'_> {
+impl ApiKey<'_> {
+    pub fn parse(value: &str) -> ApiKey<'_> {
         let is_word =
             |word: &str| word.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
         match value.split_once([' ', '\t']) {
@@ -174,11 +179,11 @@ impl Credential<'_> {
                 let basic = scheme.eq_ignore_ascii_case("basic");
                 let pair = basic.then(|| decode(&STANDARD, rest.trim())).flatten();
                 pair.map_or_else(
-                    || Credential::Bare(signer(rest).unwrap_or(rest.trim())),
-                    Credential::Basic,
+                    || ApiKey::Bare(signer(rest).unwrap_or(rest.trim())),
+                    ApiKey::Basic,
                 )
             }
-            _ => Credential::Bare(value),
+            _ => ApiKey::Bare(value),
         }
     }
 
@@ -187,8 +192,8 @@ impl Credential<'_> {
     pub fn key(&self) -> &str {
         const FILLERS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
         match self {
-            Credential::Bare(key) => key,
-            Credential::Basic(pair) => {
+            ApiKey::Bare(key) => key,
+            ApiKey::Basic(pair) => {
                 let (user, password) = pair.split_once(':').unwrap_or((pair, ""));
                 let filler = FILLERS.iter().any(|filler| filler.eq_ignore_ascii_case(password));
                 if filler { user } else { password }
@@ -196,12 +201,25 @@ impl Credential<'_> {
         }
     }
 
+    /// The key in a header's value, if it has the form `NAME:PASSWORD`.
+    pub fn login_in(value: &[u8]) -> Option<String> {
+        let value = str::from_utf8(value).ok()?.trim();
+        match ApiKey::parse(value) {
+            ApiKey::Bare(key) => key.contains(':').then(|| key.to_owned()),
+            // An SDK that sends its key as Basic's user adds a colon after it.
+            ApiKey::Basic(pair) => match pair.strip_suffix(':').filter(|it| it.contains(':')) {
+                Some(key) => Some(key.to_owned()),
+                None => pair.contains(':').then_some(pair),
+            },
+        }
+    }
+
     /// Every form in which a policy may list this key. For Basic, those include `user:password` and
     /// the user alone.
     pub fn forms(&self) -> impl Iterator<Item = &str> {
         let others = match self {
-            Credential::Bare(_) => None,
-            Credential::Basic(pair) => pair.split_once(':').map(|(user, _)| [pair.as_str(), user]),
+            ApiKey::Bare(_) => None,
+            ApiKey::Basic(pair) => pair.split_once(':').map(|(user, _)| [pair.as_str(), user]),
         };
         [self.key()].into_iter().chain(others.into_iter().flatten())
     }

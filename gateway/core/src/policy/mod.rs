@@ -5,11 +5,13 @@
 //! [`Policy`]. `demand` reads the planner's files in the same way. The other modules hold the
 //! checked types and match requests.
 
+mod accounts;
 mod allow;
 mod call;
 mod callers;
 mod check;
 mod cost;
+mod credentials;
 mod demand;
 mod described;
 mod error;
@@ -22,6 +24,7 @@ mod mode;
 mod names;
 mod operator;
 mod path;
+mod plans;
 mod provider;
 mod raw;
 mod read;
@@ -31,6 +34,7 @@ mod request;
 mod routes;
 mod scopes;
 mod server;
+mod stored_names;
 mod suggest;
 mod summary;
 #[cfg(test)]
@@ -39,6 +43,7 @@ mod upstream_proxy;
 
 pub use call::{Call, fits};
 pub use callers::Caller;
+pub use credentials::Credentials;
 pub use demand::{DAY, Demand, Outage, Step, Task};
 pub use described::CallDescription;
 pub use error::PolicyError;
@@ -55,7 +60,8 @@ pub use provider::{BaseUrl, Deferral, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
 pub use refusals::RefusalAdditions;
 pub use request::{BodySummary, Request};
-pub use server::{CaFiles, Server};
+pub use server::{KeyPairFiles, Server};
+pub use stored_names::StoredNames;
 pub use suggest::{SuggestedLimit, Suggestion, UnmatchedHost};
 pub use summary::LimitSummary;
 pub use upstream_proxy::UpstreamProxy;

@@ -18,7 +18,7 @@ impl Provider {
         }
         for (scoped, declared) in self.scoped_limits.iter_mut().zip(&mut self.limits) {
             let variants = scoped.variants.iter_mut().flat_map(|(_, all)| all.values_mut());
-            for variant in variants.chain([&mut scoped.declared]) {
+            for variant in variants.chain(scoped.plans.values_mut()).chain([&mut scoped.declared]) {
                 let limit = Arc::make_mut(&mut variant.limit);
                 let applies = limit.enforce || limit.is_watched;
                 (limit.enforce, limit.is_watched) = (applies && !is_watched, applies && is_watched);

@@ -1,10 +1,11 @@
 //! Turns the accounts and scopes that operators type into those that calls have, and lists the ones
 //! to show before any call is made.
 
-use super::locations::{Credential, Location};
+use super::accounts::Accounts;
+use super::locations::{ApiKey, Location};
 use super::names::showable;
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Dimension, Reader};
+use super::scopes::{Dimension, Reader};
 use super::{Policy, Provider};
 use crate::model::{Name, Origin, Scope, SecretKeys};
 
@@ -28,13 +29,13 @@ impl Provider {
         {
             return Err("this provider's accounts do not go by a key".into());
         }
-        let credential = Credential::parse(key.trim());
-        let claims = accounts.locations.claims_of(credential.key());
-        let mut forms = credential.forms().chain(claims.as_deref());
+        let key = ApiKey::parse(key.trim());
+        let claims = accounts.locations.claims_of(key.key());
+        let mut forms = key.forms().chain(claims.as_deref());
         match (forms.find_map(|key| accounts.by_key.get(key)), accounts.unlisted) {
             (Some(name), _) => Ok(name.clone()),
             (None, Unlisted::Separate) => {
-                Ok(keys.keyed_hash(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
+                Ok(keys.keyed_hash(claims.as_deref().unwrap_or(key.key()).as_bytes()))
             }
             (None, _) => Err("this key is unlisted, and has no account of its own".into()),
         }

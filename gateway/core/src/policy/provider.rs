@@ -9,12 +9,15 @@ use http::HeaderName;
 use super::Caller;
 use super::allow::Allowed;
 use super::cost::Cost;
+use super::credentials::Credentials;
 use super::hosts::HostPattern;
 use super::limits::ScopedLimit;
 use super::path::Paths;
+use super::plans::RequestedPlans;
 use super::refusals::{self, RefusalAdditions, RefusalRule};
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
+use super::stored_names::AccountNames;
 use crate::breaker::BreakerRule;
 use crate::model::{
     CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Refusal, Scope, Throttling, Time,
@@ -25,6 +28,8 @@ pub struct Provider {
     /// The partition under which its spend and pauses are stored.
     pub partition: Partition,
     pub mode: Mode,
+    /// `None` if callers send their own.
+    pub credentials: Option<Credentials>,
     pub base_url: Option<BaseUrl>,
     pub docs: Docs,
     /// The accounts that are known before any call, in order.
@@ -49,6 +54,10 @@ pub struct Provider {
     pub deferral: Deferral,
     /// Also send `X-RateLimit-*` copies of our fields.
     pub x_ratelimit: bool,
+    /// The name that the policy says it had before.
+    pub(super) was: Option<Name>,
+    pub(super) account_names: AccountNames,
+    pub(super) requested_plans: Option<RequestedPlans>,
     pub(super) hosts: Vec<HostPattern>,
     /// The callers that the provider applies to, or `None` for all.
     pub(super) callers: Option<BTreeSet<Name>>,
@@ -154,7 +163,8 @@ impl Provider {
 
     /// The limit of this name as it applies to `scope`, with overrides and account plans.
     pub fn limit_for(&self, name: &str, scope: &Scope) -> Option<&Arc<Limit>> {
-        Some(self.scoped_limit(name)?.for_scope(scope))
+        let plan = self.requested_plans.as_ref().and_then(|plans| plans.of(&scope.account()?));
+        Some(self.scoped_limit(name)?.for_scope(scope, plan.as_deref()))
     }
 
     pub(super) fn scoped_limit(&self, name: &str) -> Option<&ScopedLimit> {
@@ -166,7 +176,10 @@ impl Provider {
     pub fn every_limit(&self) -> impl Iterator<Item = &Arc<Limit>> {
         self.scoped_limits.iter().flat_map(|scoped| {
             let variants = scoped.variants.iter().flat_map(|(_, variants)| variants.values());
-            variants.chain([&scoped.declared]).map(|variant| &variant.limit)
+            variants
+                .chain(scoped.plans.values())
+                .chain([&scoped.declared])
+                .map(|variant| &variant.limit)
         })
     }
 

@@ -4,13 +4,15 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 
+use super::accounts::Accounts;
 use super::raw::Unlisted;
-use super::scopes::{Accounts, Dimension, Reader};
+use super::scopes::{Dimension, Reader};
 use super::{Policy, Provider};
 use crate::model::{Name, Scope, SecretKeys};
 
 impl Policy {
-    /// Returns a test of whether pausing a scope would stop any call under this policy.
+    /// Returns a test of whether pausing a scope would stop any call under this policy. The scope is as it
+    /// is stored.
     pub fn pause_applies(&self, provider: &Provider, keys: &SecretKeys) -> impl Fn(&Scope) -> bool {
         // Once the policy names a value, calls have that name and no longer the value's hash.
         let mut outdated = HashSet::new();
@@ -19,6 +21,7 @@ impl Policy {
             outdated.extend(hashes.map(|hash| (dimension.name.as_str(), hash)));
         }
         move |scope| {
+            let scope = &provider.shown_scope(scope);
             let names = || scope.pairs().map(|(name, _)| name);
             let can_occur = |(name, value): (_, Cow<'_, str>)| {
                 provider.dimension(name).is_some_and(|known| self.value_of(known, &value).is_some())
@@ -39,16 +42,23 @@ impl Policy {
     ) -> impl Fn(&Scope) -> bool {
         let (applied, applies) = (old.pause_applies(before, keys), self.pause_applies(after, keys));
         let both = |name: &str| after.dimension(name).zip(before.dimension(name));
-        move |scope| {
+        move |stored| {
+            let scope = &before.shown_scope(stored);
+            // An account that the policy names may go on under the hash that it had.
+            let is_named = after
+                .shown_scope(stored)
+                .account()
+                .is_some_and(|it| after.dimensions[0].listed.contains(&*it));
             let visibility_changed = |(name, value): (_, Cow<'_, str>)| {
-                both(name).is_some_and(|(new, old)| new.visibility_changed(old, &value))
+                !(name == "account" && is_named)
+                    && both(name).is_some_and(|(new, old)| new.visibility_changed(old, &value))
             };
             let is_denied = |(name, value): (_, Cow<'_, str>)| match name {
                 "caller" => self.caller_named(&value).is_none(),
                 _ => both(name).is_some_and(|(new, old)| new.denies(old, &value, keys)),
             };
-            applied(scope)
-                && (!applies(scope) || scope.pairs().any(visibility_changed))
+            applied(stored)
+                && (!applies(stored) || scope.pairs().any(visibility_changed))
                 && !scope.pairs().any(is_denied)
         }
     }
@@ -58,9 +68,34 @@ impl Provider {
     /// The scope names, such as `account`, for which some call now has another value than under
     /// `old`.
     pub fn renamed_since<'a>(&'a self, old: &'a Provider) -> impl Iterator<Item = &'a Name> {
-        let renamed =
-            |new: &&Dimension| old.dimension(&new.name).is_some_and(|old| new.changes_values(old));
+        let renamed = |new: &&Dimension| {
+            old.dimension(&new.name).is_some_and(|was| match (&new.reader, &was.reader) {
+                (Reader::Account(new), Reader::Account(was)) => {
+                    self.moves_accounts(new, (old, was))
+                }
+                (Reader::Value(now), Reader::Value(before)) => {
+                    (&now.locations, now.show, &now.aliases)
+                        != (&before.locations, before.show, &before.aliases)
+                        || (!now.show && new.listed != was.listed)
+                }
+                _ => false,
+            })
+        };
         self.dimensions.iter().filter(renamed).map(|dimension| &dimension.name)
+    }
+
+    /// Whether some call would now get another stored account. Adding a key to an account, or removing
+    /// one, is a key rotation and does not count.
+    fn moves_accounts(&self, new: &Accounts, (before, old): (&Provider, &Accounts)) -> bool {
+        let differs =
+            |now: &Name, was: &Name| self.stored_account(now) != before.stored_account(was);
+        let moved = |(key, name)| old.by_key.get(key).is_some_and(|was| differs(name, was));
+        let reassigned =
+            |(caller, name)| old.by_caller.get(caller).is_none_or(|was| differs(name, was));
+        (&new.locations, new.unlisted, new.show, new.by_caller.len())
+            != (&old.locations, old.unlisted, old.show, old.by_caller.len())
+            || new.by_key.iter().any(moved)
+            || new.by_caller.iter().any(reassigned)
     }
 }
 
@@ -93,31 +128,5 @@ impl Dimension {
             && !self.listed.contains(account)
             && !new.by_key.keys().any(had_key)
             && !new.by_caller.keys().any(had_caller)
-    }
-
-    fn changes_values(&self, old: &Dimension) -> bool {
-        match (&self.reader, &old.reader) {
-            (Reader::Account(new), Reader::Account(old)) => new.differ_from(old),
-            (Reader::Value(new), Reader::Value(was)) => {
-                (&new.locations, new.show, &new.aliases) != (&was.locations, was.show, &was.aliases)
-                    || (!new.show && self.listed != old.listed)
-            }
-            _ => false,
-        }
-    }
-}
-
-impl Accounts {
-    /// Whether some call would now get another account. Adding a key to an existing account, or
-    /// removing one, is a key rotation and does not count.
-    fn differ_from(&self, old: &Accounts) -> bool {
-        let names = |accounts: &Accounts| -> HashSet<Name> {
-            accounts.by_key.values().chain(accounts.by_caller.values()).cloned().collect()
-        };
-        let moved = |(key, name)| old.by_key.get(key).is_some_and(|was| was != name);
-        (&self.locations, self.unlisted, self.show, &self.by_caller)
-            != (&old.locations, old.unlisted, old.show, &old.by_caller)
-            || names(self) != names(old)
-            || self.by_key.iter().any(moved)
     }
 }

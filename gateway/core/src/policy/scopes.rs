@@ -2,12 +2,12 @@
 //! leaves this module only as a keyed hash.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use super::locations::{Credential, Location, Locations, RequestParts};
-use super::names::{ANONYMOUS, DEFAULT, NONE, SHARED, showable};
-use super::raw::Unlisted;
-use crate::model::{Label, Name, Pattern, Reason, Refusal, Scope};
+use super::accounts::Accounts;
+use super::locations::{Location, Locations, RequestParts};
+use super::names::{NONE, showable};
+use crate::model::{Label, Name, Pattern, Refusal, Scope};
 
 /// One name that a provider's scopes use, such as `account` or `model`, and how a call's value for
 /// it is read. `account` is always the provider's first dimension.
@@ -24,16 +24,6 @@ pub(super) enum Reader {
     Group,
     Route,
     Value(DeclaredValue),
-}
-
-#[derive(Default)]
-pub(super) struct Accounts {
-    pub locations: Locations,
-    pub by_key: HashMap<String, Name>,
-    pub by_caller: HashMap<Name, Name>,
-    pub unlisted: Unlisted,
-    /// The value is the account's name, and no secret.
-    pub show: bool,
 }
 
 /// A declared value, a path capture or the host.
@@ -72,7 +62,7 @@ impl Dimension {
     pub fn label(&self, parts: &RequestParts<'_>) -> Result<Label, Refusal> {
         let caller = parts.request.caller;
         let text = match &self.reader {
-            Reader::Account(accounts) => accounts.name(parts, &self.listed)?,
+            Reader::Account(accounts) => return Ok(accounts.find(parts, &self.listed)?.label),
             Reader::Caller => caller.name.text.clone(),
             Reader::Group => caller.group.clone().unwrap_or(NONE),
             Reader::Route => parts.route.cloned().unwrap_or(NONE),
@@ -96,51 +86,16 @@ impl Dimension {
     }
 }
 
-impl Accounts {
-    fn reads_names(&self) -> bool {
-        self.show && self.locations.jwt_claims.is_empty()
-    }
-    fn name(&self, parts: &RequestParts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
-        let of_caller = || self.by_caller.get(&parts.request.caller.name.text).cloned();
-        let Some((location, value)) = self.locations.read(parts)? else {
-            let fallback = if self.locations.list.is_empty() { DEFAULT } else { ANONYMOUS };
-            return Ok(of_caller().unwrap_or(fallback));
-        };
-        let credential = match location {
-            Location::Header(_) if !self.reads_names() => Credential::parse(&value),
-            _ => Credential::Bare(&value),
-        };
-        let claims = self.locations.claims_of(credential.key());
-        let mut forms = credential.forms().chain(claims.as_deref());
-        if let Some(name) = forms.find_map(|key| self.by_key.get(key)).cloned().or_else(of_caller) {
-            return Ok(name);
-        }
-        // Where claims are to be shown, a token that has none is still hashed.
-        let is_name = self.reads_names() || *location == Location::Host;
-        let name = if is_name { Some(&*value) } else { claims.as_deref().filter(|_| self.show) };
-        match (self.unlisted, name) {
-            (_, Some(name)) if listed.contains(name) => Ok(name.into()),
-            (Unlisted::Separate, Some(name)) => Ok(showable(name)),
-            (Unlisted::Separate, None) => {
-                Ok(parts.keys.keyed_hash(claims.as_deref().unwrap_or(credential.key()).as_bytes()))
-            }
-            (Unlisted::Shared, _) => Ok(SHARED),
-            (Unlisted::Deny, _) => {
-                Err(Refusal::new(Reason::Denied, "The policy does not list this call's account."))
-            }
-        }
-    }
-}
-
 impl DeclaredValue {
-    pub fn claims_in(&self, value: &str) -> Option<String> {
-        self.locations.claims_of(Credential::parse(value).key())
+    pub fn alias_of(&self, value: &str) -> Option<&Name> {
+        self.aliases.iter().find(|(pattern, _)| pattern.fits(value)).map(|(_, alias)| alias)
     }
+
     fn name(&self, parts: &RequestParts<'_>, listed: &HashSet<Name>) -> Result<Name, Refusal> {
         let Some((location, mut value)) = self.locations.read(parts)? else { return Ok(NONE) };
         if !self.locations.jwt_claims.is_empty() {
             // Use the claims or nothing. Falling back to the token would let `show` reveal it.
-            match self.claims_in(&value) {
+            match self.locations.claims_of_key(&value) {
                 Some(claims) => value = Cow::Owned(claims),
                 None => return Ok(NONE),
             }
@@ -148,8 +103,8 @@ impl DeclaredValue {
         if listed.contains(&*value) {
             return Ok(value.as_ref().into());
         }
-        Ok(match self.aliases.iter().find(|(pattern, _)| pattern.fits(&value)) {
-            Some((_, alias)) => alias.clone(),
+        Ok(match self.alias_of(&value) {
+            Some(alias) => alias.clone(),
             None if self.show || *location == Location::Host => showable(&value),
             None => parts.keys.keyed_hash(value.as_bytes()),
         })

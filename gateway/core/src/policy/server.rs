@@ -22,8 +22,10 @@ pub struct Server {
     /// Names by which callers and browsers may address the gateway, in lower case.
     pub names: Vec<Name>,
     pub state_dir: PathBuf,
-    pub secret: Option<String>,
-    pub ca: Option<CaFiles>,
+    /// The first is for new data. Empty if the gateway is to make one.
+    pub secret: Vec<String>,
+    pub tls: Option<KeyPairFiles>,
+    pub ca: Option<KeyPairFiles>,
     pub upstream_ca: Option<PathBuf>,
     pub upstream_proxy: Option<UpstreamProxy>,
     pub drain: Duration,
@@ -37,7 +39,7 @@ pub struct Server {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct CaFiles {
+pub struct KeyPairFiles {
     pub cert: PathBuf,
     pub key: PathBuf,
 }

@@ -14,6 +14,7 @@ use outpace_core::policy::{SuggestedLimit, Suggestion};
 use serde::Serialize;
 use tokio::task::JoinSet;
 
+use super::endpoint::Endpoint;
 use super::fetch::fetch;
 use super::output::{print, print_json};
 use api::{CallCounts, MockApi};
@@ -103,7 +104,8 @@ async fn through(title: &str, keys: &str) -> anyhow::Result<(JobResult, Vec<Sugg
     let result = overload(&api, gateway.address).await?;
     let admin = gateway.admin.to_string();
     let request = Request::get("/v1/suggestion").header("host", &admin).body(Default::default())?;
-    let suggestion: Suggestion = serde_json::from_slice(fetch(&admin, request).await?.body())?;
+    let suggestion: Suggestion =
+        serde_json::from_slice(fetch(&Endpoint::local(gateway.admin)?, request).await?.body())?;
     Ok((result, suggestion.limits))
 }
 
@@ -117,7 +119,7 @@ async fn overload(api: &MockApi, peer: SocketAddr) -> anyhow::Result<JobResult> 
             .body(Default::default())?;
         calls.spawn(async move {
             tokio::time::sleep(Duration::from_secs(1) * number / CALLS_A_SECOND).await;
-            fetch(&peer.to_string(), request).await
+            fetch(&Endpoint::local(peer)?, request).await
         });
     }
     let mut successes = Vec::new();

@@ -46,10 +46,10 @@ pub struct Args {
     #[command(flatten)]
     policy: PolicyFile,
     /// A gateway elsewhere; no policy is read then
-    #[arg(long, value_name = "HOST[:PORT]")]
+    #[arg(long, value_name = "[https://]HOST[:PORT]")]
     gateway: Option<String>,
     /// Its admin port, from which its CA is fetched [default: port 8081 of its host]
-    #[arg(long, value_name = "HOST[:PORT]", requires = "gateway", conflicts_with = "ca")]
+    #[arg(long, value_name = "[https://]HOST[:PORT]", requires = "gateway", conflicts_with = "ca")]
     admin: Option<String>,
     /// The gateway's CA certificate, if you have it as a file
     #[arg(long, value_name = "FILE")]
@@ -77,8 +77,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(text) => (Endpoint::parse(text, PROXY_PORT)?, None, Vec::new()),
         None => {
             let (policy, unset) = policy::load_without_secrets(args.policy.path())?;
-            let gateway = Endpoint::local(policy.server.listen);
-            (gateway.context("give server.listen's port with --gateway")?, Some(policy), unset)
+            let gateway = Endpoint::of(&policy.server, policy.server.listen);
+            let gateway = gateway.context("give server.listen's port with --gateway")?;
+            (gateway.with_certified_host(&policy.server.names)?, Some(policy), unset)
         }
     };
     let policy = policy.as_ref();
@@ -86,7 +87,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let key = args.caller.as_ref().map(|name| format!("callers.{name}.password"));
     let unchecked = args.password.is_some() && key.is_some_and(|key| unset.contains(&key));
     let login = args.login(policy.filter(|_| !unchecked))?;
-    let trust = TrustFiles::write(&args.ca_pem(&gateway, policy)?, args.dir.as_deref())?;
+    let trust =
+        TrustFiles::write(&args.ca_pem(&gateway, policy)?, &gateway.chain, args.dir.as_deref())?;
     let bypass = args.bypass(&gateway, policy);
     let local_provider = args.no_proxy.is_none()
         && THIS_MACHINE.split(',').any(|own| !bypass.iter().any(|host| host == own));
@@ -139,9 +141,11 @@ impl Args {
                 file
             }
             (None, None) => {
-                let admin =
-                    Endpoint::parse(self.admin.as_ref().unwrap_or(&gateway.host), ADMIN_PORT)?;
-                return trust::download(&admin.authority());
+                let own = format!("{}://{}", gateway.scheme(), gateway.host);
+                return trust::download(&Endpoint::parse(
+                    self.admin.as_ref().unwrap_or(&own),
+                    ADMIN_PORT,
+                )?);
             }
         };
         std::fs::read(&file).with_context(|| format!("cannot read the CA at {}", file.display()))

@@ -11,6 +11,7 @@ use ring::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use crate::cli::endpoint::Endpoint;
 use crate::cli::fetch::fetch;
 use crate::cli::files::{PUBLIC, write_atomically};
 
@@ -27,7 +28,12 @@ pub struct TrustFiles {
 }
 
 impl TrustFiles {
-    pub fn write(ca_pem: &[u8], dir: Option<&Path>) -> anyhow::Result<TrustFiles> {
+    /// `port_chain` has the certificates of the gateway's own ports, if they have TLS.
+    pub fn write(
+        ca_pem: &[u8],
+        port_chain: &[CertificateDer<'static>],
+        dir: Option<&Path>,
+    ) -> anyhow::Result<TrustFiles> {
         let ca = certificates(ca_pem)?;
         let dir = match dir {
             Some(dir) => std::path::absolute(dir)?,
@@ -39,7 +45,7 @@ impl TrustFiles {
         if roots.is_empty() {
             eprintln!("warning: found no system roots, so the bundle trusts the gateway alone");
         }
-        roots.extend(ca);
+        roots.extend(ca.into_iter().chain(port_chain.iter().cloned()));
 
         let bundle = save(&dir, "bundle.pem", pem_bundle(&roots).as_bytes())?;
         let java_store = save(&dir, "truststore.jks", &java_store(&roots)?)?;
@@ -50,9 +56,10 @@ impl TrustFiles {
 
 /// Fetches the CA from an admin port. Plain HTTP proves nothing about the sender, so this prints
 /// the fingerprint for the user to check.
-pub fn download(admin: &str) -> anyhow::Result<Vec<u8>> {
-    let url = format!("http://{admin}/ca.pem");
-    let request = Request::get("/ca.pem").header("host", admin).body(Default::default())?;
+pub fn download(admin: &Endpoint) -> anyhow::Result<Vec<u8>> {
+    let url = format!("{}://{}/ca.pem", admin.scheme(), admin.authority());
+    let request =
+        Request::get("/ca.pem").header("host", admin.authority()).body(Default::default())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let reply = runtime.block_on(fetch(admin, request));
     let reply = reply.with_context(|| format!("cannot fetch {url} (see --admin and --ca)"))?;

@@ -48,6 +48,14 @@ pub fn all(proxy: &ProxySettings, trust: &TrustFiles) -> anyhow::Result<Vec<Vari
     variables.extend(BUNDLE.map(|name| (name, trust.bundle.clone())));
     variables.push(("NODE_USE_ENV_PROXY", "1".into()));
     variables.push(("JAVA_TOOL_OPTIONS", java_options(proxy, trust)?));
+    if proxy.gateway.has_tls {
+        variables.push(("GIT_PROXY_SSL_CAINFO", trust.bundle.clone()));
+        eprintln!("note: Java, wget and gRPC cannot use an https:// proxy; give them base URLs");
+        eprintln!(
+            "note: unless the system trusts the gateway's certificate, curl needs --proxy-cacert {}",
+            trust.bundle
+        );
+    }
     if proxy.login.is_some() {
         // Otherwise git sends its login only after a 407. The gateway sends no 407 if the policy
         // has no callers, where the name is only a label.
@@ -66,7 +74,12 @@ impl ProxySettings {
         let encode = |text| utf8_percent_encode(text, RESERVED);
         let login = self.login.as_ref();
         let login = login.map(|(name, password)| format!("{}:{}@", encode(name), encode(password)));
-        format!("http://{}{}", login.unwrap_or_default(), self.gateway.authority())
+        format!(
+            "{}://{}{}",
+            self.gateway.scheme(),
+            login.unwrap_or_default(),
+            self.gateway.authority()
+        )
     }
 }
 

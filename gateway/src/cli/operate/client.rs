@@ -18,7 +18,7 @@ use crate::cli::policy_file::PolicyFile;
 #[command(next_help_heading = "Which gateway")]
 pub struct GatewayArgs {
     /// Its admin port; no policy is read then [default: the policy's, else 127.0.0.1:8081]
-    #[arg(long, env = "OUTPACE_ADMIN", value_name = "HOST[:PORT]")]
+    #[arg(long, env = "OUTPACE_ADMIN", value_name = "[https://]HOST[:PORT]")]
     admin: Option<String>,
     /// Its admin token; the variable keeps it out of the list of processes [default: the policy's]
     #[arg(long, env = "OUTPACE_ADMIN_TOKEN", hide_env_values = true)]
@@ -38,7 +38,7 @@ pub struct FilterArgs {
 }
 
 pub struct AdminClient {
-    peer: String,
+    endpoint: Endpoint,
     token: Option<String>,
 }
 
@@ -50,13 +50,13 @@ impl GatewayArgs {
                 let hint = "cannot find the admin port in the policy; give it with --admin";
                 let (policy, unset) = load_without_secrets(self.policy.path()).context(hint)?;
                 let has_token = !unset.iter().any(|key| key == "server.admin_token");
-                let token = policy.server.admin_token.filter(|_| has_token);
-                (Endpoint::local(policy.server.admin).context(hint)?, token)
+                let token = policy.server.admin_token.clone().filter(|_| has_token);
+                (Endpoint::of(&policy.server, policy.server.admin).context(hint)?, token)
             }
             given => (Endpoint::parse(given.as_deref().unwrap_or("127.0.0.1"), ADMIN_PORT)?, None),
         };
         let given = self.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
-        Ok(AdminClient { peer: endpoint.authority(), token: given.map(String::from).or(token) })
+        Ok(AdminClient { endpoint, token: given.map(String::from).or(token) })
     }
 }
 
@@ -88,14 +88,14 @@ impl AdminClient {
     }
 
     async fn send<T: DeserializeOwned>(&self, request: Builder, body: Vec<u8>) -> Result<T> {
-        let peer = &self.peer;
+        let peer = &self.endpoint.authority();
         let mut request = request.header(HOST, peer).header(CONTENT_TYPE, "application/json");
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
         let request =
             request.body(body.into()).context("the token or the filter cannot be sent")?;
-        let reply = fetch(peer, request).await;
+        let reply = fetch(&self.endpoint, request).await;
         let reply = reply.with_context(|| format!("cannot reach the admin port at {peer}"))?;
         let not_outpace = || format!("{peer} does not answer as Outpace's admin port does");
         match reply.status() {

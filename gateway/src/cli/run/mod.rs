@@ -1,5 +1,6 @@
 //! `outpace run`: builds and starts the parts of the gateway, and stops them in order.
 
+mod names;
 mod pauses;
 mod reload;
 mod state;
@@ -26,10 +27,11 @@ use super::policy_file::PolicyFile;
 use crate::admin::Admin;
 use crate::deferred::{Deferred, Sender};
 use crate::dial::Dialer;
-use crate::entry::Entry;
+use crate::entry::{Entry, PortTls};
 use crate::proxy::Gateway;
 use crate::telemetry::{AccessLog, LogFormat, start_logs};
 
+pub use self::names::restore_from_state_dir;
 pub use self::state::make_ca;
 
 const LISTEN_BACKLOG: u32 = 8192;
@@ -83,7 +85,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result<Arc<Gateway>> {
+async fn serve(args: Args, mut policy: Policy, reloader: Reloader) -> anyhow::Result<Arc<Gateway>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hangup = signal(SignalKind::hangup())?;
@@ -93,6 +95,7 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     let server = &policy.server;
     let (port, admin_port) = (bind(server.listen, "listen")?, bind(server.admin, "admin")?);
     let (listen, admin) = (port.local_addr()?, admin_port.local_addr()?);
+    let tls = server.tls.clone().map(PortTls::load).transpose()?;
     let dialer = Dialer::new(server.upstream_ca.as_deref(), vec![listen, admin])?;
     let access_log = args.access_log.as_deref().map(|path| {
         AccessLog::open(path)
@@ -100,8 +103,8 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     });
     let access_log = access_log.transpose()?;
     let clock = Clock::system();
-    let StoredState { store, call_store, keys, authority } =
-        StoredState::open(&policy, clock.clone()).await?;
+    let StoredState { store, call_store, keys, authority, names, lacks_names } =
+        StoredState::open(&mut policy, clock.clone()).await?;
     let revision = policy.revision.clone();
     let deferred = Arc::new(Deferred::new(call_store, store.clone(), &keys));
     let gateway = Gateway::new(policy, clock, keys, store.clone(), dialer, access_log)?;
@@ -111,11 +114,19 @@ async fn serve(args: Args, policy: Policy, reloader: Reloader) -> anyhow::Result
     let (stop, stopping) = watch::channel(false);
     let ca_pem = authority.as_ref().map(|authority| authority.certificate_pem.clone());
     let admin_server = Admin::new(gateway.clone(), deferred.clone(), ca_pem, stopping.clone());
-    tokio::spawn(admin_server.serve(admin_port));
-    let entry = Entry { gateway: gateway.clone(), deferred: deferred.clone(), authority, stopping };
+    tokio::spawn(admin_server.serve(admin_port, tls.as_ref().map(PortTls::acceptor)));
+    let acceptor = tls.as_ref().map(PortTls::acceptor);
+    tokio::spawn(reload::watch_certificate(tls));
+    let entry = Entry {
+        gateway: gateway.clone(),
+        deferred: deferred.clone(),
+        authority,
+        acceptor,
+        stopping,
+    };
     let mut entry = tokio::spawn(entry.serve(port));
     tokio::spawn(release_memory());
-    tokio::spawn(reloader.watch(gateway.clone(), hangup));
+    tokio::spawn(reloader.watch(gateway.clone(), (names, lacks_names), hangup));
     tracing::info!(%listen, %admin, %revision, version = env!("CARGO_PKG_VERSION"), "listening");
 
     let mut stop_signal = async || {

@@ -27,7 +27,7 @@ pub async fn ensure_none_is_lifted(gateway: &Gateway, new: &Policy) -> anyhow::R
         if let Some(scope) = scopes.iter().find(|scope| is_lifted(scope)) {
             bail!(
                 "no call would have the scope {scope} of {name} any more, which would lift its \
-                 pause. The policy comes into force when that pause ends or is resumed"
+                 pause; `was` keeps it for a renamed account. The policy comes into force when that pause ends or is resumed"
             );
         }
     }

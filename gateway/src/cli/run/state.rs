@@ -13,6 +13,7 @@ use outpace_core::policy::{Policy, Server};
 use outpace_store::{Embedded, Redis, Store};
 use ring::rand::{SystemRandom, generate};
 
+use super::names::Names;
 use crate::cli::files::{PRIVATE, PUBLIC, write_atomically};
 use crate::deferred::{CallStore, FileCallStore, RedisCallStore};
 use crate::entry::Authority;
@@ -22,28 +23,51 @@ pub struct StoredState {
     pub call_store: Arc<dyn CallStore>,
     pub keys: SecretKeys,
     pub authority: Option<Authority>,
+    pub names: Names,
+    /// Redis could not be reached, so the policy may not have its stored names yet.
+    pub lacks_names: bool,
 }
 
 impl StoredState {
-    pub async fn open(policy: &Policy, clock: Clock) -> anyhow::Result<StoredState> {
-        let (server, folder) = (&policy.server, &policy.server.state_dir);
-        if let (Some(settings), Some(secret)) = (&server.store, &server.secret) {
-            let keys = SecretKeys::new(secret.as_bytes());
+    /// Also gives `policy` its stored names.
+    pub async fn open(policy: &mut Policy, clock: Clock) -> anyhow::Result<StoredState> {
+        let server = policy.server.clone();
+        let (folder, mut names) = (&server.state_dir, Names::new(&server)?);
+        let read = names.read().await;
+        names.apply_to(policy);
+        if let Some(settings) = &server.store {
+            let keys = keys(&server, &names)?;
             let authority = server.ca.as_ref().map(|ca| Authority::load(&ca.cert, &ca.key));
             let authority = authority.transpose()?;
             let store = Redis::open(settings, policy.summary(), keys.id(), clock).await?;
-            let call_store = call_store(store.clone(), server, &keys)?;
-            return Ok(StoredState { store, call_store, keys, authority });
+            let call_store = Arc::new(RedisCallStore::new(store.clone())?);
+            let lacks_names = read.is_err()
+                || names.adopt_hashes(policy, None, &*store, &keys).await.is_err()
+                || names.write(&keys).await.is_err();
+            return Ok(StoredState { store, call_store, keys, authority, names, lacks_names });
         }
         outpace_store::files::make_folder(folder)
             .with_context(|| format!("cannot make state_dir {}", folder.display()))?;
-        // The store is opened first, since it takes the lock on the folder.
+        read?;
+        // Nothing is written before the store is open, since it takes the lock on the folder.
         let store = Embedded::open(folder, clock, |key| policy.limit_of(key).cloned())?;
-        let state = keys(server).and_then(|keys| {
-            let call_store = call_store(store.clone(), server, &keys)?;
-            let authority = Some(authority(server)?);
-            Ok(StoredState { store: store.clone(), call_store, keys, authority })
-        });
+        let state = async {
+            let keys = keys(&server, &names)?;
+            let call_store = Arc::new(FileCallStore::open(folder, keys.id(), store.now())?);
+            let authority = Some(authority(&server)?);
+            note_hash_keys(folder, &keys)?;
+            names.adopt_hashes(policy, None, &*store, &keys).await?;
+            names.write(&keys).await?;
+            Ok(StoredState {
+                store: store.clone(),
+                call_store,
+                keys,
+                authority,
+                names,
+                lacks_names: false,
+            })
+        };
+        let state = state.await;
         if state.is_err() {
             // Close the store cleanly, or the next start would take this failure for a crash.
             let _ = store.close().await;
@@ -52,35 +76,27 @@ impl StoredState {
     }
 }
 
-/// Deferred calls are kept with the budgets: in Redis, or else in `state_dir`.
-fn call_store(
-    store: Arc<dyn Store>,
-    server: &Server,
-    keys: &SecretKeys,
-) -> anyhow::Result<Arc<dyn CallStore>> {
-    Ok(match Redis::downcast(store.clone()) {
-        Some(redis) => Arc::new(RedisCallStore::new(redis, keys.id())?),
-        None => Arc::new(FileCallStore::open(&server.state_dir, keys.id(), store.now())?),
-    })
+fn keys(server: &Server, names: &Names) -> anyhow::Result<SecretKeys> {
+    let keys = match server.secret.split_first() {
+        Some((first, others)) => SecretKeys::of_list(first.as_bytes(), others),
+        None => SecretKeys::new(stored_secret(&server.state_dir.join("secret"))?.as_bytes()),
+    };
+    names.restore(&keys);
+    Ok(keys)
 }
 
-fn keys(server: &Server) -> anyhow::Result<SecretKeys> {
-    let secret = match &server.secret {
-        Some(secret) => secret.clone(),
-        None => stored_secret(&server.state_dir.join("secret"))?,
-    };
-    let keys = SecretKeys::new(secret.as_bytes());
-    let (path, id) = (server.state_dir.join("secret.id"), keys.id());
-    let known = fs::read_to_string(&path).ok();
-    if known.as_deref() != Some(&id) {
-        if known.is_some() {
-            tracing::warn!(
-                "server.secret has changed: accounts that the policy does not name start afresh"
-            );
-        }
-        write(&path, &id, PRIVATE)?;
+/// Warns if the hash keys are not those of the last run.
+fn note_hash_keys(folder: &Path, keys: &SecretKeys) -> anyhow::Result<()> {
+    let (path, id) = (folder.join("secret.id"), keys.id());
+    match fs::read_to_string(&path) {
+        Ok(known) if known == id => return Ok(()),
+        Ok(_) => tracing::warn!(
+            "server.secret has changed: accounts that the policy does not name start afresh. \
+             To keep their spend, list the old secret after the new one"
+        ),
+        Err(_) => {}
     }
-    Ok(keys)
+    write(&path, &id, PRIVATE)
 }
 
 fn stored_secret(path: &Path) -> anyhow::Result<String> {

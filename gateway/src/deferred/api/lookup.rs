@@ -44,7 +44,7 @@ pub async fn look_up(
             return Err(Failure::refused(Reason::BadRequest, detail));
         }
     }
-    send_state(downstream, StatusCode::OK, &found).await
+    send_state(&gateway.policy(), downstream, StatusCode::OK, &found).await
 }
 
 async fn send_reply(

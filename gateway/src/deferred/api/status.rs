@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use http::StatusCode;
 use outpace_core::model::Time;
+use outpace_core::policy::Policy;
 use pingora::http::ResponseHeader;
 use serde_json::json;
 
@@ -11,6 +12,7 @@ use crate::deferred::service::CallWithId;
 use crate::proxy::{CALLS_PATH, Downstream, Failure};
 
 pub async fn send_state(
+    policy: &Policy,
     downstream: &mut Downstream,
     status: StatusCode,
     CallWithId { id, call }: &CallWithId,
@@ -19,7 +21,7 @@ pub async fn send_state(
     let body = json!({
         "id": id,
         "reference": call.reference,
-        "provider": call.backlog.provider,
+        "provider": policy.shown_provider(&call.backlog.provider),
         "state": call.state,
         "reason": call.cause.reason,
         "detail": call.cause.explained(),

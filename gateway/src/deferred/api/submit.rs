@@ -63,7 +63,7 @@ pub async fn submit(
     let submission = Submission {
         needs: &call.budget_request,
         about: CallSummary {
-            account: call.account.text.clone(),
+            account: call.provider.stored_account(&call.account.text).into(),
             caller: target.caller.name.text.clone(),
             method: method.into(),
             route: call.route.as_ref().map(|route| route.template.clone()),
@@ -78,7 +78,7 @@ pub async fn submit(
     let found = deferred.submit(submission).await?;
     record.outcome = Outcome::Deferred;
     // The call stays stored even if its caller has left.
-    let _ = send_state(downstream, StatusCode::ACCEPTED, &found).await;
+    let _ = send_state(&planned.routed.policy, downstream, StatusCode::ACCEPTED, &found).await;
     Ok(())
 }
 

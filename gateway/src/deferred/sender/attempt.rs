@@ -22,6 +22,9 @@ use crate::proxy::stages::{self, Connected, Planned, SendError};
 use crate::proxy::{Downstream, Failure, cached};
 use crate::telemetry::{CallRecord, Outcome};
 
+/// How long a backlog waits when this node cannot open its first call.
+const LOCKED_RETRY: Duration = Duration::from_secs(10);
+
 pub struct Attempt {
     pub context: Arc<Context>,
     pub call: StoredCall,
@@ -64,7 +67,13 @@ impl Attempt {
     }
 
     async fn run(mut self, sealed_request: Vec<u8>) -> Exit {
-        let Some(request) = self.context.deferred.open_request(&self.call, sealed_request) else {
+        let deferred = &self.context.deferred;
+        let Some(request) = deferred.open_request(&self.call, sealed_request) else {
+            // Another node may have the secret, or this one may be given it back.
+            if deferred.is_locked(&self.call) {
+                tracing::error!(reference = %self.call.reference, "a deferred call waits for the secret that it was stored under; add that to server.secret");
+                return Exit::Blocked(deferred.now() + LOCKED_RETRY);
+            }
             let change = StateChange::of(&self.call, State::Failed, Cause::UNREADABLE);
             return self.store_unsent(change).await;
         };
@@ -152,6 +161,11 @@ impl Attempt {
             Err(error) => Err(error.failure),
         };
         let settled = settled.inspect_err(|it| planned.note_failure(it, downstream, record));
+        let may_renew = is_repeatable && self.call.cause != Cause::TOKEN_REJECTED;
+        let has_new_token = match &settled {
+            Ok(settled) => settled.replace_rejected_token(may_renew).await,
+            Err(_) => false,
+        };
         let waits_out_outage = planned.waits_out_outage();
         self.position.progress.answered.cancel();
         // Each attempt has a log line of its own. The figures on waiting are about live callers.
@@ -169,7 +183,7 @@ impl Attempt {
             Err(_) => Err(Cause::INTERRUPTED),
         };
         self.context.gateway.call_ended(record);
-        SendResult::Sent { reply, is_repeatable, waits_out_outage }
+        SendResult::Sent { reply, is_repeatable, waits_out_outage, has_new_token }
     }
 
     async fn store_unsent(&self, change: StateChange) -> Exit {

@@ -36,6 +36,8 @@ pub enum SendResult {
         is_repeatable: bool,
         /// The call's host is down, so a failed attempt does not count and the call waits again.
         waits_out_outage: bool,
+        /// The provider rejected the token, and the call is to go once more with another.
+        has_new_token: bool,
     },
     /// The provider said that it did not process the call.
     Unprocessed,
@@ -75,6 +77,10 @@ pub fn if_not_sent(
             Next::Wait(wait.saturating_sub(max_wait / 2).max(MIN_WAIT))
         }
         Reason::ProviderDown => Next::Wait(wait.max(MIN_WAIT)),
+        Reason::NoToken => {
+            let change = StateChange::of(call, State::Waiting, cause_of(refusal));
+            Next::Change(StateChange { eligible: now + wait.max(MIN_WAIT), ..change })
+        }
         Reason::StoreUnavailable | Reason::Overloaded => Next::Wait(STORE_RETRY),
         reason if reason.status().is_server_error() => {
             let change = StateChange::of(call, State::Waiting, cause_of(refusal));
@@ -96,7 +102,7 @@ pub fn if_sent(
         attempts: Some(call.attempts + 1),
         ..StateChange::of(call, to, cause)
     };
-    let SendResult::Sent { reply, is_repeatable, waits_out_outage } = result else {
+    let SendResult::Sent { reply, is_repeatable, waits_out_outage, has_new_token } = result else {
         let eligible =
             if call.requeues < REQUEUES_WITHOUT_WAIT { now } else { now + backoff(call, provider) };
         let change = running(State::Waiting, Cause::UNPROCESSED);
@@ -107,6 +113,7 @@ pub fn if_sent(
         Ok(BufferedReply { status, is_throttle, pause, message }) => {
             let (to, cause) = match &message {
                 _ if is_throttle => (again_or(State::Failed), Cause::THROTTLED),
+                _ if has_new_token => (State::Waiting, Cause::TOKEN_REJECTED),
                 Ok(_) => (State::Done, Cause::ANSWERED),
                 Err(Incomplete::TooLarge) => (State::Done, Cause::REPLY_TOO_LARGE),
                 Err(Incomplete::CutOff) => (again_or(State::Done), Cause::REPLY_CUT_OFF),

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use outpace_core::model::Partition;
 use outpace_core::model::{Name, Time};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
@@ -64,7 +65,7 @@ impl Scheduler {
 
     pub async fn run(mut self, mut changed: mpsc::UnboundedReceiver<Name>) {
         let (context, mut woken) = (self.context.clone(), Time::ZERO);
-        let partition = context.gateway.policy().partition_of(&self.provider);
+        let partition = Partition::new(&self.provider);
         let mut changes = context.gateway.admission.pause_or_policy_changes(&partition);
         loop {
             self.open_windows();

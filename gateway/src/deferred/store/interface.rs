@@ -202,6 +202,6 @@ impl ProviderTotals {
 pub fn other_secret(calls: u64) -> String {
     format!(
         "deferred calls that have not ended ({calls}) were stored under another server.secret. \
-         Nothing has been deleted: put that secret back until they have ended"
+         Nothing has been deleted: list that secret after the new one, as in `secret: [NEW, OLD]`"
     )
 }

@@ -11,6 +11,7 @@ use pingora::http::RequestHeader;
 use super::admit::Admitted;
 use super::route::Routed;
 use crate::dial::{Needs, Protocol};
+use crate::proxy::credentials::Token;
 use crate::proxy::upstream::Upstream;
 use crate::proxy::{Downstream, Failure, grpc, heads, target};
 use crate::telemetry::CallRecord;
@@ -29,6 +30,8 @@ pub struct Connected<'p> {
     /// This attempt's own copy. A header that is added here goes to the provider only: the cache,
     /// the logs and a stored deferred call never see it.
     pub(super) head: Box<RequestHeader>,
+    /// The token in `head`, if its credential is one.
+    pub(super) token: Option<Token>,
 }
 
 /// `extra_header` is set on this attempt alone, as the cache's `If-None-Match` is. `failures` is
@@ -48,7 +51,13 @@ pub async fn connect<'p>(
     }
 
     let (origin, provider) = (&target.origin, target.provider.as_deref());
-    let to = target::destination(policy, origin, provider, target.named);
+    let mut to = target::destination(policy, origin, provider, target.named);
+    let (planned, mut token) = (admitted.planned, None);
+    if planned.credential().is_some() {
+        let began = gateway.clock.now();
+        token = downstream.unless_left(planned.token()).await??;
+        to.timeout = to.timeout.saturating_sub(gateway.clock.now() - began);
+    }
     let is_new = failures >= FAILURES_BEFORE_NEW_CONNECTION;
     let needs = Needs { head, protocol: protocol_for(head), is_new };
     let connection = match gateway.dialer.reuse(&to, needs) {
@@ -56,6 +65,8 @@ pub async fn connect<'p>(
         None => downstream.unless_left(Box::pin(gateway.dialer.http(&to, needs))).await??,
     };
 
+    let mut head = head.clone();
+    planned.add_credential(&mut head, token.as_ref())?;
     let head = heads::for_attempt(head, origin, connection.is_http2(), downstream.has_body());
     let head = head.and_then(|mut head| {
         if let Some((name, value)) = extra_header {
@@ -68,7 +79,7 @@ pub async fn connect<'p>(
         return Err(Failure::CallerLeft);
     }
     let upstream = Upstream::new(connection, provider.map_or(IDLE_TIMEOUT, |p| p.idle_timeout));
-    Ok(Connected { admitted, upstream, head })
+    Ok(Connected { admitted, upstream, head, token })
 }
 
 fn protocol_for(head: &RequestHeader) -> Protocol {

@@ -71,7 +71,7 @@ pub fn record(
         decided: Decided {
             rule: throttle.rule.map(String::from),
             exhausted: throttle.exhausted,
-            scope: scope.to_string(),
+            scope: call.provider.shown_scope(&scope).to_string(),
             scope_declared: throttle.scope_declared,
             decision,
             review,

@@ -6,7 +6,7 @@
 //! | [`route`] | [`Routed`] | Finds the caller, the host and the provider |
 //! | [`plan`] | [`Planned`] | Finds the account, the costs and the limits |
 //! | [`admit`] | `Admitted` | Waits until every limit has room |
-//! | [`connect`] | [`Connected`] | Gets a connection, and makes the head to send on it |
+//! | [`connect`] | [`Connected`] | Gets a connection, and makes the head to send on it, with its credential |
 //! | [`send`] | `Sent` | Sends the request, and reads the reply's head |
 //! | [`settle`] | [`Settled`] | Reads the reply for a throttle, costs and the provider's counts |
 //! | [`reply`] | | Streams the reply to the caller |
@@ -16,6 +16,8 @@
 
 mod admit;
 mod connect;
+mod credential;
+mod identify;
 mod incident;
 mod outage;
 mod plan;
@@ -27,6 +29,7 @@ mod settlement;
 
 pub use admit::admit;
 pub use connect::{Connected, connect};
+pub use identify::identify;
 pub use plan::{Planned, plan, summarize_body};
 pub use reply::{BodySink, discard, reply};
 pub use route::{OwnRequest, Routed, Routing, route, route_stored};

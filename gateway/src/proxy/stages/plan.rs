@@ -7,12 +7,15 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use outpace_core::budget::Availability;
-use outpace_core::model::{JsonPath, Reason, Refusal, SecretKeys, Timing};
+use outpace_core::model::{
+    CallCredential, CredentialForm, JsonPath, Reason, Refusal, SecretKeys, Timing,
+};
 use outpace_core::policy::{self, BodySummary, Call, Request};
 use outpace_core::scan::{self, Scanner};
 use pingora::http::ResponseHeader;
 
 use super::route::Routed;
+use crate::proxy::credentials::{self, BodyHash};
 use crate::proxy::{Downstream, Failure, heads, ratelimit};
 use crate::telemetry::{CallRecord, RequestDetails};
 
@@ -21,11 +24,14 @@ pub struct Planned {
     pub routed: Routed,
     /// `None` for a host of no provider.
     call: Option<Call>,
+    /// For a call that is to be signed.
+    pub(super) body_hash: Option<Box<BodyHash>>,
 }
 
-/// Reads the request's body only if the policy needs a field of it, or a size that no header gives.
+/// Reads the request's body only if the policy needs a field of it, a size that no header gives,
+/// or a hash for its signature.
 pub async fn plan(
-    routed: Routed,
+    mut routed: Routed,
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<Planned, Failure> {
@@ -37,7 +43,7 @@ pub async fn plan(
     record.availability = Availability::default();
     let Some(provider) = &target.provider else {
         gateway.unmatched.note(origin, false);
-        return Ok(Planned { routed, call: None });
+        return Ok(Planned { routed, call: None, body_hash: None });
     };
     record.provider = provider.name.clone();
 
@@ -51,15 +57,13 @@ pub async fn plan(
         let declared = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
         let declared = declared.and_then(|length| length.parse().ok());
         let fields = scan::possible_fields(matched.body_fields(), headers);
-        if !fields.is_empty()
-            || matched.needs_whole_body()
-            || (matched.needs_body_size() && declared.is_none())
-        {
+        let needs_whole = matched.needs_whole_body();
+        if !fields.is_empty() || needs_whole || (matched.needs_body_size() && declared.is_none()) {
             Box::pin(downstream.read_whole_body()).await?;
         }
         let size = declared.unwrap_or(downstream.body.held() as u64);
         body = summarize_body(fields, headers, size, downstream.body.pieces())?;
-        if matched.needs_whole_body() {
+        if needs_whole {
             downstream.body.pieces().for_each(|piece| body.whole.extend_from_slice(piece));
         }
     }
@@ -74,11 +78,30 @@ pub async fn plan(
     record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
     if gateway.access_log.is_some() {
         let (budget_request, values) = (call.budget_request.clone(), call.values().collect());
-        record.details =
-            Some(Box::new(RequestDetails { budget_request, values, max_wait: options.max_wait }));
+        let scopes =
+            budget_request.claims.iter().map(|it| provider.shown_scope(&it.key.scope)).collect();
+        record.details = Some(Box::new(RequestDetails {
+            budget_request,
+            scopes,
+            values,
+            max_wait: options.max_wait,
+        }));
     }
     policy::fits(&call.budget_request)?;
-    Ok(Planned { routed, call: Some(call) })
+    let mut body_hash = None;
+    if let Some((all, CallCredential { credential, .. })) =
+        call.provider.credentials.as_ref().zip(call.credential.as_ref())
+    {
+        credentials::remove_keys(&mut routed.head, all, credential)?;
+        if let CredentialForm::AwsSigV4(keys) = &credential.form {
+            if downstream.has_body() && credentials::needs_body(keys) {
+                Box::pin(downstream.read_whole_body()).await?;
+            }
+            body_hash =
+                Some(Box::new(BodyHash::of(keys, &routed.head.headers, downstream.body.pieces())?));
+        }
+    }
+    Ok(Planned { routed, call: Some(call), body_hash })
 }
 
 impl Planned {

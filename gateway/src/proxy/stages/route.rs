@@ -6,8 +6,9 @@ use outpace_core::model::{Name, Priority, Reason, Refusal, Timing};
 use outpace_core::policy::Policy;
 use pingora::http::RequestHeader;
 
-use crate::proxy::target::{self, CalledUrl, Resolved, Target, Tunnel};
-use crate::proxy::{CallOptions, Gateway};
+use super::identify::caller_of;
+use crate::proxy::target::{self, CalledUrl, Resolved, Target, WayIn};
+use crate::proxy::{CallOptions, Gateway, credentials};
 use crate::telemetry::CallRecord;
 
 /// A request whose caller and destination are known, under one version of the policy.
@@ -38,15 +39,23 @@ pub struct OwnRequest {
     pub path: String,
 }
 
-pub fn route(
+pub async fn route(
     gateway: &Arc<Gateway>,
     request: &RequestHeader,
-    tunnel: Option<&Tunnel>,
+    way_in: WayIn<'_>,
     record: &mut CallRecord,
 ) -> Result<Routing, Refusal> {
     let (generation, policy) = (gateway.admission.generation(), gateway.policy());
-    Ok(match target::resolve(&policy, request, tunnel, record)? {
-        Resolved::Upstream(target, head) => {
+    let (caller, login) = caller_of(gateway, &policy, request, way_in).await?;
+    record.caller = caller.name.clone();
+    Ok(match target::resolve(&policy, request, way_in, caller, record)? {
+        Resolved::Upstream(target, mut head) => {
+            if let Some(credentials) =
+                target.provider.as_ref().and_then(|it| it.credentials.as_ref())
+                && let Some(login) = login.filter(|_| policy.has_callers())
+            {
+                credentials::remove_login(&mut head, credentials, &policy, &login)?;
+            }
             let (gateway, options, timing) =
                 (gateway.clone(), CallOptions::of(&head.headers)?, Timing::Live);
             Routing::Upstream(Routed { gateway, policy, target, head, options, timing, generation })

@@ -13,6 +13,7 @@ use super::connect::Connected;
 use super::plan::Planned;
 use super::settlement::Settlement;
 use crate::dial::Resend;
+use crate::proxy::credentials::{self, Token};
 use crate::proxy::upstream::{self, RelayError, Upstream};
 use crate::proxy::{Downstream, Failure};
 use crate::telemetry::CallRecord;
@@ -29,6 +30,7 @@ pub struct Sent<'p> {
     pub(super) planned: &'p Planned,
     pub(super) sent_at: Time,
     pub(super) head: ResponseHeader,
+    pub(super) token: Option<Token>,
     pub(super) upstream: Upstream,
     /// `None` for a host of no provider.
     pub(super) settlement: Option<Settlement<'p>>,
@@ -49,8 +51,13 @@ pub async fn send<'p>(
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<Box<Sent<'p>>, SendError> {
-    let Connected { admitted: Admitted { planned, permit }, mut upstream, head } = connected;
+    let Connected { admitted: Admitted { planned, permit }, mut upstream, head, token } = connected;
     let (gateway, origin) = (&planned.routed.gateway, &planned.routed.target.origin);
+    if token.as_ref().is_some_and(|token| token.expires <= gateway.clock.now()) {
+        let failure =
+            Failure::refused(Reason::NoToken, "each token expired before the call could be sent");
+        return Err(SendError { failure, resend: Resend::Unprocessed });
+    }
     let can_repeat = planned.can_repeat(downstream);
     // On h2 the provider may say that it did not process a request, and then any request can go again.
     downstream.body.rewind(can_repeat || upstream.connection.is_http2());
@@ -61,15 +68,26 @@ pub async fn send<'p>(
         .map(|(permit, call)| Settlement::begin(&planned.routed, call, permit, sent_at, record));
 
     let error = match upstream.send(head, downstream).await {
-        Ok(head) => match upstream.connection.proxy_refusal(&head, origin) {
+        Ok(mut head) => match upstream.connection.proxy_refusal(&head, origin) {
             Some(refusal) => SendError::from(Failure::from(refusal)),
             None => {
                 if !can_repeat {
                     downstream.body.stop_keeping();
                 }
+                if let Some(call) = planned.credential() {
+                    credentials::remove_from_links(&mut head, &call.credential.place);
+                }
                 let (read_ahead, is_broken) = (VecDeque::new(), false);
-                let sent =
-                    Sent { planned, sent_at, head, upstream, settlement, read_ahead, is_broken };
+                let sent = Sent {
+                    planned,
+                    sent_at,
+                    head,
+                    token,
+                    upstream,
+                    settlement,
+                    read_ahead,
+                    is_broken,
+                };
                 return Ok(Box::new(sent));
             }
         },

@@ -12,6 +12,7 @@ mod incidents;
 mod learned;
 mod limit_spec;
 mod link;
+mod names;
 mod node;
 mod reload;
 mod reservation;

@@ -74,6 +74,17 @@ impl Redis {
         self.clock.pin(time);
     }
 
+    /// This node's [`outpace_core::model::SecretKeys::id`].
+    pub fn secret(&self) -> Name {
+        self.state.lock().members.own.secret.clone()
+    }
+
+    /// For a node that learned its hash keys only after it had started.
+    pub fn set_secret(&self, secret: Name) {
+        self.state.lock().members.own.secret = secret;
+        self.heartbeat_now.notify_one();
+    }
+
     pub fn subscribe(&self) -> broadcast::Receiver<Signal> {
         self.signals.subscribe()
     }

@@ -148,10 +148,10 @@ impl Store for Redis {
     async fn estimate_meters(
         &self,
         partition: &Partition,
-        limit: &Limit,
+        (name, limit): (&Name, &Limit),
         visit: &mut (dyn for<'a> FnMut(&'a Scope, &'a Meter) + Send),
     ) -> StoreResult<bool> {
-        let (name, now) = (&limit.name, self.clock.now());
+        let now = self.clock.now();
         let visit = |scope: Scope| {
             let key = partition.budget(name, scope);
             let meter = self.state.lock().replica.estimate(&key, limit, now);

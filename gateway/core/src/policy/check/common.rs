@@ -1,6 +1,6 @@
 //! Checks that several sections of a policy share.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use crate::model::Name;
@@ -77,4 +77,22 @@ pub fn supported_version(version: &Option<raw::Count>) -> Checked<()> {
 pub fn attempts(count: usize) -> Checked<u32> {
     let range = "it counts the first attempt too, and must be from 1 to 100";
     ensure((1..=100).contains(&count), range).map(|()| count as u32).at("attempts")
+}
+
+/// The `was` of each entry that has one, by the entry's name.
+pub fn renames<T>(
+    items: &raw::Named<T>,
+    was: impl Fn(&T) -> &Option<raw::Text>,
+) -> Checked<HashMap<Name, Name>> {
+    let mut owners = HashMap::new();
+    for (name, old) in items.iter().filter_map(|(name, item)| Some((name, &was(item).as_ref()?.0)))
+    {
+        let cause = match owners.insert(old.clone(), Name::from(name)) {
+            Some(other) => format!("`{other}` has the same `was`, and spend cannot be divided"),
+            None if items.contains_key(old.as_str()) => format!("`{old}` is still in the policy"),
+            None => continue,
+        };
+        return Err(Mistake::new(cause).at("was").at(name));
+    }
+    Ok(owners.into_iter().map(|(old, name)| (name, old)).collect())
 }

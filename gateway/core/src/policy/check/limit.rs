@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::civil::Weekday;
 use jiff::tz::TimeZone;
 
-use super::common::{at_least_1ms, each, each_named, known, named, non_empty};
+use super::common::{at_least_1ms, each, each_named, known, named, non_empty, renames};
 use super::observe;
 use super::scopes::ScopeBuilder;
 use crate::learn::{Learned, POOL, limit_with};
@@ -26,17 +26,16 @@ pub fn limits(scopes: &mut ScopeBuilder<'_>) -> Checked<Vec<ScopedLimit>> {
     let raw = scopes.raw;
     let limits = each_named(&raw.limits, |name, limit| scoped(name, limit, scopes));
     let mut limits = limits.at("limits")?;
-    // A plan that no account has yet is checked all the same.
-    each_named(&raw.plans, |_, plan| {
-        each_named(plan, |name, changes| {
+    renames(&raw.limits, |limit| &limit.was).at("limits")?;
+    let is_requested = raw.account.as_ref().is_some_and(|account| account.plan.is_some());
+    // A plan that no account can have is checked all the same.
+    each_named(&raw.plans, |plan, entries| {
+        each_named(entries, |name, changes| {
             let (index, _) = planned_limit(&limits, name)?;
             let written = &raw.limits[name];
-            variant(
-                &limits[index].declared.limit.name,
-                written,
-                &changed(written, changes)?,
-                scopes,
-            )
+            let variant = variant(name, written, &changed(written, changes)?, scopes)?;
+            limits[index].plans.extend(is_requested.then(|| (plan.into(), variant)));
+            Ok(())
         })
     })
     .at("plans")?;
@@ -105,6 +104,9 @@ fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checke
         by: scopes.scope_names(raw.by.as_deref()).at("by")?,
         declared: variant(name, raw, &raw.settings(&LimitSettings::default()), scopes)?,
         variants: Vec::new(),
+        plans: HashMap::new(),
+        stored_name: name.into(),
+        was: raw.was.as_ref().map(|it| it.0.clone()),
     };
     let is_ambiguous =
         limit.declared.limit.learns_pools() && limit.by.0.iter().any(|(name, _)| name == POOL);

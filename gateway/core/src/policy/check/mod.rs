@@ -1,9 +1,11 @@
 //! From the raw types to a [`Policy`]: fills in defaults, resolves names, and refuses what cannot
 //! work.
 
+mod accounts;
 mod allow;
 mod common;
 mod cost;
+mod credential;
 mod deferral;
 mod learn;
 mod limit;
@@ -24,10 +26,10 @@ use std::sync::Arc;
 
 use ring::digest::Digest;
 
-use self::common::{KnownCallers, each_named, named};
+use self::common::{KnownCallers, each_named, named, renames};
 use self::scopes::ScopeBuilder;
 use super::callers::{Callers, password_digest};
-use super::error::{At, Checked, Mistake};
+use super::error::{At, Checked, Mistake, ensure};
 use super::hosts::HostTable;
 use super::names::ANONYMOUS;
 use super::{Caller, Policy, raw};
@@ -46,6 +48,7 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
     let server = server::server(&raw.server, folder, !callers.is_empty()).at("server")?;
 
     allow::providers_are_known(&raw)?;
+    renames(&raw.providers, |provider| &provider.was).at("providers")?;
     let mut callers = KnownCallers { declared: callers, mentioned: HashSet::from([ANONYMOUS]) };
     let mut hosts = HostTable::default();
     let mut warnings = Vec::from_iter(server::weak_secret(&server).map(|weak| weak.at("server")));
@@ -60,6 +63,10 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
                 .unwrap_or_default()
         };
         let mut provider = provider::provider(name, written, &patterns, &mut callers, allowed)?;
+        let is_guarded =
+            !callers.declared.is_empty() || server.listen.ip().to_canonical().is_loopback();
+        let unguarded = "a credential needs top-level `callers` unless `server.listen` is on loopback, or whoever reaches the port could use it";
+        ensure(is_guarded || provider.credentials.is_none(), unguarded).at("credential")?;
         written.mode.into_iter().for_each(|mode| provider.set_mode(mode));
         for (key, pattern) in &patterns {
             hosts.insert(pattern, provider.callers.as_ref(), index).map_err(|other| {
@@ -86,6 +93,8 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
         caller_labels: callers.mentioned,
         callers: callers.declared,
         hosts,
+        renamed: Default::default(),
+        former_names: Default::default(),
         text: String::new(),
         variable_values: Vec::new(),
     };

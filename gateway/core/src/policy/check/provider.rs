@@ -9,7 +9,7 @@ use super::common::{
     KnownCallers, at_least_1ms, at_least_one, attempts, each, each_named, non_empty,
 };
 use super::scopes::{Hosts, ScopeBuilder};
-use super::{deferral, limit, refusal, route, throttle};
+use super::{accounts, credential, deferral, limit, refusal, route, throttle};
 use crate::breaker::{BreakerRule, Trigger};
 use crate::model::{Mode, Name, Origin, Partition};
 use crate::policy::allow::Allowed;
@@ -47,13 +47,31 @@ pub fn provider(
     let callers = callers.transpose().at("callers")?.map(BTreeSet::from_iter);
 
     let patterns = each_named(&raw.routes, |_, route| route::patterns(route)).at("routes")?;
-    let mut scopes = ScopeBuilder::new(raw, hosts, patterns.iter().flatten(), known_callers)?;
+    let mut credentials = credential::credentials(raw, !known_callers.declared.is_empty())?;
+    let mut scopes = ScopeBuilder::new(
+        raw,
+        hosts,
+        patterns.iter().flatten(),
+        known_callers,
+        credentials.as_mut(),
+    )?;
+    let mut account_names = Default::default();
+    if let Some(known) = scopes.dimensions[0].accounts() {
+        account_names = accounts::names(raw, known)?;
+        let hosts = hosts.iter().map(|(_, host)| host);
+        credentials.as_mut().map(|it| credential::fit_to_accounts(it, known, hosts)).transpose()?;
+    }
+    let requested_plans = scopes.requested_plans().at("plan").at("account")?;
     let limits = limit::limits(&mut scopes)?;
     let (throttling, pause_scopes) = throttle::throttling(&mut scopes).at("throttle")?;
     let allowed = allowed(&mut scopes);
     let queue = common_names(&limits).unwrap_or_else(ScopeBuilder::account_only);
-    let (routed, unrouted) =
-        route::route_rules(&limits, pause_scopes.iter().chain([&queue]), &mut scopes)?;
+    let (routed, unrouted) = route::route_rules(
+        &limits,
+        pause_scopes.iter().chain([&queue]),
+        requested_plans.as_ref().map(|it| &it.locations),
+        &mut scopes,
+    )?;
     let (tree, patterns) = route::matchers(raw, patterns, routed).at("routes")?;
 
     let paths = raw.paths.unwrap_or_default();
@@ -65,6 +83,10 @@ pub fn provider(
         partition: Partition::new(name),
         name: name.into(),
         mode: Mode::Enforce,
+        credentials,
+        was: raw.was.as_ref().map(|it| it.0.clone()),
+        account_names,
+        requested_plans,
         base_url: base_url(raw)?,
         docs: raw.docs.as_ref().map(docs).transpose().at("docs")?.unwrap_or_default(),
         named_accounts,

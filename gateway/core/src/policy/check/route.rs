@@ -79,10 +79,11 @@ pub fn misspelt_captures(provider: &Provider) -> impl Iterator<Item = Mistake> {
 }
 
 /// Returns the rules for each of the provider's routes in order, and those for calls of no route.
-/// `always` are the scopes that every call has, whatever its limits.
+/// `always` are the scopes that every call has, whatever its limits. `plan` is where it names its plan.
 pub fn route_rules<'a>(
     limits: &[ScopedLimit],
     always: impl Iterator<Item = &'a ScopeNames>,
+    plan: Option<&Locations>,
     scopes: &mut ScopeBuilder<'_>,
 ) -> Checked<(Vec<Arc<RouteRules>>, Arc<RouteRules>)> {
     let raw = scopes.raw;
@@ -92,6 +93,7 @@ pub fn route_rules<'a>(
     let common = RouteDefaults {
         limits: limits.iter().zip(raw.limits.values().map(RouteFilter::of)).collect(),
         dimensions: &scopes.dimensions,
+        plan,
         always: always.flat_map(ScopeNames::dimensions).collect(),
         cache: cache(Some(CacheRule::default()), &raw.cache, &scopes.dimensions).at("cache")?,
         defaults,
@@ -135,6 +137,7 @@ struct RouteDefaults<'a> {
     limits: Vec<(&'a ScopedLimit, RouteFilter<'a>)>,
     dimensions: &'a [Dimension],
     always: Vec<usize>,
+    plan: Option<&'a Locations>,
     cache: Option<CacheRule>,
     defaults: Costs,
     /// The cost in a unit that has no price, and the same for seconds.
@@ -175,8 +178,10 @@ impl RouteDefaults<'_> {
             needs[index] = true;
         }
         let needed = self.dimensions.iter().zip(&needs).filter(|(_, needed)| **needed);
-        let values =
-            needed.filter_map(|(needed, _)| needed.locations()).flat_map(Locations::json_paths);
+        let values = needed
+            .filter_map(|(needed, _)| needed.locations())
+            .chain(self.plan)
+            .flat_map(Locations::json_paths);
         RouteRules {
             body_fields: distinct(values.chain(estimates().flat_map(Term::json_paths))),
             needs_body_size: estimates().any(|term| matches!(term.quantity, Quantity::RequestSize)),

@@ -1,18 +1,20 @@
-//! Accounts, declared values, and the names and values that scopes refer to.
+//! Declared values, and the names and values that scopes refer to.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
-use std::hash::Hash;
+use std::collections::HashSet;
 
+use super::accounts;
 use super::common::{KnownCallers, each, each_named};
-use crate::model::{CacheRule, Name, Origin, PathStep, Pattern};
+use crate::model::{CacheRule, Name, Origin, Pattern};
+use crate::policy::Credentials;
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::hosts::HostPattern;
-use crate::policy::locations::{Credential, Location, Locations};
-use crate::policy::names::{ANONYMOUS, DEFAULT, NONE, SCOPE_NAMES, SHARED};
-use crate::policy::raw::{self, Flag, Unlisted};
+use crate::policy::locations::{Location, Locations};
+use crate::policy::names::{ANONYMOUS, NONE, SCOPE_NAMES};
+use crate::policy::plans::RequestedPlans;
+use crate::policy::raw::{self, Flag};
 use crate::policy::routes::RoutePattern;
-use crate::policy::scopes::{Accounts, DeclaredValue, Dimension, Reader, ScopeNames};
+use crate::policy::scopes::{DeclaredValue, Dimension, Reader, ScopeNames};
 
 /// A provider's host patterns, each with the key that gave it: `hosts` or `base_url`.
 pub type Hosts = Vec<(&'static str, HostPattern)>;
@@ -33,12 +35,14 @@ impl<'a> ScopeBuilder<'a> {
         hosts: &Hosts,
         patterns: impl Iterator<Item = &'p RoutePattern>,
         callers: &'a mut KnownCallers,
+        credentials: Option<&mut Credentials>,
     ) -> Checked<Self> {
         let captures = patterns.flat_map(RoutePattern::captures).cloned().collect();
         let exact_hosts = hosts.iter().filter_map(|(_, host)| host.exact_host()).cloned().collect();
         let mut scopes =
             ScopeBuilder { dimensions: Vec::new(), callers, raw, captures, exact_hosts };
-        let account = scopes.account(hosts.iter().any(|(_, host)| host.is_every_host()))?;
+        let account =
+            scopes.account(hosts.iter().any(|(_, host)| host.is_every_host()), credentials)?;
         let values = each_named(&raw.values, |name, value| scopes.declared(name, value));
         scopes.dimensions = [account].into_iter().chain(values.at("values")?).collect();
         Ok(scopes)
@@ -118,36 +122,32 @@ impl<'a> ScopeBuilder<'a> {
         Ok(value)
     }
 
-    fn account(&mut self, every_host: bool) -> Checked<Dimension> {
+    fn account(
+        &mut self,
+        every_host: bool,
+        credentials: Option<&mut Credentials>,
+    ) -> Checked<Dimension> {
         let locations = match &self.raw.account {
             Some(account) => self.checked_locations(account.locations()).at("account")?,
             None if every_host => Locations { list: vec![Location::Host], ..Locations::default() },
             None => Locations::default(),
         };
-        let unlisted = self.raw.account.as_ref().and_then(|account| account.unlisted);
-        let unlisted = unlisted.unwrap_or_default();
-        let mut listed =
-            HashSet::from([if locations.list.is_empty() { DEFAULT } else { ANONYMOUS }]);
-        listed.extend((unlisted == Unlisted::Shared).then_some(SHARED));
-        let show = self.raw.account.as_ref().is_some_and(|account| Flag::or(&account.show, false));
-        let is_secret =
-            show && locations.jwt_claims.is_empty() && locations.list.iter().any(holds_credential);
-        ensure(!is_secret, "a source that holds a credential cannot be shown")
-            .at("show")
-            .at("account")?;
-        let mut accounts = Accounts { locations, unlisted, show, ..Accounts::default() };
-        each_named(&self.raw.accounts, |name, account| {
-            let reached = show || !account.keys.is_empty() || !account.callers.is_empty();
-            ensure(reached || listed.contains(name), "an account needs `keys` or `callers`")?;
-            listed.insert(name.into());
-            each(&account.keys, |key| add_key(&mut accounts, &key.0, name)).at("keys")?;
-            let callers = each(&account.callers, |caller| {
-                assign(&mut accounts.by_caller, self.callers.resolve(&caller.0)?, name)
-            });
-            callers.at("callers")
-        })
-        .at("accounts")?;
-        Ok(Dimension { name: "account".into(), reader: Reader::Account(accounts), listed })
+        accounts::dimension(self.raw, locations, credentials, self.callers)
+    }
+
+    /// `None` unless `account` has `plan`.
+    pub fn requested_plans(&self) -> Checked<Option<RequestedPlans>> {
+        let Some(source) = self.raw.account.as_ref().and_then(|it| it.plan.as_ref()) else {
+            return Ok(None);
+        };
+        ensure(!self.raw.plans.is_empty(), "the provider has no `plans`")?;
+        let fixed = self.raw.accounts.iter().filter(|(_, account)| account.plan.is_some());
+        Ok(Some(RequestedPlans {
+            locations: self.checked_locations(source.locations())?,
+            names: self.raw.plans.keys().map(Name::from).collect(),
+            fixed: fixed.map(|(name, _)| name.into()).collect(),
+            last: Default::default(),
+        }))
     }
 
     fn declared(&self, name: &str, raw: &raw::Value) -> Checked<Dimension> {
@@ -193,35 +193,4 @@ impl<'a> ScopeBuilder<'a> {
         ensure(has_header || !picks_part, "`item` and `member` go with `header`")?;
         Ok(found)
     }
-}
-
-fn holds_credential(location: &Location) -> bool {
-    match location {
-        Location::Header(name) => CacheRule::is_credential(name),
-        Location::Query(name) | Location::Capture(name) => CacheRule::is_credential_field(name),
-        Location::Body(path) => {
-            matches!(path.steps().last(), Some(PathStep::Key(name) | PathStep::Form(name)) if CacheRule::is_credential_field(name))
-        }
-        Location::Endpoint | Location::Host => false,
-    }
-}
-
-/// Lists a key in the form that each of the account's locations gives. From a header, for example,
-/// a key comes without `Bearer`.
-fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
-    let locations = &accounts.locations.list;
-    ensure(!locations.is_empty(), "keys need `account`, to say where a call has its key")?;
-    locations.iter().try_for_each(|location| {
-        let form = match location {
-            Location::Header(_) if !accounts.show => Credential::parse(key).key().to_owned(),
-            Location::Host => Origin::parse(key, true).map_or(key.to_owned(), |to| to.host.into()),
-            _ => key.to_owned(),
-        };
-        assign(&mut accounts.by_key, form, account)
-    })
-}
-
-fn assign<K: Eq + Hash>(owners: &mut HashMap<K, Name>, member: K, account: &str) -> Checked<()> {
-    let owner = owners.entry(member).or_insert_with(|| account.into());
-    ensure(*owner == account, &format!("the account `{owner}` has this one too"))
 }

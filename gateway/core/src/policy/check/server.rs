@@ -10,7 +10,7 @@ use super::common::{at_least_one, each, non_empty};
 use super::store::store;
 use crate::model::Origin;
 use crate::policy::error::{At, Checked, Mistake, ensure};
-use crate::policy::{CaFiles, Server, UpstreamProxy, raw};
+use crate::policy::{KeyPairFiles, Server, UpstreamProxy, raw};
 
 const MAX_THREADS: usize = 1024;
 /// Enough for the lines that every scrape has, and a few budgets.
@@ -21,6 +21,7 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
     let address = |given, port| raw::Address::or(given, (Ipv4Addr::LOCALHOST, port).into());
     let secret = |given: &Option<raw::Secret>| given.as_ref().map(|secret| secret.0.clone());
     let path = |text: &raw::Text| folder.join(&text.0);
+    let files = |pair: &raw::KeyPair| KeyPairFiles { cert: path(&pair.cert), key: path(&pair.key) };
     let host = |name: &raw::Text| {
         let invalid = || Mistake::new(format!("`{}` is not a host name", name.0));
         Origin::parse(&name.0, false).map(|origin| origin.host).ok_or_else(invalid)
@@ -37,8 +38,9 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         allow_private: networks(&raw.allow_private),
         names: each(&raw.names, host).at("names")?,
         state_dir: raw.state_dir.as_ref().map_or_else(|| folder.join(".outpace"), path),
-        secret: secret(&raw.secret),
-        ca: raw.ca.as_ref().map(|ca| CaFiles { cert: path(&ca.cert), key: path(&ca.key) }),
+        secret: raw.secret.iter().flat_map(|all| all.iter()).map(|it| it.0.clone()).collect(),
+        tls: raw.tls.as_ref().map(files),
+        ca: raw.ca.as_ref().map(files),
         upstream_ca: raw.upstream_ca.as_ref().map(path),
         upstream_proxy: upstream_proxy.transpose().at("upstream_proxy")?,
         drain: raw::Span::or(&raw.drain, Duration::from_secs(30)),
@@ -53,7 +55,8 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
     let too_few = format!("it must be at least {MIN_METRIC_LINES}");
     ensure(server.max_metric_lines >= MIN_METRIC_LINES, &too_few).at("max_metric_lines")?;
     let no_secret = "nodes that share a store need the same `server.secret`";
-    ensure(server.store.is_none() || server.secret.is_some(), no_secret).at("store")?;
+    ensure(server.store.is_none() || !server.secret.is_empty(), no_secret).at("store")?;
+    ensure(raw.secret.is_none() || !server.secret.is_empty(), "the list is empty").at("secret")?;
     check_listeners(&server, has_callers)?;
     Ok(server)
 }
@@ -63,7 +66,7 @@ pub fn weak_secret(server: &Server) -> Option<Mistake> {
         "one of under {MIN_SECRET_LENGTH} characters can be guessed, and it keys the hashes of API keys \
          and the encryption; `openssl rand -hex 24` makes a sound one"
     );
-    let weak = server.secret.as_ref().is_some_and(|secret| secret.len() < MIN_SECRET_LENGTH);
+    let weak = server.secret.first().is_some_and(|secret| secret.len() < MIN_SECRET_LENGTH);
     weak.then(|| Mistake::new(warning).at("secret"))
 }
 

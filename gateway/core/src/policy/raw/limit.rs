@@ -50,6 +50,8 @@ macro_rules! with_limit_settings {
 with_limit_settings! {
     /// It has one of rate, bucket, quota and concurrency.
     Limit {
+        /// Its name before, whose spend it keeps.
+        pub was: Option<Text>,
         /// requests (the default), seconds spent upstream, or any name that cost prices.
         pub unit: Option<Text>,
         /// The scope that it is counted in. Default: [account]; [] is the whole provider.

@@ -1,6 +1,7 @@
 //! The policy as it is written. The doc comments here become the JSON Schema's descriptions.
 
 mod containers;
+mod credential;
 mod limit;
 mod provider;
 mod refusal;
@@ -14,6 +15,7 @@ use serde::Deserialize;
 use crate::model::{Mode, Priority};
 
 pub use containers::*;
+pub use credential::*;
 pub use limit::*;
 pub use provider::*;
 pub use refusal::*;
@@ -65,10 +67,13 @@ pub struct Server {
     pub names: List<Text>,
     /// Default: .outpace.
     pub state_dir: Option<Text>,
-    /// Keys the hashes and the encryption. Default: made in state_dir.
-    pub secret: Option<Secret>,
-    /// Default: made in state_dir.
-    pub ca: Option<Ca>,
+    /// Keys the hashes and the encryption. In a list, the first is for new data, and the others open
+    /// old data. Default: made in state_dir.
+    pub secret: Option<List<Secret>>,
+    /// The certificate of both ports. Default: they speak plain HTTP.
+    pub tls: Option<KeyPair>,
+    /// The CA that signs certificates for providers' hosts. Default: made in state_dir.
+    pub ca: Option<KeyPair>,
     /// A PEM file of roots, added to the system's.
     pub upstream_ca: Option<Text>,
     /// A proxy through which the gateway itself goes out: its URL, or url and except.
@@ -87,10 +92,10 @@ pub struct Server {
     pub store: Option<Store>,
 }
 
-/// The CA that signs certificates for providers' hosts, as two PEM files.
+/// A certificate and its key, as two PEM files.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Ca {
+pub struct KeyPair {
     pub cert: Text,
     pub key: Text,
 }

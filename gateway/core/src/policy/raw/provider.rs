@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Cost, Count, Date, Either, Failure, Field, Flag, Header, Item, Limit, List, Named, Percent,
-    Plan, RefusalRule, Regex, Secret, Size, Span, Text, Throttle,
+    Cost, Count, Credential, Date, Either, Failure, Field, Flag, Header, Item, Limit, List, Named,
+    Percent, Plan, RefusalRule, Regex, Secret, SendCredential, Size, Span, Text, Throttle,
 };
 use crate::model::{JsonPath, Mode};
 use crate::policy::locations::{Location, Locations};
@@ -17,6 +17,8 @@ use crate::policy::path::Paths;
 pub struct Provider {
     /// A built-in description of a provider, over which the other keys are laid.
     pub preset: Option<Text>,
+    /// Its name before, whose spend, pauses and deferred calls it keeps.
+    pub was: Option<Text>,
     /// Such as api.example, "*.example:8443" or "*". No port means 80 and 443.
     pub hosts: List<Text>,
     /// Where calls to /NAME/... on the gateway go.
@@ -24,6 +26,9 @@ pub struct Provider {
     pub docs: Option<Docs>,
     /// The provider applies to these callers alone.
     pub callers: Option<List<Text>>,
+    /// What the gateway adds to each call, so that callers need not hold it.
+    pub credential: Option<Either<Secret, Credential>>,
+    pub send_credential: SendCredential,
     /// Whose budget a call spends. Default: the whole provider is one account.
     pub account: Option<Account>,
     /// Accounts with a readable name, several keys or a plan of their own.
@@ -137,6 +142,8 @@ with_request_locations! {
     Account {
         /// What becomes of a value that is not in accounts. Default: separate.
         pub unlisted: Option<Unlisted>,
+        /// Where a request names one of the provider's plans.
+        pub plan: Option<RequestSource>,
         /// The value is no secret: it is the account's name. Default: false.
         pub show: Option<Flag>,
     }
@@ -150,6 +157,11 @@ with_request_locations! {
         /// Names that stand for every value that fits their patterns, in which * is anything.
         pub aliases: Named<List<Text>>,
     }
+}
+
+with_request_locations! {
+    /// The first of header, query, path, json, form, endpoint and host that the request has.
+    RequestSource {}
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
@@ -168,6 +180,10 @@ pub struct NamedAccount {
     pub keys: List<Secret>,
     /// Their calls belong here when no key matches.
     pub callers: List<Text>,
+    /// Its name before, whose spend and pauses it keeps.
+    pub was: Option<Text>,
+    /// Replaces the provider's credential.
+    pub credential: Option<Either<Secret, Credential>>,
     /// One of the provider's plans.
     pub plan: Option<Text>,
     /// How this account's limits differ. Each replaces its plan's entry for that limit.

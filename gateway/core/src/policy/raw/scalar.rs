@@ -121,7 +121,7 @@ impl<'de> Deserialize<'de> for Regex {
 }
 
 /// A password, token or key. It is never quoted in an error, and has no `Debug`.
-#[derive(JsonSchema)]
+#[derive(Clone, JsonSchema)]
 #[schemars(inline)]
 pub struct Secret(pub String);
 

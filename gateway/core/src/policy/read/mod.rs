@@ -17,6 +17,8 @@ pub use file::text_of;
 pub use node::{Content, Node};
 pub use presets::{BUILT_IN, Presets, merge, preset_text, whole_preset};
 pub use print::print;
-pub use secrets::{replace_missing_secrets, replace_written_secrets};
+pub use secrets::{
+    add_aws_variables, hide_credentials, replace_missing_secrets, replace_written_secrets,
+};
 pub use variables::{Environment, Variables};
 pub use yaml::parse;

@@ -68,6 +68,9 @@ fn merge_provider(mut preset: Node, mut own: Node, own_hosts: &[HostPattern]) ->
     extras::add(&mut preset, &own, own_hosts);
     if own.get("hosts").is_some() {
         preset.remove("base_url");
+    } else if own.is_set("base_url") && own.is_set("credential") {
+        // A credential for another base URL, such as one tenant's, must not go to the preset's hosts.
+        preset.remove("hosts");
     }
     for section in ["limits", "routes"] {
         check_removals(preset.get(section), own.get(section)).at(section)?;

@@ -55,7 +55,7 @@ fn variables_fill_any_value_once() {
         "{ threads: '${NUMBER}', secret: 'a$$b$c$${X}${ A }', cache_size: '${NUMBER} MiB' }";
     let server = policy(&format!("server: {server}")).server;
     assert_eq!((server.threads, server.cache_size), (Some(25), 25 << 20));
-    assert_eq!(server.secret.as_deref(), Some("a$b$c${X}value-of-A"));
+    assert_eq!(server.secret.first().map(String::as_str), Some("a$b$c${X}value-of-A"));
 }
 
 #[test]

@@ -49,7 +49,6 @@ pub struct RedisCallStore {
     store: Arc<Redis>,
     /// New on each start.
     node: Name,
-    secret: Name,
     /// Numbers each `mark_running`, so that one whose answer was lost can be undone.
     next_ticket: AtomicU64,
     /// Admissions use the same connection, and would time out behind many large bodies. So only one
@@ -73,14 +72,12 @@ struct MaintenanceState {
 type StepResult<T> = StoreResult<(T, Vec<Vec<u8>>)>;
 
 impl RedisCallStore {
-    /// `secret` is [`outpace_core::model::SecretKeys::id`].
-    pub fn new(store: Arc<Redis>, secret: Name) -> StoreResult<RedisCallStore> {
+    pub fn new(store: Arc<Redis>) -> StoreResult<RedisCallStore> {
         let node = hex(&cipher::random::<8>()?);
         let (next_ticket, signals) = (AtomicU64::new(1), AsyncMutex::new(store.subscribe()));
         Ok(RedisCallStore {
             store,
             node,
-            secret,
             next_ticket,
             submitting: AsyncMutex::default(),
             serving: AsyncMutex::default(),
@@ -110,7 +107,7 @@ impl RedisCallStore {
         sealed: Option<Vec<u8>>,
         now: Time,
     ) -> StoreResult<Vec<Vec<u8>>> {
-        let (node, secret, lease) = (&self.node, &self.secret, LEASE.as_micros() as u64);
+        let (node, secret, lease) = (&self.node, &self.store.secret(), LEASE.as_micros() as u64);
         let request = Request { node, secret, now, lease, overhead: OVERHEAD, batch: BATCH, step };
         let arguments: Vec<_> = [encode(&request)].into_iter().chain(sealed).collect();
         let mut reply: Vec<Vec<u8>> = link.run(&SCRIPT, &link.key(TAG), &arguments).await?;

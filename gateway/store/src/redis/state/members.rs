@@ -75,6 +75,7 @@ impl Members {
             nodes: self.nodes.len() + 1,
             policies: kinds(|member| &member.policy.revision),
             secrets: kinds(|member| &member.secret),
+            has_wrong_secret: self.has_wrong_secret,
         }
     }
 

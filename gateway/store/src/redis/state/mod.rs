@@ -41,7 +41,8 @@ pub use self::call::RedisCall;
 pub use self::job::{Job, Then};
 pub use self::members::Members;
 
-const WRONG_SECRET: &str = "this node's server.secret is not that of the nodes before it";
+const WRONG_SECRET: &str =
+    "this node's server.secret is not that of the nodes before it; list theirs after it";
 /// A write-back sends this many jobs at a time, since each must be answered within the timeout.
 const JOBS_AT_ONCE: usize = 256;
 /// How long the time of a change to a pause is remembered while Redis is up.
