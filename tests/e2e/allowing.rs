@@ -30,7 +30,8 @@ fn assert_denied(reply: Reply, rule: &str) {
 
 #[tokio::test]
 async fn no_spelling_or_way_in_gets_round_a_pattern() {
-    let (mock, gateway) = allowing("api: { match: ['GET /repos/open/**'] }").await;
+    let (mock, gateway) =
+        allowing("api: { match: ['GET /repos/open/**', 'POST /repos/forms/*'] }").await;
     for client in [gateway.api(), gateway.client(Way::Proxy, &mock)] {
         let (free, team) = (client.clone().caller("free", "pw"), client.caller("team", "pw"));
         // This puts a reply in the cache.
@@ -50,6 +51,11 @@ async fn no_spelling_or_way_in_gets_round_a_pattern() {
         ] {
             assert_denied(call.await, ".match");
         }
+        let form = team.post("/repos/forms/a", "a=1&_method=delete");
+        assert_denied(
+            form.header("content-type", "application/x-www-form-urlencoded").await,
+            ".match",
+        );
         for path in [
             "/repos/open/../closed",
             "/repos/closed/../open",

@@ -127,3 +127,48 @@ async fn a_crawler_is_paced_and_paused_for_each_host() {
     assert_eq!(to_docs.get("/").await.assert_ok().number("ratelimit-limit"), 20);
     assert_eq!((site.count(), docs.count()), (5, 1));
 }
+
+#[tokio::test]
+async fn customers_have_their_own_tokens_plans_and_pauses() {
+    clear_of_midnight("UTC").await;
+    let issuer = Issuer::start(secs(3600)).await;
+    let text = example("customers").replace("https://tokens.corp.example", &issuer.mock.url(""));
+    let setup = Setup::new(&Policy::new(&text).provider("crm", &issuer.api, ""));
+    let setup =
+        setup.env("SYNC_PASSWORD", "s").env("REPORTS_PASSWORD", "r").env("TOKEN_SERVICE_KEY", "k");
+    let gateway = setup.start().await;
+    let [sync, reports] = [("sync", "s"), ("acme-reports", "r")]
+        .map(|(name, password)| gateway.base_url("crm").caller(name, password));
+    let of = |call: Call, account: &str| call.header("egress-account", account);
+
+    for (account, plan, left) in
+        [("globex", "", 999), ("globex", "pro", 49_998), ("acme", "", 49_999)]
+    {
+        let reply =
+            of(sync.get("/contacts"), account).header("egress-plan", plan).await.assert_ok();
+        assert_eq!((reply.text(), reply.remaining("daily")), (account.into(), left));
+    }
+    assert_eq!(of(sync.get("/"), "acme-inc").await.remaining("daily"), 49_998);
+    assert_eq!(of(reports.get("/contacts"), "acme").await.text(), "acme");
+    of(reports.get("/contacts"), "globex").await.assert_refused(403, "denied");
+    of(reports.post("/contacts", ""), "acme").await.assert_refused(403, "denied");
+
+    gateway
+        .operate(&["pause", "crm", "--account", "globex", "--reason", "unpaid"])
+        .run()
+        .await
+        .assert_ok();
+    assert!(gateway.operate(&["status", "globex"]).run().await.stdout.contains("unpaid"));
+    let stored = of(sync.post("/export", ""), "globex")
+        .header("egress-defer", 600)
+        .await
+        .header("location")
+        .unwrap();
+    gateway.operate(&["resume", "crm", "--account", "globex"]).run().await.assert_ok();
+    eventually("the export", async || {
+        sync.get(&format!("{stored}/response")).await.text() == "globex"
+    })
+    .await;
+    assert_eq!(issuer.mock.targets(), ["/crm/globex", "/crm/acme"]);
+    assert_eq!(issuer.mock.last().header("authorization").unwrap(), "Bearer k");
+}

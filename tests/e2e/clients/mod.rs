@@ -1,10 +1,12 @@
 //! Real clients, set up by nothing but `outpace env` and what docs/clients.md says.
 
+mod credentials;
 mod env;
 mod git;
 mod libraries;
 mod protocols;
 mod sdks;
+mod tls;
 
 use std::fs;
 

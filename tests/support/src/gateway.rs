@@ -231,6 +231,20 @@ impl Gateway {
         assert!(status.success(), "the gateway ended with {status}");
     }
 
+    /// Stops it, and starts it again with `policy`.
+    pub async fn restart_with(&mut self, policy: &Policy) {
+        self.stop().await;
+        self.rewrite(policy);
+        self.start_again().await;
+    }
+
+    /// Replaces the policy, and waits until the new one is in force.
+    pub async fn reload(&self, policy: &Policy) {
+        let before = self.events("reloaded the policy").len();
+        self.rewrite(policy);
+        eventually("a reload", async || self.events("reloaded the policy").len() > before).await;
+    }
+
     /// As `kill -9`.
     pub async fn kill(&mut self) {
         self.process.kill().await.expect("a child");
