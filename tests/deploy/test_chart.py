@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Chart(Case):
             (ca / "ca.pem").rename(ca / "tls.crt")
             (ca / "ca.key").rename(ca / "tls.key")
         pod = objects["Deployment"]["spec"]["template"]["spec"]
-        sources = {"outpace": secret, "outpace-ca": ca}
+        sources = {"outpace": secret, "outpace-ca": ca, "tls": self.folder / "tls"}
         volumes = {
             volume["name"]: sources[volume["secret"]["secretName"]]
             if "secret" in volume
@@ -71,6 +72,27 @@ class Chart(Case):
         self.assertEqual(
             objects["Deployment"]["spec"]["strategy"], {"type": "Recreate"}
         )
+
+    def test_with_a_certificate_the_probes_and_the_scrape_use_tls(self) -> None:
+        flags = ["--set", "tlsSecret=tls", "--set", "serviceMonitor.enabled=true"]
+        objects, tls = self.render(*ONE, *flags), self.folder / "tls"
+        self.output("outpace", "ca", tls)
+        (tls / "ca.pem").rename(tls / "tls.crt")
+        (tls / "ca.key").rename(tls / "tls.key")
+        # The kubelet does not check the certificate either.
+        unchecked = ssl.create_default_context()
+        unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+
+        admin = self.start_gateway(self.policy(objects)).removeprefix("http")
+
+        [container] = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            get = container[probe]["httpGet"]
+            url = get["scheme"].lower() + admin + get["path"]
+            with urllib.request.urlopen(url, context=unchecked) as reply:
+                self.assertEqual(reply.status, 200)
+        [scrape] = objects["ServiceMonitor"]["spec"]["endpoints"]
+        self.assertEqual(scrape["scheme"], "https")
 
     def test_several_nodes_use_the_store_and_the_given_ca(self) -> None:
         objects = self.render(*SEVERAL, "--set", "serviceMonitor.enabled=true")

@@ -23,7 +23,7 @@ policy: |
         second: { rate: 10, per: 1s }
 
 # Keys of the policy's `server`, such as store, allow_from or cache_size. A change replaces the pods.
-# The chart sets listen, admin, the two tokens, secret, state_dir, ca and drain.
+# The chart sets listen, admin, the two tokens, secret, state_dir, tls, ca and drain.
 server: {}
 
 # An existing Secret. Each of its keys is a file in /run/secrets/outpace.
@@ -32,6 +32,9 @@ secret: outpace
 
 # An existing TLS Secret with the CA. Without it, one node makes its own CA on its volume.
 caSecret: ""
+
+# An existing TLS Secret with a certificate for the Service. With it, both ports speak TLS.
+tlsSecret: ""
 
 # How long a pod that is to stop keeps taking calls, while the Service drops it.
 stopDelaySeconds: 5

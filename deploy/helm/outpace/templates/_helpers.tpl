@@ -28,13 +28,16 @@ labels:
   "state_dir" "/var/lib/outpace"
   "drain" (printf "%ds" (int .Values.drainSeconds))
 -}}
-{{- range append (keys $own) "ca" -}}
+{{- range concat (keys $own) (list "ca" "tls") -}}
   {{- if hasKey $.Values.server . -}}
-    {{- fail (printf "the chart sets server.%s itself; see the values secret, caSecret and drainSeconds" .) -}}
+    {{- fail (printf "the chart sets server.%s itself; see the values secret, caSecret, tlsSecret and drainSeconds" .) -}}
   {{- end -}}
 {{- end -}}
 {{- if .Values.caSecret -}}
   {{- $_ := set $own "ca" (dict "cert" "/run/secrets/outpace-ca/tls.crt" "key" "/run/secrets/outpace-ca/tls.key") -}}
+{{- end -}}
+{{- if .Values.tlsSecret -}}
+  {{- $_ := set $own "tls" (dict "cert" "/run/secrets/outpace-tls/tls.crt" "key" "/run/secrets/outpace-tls/tls.key") -}}
 {{- end -}}
 {{- $host := printf "%s.%s" (include "outpace.name" .) .Release.Namespace -}}
 {{- $names := list $host (printf "%s.svc" $host) (printf "%s.svc.cluster.local" $host) -}}

@@ -6,6 +6,7 @@
   {{- fail "nodes with a store make no CA: make one with `outpace ca`, and name its Secret in caSecret" }}
 {{- end }}
 {{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository }}
+{{- $scheme := .Values.tlsSecret | empty | ternary "HTTP" "HTTPS" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -50,14 +51,14 @@ spec:
             - { name: proxy, containerPort: 8080 }
             - { name: admin, containerPort: 8081 }
           startupProbe:
-            httpGet: { path: /healthz, port: admin }
+            httpGet: { path: /healthz, port: admin, scheme: {{ $scheme }} }
             periodSeconds: 1
             failureThreshold: 120
           livenessProbe:
-            httpGet: { path: /healthz, port: admin }
+            httpGet: { path: /healthz, port: admin, scheme: {{ $scheme }} }
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: { path: /readyz, port: admin }
+            httpGet: { path: /readyz, port: admin, scheme: {{ $scheme }} }
             periodSeconds: 5
             timeoutSeconds: 3
           lifecycle:
@@ -76,6 +77,9 @@ spec:
             {{- if .Values.caSecret }}
             - { name: ca, mountPath: /run/secrets/outpace-ca, readOnly: true }
             {{- end }}
+            {{- if .Values.tlsSecret }}
+            - { name: tls, mountPath: /run/secrets/outpace-tls, readOnly: true }
+            {{- end }}
             {{- if not $shared }}
             - { name: state, mountPath: /var/lib/outpace }
             {{- end }}
@@ -87,6 +91,10 @@ spec:
         {{- if .Values.caSecret }}
         - name: ca
           secret: { secretName: {{ .Values.caSecret | quote }}, defaultMode: 0440 }
+        {{- end }}
+        {{- if .Values.tlsSecret }}
+        - name: tls
+          secret: { secretName: {{ .Values.tlsSecret | quote }}, defaultMode: 0440 }
         {{- end }}
         {{- if not $shared }}
         - name: state

@@ -10,6 +10,13 @@ spec:
   endpoints:
     - port: admin
       interval: 15s
+      {{- if .Values.tlsSecret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "outpace.name" . }}.{{ .Release.Namespace }}.svc
+        ca:
+          secret: { name: {{ .Values.tlsSecret | quote }}, key: ca.crt }
+      {{- end }}
       authorization:
         credentials: { name: {{ .Values.secret | quote }}, key: read-token }
 {{- end }}
