@@ -103,6 +103,11 @@ impl Origin {
         Origin { address, url, _server: AbortOnDropHandle::new(server) }
     }
 
+    /// What the origin issues at `/token`. It is as long as a typical access token that is no JWT.
+    pub fn token() -> String {
+        "t".repeat(200)
+    }
+
     pub fn host(&self) -> String {
         format!("localhost:{}", self.address.port())
     }
@@ -115,10 +120,16 @@ async fn answer(Raw(mut socket): Raw) -> std::io::Result<()> {
             "x".repeat(BODY_BYTES)
         )
     });
+    let token = format!(r#"{{"access_token":"{}","expires_in":3600}}"#, Origin::token());
+    let token = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{token}", token.len());
     let mut request = Vec::with_capacity(1024);
     while socket.read_buf(&mut request).await? > 0 {
         if request.ends_with(b"\r\n\r\n") {
-            let reply = if request.starts_with(b"GET /cached") { &cached } else { &plain };
+            let reply = match &request {
+                it if it.starts_with(b"GET /cached") => &cached,
+                it if it.starts_with(b"GET /token") => &token,
+                _ => &plain,
+            };
             socket.write_all(reply.as_bytes()).await?;
             socket.flush().await?;
             request.clear();

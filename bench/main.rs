@@ -6,6 +6,7 @@ mod cache_memory;
 mod cache_suite;
 mod contest;
 mod cpu;
+mod credentials;
 mod credit;
 mod inferred;
 mod inferred_long;
@@ -54,6 +55,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     cache_suite,
     contest,
     cpu,
+    credentials,
     credit,
     deferred,
     scale,
