@@ -22,6 +22,18 @@ pub(super) struct Accounts {
     pub show: bool,
 }
 
+/// One provider's accounts that are stored under other names.
+#[derive(Default)]
+pub(super) struct AccountNames {
+    /// By present name, as the policy gives it.
+    pub was: HashMap<Name, Name>,
+    /// The provider's fixed credential, under whose hash calls were counted while callers sent it.
+    pub default_key: Option<String>,
+    /// Stored names by shown name, and the reverse.
+    pub stored: HashMap<Name, Name>,
+    pub shown: HashMap<Name, Name>,
+}
+
 /// One call's account.
 pub(super) struct Account<'a> {
     pub label: Label,

@@ -99,8 +99,8 @@ impl RouteMatch<'_> {
         };
         let account = accounts.find(&parts, listed)?;
         let credentials = provider.credentials.as_ref();
-        let credential = credentials
-            .map_or(Ok(None), |it| it.for_call(provider, &request, &account, allowed))?;
+        let credential =
+            credentials.map_or(Ok(None), |it| it.for_call(&request, &account, allowed))?;
         if let Some(plans) = &provider.requested_plans {
             plans.note(&account.label.text, &parts, provider.max_scopes)?;
         }

@@ -7,19 +7,21 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::Request;
 use super::accounts::{Account, ChosenBy};
 use super::allow::{Allowed, asked_methods};
 use super::hosts::HostPattern;
 use super::locations::{ApiKey, Location};
 use super::path::readings;
-use super::{Provider, Request};
-use crate::model::{CallCredential, Credential, Name, Reason, Refusal};
+use crate::model::{CallCredential, Credential, Name, Origin, Reason, Refusal};
 
 /// The longest name of an account for which a token is fetched.
 const MAX_ACCOUNT_BYTES: usize = 512;
 
 /// What a provider has if it, or any of its accounts, has a `credential`.
 pub struct Credentials {
+    pub(super) provider: Name,
+    pub(super) base_origin: Option<Origin>,
     pub(super) own: Option<Arc<Credential>>,
     pub(super) by_account: HashMap<Name, Arc<Credential>>,
     /// The headers and query parameters in which a caller would put its API key.
@@ -64,13 +66,12 @@ impl Credentials {
     /// `None` for an account that has no credential, whose calls keep their own.
     pub(super) fn for_call(
         &self,
-        provider: &Provider,
         request: &Request<'_>,
         account: &Account<'_>,
         allowed: Option<&Allowed>,
     ) -> Result<Option<CallCredential>, Refusal> {
         let denied = |detail: String| Err(Refusal::new(Reason::Denied, detail));
-        let (name, caller) = (&provider.name, &request.caller.name.text);
+        let (name, caller) = (&self.provider, &request.caller.name.text);
         if self.is_chosen_by_request && account.chosen_by == ChosenBy::Nobody {
             return denied(format!(
                 "the call names no account, and {name} has a credential for each"
@@ -87,7 +88,7 @@ impl Credentials {
                 "callers.{caller}.allow.{name}.account is not in the policy, and is needed because the account picks the credential"
             ));
         }
-        self.check_request(provider, request, account).or_else(|why| {
+        self.check_request(request, account).or_else(|why| {
             denied(format!("the gateway adds a credential for {name}, so {why}")).map(drop)
         })?;
         let account =
@@ -98,12 +99,11 @@ impl Credentials {
     /// Refuses a call that could show the credential to a stranger, or use it for one.
     fn check_request(
         &self,
-        provider: &Provider,
         request: &Request<'_>,
         account: &Account<'_>,
     ) -> Result<(), &'static str> {
         let (origin, headers) = (request.origin, request.headers);
-        let is_base_url = provider.base_url.as_ref().is_some_and(|base| base.origin == *origin);
+        let is_base_url = self.base_origin.as_ref() == Some(origin);
         let is_trusted = self.trusted_hosts.iter().any(|host| host.covers(origin));
         let is_echo =
             |method: &str| ["TRACE", "TRACK"].iter().any(|it| it.eq_ignore_ascii_case(method));

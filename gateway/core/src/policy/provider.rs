@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::HeaderName;
 
 use super::Caller;
+use super::accounts::AccountNames;
 use super::allow::Allowed;
 use super::cost::Cost;
 use super::credentials::Credentials;
@@ -17,7 +18,6 @@ use super::plans::RequestedPlans;
 use super::refusals::{self, RefusalAdditions, RefusalRule};
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
-use super::stored_names::AccountNames;
 use crate::breaker::BreakerRule;
 use crate::model::{
     CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Refusal, Scope, Throttling, Time,

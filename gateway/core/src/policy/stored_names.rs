@@ -21,17 +21,6 @@ const PROVIDERS: &str = "provider";
 #[derive(Clone, Default, PartialEq)]
 pub struct StoredNames(pub BTreeMap<String, String>);
 
-/// One provider's accounts that are stored under other names.
-#[derive(Default)]
-pub(super) struct AccountNames {
-    /// By present name, as the policy gives it.
-    pub was: HashMap<Name, Name>,
-    /// The provider's fixed credential, under whose hash calls were counted while callers sent it.
-    pub default_key: Option<String>,
-    stored: HashMap<Name, Name>,
-    shown: HashMap<Name, Name>,
-}
-
 impl StoredNames {
     /// The stored name of each of `things`, which are names with their `was`. No two get the same.
     fn assign(&mut self, kind: &str, things: &[(Name, Option<Name>)]) -> Vec<Name> {

@@ -7,13 +7,12 @@ use super::common::{KnownCallers, each, each_named, renames};
 use super::credential::{self, holds_credential};
 use crate::model::{Name, Origin};
 use crate::policy::Credentials;
-use crate::policy::accounts::Accounts;
+use crate::policy::accounts::{AccountNames, Accounts};
 use crate::policy::error::{At, Checked, ensure};
 use crate::policy::locations::{ApiKey, Location, Locations};
 use crate::policy::names::{ANONYMOUS, DEFAULT, SHARED};
 use crate::policy::raw::{self, Flag, Unlisted};
 use crate::policy::scopes::{Dimension, Reader};
-use crate::policy::stored_names::AccountNames;
 
 /// `locations` are where the policy says that a request has its account.
 pub fn dimension(
@@ -73,11 +72,10 @@ pub fn dimension(
 }
 
 pub fn names(raw: &raw::Provider, accounts: &Accounts) -> Checked<AccountNames> {
-    let mut names = AccountNames::default();
-    names.was = renames(&raw.accounts, |account| &account.was).at("accounts")?;
+    let was = renames(&raw.accounts, |account| &account.was).at("accounts")?;
     let has_default = accounts.locations.list.is_empty() && accounts.credential_owner.is_none();
-    names.default_key = credential::fixed_key(raw).filter(|_| has_default);
-    Ok(names)
+    let default_key = credential::fixed_key(raw).filter(|_| has_default);
+    Ok(AccountNames { was, default_key, ..AccountNames::default() })
 }
 
 /// Lists a key in the form that each of the account's locations gives. From a header, for example,

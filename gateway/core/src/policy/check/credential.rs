@@ -24,7 +24,11 @@ use crate::policy::raw::{self, Either, Unlisted};
 type Written = Either<raw::Secret, raw::Credential>;
 
 /// `None` if neither the provider nor any account has one. [`fit_to_accounts`] completes the result.
-pub fn credentials(raw: &raw::Provider, has_callers: bool) -> Checked<Option<Credentials>> {
+pub fn credentials(
+    (name, raw): (&str, &raw::Provider),
+    base_origin: Option<Origin>,
+    has_callers: bool,
+) -> Checked<Option<Credentials>> {
     let places = &raw.send_credential;
     let default = |given: &Option<raw::Place>| {
         Ok(given.as_ref().map_or(Ok(None), place)?.unwrap_or(bearer()))
@@ -64,6 +68,8 @@ pub fn credentials(raw: &raw::Provider, has_callers: bool) -> Checked<Option<Cre
     }
     let is_chosen_by_request = false;
     Ok((!key_locations.is_empty()).then_some(Credentials {
+        provider: name.into(),
+        base_origin,
         own,
         by_account,
         key_locations,

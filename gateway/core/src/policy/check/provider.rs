@@ -47,7 +47,9 @@ pub fn provider(
     let callers = callers.transpose().at("callers")?.map(BTreeSet::from_iter);
 
     let patterns = each_named(&raw.routes, |_, route| route::patterns(route)).at("routes")?;
-    let mut credentials = credential::credentials(raw, !known_callers.declared.is_empty())?;
+    let base_origin = base_url(raw)?.map(|base| base.origin);
+    let mut credentials =
+        credential::credentials((name, raw), base_origin, !known_callers.declared.is_empty())?;
     let mut scopes = ScopeBuilder::new(
         raw,
         hosts,
