@@ -14,7 +14,7 @@ routes:
     cost:
       input_tokens:
         # Four bytes to a token, and 1,600 tokens to an image or a file, are guesses.
-        estimate:
+        estimate: &prompt
           - { text: true, weight: 0.25 }
           - { length: "messages[].content[].source", weight: 1600 }
           - { length: "messages[].content[].content[].source", weight: 1600 }
@@ -25,6 +25,19 @@ routes:
             default: 0
       # Output counts as it is produced, whatever max_tokens says.
       output_tokens: { settle: { json: usage.output_tokens } }
+# What is billed. `prices` turns it into money.
+usage:
+  match: "POST /v1/messages"
+  model: { json: model }
+  input: [usage.input_tokens, message.usage.input_tokens]
+  cached_input: [usage.cache_read_input_tokens, message.usage.cache_read_input_tokens]
+  cache_write: [usage.cache_creation_input_tokens, message.usage.cache_creation_input_tokens]
+  # The first event of a stream states an output too, but only of its first token.
+  output: usage.output_tokens
+  text: [delta.text, delta.thinking, delta.partial_json, "content[].text"]
+  estimate:
+    input: *prompt
+    output: { json: max_tokens, default: 1000 }
 # Amounts depend on the tier and the model, and every reply states them.
 limits:
   requests:

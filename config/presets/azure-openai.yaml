@@ -11,7 +11,7 @@ values:
   deployment: { path: deployment, json: model, show: true }
 routes:
   generate:
-    match:
+    match: &generate
       - "POST /openai/deployments/{deployment}/**"
       - "POST /openai/v1/chat/completions"
       - "POST /openai/v1/completions"
@@ -23,14 +23,43 @@ routes:
       limiter_tokens:
         estimate: &guess
           # Four bytes to a token, and 800 tokens to an image or a file, are guesses.
-          - { text: true, weight: 0.25 }
-          - { length: ["messages[].content[].image_url", "input[].content[].image_url"], weight: 800 }
-          - { length: ["messages[].content[].file", "input[].content[].file_data"], weight: 800 }
+          - &text { text: true, weight: 0.25 }
+          - &images { length: ["messages[].content[].image_url", "input[].content[].image_url"], weight: 800 }
+          - &files { length: ["messages[].content[].file", "input[].content[].file_data"], weight: 800 }
           - { json: [max_completion_tokens, max_output_tokens, max_tokens] }
       # What the call really used, for budgets of your own.
       tokens:
         estimate: *guess
         settle: { json: [usage.total_tokens, response.usage.total_tokens] }
+# What is billed. `prices` turns it into money.
+usage:
+  match: *generate
+  model: { path: deployment, json: model }
+  input: [usage.prompt_tokens, usage.input_tokens, response.usage.input_tokens]
+  cached_input:
+    - usage.prompt_tokens_details.cached_tokens
+    - usage.input_tokens_details.cached_tokens
+    - response.usage.input_tokens_details.cached_tokens
+  # These fields are unconfirmed.
+  cache_write:
+    - usage.prompt_tokens_details.cache_write_tokens
+    - usage.input_tokens_details.cache_write_tokens
+    - response.usage.input_tokens_details.cache_write_tokens
+  input_includes_cache: true
+  output: [usage.completion_tokens, usage.output_tokens, response.usage.output_tokens]
+  total: [usage.total_tokens, response.usage.total_tokens]
+  text:
+    - "choices[].delta.content"
+    - "choices[].delta.refusal"
+    - "choices[].delta.reasoning_content"
+    - "choices[].delta.tool_calls[].function.arguments"
+    - "choices[].message.content"
+    - "choices[].text"
+    - delta
+  estimate:
+    input: [*text, *images, *files]
+    output: { json: [max_completion_tokens, max_output_tokens, max_tokens], default: 1000 }
+  price_prefix: azure/
 # You set each deployment's amounts, and replies state them.
 limits:
   requests:

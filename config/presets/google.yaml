@@ -8,6 +8,32 @@ account: { header: [x-goog-api-key, Authorization], query: key }
 routes:
   api: { match: "/{api}/**" }
   model: { match: "/{api}/models/{model}" }
+# What Gemini bills. `prices` turns it into money.
+usage:
+  match:
+    - "POST /*/models/{model}:generateContent"
+    - "POST /*/models/{model}:streamGenerateContent"
+    - "POST /*/models/{model}:embedContent"
+    - "POST /*/models/{model}:batchEmbedContents"
+    - "POST /*/projects/*/locations/*/publishers/google/models/{model}:generateContent"
+    - "POST /*/projects/*/locations/*/publishers/google/models/{model}:streamGenerateContent"
+    - "POST /*/publishers/google/models/{model}:generateContent"
+    - "POST /*/publishers/google/models/{model}:streamGenerateContent"
+    - "POST /*/openai/chat/completions"
+  model: { path: model, json: model }
+  input: [usageMetadata.promptTokenCount, usage.prompt_tokens]
+  cached_input: [usageMetadata.cachedContentTokenCount, usage.prompt_tokens_details.cached_tokens]
+  input_includes_cache: true
+  output: [usageMetadata.candidatesTokenCount, usage.completion_tokens]
+  reasoning: usageMetadata.thoughtsTokenCount
+  total: [usageMetadata.totalTokenCount, usage.total_tokens]
+  text: ["candidates[].content.parts[].text", "choices[].delta.content"]
+  estimate:
+    input:
+      - { text: true, weight: 0.25 }
+      - { length: ["contents[].parts[].inlineData", "contents[].parts[].inline_data"], weight: 1000 }
+    output: { json: [generationConfig.maxOutputTokens, generation_config.max_output_tokens, max_tokens], default: 1000 }
+  price_prefix: gemini/
 throttle:
   pause: [account, host, api, model]
   backoff: { max: 64s }

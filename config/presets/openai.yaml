@@ -9,7 +9,7 @@ values:
   model: { json: model, show: true }
 routes:
   generate:
-    match: ["POST /v1/chat/completions", "POST /v1/completions", "POST /v1/responses", "POST /v1/embeddings"]
+    match: &generate ["POST /v1/chat/completions", "POST /v1/completions", "POST /v1/responses", "POST /v1/embeddings"]
     cost:
       # What the limiter charges on arrival. It is not known to give any back.
       limiter_tokens:
@@ -26,6 +26,34 @@ routes:
       tokens:
         estimate: [*text, *images, *files, *audio, *output]
         settle: { json: [usage.total_tokens, response.usage.total_tokens] }
+# What is billed. `prices` turns it into money.
+usage:
+  match: *generate
+  model: { json: model }
+  input: [usage.prompt_tokens, usage.input_tokens, response.usage.input_tokens]
+  cached_input:
+    - usage.prompt_tokens_details.cached_tokens
+    - usage.input_tokens_details.cached_tokens
+    - response.usage.input_tokens_details.cached_tokens
+  # These fields are unconfirmed.
+  cache_write:
+    - usage.prompt_tokens_details.cache_write_tokens
+    - usage.input_tokens_details.cache_write_tokens
+    - response.usage.input_tokens_details.cache_write_tokens
+  input_includes_cache: true
+  output: [usage.completion_tokens, usage.output_tokens, response.usage.output_tokens]
+  total: [usage.total_tokens, response.usage.total_tokens]
+  text:
+    - "choices[].delta.content"
+    - "choices[].delta.refusal"
+    - "choices[].delta.reasoning_content"
+    - "choices[].delta.tool_calls[].function.arguments"
+    - "choices[].message.content"
+    - "choices[].text"
+    - delta
+  estimate:
+    input: [*text, *images, *files, *audio]
+    output: { json: [max_completion_tokens, max_output_tokens, max_tokens], default: 1000 }
 # Amounts depend on the tier and the model, and every reply states them.
 limits:
   requests:

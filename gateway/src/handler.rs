@@ -36,7 +36,7 @@ pub async fn serve(
 
     let is_whole = matches!(result, Ok(()) | Err(Failure::Refused(_)));
     match result {
-        Ok(()) | Err(Failure::Replan) => {}
+        Ok(()) | Err(Failure::Replan | Failure::CallerHasAll) => {}
         Err(Failure::Refused(refused)) => {
             record.outcome = Outcome::Refused(refused.refusal.reason);
             // A call that was refused before it was planned has no limits to report.

@@ -29,6 +29,7 @@ mod incidents;
 mod learning;
 mod lockouts;
 mod mock_provider;
+mod money;
 mod nodes;
 mod operating;
 mod pauses;

@@ -37,7 +37,12 @@ async fn a_new_amount_or_window_keeps_the_spend_and_a_new_name_does_not() {
         reloaded(&gateway, times).await;
         assert_eq!(gateway.api().post("/", "").await.number("ratelimit-remaining"), left);
     }
-    assert_eq!(gateway.events("a limit with a new name starts afresh").len(), 1);
+    assert_eq!(
+        gateway
+            .events("a limit with a new name starts afresh; `was` keeps the spend of an old name")
+            .len(),
+        1
+    );
 }
 
 #[tokio::test]
@@ -169,10 +174,26 @@ throttle: { pause: [account, model] }
 limits: { day: { quota: 9, per: day, by: [account, model] } }";
 
 #[tokio::test]
+async fn a_paused_key_stays_paused_when_it_is_given_a_name() {
+    let throttle = MockReply::status(429).header("retry-after", 3000);
+    let mock = Mock::answering_first(Wire::Plain, throttle).await;
+    let policy = Policy::api(&mock, BY_KEY_AND_MODEL);
+    let gateway = Gateway::start(&policy).await;
+    let call = || gateway.api().post("/?model=big", "").key("other-key");
+    call().await.assert_status(429);
+
+    gateway
+        .reload(&policy.provider("api", &mock, "accounts: { named: { keys: [other-key] } }"))
+        .await;
+
+    call().await.assert_refused(429, "paused");
+    assert_eq!(mock.count(), 1);
+}
+
+#[tokio::test]
 async fn a_policy_that_would_lift_a_pause_waits_until_it_is_resumed() {
     let overridden = "limits: { day: { overrides: { big: 2 } } }";
     for (key, change) in [
-        ("other-key", "accounts: { named: { keys: [other-key] } }"),
         ("acme-key", "accounts: { acme: null, renamed: { keys: [acme-key] } }"),
         ("acme-key", "throttle: { pause: [account] }"),
         ("acme-key", "values: { model: { show: true } }"),

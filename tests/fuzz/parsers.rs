@@ -66,7 +66,7 @@ impl<'a> Message<'a> {
                 caller: &caller,
                 priority: caller.priority,
             });
-        let fields = self.fields(routed.body_fields().to_vec());
+        let fields = self.fields(routed.all_body_fields());
         let body = BodySummary {
             size: self.body.len() as u64,
             text_size: None,

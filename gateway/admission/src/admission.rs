@@ -1,8 +1,8 @@
 //! The way in: lets a call go, puts it in a queue, or refuses it.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use outpace_clock::Clock;
 use outpace_core::budget::{Availability, PauseState, PauseUpdate};
@@ -21,6 +21,7 @@ use crate::wait::{QueuedCall, WaitOptions};
 use crate::watching::{self, WouldHave};
 
 pub struct Admission {
+    me: Weak<Admission>,
     store: Arc<dyn Store>,
     clock: Clock,
     partitions: ThreadCachedMap<Partition, PartitionState<Permit>>,
@@ -31,7 +32,13 @@ pub struct Admission {
 impl Admission {
     pub fn new(store: Arc<dyn Store>, clock: Clock) -> Arc<Admission> {
         let (partitions, generation) = (ThreadCachedMap::default(), AtomicU64::new(0));
-        let admission = Arc::new(Admission { store, clock, partitions, generation });
+        let admission = Arc::new_cyclic(|me| Admission {
+            me: me.clone(),
+            store,
+            clock,
+            partitions,
+            generation,
+        });
         let weak = Arc::downgrade(&admission);
         admission.store.listen(Box::new(move |event| {
             if let Some(admission) = weak.upgrade() {
@@ -166,7 +173,7 @@ impl Admission {
                     (_, Some(pause @ (Reason::Exhausted | Reason::Paused))) => pause,
                     _ => reason,
                 };
-                Err(DetailedRefusal::new(request, reason, availability).into())
+                Err(DetailedRefusal::new(request, reason, availability, self.clock.now()).into())
             }
         }
     }
@@ -227,6 +234,14 @@ impl Admission {
 
     fn store_changed(&self, event: StoreEvent) {
         match event {
+            StoreEvent::Freed(partition, freed) if partition == Partition::SHARED => {
+                for (_, state) in self.partitions.all() {
+                    match &freed {
+                        Some(freed) => state.unblock([freed.clone()]),
+                        None => state.unblock_all(|_| true),
+                    }
+                }
+            }
             StoreEvent::Freed(partition, None) => self.state(&partition).unblock_all(|_| true),
             StoreEvent::Freed(partition, Some(freed)) => self.state(&partition).unblock([freed]),
             StoreEvent::PauseChanged(key) => self.state(&key.partition).pause_changed(&key.scope),
@@ -263,8 +278,15 @@ impl Admission {
     }
 
     fn state(&self, partition: &Partition) -> LocalArc<PartitionState<Permit>> {
-        self.partitions
-            .get(partition, || PartitionState::new(self.store.clone(), self.clock.clone()))
+        self.partitions.get(partition, || {
+            let me = self.me.clone();
+            let tell_all = move |freed| {
+                me.upgrade().into_iter().for_each(|me| {
+                    me.store_changed(StoreEvent::Freed(Partition::SHARED, Option::clone(&freed)))
+                })
+            };
+            PartitionState::new(self.store.clone(), self.clock.clone(), Box::new(tell_all))
+        })
     }
 }
 
@@ -279,7 +301,9 @@ fn may_wait(
         && (block.outlasts(options.max_wait) || options.max_wait.is_zero())
     {
         state.if_queues(|queues| queues.mark_replanned(options.arrived));
-        return Err(DetailedRefusal::new(request, block.reason, availability).into());
+        return Err(
+            DetailedRefusal::new(request, block.reason, availability, state.clock.now()).into()
+        );
     }
     Ok(())
 }

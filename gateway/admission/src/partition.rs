@@ -34,7 +34,11 @@ pub struct PartitionState<P> {
     pub traffic: Traffic,
     /// Signals a change of a pause or of the policy to calls that are in no queue.
     pub pause_or_policy_changes: watch::Sender<()>,
+    /// Is told when a top-level budget gets room, since calls wait for those in every partition.
+    pub on_shared_freed: OnFreed,
 }
+
+pub type OnFreed = Box<dyn Fn(Option<Resource>) + Send + Sync>;
 
 pub struct Queues<P> {
     pub by_scope: HashMap<Scope, ScopeQueue<P>>,
@@ -77,7 +81,7 @@ pub struct Waiting {
 }
 
 impl<P> PartitionState<P> {
-    pub fn new(store: Arc<dyn Store>, clock: Clock) -> PartitionState<P> {
+    pub fn new(store: Arc<dyn Store>, clock: Clock, on_shared_freed: OnFreed) -> PartitionState<P> {
         let queues = Queues {
             by_scope: HashMap::new(),
             live: 0,
@@ -95,6 +99,7 @@ impl<P> PartitionState<P> {
             next_serial: AtomicU64::new(0),
             replans: AtomicU64::new(0),
             traffic: Traffic::default(),
+            on_shared_freed,
             pause_or_policy_changes: watch::Sender::new(()),
         }
     }

@@ -285,6 +285,9 @@ impl Permit {
         let pauses: Vec<usize> = self.pause_updates.iter().map(|(index, _)| *index).collect();
         self.send_to_store();
         let claims = limits.iter().map(|index| &self.request.claims[*index]);
+        for claim in claims.clone().filter(|claim| claim.key.partition != self.request.partition) {
+            (self.state.on_shared_freed)((!self.grant.overflowed).then(|| Resource::limit(claim)));
+        }
         // The calls that wait for an overflow budget each know it under their own scope.
         if self.grant.overflowed && !limits.is_empty() {
             self.state.unblock_all(|resource| match resource {

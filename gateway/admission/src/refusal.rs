@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use outpace_core::budget::{Availability, PauseReason};
-use outpace_core::model::{BudgetRequest, Reason, Refusal};
+use outpace_core::budget::{Availability, LimitStatus, PauseReason};
+use outpace_core::model::{BudgetRequest, Claim, Kind, Reason, Refusal, Time};
 use outpace_store::StoreError;
 
 /// The `Retry-After` for a call whose scope is paused until an operator resumes it.
@@ -23,7 +23,12 @@ pub struct DetailedRefusal {
 }
 
 impl DetailedRefusal {
-    pub(crate) fn new(request: &BudgetRequest, reason: Reason, availability: Availability) -> Self {
+    pub(crate) fn new(
+        request: &BudgetRequest,
+        reason: Reason,
+        availability: Availability,
+        now: Time,
+    ) -> Self {
         let claims = availability.violated(request).map(|(index, _)| &request.claims[index]);
         let violated: Vec<_> = claims.map(|claim| claim.limit.name.clone()).collect();
         let open_ended = |reason| matches!(reason, PauseReason::Operator | PauseReason::Held);
@@ -35,6 +40,15 @@ impl DetailedRefusal {
         let observed = availability.violated(request).find(|it| availability.limits[it.0].observed);
         let observed = observed.map(|(index, _)| &request.claims[index].limit.name);
         let provider = &request.provider;
+        let is_ours =
+            |claim: &Claim| claim.limit.is_money_cap || claim.key.partition != request.partition;
+        let budget = availability
+            .violated(request)
+            .filter(|(index, _)| is_ours(&request.claims[*index]))
+            .max_by_key(|(_, wait)| *wait);
+        let budget = budget.map(|(index, _)| {
+            spent_budget(&request.claims[index], &availability.limits[index], now)
+        });
         let detail = match reason {
             Reason::Exhausted => format!("{provider} says that this allowance is exhausted"),
             Reason::Paused if by_operator => {
@@ -43,6 +57,7 @@ impl DetailedRefusal {
             Reason::Paused => format!("calls to {provider} are paused, since it asked for that"),
             Reason::QueueFull => format!("too many calls are waiting for {provider}"),
             Reason::Deadline => format!("the call to {provider} waited as long as it may"),
+            _ if let Some(budget) = budget => budget,
             _ if violated.is_empty() => format!("earlier calls are waiting for {provider}"),
             _ => match observed {
                 Some(limit) => format!(
@@ -56,6 +71,25 @@ impl DetailedRefusal {
         let refusal = Refusal { retry_after, violated, ..Refusal::new(reason, detail) };
         DetailedRefusal { refusal, availability }
     }
+}
+
+/// Names a budget of our own, what has been spent of it, and when it resets.
+fn spent_budget(claim: &Claim, status: &LimitStatus, now: Time) -> String {
+    let (limit, scope, most) = (&claim.limit, claim.key.scope.as_str(), claim.ceiling());
+    let whose = if scope.is_empty() { String::new() } else { format!(" for {scope}") };
+    let (name, spent) = (&limit.name, most - status.remaining);
+    if limit.kind == Kind::Concurrency {
+        return format!("the budget {name}{whose} has {spent} of {most} calls in flight");
+    }
+    let (unit, cost, when) = (
+        limit.unit.name(),
+        claim.cost,
+        (now + status.reset + Duration::from_millis(500)).timestamp(),
+    );
+    let resets = if matches!(limit.kind, Kind::Quota(_)) { "resets" } else { "has more" };
+    format!(
+        "the budget {name}{whose} has spent {spent} of {most} {unit}, and this call may cost {cost}; it {resets} at {when:.0}"
+    )
 }
 
 impl From<Refusal> for DetailedRefusal {

@@ -175,7 +175,7 @@ pub struct Spenders {
     pub page_info: PageInfo,
 }
 
-/// One caller's part in one budget, on this node.
+/// One caller's part in one budget. Under a limit whose window is five minutes or less, it is this node's alone.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Spender {
     pub provider: String,

@@ -34,7 +34,7 @@ enum SortOrder {
 pub async fn list(admin: &Admin, query: ListQuery, options: BudgetOptions) -> Result<Budgets> {
     let gateway = &admin.gateway;
     let filter = query.filter(&gateway.policy())?;
-    let inventory = admin.inventory.get(gateway).await?;
+    let inventory = admin.inventory.get(gateway, &admin.recent).await?;
     let weight = f64::from(options.order == Some(SortOrder::Fullest));
     let rows = inventory.limits.iter().flat_map(|group| {
         group.scopes.iter().map(move |(scope, urgency)| (group, scope, f64::from(*urgency)))
@@ -60,16 +60,13 @@ pub async fn list(admin: &Admin, query: ListQuery, options: BudgetOptions) -> Re
 
 pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Spenders> {
     let (policy, now) = (admin.gateway.policy(), admin.gateway.clock.now());
-    let (filter, spending) = (query.filter(&policy)?, &admin.gateway.metrics.spending);
-    let time = admin.gateway.clock.reading_at(now);
-    let histories = spending.budgets(now).into_iter().filter_map(|(provider, limit, scope)| {
-        let known = policy.provider(&provider)?;
-        let shown = known.shown_scope(&scope);
-        let limit = admin.gateway.limit_for(known, &limit, &shown)?;
-        let mut history = spending.history(&provider, &limit, &scope, time)?;
-        history.scope = shown;
-        Some((limit, history))
-    });
+    let (gateway, filter) = (&admin.gateway, query.filter(&policy)?);
+    let recent = admin.recent.get(gateway).await;
+    let histories =
+        recent.budgets(gateway, &policy).into_iter().filter_map(|(owner, limit, scope)| {
+            let limit = gateway.limit_for(owner, &limit, &scope)?;
+            Some((limit.clone(), recent.history(gateway, (owner, &limit, &scope))?))
+        });
     let rows = histories.flat_map(|(limit, history)| {
         callers(&history, now).into_iter().map(move |spend| Spender {
             provider: history.provider.to_string(),
@@ -90,13 +87,7 @@ pub async fn spenders(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<S
 
 fn to_api(gateway: &Gateway, group: &LimitScopes, scope: &Scope, budget: &BudgetReading) -> Budget {
     let (limit, now) = (&budget.limit, gateway.clock.now());
-    let time = gateway.clock.reading_at(now);
-    let history = gateway.metrics.spending.history(
-        &group.provider.name,
-        limit,
-        &group.provider.stored_scope(scope),
-        time,
-    );
+    let history = group.recent.history(gateway, (&group.provider, limit, scope));
     let recent = history.as_ref().map(|history| Recent {
         step_seconds: history.step.as_secs_f64(),
         steps: history.steps(),

@@ -213,7 +213,7 @@ async fn budgets(scrape: &mut Scrape, admin: &Admin) -> Result<LimitNames> {
     const ORIGIN: Gauge =
         ("limit_origin", "1, with a label that says where a learned amount came from");
     let gateway = &admin.gateway;
-    let inventory = admin.inventory.get(gateway).await?;
+    let inventory = admin.inventory.get(gateway, &admin.recent).await?;
     // Alerts need the `limit_info` of each budget's limit. A budget has at least three lines, so a
     // quarter of the room is always enough for those.
     let lines = scrape.room() - inventory.limits.len().min(scrape.room().div_ceil(4));
@@ -258,7 +258,7 @@ async fn budgets(scrape: &mut Scrape, admin: &Admin) -> Result<LimitNames> {
 
 fn limit_info(scrape: &mut Scrape, policy: &Policy, first: &LimitNames) {
     let limits =
-        policy.providers.iter().flat_map(|it| it.limits.iter().map(move |limit| (&it.name, limit)));
+        policy.limit_owners().flat_map(|it| it.limits.iter().map(move |limit| (&it.name, limit)));
     let mut limits: Vec<_> = limits.collect();
     limits.sort_by_cached_key(|(provider, limit)| {
         !first.contains(&((*provider).clone(), limit.name.clone()))

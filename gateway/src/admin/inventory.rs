@@ -20,6 +20,7 @@ use tokio::sync::Mutex;
 use super::api::BudgetState;
 use super::forecast::forecast;
 use super::problem::Result;
+use super::recent::{RecentSpend, RecentSpendCache};
 use crate::proxy::Gateway;
 use crate::telemetry::Pace;
 
@@ -55,6 +56,7 @@ pub struct LimitScopes {
     /// The named accounts that are in `scopes`, by index in the provider's `named_accounts`.
     pub spent_accounts: HashSet<usize>,
     is_by_account: bool,
+    pub recent: Arc<RecentSpend>,
     /// The urgencies are from estimates of the meters.
     is_estimated: bool,
 }
@@ -86,7 +88,11 @@ pub struct InventoryCache(Arc<Mutex<Option<Arc<Inventory>>>>);
 
 impl InventoryCache {
     /// This is slow with many scopes, so call it from [`super::state::off_thread`].
-    pub async fn get(&self, gateway: &Gateway) -> Result<Arc<Inventory>> {
+    pub async fn get(
+        &self,
+        gateway: &Gateway,
+        recent: &RecentSpendCache,
+    ) -> Result<Arc<Inventory>> {
         let mut cached = self.0.lock().await;
         let policy = gateway.policy();
         if let Some(inventory) = cached.as_ref().filter(|it| Arc::ptr_eq(&it.policy, &policy)) {
@@ -94,7 +100,8 @@ impl InventoryCache {
         }
         *cached = None;
         let began = gateway.clock.now();
-        let inventory = Arc::new(Inventory::build(gateway, policy).await?);
+        let inventory =
+            Arc::new(Inventory::build(gateway, policy, recent.get(gateway).await).await?);
         if inventory.limits.iter().map(|group| group.scopes.len()).sum::<usize>() >= CACHE_FROM {
             *cached = Some(inventory.clone());
             let took = gateway.clock.now() - began;
@@ -110,19 +117,20 @@ impl InventoryCache {
 }
 
 impl Inventory {
-    async fn build(gateway: &Gateway, policy: Arc<Policy>) -> Result<Inventory> {
+    async fn build(
+        gateway: &Gateway,
+        policy: Arc<Policy>,
+        spend: Arc<RecentSpend>,
+    ) -> Result<Inventory> {
         let mut recent: HashMap<(Name, Name), HashSet<Scope>> = HashMap::new();
-        let (spending, now) = (&gateway.metrics.spending, gateway.clock.now());
-        for (provider, limit, scope) in spending.budgets(now) {
-            let Some(known) = policy.provider(&provider) else { continue };
-            recent.entry((provider, limit)).or_default().insert(known.shown_scope(&scope));
+        for (owner, limit, scope) in spend.budgets(gateway, &policy) {
+            recent.entry((owner.name.clone(), limit)).or_default().insert(scope);
         }
         let declared = policy
-            .providers
-            .iter()
+            .limit_owners()
             .flat_map(|provider| provider.limits.iter().map(move |limit| (provider, limit)));
         let listed = stream::iter(declared)
-            .map(|(provider, limit)| LimitScopes::list(gateway, provider, limit));
+            .map(|(provider, limit)| LimitScopes::list(gateway, provider, limit, spend.clone()));
         let mut limits: Vec<_> = listed.buffered(READS_AT_ONCE).try_collect().await?;
         correct_estimates(gateway, &mut limits).await?;
         for limit in &mut limits {
@@ -207,15 +215,18 @@ impl LimitScopes {
         gateway: &Gateway,
         provider: &Arc<Provider>,
         declared: &Arc<Limit>,
+        recent: Arc<RecentSpend>,
     ) -> Result<LimitScopes> {
         let mut limit = LimitScopes {
             provider: provider.clone(),
             declared: declared.clone(),
             scopes: Vec::new(),
             spent_accounts: HashSet::new(),
-            is_by_account: !declared.is_added_and_open()
+            is_by_account: !provider.is_shared()
+                && !declared.is_added_and_open()
                 && provider.unspent_scope(&declared.name, ANY).account().is_some(),
             is_estimated: false,
+            recent,
         };
         let (store, mut scopes, mut floors) = (gateway.admission.store(), Vec::new(), Vec::new());
         let mut visit = |scope: &Scope, meter: &Meter| {
@@ -285,14 +296,8 @@ impl LimitScopes {
     }
 
     fn pace(&self, gateway: &Gateway, scope: &Scope, budget: &BudgetReading) -> Pace {
-        let now = gateway.clock.read();
-        let history = gateway.metrics.spending.history(
-            &self.provider.name,
-            &budget.limit,
-            &self.provider.stored_scope(scope),
-            now,
-        );
-        history.map(|history| history.pace(now.time)).unwrap_or_default()
+        let history = self.recent.history(gateway, (&self.provider, &budget.limit, scope));
+        history.map(|history| history.pace(gateway.clock.now())).unwrap_or_default()
     }
 
     /// Adds the budgets that have no meter but were spent lately or have a learner, and notes which named

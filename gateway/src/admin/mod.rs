@@ -19,12 +19,15 @@ mod pauses;
 mod port;
 mod problem;
 mod queues;
+mod recent;
 mod routes;
 mod scrape;
 mod state;
 mod status;
 mod suggestion;
+pub mod text;
 mod unspent;
+pub mod usage;
 
 use std::sync::Arc;
 

@@ -48,7 +48,8 @@ impl ListQuery {
     }
 
     pub fn filter(&self, policy: &Policy) -> Result<Filter> {
-        if let Some(name) = &self.provider {
+        if let Some(name) = self.provider.as_ref().filter(|name| policy.limit_owner(name).is_none())
+        {
             find_provider(policy, name)?;
         }
         let words = self.q.iter().flat_map(|text| text.split_whitespace());

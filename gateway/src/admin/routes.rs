@@ -17,7 +17,7 @@ use super::api::{ProblemDetails, Status};
 use super::paging::ListQuery;
 use super::problem::{JsonBody, QueryParams, Result};
 use super::state::{Admin, off_thread};
-use super::{budgets, cache, calls, incidents, learned, pauses, queues, status, suggestion};
+use super::{budgets, cache, calls, incidents, learned, pauses, queues, status, suggestion, usage};
 
 pub fn api() -> Router<Arc<Admin>> {
     let mut api = ApiBuilder::new();
@@ -25,6 +25,15 @@ pub fn api() -> Router<Arc<Admin>> {
     api.describe::<Status>("get", "/v1/status", "How this node stands")["parameters"] = json!([]);
     api.list("/v1/budgets", "Each limit, by scope", budgets::list);
     api.list("/v1/spenders", "Who spends most", budgets::spenders);
+    api.router = api.router.route("/v1/usage", get(usage::show));
+    let operation = api.describe::<usage::Usage>(
+        "get",
+        "/v1/usage",
+        "Calls and what they used, from the history",
+    );
+    operation["parameters"] = parameters::<usage::UsageOptions>().into();
+    operation["responses"]["200"]["content"]["text/csv"] =
+        json!({ "schema": { "type": "string" } });
     api.list("/v1/queues", "Who waits, and for what", queues::list);
     api.list("/v1/pauses", "What is paused", pauses::list);
     api.post("/v1/pauses", "Pause a scope", |admin, from, request| {

@@ -9,6 +9,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::inventory::InventoryCache;
 use super::problem::{Problem, Result};
+use super::recent::RecentSpendCache;
 use crate::deferred::Deferred;
 use crate::proxy::Gateway;
 
@@ -22,6 +23,7 @@ pub struct Admin {
     /// Turns true when the gateway starts to drain.
     pub(super) stopping: watch::Receiver<bool>,
     pub(super) inventory: InventoryCache,
+    pub(super) recent: RecentSpendCache,
     threads: Arc<Semaphore>,
 }
 
@@ -35,7 +37,15 @@ impl Admin {
         stopping: watch::Receiver<bool>,
     ) -> Admin {
         let threads = Arc::new(Semaphore::new(THREADS));
-        Admin { gateway, deferred, ca_pem, stopping, inventory: InventoryCache::default(), threads }
+        Admin {
+            gateway,
+            deferred,
+            ca_pem,
+            stopping,
+            inventory: InventoryCache::default(),
+            recent: RecentSpendCache::default(),
+            threads,
+        }
     }
 }
 

@@ -62,7 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             "limits": sheet_json(&policy),
         }));
     }
-    let limits: usize = policy.providers.iter().map(|provider| provider.limits.len()).sum();
+    let limits: usize = policy.limit_owners().map(|provider| provider.limits.len()).sum();
     let (sheet, providers) = (sheet_text(&policy, today), policy.providers.len());
     let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (providers, limits) = (count(providers, "provider"), count(limits, "limit"));
@@ -95,7 +95,20 @@ fn stale_reviews(policy: &Policy, today: Date) -> impl Iterator<Item = String> {
 }
 
 fn sheet_text(policy: &Policy, today: Date) -> String {
-    let sheets = policy.providers.iter().map(|provider| {
+    let sheets = policy.limit_owners().map(|provider| {
+        if provider.is_shared() {
+            return format!(
+                "{}\n{}\n",
+                Cell::new("Across providers").style(STRONG),
+                limit_table(provider)
+            );
+        }
+        let shared: Vec<_> = provider.shared_limits().map(|limit| limit.name.as_str()).collect();
+        let shared = if shared.is_empty() {
+            String::new()
+        } else {
+            format!("also under: {}\n", shared.join(", "))
+        };
         let source = provider.docs.url.as_deref().unwrap_or("no source");
         let reviewed = match provider.docs.reviewed {
             Some(date) => Cell::new(format!("reviewed {date}")),
@@ -109,7 +122,7 @@ fn sheet_text(policy: &Policy, today: Date) -> String {
             provider.is_watched().then(|| Cell::new(output::ONLY_WATCHED).style(WARNING).line());
         let mode = mode.unwrap_or_default();
         format!(
-            "{name} ({}, {reviewed})\n{mode}{}{breaker}\n",
+            "{name} ({}, {reviewed})\n{mode}{}{shared}{breaker}\n",
             Cell::new(source),
             limit_table(provider)
         )
@@ -118,7 +131,7 @@ fn sheet_text(policy: &Policy, today: Date) -> String {
 }
 
 fn sheet_json(policy: &Policy) -> Value {
-    let entries = policy.providers.iter().flat_map(|provider| {
+    let entries = policy.limit_owners().flat_map(|provider| {
         provider.limit_summaries().map(move |entry| {
             let variants = entry.variants.iter().map(|(scope, limit)| {
                 let mut variant = limit_json(limit);
@@ -147,7 +160,11 @@ fn limit_table(provider: &Provider) -> String {
     }
     let mut rows = Vec::new();
     for entry in provider.limit_summaries() {
-        let by = if entry.by.is_empty() { "provider".into() } else { entry.by.join(", ") };
+        let by = if entry.by.is_empty() {
+            if provider.is_shared() { "all" } else { "provider" }.into()
+        } else {
+            entry.by.join(", ")
+        };
         rows.push((entry.limit.clone(), by, routes(&entry)));
         for (scope, limit) in &entry.variants {
             rows.push((limit.clone(), scope.to_string(), routes(&entry)));

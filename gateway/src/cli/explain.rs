@@ -72,6 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
     let outcome = given.matched(&policy, &keys);
     let matched = outcome.as_ref().ok().and_then(Option::as_ref);
     let refusal = outcome.as_ref().err().cloned();
+    let refusal = refusal.or_else(|| matched?.call.check_price().err());
     let refusal = refusal.or_else(|| policy::fits(&matched?.call.budget_request).err());
     let provider = matched.map(|matched| &*matched.call.provider);
     let refusal =
@@ -163,7 +164,7 @@ impl GivenCall {
         let (origin, path, query) = (&origin, path.as_str(), url.query());
         let routed =
             provider.route(Request { method, origin, path, query, headers, caller, priority });
-        let fields = outpace_core::scan::possible_fields(routed.body_fields(), headers);
+        let fields = outpace_core::scan::possible_fields(&routed.all_body_fields(), headers);
         let mut body =
             proxy::summarize_body(fields, headers, self.body.len() as u64, [&self.body])?;
         body.whole = self.body.to_vec();

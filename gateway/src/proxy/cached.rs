@@ -269,9 +269,11 @@ async fn refresh(mut routed: Routed) -> Option<()> {
         Fetched::Live(settled, None) => stages::discard(settled, record).await,
         Fetched::Live(settled, writer) => {
             let mut sink = CacheSink { writer, clock: &gateway.clock };
-            stages::reply(settled, &mut sink, nobody, record).await.ok()?;
+            let _ = stages::reply(settled, &mut sink, nobody, record).await;
         }
     }
+    // It is nobody's call, but what it used has been paid for.
+    gateway.history.as_ref()?.add(record.usage()?.0, record.all_used().cloned());
     Some(())
 }
 

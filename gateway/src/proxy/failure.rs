@@ -7,6 +7,8 @@ pub enum Failure {
     /// The policy changed while the call waited, so it must be routed again.
     Replan,
     CallerLeft,
+    /// The caller left when it had every event of a stream, and only the end of the body was to come.
+    CallerHasAll,
     /// The reply broke off after its head was passed on.
     Truncated,
 }

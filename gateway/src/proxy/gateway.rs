@@ -9,6 +9,7 @@ use outpace_core::budget::Meter;
 use outpace_core::model::{Limit, Scope, SecretKeys};
 use outpace_core::policy::{Policy, Provider};
 use outpace_store::{CurrentLimits, Learner, Store, StoreResult};
+use outpace_usage::{History, Location};
 
 use super::breakers::Breakers;
 use super::credentials::Tokens;
@@ -28,6 +29,7 @@ pub struct Gateway {
     pub dialer: Dialer,
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
+    pub history: Option<History>,
     pub unmatched: UnmatchedHosts,
     pub new_accounts: NewAccounts,
     pub buffers: BufferPool,
@@ -49,7 +51,10 @@ impl Gateway {
     ) -> anyhow::Result<Arc<Gateway>> {
         let policy = Arc::new(policy);
         store.set_policy(policy.summary(), limits_of(&policy));
+        let start =
+            |settings| History::start(Location::of(&policy.server)?, settings, clock.clone());
         Ok(Arc::new(Gateway {
+            history: policy.server.history.map(start).transpose()?,
             cache: Cache::new(policy.server.cache_size),
             metrics: Metrics::new(policy.server.max_metric_lines)?,
             policy: ArcSwap::new(policy),
@@ -130,6 +135,11 @@ impl Gateway {
     /// Counts the call in the metrics and writes its line in the logs.
     pub fn call_ended(&self, record: &CallRecord) {
         self.metrics.call_ended(record);
+        if let Some(history) = &self.history
+            && let Some((key, amounts)) = record.usage()
+        {
+            history.add(key, amounts);
+        }
         if let Some(log) = &self.access_log {
             log.record(record);
         }

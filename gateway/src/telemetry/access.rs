@@ -10,6 +10,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use outpace_core::model::{Claim, Name, Scope};
+use outpace_usage::Measure;
 use serde::{Deserialize, Serialize};
 
 use super::CallRecord;
@@ -36,6 +37,8 @@ pub struct AccessLine {
     pub provider: Name,
     pub account: Name,
     pub caller: Name,
+    #[serde(default)]
+    pub group: Name,
     pub priority: Name,
     pub route: Name,
     pub outcome: Name,
@@ -54,6 +57,12 @@ pub struct AccessLine {
     pub cost: BTreeMap<Name, f64>,
     /// By limit, over all attempts.
     pub spent: BTreeMap<Name, f64>,
+    /// What it used, as the history has it.
+    #[serde(default)]
+    pub units: BTreeMap<Name, f64>,
+    /// Some of `units` are estimates, or are missing.
+    #[serde(default)]
+    pub estimated: bool,
     /// Only under `mode: watch`: `sent`, `waited` or `refused`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub would_have: Option<Name>,
@@ -163,6 +172,14 @@ impl AccessLine {
     pub const VERSION: u32 = 1;
 
     fn of(call: CallRecord) -> AccessLine {
+        let (mut units, mut estimated) = (BTreeMap::new(), false);
+        for (measure, amount) in call.all_used() {
+            match measure {
+                Measure::Unit(unit) => *units.entry(unit.clone()).or_default() += amount,
+                Measure::Estimated => estimated = true,
+                _ => {}
+            }
+        }
         let spent = call.spent.into_iter().map(|(limit, amount)| (limit, amount.as_f64()));
         let mut line = AccessLine {
             version: AccessLine::VERSION,
@@ -172,6 +189,9 @@ impl AccessLine {
             provider: call.provider,
             account: call.account.text,
             caller: call.caller.text,
+            group: call.group,
+            units,
+            estimated,
             priority: call.priority.name().into(),
             route: call.route,
             outcome: call.outcome.name().into(),
@@ -189,6 +209,9 @@ impl AccessLine {
         let Some(details) = call.details else { return line };
         line.max_wait_seconds = details.max_wait.map(|wait| wait.as_secs_f64());
         line.values = details.values;
+        for (name, value) in call.shown {
+            line.values.insert(name, value);
+        }
         let estimate = line.estimate.insert(BTreeMap::new());
         for (Claim { limit, cost, .. }, scope) in
             details.budget_request.claims.iter().zip(details.scopes)

@@ -21,5 +21,5 @@ pub use metrics::Metrics;
 pub use new_accounts::NewAccounts;
 pub use record::{CallRecord, Outcome, RequestDetails};
 pub use registry::GaugeGuard;
-pub use spending::{Pace, SpendHistory, Spending};
+pub use spending::{Pace, SpendHistory, Spending, has_long_history};
 pub use unmatched::UnmatchedHosts;

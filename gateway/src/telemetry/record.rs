@@ -9,6 +9,7 @@ use outpace_admission::WouldHave;
 use outpace_core::budget::Availability;
 use outpace_core::model::Scope;
 use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
+use outpace_usage::{Measure, RowKey};
 use smallvec::SmallVec;
 
 /// One call, from its arrival to its end.
@@ -21,6 +22,8 @@ pub struct CallRecord {
     pub provider: Name,
     pub account: Label,
     pub caller: Label,
+    /// The caller's group, or empty.
+    pub group: Name,
     pub priority: Priority,
     /// The route's name, or empty.
     pub route: Name,
@@ -36,6 +39,14 @@ pub struct CallRecord {
     pub upstream: Duration,
     /// By limit, over all attempts.
     pub spent: SmallVec<[(Name, Amount); 2]>,
+    /// The stored names of its provider and its account.
+    pub stored_as: [Name; 2],
+    /// Its shown values, in order of name.
+    pub shown: Vec<(Name, Name)>,
+    /// What it has used, over all attempts that have ended.
+    pub used: Vec<(Measure, f64)>,
+    /// What an attempt that is under way has used at the least. It counts if a stop cuts that off.
+    pub using: Vec<(Measure, f64)>,
     /// It was admitted under `mode: watch`.
     pub is_watched: bool,
     pub would_have: Option<WouldHave>,
@@ -92,6 +103,29 @@ impl CallRecord {
             0 => Outcome::CancelledBeforeSending,
             _ => Outcome::CancelledAfterSending,
         };
+    }
+
+    /// Its row in the history, and what it adds there. `None` for a call that goes to no provider. A
+    /// deferred call is counted when it is sent.
+    pub fn usage(&self) -> Option<(RowKey, impl Iterator<Item = (Measure, f64)>)> {
+        let [provider, account] = self.stored_as.clone();
+        if provider.is_empty() || matches!(self.outcome, Outcome::Deferred | Outcome::LookedUp) {
+            return None;
+        }
+        let (caller, group, route) =
+            (self.caller.text.clone(), self.group.clone(), self.route.clone());
+        let wait =
+            (!self.waited.is_zero()).then(|| (Measure::WaitSeconds, self.waited.as_secs_f64()));
+        let own =
+            [(Measure::Outcome(Name::const_new(self.outcome.name())), 1.0)].into_iter().chain(wait);
+        Some((
+            RowKey { provider, account, caller, group, route, values: self.shown.clone() },
+            own.chain(self.all_used().cloned()),
+        ))
+    }
+
+    pub fn all_used(&self) -> impl Iterator<Item = &(Measure, f64)> {
+        self.used.iter().chain(&self.using)
     }
 
     pub fn add_spend(&mut self, limit: &Name, amount: Amount) {

@@ -1,4 +1,4 @@
-//! Who has lately spent what on this node, for the plots, forecasts and top spenders.
+//! Who has lately spent what, for the plots, forecasts and top spenders.
 //!
 //! Memory is bounded. A budget hashes to one of 1,024 sets, each of which keeps the history of 8
 //! budgets, and a history names 8 callers. When there are more, the busiest are kept.
@@ -7,7 +7,7 @@ use std::hash::BuildHasher;
 use std::time::Duration;
 
 use foldhash::quality::RandomState;
-use outpace_core::model::{Amount, Claim, ClockReading, Kind, Limit, Name, Scope, Time};
+use outpace_core::model::{Amount, Claim, ClockReading, Kind, Limit, Name, Partition, Scope, Time};
 use parking_lot::Mutex;
 
 use super::{CallRecord, OTHER};
@@ -77,8 +77,20 @@ impl Default for Spending {
 impl Spending {
     /// Adds `amount` to the history of the budget of `claim`.
     pub fn record(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
-        let (provider, caller) = (&call.provider, &call.caller.text);
-        let (limit, scope) = (&claim.limit, &claim.key.scope);
+        let owner = Name::const_new(Partition::SHARED_OWNER);
+        let provider =
+            if claim.key.partition == Partition::SHARED { &owner } else { &call.provider };
+        self.add((provider, &claim.limit, &claim.key.scope), &call.caller.text, amount, now);
+    }
+
+    /// The scope is as it is stored. Calls for one budget must come in order of time.
+    pub fn add(
+        &self,
+        (provider, limit, scope): (&Name, &Limit, &Scope),
+        caller: &Name,
+        amount: Amount,
+        now: ClockReading,
+    ) {
         let mut set = self.set(provider, &limit.name, scope).lock();
         let known = set.iter_mut().find(|history| history.is(provider, &limit.name, scope));
         if let Some(history) = known {
@@ -128,6 +140,10 @@ impl Spending {
 }
 
 impl SpendHistory {
+    pub fn with_scope(self, scope: &Scope) -> SpendHistory {
+        SpendHistory { scope: scope.clone(), ..self }
+    }
+
     /// All callers' spend in each step, oldest first.
     pub fn steps(&self) -> Vec<f64> {
         let sum = |index: usize| self.spenders.iter().fold(0.0, |sum, one| sum + one.steps[index]);
@@ -254,10 +270,14 @@ impl CallerHistory {
     }
 }
 
+/// Whether the limit's steps are minutes, which the history of usage also keeps.
+pub fn has_long_history(limit: &Limit) -> bool {
+    limit.window().is_some_and(|window| window > Duration::from_secs(300))
+}
+
 /// The steps cover five minutes of a short window, and an hour of a long one.
 fn step_of(limit: &Limit) -> Duration {
-    let is_long = limit.window().is_some_and(|window| window > Duration::from_secs(300));
-    Duration::from_secs(if is_long { 60 } else { 5 })
+    Duration::from_secs(if has_long_history(limit) { 60 } else { 5 })
 }
 
 fn period_end(limit: &Limit, now: ClockReading) -> Option<Time> {

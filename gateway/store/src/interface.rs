@@ -22,8 +22,8 @@ use crate::learners::{Learner, Learners};
 /// fails, such a window counts as full.
 pub(crate) const SHORT_WINDOW: Duration = Duration::from_secs(10);
 
-/// Each claim is counted under its own `key`. On Redis one run of the script covers one partition,
-/// so there all of a request's claims must be in the request's partition.
+/// Each claim is counted under its own `key`. That is in the request's partition, or in that of
+/// the top-level limits.
 #[async_trait]
 pub trait Store: Any + Send + Sync {
     /// Takes from all the call's limits, or from none.

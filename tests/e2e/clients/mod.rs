@@ -4,6 +4,7 @@ mod credentials;
 mod env;
 mod git;
 mod libraries;
+mod metering;
 mod protocols;
 mod sdks;
 mod tls;

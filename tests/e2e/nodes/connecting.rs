@@ -99,20 +99,7 @@ async fn nodes_follow_a_sentinels_failover_and_put_back_what_it_lost() {
 
 #[tokio::test]
 async fn a_cluster_spreads_providers_over_its_primaries_and_may_lose_one() {
-    let config = "cluster-enabled yes";
-    let mut servers = join_all((0..3).map(|_| RedisServer::configured(config, &[]))).await;
-    let slots = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
-    for (epoch, (server, [from, to])) in (1..).zip(servers.iter().zip(slots)) {
-        server.query::<()>(&["CLUSTER", "SET-CONFIG-EPOCH", &epoch.to_string()]).await;
-        server.query::<()>(&["CLUSTER", "ADDSLOTSRANGE", from, to]).await;
-    }
-    for server in &servers[1..] {
-        server.query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &servers[0].port.to_string()]).await;
-    }
-    for server in &servers {
-        let info = async || server.query::<String>(&["CLUSTER", "INFO"]).await;
-        eventually("the cluster to form", async || info().await.contains("cluster_state:ok")).await;
-    }
+    let mut servers = RedisServer::cluster().await;
     let (mock, stern) =
         (Mock::ok(Wire::Plain).await, Mock::answering(Wire::Plain, |_| throttle(600)).await);
     let others = [Mock::ok(Wire::Plain).await, Mock::ok(Wire::Plain).await];

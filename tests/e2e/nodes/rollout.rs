@@ -55,12 +55,15 @@ async fn a_node_with_another_secret_is_reported_and_spends_no_budget_a_second_ti
     odd.api().get("/").key("a").await.assert_refused(503, "store_unavailable");
     odd.api().get("/").key("known").await.assert_ok();
     first.api().get("/").key("known").await.assert_refused(429, "limit");
-    assert!(odd.readiness().await["store"].to_string().contains("server.secret"));
+    let readiness = odd.admin().get("/readyz").await.assert_status(503).json();
+    assert!(readiness["store"].to_string().contains("server.secret"));
     for node in [&first, &odd] {
         node.logged("the nodes differ in server.secret").await;
         node.metric_reaches("outpace_store_secrets", &[], 2.0).await;
     }
     first.stop().await;
+    eventually("the node to be ready", async || odd.admin().get("/readyz").await.status == 200)
+        .await;
     odd.has_peers(1).await;
 }
 

@@ -221,12 +221,14 @@ async fn keys_carry_the_prefix_and_version_hold_no_credential_and_expire() {
         let value: Option<Vec<u8>> = redis.query(&["DUMP", &key]).await;
         let stored = format!("{key} {}", value.unwrap_or_default().escape_ascii());
         assert!(key.starts_with("team:1:") && !stored.contains("planted"), "{stored}");
-        assert_ne!(redis.query::<i64>(&["PTTL", &key]).await, -1, "{key} never expires");
+        let expires = redis.query::<i64>(&["PTTL", &key]).await != -1;
+        assert!(expires || key.ends_with(":names"), "{key} never expires");
     }
     node.stop().await;
-    // The pause is remembered for ten minutes, and the incident for longer.
+    // The pause is remembered for ten minutes, and these others for longer.
+    let kept = [":gate", ":incidents", ":names", ":{*usage}:"];
     eventually("the keys to expire", async || {
-        keys("*").await.iter().all(|key| key.contains(":gate") || key.ends_with(":incidents"))
+        keys("*").await.iter().all(|key| kept.iter().any(|part| key.contains(part)))
     })
     .await;
 }

@@ -15,7 +15,7 @@ impl Gateway {
         nodes.try_into().unwrap_or_else(|_| panic!("{N} nodes"))
     }
 
-    /// The body of `/readyz`.
+    /// The body of `/readyz`, which must say that the node is ready.
     pub async fn readiness(&self) -> Value {
         self.admin().get("/readyz").await.assert_ok().json()
     }

@@ -5,11 +5,13 @@ use std::fs::{self, File};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use redis::{Client, FromRedisValue, RedisResult};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 use super::TEST_TIMEOUT;
+use super::eventually;
 
 /// These are below the ports that the system assigns, so a server's port stays free while the
 /// server is down. A cluster's node also takes the port 10,000 above its own.
@@ -43,6 +45,28 @@ impl RedisServer {
             }
         }
         panic!("Redis did not start:\n{}", server.log());
+    }
+
+    /// Three primaries, each with a third of the slots.
+    pub async fn cluster() -> Vec<RedisServer> {
+        let config = "cluster-enabled yes";
+        let servers = join_all((0..3).map(|_| RedisServer::configured(config, &[]))).await;
+        let slots = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
+        for (epoch, (server, [from, to])) in (1..).zip(servers.iter().zip(slots)) {
+            server.query::<()>(&["CLUSTER", "SET-CONFIG-EPOCH", &epoch.to_string()]).await;
+            server.query::<()>(&["CLUSTER", "ADDSLOTSRANGE", from, to]).await;
+        }
+        for server in &servers[1..] {
+            server
+                .query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &servers[0].port.to_string()])
+                .await;
+        }
+        for server in &servers {
+            let info = async || server.query::<String>(&["CLUSTER", "INFO"]).await;
+            eventually("the cluster to form", async || info().await.contains("cluster_state:ok"))
+                .await;
+        }
+        servers
     }
 
     pub fn url(&self) -> String {

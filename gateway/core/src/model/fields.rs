@@ -45,6 +45,11 @@ impl JsonPath {
         JsonPath(vec![PathStep::Form(name.into())])
     }
 
+    /// This path in each item of an array that is the whole document.
+    pub fn in_each_item(&self) -> JsonPath {
+        JsonPath([&[PathStep::Each], &self.0[..]].concat())
+    }
+
     pub fn steps(&self) -> &[PathStep] {
         &self.0
     }

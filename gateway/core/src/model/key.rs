@@ -34,6 +34,11 @@ pub struct PauseKey {
 }
 
 impl Partition {
+    /// That of the top-level limits. It sorts before every provider's.
+    pub const SHARED: Partition = Partition(Name::const_new("*limits"));
+
+    /// The name that people see in the place of a provider's, for a top-level limit.
+    pub const SHARED_OWNER: &str = "*";
     /// `name` is what the stores keep the partition under.
     pub fn new(name: &str) -> Partition {
         Partition(name.into())

@@ -1,5 +1,6 @@
 //! A limit, once it is checked.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,8 +26,10 @@ pub struct Limit {
     pub is_watched: bool,
     /// The operator chose this amount; it is not one of the provider's limits.
     pub own_budget: bool,
-    /// A 304 costs nothing.
-    pub free_not_modified: bool,
+    /// A reply with one of these statuses costs nothing.
+    pub free_statuses: Vec<RangeInclusive<u16>>,
+    /// It caps what providers bill, so no call may pass it unpriced or on a part of its estimate.
+    pub is_money_cap: bool,
     /// A call that the provider throttled costs nothing.
     pub free_throttled: bool,
     pub origin: AmountOrigin,
@@ -62,7 +65,8 @@ impl Limit {
             enforce: true,
             is_watched: false,
             own_budget: false,
-            free_not_modified: false,
+            free_statuses: Vec::new(),
+            is_money_cap: false,
             free_throttled: false,
             origin: AmountOrigin::Typed,
             auto: None,
@@ -146,6 +150,10 @@ impl Limit {
             Kind::Quota(calendar) => Some(calendar.period.usual_length()),
             Kind::Concurrency => None,
         }
+    }
+
+    pub fn refunds(&self, status: u16) -> bool {
+        self.free_statuses.iter().any(|range| range.contains(&status))
     }
 
     pub fn reserve_of(&self, reserve_id: ReserveId) -> Amount {

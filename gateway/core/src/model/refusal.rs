@@ -62,7 +62,8 @@ reasons! {
     Conflict => ("conflict", CONFLICT, REQUEST),
     KeyReused => ("idempotency_key_reused", UNPROCESSABLE_ENTITY, REQUEST),
     Denied => ("denied", FORBIDDEN, "http_request_denied"),
-    DeniedAddress => ("denied_address", FORBIDDEN, "destination_ip_prohibited"),
+    NoPrice => ("no_price", FORBIDDEN, "http_request_denied"),
+DeniedAddress => ("denied_address", FORBIDDEN, "destination_ip_prohibited"),
     Unauthenticated => ("unauthenticated", PROXY_AUTHENTICATION_REQUIRED, "http_request_denied"),
     // For a login in the place of an API key. SDKs show only a 401 as an error of authentication.
     WrongApiKey => ("unauthenticated", UNAUTHORIZED, "http_request_denied"),

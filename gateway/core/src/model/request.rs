@@ -79,6 +79,11 @@ impl BudgetRequest {
         self.timing == Timing::Deferred
     }
 
+    /// How many of its first claims are on top-level limits.
+    pub fn shared_claims(&self) -> usize {
+        self.claims.iter().take_while(|claim| claim.key.partition != self.partition).count()
+    }
+
     /// The pause scope that names the call's account and nothing else.
     pub fn account_scope(&self) -> Option<&Scope> {
         let is_account = |text: &str| text.starts_with("account=") && !text.contains(',');
@@ -118,8 +123,11 @@ impl Claim {
     }
 
     /// An estimate may be wrong, so one that could never fit a typed limit asks for its whole budget.
+    /// Money that is spent cannot be taken back, so a cap on it gets the whole estimate.
     pub fn set_estimate(&mut self, estimate: Amount) {
-        let is_bounded = self.limit.origin == AmountOrigin::Typed && self.ceiling() > Amount::ZERO;
+        let is_bounded = self.limit.origin == AmountOrigin::Typed
+            && self.ceiling() > Amount::ZERO
+            && !self.limit.is_money_cap;
         self.cost = if is_bounded { estimate.min(self.ceiling()) } else { estimate };
     }
 

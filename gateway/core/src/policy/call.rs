@@ -1,32 +1,20 @@
-//! Works out what the policy says of a request: its route, scopes, costs and claims.
+//! What the policy says of one call: its costs, and its claims on limits.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
-use compact_str::format_compact;
 use http::StatusCode;
 use smallvec::SmallVec;
 
-use super::allow;
 use super::cost::{Cost, Priced};
 use super::locations::RequestParts;
-use super::path::{endpoint, routing_path};
+use super::prices::USD;
 use super::provider::{Matcher, RouteRules};
-use super::scopes::{Dimension, Reader};
-use super::{BodySummary, Caller, Provider, Request, Route};
+use super::usage::{Bill, Tokens};
+use super::{BodySummary, Caller, Provider, Route};
 use crate::model::{
-    Amount, AmountOrigin, BudgetRequest, CacheRule, CallCredential, Claim, JsonPath, Label, Name,
-    Priority, Reason, Refusal, Reply, Scope, SecretKeys, Timing,
+    Amount, AmountOrigin, BudgetRequest, CacheRule, CallCredential, Claim, JsonPath, Label, Limit,
+    Name, Priority, Reason, Refusal, Reply, Scope, Timing,
 };
-
-/// A request whose route is known, before its body is read.
-pub struct RouteMatch<'a> {
-    request: Request<'a>,
-    provider: &'a Arc<Provider>,
-    path: Cow<'a, str>,
-    matcher: Option<&'a Matcher>,
-    rules: &'a Arc<RouteRules>,
-}
 
 /// A request, with all that the policy says of it.
 pub struct Call {
@@ -36,6 +24,8 @@ pub struct Call {
     pub budget_request: Arc<BudgetRequest>,
     /// `None` if the caller sends its own.
     pub credential: Option<CallCredential>,
+    /// `None` unless the provider bills it by the token.
+    pub bill: Option<Box<Bill>>,
     /// Safe to send twice: by its method, its route or an idempotency header.
     pub idempotent: bool,
     rules: Arc<RouteRules>,
@@ -43,126 +33,8 @@ pub struct Call {
     values: SmallVec<[Label; 3]>,
     /// For each claim, its index in `rules.claimed` and its whole estimate.
     estimates: SmallVec<[(usize, Amount); 2]>,
-}
-
-impl Provider {
-    pub fn route<'a>(self: &'a Arc<Self>, request: Request<'a>) -> RouteMatch<'a> {
-        let mut path = routing_path(request.path);
-        let mut matcher = self.tree.find(request.method, &path).map(|index| &self.patterns[index]);
-        if let Some(tree) = &self.caseless_tree {
-            let split = self.paths.split_keys(&path).into_owned();
-            let other = tree
-                .find(request.method, &split.to_ascii_lowercase())
-                .map(|index| &self.patterns[index]);
-            if other.map(|it| it.pattern.specificity()) > matcher.map(|it| it.pattern.specificity())
-            {
-                (path, matcher) = (split.into(), other);
-            }
-        }
-        let rules = matcher.map_or(&self.unrouted, |matcher| &matcher.rules);
-        RouteMatch { request, provider: self, path, matcher, rules }
-    }
-}
-
-impl RouteMatch<'_> {
-    /// The JSON fields of the request's body that `call` needs.
-    pub fn body_fields(&self) -> &[JsonPath] {
-        &self.rules.body_fields
-    }
-
-    /// Whether `call` needs the body itself, for the caller's `allow`.
-    pub fn needs_whole_body(&self) -> bool {
-        let allowed = self.provider.allowed.get(&self.request.caller.name.text);
-        allowed.is_some_and(|allowed| allowed.reads_body(&self.request, &self.provider.dimensions))
-    }
-
-    /// Whether `call` needs the size of the request's body.
-    pub fn needs_body_size(&self) -> bool {
-        self.rules.needs_body_size
-    }
-
-    /// Reads the request's values and estimates its costs. It fails if the call is denied or a
-    /// value is ambiguous. [`fits`] checks separately that the costs can ever be admitted.
-    pub fn call(self, body: &BodySummary, keys: &SecretKeys) -> Result<Call, Refusal> {
-        let RouteMatch { request, provider, matcher, rules, .. } = self;
-        let (pattern, route) = (matcher.map(|it| &it.pattern), matcher.map(|it| &it.route.name));
-        let (path, paths, fields) = (&*self.path, provider.paths, &body.fields);
-        let parts =
-            RequestParts { request, path, paths, pattern, keeps_verb: false, route, fields, keys };
-        let allowed = provider.allowed.get(&request.caller.name.text);
-        if request.caller.has_allow {
-            allow::check((&provider.name, &provider.dimensions), allowed, &parts, &body.whole)?;
-        }
-        let Dimension { reader: Reader::Account(accounts), listed, .. } = &provider.dimensions[0]
-        else {
-            return Err(Refusal::new(Reason::Denied, "the provider has no accounts"));
-        };
-        let account = accounts.find(&parts, listed)?;
-        let credentials = provider.credentials.as_ref();
-        let credential =
-            credentials.map_or(Ok(None), |it| it.for_call(&request, &account, allowed))?;
-        if let Some(plans) = &provider.requested_plans {
-            plans.note(&account.label.text, &parts, provider.max_scopes)?;
-        }
-        let mut values = self.values(&account.label, &parts)?;
-        // A preset may have begun to tell `model` from `model:verb` after a policy named the whole, or a
-        // pause was stored for it. Both still hold.
-        let has_verb = pattern.is_some_and(|pattern| pattern.has_verb());
-        let with_verbs = has_verb
-            .then(|| self.values(&account.label, &RequestParts { keeps_verb: true, ..parts }))
-            .transpose()?;
-        for (value, whole) in values.iter_mut().zip(with_verbs.iter().flatten()) {
-            if whole.listed && !value.listed {
-                *value = whole.clone();
-            }
-        }
-        let keyed = || {
-            let header = provider.retry.idempotency_header.as_ref();
-            header.and_then(|name| request.headers.get(name)).is_some_and(|key| !key.is_empty())
-        };
-        let mut call = Call::new(
-            provider,
-            matcher,
-            request.caller,
-            request.priority,
-            values,
-            (body, Some(&parts)),
-        );
-        if let Some(values) = &with_verbs {
-            let scopes = &mut Arc::make_mut(&mut call.budget_request).pause_scopes;
-            let values = provider.stored_values(values);
-            for scope in provider.pause_names.iter().map(|names| names.scope(&values)) {
-                scopes.extend((!scopes.contains(&scope)).then_some(scope));
-            }
-        }
-        if call.budget_request.claims.iter().any(|claim| claim.limit.learns_pools()) {
-            Arc::make_mut(&mut call.budget_request).endpoint = self.endpoint();
-        }
-        call.credential = credential;
-        call.idempotent = rules.idempotent.unwrap_or(request.method.is_idempotent() || keyed());
-        Ok(call)
-    }
-
-    /// See [`BudgetRequest::endpoint`].
-    fn endpoint(&self) -> Name {
-        match self.matcher.filter(|it| !it.route.template.ends_with("**")) {
-            Some(matcher) => format_compact!("{} {}", self.request.method, matcher.route.template),
-            None => endpoint(self.request.method, &self.path),
-        }
-    }
-
-    fn values(
-        &self,
-        account: &Label,
-        parts: &RequestParts<'_>,
-    ) -> Result<SmallVec<[Label; 3]>, Refusal> {
-        let dimensions = self.provider.dimensions.iter().zip(&self.rules.needs).skip(1);
-        let labels = dimensions.map(|(dimension, needed)| match needed {
-            true => dimension.label(parts),
-            false => Ok(Label::default()),
-        });
-        [Ok(account.clone())].into_iter().chain(labels).collect()
-    }
+    /// The estimate of each of `rules.recorded`.
+    recorded: SmallVec<[Amount; 1]>,
 }
 
 /// Refuses a call whose fixed cost is more than a limit could ever give it, since waiting would not help.
@@ -196,6 +68,7 @@ impl Call {
         priority: Priority,
         values: SmallVec<[Label; 3]>,
         (body, parts): (&BodySummary, Option<&RequestParts<'_>>),
+        bill: Option<Bill>,
     ) -> Call {
         let rules = matcher.map_or(&provider.unrouted, |matcher| &matcher.rules);
         let (mut claims, mut estimates) = (SmallVec::<[Claim; 2]>::new(), SmallVec::new());
@@ -206,7 +79,17 @@ impl Call {
             if !limit.applies_to(&values) {
                 continue;
             }
-            let estimate = cost.estimate(Priced { body, parts, values: &values });
+            let billed = bill.as_ref().filter(|_| is_billed(rules, &limit.declared.limit));
+            let estimate = match billed {
+                // It is never zero, or the call would be admitted by a budget that has run out.
+                Some(bill) => {
+                    Amount::from_f64(bill.dollars(bill.estimate.unwrap_or_default()).unwrap_or(0.0))
+                        .max(Amount::LEAST)
+                }
+                // A call that is only described gets its cost later.
+                None if parts.is_some() && matches!(**cost, Cost::Fixed(Amount::ZERO)) => continue,
+                None => cost.estimate(Priced { body, parts, values: &values }),
+            };
             let key = (&provider.partition, limit.by.scope(&stored));
             let mut claim =
                 limit.claim(key, (caller, priority), (&values, plan.as_deref()), estimate);
@@ -231,7 +114,13 @@ impl Call {
             max_scopes: provider.max_scopes,
             endpoint: Name::default(),
         };
+        let recorded = rules
+            .recorded
+            .iter()
+            .map(|(_, cost)| cost.estimate(Priced { body, parts, values: &values }));
         Call {
+            recorded: recorded.collect(),
+            bill: bill.map(Box::new),
             provider: provider.clone(),
             route: matcher.map(|matcher| matcher.route.clone()),
             account: values[0].clone(),
@@ -244,9 +133,99 @@ impl Call {
         }
     }
 
+    /// Refuses a model without a price, if a cap on money would otherwise let it pass for nothing.
+    pub fn check_price(&self) -> Result<(), Refusal> {
+        let Some(bill) = self.bill.as_ref().filter(|bill| bill.is_unpriced) else { return Ok(()) };
+        let mut limits = self.budget_request.claims.iter().map(|claim| &claim.limit);
+        let Some(limit) = limits.find(|limit| limit.enforce && is_billed(&self.rules, limit))
+        else {
+            return Ok(());
+        };
+        let model = bill
+            .model
+            .as_ref()
+            .map_or("a call that names no model".into(), |model| format!("the model {model}"));
+        let detail = format!(
+            "providers.{}.prices has no price for {model}, and the budget {} needs one",
+            self.provider.name, limit.name
+        );
+        Err(Refusal { violated: vec![limit.name.clone()], ..Refusal::new(Reason::NoPrice, detail) })
+    }
+
+    /// What the claim at `index` costs for these tokens, if it is priced by them.
+    pub fn billed_cost(&self, index: usize, tokens: Tokens) -> Option<Amount> {
+        let limit = &self.budget_request.claims.get(index)?.limit;
+        let dollars =
+            self.bill.as_ref().filter(|_| is_billed(&self.rules, limit))?.dollars(tokens)?;
+        Some(Amount::from_f64(dollars).max(if dollars > 0.0 {
+            Amount::LEAST
+        } else {
+            Amount::ZERO
+        }))
+    }
+
+    /// Whether the history records any unit for it.
+    pub fn is_recorded(&self) -> bool {
+        self.bill.is_some() || !self.recorded.is_empty()
+    }
+
+    /// What one attempt has used in each unit that the history records, and whether any of that is only
+    /// an estimate. `reply` is `None` if none came.
+    pub fn used(
+        &self,
+        reply: Option<Reply<'_>>,
+        tokens: Tokens,
+        mut add: impl FnMut(&str, f64),
+    ) -> bool {
+        let (bill, mut is_estimated) = (self.bill.as_deref(), false);
+        let dollars = bill.filter(|_| self.rules.uses_prices).and_then(|bill| bill.dollars(tokens));
+        for ((unit, cost), estimate) in self.rules.recorded.iter().zip(&self.recorded) {
+            let is_settled_later = !cost.terms().1.is_empty();
+            match reply.and_then(|reply| cost.settle(reply, &self.values)) {
+                _ if unit == USD && dollars.is_some() => {}
+                Some(settled) => add(unit, settled.as_f64()),
+                // An estimate is for the worst case, and the history never has more than was used.
+                None if is_settled_later => is_estimated = true,
+                None => add(unit, estimate.as_f64()),
+            }
+        }
+        let by_unit = bill.into_iter().flat_map(|_| tokens.by_unit());
+        by_unit
+            .chain(dollars.map(|dollars| (USD, dollars)))
+            .for_each(|(unit, amount)| add(unit, amount));
+        is_estimated
+    }
+
+    /// The values that may be shown, in order of name. The model is among them if `usage` has read it.
+    pub fn shown_values(&self) -> Vec<(Name, Name)> {
+        let all = || self.provider.dimensions.iter().zip(&self.values);
+        let shown = all().filter(|(known, value)| {
+            known.declared().is_some_and(|it| it.is_shown())
+                && !["", "none"].contains(&&*value.text)
+        });
+        let mut shown: Vec<_> =
+            shown.map(|(known, value)| (known.name.clone(), value.text.clone())).collect();
+        let is_declared = || {
+            all().any(|(known, _)| {
+                known.name == "model"
+                    && known.declared().is_some_and(|it| it.is_shown() || !it.is_capture())
+            })
+        };
+        let model =
+            self.bill.as_ref().and_then(|bill| bill.model.clone()).filter(|_| !is_declared());
+        shown.extend(model.map(|model| ("model".into(), model)));
+        shown.sort_unstable();
+        shown
+    }
+
     /// Whether the claim at `index` is priced from the request or the reply.
     pub fn is_metered(&self, index: usize) -> bool {
-        self.cost(index).is_some_and(|(cost, _)| !cost.terms().0.is_empty())
+        let is_billed = self
+            .budget_request
+            .claims
+            .get(index)
+            .is_some_and(|it| is_billed(&self.rules, &it.limit));
+        is_billed || self.cost(index).is_some_and(|(cost, _)| !cost.terms().0.is_empty())
     }
 
     /// The call's declared values, path captures and host, by name. Only those that the policy uses
@@ -281,7 +260,9 @@ impl Call {
     /// What the claim at `index` really cost, if the policy reads that from the reply and the
     /// reply says.
     pub fn settled_cost(&self, index: usize, reply: Reply<'_>) -> Option<Amount> {
-        self.cost(index)?.0.settle(reply, &self.values)
+        let limit = &self.budget_request.claims.get(index)?.limit;
+        let is_billed = self.bill.is_some() && is_billed(&self.rules, limit);
+        self.cost(index).filter(|_| !is_billed)?.0.settle(reply, &self.values)
     }
 
     /// What the claim at `index` is charged once a reply's head has come, if its estimate was more than
@@ -309,4 +290,9 @@ impl Call {
         let (index, estimate) = self.estimates.get(index)?;
         Some((&self.rules.claimed[*index].1, *estimate))
     }
+}
+
+/// Whether a call's bill, if it has one, gives its cost under `limit`.
+fn is_billed(rules: &RouteRules, limit: &Limit) -> bool {
+    rules.uses_prices && limit.unit.name() == USD
 }

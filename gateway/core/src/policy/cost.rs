@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::BodySummary;
 use super::locations::{Locations, RequestParts};
+use super::scopes::Wanted;
 use crate::model::{Amount, Capture, FieldValue, Fields, JsonPath, Label, Name, Reply, Source};
 
 pub(super) enum Cost {
@@ -24,8 +25,13 @@ pub(super) struct Term {
     pub weights: Option<Weights>,
 }
 
-/// The index of a dimension, and weights by the call's value for it.
-pub(super) type Weights = (usize, HashMap<Name, f64>);
+/// Weights by a call's value for one dimension.
+pub(super) struct Weights {
+    pub dimension: usize,
+    pub exact: HashMap<Name, f64>,
+    /// The most specific comes first.
+    pub wildcards: Vec<(Wanted, f64)>,
+}
 
 /// Of several paths, the first that the body has is used.
 pub(super) enum Quantity {
@@ -102,6 +108,10 @@ impl Term {
         }
     }
 
+    pub fn reads_only_body(&self) -> bool {
+        self.weights.is_none() && !matches!(self.quantity, Quantity::RequestHead(_))
+    }
+
     /// This term, and every term inside it.
     pub fn with_parts(&self) -> Vec<&Term> {
         let parts = if let Quantity::Largest(parts) = &self.quantity { &parts[..] } else { &[] };
@@ -127,12 +137,17 @@ impl Term {
     }
 
     fn weight(&self, values: &[Label]) -> f64 {
-        let own = self.weights.as_ref().and_then(|(by, weights)| weights.get(&values[*by].text));
+        let own = self.weights.as_ref().and_then(|Weights { dimension, exact, wildcards }| {
+            let value = &values[*dimension].text;
+            exact.get(value).or_else(|| {
+                wildcards.iter().find(|(wanted, _)| wanted.fits(value)).map(|(_, weight)| weight)
+            })
+        });
         *own.unwrap_or(&self.weight)
     }
 }
 
-fn sum(terms: &[Term], call: Priced<'_>) -> f64 {
+pub fn sum(terms: &[Term], call: Priced<'_>) -> f64 {
     terms.iter().map(|term| term.estimate(call)).sum()
 }
 

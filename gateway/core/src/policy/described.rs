@@ -43,6 +43,9 @@ impl Policy {
         let values = provider.dimensions.iter().map(|known| described.label(known, &caller));
         let values = values.collect::<Checked<_>>().at("account")?;
         let priority = described.priority.unwrap_or(caller.priority).min(caller.top_priority);
+        let model = described.values.get("model").map(Name::as_str);
+        let has_model = model.is_some() && provider.usage.is_some();
+        let bill = has_model.then(|| provider.bill(model, true, &BodySummary::default())).flatten();
         let call = Call::new(
             provider,
             matcher,
@@ -50,6 +53,7 @@ impl Policy {
             priority,
             values,
             (&BodySummary::default(), None),
+            bill,
         );
         Ok((call, caller))
     }
@@ -69,7 +73,7 @@ impl Provider {
     /// The names that [`CallDescription::values`] can give a value.
     pub(super) fn value_names(&self) -> impl Iterator<Item = &str> {
         let values = self.dimensions.iter().filter(|one| one.declared().is_some());
-        values.map(|dimension| dimension.name.as_str())
+        values.map(|dimension| dimension.name.as_str()).chain(self.usage.as_ref().map(|_| "model"))
     }
 }
 
@@ -80,6 +84,8 @@ impl CallDescription {
             Reader::Caller => caller.name.text.clone(),
             Reader::Group => caller.group.clone().unwrap_or(NONE),
             Reader::Route => self.route.clone().unwrap_or(NONE),
+            Reader::Model => self.values.get("model").cloned().unwrap_or(NONE),
+            Reader::Constant(text) => text.clone(),
             Reader::Value(declared) => self.values.get(&dimension.name).map_or(NONE, |value| {
                 declared
                     .alias_of(value)

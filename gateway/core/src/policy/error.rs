@@ -23,6 +23,8 @@ pub struct Mistake {
     /// Set only by the YAML parser. For later mistakes, the line is found by following `path`.
     pub line: Option<usize>,
     pub cause: String,
+    /// It is a warning only if the policy itself has the key, and not its preset.
+    pub needs_own_key: bool,
 }
 
 pub(super) type Checked<T> = Result<T, Mistake>;
@@ -34,7 +36,7 @@ pub(super) trait At {
 
 impl Mistake {
     pub fn new(cause: impl Into<String>) -> Mistake {
-        Mistake { path: Vec::new(), line: None, cause: cause.into() }
+        Mistake { path: Vec::new(), line: None, cause: cause.into(), needs_own_key: false }
     }
 
     pub fn on_line(line: usize, cause: impl Into<String>) -> Mistake {

@@ -88,10 +88,11 @@ pub(super) fn from_text(
         located(file, &root, Mistake { cause: variables.conceal(&mistake.cause), ..mistake })
     };
     let (mut policy, suspects) = built.map_err(locate)?;
-    policy.warnings = suspects.into_iter().map(|warning| locate(warning).to_string()).collect();
+    let suspects = suspects.into_iter().filter(|it| !it.needs_own_key || root.is_written(&it.path));
+    policy.warnings = suspects.map(|warning| locate(warning).to_string()).collect();
     policy.revision = short_hash(&text);
     (policy.text, policy.variable_values) = (text, variables.values);
-    policy.files = variables.files;
+    policy.files.extend(variables.files);
     policy.files.sort();
     policy.files.dedup();
     policy.files.insert(0, absolute.clone());
@@ -107,7 +108,7 @@ pub(super) fn merged(file: &Path, text: &str, presets: Presets<'_>) -> Result<St
 
 /// Adds the file and the line to a mistake.
 pub(super) fn located(file: &Path, root: &Node, mistake: Mistake) -> PolicyError {
-    let Mistake { path, line, cause } = mistake;
+    let Mistake { path, line, cause, .. } = mistake;
     let cause = if path.is_empty() { cause } else { format!("{}: {cause}", path.join(".")) };
     PolicyError { file: file.to_owned(), line: line.or_else(|| root.line_of(&path)), cause }
 }

@@ -19,6 +19,8 @@ pub struct Policy {
     pub deny_unmatched: bool,
     /// In order of name.
     pub providers: Vec<Arc<Provider>>,
+    /// The owner of the top-level limits, if there are any. It serves no call.
+    pub shared: Option<Arc<Provider>>,
     /// The policy file and every `${file:...}` it reads.
     pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
@@ -57,7 +59,7 @@ impl Policy {
 
     pub fn summary(&self) -> PolicySummary {
         let mut summary = PolicySummary { revision: self.revision.clone(), ..Default::default() };
-        for provider in &self.providers {
+        for provider in self.limit_owners() {
             summary.providers.push(provider.partition.clone());
             for limit in provider.every_limit() {
                 let (partition, name) = (&provider.partition, provider.stored_limit(&limit.name));
@@ -75,7 +77,7 @@ impl Policy {
         let provider = self.provider_in(&key.partition)?;
         let unrenamed = provider.scoped_limit(&key.limit).filter(|it| it.stored_name == key.limit);
         let limit = unrenamed
-            .or_else(|| provider.scoped_limits.iter().find(|it| it.stored_name == key.limit))?;
+            .or_else(|| provider.own_limits().iter().find(|it| it.stored_name == key.limit))?;
         provider.limit_for(&limit.declared.limit.name, &provider.shown_scope(&key.scope))
     }
 
@@ -88,6 +90,15 @@ impl Policy {
                 plans.last = before.last.clone();
             }
         }
+    }
+
+    /// The owner of the top-level limits, and then the providers.
+    pub fn limit_owners(&self) -> impl Iterator<Item = &Arc<Provider>> + Clone {
+        self.shared.iter().chain(&self.providers)
+    }
+
+    pub fn limit_owner(&self, name: &str) -> Option<&Arc<Provider>> {
+        self.shared.as_ref().filter(|it| it.name == name).or_else(|| self.provider(name))
     }
 
     pub fn provider(&self, name: &str) -> Option<&Arc<Provider>> {
@@ -113,6 +124,17 @@ impl Policy {
         }
         let text = if name.is_empty() { ANONYMOUS } else { showable(name) };
         Some(Caller::labelled(Label { listed: self.caller_labels.contains(&text), text }))
+    }
+
+    /// The names of the values that the history tells apart.
+    pub fn shown_value_names(&self) -> impl Iterator<Item = &str> {
+        self.providers.iter().flat_map(|provider| {
+            let shown = provider
+                .dimensions
+                .iter()
+                .filter(|it| it.declared().is_some_and(|it| it.is_shown()));
+            shown.map(|it| it.name.as_str()).chain(provider.usage.as_ref().map(|_| "model"))
+        })
     }
 
     pub fn has_credentials(&self) -> bool {

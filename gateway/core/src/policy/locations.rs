@@ -48,6 +48,8 @@ pub(super) struct RequestParts<'a> {
     /// See [`RoutePattern::capture`].
     pub keeps_verb: bool,
     pub route: Option<&'a Name>,
+    /// The model that `usage` has read.
+    pub model: Option<&'a str>,
     pub fields: &'a Fields,
     /// For hashing a value that may be a credential.
     pub keys: &'a SecretKeys,

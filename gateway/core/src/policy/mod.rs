@@ -25,12 +25,14 @@ mod names;
 mod operator;
 mod path;
 mod plans;
+mod prices;
 mod provider;
 mod raw;
 mod read;
 mod refusals;
 mod reload;
 mod request;
+mod route_match;
 mod routes;
 mod scopes;
 mod server;
@@ -40,6 +42,7 @@ mod summary;
 #[cfg(test)]
 mod tests;
 mod upstream_proxy;
+mod usage;
 
 pub use call::{Call, fits};
 pub use callers::Caller;
@@ -56,12 +59,14 @@ pub use load::{
 pub use loaded::{HostMatch, Policy};
 pub use operator::ANY;
 pub use path::escapes_root;
+pub use prices::USD;
 pub use provider::{BaseUrl, Deferral, Docs, Provider, Retry, Route};
 pub use raw::span as parse_span;
 pub use refusals::RefusalAdditions;
 pub use request::{BodySummary, Request};
-pub use server::{KeyPairFiles, Server};
+pub use server::{HistorySettings, KeyPairFiles, Server};
 pub use stored_names::StoredNames;
 pub use suggest::{SuggestedLimit, Suggestion, UnmatchedHost};
 pub use summary::LimitSummary;
 pub use upstream_proxy::UpstreamProxy;
+pub use usage::{Bill, Metered, Tokens};

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::limits::ScopedLimit;
 use super::{Policy, Provider};
 use crate::model::Mode;
 
@@ -16,13 +17,15 @@ impl Provider {
         if is_watched {
             (self.retry.attempts, self.breaker) = (1, None);
         }
-        for (scoped, declared) in self.scoped_limits.iter_mut().zip(&mut self.limits) {
-            let variants = scoped.variants.iter_mut().flat_map(|(_, all)| all.values_mut());
-            for variant in variants.chain(scoped.plans.values_mut()).chain([&mut scoped.declared]) {
+        for variant in self.scoped_limits.iter_mut().flat_map(ScopedLimit::every_variant_mut) {
+            let applies = variant.limit.enforce || variant.limit.is_watched;
+            // A top-level limit stays the same `Arc` in every provider, unless their modes differ.
+            if variant.limit.is_watched != (applies && is_watched) {
                 let limit = Arc::make_mut(&mut variant.limit);
-                let applies = limit.enforce || limit.is_watched;
                 (limit.enforce, limit.is_watched) = (applies && !is_watched, applies && is_watched);
             }
+        }
+        for (scoped, declared) in self.scoped_limits.iter().zip(&mut self.limits) {
             *declared = scoped.declared.limit.clone();
         }
     }
@@ -31,7 +34,7 @@ impl Provider {
 impl Policy {
     /// Enforces the limits of watched providers, for the planner. Call it before any provider is shared.
     pub fn enforce_limits(&mut self) {
-        let providers = self.providers.iter_mut().filter_map(Arc::get_mut);
+        let providers = self.providers.iter_mut().chain(&mut self.shared).filter_map(Arc::get_mut);
         providers.for_each(|provider| provider.set_mode(Mode::Enforce));
     }
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use http::HeaderName;
 
-use super::Caller;
 use super::accounts::AccountNames;
 use super::allow::Allowed;
 use super::cost::Cost;
@@ -15,9 +14,12 @@ use super::hosts::HostPattern;
 use super::limits::ScopedLimit;
 use super::path::Paths;
 use super::plans::RequestedPlans;
+use super::prices::Prices;
 use super::refusals::{self, RefusalAdditions, RefusalRule};
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
+use super::usage::{Bill, UsageRules};
+use super::{BodySummary, Caller};
 use crate::breaker::BreakerRule;
 use crate::model::{
     CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Refusal, Scope, Throttling, Time,
@@ -56,6 +58,8 @@ pub struct Provider {
     pub x_ratelimit: bool,
     /// The name that the policy says it had before.
     pub(super) was: Option<Name>,
+    pub(super) usage: Option<Arc<UsageRules>>,
+    pub(super) prices: Option<Prices>,
     pub(super) account_names: AccountNames,
     pub(super) requested_plans: Option<RequestedPlans>,
     pub(super) hosts: Vec<HostPattern>,
@@ -64,7 +68,7 @@ pub struct Provider {
     /// By caller, for those whose `allow` names this provider.
     pub(super) allowed: HashMap<Name, Allowed>,
     pub(super) dimensions: Vec<Dimension>,
-    /// Each of `limits` with its variants, in the same order.
+    /// Each of `limits` with its variants, in the same order, and then the top-level limits that cover it.
     pub(super) scoped_limits: Vec<ScopedLimit>,
     /// Each of `pause_scopes` with the indexes of its dimensions, in the same order.
     pub(super) pause_names: Vec<ScopeNames>,
@@ -140,6 +144,12 @@ pub(super) struct RouteRules {
     /// For each dimension, whether these calls use its value. One that they do not use is not read.
     pub needs: Vec<bool>,
     pub body_fields: Vec<JsonPath>,
+    /// The fields of shown values that only the history wants. A body need not be read for them.
+    pub optional_fields: Vec<JsonPath>,
+    /// The costs that the history records, by unit.
+    pub recorded: Arc<[(Name, Arc<Cost>)]>,
+    /// A call with a bill costs that in `usd`, whatever `claimed` and `recorded` say.
+    pub uses_prices: bool,
     pub needs_body_size: bool,
     pub cost_fields: Vec<JsonPath>,
     pub cache: Option<CacheRule>,
@@ -174,13 +184,54 @@ impl Provider {
 
     /// Every limit, and every variant of one that an override or an account's plan makes.
     pub fn every_limit(&self) -> impl Iterator<Item = &Arc<Limit>> {
-        self.scoped_limits.iter().flat_map(|scoped| {
-            let variants = scoped.variants.iter().flat_map(|(_, variants)| variants.values());
-            variants
-                .chain(scoped.plans.values())
-                .chain([&scoped.declared])
-                .map(|variant| &variant.limit)
-        })
+        self.own_limits().iter().flat_map(ScopedLimit::every_variant).map(|variant| &variant.limit)
+    }
+
+    pub(super) fn own_limits(&self) -> &[ScopedLimit] {
+        &self.scoped_limits[..self.limits.len()]
+    }
+
+    /// Whether this is no API, but the owner of the top-level limits.
+    pub fn is_shared(&self) -> bool {
+        self.partition == Partition::SHARED
+    }
+
+    /// The names of the top-level limits that cover it.
+    pub fn shared_limits(&self) -> impl Iterator<Item = &Arc<Limit>> {
+        self.scoped_limits[self.limits.len()..].iter().map(|it| &it.declared.limit)
+    }
+
+    /// What a call to `model` is billed by. See [`Bill::new`].
+    pub(super) fn bill(
+        &self,
+        model: Option<&str>,
+        is_listed: bool,
+        body: &BodySummary,
+    ) -> Option<Bill> {
+        Bill::new(self.usage.as_ref()?, self.prices.as_ref(), model, is_listed, body)
+    }
+
+    /// The names in the scope of `limit`, if a row of the history has every one of them.
+    pub fn recorded_scope_names(
+        &self,
+        limit: &str,
+        providers: &[Arc<Provider>],
+    ) -> Option<Vec<Name>> {
+        let is_hashed = |provider: &Provider, limit: &ScopedLimit| {
+            limit
+                .by
+                .dimensions()
+                .any(|index| provider.dimensions[index].declared().is_some_and(|it| !it.is_shown()))
+        };
+        let scoped = self
+            .scoped_limit(limit)
+            .filter(|it| !it.declared.limit.learns_pools() && !is_hashed(self, it))?;
+        let mut copies =
+            providers.iter().flat_map(|it| it.scoped_limits.iter().map(move |limit| (it, limit)));
+        let is_hashed_somewhere = scoped.is_shared
+            && copies
+                .any(|(it, copy)| copy.stored_name == scoped.stored_name && is_hashed(it, copy));
+        (!is_hashed_somewhere).then(|| scoped.by.to_vec())
     }
 
     /// Whether the policy names every value in `scope`.

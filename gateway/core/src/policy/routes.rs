@@ -93,6 +93,10 @@ impl RoutePattern {
         })
     }
 
+    pub fn takes(&self, method: &Method) -> bool {
+        self.methods.is_empty() || self.methods.contains(method)
+    }
+
     /// Whether a capture is followed by a custom verb, as in `/models/{model}:predict`.
     pub fn has_verb(&self) -> bool {
         self.segments.iter().any(|segment| {

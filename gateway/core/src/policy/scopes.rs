@@ -24,6 +24,33 @@ pub(super) enum Reader {
     Group,
     Route,
     Value(DeclaredValue),
+    /// The model that `usage` reads.
+    Model,
+    /// The same for every call of the provider.
+    Constant(Name),
+}
+
+/// A value that the policy names, which may have wildcards.
+#[derive(Clone)]
+pub(super) struct Wanted {
+    pub text: Name,
+    /// `None` if it has no wildcard.
+    pub pattern: Option<Pattern>,
+}
+
+impl Wanted {
+    pub fn fits(&self, value: &str) -> bool {
+        self.text == value || self.pattern.as_ref().is_some_and(|it| it.fits_with_case(value))
+    }
+
+    /// Of several that fit a value, the one with the highest rank is meant.
+    pub fn rank(&self) -> usize {
+        if self.pattern.is_some() {
+            self.text.replace('*', "").len()
+        } else {
+            usize::from(u16::MAX)
+        }
+    }
 }
 
 /// A declared value, a path capture or the host.
@@ -33,6 +60,8 @@ pub(super) struct DeclaredValue {
     /// Patterns and the names that replace a value which fits them. The longest pattern comes
     /// first.
     pub aliases: Vec<(Pattern, Name)>,
+    /// The wildcards that the policy names. A value that fits one is shown, so that it can be matched later.
+    pub wildcards: Vec<Pattern>,
 }
 
 /// The names of one scope in order, each with the index of its [`Dimension`].
@@ -67,6 +96,8 @@ impl Dimension {
             Reader::Group => caller.group.clone().unwrap_or(NONE),
             Reader::Route => parts.route.cloned().unwrap_or(NONE),
             Reader::Value(declared) => declared.name(parts, &self.listed)?,
+            Reader::Model => parts.model.map_or(NONE, showable),
+            Reader::Constant(text) => text.clone(),
         };
         Ok(Label { listed: self.listed.contains(&text), text })
     }
@@ -87,6 +118,15 @@ impl Dimension {
 }
 
 impl DeclaredValue {
+    /// Whether its values appear as they are, and not as hashes.
+    pub fn is_shown(&self) -> bool {
+        self.show || self.locations.list == [Location::Host]
+    }
+
+    pub fn is_capture(&self) -> bool {
+        matches!(self.locations.list[..], [Location::Capture(_)])
+    }
+
     pub fn alias_of(&self, value: &str) -> Option<&Name> {
         self.aliases.iter().find(|(pattern, _)| pattern.fits(value)).map(|(_, alias)| alias)
     }
@@ -105,6 +145,7 @@ impl DeclaredValue {
         }
         Ok(match self.alias_of(&value) {
             Some(alias) => alias.clone(),
+            None if self.wildcards.iter().any(|it| it.fits_with_case(&value)) => showable(&value),
             None if self.show || *location == Location::Host => showable(&value),
             None => parts.keys.keyed_hash(value.as_bytes()),
         })

@@ -34,8 +34,17 @@ pub struct Server {
     pub max_connections: usize,
     /// A scrape of `/metrics` has fewer lines than this.
     pub max_metric_lines: usize,
+    /// `None` if no usage is recorded.
+    pub history: Option<HistorySettings>,
     /// `None` for the embedded store.
     pub store: Option<SharedStore>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct HistorySettings {
+    pub keep: Duration,
+    /// For one day.
+    pub max_rows: usize,
 }
 
 #[derive(Clone, PartialEq)]

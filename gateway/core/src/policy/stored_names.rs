@@ -76,9 +76,12 @@ impl Policy {
         let providers: Vec<_> =
             self.providers.iter().map(|it| (it.name.clone(), it.was.clone())).collect();
         let stored = names.assign(PROVIDERS, &providers);
+        let mut shared = self.shared.as_mut().and_then(Arc::get_mut);
+        shared.iter_mut().for_each(|shared| shared.use_stored_names(names));
         for (provider, stored) in self.providers.iter_mut().filter_map(Arc::get_mut).zip(stored) {
             provider.partition = Partition::new(&stored);
             provider.use_stored_names(names);
+            shared.iter_mut().for_each(|shared| provider.share_names_with(shared));
         }
         let indexes = self.providers.iter().enumerate();
         self.renamed = indexes
@@ -95,14 +98,11 @@ impl Policy {
     pub fn has_stored_names(&self, names: &StoredNames) -> bool {
         let agrees =
             |key: String, stored: &str| names.0.get(&key).is_none_or(|known| known == stored);
-        self.providers.iter().all(|provider| {
+        self.limit_owners().all(|provider| {
             let partition = &provider.partition;
             agrees(format!("{PROVIDERS} {}", provider.name), partition.as_str())
-                && provider.scoped_limits.iter().all(|it| {
-                    agrees(
-                        format!("{} {}", limits_of(partition), it.declared.limit.name),
-                        &it.stored_name,
-                    )
+                && provider.own_limits().iter().all(|it| {
+                    agrees(format!("{} {}", limits_of(partition), it.own_name), &it.stored_name)
                 })
                 && provider.named_accounts.iter().all(|name| {
                     agrees(
@@ -130,6 +130,7 @@ impl Policy {
     pub fn provider_in(&self, partition: &Partition) -> Option<&Arc<Provider>> {
         match self.renamed.get(partition) {
             Some(index) => self.providers.get(*index),
+            None if *partition == Partition::SHARED => self.shared.as_ref(),
             None => self.provider(partition.as_str()).filter(|it| it.partition == *partition),
         }
     }
@@ -155,11 +156,8 @@ impl Policy {
 
 impl Provider {
     fn use_stored_names(&mut self, names: &mut StoredNames) {
-        let limits: Vec<_> = self
-            .scoped_limits
-            .iter()
-            .map(|it| (it.declared.limit.name.clone(), it.was.clone()))
-            .collect();
+        let limits: Vec<_> =
+            self.own_limits().iter().map(|it| (it.own_name.clone(), it.was.clone())).collect();
         let stored = names.assign(&limits_of(&self.partition), &limits);
         self.scoped_limits
             .iter_mut()
@@ -188,6 +186,15 @@ impl Provider {
                 own.shown.entry(stored.into()).or_insert_with(|| name.into());
             }
         }
+    }
+
+    /// Takes the stored names of the top-level limits from their owner, and gives it those of the accounts.
+    fn share_names_with(&mut self, shared: &mut Provider) {
+        for limit in self.scoped_limits.iter_mut().filter(|it| it.is_shared) {
+            limit.stored_name = shared.stored_limit(&limit.declared.limit.name);
+        }
+        shared.account_names.stored.extend(self.account_names.stored.clone());
+        shared.account_names.shown.extend(self.account_names.shown.clone());
     }
 
     /// The accounts that could have been counted under a hash before the policy named them, each with

@@ -36,16 +36,24 @@ impl Provider {
     }
 
     pub fn limit_summaries(&self) -> impl Iterator<Item = LimitSummary> {
-        self.scoped_limits.iter().enumerate().map(|(index, scoped)| {
+        self.own_limits().iter().enumerate().map(|(index, scoped)| {
             let counts = |calls: &RouteRules| {
                 calls.claimed.binary_search_by_key(&index, |claim| claim.0).is_ok()
             };
-            let counts_unrouted = counts(&self.unrouted);
+            let counts_unrouted =
+                if self.is_shared() { !scoped.routes.only } else { counts(&self.unrouted) };
             let routes =
                 self.patterns.iter().filter(|route| counts(&route.rules) != counts_unrouted);
+            let shared_routes = scoped.routes.names.iter().filter(|_| self.is_shared());
             let variants = scoped.variants.iter().flat_map(|(_, variants)| variants);
             let mut variants: Vec<_> =
                 variants.map(|(scope, variant)| (scope.clone(), variant.limit.clone())).collect();
+            variants.extend(scoped.wildcards.iter().map(|(selector, variant)| {
+                (
+                    Scope::new(selector.iter().map(|((name, _), wanted)| (&**name, &*wanted.text))),
+                    variant.limit.clone(),
+                )
+            }));
             variants.sort_by(|one, other| one.0.cmp(&other.0));
             LimitSummary {
                 limit: scoped.declared.limit.clone(),
@@ -54,9 +62,17 @@ impl Provider {
                 only: scoped
                     .only
                     .iter()
-                    .map(|(at, values)| (self.dimensions[*at].name.clone(), values.clone()))
+                    .map(|(at, values)| {
+                        (
+                            self.dimensions[*at].name.clone(),
+                            values.iter().map(|it| it.text.clone()).collect(),
+                        )
+                    })
                     .collect(),
-                routes: routes.map(|matcher| matcher.route.name.clone()).collect(),
+                routes: routes
+                    .map(|matcher| matcher.route.name.clone())
+                    .chain(shared_routes.cloned())
+                    .collect(),
                 variants,
             }
         })

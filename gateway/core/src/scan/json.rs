@@ -1,6 +1,7 @@
 //! A JSON reader that keeps only the values it was asked for. Parsers from crates hold each
 //! string whole, and replies carry strings of many megabytes. It does not validate.
 
+use super::words::TokenCounter;
 use crate::model::{FieldValue, Fields, JsonPath, PathStep};
 
 /// A longer string is cut off here.
@@ -14,6 +15,12 @@ pub struct JsonReader {
     /// Each wanted path, with its values so far in the current document.
     wanted: Vec<(JsonPath, Vec<FieldValue>)>,
     pub fields: Fields,
+    /// Paths whose last value is kept as soon as it has passed, also in the items of an array that is
+    /// the whole body. Some providers stream such an array in place of events.
+    pub counts: Vec<JsonPath>,
+    /// Paths, matched in the same way, whose texts go to `generated`.
+    pub texts: Vec<JsonPath>,
+    pub generated: TokenCounter,
     containers: Vec<Container>,
     /// How many containers are open beyond `MAX_DEPTH`.
     too_deep: usize,
@@ -43,6 +50,10 @@ impl JsonReader {
     pub fn new(paths: Vec<JsonPath>) -> JsonReader {
         let wanted = paths.into_iter().map(|path| (path, Vec::new())).collect();
         JsonReader { wanted, ..JsonReader::default() }
+    }
+
+    pub fn is_in_array(&self) -> bool {
+        matches!(self.containers.first(), Some(Container::Array { .. }))
     }
 
     pub fn text_size(&self) -> u64 {
@@ -118,6 +129,13 @@ impl JsonReader {
                 if self.token.len() == MAX_TOKEN && is_file(parent.as_deref(), &self.token) {
                     self.files_length += self.token_length;
                 }
+                if self.is_among(&self.texts).is_some() {
+                    let before = self.generated.tokens;
+                    self.generated.push(&unescape(&self.token));
+                    // Only the start of a long text is kept, and the rest is taken to be like it.
+                    let rest = self.token_length as f64 / self.token.len().max(1) as f64 - 1.0;
+                    self.generated.tokens += (self.generated.tokens - before) * rest.max(0.0);
+                }
                 self.end_value(|token| Some(FieldValue::Text(unescape(token))));
             }
         }
@@ -138,7 +156,18 @@ impl JsonReader {
     fn end_literal(&mut self) {
         self.state = TokenState::Between;
         let text = |token: &[u8]| FieldValue::Text(String::from_utf8_lossy(token).into_owned());
+        if let Some(index) = self.is_among(&self.counts).filter(|_| self.token != b"null") {
+            self.fields.set(&self.counts[index], vec![text(&self.token)]);
+        }
         self.end_value(|token| (token != b"null").then(|| text(token)));
+    }
+
+    /// The index of the path that leads to the present value, from the top or from an item of a top array.
+    fn is_among(&self, paths: &[JsonPath]) -> Option<usize> {
+        let inner = match &self.containers[..] {
+            [Container::Array { .. }, inner @ ..] | inner => inner,
+        };
+        paths.iter().position(|path| self.too_deep == 0 && leads_to(path, inner))
     }
 
     fn end_value(&mut self, value: impl Fn(&[u8]) -> Option<FieldValue>) {

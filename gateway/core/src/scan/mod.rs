@@ -7,6 +7,7 @@ mod json;
 mod strict;
 #[cfg(test)]
 mod tests;
+mod words;
 
 use std::io::{self, Write};
 
@@ -79,14 +80,24 @@ fn has_media_type(headers: &HeaderMap, wanted: &[u8]) -> bool {
 impl Scanner {
     /// `None` if the body's encoding is not one that can be read.
     pub fn new(paths: Vec<JsonPath>, headers: &HeaderMap) -> Option<Scanner> {
+        Scanner::for_usage(paths, Default::default(), headers)
+    }
+
+    /// Also keeps the last of each of `counts`, and guesses the tokens in `texts`.
+    pub fn for_usage(
+        paths: Vec<JsonPath>,
+        [counts, texts]: [Vec<JsonPath>; 2],
+        headers: &HeaderMap,
+    ) -> Option<Scanner> {
         let encoding =
             headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
         let events = is_event_stream(headers).then(EventReader::default);
         let (in_form, in_json): (Vec<_>, _) =
             paths.into_iter().partition(|it| it.form_name().is_some());
         let form = (!in_form.is_empty() && is_form(headers)).then(|| FormReader::new(in_form));
-        let sink =
-            Sink { json: JsonReader::new(in_json), events, form, bytes_left: MAX_DECOMPRESSED };
+        let mut json = JsonReader::new(in_json);
+        (json.counts, json.texts) = (counts, texts);
+        let sink = Sink { json, events, form, bytes_left: MAX_DECOMPRESSED };
         let decoder = match encoding.as_deref() {
             None | Some(b"" | b"identity") => {
                 Decoder::Plain(Sink { bytes_left: usize::MAX, ..sink })
@@ -130,6 +141,16 @@ impl Scanner {
     /// For each path, the values in the last whole document or event that had any.
     pub fn fields(&self) -> &Fields {
         &self.sink().json.fields
+    }
+
+    /// Whether an array that is the whole body has begun and not ended.
+    pub fn is_array(&self) -> bool {
+        self.sink().json.is_in_array()
+    }
+
+    /// About how many tokens of text have passed.
+    pub fn generated(&self) -> f64 {
+        self.sink().json.generated.tokens
     }
 
     /// The decoded body's size, less the files that are inline in its JSON.

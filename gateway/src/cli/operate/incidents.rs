@@ -8,7 +8,8 @@ use outpace_core::model::{Incident, Time};
 use super::client::{FilterArgs, GatewayArgs};
 use super::common::{parse_span, scope_or_all};
 use crate::admin::api::{Incidents, json_name};
-use crate::cli::output::{Cell, Table, WARNING, escape_controls, print, print_json, seconds};
+use crate::admin::text::{escape_formulas, write_csv};
+use crate::cli::output::{Cell, Table, WARNING, print, print_json, seconds};
 
 const TABLE_ROWS: usize = 30;
 
@@ -85,7 +86,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let has_more = all.drain(limit.min(all.len())..).count() > 0;
     match () {
         () if args.json => print_json(&serde_json::json!({ "incidents": all })),
-        () if args.csv => print(csv(&all)?),
+        () if args.csv => print(csv(&all)),
         () if all.is_empty() => print("No incidents.\n"),
         () if has_more => print(table(&all) + "There are more; see --limit.\n"),
         () => print(table(&all)),
@@ -112,37 +113,13 @@ fn table(incidents: &[Incident]) -> String {
         .render()
 }
 
-fn csv(incidents: &[Incident]) -> anyhow::Result<String> {
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(CSV_COLUMNS.map(|(name, _)| name))?;
-    for incident in incidents {
-        writer.write_record(CSV_COLUMNS.map(|(_, read)| escape_formulas(&read(incident))))?;
-    }
-    Ok(String::from_utf8(writer.into_inner()?)?)
-}
-
-/// Puts an apostrophe before text that a spreadsheet would run as a formula. Some spreadsheets
-/// split cells at semicolons, so the text after each semicolon is checked too.
-fn escape_formulas(text: &str) -> String {
-    let guard = |part: &str| {
-        let start = part.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
-        let is_formula = start.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-        format!("{}{part}", if is_formula { "'" } else { "" })
-    };
-    escape_controls(text).split_inclusive(';').map(guard).collect()
+fn csv(incidents: &[Incident]) -> String {
+    let rows = incidents
+        .iter()
+        .map(|incident| CSV_COLUMNS.map(|(_, read)| escape_formulas(&read(incident))).into());
+    write_csv([CSV_COLUMNS.map(|(name, _)| name.to_owned()).into()].into_iter().chain(rows))
 }
 
 fn or_blank(value: &Option<impl ToString>) -> String {
     value.as_ref().map(ToString::to_string).unwrap_or_default()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_cell_starts_a_formula() {
-        let cells = ["=1+1", " +1", "-5", "@A1", "\t=1", "a;=1", "a=b", "30"].map(escape_formulas);
-        assert_eq!(cells, ["'=1+1", "' +1", "'-5", "'@A1", "\\t=1", "a;'=1", "a=b", "30"]);
-    }
 }

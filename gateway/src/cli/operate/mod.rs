@@ -9,6 +9,7 @@ mod pauses;
 mod scope_args;
 mod status;
 mod suggest;
+mod usage;
 
 pub use self::common::NeedsAttention;
 
@@ -16,6 +17,8 @@ pub use self::common::NeedsAttention;
 pub enum Command {
     /// Show a running gateway's budgets, top spenders, queues and pauses
     Status(status::Args),
+    /// Report calls and what they used, by team, customer, model or time
+    Usage(usage::Args),
     /// Stop the calls to a provider, or to one account or scope of it
     Pause(pauses::PauseArgs),
     /// End a pause, or clear a provider's count that holds calls back
@@ -34,6 +37,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         match command {
             Command::Status(args) => status::run(args).await,
+            Command::Usage(args) => usage::run(args).await,
             Command::Pause(args) => pauses::pause(args).await,
             Command::Resume(args) => pauses::resume(args).await,
             Command::Forget(args) => forget::run(args).await,

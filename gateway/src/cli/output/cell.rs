@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 
 use anstyle::{AnsiColor, Style};
 
+use crate::admin::text::escape_controls;
+
 /// A table's cell, or a piece of a line. Its control characters are escaped, since it may hold
 /// text from a caller or a provider.
 #[derive(Default)]
@@ -46,16 +48,4 @@ impl Display for Cell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{0}{1}{0:#}", self.style, self.text)
     }
-}
-
-/// Escapes the characters that would move a terminal's cursor or reorder its line.
-pub fn escape_controls(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            true => safe.extend(c.escape_default()),
-            false => safe.push(c),
-        }
-    }
-    safe
 }

@@ -1,6 +1,7 @@
 //! How commands describe a limit, a scope and a breaker.
 
 use outpace_core::breaker::{BreakerRule, Trigger};
+use outpace_core::model::Partition;
 use outpace_core::model::{BudgetKey, Kind, Limit, Period, Scope};
 use serde_json::{Value, json};
 
@@ -44,8 +45,22 @@ pub fn enforcement_note(enforce: bool) -> &'static str {
 }
 
 /// As in `crm/daily (account=acme)`.
-pub fn budget_name(BudgetKey { partition, limit, scope }: &BudgetKey) -> String {
-    format!("{partition}/{limit} ({})", scope_name(scope))
+pub fn budget_name(key: &BudgetKey) -> String {
+    format!(
+        "{}/{} ({})",
+        owner_name(key),
+        key.limit.trim_start_matches('*'),
+        scope_name(&key.scope)
+    )
+}
+
+/// The budget's provider, or a star for a top-level limit.
+pub fn owner_name(key: &BudgetKey) -> &str {
+    if key.partition == Partition::SHARED {
+        Partition::SHARED_OWNER
+    } else {
+        key.partition.as_str()
+    }
 }
 
 pub fn scope_name(scope: &Scope) -> &str {

@@ -7,3 +7,4 @@ mod streams;
 mod table;
 
 pub use self::{cell::*, limits::*, numbers::*, streams::*, table::*};
+pub use crate::admin::text::escape_controls;

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 
 use serde::Serialize;
 
-use super::cell::escape_controls;
+use crate::admin::text::escape_controls;
 
 /// Writes to standard output, with colour only on a terminal and never under `NO_COLOR`. If the
 /// reader has closed the pipe, as `head` does, the program exits quietly with 0.

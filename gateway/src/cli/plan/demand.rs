@@ -125,7 +125,7 @@ fn limit_table(plan: &Plan) -> String {
         _ => output::BAD,
     };
     Table::of(plan.loads.values())
-        .text("LIMIT", |it| format!("{}/{}", it.key.partition, it.limit.name))
+        .text("LIMIT", |it| format!("{}/{}", output::owner_name(&it.key), it.limit.name))
         .text("SCOPE", |it| output::scope_name(&it.key.scope))
         .number("DEMAND", |it| amount((it.demand * 1e4).round() / 1e4))
         .number("AVAILABLE", |it| output::amount_under(&it.limit, it.available))
@@ -161,7 +161,7 @@ fn task_json(plan @ TaskPlan { task, load, times, .. }: &TaskPlan) -> Value {
 
 fn load_json(load: &BudgetLoad) -> Value {
     let mut limit = output::limit_json(&load.limit);
-    limit["provider"] = json!(load.key.partition);
+    limit["provider"] = json!(output::owner_name(&load.key));
     limit["scope"] = json!(load.key.scope);
     limit["demand"] = json!(load.demand);
     limit["available"] = json!(load.available);

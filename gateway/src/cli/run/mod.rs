@@ -77,10 +77,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let runtime = runtime.enable_all().build().context("cannot start the gateway's threads")?;
     let result = runtime.block_on(serve(args, policy, reloader));
-    // This drops the calls that are left, and each writes its line to the access log.
+    // This drops the calls that are left, and each goes into the access log and the history.
     runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
-    if let Some(access_log) = &result?.access_log {
+    let gateway = result?;
+    if let Some(access_log) = &gateway.access_log {
         access_log.flush();
+    }
+    if let Some(history) = &gateway.history
+        && !tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()?
+            .block_on(history.flush())
+    {
+        tracing::error!("the usage of the last calls was not stored");
     }
     Ok(())
 }

@@ -180,7 +180,7 @@ pub async fn watch_certificate(tls: Option<PortTls>) {
 async fn apply(gateway: &Gateway, policy: Policy) {
     let old = gateway.policy();
     policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    for provider in &policy.providers {
+    for provider in policy.limit_owners() {
         let before = old.provider_in(&provider.partition);
         let is_new = |name| old.limit_of(&provider.budget_key(name, &Scope::PROVIDER)).is_none();
         // The limits that learning adds have no spend to lose.
@@ -213,7 +213,7 @@ fn keep_restart_only_settings(policy: &mut Policy, running: &Policy) -> anyhow::
             }
         )*};
     }
-    keep!(listen, admin, state_dir, secret, tls, ca, upstream_ca, threads, store);
+    keep!(listen, admin, state_dir, secret, tls, ca, upstream_ca, threads, history, store);
     let is_local = |address: std::net::SocketAddr| address.ip().to_canonical().is_loopback();
     ensure!(
         is_local(new.listen) || has_callers || !new.allow_from.is_empty(),

@@ -19,6 +19,7 @@ mod connect;
 mod credential;
 mod identify;
 mod incident;
+mod metering;
 mod outage;
 mod plan;
 mod reply;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use outpace_core::budget::Availability;
 use outpace_core::model::{
     CallCredential, CredentialForm, JsonPath, Reason, Refusal, SecretKeys, Timing,
@@ -18,6 +18,9 @@ use super::route::Routed;
 use crate::proxy::credentials::{self, BodyHash};
 use crate::proxy::{Downstream, Failure, heads, ratelimit};
 use crate::telemetry::{CallRecord, RequestDetails};
+
+/// A longer body is not read for fields that only the history wants.
+const MAX_OPTIONAL_BODY: u64 = 1 << 20;
 
 /// A request with its account, costs and limits. It does not change between attempts.
 pub struct Planned {
@@ -39,6 +42,7 @@ pub async fn plan(
     let (origin, caller) = (&target.origin, &target.caller);
     record.host = origin.host.clone();
     record.caller = caller.name.clone();
+    record.group = caller.group.clone().unwrap_or_default();
     record.priority = options.priority.unwrap_or(caller.priority).min(caller.top_priority);
     record.availability = Availability::default();
     let Some(provider) = &target.provider else {
@@ -46,6 +50,7 @@ pub async fn plan(
         return Ok(Planned { routed, call: None, body_hash: None });
     };
     record.provider = provider.name.clone();
+    record.stored_as[0] = provider.partition.as_str().into();
 
     let url = heads::target_for_policy(head);
     let (path, query) = heads::path_and_query(&url);
@@ -56,7 +61,13 @@ pub async fn plan(
     if downstream.has_body() {
         let declared = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok());
         let declared = declared.and_then(|length| length.parse().ok());
-        let fields = scan::possible_fields(matched.body_fields(), headers);
+        let mut fields = scan::possible_fields(&matched.body_fields(), headers);
+        let is_easy = declared.is_some_and(|size| size <= MAX_OPTIONAL_BODY)
+            && !headers.contains_key(CONTENT_ENCODING)
+            && downstream.body.pool_has_spare();
+        if is_easy || !fields.is_empty() {
+            fields = scan::possible_fields(&matched.all_body_fields(), headers);
+        }
         let needs_whole = matched.needs_whole_body();
         if !fields.is_empty() || needs_whole || (matched.needs_body_size() && declared.is_none()) {
             Box::pin(downstream.read_whole_body()).await?;
@@ -73,6 +84,8 @@ pub async fn plan(
         Arc::make_mut(&mut call.budget_request).timing = Timing::Deferred;
     }
     record.account = call.account.clone();
+    record.stored_as[1] = provider.stored_account(&call.account.text).into();
+    record.shown = call.shown_values();
     let is_hashed = !call.account.listed && SecretKeys::is_keyed_hash(&call.account.text);
     gateway.new_accounts.note(&provider.name, is_hashed.then_some(&call.account.text));
     record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
@@ -87,6 +100,7 @@ pub async fn plan(
             max_wait: options.max_wait,
         }));
     }
+    call.check_price()?;
     policy::fits(&call.budget_request)?;
     let mut body_hash = None;
     if let Some((all, CallCredential { credential, .. })) =

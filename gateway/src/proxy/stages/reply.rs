@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::header::TRAILER;
+use outpace_core::scan;
 use pingora::http::ResponseHeader;
 
 use super::send::{BODY_TIMEOUT, BODY_USUAL_DELAY, Sent};
@@ -12,6 +13,9 @@ use super::settle::Settled;
 use crate::proxy::upstream::{RelayError, Upstream};
 use crate::proxy::{Downstream, Failure, grpc};
 use crate::telemetry::{CallRecord, Outcome};
+
+/// How long the end of an event stream is waited for once its caller has left.
+const END_OF_STREAM_DELAY: Duration = Duration::from_millis(100);
 
 /// Takes a copy of a reply's body as it passes, for the cache or for a deferred call.
 pub trait BodySink: Send {
@@ -58,7 +62,18 @@ pub async fn reply(
         downstream.send_head(head, true).await?;
         unfinished
     } else {
-        let last = stream(&mut sent, head, sink, downstream).await;
+        let (is_event_stream, mut has_said_done) = (scan::is_event_stream(&head.headers), false);
+        let last = stream(&mut sent, head, (sink, &mut has_said_done), downstream).await;
+        if is_event_stream && matches!(last, Err(Failure::CallerLeft)) && !sink.is_full() {
+            // SDKs close at a stream's last event, a moment before its HTTP body ends.
+            Box::pin(sent.read_ahead_for(END_OF_STREAM_DELAY)).await;
+            if has_said_done
+                || (sent.upstream.has_ended() && sent.read_ahead.iter().all(Bytes::is_empty))
+            {
+                close(sent, Some(sink), false, record).await;
+                return Err(Failure::CallerHasAll);
+            }
+        }
         let trailers = sent.upstream.trailers.clone();
         // Before the last byte goes, so that the caller's next call finds the limits settled.
         let unfinished = close(sent, Some(sink), last.is_ok(), record).await;
@@ -106,7 +121,7 @@ fn take_head(sent: &mut Sent<'_>) -> ResponseHeader {
 async fn stream(
     sent: &mut Sent<'_>,
     head: ResponseHeader,
-    sink: &mut dyn BodySink,
+    (sink, has_said_done): (&mut dyn BodySink, &mut bool),
     downstream: &mut Downstream,
 ) -> Result<Bytes, Failure> {
     downstream.send_head(head, false).await?;
@@ -124,6 +139,7 @@ async fn stream(
             },
         };
         sink.chunk(&chunk);
+        *has_said_done = chunk.trim_ascii_end().ends_with(b"[DONE]");
         if sent.upstream.has_ended() && sent.read_ahead.is_empty() {
             return Ok(chunk);
         }

@@ -103,7 +103,7 @@ pub async fn send<'p>(
     if error.resend == Resend::Unprocessed {
         record.attempts -= 1;
         if let Some(settlement) = settlement {
-            settlement.cancel();
+            settlement.cancel(record);
         }
         return Err(SendError { failure: unprocessed(origin, downstream).into(), ..error });
     }

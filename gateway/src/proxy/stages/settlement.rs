@@ -3,19 +3,21 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, StatusCode};
+use http::HeaderMap;
 use outpace_admission::{Permit, STORE_PATIENCE};
 use outpace_core::budget::{PauseState, PauseUpdate, Throttle};
 use outpace_core::learn::Statement;
 use outpace_core::model::{Amount, Fields, JsonPath, Kind, Limit, Reply, Scope, Time};
-use outpace_core::policy::Call;
+use outpace_core::policy::{Call, Metered};
 use outpace_core::scan::{self, Scanner};
 use outpace_core::throttle::{DetectedThrottle, ThrottleDetector};
+use outpace_usage::Measure;
 use pingora::http::ResponseHeader;
 
 use super::incident::{self, Handling};
+use super::metering;
 use super::route::Routed;
-use crate::telemetry::{CallRecord, GaugeGuard};
+use crate::telemetry::{CallRecord, GaugeGuard, has_long_history};
 
 pub struct Settlement<'p> {
     routed: &'p Routed,
@@ -26,6 +28,8 @@ pub struct Settlement<'p> {
     sent_at: Time,
     scanner: Option<Box<Scanner>>,
     throttling: ThrottleState,
+    /// For the history. `None` until the reply has ended.
+    used: Option<Vec<(Measure, f64)>>,
 }
 
 enum ThrottleState {
@@ -43,6 +47,8 @@ enum ThrottleState {
 enum Part {
     Head,
     Body,
+    /// As much of the body as came before the provider or the caller broke off.
+    BrokenBody,
     Trailers,
 }
 
@@ -53,12 +59,22 @@ impl<'p> Settlement<'p> {
         call: &'p Call,
         mut permit: Box<Permit>,
         sent_at: Time,
-        record: &CallRecord,
+        record: &mut CallRecord,
     ) -> Settlement<'p> {
         permit.mark_sent();
+        record.using = metering::used(call, None, None);
         let (_in_flight, throttling) =
             (routed.gateway.metrics.track_in_flight(record), ThrottleState::Undecided);
-        Settlement { routed, call, permit, _in_flight, sent_at, scanner: None, throttling }
+        Settlement {
+            routed,
+            call,
+            permit,
+            _in_flight,
+            sent_at,
+            scanner: None,
+            throttling,
+            used: None,
+        }
     }
 
     pub fn is_throttle(&self) -> bool {
@@ -73,6 +89,7 @@ impl<'p> Settlement<'p> {
     /// Whether [`Settlement::read_end`] will look at the reply.
     pub fn needs_end_of_body(&self) -> bool {
         self.scanner.is_some()
+            || self.call.is_recorded()
             || matches!(self.throttling, ThrottleState::Undecided | ThrottleState::Suspected(..))
     }
 
@@ -92,26 +109,32 @@ impl<'p> Settlement<'p> {
         wanted.extend(call.cost_fields());
         let claims = call.budget_request.claims.iter();
         wanted.extend(claims.flat_map(|claim| claim.limit.json_paths()));
-        if !wanted.is_empty() {
+        if !wanted.is_empty() || call.bill.is_some() {
             let mut paths: Vec<JsonPath> = Vec::new();
             for path in wanted {
                 paths.extend((!paths.contains(path)).then(|| path.clone()));
             }
-            self.scanner = Scanner::new(paths, &head.headers).map(Box::new);
+            let usage = call
+                .bill
+                .as_ref()
+                .map(|bill| [bill.count_fields().cloned().collect(), bill.text_fields().to_vec()]);
+            self.scanner =
+                Scanner::for_usage(paths, usage.unwrap_or_default(), &head.headers).map(Box::new);
         }
-        self.read_usage(head, Part::Head, record);
+        self.read_usage(reply, Part::Head, record);
         rules_need_body
     }
 
     /// Settles the costs that the reply states, and follows what it says of each limit. That is read
     /// once: from the body if the limit has a JSON source, and otherwise from the head.
-    fn read_usage(&mut self, head: &ResponseHeader, part: Part, record: &CallRecord) {
+    fn read_usage(&mut self, reply: Reply<'_>, part: Part, record: &CallRecord) {
         let (gateway, call, permit) = (&self.routed.gateway, self.call, &mut *self.permit);
-        let reply = reply(head, if part == Part::Body { &self.scanner } else { &None });
+
         for (index, claim) in call.budget_request.claims.iter().enumerate() {
             let is_stated = claim.limit.observe.is_some() || claim.limit.auto.is_some();
-            let is_read_now =
-                is_stated && claim.limit.json_paths().next().is_some() == (part == Part::Body);
+            let is_read_now = is_stated
+                && part != Part::BrokenBody
+                && claim.limit.json_paths().next().is_some() == (part == Part::Body);
             let limit = &permit.request().claims[index].limit;
             let statement = is_read_now.then(|| Statement::read(limit, reply, gateway.clock.now()));
             let capacity = statement
@@ -136,9 +159,7 @@ impl<'p> Settlement<'p> {
                 permit.note_statement(index, &statement);
             }
         }
-        if reply.status == StatusCode::NOT_MODIFIED {
-            refund(permit, call, |limit| limit.free_not_modified);
-        }
+        refund(permit, call, |limit| limit.refunds(reply.status.as_u16()));
     }
 
     /// For a success that a rule on the body could still turn into a throttle.
@@ -267,7 +288,7 @@ impl<'p> Settlement<'p> {
     ) {
         let (mut alone, ()) = http::Response::new(()).into_parts();
         (alone.status, alone.headers) = (head.status, trailers.clone());
-        self.read_usage(&alone.into(), Part::Trailers, record);
+        self.read_usage(reply(&alone.into(), &None), Part::Trailers, record);
         for (name, value) in trailers {
             let _ = head.append_header(name.clone(), value);
         }
@@ -279,12 +300,23 @@ impl<'p> Settlement<'p> {
         }
     }
 
-    /// Settles what the body showed. If it was not `whole`, the estimated costs stand.
+    /// Settles what the body showed. Usage that has passed counts even if the body was not `whole`.
     pub async fn read_end(&mut self, head: &ResponseHeader, whole: bool, record: &CallRecord) {
         let (call, now) = (self.call, self.routed.gateway.clock.read());
-        if whole && self.scanner.is_some() {
-            self.read_usage(head, Part::Body, record);
+        let (fields, metered) = self
+            .scanner
+            .as_ref()
+            .map(|it| metering::read(call, head, it, whole))
+            .unwrap_or_default();
+        let filled = Reply { status: head.status, headers: &head.headers, fields: &fields };
+        if self.scanner.is_some() {
+            for index in 0..call.budget_request.claims.len() {
+                let cost = metered.and_then(|it| call.billed_cost(index, it.tokens));
+                cost.into_iter().for_each(|cost| self.permit.settle(index, cost));
+            }
+            self.read_usage(filled, if whole { Part::Body } else { Part::BrokenBody }, record);
         }
+        self.used = Some(metering::used(call, Some(filled), metered));
         // A stream may break off just after the event that says stop.
         let said_stop = || detector(call).detect(reply(head, &self.scanner), now).is_some();
         match self.throttling {
@@ -295,10 +327,20 @@ impl<'p> Settlement<'p> {
                 Box::pin(self.decide(head, None, record)).await;
             }
         }
+        if self.is_throttle() && head.status.is_success() {
+            // A stream that was throttled after it had begun is paid for as far as it went.
+            match metered.filter(|it| it.tokens.output > 0.0) {
+                Some(Metered { tokens, .. }) => (0..call.budget_request.claims.len())
+                    .filter_map(|index| Some((index, call.billed_cost(index, tokens)?)))
+                    .for_each(|(index, cost)| self.permit.settle(index, cost)),
+                None => self.used = Some(Vec::new()),
+            }
+        }
     }
 
     /// The provider did not process the request, so the attempt costs nothing.
-    pub fn cancel(mut self) {
+    pub fn cancel(mut self, record: &mut CallRecord) {
+        record.using.clear();
         self.permit.mark_unprocessed();
     }
 
@@ -306,10 +348,16 @@ impl<'p> Settlement<'p> {
     pub fn close(self, record: &mut CallRecord) {
         let (gateway, now) = (&self.routed.gateway, self.routed.gateway.clock.read());
         record.upstream += now.time - self.sent_at;
+        let least = std::mem::take(&mut record.using);
+        record.used.extend(self.used.unwrap_or(least));
         for (claim, cost) in self.permit.request().claims.iter().zip(self.permit.costs()) {
             if claim.limit.kind != Kind::Concurrency && !claim.limit.is_added_and_open() {
                 gateway.metrics.spent(record, claim, cost, now);
                 record.add_spend(&claim.limit.name, cost);
+                let is_kept = cost > Amount::ZERO && has_long_history(&claim.limit);
+                record.used.extend(
+                    is_kept.then(|| (Measure::Spent(claim.key.limit.clone()), cost.as_f64())),
+                );
             }
         }
     }

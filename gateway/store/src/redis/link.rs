@@ -94,6 +94,19 @@ impl Address {
         &self,
         on_push: impl Fn(PushInfo) + Send + Sync + 'static,
     ) -> StoreResult<Link> {
+        self.open(Some(self.channel()), on_push).await
+    }
+
+    /// A connection that is told of nothing.
+    pub async fn connect_for_commands(&self) -> StoreResult<Link> {
+        self.open(None, drop).await
+    }
+
+    async fn open(
+        &self,
+        channel: Option<String>,
+        on_push: impl Fn(PushInfo) + Send + Sync + 'static,
+    ) -> StoreResult<Link> {
         let on_push = move |push| {
             on_push(push);
             Ok::<(), ()>(())
@@ -102,7 +115,9 @@ impl Address {
             if self.topology == Topology::Cluster {
                 let mut cluster =
                     self.cluster().push_sender(on_push).build()?.get_async_connection().await?;
-                cluster.subscribe(self.channel()).await?;
+                if let Some(channel) = channel {
+                    cluster.subscribe(channel).await?;
+                }
                 return Ok(Connection::Cluster(cluster));
             }
             let config = AsyncConnectionConfig::new()
@@ -111,7 +126,9 @@ impl Address {
                 .set_push_sender(on_push);
             let client = self.primary().await?;
             let mut server = client.get_multiplexed_async_connection_with_config(&config).await?;
-            server.subscribe(self.channel()).await?;
+            if let Some(channel) = channel {
+                server.subscribe(channel).await?;
+            }
             Ok(Connection::Server(server))
         };
         // Each listed server may use up a whole timeout before the next is tried.

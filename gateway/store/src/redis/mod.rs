@@ -18,6 +18,7 @@ mod reload;
 mod reservation;
 mod sender;
 mod session;
+mod shared_limits;
 mod state;
 mod store;
 mod take;

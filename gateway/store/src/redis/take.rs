@@ -18,7 +18,8 @@ use super::wire::{self, Intent, TakeReply};
 use crate::{Decision, StoreError, StoreResult, TakeOutcome, WaitingCall};
 
 impl Redis {
-    pub(super) async fn take_or_peek(
+    /// All of the request's claims must be in its partition.
+    pub(super) async fn take_in_partition(
         &self,
         own: &Arc<BudgetRequest>,
         intent: Intent,

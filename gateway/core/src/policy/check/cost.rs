@@ -1,5 +1,6 @@
 //! Checks the `cost` of a provider or a route.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -12,7 +13,9 @@ use crate::policy::cost::{Cost, Quantity, Term, Weights};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
 use crate::policy::locations::{Location, Locations};
+use crate::policy::prices::USD;
 use crate::policy::raw::{self, Either, Flag};
+use crate::policy::scopes::Wanted;
 
 /// Costs by the name of their unit.
 pub type Costs = HashMap<Name, Arc<Cost>>;
@@ -28,7 +31,8 @@ pub fn costs(
         let uncounted = "`requests` counts each call once; give the limit another `unit`, \
                          or `except_routes`";
         ensure(unit != Unit::Requests, uncounted)?;
-        if !units().any(|known| *known == unit) {
+        // The history records money even where no limit counts it.
+        if unit.name() != USD && !units().any(|known| *known == unit) {
             let priced = units().filter(|unit| **unit != Unit::Requests).map(Unit::name);
             return Err(Mistake::unknown("unit of a limit", name, priced));
         }
@@ -46,13 +50,20 @@ fn cost(raw: &raw::Cost, scopes: &mut ScopeBuilder<'_>) -> Checked<Cost> {
         Either::Long(metered) => metered,
     };
     ensure(raw.estimate.len() + raw.settle.len() > 0, "it needs `estimate` or `settle`")?;
-    let mut estimate = sum(&raw.estimate, |term| request_term(term, scopes)).at("estimate")?;
+    let mut estimate = estimate(&raw.estimate, scopes).at("estimate")?;
     if estimate.is_empty() {
         estimate.push(Term::constant(1.0));
     }
     let settle = sum(&raw.settle, |term| reply_term(term, scopes)).at("settle")?;
 
     Ok(Cost::Metered { estimate, settle })
+}
+
+pub fn estimate(
+    terms: &[Either<raw::Number, raw::RequestTerm>],
+    scopes: &mut ScopeBuilder<'_>,
+) -> Checked<Vec<Term>> {
+    sum(terms, |term| request_term(term, scopes))
 }
 
 fn sum<T>(
@@ -160,9 +171,13 @@ fn term(
 
 fn weights(raw: &raw::Weights, scopes: &mut ScopeBuilder<'_>) -> Checked<Weights> {
     let by = scopes.dimension(&raw.by.0).at("by")?;
-    let mut weights = HashMap::new();
+    let mut weights = Weights { dimension: by, exact: HashMap::new(), wildcards: Vec::new() };
     for (value, weight) in &raw.values {
-        weights.insert(scopes.list(by, value).at(value).at("values")?, weight.0);
+        match scopes.wanted(by, value).at(value).at("values")? {
+            Wanted { text, pattern: None } => drop(weights.exact.insert(text, weight.0)),
+            wanted => weights.wildcards.push((wanted, weight.0)),
+        }
     }
-    Ok((by, weights))
+    weights.wildcards.sort_by_key(|(wanted, _)| Reverse(wanted.rank()));
+    Ok(weights)
 }

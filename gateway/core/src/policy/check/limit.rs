@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use compact_str::format_compact;
 use jiff::civil::Weekday;
 use jiff::tz::TimeZone;
 
@@ -14,12 +15,10 @@ use crate::model::{
     Amount, Auto, Calendar, Kind, Limit, Method, Name, Parts, Period, ReserveId, Scope, Unit,
 };
 use crate::policy::error::{At, Checked, Mistake, ensure};
-use crate::policy::limits::{ScopedLimit, Variant};
+use crate::policy::limits::{RouteFilter, ScopedLimit, Selector, Variant};
+use crate::policy::prices::USD;
 use crate::policy::raw::{self, Either, Flag, Learns, LimitSettings};
-use crate::policy::scopes::ScopeNames;
-
-/// The scopes that an override applies to: names, each with its dimension's index and a value.
-type Selector = Vec<((Name, usize), Name)>;
+use crate::policy::scopes::{ScopeNames, Wanted};
 
 /// Returns the limits in order of name, each with its overrides and the accounts' plans for it.
 pub fn limits(scopes: &mut ScopeBuilder<'_>) -> Checked<Vec<ScopedLimit>> {
@@ -51,7 +50,7 @@ pub fn limits(scopes: &mut ScopeBuilder<'_>) -> Checked<Vec<ScopedLimit>> {
             add_variant(
                 &mut limits[index],
                 &raw.limits[name],
-                vec![(by_account, account.into())],
+                vec![(by_account, Wanted { text: account.into(), pattern: None })],
                 changes,
                 scopes,
             )
@@ -88,7 +87,14 @@ pub fn unit(name: &str) -> Checked<Unit> {
 }
 
 fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checked<ScopedLimit> {
-    let route = |name: &raw::Text| known("route", &name.0, &scopes.raw.routes);
+    ensure(
+        scopes.is_shared || raw.providers.is_none(),
+        "it goes with a limit at the top of the policy",
+    )
+    .at("providers")?;
+    let route = |name: &raw::Text| {
+        if scopes.is_shared { named(&name.0) } else { known("route", &name.0, &scopes.raw.routes) }
+    };
     each(non_empty(&raw.routes).at("routes")?.unwrap_or_default(), route).at("routes")?;
     each(&raw.except_routes, route).at("except_routes")?;
     let both = raw.routes.is_some() && !raw.except_routes.is_empty();
@@ -97,16 +103,35 @@ fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checke
     let only = each_named(&raw.only, |name, values| {
         ensure(!values.is_empty(), "the list is empty, so the limit would apply to no call")?;
         let dimension = scopes.dimension(name)?;
-        Ok((dimension, each(values, |value| scopes.list(dimension, &value.0))?))
+        Ok((dimension, each(values, |value| scopes.wanted(dimension, &value.0))?))
     });
+    // A queue knows a budget by its limit's stored name, so a top-level limit's must differ from all others.
+    let stored = |name: &str| format_compact!("{}{name}", if scopes.is_shared { "*" } else { "" });
+    let (own_name, was) = (
+        stored(raw.stored_as.as_deref().unwrap_or(name)),
+        raw.was.as_ref().map(|it| stored(&it.0)),
+    );
     let mut limit = ScopedLimit {
         only: only.at("only")?,
-        by: scopes.scope_names(raw.by.as_deref()).at("by")?,
+        by: scopes.scope_names(raw.by.as_deref().or(scopes.is_shared.then_some(&[]))).at("by")?,
         declared: variant(name, raw, &raw.settings(&LimitSettings::default()), scopes)?,
         variants: Vec::new(),
         plans: HashMap::new(),
-        stored_name: name.into(),
-        was: raw.was.as_ref().map(|it| it.0.clone()),
+        wildcards: Vec::new(),
+        is_shared: scopes.is_shared,
+        routes: RouteFilter {
+            names: raw
+                .routes
+                .as_ref()
+                .unwrap_or(&raw.except_routes)
+                .iter()
+                .map(|it| it.0.clone())
+                .collect(),
+            only: raw.routes.is_some(),
+        },
+        stored_name: own_name.clone(),
+        own_name,
+        was,
     };
     let is_ambiguous =
         limit.declared.limit.learns_pools() && limit.by.0.iter().any(|(name, _)| name == POOL);
@@ -133,14 +158,14 @@ fn selector(key: &str, by: &ScopeNames, scopes: &mut ScopeBuilder<'_>) -> Checke
             let name = by.0.iter().find(|(known, _)| known == name.trim()).ok_or_else(unknown)?;
             let once = !value.trim().is_empty() && selector.iter().all(|(other, _)| other != name);
             ensure(once, "write it like model=large,group=data, with each name once")?;
-            selector.push((name.clone(), scopes.list(name.1, value.trim())?));
+            selector.push((name.clone(), scopes.wanted(name.1, value.trim())?));
         }
-        selector.sort();
+        selector.sort_by(|(one, _), (other, _)| one.cmp(other));
         return Ok(selector);
     }
     let mut names = by.0.iter().filter(|(name, _)| by.0.len() == 1 || name != "account");
     match (names.next(), names.next()) {
-        (Some(name), None) => Ok(vec![(name.clone(), scopes.list(name.1, key)?)]),
+        (Some(name), None) => Ok(vec![(name.clone(), scopes.wanted(name.1, key)?)]),
         (Some((name, _)), Some(_)) => {
             Err(Mistake::new(format!("`by` has several names, so say which, as in {name}={key}")))
         }
@@ -156,7 +181,11 @@ fn add_variant(
     scopes: &mut ScopeBuilder<'_>,
 ) -> Checked<()> {
     let variant = variant(&limit.declared.limit.name, raw, &changed(raw, plan)?, scopes)?;
-    let scope = Scope::new(selector.iter().map(|((name, _), value)| (&**name, &**value)));
+    if selector.iter().any(|(_, wanted)| wanted.pattern.is_some()) {
+        limit.wildcards.push((selector, variant));
+        return Ok(());
+    }
+    let scope = Scope::new(selector.iter().map(|((name, _), value)| (&**name, &*value.text)));
     let names = ScopeNames(selector.into_iter().map(|(name, _)| name).collect());
     let index = limit.variants.iter().position(|(known, _)| *known == names).unwrap_or_else(|| {
         limit.variants.push((names, HashMap::new()));
@@ -209,10 +238,11 @@ fn variant(
     let (amount_key, amount) = if typed.is_some() { (key, typed) } else { ("start", start) };
     let capacity = amount.map_or(Amount::MAX, Amount::from_f64);
     let mut limit = Limit::new(name, kind(key, settings, typed.is_none())?, capacity);
+    let refunds = raw.refund.as_deref().unwrap_or_default();
     if limit.kind == Kind::Concurrency {
         let unfit = "concurrency counts calls in flight, so this does not apply";
         ensure(raw.unit.is_none(), unfit).at("unit")?;
-        ensure(raw.refund.is_empty(), unfit).at("refund")?;
+        ensure(refunds.is_empty(), unfit).at("refund")?;
     }
     limit.unit = raw.unit.as_ref().map_or(Ok(Unit::Requests), |name| unit(&name.0)).at("unit")?;
     let counts_calls = limit.unit == Unit::Requests;
@@ -227,9 +257,18 @@ fn variant(
     let count = raw.observe.as_ref().map(|observe| observe::count(observe, &limit.kind));
     limit.observe = count.transpose().at("observe")?.flatten();
     limit.enforce = Flag::or(&settings.enforce, true);
-    limit.own_budget = Flag::or(&raw.own_budget, false);
-    limit.free_not_modified = raw.refund.contains(&raw::Refund::NotModified);
-    limit.free_throttled = raw.refund.contains(&raw::Refund::Throttled);
+    limit.is_money_cap =
+        limit.unit.name() == USD && (scopes.is_shared || scopes.raw.prices.is_some());
+    limit.own_budget = Flag::or(&raw.own_budget, scopes.is_shared || limit.is_money_cap);
+    if limit.is_money_cap && raw.refund.is_none() {
+        (limit.free_statuses, limit.free_throttled) = (vec![400..=599], true);
+    }
+    for raw::Refund(refund) in refunds {
+        match refund {
+            Some(statuses) => limit.free_statuses.push(statuses.clone()),
+            None => limit.free_throttled = true,
+        }
+    }
 
     let (mut parts, mut reserve_ids) =
         (Parts { is_whole: counts_calls, ..Parts::default() }, HashMap::new());

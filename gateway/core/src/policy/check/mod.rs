@@ -16,24 +16,28 @@ mod refusal;
 mod route;
 mod scopes;
 mod server;
+mod shared;
 mod source;
 mod store;
 mod throttle;
+mod unused;
+mod usage;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use ring::digest::Digest;
 
 use self::common::{KnownCallers, each_named, named, renames};
+use self::provider::Context;
 use self::scopes::ScopeBuilder;
 use super::callers::{Callers, password_digest};
 use super::error::{At, Checked, Mistake, ensure};
 use super::hosts::HostTable;
 use super::names::ANONYMOUS;
-use super::{Caller, Policy, raw};
-use crate::model::{Label, Name};
+use super::{Caller, Policy, Provider, raw};
+use crate::model::{Label, Name, Partition};
 
 pub use self::common::{at_least_one, supported_version};
 
@@ -44,6 +48,7 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
         learn::add_limits(provider).at(name).at("providers")?;
     }
     supported_version(&raw.version)?;
+    let top = shared::take(&mut raw)?;
     let callers: Callers = each_named(&raw.callers, caller).at("callers")?.into_iter().collect();
     let server = server::server(&raw.server, folder, !callers.is_empty()).at("server")?;
 
@@ -52,6 +57,12 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
     let mut callers = KnownCallers { declared: callers, mentioned: HashSet::from([ANONYMOUS]) };
     let mut hosts = HostTable::default();
     let mut warnings = Vec::from_iter(server::weak_secret(&server).map(|weak| weak.at("server")));
+    let context = Context { callers: &mut callers, folder, shared: None };
+    let mut shared =
+        provider::provider(Partition::SHARED_OWNER, &top, &Vec::new(), context, |_| {
+            HashMap::new()
+        })?;
+    raw.mode.into_iter().for_each(|mode| shared.set_mode(mode));
     let mut index = 0;
     let mut mistake_in_allow = None;
     let providers = each_named(&raw.providers, |name, written| {
@@ -62,7 +73,8 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
                 .map_err(|it| mistake_in_allow = Some(it))
                 .unwrap_or_default()
         };
-        let mut provider = provider::provider(name, written, &patterns, &mut callers, allowed)?;
+        let context = Context { callers: &mut callers, folder, shared: Some((&shared, &top)) };
+        let mut provider = provider::provider(name, written, &patterns, context, allowed)?;
         let is_guarded =
             !callers.declared.is_empty() || server.listen.ip().to_canonical().is_loopback();
         let unguarded = "a credential needs top-level `callers` unless `server.listen` is on loopback, or whoever reaches the port could use it";
@@ -77,18 +89,23 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
         index += 1;
         let suspects = route::outside_base_url(&provider)
             .chain(route::misspelt_captures(&provider))
-            .chain(pauses::wider_than_their_limits(&provider));
+            .chain(pauses::wider_than_their_limits(&provider))
+            .chain(unused::in_provider(written, &provider));
         warnings.extend(suspects.map(|warning| warning.at(name).at("providers")));
         Ok(Arc::new(provider))
     });
 
     mistake_in_allow.map_or(Ok(()), Err)?;
+    let providers: Vec<Arc<Provider>> = providers.at("providers")?;
+    shared::check_names(&shared, providers.iter().map(|it| &**it)).at("limits")?;
+    warnings.extend(unused::elsewhere(&raw, &providers));
     let policy = Policy {
         revision: Name::default(),
         server,
         deny_unmatched: raw.unmatched == Some(raw::Unmatched::Deny),
-        providers: providers.at("providers")?,
-        files: Vec::new(),
+        files: providers.iter().filter_map(|it| it.prices.as_ref()?.file.clone()).collect(),
+        providers,
+        shared: (!shared.limits.is_empty()).then(|| Arc::new(shared)),
         warnings: Vec::new(),
         caller_labels: callers.mentioned,
         callers: callers.declared,

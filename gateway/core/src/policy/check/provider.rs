@@ -1,6 +1,8 @@
 //! Checks one provider.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Uri;
@@ -9,7 +11,7 @@ use super::common::{
     KnownCallers, at_least_1ms, at_least_one, attempts, each, each_named, non_empty,
 };
 use super::scopes::{Hosts, ScopeBuilder};
-use super::{accounts, credential, deferral, limit, refusal, route, throttle};
+use super::{accounts, credential, deferral, limit, refusal, route, shared, throttle, usage};
 use crate::breaker::{BreakerRule, Trigger};
 use crate::model::{Mode, Name, Origin, Partition};
 use crate::policy::allow::Allowed;
@@ -35,11 +37,19 @@ pub fn host_patterns(raw: &raw::Provider) -> Checked<Hosts> {
     Ok(hosts)
 }
 
+/// What a provider needs of the rest of the policy.
+pub struct Context<'a> {
+    pub callers: &'a mut KnownCallers,
+    pub folder: &'a Path,
+    /// The owner of the top-level limits, and their keys. `None` while that owner is itself checked.
+    pub shared: Option<(&'a Provider, &'a raw::Provider)>,
+}
+
 pub fn provider(
     name: &str,
     raw: &raw::Provider,
     hosts: &Hosts,
-    known_callers: &mut KnownCallers,
+    Context { callers: known_callers, folder, shared }: Context<'_>,
     allowed: impl FnOnce(&mut ScopeBuilder<'_>) -> HashMap<Name, Allowed>,
 ) -> Checked<Provider> {
     let callers = non_empty(&raw.callers).at("callers")?;
@@ -64,7 +74,18 @@ pub fn provider(
         credentials.as_mut().map(|it| credential::fit_to_accounts(it, known, hosts)).transpose()?;
     }
     let requested_plans = scopes.requested_plans().at("plan").at("account")?;
-    let limits = limit::limits(&mut scopes)?;
+    scopes.is_shared = shared.is_none();
+    let mut limits = limit::limits(&mut scopes)?;
+    let declared = limits.iter().map(|limit| limit.declared.limit.clone()).collect();
+    limits
+        .extend(shared.into_iter().flat_map(|shared| shared::covering(name, shared, &mut scopes)));
+    let usage =
+        raw.usage.as_ref().map(|it| usage::rules(it, &mut scopes)).transpose().at("usage")?;
+    let prices =
+        raw.prices.as_ref().map(|it| usage::prices(it, folder)).transpose().at("prices")?;
+    let uncounted =
+        "prices need `usage`, to say where replies state their tokens; the LLM presets have it";
+    ensure(prices.is_none() || usage.is_some(), uncounted).at("prices")?;
     let (throttling, pause_scopes) = throttle::throttling(&mut scopes).at("throttle")?;
     let allowed = allowed(&mut scopes);
     let queue = common_names(&limits).unwrap_or_else(ScopeBuilder::account_only);
@@ -82,7 +103,7 @@ pub fn provider(
     named_accounts.sort_unstable();
     let timeout = |span, seconds| at_least_1ms(Span::or(span, Duration::from_secs(seconds)));
     Ok(Provider {
-        partition: Partition::new(name),
+        partition: if shared.is_some() { Partition::new(name) } else { Partition::SHARED },
         name: name.into(),
         mode: Mode::Enforce,
         credentials,
@@ -92,7 +113,9 @@ pub fn provider(
         base_url: base_url(raw)?,
         docs: raw.docs.as_ref().map(docs).transpose().at("docs")?.unwrap_or_default(),
         named_accounts,
-        limits: limits.iter().map(|limit| limit.declared.limit.clone()).collect(),
+        limits: declared,
+        usage: usage.map(Arc::new),
+        prices,
         pause_scopes: pause_scopes.iter().map(ScopeNames::to_vec).collect(),
         max_wait: Span::or(&raw.queue.max_wait, Duration::from_secs(10)),
         max_queue: Count::or(&raw.queue.max_size, 10_000),

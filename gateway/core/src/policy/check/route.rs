@@ -6,11 +6,13 @@ use std::sync::Arc;
 use super::common::{each, each_named};
 use super::cost::{Costs, costs};
 use super::scopes::ScopeBuilder;
+use crate::model::Name;
 use crate::model::{Amount, CacheRule, JsonPath, Unit};
 use crate::policy::cost::{Cost, Quantity, Term};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
 use crate::policy::locations::{Location, Locations};
+use crate::policy::prices::USD;
 use crate::policy::provider::{Matcher, RouteRules};
 use crate::policy::raw::{self, Either};
 use crate::policy::routes::{RoutePattern, RouteTree};
@@ -91,7 +93,8 @@ pub fn route_rules<'a>(
     let own = each_named(&raw.routes, |_, route| costs(&route.cost, limits, scopes));
     let own = own.at("routes")?;
     let common = RouteDefaults {
-        limits: limits.iter().zip(raw.limits.values().map(RouteFilter::of)).collect(),
+        limits,
+        has_prices: raw.prices.is_some(),
         dimensions: &scopes.dimensions,
         plan,
         always: always.flat_map(ScopeNames::dimensions).collect(),
@@ -103,8 +106,8 @@ pub fn route_rules<'a>(
     // Routes that claim alike share one list of claims. With a list each, the policy's memory would
     // grow as routes times limits.
     let mut named_by: HashMap<&str, Vec<usize>> = HashMap::new();
-    for (index, (_, filter)) in common.limits.iter().enumerate() {
-        filter.names.iter().for_each(|route| named_by.entry(*route).or_default().push(index));
+    for (index, limit) in limits.iter().enumerate() {
+        limit.routes.names.iter().for_each(|route| named_by.entry(route).or_default().push(index));
     }
     let (mut routed, mut known) = (Vec::new(), HashMap::new());
     for ((name, route), costs) in raw.routes.iter().zip(&own) {
@@ -134,7 +137,8 @@ fn fixed_amounts(costs: &Costs) -> Option<BTreeMap<&str, i64>> {
 
 /// What all of a provider's routes have in common.
 struct RouteDefaults<'a> {
-    limits: Vec<(&'a ScopedLimit, RouteFilter<'a>)>,
+    limits: &'a [ScopedLimit],
+    has_prices: bool,
     dimensions: &'a [Dimension],
     always: Vec<usize>,
     plan: Option<&'a Locations>,
@@ -145,36 +149,40 @@ struct RouteDefaults<'a> {
     least: Arc<Cost>,
 }
 
-/// The routes that a limit applies to.
-struct RouteFilter<'a> {
-    names: HashSet<&'a str>,
-    /// The limit applies to `names` alone. Otherwise it applies to every route but them.
-    only: bool,
-}
-
-impl RouteFilter<'_> {
-    fn of(limit: &raw::Limit) -> RouteFilter<'_> {
-        let names = limit.routes.as_ref().unwrap_or(&limit.except_routes).iter();
-        RouteFilter { names: names.map(|name| &*name.0).collect(), only: limit.routes.is_some() }
-    }
-}
-
 impl RouteDefaults<'_> {
     fn rules_for(&self, route: &str, own: &Costs) -> RouteRules {
         let mut claimed = Vec::new();
-        for (index, (limit, filter)) in self.limits.iter().enumerate() {
-            if filter.names.contains(route) == filter.only {
+        for (index, limit) in self.limits.iter().enumerate() {
+            if limit.routes.names.contains(route) == limit.routes.only {
                 claimed.extend(self.cost(limit, own).map(|cost| (index, cost)));
             }
         }
-        let estimates =
-            || claimed.iter().flat_map(|(_, cost)| cost.terms().0).flat_map(Term::with_parts);
-        let settlements = || claimed.iter().flat_map(|(_, cost)| cost.terms().1);
+
+        // What a provider's limiter charges is not what a call has used.
+        let is_used = |unit: &Name| *unit != Unit::Seconds.name() && Unit::used_for(unit).is_none();
+        let is_counted = |unit: &Name| {
+            claimed.iter().any(|(index, _)| self.limits[*index].declared.limit.unit.name() == unit)
+        };
+        let priced =
+            own.iter().chain(self.defaults.iter().filter(|(unit, _)| !own.contains_key(*unit)));
+        let recorded = priced.filter(|(unit, cost)| {
+            is_used(unit)
+                && !matches!(***cost, Cost::Fixed(Amount::ZERO))
+                && (*unit == USD || is_counted(unit))
+        });
+        let recorded: Arc<[_]> =
+            recorded.map(|(unit, cost)| (unit.clone(), cost.clone())).collect();
+        let costs =
+            || claimed.iter().map(|(_, cost)| cost).chain(recorded.iter().map(|(_, cost)| cost));
+        let estimates = || costs().flat_map(|cost| cost.terms().0).flat_map(Term::with_parts);
+        let settlements = || costs().flat_map(|cost| cost.terms().1);
 
         let mut needs = vec![false; self.dimensions.len()];
-        let counted = claimed.iter().flat_map(|(index, _)| self.limits[*index].0.dimensions());
+        let counted = claimed.iter().flat_map(|(index, _)| self.limits[*index].dimensions());
         let weighed = estimates().chain(settlements()).filter_map(|term| term.weights.as_ref());
-        for index in counted.chain(weighed.map(|(by, _)| *by)).chain(self.always.iter().copied()) {
+        for index in
+            counted.chain(weighed.map(|it| it.dimension)).chain(self.always.iter().copied())
+        {
             needs[index] = true;
         }
         let needed = self.dimensions.iter().zip(&needs).filter(|(_, needed)| **needed);
@@ -182,7 +190,12 @@ impl RouteDefaults<'_> {
             .filter_map(|(needed, _)| needed.locations())
             .chain(self.plan)
             .flat_map(Locations::json_paths);
+        let shown =
+            self.dimensions.iter().filter_map(Dimension::declared).filter(|it| it.is_shown());
         RouteRules {
+            optional_fields: distinct(shown.flat_map(|it| it.locations.json_paths())),
+            recorded: recorded.clone(),
+            uses_prices: self.has_prices && !own.contains_key(USD),
             body_fields: distinct(values.chain(estimates().flat_map(Term::json_paths))),
             needs_body_size: estimates().any(|term| matches!(term.quantity, Quantity::RequestSize)),
             cost_fields: distinct(settlements().flat_map(Term::json_paths)),
@@ -201,6 +214,13 @@ impl RouteDefaults<'_> {
 
         match (unit, priced.map(|cost| &**cost)) {
             (Unit::Seconds, None | Some(Cost::Fixed(Amount::ZERO))) => Some(self.least.clone()),
+            // A call's bill may still give it a cost.
+            (_, None | Some(Cost::Fixed(Amount::ZERO)))
+                if self.has_prices && unit.name() == USD && !own.contains_key(USD) =>
+            {
+                Some(Arc::new(Cost::Fixed(Amount::ZERO)))
+            }
+            (Unit::Named(_), None) if limit.is_shared || limit.declared.limit.is_money_cap => None,
             (_, None) => Some(self.one.clone()),
             (_, Some(Cost::Fixed(Amount::ZERO))) => None,
             (_, Some(_)) => priced.cloned(),

@@ -3,8 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
+use compact_str::format_compact;
+
 use super::accounts;
 use super::common::{KnownCallers, each, each_named};
+use super::credential::holds_credential;
 use crate::model::{CacheRule, Name, Origin, Pattern};
 use crate::policy::Credentials;
 use crate::policy::error::{At, Checked, Mistake, ensure};
@@ -14,7 +17,7 @@ use crate::policy::names::{ANONYMOUS, NONE, SCOPE_NAMES};
 use crate::policy::plans::RequestedPlans;
 use crate::policy::raw::{self, Flag};
 use crate::policy::routes::RoutePattern;
-use crate::policy::scopes::{DeclaredValue, Dimension, Reader, ScopeNames};
+use crate::policy::scopes::{DeclaredValue, Dimension, Reader, ScopeNames, Wanted};
 
 /// A provider's host patterns, each with the key that gave it: `hosts` or `base_url`.
 pub type Hosts = Vec<(&'static str, HostPattern)>;
@@ -27,6 +30,8 @@ pub struct ScopeBuilder<'a> {
     pub raw: &'a raw::Provider,
     captures: HashSet<Name>,
     exact_hosts: Vec<Name>,
+    /// It is for the top-level limits, which take any name and any value. Each provider then looks those up.
+    pub is_shared: bool,
 }
 
 impl<'a> ScopeBuilder<'a> {
@@ -39,8 +44,14 @@ impl<'a> ScopeBuilder<'a> {
     ) -> Checked<Self> {
         let captures = patterns.flat_map(RoutePattern::captures).cloned().collect();
         let exact_hosts = hosts.iter().filter_map(|(_, host)| host.exact_host()).cloned().collect();
-        let mut scopes =
-            ScopeBuilder { dimensions: Vec::new(), callers, raw, captures, exact_hosts };
+        let mut scopes = ScopeBuilder {
+            dimensions: Vec::new(),
+            callers,
+            raw,
+            captures,
+            exact_hosts,
+            is_shared: false,
+        };
         let account =
             scopes.account(hosts.iter().any(|(_, host)| host.is_every_host()), credentials)?;
         let values = each_named(&raw.values, |name, value| scopes.declared(name, value));
@@ -50,6 +61,27 @@ impl<'a> ScopeBuilder<'a> {
 
     pub fn account_only() -> ScopeNames {
         ScopeNames(vec![("account".into(), 0)])
+    }
+
+    /// The dimension that gives a top-level limit its value for `name`. A provider that has no such
+    /// value gets one that is always `none`.
+    pub fn shared_dimension(&mut self, name: &str, provider: &str) -> usize {
+        let (reader, listed) = match name {
+            "provider" => (Reader::Constant(provider.into()), provider.into()),
+            "model" if self.raw.usage.is_some() && !self.raw.values.contains_key(name) => {
+                (Reader::Model, NONE)
+            }
+            _ => match self.dimension(name) {
+                Ok(index) => return index,
+                Err(_) => (Reader::Constant(NONE), NONE),
+            },
+        };
+        // No policy can write such a name, so it hides none of the provider's own.
+        let name = format_compact!("*{name}");
+        self.dimensions.iter().position(|known| known.name == name).unwrap_or_else(|| {
+            self.dimensions.push(Dimension { name, reader, listed: [listed].into() });
+            self.dimensions.len() - 1
+        })
     }
 
     /// Resolves the names in a `by` or a `pause`. The default is `[account]`.
@@ -77,12 +109,18 @@ impl<'a> ScopeBuilder<'a> {
         }
         let value = |location| {
             let locations = Locations { list: vec![location], ..Locations::default() };
-            Reader::Value(DeclaredValue { locations, show: false, aliases: Vec::new() })
+            Reader::Value(DeclaredValue {
+                locations,
+                show: false,
+                aliases: Vec::new(),
+                wildcards: Vec::new(),
+            })
         };
         let callers = self.callers.declared.values().map(|(caller, _)| caller);
         let (reader, listed, fallback): (_, Vec<Name>, _) = match name {
             "caller" => (Reader::Caller, callers.map(|c| c.name.text.clone()).collect(), ANONYMOUS),
             "group" => (Reader::Group, callers.filter_map(|c| c.group.clone()).collect(), NONE),
+            _ if self.is_shared => (Reader::Model, Vec::new(), NONE),
             "route" => (Reader::Route, self.raw.routes.keys().map(Name::from).collect(), NONE),
             "host" => (value(Location::Host), self.exact_hosts.clone(), NONE),
             _ if captured => (value(Location::Capture(name.into())), Vec::new(), NONE),
@@ -97,9 +135,52 @@ impl<'a> ScopeBuilder<'a> {
         Ok(self.dimensions.len() - 1)
     }
 
+    /// As [`ScopeBuilder::list`], for a value in which `*` stands for anything.
+    pub fn wanted(&mut self, dimension: usize, value: &str) -> Checked<Wanted> {
+        let Dimension { name, reader, listed } = &mut self.dimensions[dimension];
+        let pattern = Pattern::with_case(value);
+        let fits_listed = listed.iter().any(|it| pattern.fits_with_case(it));
+        let is_usable = match reader {
+            _ if !value.contains('*') => None,
+            // In an endpoint, a star is how an id is written.
+            Reader::Value(declared)
+                if declared.locations.list.contains(&Location::Endpoint)
+                    && declared.locations.capture.is_none() =>
+            {
+                None
+            }
+            // To be matched later, the value would have to be shown.
+            Reader::Value(declared)
+                if !declared.show && declared.locations.list.iter().any(holds_credential) =>
+            {
+                None
+            }
+            Reader::Value(declared) => {
+                declared.wildcards.push(pattern.clone());
+                Some(true)
+            }
+            Reader::Account(accounts) => Some(
+                fits_listed
+                    || accounts.show
+                    || self.is_shared
+                    || accounts.locations.list.contains(&Location::Host),
+            ),
+            Reader::Caller => Some(fits_listed || self.callers.declared.is_empty()),
+            Reader::Group | Reader::Route => Some(fits_listed),
+            Reader::Model | Reader::Constant(_) => Some(true),
+        };
+        match is_usable {
+            None => Ok(Wanted { text: self.list(dimension, value)?, pattern: None }),
+            Some(true) => Ok(Wanted { text: value.into(), pattern: Some(pattern) }),
+            Some(false) => {
+                Err(Mistake::new(format!("`{value}` fits no {name} that the policy names")))
+            }
+        }
+    }
+
     /// Records that an override or a weight names `value`, and returns it in the form that calls
     /// will have.
-    pub fn list(&mut self, dimension: usize, value: &str) -> Checked<Name> {
+    fn list(&mut self, dimension: usize, value: &str) -> Checked<Name> {
         let Dimension { name, reader, listed } = &mut self.dimensions[dimension];
         let host = |locations: &Locations| {
             let origin =
@@ -109,12 +190,13 @@ impl<'a> ScopeBuilder<'a> {
         let found = match reader {
             _ if listed.contains(value) => Some(value.into()),
             Reader::Caller => Some(self.callers.resolve(value)?),
+            Reader::Account(_) if self.is_shared => Some(value.into()),
             Reader::Account(accounts) => host(&accounts.locations),
             Reader::Value(declared) if declared.locations.list == [Location::Host] => {
                 host(&declared.locations)
             }
-            Reader::Value(_) => Some(value.into()),
-            Reader::Group | Reader::Route => None,
+            Reader::Value(_) | Reader::Model => Some(value.into()),
+            Reader::Group | Reader::Route | Reader::Constant(_) => None,
         };
         let unknown = || Mistake::unknown(name, value, listed.iter().map(Name::as_str));
         let value: Name = found.ok_or_else(unknown)?;
@@ -167,13 +249,18 @@ impl<'a> ScopeBuilder<'a> {
         let listed = each_named(&raw.aliases, |alias, _| Ok(alias.into())).at("aliases")?;
         Ok(Dimension {
             name: name.into(),
-            reader: Reader::Value(DeclaredValue { locations, show, aliases: aliases.collect() }),
+            reader: Reader::Value(DeclaredValue {
+                locations,
+                show,
+                aliases: aliases.collect(),
+                wildcards: Vec::new(),
+            }),
             listed: listed.into_iter().chain([NONE]).collect(),
         })
     }
 
     /// Refuses a capture that no route has. A `jwt` alone is read from `Authorization`.
-    fn checked_locations(&self, mut found: Locations) -> Checked<Locations> {
+    pub fn checked_locations(&self, mut found: Locations) -> Checked<Locations> {
         for location in &found.list {
             if let Location::Capture(name) = location
                 && !self.captures.contains(name)

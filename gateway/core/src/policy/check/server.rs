@@ -10,7 +10,8 @@ use super::common::{at_least_one, each, non_empty};
 use super::store::store;
 use crate::model::Origin;
 use crate::policy::error::{At, Checked, Mistake, ensure};
-use crate::policy::{KeyPairFiles, Server, UpstreamProxy, raw};
+use crate::policy::raw::Either;
+use crate::policy::{HistorySettings, KeyPairFiles, Server, UpstreamProxy, raw};
 
 const MAX_THREADS: usize = 1024;
 /// Enough for the lines that every scrape has, and a few budgets.
@@ -48,6 +49,7 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         cache_size: raw::Size::or(&raw.cache_size, 256 << 20),
         max_connections: max_connections?.unwrap_or(50_000),
         max_metric_lines: raw::Count::or(&raw.max_metric_lines, 50_000),
+        history: history(&raw.history).at("history")?,
         store: store.transpose().at("store")?,
     };
     let too_many = format!("it can be at most {MAX_THREADS}");
@@ -59,6 +61,21 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
     ensure(raw.secret.is_none() || !server.secret.is_empty(), "the list is empty").at("secret")?;
     check_listeners(&server, has_callers)?;
     Ok(server)
+}
+
+fn history(raw: &Option<Either<raw::Flag, raw::History>>) -> Checked<Option<HistorySettings>> {
+    const DAY: Duration = Duration::from_secs(86_400);
+    let raw = match raw {
+        Some(Either::Short(raw::Flag(false))) => return Ok(None),
+        Some(Either::Long(raw)) => raw,
+        _ => &raw::History::default(),
+    };
+    let keep = raw::Span::or(&raw.keep, 400 * DAY);
+    ensure(keep >= DAY, "it must be at least 1d").at("keep")?;
+    Ok(Some(HistorySettings {
+        keep,
+        max_rows: at_least_one(&raw.max_rows).at("max_rows")?.unwrap_or(100_000),
+    }))
 }
 
 pub fn weak_secret(server: &Server) -> Option<Mistake> {

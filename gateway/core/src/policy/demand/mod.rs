@@ -214,7 +214,7 @@ fn step(
     for name in described.values.keys() {
         known("value", name, provider.value_names()).at("values")?;
     }
-    let units = provider.limits.iter().map(|limit| &limit.unit);
+    let units = provider.limits.iter().chain(provider.shared_limits()).map(|limit| &limit.unit);
     let priced: Vec<_> =
         units.filter(|unit| **unit != Unit::Requests).flat_map(Unit::cost_names).collect();
     for unit in task.cost.keys().chain(own.cost.keys()) {

@@ -5,9 +5,9 @@ use serde::Deserialize;
 
 use super::{
     Allowance, Condition, Either, Field, Flag, Header, Item, List, Named, Number, Part,
-    RefillSource, Regex, Source, Text, WindowSource, Zone,
+    RefillSource, Refund, Regex, Source, Text, WindowSource, Zone,
 };
-use crate::model::TimeFormat;
+use crate::model::{Name, TimeFormat};
 
 /// Declares a struct with the keys that an override can change, followed by its own. Serde's
 /// `flatten` would not refuse unknown keys.
@@ -54,7 +54,7 @@ with_limit_settings! {
         pub was: Option<Text>,
         /// requests (the default), seconds spent upstream, or any name that cost prices.
         pub unit: Option<Text>,
-        /// The scope that it is counted in. Default: [account]; [] is the whole provider.
+        /// The scope that it is counted in. Default: [account], or for a top-level limit [], which is all calls.
         pub by: Option<List<Text>>,
         /// It applies to these routes alone.
         pub routes: Option<List<Text>>,
@@ -65,12 +65,17 @@ with_limit_settings! {
         /// Other amounts for named values of the scope.
         pub overrides: Named<Plan>,
         pub observe: Option<Observe>,
-        /// Replies whose cost is given back.
-        pub refund: List<Refund>,
+        /// Replies whose cost is given back. Default: none, but 4xx and 5xx for a cap on money.
+        pub refund: Option<List<Refund>>,
+        /// For a top-level limit, the providers that it covers. Default: all that price its unit.
+        pub providers: Option<List<Text>>,
         /// Labels it as our own budget, not one of the provider's limits. Default: false.
         pub own_budget: Option<Flag>,
         #[serde(skip)]
         pub learns: Option<Learns>,
+        /// The name under which a top-level limit was written.
+        #[serde(skip)]
+        pub stored_as: Option<Name>,
     }
 }
 
@@ -129,13 +134,6 @@ pub struct Headroom {
     pub low: Option<Part>,
     pub normal: Option<Part>,
     pub high: Option<Part>,
-}
-
-#[derive(PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Refund {
-    NotModified,
-    Throttled,
 }
 
 /// Where the provider states its own count, and the limit's amount. A plain name is a header's.

@@ -8,6 +8,7 @@ mod refusal;
 mod scalar;
 mod store;
 mod throttle;
+mod usage;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -22,6 +23,7 @@ pub use refusal::*;
 pub use scalar::*;
 pub use store::*;
 pub use throttle::*;
+pub use usage::*;
 
 /// An Outpace policy.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -36,6 +38,8 @@ pub struct Policy {
     pub unmatched: Option<Unmatched>,
     /// Who may call. With these, every call needs a caller's name and password.
     pub callers: Named<Caller>,
+    /// Limits over several providers together.
+    pub limits: Named<Limit>,
     /// The APIs whose limits are kept.
     pub providers: Named<Provider>,
 }
@@ -88,8 +92,19 @@ pub struct Server {
     pub max_connections: Option<Count>,
     /// A scrape of /metrics has fewer lines than this. Default: 50000.
     pub max_metric_lines: Option<Count>,
+    /// Whether usage is recorded, and for how long. Default: true.
+    pub history: Option<Either<Flag, History>>,
     /// Default: embedded, in state_dir.
     pub store: Option<Store>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct History {
+    /// Default: 400d.
+    pub keep: Option<Span>,
+    /// The rows of one day. Further ones are counted as other. Default: 100000.
+    pub max_rows: Option<Count>,
 }
 
 /// A certificate and its key, as two PEM files.

@@ -5,7 +5,8 @@ use serde::Deserialize;
 
 use super::{
     Cost, Count, Credential, Date, Either, Failure, Field, Flag, Header, Item, Limit, List, Named,
-    Percent, Plan, RefusalRule, Regex, Secret, SendCredential, Size, Span, Text, Throttle,
+    Percent, Plan, Price, RefusalRule, Regex, Secret, SendCredential, Size, Span, Text, Throttle,
+    Usage,
 };
 use crate::model::{JsonPath, Mode};
 use crate::policy::locations::{Location, Locations};
@@ -53,6 +54,9 @@ pub struct Provider {
     /// What a call costs in each unit, where its route does not say.
     #[schemars(with = "Named<Option<Cost>>")]
     pub cost: Named<Cost>,
+    pub usage: Option<Usage>,
+    /// By model, in which * is anything. The key file names a file in LiteLLM's format.
+    pub prices: Option<Named<Either<Text, Price>>>,
     pub cache: Option<Either<Flag, Cache>>,
     pub queue: Queue,
     pub timeout: Timeout,

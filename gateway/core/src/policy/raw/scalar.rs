@@ -110,6 +110,18 @@ scalar!(
     }
 );
 
+// `None` is `throttled`.
+scalar!(
+    Refund(Option<RangeInclusive<u16>>),
+    ["integer", "string"],
+    "not_modified, throttled, or a status such as 404, 5xx or 500-504",
+    |text| match text.to_lowercase().as_str() {
+        "not_modified" => Some(Some(304..=304)),
+        "throttled" => Some(None),
+        text => statuses(text).map(Some),
+    }
+);
+
 /// A regular expression with exactly one capture, which is the value.
 #[derive(JsonSchema)]
 pub struct Regex(#[schemars(with = "String")] pub Capture);

@@ -104,6 +104,13 @@ impl Node {
         self.get(step).or_else(item).and_then(|child| child.line_of(rest)).or(self.line)
     }
 
+    /// Whether the policy's own file has the key at `path`.
+    pub fn is_written(&self, path: &[String]) -> bool {
+        path.iter()
+            .try_fold(self, |node, key| node.get(key))
+            .is_some_and(|node| node.line.is_some())
+    }
+
     /// Finds `key` in any letter case, and prefers an exact match.
     fn position(&self, key: &str) -> Option<usize> {
         let keys = || self.entries().iter().map(|(known, _)| known);

@@ -18,6 +18,7 @@ pub fn merge(policy: &mut Node, presets: Presets<'_>) -> Checked<()> {
     let mut parsed = HashMap::new();
     let own_hosts: Vec<_> =
         entries_of(policy, "providers").iter().flat_map(|(_, it)| extras::hosts_of(it)).collect();
+    let shared_limits = policy.get("limits").cloned().unwrap_or_default();
     for (name, provider) in entries_of(policy, "providers") {
         let Some(wanted) = provider.get("preset").and_then(Node::text) else { continue };
         if !parsed.contains_key(wanted) {
@@ -26,7 +27,8 @@ pub fn merge(policy: &mut Node, presets: Presets<'_>) -> Checked<()> {
         }
         let preset = parsed[wanted].clone();
         *provider =
-            merge_provider(preset, provider.clone(), &own_hosts).at(name).at("providers")?;
+            merge_provider(preset, provider.clone(), &own_hosts).at(&name).at("providers")?;
+        drop_dangling_references(provider, (name, &shared_limits));
     }
     Ok(())
 }
@@ -100,7 +102,7 @@ fn merge_provider(mut preset: Node, mut own: Node, own_hosts: &[HostPattern]) ->
     {
         accounts.retain(|_, account| account.line.is_some());
     }
-    drop_dangling_references(&mut preset);
+
     Ok(preset)
 }
 
@@ -138,10 +140,20 @@ fn merge_into(base: &mut Node, own: Node) {
 
 /// Removes the preset's costs, plans and waits that refer to a limit which is off, and its rules that
 /// refer to a route or a value which is gone. They would otherwise be reported as the user's mistakes.
-fn drop_dangling_references(provider: &mut Node) {
+fn drop_dangling_references(provider: &mut Node, (name, shared_limits): (&str, &Node)) {
     let limits = provider.get("limits").cloned().unwrap_or_default();
     let counted = |unit: &str| {
-        let mut units = limits.entries().iter().filter_map(|(_, limit)| limit.get("unit")?.text());
+        let covers = |limit: &Node| {
+            limit
+                .get("providers")
+                .is_none_or(|all| all.items().iter().any(|it| it.text() == Some(name)))
+        };
+        let shared = shared_limits.entries().iter().filter(|(_, limit)| covers(limit));
+        let mut units = limits
+            .entries()
+            .iter()
+            .chain(shared)
+            .filter_map(|(_, limit)| limit.get("unit")?.text());
         units.any(|known| known.eq_ignore_ascii_case(unit))
     };
     let drop_costs = |owner: &mut Node| {

@@ -113,8 +113,8 @@ limits:
         (Period::Month(31), Some("Europe/Madrid"))
     );
     assert_eq!(weekly.period, Period::Week(jiff::civil::Weekday::Sunday));
-    assert!(month.free_not_modified && !month.free_throttled && !month.own_budget);
-    assert!(!week.free_not_modified && week.free_throttled && week.own_budget);
+    assert!(month.refunds(304) && !month.free_throttled && !month.own_budget);
+    assert!(!week.refunds(304) && week.free_throttled && week.own_budget);
     let observe = week.observe.as_ref().unwrap();
     assert_eq!(observe.count, Source::Member(HeaderName::from_static("info"), vec!["api".into()]));
     assert_eq!((observe.used, observe.format, observe.when.len()), (true, TimeFormat::Epoch, 1));

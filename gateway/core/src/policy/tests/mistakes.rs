@@ -241,3 +241,19 @@ fn no_error_shows_what_a_variable_held() {
     }
     check_in_provider(str::to_owned, &[("margin: ${SECRET}s", "`${SECRET}s` is not a duration")]);
 }
+
+#[test]
+#[rustfmt::skip]
+fn in_top_level_limits() {
+    let policy = |keys: &str| format!("limits: {{ cap: {{ quota: 9, per: month, {keys} }} }}\n{}", with_provider(""));
+    check_refused(policy, &[
+        ("unit: usd", 1, "no provider has a `cost` in `usd`"),
+        ("providers: [q]", 1, "provider `q`"),
+        ("providers: [p], unit: usd", 1, "this provider has no `cost`"),
+        ("routes: [chat]", 1, "route `chat`"),
+        ("by: [model]", 1, "scope name `model`"),
+        ("by: [provider], overrides: { q: 1 }", 1, "provider `q`"),
+        ("observe: { remaining: X-Left }", 1, "type its amount"),
+        ("refund: [7xx]", 1, "7xx"),
+    ]);
+}

@@ -11,6 +11,7 @@ mod reading;
 mod shipped;
 mod sources;
 mod suggesting;
+mod unused;
 
 use std::path::{Path, PathBuf};
 
@@ -124,7 +125,7 @@ fn call(policy: &Policy, request: &str) -> Result<Call, Refusal> {
     });
     let size = if routed.needs_body_size() { size } else { 0 };
     let body =
-        BodySummary { size, fields: fields(json, routed.body_fields()), ..BodySummary::default() };
+        BodySummary { size, fields: fields(json, &routed.body_fields()), ..BodySummary::default() };
     let call = routed.call(&body, &keys())?;
     fits(&call.budget_request).map(|()| call)
 }

@@ -25,6 +25,7 @@ impl<L: Clone> State<L> {
     ) {
         let calls = calls.take_while(|(call, _)| {
             self.is_up()
+                && call.request.shared_claims() == 0
                 && !self.lacks_secret_for(&call.request)
                 && take::full_windows(&call.request, self.lost_at, now).is_empty()
         });
