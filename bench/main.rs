@@ -17,6 +17,7 @@ mod deferred;
 mod distant_store;
 mod hammer;
 mod hidden_consumer;
+mod history;
 mod load;
 mod many_accounts;
 mod nodes;
@@ -57,6 +58,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     cpu,
     credentials,
     credit,
+    history,
     deferred,
     scale,
     scrape,

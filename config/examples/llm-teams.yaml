@@ -19,13 +19,21 @@ callers:
     allow:
       openai: { model: ["gpt-4o-mini*"], match: ["POST /v1/chat/completions"] }
 
+# Each team's money, over both providers. `outpace usage --by caller,model` shows where it went.
+limits:
+  teams: { quota: 2000, unit: usd, per: month, by: [caller], overrides: { interns: 50 } }
+
 providers:
   # The presets follow the limits that replies state, and know where each key goes.
   openai:
     preset: openai
     credential: ${OPENAI_KEY}
-    limits:
-      team: { quota: 20000, per: day, by: [caller], own_budget: true, overrides: { interns: 500 } }
+    # Dollars for a million tokens. These are examples: type today's, or use `file`.
+    prices:
+      "gpt-4o-mini*": { input: 0.15, cached_input: 0.075, output: 0.6 }
+      "*": { input: 2.5, cached_input: 1.25, output: 10 }
   anthropic:
     preset: anthropic
     credential: ${ANTHROPIC_KEY}
+    prices:
+      "*": { input: 3, cached_input: 0.3, cache_write: 3.75, output: 15 }

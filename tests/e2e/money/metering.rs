@@ -93,7 +93,7 @@ async fn errors_cost_no_money_unless_refund_says_so() {
 async fn a_cached_reply_costs_nothing_and_a_deferred_call_is_metered() {
     let fresh = |_: &Arrival| MockReply::ok("").header("cache-control", "max-age=600");
     let mock = Mock::answering(Wire::Plain, fresh).await;
-    let gateway = Gateway::before(&mock, "{ cost: { usd: 0.25 }, cache: true }").await;
+    let gateway = Gateway::before(&mock, "{ cost: { usd: 0.25 }, defer: true }").await;
 
     for _ in 0..3 {
         gateway.api().get("/").await.assert_ok();

@@ -9,7 +9,7 @@ fn each_draws_one_warning_that_names_it() {
     for (keys, path) in [
         ("retry: { budget: 10% }".to_owned(), "retry.budget"),
         ("x_ratelimit_headers: true\nlearn: false".into(), "x_ratelimit_headers"),
-        ("send_credential: { header: X-Key }".into(), "send_credential"),
+        ("send_credential: { value: { header: X-Key } }".into(), "send_credential"),
         (format!("{hour}\nplans: {{ gold: {{ hour: 5 }} }}"), "plans.gold"),
         ("values: { model: { query: model } }".into(), "values.model"),
         ("cache: { ttl: 1m, revalidate: true }".into(), "cache.ttl"),
