@@ -108,8 +108,8 @@ async fn a_body_settles_the_cost_in_any_encoding_and_passes_unchanged() {
 }
 
 #[tokio::test]
-async fn a_stream_is_not_delayed_and_keeps_its_estimate_if_cut_off() {
-    for (whole, cost) in [(true, 30), (false, 100)] {
+async fn a_stream_is_not_delayed_and_its_usage_counts_even_if_it_is_cut_off() {
+    for whole in [true, false] {
         let (mock, mut feeds) = fed_mock(Wire::Tls).await;
         let gateway = priced(&mock, "{ estimate: 100, settle: { json: usage.total } }", "").await;
         let mut reply = gateway.api().post("/", "").open().await;
@@ -126,7 +126,7 @@ async fn a_stream_is_not_delayed_and_keeps_its_estimate_if_cut_off() {
         }
 
         assert_eq!(reply.finish().await.is_ok(), whole);
-        assert_eq!(spent(&gateway).await, cost);
+        assert_eq!(spent(&gateway).await, 30);
     }
 }
 

@@ -14,7 +14,7 @@ fn each_draws_one_warning_that_names_it() {
         ("values: { model: { query: model } }".into(), "values.model"),
         ("cache: { ttl: 1m, revalidate: true }".into(), "cache.ttl"),
         ("routes: { write: { match: POST /a, cache: true } }".into(), "routes.write.cache"),
-        ("routes: { a: { match: /a, cost: { points: 2 } } }".into(), "routes.a.cost.points"),
+        ("routes: { a: { match: /a, cost: { points: 2 } } }\nlimits: { day: { quota: 1, unit: points, per: day, except_routes: [a] } }".into(), "routes.a.cost.points"),
         ("cost: { points: 0 }\nlimits: { day: { quota: 1, unit: points, per: day } }".into(), "limits.day"),
         ("values: { m: { query: m } }\nlimits: { a: { rate: 1, per: 1h, by: [m], only: { m: [x] }, overrides: { y: 2 } } }".into(), "limits.a.overrides"),
     ] {
