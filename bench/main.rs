@@ -33,6 +33,7 @@ mod shared_store;
 mod slow_readers;
 mod soak;
 mod threads;
+mod tracing;
 mod transfer;
 mod waiting;
 
@@ -59,6 +60,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     credentials,
     credit,
     history,
+    tracing,
     deferred,
     scale,
     scrape,

@@ -33,6 +33,7 @@ routes:
   put_listing: { match: "PUT /listings/*/items/*/*" }
   patch_listing: { match: "PATCH /listings/*/items/*/*" }
   delete_listing: { match: "DELETE /listings/*/items/*/*" }
+request_id_header: x-amzn-RequestId
 limits:
   # Each operation has a bucket. Replies state its refill for this seller, but not its size.
   operation:

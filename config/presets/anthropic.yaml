@@ -27,6 +27,7 @@ routes:
       output_tokens: { settle: { json: usage.output_tokens } }
 # What is billed. `prices` turns it into money.
 usage:
+  gen_ai_provider: anthropic
   match: "POST /v1/messages"
   model: { json: model }
   input: [usage.input_tokens, message.usage.input_tokens]
@@ -38,6 +39,7 @@ usage:
   estimate:
     input: *prompt
     output: { json: max_tokens, default: 1000 }
+request_id_header: request-id
 # Amounts depend on the tier and the model, and every reply states them.
 limits:
   requests:

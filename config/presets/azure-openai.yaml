@@ -33,6 +33,7 @@ routes:
         settle: { json: [usage.total_tokens, response.usage.total_tokens] }
 # What is billed. `prices` turns it into money.
 usage:
+  gen_ai_provider: azure.ai.openai
   match: *generate
   model: { path: deployment, json: model }
   input: [usage.prompt_tokens, usage.input_tokens, response.usage.input_tokens]
@@ -60,6 +61,7 @@ usage:
     input: [*text, *images, *files]
     output: { json: [max_completion_tokens, max_output_tokens, max_tokens], default: 1000 }
   price_prefix: azure/
+request_id_header: [apim-request-id, X-Request-Id]
 # You set each deployment's amounts, and replies state them.
 limits:
   requests:

@@ -18,6 +18,7 @@ send_credential: { value: { header: Authorization, scheme: Bearer } }
 account: { jwt: [oid] }
 routes:
   search: { match: "/api/search/**" }
+request_id_header: x-ms-service-request-id
 # The defaults for one web server; an environment may have several. The x-ms-ratelimit-* headers
 # are not followed, since Microsoft says that they are for debugging.
 limits:

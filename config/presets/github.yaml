@@ -19,6 +19,7 @@ routes:
   scim: { match: "/scim/**" }
   dependency_sbom: { match: "/repos/*/*/dependency-graph/sbom" }
   dependency_snapshots: { match: "/repos/*/*/dependency-graph/snapshots" }
+request_id_header: X-GitHub-Request-Id
 limits:
   # Most users and apps have 5,000, an Actions token 1,000, and Enterprise Cloud up to 15,000.
   # Enterprise Server has no limits unless they are switched on.

@@ -10,6 +10,7 @@ routes:
   model: { match: "/{api}/models/{model}" }
 # What Gemini bills. `prices` turns it into money.
 usage:
+  gen_ai_provider: gcp.gen_ai
   match:
     - "POST /*/models/{model}:generateContent"
     - "POST /*/models/{model}:streamGenerateContent"

@@ -6,6 +6,7 @@ send_credential: { value: { header: Authorization, scheme: Bearer } }
 account: { header: Authorization }
 routes:
   search: { match: "POST /crm/*/objects/*/search", idempotent: true }
+request_id_header: X-HubSpot-Correlation-Id
 limits:
   # A private app's on the Free and Starter plans. Others have 110 to 250, which replies state.
   burst:

@@ -12,6 +12,7 @@ routes:
     match:
       - "POST|PUT|DELETE /rest/api/*/issue/{issue}/**"
       - "POST|PUT|DELETE /ex/jira/{site}/rest/api/*/issue/{issue}/**"
+request_id_header: X-AREQUESTID
 throttle:
   pause: [account, host, site]
   backoff: { first: 2s }

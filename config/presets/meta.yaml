@@ -15,6 +15,7 @@ routes:
 cost:
   app_percent: { estimate: 0.5, settle: 0 }
   object_percent: { estimate: 0.33, settle: 0 }
+request_id_header: x-fb-trace-id
 limits:
   app:
     rate: 95

@@ -27,6 +27,7 @@ routes:
       - "/*/me/contact*/**"
   batch: { match: "POST /*/$batch" }
   write: { match: "POST|PUT|PATCH|DELETE /**" }
+request_id_header: request-id
 # The directory's and SharePoint's limits depend on the tenant's size, and are left to their throttles.
 limits:
   mailbox: { rate: 10000, per: 10m, by: [account, mailbox, user], routes: [outlook] }

@@ -11,6 +11,7 @@ routes:
   query:
     match: ["POST /v1/search", "POST /v1/databases/*/query", "POST /v1/data_sources/*/query"]
     idempotent: true
+request_id_header: x-notion-request-id
 limits:
   # Business and Enterprise have 600. Both figures are unconfirmed. A workspace has a further limit, with no figure.
   minute: { rate: 180, per: 1m }

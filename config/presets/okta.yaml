@@ -15,6 +15,7 @@ routes:
   write_one: { match: "/api/v1/{resource}/*" }
   inside: { match: "/api/v1/{resource}/*/*/**" }
   oauth: { match: ["/oauth2/v1/{resource}/**", "/oauth2/*/v1/{resource}/**"] }
+request_id_header: X-Okta-Request-Id
 limits:
   # From 20 to 2,000 by plan and endpoint, which replies state.
   minute:

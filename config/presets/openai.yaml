@@ -28,6 +28,7 @@ routes:
         settle: { json: [usage.total_tokens, response.usage.total_tokens] }
 # What is billed. `prices` turns it into money.
 usage:
+  gen_ai_provider: openai
   match: *generate
   model: { json: model }
   input: [usage.prompt_tokens, usage.input_tokens, response.usage.input_tokens]

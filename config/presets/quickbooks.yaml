@@ -10,6 +10,7 @@ routes:
   company: { match: "/v3/company/{company}/**" }
   query: { match: "POST /v3/company/{company}/query", idempotent: true }
   batch: { match: "POST /v3/company/{company}/batch" }
+request_id_header: intuit_tid
 limits:
   second: { rate: 10, per: 1s }
   minute: { rate: 500, per: 1m }

@@ -16,6 +16,7 @@ routes:
   history: { match: "/api/conversations.history", idempotent: true }
   replies: { match: "/api/conversations.replies", idempotent: true }
   post: { match: "/api/chat.postMessage", idempotent: false }
+request_id_header: X-Slack-Req-Id
 limits:
   list: { rate: 20, per: 1m, routes: [list] }
   # The amounts of these two are under `extras`.

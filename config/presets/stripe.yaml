@@ -12,6 +12,7 @@ routes:
   file_reads: { match: "GET /v1/files/**" }
   file_writes: { match: "POST /v1/files/**" }
   meter_events: { match: ["POST /*/billing/meter_events", "POST /*/billing/meter_event_stream"] }
+request_id_header: Request-Id
 limits:
   # Live mode's. A sandbox's, and each endpoint's, are under `extras`.
   second: { rate: 100, per: 1s, except_routes: [meter_events] }

@@ -7,6 +7,7 @@ send_credential: { value: { header: Authorization, scheme: Bearer } }
 account: { header: Xero-Tenant-Id }
 values:
   app: { jwt: [client_id] }   # the claim is unconfirmed
+request_id_header: Xero-Correlation-Id
 limits:
   parallel: { concurrency: 5, by: [account, app] }
   minute: { rate: 60, per: 1m, by: [account, app], observe: { remaining: X-MinLimit-Remaining } }

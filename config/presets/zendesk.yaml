@@ -22,6 +22,7 @@ routes:
       - "PUT /api/v2/tickets/update_many.json"
       - "PUT /api/v2/users/update_many"
       - "PUT /api/v2/users/update_many.json"
+request_id_header: [X-Zendesk-Request-Id, X-Request-Id]
 limits:
   # From 10 to 2,500 by plan, which replies state.
   minute: &minute

@@ -294,8 +294,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, provider: crm }
             exp_annotations:
-              summary: 2 deferred calls to crm have failed or may not have arrived
-              action: List them with `outpace calls`, check each at the provider, then dismiss it.
+              summary: 2 deferred calls to crm have failed, are held or may not have arrived
+              action: List them with `outpace calls`. Replace a rejected credential; check any other at the provider, then dismiss it.
       - eval_time: 18m
         alertname: OutpaceBacklogSlow
         exp_alerts:
@@ -333,3 +333,27 @@ tests:
             exp_annotations:
               summary: crm is down at crm.example:443
               action: Read the last failure in `outpace status`. Check the provider's status page, then our way to it.
+
+  - name: a job that has vanished, and then every job
+    interval: 1m
+    input_series:
+      - series: up{job="outpace-eu", instance="a"}
+        values: 1x5 stale
+      - series: up{job="outpace-us", instance="b"}
+        values: 1x30 stale
+    alert_rule_test:
+      - { eval_time: 8m, alertname: OutpaceAbsent }
+      - eval_time: 20m
+        alertname: OutpaceAbsent
+        exp_alerts:
+          - exp_labels: { severity: critical, job: outpace-eu }
+            exp_annotations:
+              summary: Prometheus has no target for outpace-eu
+              action: Check that the gateway is deployed, and that Prometheus still discovers it.
+      - eval_time: 7h
+        alertname: OutpaceAbsent
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: Prometheus has no target for any gateway
+              action: Check that the gateway is deployed, and that Prometheus still discovers it.

@@ -101,8 +101,8 @@ groups:
         expr: max by (job, provider) (outpace_deferred_review) > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value }} deferred calls to {{ $labels.provider }} have failed or may not have arrived"
-          action: List them with `outpace calls`, check each at the provider, then dismiss it.
+          summary: "{{ $value }} deferred calls to {{ $labels.provider }} have failed, are held or may not have arrived"
+          action: List them with `outpace calls`. Replace a rejected credential; check any other at the provider, then dismiss it.
 
       - alert: OutpaceBacklogSlow
         expr: |
@@ -145,3 +145,17 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped"
           action: Ask its `/healthz`. If that answers, check the token that Prometheus sends; if not, read its log.
+
+      # A job whose targets are all gone has no `up`, so the alert above cannot fire for it.
+      - alert: OutpaceAbsent
+        expr: |
+          (
+            count by (job) (last_over_time(up{job=~".*outpace.*"}[6h]))
+            unless count by (job) (up{job=~".*outpace.*"})
+          )
+          or absent(last_over_time(up{job=~".*outpace.*"}[6h]))
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: 'Prometheus has no target for {{ or $labels.job "any gateway" }}'
+          action: Check that the gateway is deployed, and that Prometheus still discovers it.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pingora::protocols::http::{ReusableHttpStream, ServerSession};
 
+use crate::budget;
 use crate::deferred::{self, Deferred};
 use crate::proxy::stages::{self, Routing};
 use crate::proxy::{Downstream, Failure, Gateway, WayIn, cached, problem};
@@ -23,10 +24,10 @@ pub async fn serve(
     session: Box<ServerSession>,
     way_in: WayIn<'_>,
 ) -> Option<ReusableHttpStream> {
-    let record = CallRecord::new(session.req_header().method.clone(), gateway.clock.now());
+    let record = gateway.call_began(session.req_header(), gateway.clock.now(), false);
     let mut call = LogOnDrop { gateway, record, has_ended: false };
-    let mut downstream = Downstream::new(session, gateway.buffers.clone());
     let record = &mut call.record;
+    let mut downstream = Downstream::new(session, gateway.buffers.clone(), &record.request_id);
     let result = loop {
         match answer(gateway, deferred, way_in, &mut downstream, record).await {
             Err(Failure::Replan) => {}
@@ -65,6 +66,9 @@ async fn answer(
     let request = downstream.request().ok_or(Failure::CallerLeft)?;
     let routed = match stages::route(gateway, request, way_in, record).await? {
         Routing::Upstream(routed) => routed,
+        Routing::Own(request) if request.path == "budget" => {
+            return Box::pin(budget::answer((gateway, deferred), way_in, downstream, record)).await;
+        }
         Routing::Own(request) => {
             return Box::pin(deferred::look_up(gateway, deferred, request, downstream, record))
                 .await;

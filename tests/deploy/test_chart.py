@@ -53,6 +53,17 @@ class Chart(Case):
             fetch(admin + container[probe]["httpGet"]["path"])
         return admin
 
+    def test_its_rules_are_the_shipped_alerts_for_its_own_job(self) -> None:
+        objects = self.render(*ONE, "--set", "prometheusRule.enabled=true")
+        shipped = (CHART.parent.parent / "prometheus/alerts.yaml").read_text()
+        job = objects["Service"]["metadata"]["name"]
+
+        self.assertEqual(
+            objects["PrometheusRule"]["spec"],
+            yaml.safe_load(shipped.replace(".*outpace.*", job)),
+            "copy deploy/prometheus/alerts.yaml into the chart",
+        )
+
     def test_it_passes_the_linter_and_has_the_gateways_version(self) -> None:
         for flags in (ONE, SEVERAL):
             self.output("helm", "lint", "--strict", CHART, *flags)

@@ -35,7 +35,7 @@ async fn the_openapi_document_describes_the_real_requests_and_replies() {
         ("get", "/v1/budgets?order=fullest&limit=3", Value::Null, 200),
         ("get", "/v1/budgets?provider=apj", Value::Null, 404),
         ("get", "/v1/spenders?q=export", Value::Null, 200),
-("get", "/v1/usage?by=caller&since=1d", Value::Null, 200),
+        ("get", "/v1/usage?by=caller&since=1d", Value::Null, 200),
         ("get", "/v1/queues?provider=api", Value::Null, 200),
         ("get", "/v1/pauses", Value::Null, 200),
         ("get", "/v1/pauses?cursor=none", Value::Null, 400),

@@ -9,6 +9,7 @@ mod admin_api;
 mod admin_commands;
 mod admission;
 mod allowing;
+mod asking;
 #[cfg(target_os = "linux")]
 mod bounds;
 mod breaker;
@@ -52,6 +53,7 @@ mod streaming;
 mod suggesting;
 mod throttle_rules;
 mod tokens;
+mod tracing;
 mod upstream;
 mod upstream_proxy;
 mod watching;

@@ -80,7 +80,13 @@ fn texts<'a>(value: &'a Value, name: &str) -> Vec<&'a str> {
 
 #[tokio::test]
 async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() {
-    let scene = Scene::start().await;
+    let mut scene = Scene::start().await;
+    let stating = Mock::answering(Wire::Plain, |_| {
+        MockReply::ok("").header("ratelimit-policy", "\"a\";q=9;w=60")
+    })
+    .await;
+    scene.policy = scene.policy.clone().provider("api", &scene.mock, "cost: { usd: 0.01 }");
+    scene.watch(&stating).await;
     scene.defer_calls("orders").await;
     scene.begin_outage().await;
     let prometheus = Prometheus::scraping(&scene.gateway).await;
@@ -99,9 +105,13 @@ async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() 
         let dashboard = shipped("deploy/grafana/dashboard.json");
         let queries = texts(&dashboard, "expr");
         assert!(queries.len() > 10);
+        assert!(
+            dashboard["uid"].is_null() && dashboard["id"].is_null(),
+            "a second import would clash"
+        );
         for query in queries {
             let query = query.replace("$__rate_interval", "1m").replace("$__range", "1h");
-            let query = query.replace("$job", "outpace").replace("$provider", "api");
+            let query = query.replace("$job", "outpace").replace("$provider", "api|watched");
             prometheus.has_data(&query.replace("$account", ".*")).await;
         }
         for rule in texts(&shipped("deploy/prometheus/alerts.yaml"), "expr") {

@@ -41,7 +41,7 @@ async fn spend_follows_was_through_two_renames_and_stays_when_was_is_removed() {
     assert_eq!([&budget["provider"], &budget["scope"]], ["crm", "account=acme"]);
     assert_eq!(
         (&budget["used"], &budget["recent"]["callers"][0]["spent"]),
-        (&2.0.into(), &1.0.into())
+        (&2.0.into(), &2.0.into())
     );
     assert!(!gateway.log().contains("afresh"));
 

@@ -51,6 +51,11 @@ serviceMonitor:
   enabled: false
   labels: {}
 
+# The alerts, for the job that the serviceMonitor makes.
+prometheusRule:
+  enabled: false
+  labels: {}
+
 # The limit must leave room above server.cache_size, which is 256MiB by default.
 resources:
   requests: { cpu: 250m, memory: 384Mi }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use outpace_clock::Clock;
-use outpace_core::budget::{Availability, PauseState, PauseUpdate};
+use outpace_core::budget::{Availability, PauseState, PauseUpdate, Resource};
 use outpace_core::model::{
     BudgetRequest, LocalArc, Name, Partition, PauseKey, Reason, Scope, ThreadCachedMap,
 };
@@ -59,11 +59,22 @@ impl Admission {
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
     ) -> Result<Permit, AdmitError> {
+        self.admit_noting(request, options, &mut None).await
+    }
+
+    /// As [`Admission::admit`]. However a wait ends, `held_by` is set to what blocked it for longest.
+    pub async fn admit_noting(
+        &self,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+        held_by: &mut Option<Resource>,
+    ) -> Result<Permit, AdmitError> {
         let mut in_pools = learning::in_pools(&*self.store, request).map(Arc::new);
         let mut options = options;
         loop {
             let began = self.clock.now();
-            match self.admit_in_pools(in_pools.as_ref().unwrap_or(request), options).await {
+            match self.admit_in_pools(in_pools.as_ref().unwrap_or(request), options, held_by).await
+            {
                 Err(AdmitError::Replan) if options.generation == self.generation() => {}
                 outcome => return outcome,
             }
@@ -88,6 +99,7 @@ impl Admission {
         &self,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
+        held_by: &mut Option<Resource>,
     ) -> Result<Permit, AdmitError> {
         if options.generation != self.generation() {
             return Err(AdmitError::Replan);
@@ -97,10 +109,10 @@ impl Admission {
         // if each asked the store itself, a later one could be admitted while the store was still
         // answering an earlier one.
         if request.is_deferred() {
-            return Box::pin(self.wait(state, request, options)).await;
+            return Box::pin(self.wait(state, request, options, held_by)).await;
         }
         if state.must_queue(request) {
-            return Box::pin(self.check_and_wait(state, request, options)).await;
+            return Box::pin(self.check_and_wait(state, request, options, held_by)).await;
         }
         let requested_at = self.clock.now();
         let availability = match learning::prepare(&state, request) {
@@ -115,7 +127,7 @@ impl Admission {
             Prepared::Moved => return Err(AdmitError::Replan),
         };
         may_wait(&state, request, availability, options)?;
-        Box::pin(self.wait(state, request, options)).await
+        Box::pin(self.wait(state, request, options, held_by)).await
     }
 
     /// Waits behind other calls, unless the store shows that this one cannot go in time.
@@ -124,9 +136,10 @@ impl Admission {
         state: LocalArc<PartitionState<Permit>>,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
+        held_by: &mut Option<Resource>,
     ) -> Result<Permit, AdmitError> {
         let check = async { may_wait(&state, request, self.peek(request).await?, options) };
-        let wait = pin!(self.wait(state.clone(), request, options));
+        let wait = pin!(self.wait(state.clone(), request, options, held_by));
         // The call joins the queue while the store answers, which saves it a round trip. But a call
         // that is about to be refused must not push another out of a full queue.
         if options.max_wait.is_zero() || state.live_waiters() >= options.max_queue / 2 {
@@ -145,8 +158,9 @@ impl Admission {
         state: LocalArc<PartitionState<Permit>>,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
+        held_by: &mut Option<Resource>,
     ) -> Result<Permit, AdmitError> {
-        let queued = QueuedCall::join(&state, request, options);
+        let queued = QueuedCall::join(&state, request, options, held_by);
         // If a reload came after the call read its policy but before it joined the queue, that
         // reload has not told the call to replan.
         if options.generation != self.generation() {
@@ -275,6 +289,18 @@ impl Admission {
     /// This node's waiting live calls, by account and caller.
     pub fn waiting(&self, partition: &Partition) -> Vec<Waiting> {
         self.state(partition).waiting()
+    }
+
+    /// The live calls in the queues in which some call needs one of the request's limits.
+    pub(crate) fn live_requests(&self, request: &BudgetRequest) -> Vec<Arc<BudgetRequest>> {
+        let partitions = self.partitions.all().into_iter();
+        let sharing = partitions
+            .filter(|(name, _)| *name == request.partition || request.shared_claims() > 0);
+        sharing.flat_map(|(_, state)| state.live_requests(request)).collect()
+    }
+
+    pub(crate) fn usual_duration(&self, partition: &Partition) -> Option<std::time::Duration> {
+        self.state(partition).traffic.usual_duration()
     }
 
     fn state(&self, partition: &Partition) -> LocalArc<PartitionState<Permit>> {

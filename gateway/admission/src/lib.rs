@@ -6,7 +6,9 @@
 //! admitted call gets a [`Permit`].
 
 mod admission;
+mod blocked_time;
 mod learning;
+mod outlook;
 mod partition;
 mod permit;
 mod refusal;
@@ -20,6 +22,7 @@ mod wait;
 mod watching;
 
 pub use admission::Admission;
+pub use outlook::{Calls, Outlook};
 pub use partition::{Load, Waiting};
 pub use permit::Permit;
 pub use refusal::{AdmitError, DetailedRefusal};

@@ -12,6 +12,7 @@ use outpace_store::Store;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::blocked_time::BlockedTimes;
 use crate::scope_queue::{OutcomeSender, ScopeQueue, WaitOutcome};
 use crate::traffic::Traffic;
 
@@ -48,6 +49,7 @@ pub struct Queues<P> {
     by_length: BTreeSet<(Length, Scope)>,
     /// For each resource, the queues in which calls need it, and how many do.
     needed_in: HashMap<Resource, HashMap<Scope, usize>>,
+    pub blocked: BlockedTimes,
     /// The live calls that wait.
     arrivals: BTreeSet<WaiterId>,
     /// The calls that a reload took out of the queues to be matched against the new policy, counted
@@ -87,6 +89,7 @@ impl<P> PartitionState<P> {
             live: 0,
             by_length: BTreeSet::new(),
             needed_in: HashMap::new(),
+            blocked: BlockedTimes::default(),
             arrivals: BTreeSet::new(),
             replanning: HashMap::new(),
             replan_deadline: Time::ZERO,
@@ -175,6 +178,19 @@ impl<P> PartitionState<P> {
         Load { in_flight, calls_per_second, waiting: queues.live, oldest }
     }
 
+    /// The live calls in the queues in which some call needs one of the request's limits.
+    pub fn live_requests(&self, request: &BudgetRequest) -> Vec<Arc<BudgetRequest>> {
+        let queues = self.queues.lock();
+        let needing =
+            request.claims.iter().filter_map(|it| queues.needed_in.get(&Resource::limit(it)));
+        let scopes: BTreeSet<_> = needing.flat_map(HashMap::keys).collect();
+        let all = scopes
+            .into_iter()
+            .filter_map(|it| queues.by_scope.get(it))
+            .flat_map(|it| it.waiters.waiting());
+        all.map(|(_, request)| request).filter(|it| !it.is_deferred()).cloned().collect()
+    }
+
     pub fn waiting(&self) -> Vec<Waiting> {
         let now = self.clock.now();
         let queues = self.queues.lock();
@@ -233,8 +249,20 @@ impl<P> Queues<P> {
             }
             if queues.is_empty() {
                 self.needed_in.remove(&resource);
+                self.blocked.forget(&resource);
             }
         }
+    }
+
+    /// The store has answered for `request`, which may have left meanwhile.
+    pub fn note_answer(
+        &mut self,
+        request: &BudgetRequest,
+        blocked_by: Option<Resource>,
+        now: Time,
+    ) {
+        let blocked_by = blocked_by.filter(|it| self.needed_in.contains_key(it));
+        self.blocked.note_answer(request, blocked_by, now);
     }
 
     /// `tell` must add or remove no waiter.

@@ -53,7 +53,7 @@ impl Permit {
         requested_at: Time,
     ) -> Permit {
         let request = grant.request.take().unwrap_or(request);
-        state.traffic.add_in_flight(1);
+        state.traffic.note_admission();
         Permit {
             replans: state.replans.load(Ordering::SeqCst),
             settled: request.claims.iter().map(|_| None).collect(),
@@ -373,7 +373,7 @@ impl Drop for Permit {
         }
         let lost = |(index, recovery)| (index, PauseUpdate::Lost(recovery));
         self.pause_updates.extend(self.grant.recoveries.drain(..).map(lost));
-        self.state.traffic.add_in_flight(-1);
+        self.state.traffic.note_end(self.sent_at.map(|sent_at| self.state.clock.now() - sent_at));
         self.learning.iter_mut().for_each(|it| it.end(self.sent_at.is_some()));
         self.commit();
     }

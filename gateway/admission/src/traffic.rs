@@ -9,6 +9,8 @@ use outpace_core::model::Time;
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 
+const DECAY: f64 = 0.98;
+
 /// Each thread keeps its own counts, so that calls on different threads share no lock.
 #[derive(Default)]
 pub struct Traffic {
@@ -26,11 +28,30 @@ struct ThreadCounts {
     second: i64,
     this_second: u32,
     last_second: u32,
+    /// The seconds that calls took, and their number. Older calls count for less.
+    durations: (f64, f64),
 }
 
 impl Traffic {
-    pub fn add_in_flight(&self, calls: isize) {
-        self.threads.get_or_default().lock().in_flight += calls;
+    pub fn note_admission(&self) {
+        self.threads.get_or_default().lock().in_flight += 1;
+    }
+
+    /// `took` is `None` for a call that was not sent.
+    pub fn note_end(&self, took: Option<Duration>) {
+        let mut counts = self.threads.get_or_default().lock();
+        counts.in_flight -= 1;
+        if let Some(took) = took {
+            let (seconds, calls) = counts.durations;
+            counts.durations = (seconds * DECAY + took.as_secs_f64(), calls * DECAY + 1.0);
+        }
+    }
+
+    /// The mean time from sending a call to its end, over about the last fifty calls of each thread.
+    pub fn usual_duration(&self) -> Option<Duration> {
+        let all = self.threads.iter().map(|counts| counts.lock().durations);
+        let (seconds, calls) = all.fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        Duration::try_from_secs_f64(seconds / calls).ok()
     }
 
     pub fn in_flight(&self) -> usize {

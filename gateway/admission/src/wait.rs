@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use outpace_core::budget::{Candidate, WaiterId};
+use outpace_core::budget::{Candidate, Resource, WaiterId};
 use outpace_core::model::{BudgetRequest, LocalArc, Reason, Scope, Time};
 use outpace_store::{Decision, StoreError, TakeOutcome, WaitingCall};
 use tokio::sync::{Notify, oneshot};
@@ -41,6 +41,9 @@ pub struct QueuedCall<'a> {
     request: &'a BudgetRequest,
     id: WaiterId,
     receiver: oneshot::Receiver<WaitOutcome<Permit>>,
+    /// How long each of its resources had blocked calls when it joined.
+    blocked_before: Box<[Duration]>,
+    held_by: &'a mut Option<Resource>,
 }
 
 impl<'a> QueuedCall<'a> {
@@ -48,11 +51,12 @@ impl<'a> QueuedCall<'a> {
         state: &'a LocalArc<PartitionState<Permit>>,
         request: &'a Arc<BudgetRequest>,
         options: WaitOptions,
+        held_by: &'a mut Option<Resource>,
     ) -> QueuedCall<'a> {
         let serial = state.next_serial.fetch_add(1, Ordering::Relaxed);
         let (id, scope) = (WaiterId { arrived: options.arrived, serial }, &request.queue);
         let (sender, receiver) = oneshot::channel();
-        let shed = state.with_queues(|queues| {
+        let (shed, blocked_before) = state.with_queues(|queues| {
             if !queues.by_scope.contains_key(scope) {
                 let notify = Arc::new(Notify::new());
                 tokio::spawn(serve(state.clone(), scope.clone(), notify.clone()));
@@ -68,10 +72,10 @@ impl<'a> QueuedCall<'a> {
             });
             queues.register(id, request);
             queues.mark_replanned(id.arrived);
-            queues.shed(options.max_queue)
+            (queues.shed(options.max_queue), queues.blocked.totals(request, state.clock.now()))
         });
         refuse(shed, Reason::QueueFull);
-        QueuedCall { state, request, id, receiver }
+        QueuedCall { state, request, id, receiver, blocked_before, held_by }
     }
 
     pub async fn outcome(mut self) -> WaitOutcome<Permit> {
@@ -83,6 +87,9 @@ impl<'a> QueuedCall<'a> {
 impl Drop for QueuedCall<'_> {
     fn drop(&mut self) {
         self.state.with_queues(|queues| {
+            let longest =
+                queues.blocked.longest(self.request, &self.blocked_before, self.state.clock.now());
+            *self.held_by = longest.or(self.held_by.take());
             queues.unregister(self.id, self.request);
             if !self.receiver.is_terminated() {
                 queues.edit(&self.request.queue, |queue| queue.remove(self.id));
@@ -173,6 +180,13 @@ async fn try_batch(
         Err(error) => answers.push((&batch[0], StoreAnswer::Final(WaitOutcome::Failed(error)))),
     }
     let outcomes = state.with_queues(|queues| {
+        for (Candidate { request, .. }, answer) in &answers {
+            let block = match answer {
+                StoreAnswer::Blocked(availability) => availability.block(request),
+                StoreAnswer::Final(_) => None,
+            };
+            queues.note_answer(request, block.map(|it| it.resource), now);
+        }
         queues.edit(scope, |queue| queue.finish_batch(answers.drain(..), asked_at, now))
     });
     drop(learnings);

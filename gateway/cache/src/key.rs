@@ -173,39 +173,26 @@ fn is_keyed(name: &HeaderName, rule: &CacheRule) -> bool {
 }
 
 /// Whether a header only describes the client, traces the call, or is meant for the gateway.
+#[rustfmt::skip]
 pub fn is_incidental(name: &HeaderName) -> bool {
     match name.as_str() {
-        "user-agent"
-        | "via"
-        | "priority"
-        | "traceparent"
-        | "tracestate"
-        | "baggage"
-        | "b3"
-        | "request-id"
-        | "x-request-id"
-        | "x-correlation-id"
-        | "x-amzn-trace-id"
-        | "x-cloud-trace-context"
-        | "sentry-trace"
-        | "uber-trace-id"
-        | "newrelic"
-        | "amz-sdk-invocation-id"
-        | "amz-sdk-request"
-        | "x-ms-client-request-id"
-        | "x-goog-api-client"
-        | "x-stripe-client-user-agent"
-        | "x-stripe-client-telemetry"
-        | "x-datadog-trace-id"
-        | "x-datadog-parent-id"
-        | "x-datadog-sampling-priority"
-        | "x-datadog-origin"
-        | "x-datadog-tags" => true,
-        text if text.starts_with("egress-") => true,
-        text => {
-            (text.starts_with("x-b3-") || text.starts_with("x-stainless-"))
-                && !CacheRule::is_credential(name)
-        }
+        "user-agent" | "via" | "priority" | "request-id" | "x-request-id" | "x-correlation-id"
+        | "amz-sdk-invocation-id" | "amz-sdk-request" | "x-ms-client-request-id"
+        | "x-goog-api-client" | "x-stripe-client-user-agent" | "x-stripe-client-telemetry" => true,
+        text if text.starts_with("egress-") || is_tracing(name) => true,
+        text => text.starts_with("x-stainless-") && !CacheRule::is_credential(name),
+    }
+}
+
+/// Whether a header carries a trace from one service to the next.
+#[rustfmt::skip]
+pub fn is_tracing(name: &HeaderName) -> bool {
+    match name.as_str() {
+        "traceparent" | "tracestate" | "baggage" | "b3" | "x-amzn-trace-id"
+        | "x-cloud-trace-context" | "sentry-trace" | "uber-trace-id" | "newrelic"
+        | "x-datadog-trace-id" | "x-datadog-parent-id" | "x-datadog-sampling-priority"
+        | "x-datadog-origin" | "x-datadog-tags" => true,
+        text => text.starts_with("x-b3-") && !CacheRule::is_credential(name),
     }
 }
 

@@ -26,7 +26,7 @@ mod tests;
 mod urls;
 
 pub use fetch::{EntryWriter, Fetch, ReplyAction};
-pub use key::is_incidental;
+pub use key::{is_incidental, is_tracing};
 pub use lookup::Lookup;
 pub use purge::Purge;
 pub use reply::CachedReply;

@@ -351,8 +351,11 @@ pub struct Backlog {
     // The eight counts above, in the order of `State::ALL`. Only the metrics read this.
     #[serde(skip)]
     pub by_state: [u64; 8],
-    /// Calls that need a person: failed or unknown, and not yet dismissed.
+    /// Calls that need a person: failed, unknown or held, and not yet dismissed.
     pub review: u64,
+    /// Waiting calls whose credential the provider keeps rejecting.
+    #[serde(default)]
+    pub held: u64,
     /// The age of the oldest waiting call.
     pub oldest_seconds: f64,
     /// Until the last waiting call is sent, if no other call spends. Null if that cannot be known,
@@ -381,7 +384,7 @@ pub struct DeferredCall {
     pub attempts: u32,
     /// The HTTP status of the provider's last reply.
     pub status: Option<u16>,
-    /// The call needs a person: it failed or its result is unknown, and it has not been dismissed.
+    /// The call needs a person: it failed, is held or has an unknown result, and it has not been dismissed.
     pub review: bool,
     #[schemars(with = "String")]
     pub submitted_at: Timestamp,

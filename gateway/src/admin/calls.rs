@@ -11,16 +11,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::api::{Backlog, Calls, CancelRequest, DeferredCall, DismissRequest, Dismissed};
-use super::backlog_time;
+
 use super::paging::{ListQuery, bad_cursor};
 use super::problem::{Problem, Result, find_provider};
 use super::state::Admin;
 use crate::deferred::{
-    self, Cause, Deferred, ListFilter, ProviderTotals, REFERENCE_DIGITS, StoredCall,
+    self, Cause, Deferred, ListFilter, ProviderTotals, REFERENCE_DIGITS, SAMPLED_BACKLOGS,
+    StoredCall,
 };
-
-/// `drain_seconds` is estimated from this many of a provider's largest backlogs.
-const SAMPLED_BACKLOGS: usize = 16;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ListOptions {
@@ -136,7 +134,8 @@ pub async fn backlogs(admin: &Admin) -> Result<Vec<Backlog>> {
             by_state: totals.by_state,
             review: totals.review,
             oldest_seconds: age.unwrap_or_default().as_secs_f64(),
-            drain_seconds: backlog_time::seconds_to_send(admin, &totals).await,
+            drain_seconds: Box::pin(admin.deferred.seconds_to_send(&admin.gateway, &totals)).await,
+            held: totals.held,
             size_bytes: totals.bytes,
             max_calls: rules.map(|rules| rules.max_calls),
             max_size_bytes: rules.map(|rules| rules.max_size),

@@ -2,7 +2,7 @@
 
 mod access;
 pub mod api;
-mod backlog_time;
+
 mod budget_series;
 mod budgets;
 mod cache;

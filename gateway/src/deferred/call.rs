@@ -35,6 +35,11 @@ pub struct StoredCall {
     pub size: u64,
     /// A person should look at it.
     pub review: bool,
+    /// A keyed hash that the calls with its owner, provider and credential share. A call from an earlier
+    /// release has none.
+    pub credential: Option<Name>,
+    /// Grows with each call that ends.
+    pub end_number: Option<i64>,
 }
 
 /// One caller's calls that need the same limits. They go in order.
@@ -85,6 +90,11 @@ impl StoredCall {
         self.size <= SMALL_BYTES as u64
     }
 
+    /// It waits because the provider keeps rejecting its credential.
+    pub fn is_held(&self) -> bool {
+        self.state == State::Waiting && self.cause == Cause::CREDENTIAL_REJECTED
+    }
+
     pub fn has_reply(&self) -> bool {
         self.state.is_final() && self.size > 0
     }
@@ -125,6 +135,7 @@ impl Cause {
     pub const ANSWERED: Cause = Cause::plain("answered");
     pub const THROTTLED: Cause = Cause::plain("throttled");
     pub const TOKEN_REJECTED: Cause = Cause::plain("token_rejected");
+    pub const CREDENTIAL_REJECTED: Cause = Cause::plain("credential_rejected");
     pub const UNPROCESSED: Cause = Cause::plain("unprocessed");
     pub const PROVIDER_DOWN: Cause = Cause::plain("provider_down");
     pub const REPLY_CUT_OFF: Cause = Cause::plain("reply_cut_off");
@@ -152,6 +163,9 @@ impl Cause {
             "unprocessed" => "the provider did not process the call, which will be sent again",
             "token_rejected" => {
                 "the provider rejected the gateway's token, and the call waits to go with a new one"
+            }
+            "credential_rejected" => {
+                "the provider keeps answering 401 to this credential; replace it"
             }
             "provider_down" => "the provider is down, and the call waits until it is back",
             "reply_cut_off" => "the provider answered, but its reply broke off",

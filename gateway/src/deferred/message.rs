@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use http::HeaderValue;
 use outpace_store::StoreResult;
+use pingora::http::RequestHeader;
 
 use super::cipher::{Cipher, Part};
 use crate::proxy::CalledUrl;
@@ -21,6 +22,14 @@ pub struct Message {
 }
 
 impl Request {
+    /// Its target is [`CalledUrl::target`].
+    pub fn head(&self, method: &str) -> pingora::Result<RequestHeader> {
+        let mut head = RequestHeader::build(method, self.url.target.as_bytes(), None)?;
+        for (name, value) in self.message.header_lines() {
+            head.append_header(name, value)?;
+        }
+        Ok(head)
+    }
     pub(super) fn seal(&self, cipher: &Cipher, reference: &str) -> StoreResult<Vec<u8>> {
         let (CalledUrl { root, by_base_url, target }, Message { headers, body }) =
             (&self.url, &self.message);

@@ -5,8 +5,10 @@
 //! them through the same stages as live calls.
 
 mod api;
+mod backlogs;
 mod call;
 mod cipher;
+mod credential;
 mod message;
 mod sender;
 mod service;
@@ -15,7 +17,8 @@ mod store;
 mod tests;
 
 pub use api::{is_asked_for, look_up, submit, validate};
+pub use backlogs::SAMPLED_BACKLOGS;
 pub use call::{Cause, State, StoredCall};
-pub use sender::{Sender, budget_request_of};
+pub use sender::Sender;
 pub use service::{Deferred, REFERENCE_DIGITS};
 pub use store::{CallStore, FileCallStore, ListFilter, ProviderTotals, RedisCallStore};

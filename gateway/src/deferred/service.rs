@@ -8,13 +8,17 @@ use outpace_core::model::{BudgetRequest, Name, Reason, Refusal, SecretKeys, Time
 use outpace_core::policy::Deferral;
 use outpace_store::{Store, StoreError, StoreResult};
 use parking_lot::Mutex;
+use pingora::http::RequestHeader;
 use subtle::ConstantTimeEq;
 use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
 
 use super::call::{Backlog, CallSummary, Cause, State, StoredCall};
 use super::cipher::{self, Cipher, Part};
+use super::credential;
 use super::message::{Message, Request};
-use super::store::{CallStore, Maintenance, NewCall, StateChange, Submitted};
+use super::store::{CallStore, Maintenance, NewCall, Rewrite, StateChange, Submitted};
+use crate::proxy::CalledUrl;
 
 const ID_BYTES: usize = 16;
 pub const REFERENCE_DIGITS: usize = ID_BYTES;
@@ -34,10 +38,24 @@ pub struct Deferred {
     has_changed: Notify,
     /// When maintenance is next due.
     due: watch::Sender<Time>,
+    /// Signals that this node has ended a call: on the first for any call, and on one of the others by the
+    /// call's reference.
+    ends: [watch::Sender<()>; 257],
+    /// Is cancelled when the gateway begins to stop.
+    pub stopping: CancellationToken,
+}
+
+/// Whose a request is.
+pub struct OwnerKeys {
+    /// `None` if nothing proves that.
+    pub owner: Option<Name>,
+    /// A keyed hash of its credential, if it has one.
+    pub secret: Option<Name>,
 }
 
 pub struct Submission<'a> {
     pub needs: &'a BudgetRequest,
+    pub keys: OwnerKeys,
     pub about: CallSummary,
     pub request: Request,
     /// All that two requests with one `Idempotency-Key` must have in common.
@@ -63,6 +81,8 @@ impl Deferred {
             changed: Mutex::default(),
             has_changed: Notify::new(),
             due: watch::Sender::default(),
+            ends: std::array::from_fn(|_| watch::Sender::default()),
+            stopping: CancellationToken::new(),
         }
     }
 
@@ -117,22 +137,17 @@ impl Deferred {
         fingerprint: &str,
         now: Time,
     ) -> StoreResult<NewCall> {
-        let Submission { needs, about, request, rules, .. } = submission;
+        let Submission { needs, keys, about, request, rules, .. } = submission;
         let reference = &id[..REFERENCE_DIGITS];
         let whose = [needs.partition.as_str(), &about.account, &about.caller].map(str::as_bytes);
         let key = |purpose: &[u8], key| self.cipher.hash(whose.into_iter().chain([purpose, key]));
-        let limits =
-            needs.claims.iter().flat_map(|claim| [&claim.key.limit, claim.key.scope.as_str()]);
-        let pause_scopes = needs.pause_scopes.iter().map(|scope| scope.as_str());
-        // Each host has its own backlog, so that one that is down does not hold up the others.
-        let host = if request.url.by_base_url { "" } else { &request.url.root };
-        let shared =
-            limits.chain(pause_scopes).chain([needs.priority.name(), host]).map(str::as_bytes);
-        let backlog = self.cipher.hash(whose.into_iter().chain(shared));
+
         let identity = [id, fingerprint].map(str::as_bytes);
         Ok(NewCall {
             reference: reference.into(),
-            backlog: Backlog { provider: needs.partition.as_str().into(), key: backlog },
+            backlog: self.backlog_of(needs, &about.account, &request.url),
+            owner: keys.owner.clone(),
+            credential: Some(self.credential_key(keys, needs.partition.as_str(), &about.account)),
             about: about.clone(),
             sealed_id: self.cipher.seal(Part::Id, reference, &identity)?,
             request: request.seal(&self.cipher, reference)?,
@@ -143,6 +158,75 @@ impl Deferred {
             max_calls: rules.max_calls,
             max_size: rules.max_size,
         })
+    }
+
+    /// `account` is the stored name.
+    pub fn backlog_of(&self, needs: &BudgetRequest, account: &str, url: &CalledUrl) -> Backlog {
+        let whose = [needs.partition.as_str(), account, &needs.caller];
+        let limits =
+            needs.claims.iter().flat_map(|claim| [&claim.key.limit, claim.key.scope.as_str()]);
+        let pause_scopes = needs.pause_scopes.iter().map(|scope| scope.as_str());
+        // Each host has its own backlog, so that one that is down does not hold up the others.
+        let host = if url.by_base_url { "" } else { &url.root };
+        let all = whose
+            .into_iter()
+            .chain(limits)
+            .chain(pause_scopes)
+            .chain([needs.priority.name(), host]);
+        Backlog {
+            provider: needs.partition.as_str().into(),
+            key: self.cipher.hash(all.map(str::as_bytes)),
+        }
+    }
+
+    /// `caller` is `None` unless a password has proven its name.
+    pub fn keys_of(&self, head: &RequestHeader, caller: Option<&str>) -> OwnerKeys {
+        let parts = credential::parts(head);
+        let secret = (!parts.is_empty()).then(|| self.cipher.hash(parts.iter().map(Vec::as_slice)));
+        let by_secret = || secret.as_ref().map(|hash| format!("credential={hash}"));
+        OwnerKeys {
+            owner: caller.map(|name| format!("caller={name}")).or_else(by_secret).map(Name::from),
+            secret,
+        }
+    }
+
+    /// See [`StoredCall::credential`]. Calls with no credential of their own go by their `account`.
+    pub fn credential_key(&self, keys: &OwnerKeys, provider: &str, account: &str) -> Name {
+        let (owner, secret) = (keys.owner.as_deref().unwrap_or_default(), keys.secret.as_deref());
+        let by = secret.map_or(["account", account], |secret| ["secret", secret]);
+        self.cipher.hash([owner, provider].into_iter().chain(by).map(str::as_bytes))
+    }
+
+    /// Gives a waiting call another request, which has these `keys`. Returns whether it still waited.
+    pub async fn rewrite(
+        &self,
+        call: &StoredCall,
+        request: &Request,
+        keys: &OwnerKeys,
+    ) -> StoreResult<bool> {
+        let rewrite = Rewrite {
+            reference: call.reference.clone(),
+            owner: keys.owner.clone().unwrap_or_default(),
+            credential: self.credential_key(keys, &call.backlog.provider, &call.about.account),
+            request: request.seal(&self.cipher, &call.reference)?,
+        };
+        let is_done = self.calls.rewrite(rewrite).await?;
+        self.note_changed([call.backlog.clone()]);
+        Ok(is_done)
+    }
+
+    /// Is signalled when this node ends the call with this `reference`, or with `None` any call.
+    pub fn changes(&self, reference: Option<&str>) -> watch::Receiver<()> {
+        self.end_signal(reference).subscribe()
+    }
+
+    fn end_signal(&self, reference: Option<&str>) -> &watch::Sender<()> {
+        let first_byte = reference.and_then(|it| u8::from_str_radix(it.get(..2)?, 16).ok());
+        &self.ends[first_byte.map_or(0, |byte| usize::from(byte) + 1)]
+    }
+
+    pub fn id_of(&self, call: &StoredCall) -> Option<Name> {
+        self.open_id(call).ok().map(|[id, _]| id)
     }
 
     /// Finds a call only by its whole id, never by its reference.
@@ -187,14 +271,24 @@ impl Deferred {
     }
 
     pub async fn change(&self, change: StateChange) -> StoreResult<Option<StoredCall>> {
-        let (now, was) = (self.now(), change.from);
+        let (now, was, is_rejected) = (self.now(), change.from, change.is_rejected);
         let Some(call) = self.calls.change(change, now).await? else { return Ok(None) };
         if [was, call.state].contains(&State::Waiting) {
             self.note_changed([call.backlog.clone()]);
         }
         // Only the store knows how long an ended call is kept, and maintenance will ask it.
-        let due = if call.state.is_final() { now + MAINTENANCE_RETRY } else { call.deadline };
-        self.maintain_by(due);
+        // It also holds or releases the other calls with the same credential.
+        let is_news = call.state.is_final() || is_rejected.is_some();
+        self.maintain_by(if is_rejected == Some(true) {
+            now
+        } else if is_news {
+            now + MAINTENANCE_RETRY
+        } else {
+            call.deadline
+        });
+        for reference in [None, Some(call.reference.as_str())].into_iter().filter(|_| is_news) {
+            self.end_signal(reference).send_replace(());
+        }
         Ok(Some(call))
     }
 

@@ -62,6 +62,8 @@ fn new_call(reference: &str) -> NewCall {
         reference: reference.into(),
         backlog: backlog(),
         about: CallSummary::default(),
+        owner: Some("owner".into()),
+        credential: Some("credential".into()),
         sealed_id: vec![0, 255],
         request: vec![255; 10],
         idempotency_key: None,
@@ -220,12 +222,66 @@ async fn a_node_with_another_secret_touches_nothing() {
     assert_eq!(state(&store, "a").await, Some((State::Waiting, 0)));
 }
 
+#[tokio::test]
+async fn a_rejected_credential_is_probed_each_minute_and_any_other_status_releases_its_calls() {
+    on_each_store(async |store| {
+        let calls = BATCH + 10;
+        for n in 0..calls {
+            stored(store, new_call(&n.to_string())).await;
+        }
+        let at = |seconds| START + Duration::from_secs(seconds);
+        let answer = async |reference: &str, status, now| {
+            let call = store.find(reference).await.unwrap().unwrap();
+            assert!(store.mark_running(&call, false, now).await.unwrap());
+            let call = store.find(reference).await.unwrap().unwrap();
+            let change = StateChange::of(&call, State::Done, Cause::ANSWERED);
+            store
+                .change(
+                    StateChange {
+                        status: Some(status),
+                        is_rejected: Some(status == 401),
+                        ..change
+                    },
+                    now,
+                )
+                .await
+                .unwrap();
+        };
+        let held_at = async |now| {
+            while store.maintain(now).await.unwrap().next <= now {}
+            store.totals(0).await.unwrap()[0].held as usize
+        };
+
+        for (reference, status) in
+            ["0", "1", "2", "3", "4"].into_iter().zip([401, 401, 404, 401, 401])
+        {
+            answer(reference, status, START).await;
+        }
+        assert_eq!(held_at(START).await, 0);
+        answer("5", 401, START).await;
+        assert_eq!((held_at(at(59)).await, window(store).await.len()), (calls - 6, 0));
+
+        assert_eq!((held_at(at(60)).await, window(store).await.len()), (calls - 7, 1));
+        answer("6", 401, at(60)).await;
+        assert_eq!(
+            (held_at(at(119)).await, state(store, "6").await),
+            (calls - 6, Some((State::Waiting, 0)))
+        );
+
+        assert_eq!(held_at(at(120)).await, calls - 7);
+        answer("6", 500, at(120)).await;
+        assert_eq!((held_at(at(120)).await, store.totals(0).await.unwrap()[0].review), (0, 0));
+    })
+    .await;
+}
+
 #[derive(Clone, Debug)]
 enum Act {
     Submit { idempotency: Option<u8>, supersede: Option<u8>, size: usize, minutes: u32 },
     MarkRunning(usize),
     End(usize, State, Option<usize>),
     Unprocessed(usize, u32),
+    Rewrite(usize),
     Dismiss(usize),
     MakeEligible,
     Wait(u32),
@@ -243,6 +299,7 @@ fn act() -> impl Strategy<Value = Act> {
                 .prop_map(|(call, to, reply)| Act::End(call, to, reply)),
             3 => (call(), 0..2_u32).prop_map(|(call, requeues)| Act::Unprocessed(call, requeues)),
     1 => call().prop_map(Act::Dismiss),
+            1 => call().prop_map(Act::Rewrite),
             1 => Just(Act::MakeEligible),
             1 => (1..50_u32).prop_map(Act::Wait),
         ]
@@ -282,6 +339,7 @@ async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
                     reply,
                     uncount_attempt_at: uncounts.then_some(call.requeues),
                     max_total_size: 9000,
+                    is_rejected: (call.state == State::Running).then_some(n % 6 > 0),
                     eligible: now + HOUR,
                     ..change
                 };
@@ -302,6 +360,15 @@ async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
                 let only = (n > 3).then(|| (n - 4).to_string());
                 store.dismiss(&provider, only.as_deref()).await.unwrap().to_string()
             }
+            Act::Rewrite(n) => {
+                let (reference, owner, credential) =
+                    (n.to_string().into(), "owner".into(), "another".into());
+                store
+                    .rewrite(Rewrite { reference, owner, credential, request: vec![202; 30] })
+                    .await
+                    .unwrap()
+                    .to_string()
+            }
             Act::MakeEligible => {
                 format!("{:?}", store.make_eligible(&provider, now).await.unwrap())
             }
@@ -313,7 +380,9 @@ async fn play(store: &dyn CallStore, acts: &[Act]) -> Vec<String> {
         });
         let review = store.list(&provider, ListFilter::Review, 0, 9).await.unwrap();
         let totals = store.totals(1).await.unwrap();
-        said.push(format!("{totals:?} {:?} {review:?}", window(store).await));
+        let (ended, size) =
+            (store.ended("owner", 0, 99).await, store.backlog_size(&backlog()).await);
+        said.push(format!("{totals:?} {:?} {review:?} {ended:?} {size:?}", window(store).await));
     }
     said
 }
@@ -379,11 +448,13 @@ async fn the_released_format_is_read() {
     let sealed = store.content(&waiting).await.unwrap().unwrap();
     let request = deferred.open_request(&waiting, sealed).unwrap();
     assert_eq!((&*request.url.target, &request.message.body[..]), ("/api/waiting", &b"body"[..]));
+    let ended = store.ended(&format!("caller={}", done.about.caller), 0, 9).await.unwrap();
+    assert!(ended.len() == 2 && ended[0] == done, "{ended:?}");
     assert_eq!(store.maintain(waiting.submitted).await.unwrap().backlogs, [waiting.backlog]);
 }
 
 #[tokio::test]
-async fn redis_holds_the_released_format() {
+async fn redis_holds_the_released_format_and_only_adds_to_it() {
     let (server, redis_store) = redis().await;
     let store = RedisCallStore::new(redis_store).unwrap();
     let (idempotency_key, supersede_key) = (Some("i".into()), Some("s".into()));
@@ -393,19 +464,28 @@ async fn redis_holds_the_released_format() {
     }
     running(&store, NewCall { idempotency_key, supersede_key, ..new_call("running") }, false).await;
 
+    let is_added = |name: &str| ["owner", "credential", "end_number", "ends"].contains(&name);
     let mut lines = Vec::new();
     for key in server.query::<Vec<String>>(&["KEYS", "*calls*"]).await {
+        if key.contains(":ended:") || key.contains(":credential:") {
+            continue;
+        }
         let words = async |command: &[&str]| server.query::<Vec<String>>(command).await;
         let value = match server.query::<String>(&["TYPE", &key]).await.as_str() {
             "zset" => words(&["ZRANGE", &key, "0", "-1", "WITHSCORES"]).await.join(" "),
             "set" => words(&["SMEMBERS", &key]).await.join(" "),
             "hash" => {
-                format!("{:?}", server.query::<BTreeMap<String, String>>(&["HGETALL", &key]).await)
+                let mut fields: BTreeMap<String, String> = server.query(&["HGETALL", &key]).await;
+                fields.retain(|name, _| !is_added(name));
+                format!("{fields:?}")
             }
             _ => {
                 let bytes: Vec<u8> = server.query(&["GET", &key]).await;
                 let call = rmp_serde::from_slice::<BTreeMap<String, serde_json::Value>>(&bytes);
-                call.map_or(format!("{bytes:?}"), |call| serde_json::to_string(&call).unwrap())
+                call.map_or(format!("{bytes:?}"), |mut call| {
+                    call.retain(|name, _| !is_added(name));
+                    serde_json::to_string(&call).unwrap()
+                })
             }
         };
         lines.push(format!("{key} {value}\n"));
@@ -421,9 +501,9 @@ async fn redis_holds_the_released_format() {
 #[test]
 fn a_later_format_is_refused() {
     let folder = tempfile::tempdir().unwrap();
-    released_format(folder.path(), "PRAGMA user_version = 2;");
+    released_format(folder.path(), "PRAGMA user_version = 3;");
 
     let error = FileCallStore::open(folder.path(), SECRET.into(), START).err().unwrap();
 
-    assert!(error.0.contains("format 2, from a later release"), "{error}");
+    assert!(error.0.contains("format 3, from a later release"), "{error}");
 }

@@ -9,7 +9,7 @@ use tokio_rustls::TlsAcceptor;
 use super::ca::Authority;
 use crate::deferred::Deferred;
 use crate::proxy::{Connection, Gateway, raw_refusal};
-use crate::telemetry::{CallRecord, Outcome};
+use crate::telemetry::{CallRecord, Outcome, ids};
 
 pub struct Entry {
     pub gateway: Arc<Gateway>,
@@ -35,9 +35,10 @@ impl Entry {
         mut record: CallRecord,
     ) {
         record.arrived = self.gateway.clock.now();
+        record.request_id = ids::new_request_id();
         record.outcome = Outcome::Refused(refusal.reason);
         record.status = Some(refusal.reason.status().as_u16());
         self.gateway.call_ended(&record);
-        connection.close_with(&raw_refusal(&refusal)).await;
+        connection.close_with(&raw_refusal(&refusal, &record)).await;
     }
 }

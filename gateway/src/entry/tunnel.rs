@@ -17,7 +17,7 @@ use super::splice::splice;
 use super::{Entry, http2};
 use crate::dial::MonitoredSocket;
 use crate::proxy::{self, Connection, Peer, Tunnel};
-use crate::telemetry::{CallRecord, Outcome};
+use crate::telemetry::{CallRecord, Outcome, ids};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
@@ -36,7 +36,12 @@ pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: C
     match upstream {
         Some(upstream) => {
             let outcome = Outcome::Tunneled;
-            entry.gateway.call_ended(&CallRecord { outcome, status: Some(200), ..record });
+            entry.gateway.call_ended(&CallRecord {
+                outcome,
+                status: Some(200),
+                request_id: ids::new_request_id(),
+                ..record
+            });
             Box::pin(splice(connection, upstream)).await;
         }
         None => drop(intercept(&entry, connection, connect).await),

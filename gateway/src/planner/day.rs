@@ -10,6 +10,7 @@ use outpace_core::policy::{DAY, Demand, Outage, Step, Task};
 use tokio::sync::{Notify, Semaphore};
 use tokio::task::{JoinSet, spawn_local};
 
+use super::live::LiveState;
 use super::simulator::{Simulator, simulate};
 use super::timeline::Timeline;
 
@@ -72,12 +73,13 @@ struct TaskState {
 
 /// Simulates the day that begins at `start`. No call is sent during `outage`.
 pub fn simulate_day(
-    demand: Rc<Demand>,
+    (demand, live): (Rc<Demand>, &LiveState),
     start: Time,
     outage: Option<Outage>,
     max_calls: u64,
 ) -> std::io::Result<SimulatedDay> {
     simulate(start, async |simulator| {
+        live.restore(&demand, simulator.store(), start).await;
         let states = demand.tasks.iter().map(|task| TaskState {
             times: RefCell::default(),
             workers: Semaphore::new(task.workers),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use outpace_core::model::{Amount, BudgetKey, Claim, Kind, Limit, Period, ReserveId, Time};
 use outpace_core::policy::{DAY, Demand, Task};
 
+use super::live::LiveState;
 use super::timeline::usage;
 
 /// A share above this is over its limit. The excess over 1 allows for rounding in a demand that is
@@ -71,6 +72,34 @@ pub fn budget_loads(demand: &Demand, start: Time, period: QuotaPeriod) -> Loads 
         Some((key.clone(), loads.max_by(|one, other| one.share().total_cmp(&other.share()))?))
     });
     highest.collect()
+}
+
+/// Where the rest of a quota's present period is fuller than a whole one, makes that the quota's load.
+/// A task that runs once is left out if its `within` lets it wait for the next period.
+pub fn allow_for_spend(loads: &mut Loads, demand: &Demand, live: &LiveState) {
+    for load in loads.values_mut().filter(|load| matches!(load.limit.kind, Kind::Quota(_))) {
+        let Some(spent) = live.budgets.get(&load.key).filter(|it| it.used > 0.0) else { continue };
+        let before_reset =
+            demand.tasks.iter().filter(|task| task.after < spent.reset).map(|task| {
+                let left = spent.reset - task.after;
+                let runs = match task.every {
+                    Some(every) => (left.as_secs_f64() / every).ceil(),
+                    None => f64::from(task.within.is_none_or(|within| within <= left)),
+                };
+                runs * usage_per_run(task)
+                    .filter(|(it, _)| it.key == load.key)
+                    .map(|(_, used)| used)
+                    .sum::<f64>()
+            });
+        let rest = BudgetLoad {
+            demand: before_reset.sum(),
+            available: (load.available - spent.used).max(0.0),
+            ..load.clone()
+        };
+        if rest.share() > load.share() {
+            *load = rest;
+        }
+    }
 }
 
 /// The highest load among enforced limits that have any demand.

@@ -7,6 +7,7 @@
 //! Both run on `simulator`, which is the gateway's own admission and store on a virtual clock.
 
 mod day;
+mod live;
 mod load;
 mod log;
 mod plan;
@@ -14,6 +15,7 @@ mod replay;
 mod simulator;
 mod timeline;
 
+pub use self::live::{LiveBudget, LiveState};
 pub use self::load::{BudgetLoad, FULL};
 pub use self::log::ImportedLog;
 pub use self::plan::{Plan, TaskPlan, TaskProblem, plan};

@@ -6,6 +6,7 @@ use outpace_core::model::{Refusal, Time};
 use outpace_core::policy::{self, Demand, Task};
 
 use super::day::{SimulatedDay, TaskTimes, simulate_day};
+use super::live::LiveState;
 use super::load::{self, BudgetLoad, FULL, Loads, QuotaPeriod, TaskLoad};
 
 pub struct Plan<'a> {
@@ -35,11 +36,16 @@ pub enum TaskProblem {
 }
 
 /// Plans a demand whose first day begins at `start`. A simulation stops after `max_calls`.
-pub fn plan(demand: &Rc<Demand>, start: Time, max_calls: u64) -> std::io::Result<Plan<'_>> {
-    let simulate = |outage| simulate_day(demand.clone(), start, outage, max_calls);
+pub fn plan<'a>(
+    demand: &'a Rc<Demand>,
+    (start, live): (Time, &LiveState),
+    max_calls: u64,
+) -> std::io::Result<Plan<'a>> {
+    let simulate = |outage| simulate_day((demand.clone(), live), start, outage, max_calls);
     let day = simulate(None)?;
     let outage_day = demand.outage.map(|outage| simulate(Some(outage))).transpose()?;
-    let loads = load::budget_loads(demand, start, QuotaPeriod::Busiest);
+    let mut loads = load::budget_loads(demand, start, QuotaPeriod::Busiest);
+    load::allow_for_spend(&mut loads, demand, live);
     let mean_loads = load::budget_loads(demand, start, QuotaPeriod::Mean);
     let tasks = demand.tasks.iter().enumerate().map(|(index, task)| TaskPlan {
         task,

@@ -11,7 +11,7 @@ use outpace_clock::Clock;
 use outpace_core::learn::Statement;
 use outpace_core::model::{Amount, BudgetRequest, Reason, Time};
 use outpace_core::policy::{self, Provider};
-use outpace_store::Embedded;
+use outpace_store::{Embedded, Store};
 use tokio::task::LocalSet;
 
 use super::timeline::Timeline;
@@ -36,6 +36,10 @@ pub fn simulate<T>(start: Time, script: impl AsyncFnOnce(Rc<Simulator>) -> T) ->
 impl Simulator {
     pub fn elapsed(&self) -> Duration {
         self.clock.now() - self.start
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &**self.admission.store()
     }
 
     /// What has been recorded so far.

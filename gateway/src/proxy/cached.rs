@@ -129,7 +129,7 @@ async fn wait_for_equal_call(
             }
         };
         let waited = Box::pin(downstream.unless_left(ended)).await;
-        record.waited += gateway.clock.now() - began;
+        record.add_wait(Some("cache:equal_call".into()), began, gateway.clock.now());
         waited?;
     }
     let request = request(planned, record);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, DATE, EXPECT, TRANSFER_ENCODING};
-use http::{HeaderMap, StatusCode, Version};
+use http::{HeaderMap, HeaderValue, StatusCode, Version};
 use outpace_core::model::Reason;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::date::get_cached_date;
@@ -30,10 +30,12 @@ pub struct Downstream {
     pub body: RequestBody,
     has_body: bool,
     status: Option<u16>,
+    /// Goes into the head of the reply.
+    request_id: Option<HeaderValue>,
 }
 
 impl Downstream {
-    pub fn new(mut session: Box<ServerSession>, pool: BufferPool) -> Downstream {
+    pub fn new(mut session: Box<ServerSession>, pool: BufferPool, request_id: &str) -> Downstream {
         session.set_read_timeout(None);
         // A stalled socket fails by itself, but h2 can also stall a single stream.
         session.set_write_timeout(session.is_http2().then_some(CALLER_TIMEOUT));
@@ -41,7 +43,13 @@ impl Downstream {
         // Or an informational reply would close the connection.
         session.set_close_on_response_before_downstream_finish(false);
         let has_body = !session.is_body_empty();
-        Downstream { session: Some(session), body: RequestBody::new(pool), has_body, status: None }
+        Downstream {
+            session: Some(session),
+            body: RequestBody::new(pool),
+            has_body,
+            status: None,
+            request_id: request_id.parse().ok(),
+        }
     }
 
     /// For a call that the gateway makes with no caller connected. `content` is the request's body.
@@ -49,7 +57,7 @@ impl Downstream {
         let has_body = !content.is_empty();
         let mut body = RequestBody::default();
         body.push(content);
-        Downstream { session: None, body, has_body, status: None }
+        Downstream { session: None, body, has_body, status: None, request_id: None }
     }
 
     pub fn request(&self) -> Option<&RequestHeader> {
@@ -201,6 +209,9 @@ impl Downstream {
         self.status = Some(head.status.as_u16());
         let Some(session) = &mut self.session else { return Ok(()) };
         heads::frame(&mut head, session.req_header());
+        if let Some(id) = self.request_id.take() {
+            let _ = head.insert_header("Egress-Request-Id", id);
+        }
         // The rest of the body is read after the reply. But a caller that waits for `100 Continue` may
         // never send it, so its connection is closed.
         let unsent = awaits_continue(session);

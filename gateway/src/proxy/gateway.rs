@@ -6,7 +6,7 @@ use outpace_admission::Admission;
 use outpace_cache::Cache;
 use outpace_clock::Clock;
 use outpace_core::budget::Meter;
-use outpace_core::model::{Limit, Scope, SecretKeys};
+use outpace_core::model::{Limit, Scope, SecretKeys, Time};
 use outpace_core::policy::{Policy, Provider};
 use outpace_store::{CurrentLimits, Learner, Store, StoreResult};
 use outpace_usage::{History, Location};
@@ -17,7 +17,8 @@ use super::login::WrongLogins;
 use super::request_body::BufferPool;
 use super::retries::RetryBudgets;
 use crate::dial::Dialer;
-use crate::telemetry::{AccessLog, CallRecord, Metrics, NewAccounts, UnmatchedHosts};
+use crate::telemetry::{AccessLog, CallRecord, Metrics, NewAccounts, Tracer, UnmatchedHosts, ids};
+use pingora::http::RequestHeader;
 
 /// All that calls share.
 pub struct Gateway {
@@ -30,6 +31,7 @@ pub struct Gateway {
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
     pub history: Option<History>,
+    pub tracer: Option<Tracer>,
     pub unmatched: UnmatchedHosts,
     pub new_accounts: NewAccounts,
     pub buffers: BufferPool,
@@ -53,10 +55,12 @@ impl Gateway {
         store.set_policy(policy.summary(), limits_of(&policy));
         let start =
             |settings| History::start(Location::of(&policy.server)?, settings, clock.clone());
+        let metrics = Metrics::new(policy.server.max_metric_lines)?;
         Ok(Arc::new(Gateway {
+            tracer: Tracer::from_environment(metrics.dropped_spans.clone()),
             history: policy.server.history.map(start).transpose()?,
             cache: Cache::new(policy.server.cache_size),
-            metrics: Metrics::new(policy.server.max_metric_lines)?,
+            metrics,
             policy: ArcSwap::new(policy),
             admission: Admission::new(store, clock.clone()),
             clock,
@@ -132,6 +136,24 @@ impl Gateway {
         self.closed.load(Ordering::SeqCst)
     }
 
+    /// A new record for a call with this head. `is_deferred` is for one that comes from the store.
+    pub fn call_began(&self, head: &RequestHeader, arrived: Time, is_deferred: bool) -> CallRecord {
+        let parent = ids::parent_in(&head.headers);
+        let from =
+            is_deferred.then(|| ids::submitter_in(&head.headers)).flatten().or(parent.clone());
+        let trace = self.tracer.as_ref().and_then(|tracer| tracer.sample(from, is_deferred));
+        CallRecord {
+            request_id: ids::request_id(&head.headers),
+            trace_id: trace
+                .as_ref()
+                .map(|it| &it.context)
+                .or(parent.as_ref())
+                .map(|it| it.trace_id()),
+            trace,
+            ..CallRecord::new(head.method.clone(), arrived)
+        }
+    }
+
     /// Counts the call in the metrics and writes its line in the logs.
     pub fn call_ended(&self, record: &CallRecord) {
         self.metrics.call_ended(record);
@@ -140,11 +162,14 @@ impl Gateway {
         {
             history.add(key, amounts);
         }
+        if let Some(tracer) = &self.tracer {
+            tracer.call_ended(record, self.clock.read());
+        }
         if let Some(log) = &self.access_log {
             log.record(record);
         }
         tracing::debug!(
-            method = %record.method, host = %record.host, provider = %record.provider,
+            request_id = %record.request_id, method = %record.method, host = %record.host, provider = %record.provider,
             account = %record.account.text, route = %record.route,
             outcome = record.outcome.name(), status = record.status, "call"
         );

@@ -95,6 +95,27 @@ pub fn for_attempt(
     Ok(sent)
 }
 
+/// Removes tracing headers, except any that the caller's signature covers.
+pub fn remove_tracing(head: &mut RequestHeader) {
+    let signatures = ["authorization", "signature", "signature-input"].into_iter();
+    let signatures =
+        signatures.flat_map(|name| head.headers.get_all(name)).map(HeaderValue::as_bytes);
+    let query = head.raw_path().splitn(2, |byte| *byte == b'?').nth(1).unwrap_or_default();
+    let in_query = form_urlencoded::parse(query)
+        .filter(|(name, _)| name.to_ascii_lowercase().ends_with("signedheaders"));
+    let texts: Vec<_> =
+        signatures.map(String::from_utf8_lossy).chain(in_query.map(|(_, value)| value)).collect();
+    let is_signed = |name: &HeaderName| {
+        let mut words = texts.iter().flat_map(|it| it.split([' ', ';', ',', '=', '"']));
+        words.any(|word| word.eq_ignore_ascii_case(name.as_str()))
+    };
+    let found =
+        head.headers.keys().filter(|name| outpace_cache::is_tracing(name) && !is_signed(name));
+    for name in found.cloned().collect::<Vec<_>>() {
+        head.remove_header(&name);
+    }
+}
+
 /// Drops the hop-by-hop headers of a provider's reply.
 pub fn from_upstream(head: &mut ResponseHeader) {
     let upgraded = head.status == StatusCode::SWITCHING_PROTOCOLS;

@@ -14,6 +14,7 @@ mod fetch;
 mod gateway;
 mod grpc;
 mod heads;
+mod json;
 mod login;
 mod options;
 pub mod problem;
@@ -31,11 +32,12 @@ pub use downstream::Downstream;
 pub use escape::escape;
 pub use failure::Failure;
 pub use gateway::Gateway;
+pub use json::send_json;
 pub use login::Login;
 pub use options::CallOptions;
 pub use problem::{raw_refusal, refuse_unread};
 pub use site::refuse_other_sites;
 pub use stages::{identify, summarize_body};
 pub use target::{
-    CALLS_PATH, CalledUrl, Tunnel, WayIn, base_url_of, destination, provider_of, split_target,
+    CalledUrl, OWN_PATH, Tunnel, WayIn, base_url_of, destination, provider_of, split_target,
 };

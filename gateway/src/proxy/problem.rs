@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 use super::downstream::Downstream;
 use super::ratelimit::{self, whole_seconds};
 use super::{Failure, Gateway, grpc};
-use crate::telemetry::{CallRecord, Outcome};
+use crate::telemetry::{CallRecord, Outcome, ids};
 
 const PROBLEM_JSON: &str = "application/problem+json";
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
@@ -38,7 +38,7 @@ pub async fn send(
     let (mut head, body) =
         answer(&refused.refusal, record, json).map_err(|_| Failure::CallerLeft)?;
     if let Some(planned) = planned {
-        ratelimit::add(&mut head, planned, &refused.availability, record.waited);
+        ratelimit::add(&mut head, planned, &refused.availability, record);
     }
     let media_type = is_plain_json.then(|| (CONTENT_TYPE, "application/json".into()));
     for (name, value) in headers.into_iter().chain(media_type) {
@@ -55,7 +55,13 @@ pub async fn send(
 pub async fn refuse_unread(gateway: &Gateway, mut session: Box<ServerSession>, refusal: Refusal) {
     let (outcome, arrived) = (Outcome::Refused(refusal.reason), gateway.clock.now());
     let status = Some(refusal.reason.status().as_u16());
-    let record = CallRecord { arrived, outcome, status, ..CallRecord::default() };
+    let record = CallRecord {
+        arrived,
+        outcome,
+        status,
+        request_id: ids::new_request_id(),
+        ..CallRecord::default()
+    };
     gateway.call_ended(&record);
     if let Ok((head, body)) = answer(&refusal, &record, Map::new()) {
         let _ = session.write_error_response(head, body).await;
@@ -64,10 +70,10 @@ pub async fn refuse_unread(gateway: &Gateway, mut session: Box<ServerSession>, r
 }
 
 /// A complete HTTP/1.1 refusal as bytes, for a connection that has no Pingora session.
-pub fn raw_refusal(refusal: &Refusal) -> Vec<u8> {
+pub fn raw_refusal(refusal: &Refusal, record: &CallRecord) -> Vec<u8> {
     let mut raw =
         format!("HTTP/1.1 {}\r\nConnection: close\r\n", refusal.reason.status()).into_bytes();
-    if let Ok((head, body)) = answer(refusal, &CallRecord::default(), Map::new()) {
+    if let Ok((head, body)) = answer(refusal, record, Map::new()) {
         head.header_to_h1_wire(&mut raw);
         raw.put_slice(b"\r\n");
         raw.put_slice(&body);
@@ -105,6 +111,9 @@ fn answer(
         "account": known(&record.account.text),
         "violated-policies": refusal.violated,
         "sent": refusal.sent,
+    "request_id": record.request_id,
+    "provider_request_id": known(&record.provider_request_id),
+    "trace_id": record.trace_id.map(|id| id.to_string()),
         "message": message,
         "error": { "type": reason.name(), "code": reason.name(), "message": message },
     });
@@ -118,6 +127,7 @@ fn answer(
     head.insert_header("Content-Type", PROBLEM_JSON)?;
     head.insert_header("Content-Length", body.len())?;
     head.insert_header("Cache-Control", "no-store")?;
+    head.insert_header("Egress-Request-Id", record.request_id.as_str())?;
     let proxy_status =
         format!("outpace; error={}; details=\"{}\"", reason.proxy_error(), reason.name());
     head.insert_header("Proxy-Status", proxy_status)?;

@@ -10,6 +10,8 @@ use outpace_core::model::{BudgetRequest, Claim, Kind, Unit};
 use outpace_core::policy::Call;
 use pingora::http::ResponseHeader;
 
+use crate::telemetry::CallRecord;
+
 /// A header's name in lower case, and in the case in which the gateway sends it.
 struct Field(HeaderName, &'static str);
 
@@ -31,14 +33,19 @@ pub fn add(
     head: &mut ResponseHeader,
     (call, request): (&Call, &BudgetRequest),
     availability: &Availability,
-    waited: Duration,
+    record: &CallRecord,
 ) {
     if call.provider.is_watched() {
         return;
     }
-    let _ = match waited.as_millis() {
-        0 => head.append_header("Server-Timing", HeaderValue::from_static("queue;dur=0")),
-        millis => head.append_header("Server-Timing", format!("queue;dur={millis}")),
+    // A pause's scope may be users' text, so only the word before it is given.
+    let _ = match (record.waited.as_millis(), record.held_by.split(':').next().unwrap_or_default())
+    {
+        (0, _) => head.append_header("Server-Timing", HeaderValue::from_static("queue;dur=0")),
+        (millis, "") => head.append_header("Server-Timing", format!("queue;dur={millis}")),
+        (millis, cause) => {
+            head.append_header("Server-Timing", format!("queue;dur={millis};desc=\"{cause}\""))
+        }
     };
     let limits = || {
         let all = request.claims.iter().zip(&availability.limits);

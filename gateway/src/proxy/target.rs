@@ -15,8 +15,8 @@ use super::{heads, site};
 use crate::dial::Destination;
 use crate::telemetry::CallRecord;
 
-/// The gateway itself answers the paths that start with this. A deferred call's id follows.
-pub const CALLS_PATH: &str = "/.well-known/outpace/calls/";
+/// The gateway itself answers `calls` and `budget` under this path.
+pub const OWN_PATH: &str = "/.well-known/outpace/";
 /// `timeout.connect` for a host of no provider.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -36,7 +36,7 @@ pub struct Target {
 pub enum Resolved {
     /// With the request as it goes upstream: in origin form, with its `Host`.
     Upstream(Target, RequestHeader),
-    /// With what follows [`CALLS_PATH`].
+    /// With what follows [`OWN_PATH`].
     Own(String),
 }
 
@@ -159,7 +159,8 @@ fn is_behind_tls(policy: &Policy, headers: &HeaderMap) -> bool {
 }
 
 fn own_path(path: &str) -> Option<String> {
-    path.strip_prefix(CALLS_PATH).map(String::from)
+    let is_ours = |rest: &&str| matches!(rest.split(['/', '?']).next(), Some("calls" | "budget"));
+    path.strip_prefix(OWN_PATH).filter(is_ours).map(String::from)
 }
 
 impl CalledUrl {

@@ -32,6 +32,10 @@ pub struct AccessLog {
 pub struct AccessLine {
     pub version: u32,
     pub time: jiff::Timestamp,
+    #[serde(default)]
+    pub request_id: Name,
+    pub provider_request_id: Option<Name>,
+    pub trace_id: Option<String>,
     pub method: Name,
     pub host: Name,
     pub provider: Name,
@@ -45,7 +49,10 @@ pub struct AccessLine {
     pub status: Option<u16>,
     pub attempts: u32,
     pub wait_seconds: f64,
+    pub held_by: Option<Name>,
     pub upstream_seconds: f64,
+    /// From the call's arrival.
+    pub first_byte_seconds: Option<f64>,
     /// The caller's `Egress-Max-Wait`.
     pub max_wait_seconds: Option<f64>,
     pub values: BTreeMap<Name, Name>,
@@ -186,6 +193,11 @@ impl AccessLine {
             time: call.arrived.timestamp(),
             method: call.method.as_str().into(),
             host: call.host,
+            request_id: call.request_id,
+            provider_request_id: Some(call.provider_request_id).filter(|it| !it.is_empty()),
+            trace_id: call.trace_id.map(|id| id.to_string()),
+            held_by: Some(call.held_by).filter(|it| !it.is_empty()),
+            first_byte_seconds: call.first_byte.map(|time| (time - call.arrived).as_secs_f64()),
             provider: call.provider,
             account: call.account.text,
             caller: call.caller.text,

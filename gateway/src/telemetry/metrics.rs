@@ -7,6 +7,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use http::StatusCode;
 use outpace_core::model::{Amount, Claim, ClockReading, Hint, Name};
+use outpace_usage::Measure;
 use prometheus::{
     Counter, CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec,
     IntGauge, IntGaugeVec, Opts, Registry,
@@ -29,6 +30,7 @@ pub struct Metrics {
     pub labels: Labels,
     pub cache: CacheMetrics,
     pub spending: Spending,
+    pub dropped_spans: IntCounter,
     room: Arc<Room>,
     in_flight: Family<IntGauge, 2>,
     requests: Family<IntCounter, 5>,
@@ -36,6 +38,7 @@ pub struct Metrics {
     retries: Family<IntCounter, 2>,
     throttles: Family<IntCounter, 3>,
     spent: Family<Counter, 4>,
+    used: Family<Counter, 4>,
     unenforced: Family<IntCounter, 3>,
     watched: Family<IntCounter, 4>,
     /// By provider. The series of `watched` may be merged or cleared, so they cannot give these.
@@ -67,7 +70,9 @@ impl Metrics {
         };
         let reloads = Opts::new("reloads_total", "Reloads of the policy");
         let failed = IntGauge::new("reload_failed", "1 while the policy on disk is not in force");
-        Ok(Metrics {
+        let dropped =
+            IntCounter::new("spans_dropped_total", "Spans that the collector did not get");
+        Ok(Metrics { dropped_spans: register(&registry, dropped)?,
             in_flight: room.family(&registry, ["provider", "account"], 1, |by| {
                 IntGaugeVec::new(Opts::new("in_flight", "Calls sent whose reply has not ended"), by)
             })?,
@@ -76,7 +81,8 @@ impl Metrics {
                 ("requests_total", "Calls, by how they ended"),
                 ["provider", "account", "caller", "route", "outcome"],
             )?,
-            attempts: room.counter(
+            used: room.counter(&registry, ("used_total", "Tokens, money and other units that calls have used"), ["provider", "account", "caller", "unit"])?,
+attempts: room.counter(
                 &registry,
                 (
                     "upstream_attempts_total",
@@ -137,6 +143,11 @@ impl Metrics {
         let (provider, account) = self.provider_and_account(call);
         let labels = [provider, account, self.caller(call), &call.route, call.outcome.name()];
         self.requests.with(labels).inc();
+        for (measure, amount) in call.all_used() {
+            if let Measure::Unit(unit) = measure {
+                self.used.with([provider, account, self.caller(call), unit]).inc_by(*amount);
+            }
+        }
         if !provider.is_empty() {
             self.queue_wait.with([provider]).observe(call.waited.as_secs_f64());
         }

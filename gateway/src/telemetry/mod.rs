@@ -1,8 +1,9 @@
-//! Logs, metrics and the access log. Whatever is passed to this module must already be safe to
+//! Logs, metrics, traces and the access log. Whatever is passed to this module must already be safe to
 //! show: no credential, path or query value.
 
 mod access;
 mod cache;
+pub mod ids;
 mod labels;
 mod logs;
 mod metrics;
@@ -10,7 +11,9 @@ mod new_accounts;
 mod record;
 mod registry;
 mod series;
+mod spans;
 mod spending;
+mod tracer;
 mod unmatched;
 
 pub use access::{AccessLine, AccessLog};
@@ -19,7 +22,8 @@ pub use labels::{LabelKind, Labels, OTHER};
 pub use logs::{LogFormat, start_logs};
 pub use metrics::Metrics;
 pub use new_accounts::NewAccounts;
-pub use record::{CallRecord, Outcome, RequestDetails};
+pub use record::{CallRecord, GenAi, Outcome, RequestDetails, Stage};
 pub use registry::GaugeGuard;
 pub use spending::{Pace, SpendHistory, Spending, has_long_history};
+pub use tracer::Tracer;
 pub use unmatched::UnmatchedHosts;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
+use opentelemetry::trace::{SpanContext, SpanId, TraceId};
 use outpace_admission::WouldHave;
 use outpace_core::budget::Availability;
-use outpace_core::model::Scope;
 use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
+use outpace_core::model::{Origin, Scope};
 use outpace_usage::{Measure, RowKey};
 use smallvec::SmallVec;
 
@@ -16,6 +17,13 @@ use smallvec::SmallVec;
 #[derive(Clone, Debug, Default)]
 pub struct CallRecord {
     pub arrived: Time,
+    pub request_id: Name,
+    /// From its last reply. Empty if that had none.
+    pub provider_request_id: Name,
+    /// Of its own span, or else of its `traceparent`.
+    pub trace_id: Option<TraceId>,
+    /// `None` unless its spans are to be exported.
+    pub trace: Option<Box<Trace>>,
     pub method: Method,
     pub host: Name,
     /// Empty for a host of no provider.
@@ -35,6 +43,10 @@ pub struct CallRecord {
     pub attempt_began: Time,
     /// Time spent in a queue, or waiting for an equal call in the cache.
     pub waited: Duration,
+    /// A limit's name, `pause:SCOPE` or `cache:equal_call`. Empty if nothing held the call.
+    pub held_by: Name,
+    /// When the first byte of the reply's body came.
+    pub first_byte: Option<Time>,
     /// The time from sending each attempt to its end, added up.
     pub upstream: Duration,
     /// By limit, over all attempts.
@@ -56,6 +68,41 @@ pub struct CallRecord {
     pub availability: Availability,
 }
 
+/// What a call's spans need, beside the rest of its record.
+#[derive(Clone, Debug)]
+pub struct Trace {
+    pub context: SpanContext,
+    pub parent: Option<SpanId>,
+    /// The span that submitted a deferred call.
+    pub link: Option<SpanContext>,
+    pub is_deferred: bool,
+    pub origin: Option<Origin>,
+    /// The path of its route's pattern, as in `/items/{id}`.
+    pub template: Option<String>,
+    pub gen_ai: Option<GenAi>,
+    /// Each lasts from its time until the next one's, or until the call ends.
+    pub stages: Vec<(Time, Stage)>,
+}
+
+/// A call to a model, in the words of OpenTelemetry's conventions.
+#[derive(Clone, Debug)]
+pub struct GenAi {
+    pub operation: &'static str,
+    pub provider: Name,
+    pub model: Name,
+}
+
+#[derive(Clone, Debug)]
+pub enum Stage {
+    Wait {
+        held_by: Name,
+    },
+    /// `status` is `None` until a reply has come.
+    Attempt {
+        status: Option<u16>,
+    },
+}
+
 /// What a call requested from its limits, whether or not it was admitted.
 #[derive(Clone, Debug)]
 pub struct RequestDetails {
@@ -74,7 +121,7 @@ pub enum Outcome {
     Tunneled,
     /// Stored, to be sent later.
     Deferred,
-    /// The caller asked for the state or the result of a deferred call.
+    /// The gateway answered one of its own paths.
     LookedUp,
     Refused(Reason),
     #[default]
@@ -96,6 +143,31 @@ impl Outcome {
 impl CallRecord {
     pub fn new(method: Method, arrived: Time) -> CallRecord {
         CallRecord { method, arrived, ..CallRecord::default() }
+    }
+
+    pub fn begin_stage(&mut self, stage: Stage, at: Time) {
+        if let Some(trace) = &mut self.trace {
+            trace.stages.push((at, stage));
+        }
+    }
+
+    /// The call has waited from `began` until `now`. Of several waits, the longest gives `held_by`.
+    pub fn add_wait(&mut self, held_by: Option<Name>, began: Time, now: Time) {
+        if let Some(held_by) = held_by {
+            if self.held_by.is_empty() || now - began > self.waited {
+                self.held_by = held_by.clone();
+            }
+            self.begin_stage(Stage::Wait { held_by }, began);
+        }
+        self.waited += now - began;
+    }
+
+    pub fn note_reply(&mut self, status: u16, provider_request_id: Option<Name>) {
+        (self.provider_request_id, self.first_byte) =
+            (provider_request_id.unwrap_or_default(), None);
+        if let Some((_, stage)) = self.trace.as_mut().and_then(|it| it.stages.last_mut()) {
+            *stage = Stage::Attempt { status: Some(status) };
+        }
     }
 
     pub fn cancel(&mut self) {

@@ -1,10 +1,12 @@
 //! Deferred calls: kept before the 202, sent when there is room, and ended with a stated result.
 
 mod crashes;
+mod following;
 mod memory;
 mod nodes;
 mod operating;
 mod order;
+mod rejected;
 mod sending;
 mod submitting;
 
@@ -12,6 +14,7 @@ use outpace_testkit::*;
 use serde_json::{Value, json};
 
 const SECRET: &str = "a secret for the tests of deferred calls";
+const CALLS: &str = "/.well-known/outpace/calls";
 const OPEN: [&str; 2] = ["waiting", "running"];
 
 /// Where the calls are kept.

@@ -25,3 +25,4 @@ pub use pause::{PauseState, PauseUpdate, Recovery, Throttle};
 pub use provider_count::Observation;
 pub use queue::{BatchBlocks, Candidate, Queue, WaiterId};
 pub use take::{RequestBudgets, Taken, take_all};
+pub use turns::Participant;

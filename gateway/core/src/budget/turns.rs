@@ -57,6 +57,10 @@ pub struct Rank {
 }
 
 impl Participant {
+    /// About how many turns this one gets while one of `priority` gets one.
+    pub fn turns_for_each_of(&self, priority: Priority) -> f64 {
+        stride(priority) as f64 / stride(self.priority) as f64
+    }
     pub fn of(request: &BudgetRequest) -> Participant {
         let (timing, priority) = (request.timing, request.priority);
         Participant { caller: request.caller.clone(), timing, priority }

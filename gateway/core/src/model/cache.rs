@@ -34,8 +34,7 @@ impl CacheRule {
     /// Request headers that carry a credential or choose whose data is returned. They are part
     /// of the key whatever the policy says.
     pub fn is_credential(name: &HeaderName) -> bool {
-        const NAMES: [&str; 7] = [
-            "cookie",
+        const NAMES: [&str; 6] = [
             "sudo",
             "stripe-account",
             "stripe-context",
@@ -43,8 +42,13 @@ impl CacheRule {
             "openai-project",
             "x-goog-user-project",
         ];
+        NAMES.contains(&name.as_str()) || CacheRule::is_secret(name)
+    }
+
+    /// Those of them whose value only its holder knows.
+    pub fn is_secret(name: &HeaderName) -> bool {
         const WORDS: [&str; 8] =
             ["auth", "token", "api-key", "apikey", "api_key", "secret", "password", "session"];
-        NAMES.contains(&name.as_str()) || WORDS.iter().any(|word| name.as_str().contains(word))
+        name == "cookie" || WORDS.iter().any(|word| name.as_str().contains(word))
     }
 }

@@ -15,6 +15,10 @@ pub struct Incident {
     pub id: String,
     #[schemars(with = "String")]
     pub received_at: Timestamp,
+    /// The call's `Egress-Request-Id`.
+    pub request_id: Option<String>,
+    pub provider_request_id: Option<String>,
+    pub trace_id: Option<String>,
     pub policy_revision: String,
     pub provider: String,
     pub account: String,

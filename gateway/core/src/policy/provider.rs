@@ -56,6 +56,8 @@ pub struct Provider {
     pub deferral: Deferral,
     /// Also send `X-RateLimit-*` copies of our fields.
     pub x_ratelimit: bool,
+    pub request_id_headers: Vec<http::HeaderName>,
+    pub strips_tracing: bool,
     /// The name that the policy says it had before.
     pub(super) was: Option<Name>,
     pub(super) usage: Option<Arc<UsageRules>>,

@@ -27,6 +27,7 @@ pub struct UsageRules {
     /// The fields of a request that the estimates read.
     pub(super) estimate_fields: Vec<JsonPath>,
     pub(super) price_prefix: Name,
+    pub(super) gen_ai_provider: Option<Name>,
 }
 
 /// No token is in two of these.
@@ -101,6 +102,10 @@ impl Bill {
             is_unpriced: prices.is_some() && price.is_none(),
             estimate: is_listed.then(estimate),
         })
+    }
+
+    pub fn gen_ai_provider(&self) -> Option<&Name> {
+        self.rules.gen_ai_provider.as_ref()
     }
 
     /// `None` without a price.

@@ -24,7 +24,7 @@ pub struct GatewayArgs {
     #[arg(long, env = "OUTPACE_ADMIN_TOKEN", hide_env_values = true)]
     token: Option<String>,
     #[command(flatten)]
-    policy: PolicyFile,
+    pub policy: PolicyFile,
 }
 
 #[derive(clap::Args)]
@@ -43,6 +43,10 @@ pub struct AdminClient {
 }
 
 impl GatewayArgs {
+    /// Whether `--admin` was typed, and not just taken from its variable.
+    pub fn is_named_by_flag(&self) -> bool {
+        self.admin.is_some() && self.admin != std::env::var("OUTPACE_ADMIN").ok()
+    }
     pub fn client(&self) -> Result<AdminClient> {
         let has_policy = self.policy.config.is_some() || self.policy.path().exists();
         let (endpoint, token) = match &self.admin {

@@ -15,7 +15,7 @@ const TABLE_ROWS: usize = 30;
 
 type Column = (&'static str, fn(&Incident) -> String);
 
-const CSV_COLUMNS: [Column; 24] = [
+const CSV_COLUMNS: [Column; 27] = [
     ("id", |it| it.id.clone()),
     ("received_at", |it| it.received_at.to_string()),
     ("policy_revision", |it| it.policy_revision.clone()),
@@ -40,6 +40,9 @@ const CSV_COLUMNS: [Column; 24] = [
     ("decision", |it| json_name(it.decided.decision)),
     ("review", |it| it.decided.review.to_string()),
     ("resume_at", |it| or_blank(&it.decided.resume_at)),
+    ("request_id", |it| or_blank(&it.request_id)),
+    ("provider_request_id", |it| or_blank(&it.provider_request_id)),
+    ("trace_id", |it| or_blank(&it.trace_id)),
 ];
 
 #[derive(clap::Args)]

@@ -5,13 +5,16 @@ mod client;
 mod common;
 mod forget;
 mod incidents;
+mod live;
 mod pauses;
 mod scope_args;
 mod status;
 mod suggest;
 mod usage;
 
+pub use self::client::GatewayArgs;
 pub use self::common::NeedsAttention;
+pub use self::live::live_state;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

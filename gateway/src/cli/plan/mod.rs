@@ -15,9 +15,9 @@ use outpace_core::policy::{self, Demand, Policy};
 use serde_json::Value;
 
 use self::plot::Plot;
+use super::operate::{GatewayArgs, live_state};
 use super::output::{print_warnings, try_print};
-use super::policy_file::PolicyFile;
-use crate::planner::{self, ImportedLog, Timeline};
+use crate::planner::{self, ImportedLog, LiveState, Timeline};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the calls do not fit, and with 2 on bad input.")]
@@ -28,8 +28,9 @@ pub struct Args {
     /// Replay this access log in place of a demand; - is standard input
     #[arg(long, value_name = "LOG", conflicts_with_all = ["demand", "start", "max_calls"])]
     replay: Option<PathBuf>,
-    #[command(flatten)]
-    policy: PolicyFile,
+    /// Start now, from a running gateway's spend, learned amounts and pauses
+    #[arg(long, conflicts_with_all = ["replay", "start"])]
+    live: bool,
     /// When the planned day begins, as in 2027-01-04T08:00Z [default: the next midnight in UTC]
     #[arg(long, value_name = "TIME")]
     start: Option<Timestamp>,
@@ -43,11 +44,13 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    gateway: GatewayArgs,
 }
 
 /// Returns whether the calls fit.
 pub fn run(args: Args) -> anyhow::Result<bool> {
-    let (mut policy, _) = policy::load_without_secrets(args.policy.path())?;
+    let (mut policy, _) = policy::load_without_secrets(args.gateway.policy.path())?;
     // Under `mode: watch` every demand would fit.
     policy.enforce_limits();
     match (&args.replay, &args.demand) {
@@ -58,10 +61,15 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
 
 impl Args {
     fn plan(&self, file: &Path, policy: &Policy) -> anyhow::Result<bool> {
-        let demand = Rc::new(Demand::load(file, policy)?);
+        let mut demand = Demand::load(file, policy)?;
+        let is_live = self.live || (self.gateway.is_named_by_flag() && self.start.is_none());
+        let live = if is_live { live_state(&self.gateway, &demand)? } else { LiveState::default() };
+        live.apply_amounts(&mut demand);
+        let demand = Rc::new(demand);
         print_warnings(&demand.warnings);
         let midnight = Timestamp::from_second((Timestamp::now().as_second() / 86_400 + 1) * 86_400);
-        let plan = planner::plan(&demand, self.start.map_or(midnight, Ok)?.into(), self.max_calls)?;
+        let start = self.start.or(is_live.then(Timestamp::now)).map_or(midnight, Ok)?;
+        let plan = planner::plan(&demand, (start.into(), &live), self.max_calls)?;
         let timeline = &plan.outage_day.as_ref().unwrap_or(&plan.day).timeline;
         self.print(timeline, demand::json(&plan, &demand.warnings), demand::text(&plan))?;
         Ok(plan.fits())

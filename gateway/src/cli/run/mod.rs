@@ -83,6 +83,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if let Some(access_log) = &gateway.access_log {
         access_log.flush();
     }
+    if let Some(tracer) = &gateway.tracer {
+        tracer.flush();
+    }
     if let Some(history) = &gateway.history
         && !tokio::runtime::Builder::new_current_thread()
             .enable_time()

@@ -5,26 +5,53 @@ use http::{Method, StatusCode};
 use outpace_core::model::{Reason, Refusal};
 use pingora::http::ResponseHeader;
 
-use super::status::send_state;
+use super::list::list;
+use super::replace::replace;
+use super::status::state_json;
+use super::waiting::Patience;
 use crate::deferred::call::{Cause, State, StoredCall};
 use crate::deferred::service::{CallWithId, Deferred, unavailable};
 use crate::proxy::stages::OwnRequest;
-use crate::proxy::{Downstream, Failure, Gateway};
+use crate::proxy::{Downstream, Failure, Gateway, send_json};
 use crate::telemetry::{CallRecord, Outcome};
 
 pub async fn look_up(
     gateway: &Gateway,
     deferred: &Deferred,
-    OwnRequest { caller, path }: OwnRequest,
+    request: OwnRequest,
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<(), Failure> {
-    let path = path.split('?').next().unwrap_or_default().trim_end_matches('/');
-    let (id, wants_reply) = path.strip_suffix("/response").map_or((path, false), |id| (id, true));
-    let is_theirs =
-        |found: &CallWithId| caller.as_ref().is_none_or(|name| found.call.about.caller == name);
-    let mut found = deferred.find_by_id(id).await?.filter(is_theirs).ok_or_else(no_such_call)?;
     record.outcome = Outcome::LookedUp;
+    let (caller, is_read) =
+        (request.caller.as_deref(), matches!(record.method, Method::GET | Method::HEAD));
+    let path = match request.path.strip_prefix("calls/") {
+        None if request.path != "calls" => return Err(no_such_call().into()),
+        None if is_read => return list(gateway, deferred, &request, downstream).await,
+        Some("credential") if matches!(record.method, Method::POST | Method::PUT) => {
+            return replace(deferred, caller, downstream).await;
+        }
+        None | Some("credential") => {
+            return Err(Failure::refused(
+                Reason::BadRequest,
+                "the list of calls takes GET, and their credential takes POST",
+            ));
+        }
+        Some(path) => path,
+    };
+    let (id, wants_reply) = path.strip_suffix("/response").map_or((path, false), |id| (id, true));
+    let is_theirs = |found: &CallWithId| caller.is_none_or(|name| found.call.about.caller == name);
+    let find =
+        || async { deferred.find_by_id(id).await?.filter(is_theirs).ok_or_else(no_such_call) };
+    let (mut found, patience) =
+        (find().await?, Patience::of(downstream.request().ok_or(Failure::CallerLeft)?));
+    if is_read && patience.applied().is_some() {
+        let was_held = found.call.is_held();
+        let is_news =
+            |it: &CallWithId| it.call.state.is_final() || (it.call.is_held() && !was_held);
+        let news = patience.wait(deferred, Some(&found.call.reference), find, is_news);
+        found = downstream.unless_left(news).await??;
+    }
     match (&record.method, wants_reply) {
         (&Method::GET | &Method::HEAD, true) => {
             return send_reply(gateway, deferred, &found.call, downstream).await;
@@ -44,7 +71,8 @@ pub async fn look_up(
             return Err(Failure::refused(Reason::BadRequest, detail));
         }
     }
-    send_state(&gateway.policy(), downstream, StatusCode::OK, &found).await
+    let state = state_json(&gateway.policy(), Some(&found.id), &found.call);
+    send_json(downstream, StatusCode::OK, patience.applied(), &state).await
 }
 
 async fn send_reply(

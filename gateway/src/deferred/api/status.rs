@@ -1,24 +1,19 @@
 //! A deferred call's state, as its caller is told it.
 
-use bytes::Bytes;
-use http::StatusCode;
 use outpace_core::model::Time;
 use outpace_core::policy::Policy;
-use pingora::http::ResponseHeader;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::deferred::call::State;
-use crate::deferred::service::CallWithId;
-use crate::proxy::{CALLS_PATH, Downstream, Failure};
+use crate::deferred::call::{State, StoredCall};
+use crate::proxy::OWN_PATH;
 
-pub async fn send_state(
-    policy: &Policy,
-    downstream: &mut Downstream,
-    status: StatusCode,
-    CallWithId { id, call }: &CallWithId,
-) -> Result<(), Failure> {
-    let location = format!("{CALLS_PATH}{id}");
-    let body = json!({
+pub fn location(id: &str) -> String {
+    format!("{OWN_PATH}calls/{id}")
+}
+
+/// `id` is `None` for a call that was stored under a secret which this node lacks.
+pub fn state_json(policy: &Policy, id: Option<&str>, call: &StoredCall) -> Value {
+    json!({
         "id": id,
         "reference": call.reference,
         "provider": policy.shown_provider(&call.backlog.provider),
@@ -27,22 +22,10 @@ pub async fn send_state(
         "detail": call.cause.explained(),
         "attempts": call.attempts,
         "status": call.status,
-        "response": call.has_reply().then(|| format!("{location}/response")),
+        "response": id.filter(|_| call.has_reply()).map(|id| location(id) + "/response"),
         "submitted_at": call.submitted.timestamp(),
         "eligible_at": (call.state == State::Waiting).then(|| call.eligible.timestamp()),
         "deadline": call.deadline.timestamp(),
         "ended_at": call.ended.map(Time::timestamp),
-    });
-    let body = Bytes::from(format!("{body}\n"));
-    let head = || -> pingora::Result<ResponseHeader> {
-        let mut head = ResponseHeader::build(status, Some(5))?;
-        head.insert_header("Content-Type", "application/json")?;
-        head.insert_header("Content-Length", body.len())?;
-        head.insert_header("Cache-Control", "no-store")?;
-        if status == StatusCode::ACCEPTED {
-            head.insert_header("Location", location)?;
-        }
-        Ok(head)
-    };
-    downstream.send_whole(head().map_err(|_| Failure::CallerLeft)?, body).await
+    })
 }

@@ -8,13 +8,13 @@ use outpace_cache as cache;
 use outpace_core::model::{Reason, Refusal, Source};
 use outpace_core::policy::{Deferral, Provider};
 
-use super::status::send_state;
+use super::status::{location, state_json};
 use crate::deferred::call::CallSummary;
 use crate::deferred::message::{Message, Request};
 use crate::deferred::service::{Deferred, Submission};
 use crate::proxy::stages::{Planned, Routed};
-use crate::proxy::{CalledUrl, Downstream, Failure};
-use crate::telemetry::{CallRecord, Outcome};
+use crate::proxy::{CalledUrl, Downstream, Failure, send_json};
+use crate::telemetry::{CallRecord, Outcome, ids};
 
 const DEFER: &str = "Egress-Defer";
 const SUPERSEDE: &str = "Egress-Supersede";
@@ -42,6 +42,15 @@ pub async fn submit(
         stored.remove_header(&name);
     }
     stored.remove_header(SUPERSEDE);
+    // Its attempts are logged under the same id, and their spans link to this one.
+    stored.remove_header(&ids::SUBMITTER);
+    let submitter =
+        record.trace.as_ref().map(|it| (ids::SUBMITTER, ids::as_traceparent(&it.context)));
+    for (name, value) in
+        submitter.into_iter().chain([(ids::REQUEST_ID, record.request_id.to_string())])
+    {
+        let _ = stored.insert_header(name, value);
+    }
     let mut wire = Vec::new();
     stored.header_to_h1_wire(&mut wire);
     let message = Message { headers: wire, body: body.clone() };
@@ -62,6 +71,8 @@ pub async fn submit(
 
     let submission = Submission {
         needs: &call.budget_request,
+        keys: deferred
+            .keys_of(head, planned.routed.policy.has_callers().then_some(&target.caller.name.text)),
         about: CallSummary {
             account: call.provider.stored_account(&call.account.text).into(),
             caller: target.caller.name.text.clone(),
@@ -78,7 +89,14 @@ pub async fn submit(
     let found = deferred.submit(submission).await?;
     record.outcome = Outcome::Deferred;
     // The call stays stored even if its caller has left.
-    let _ = send_state(&planned.routed.policy, downstream, StatusCode::ACCEPTED, &found).await;
+    let state = state_json(&planned.routed.policy, Some(&found.id), &found.call);
+    let _ = send_json(
+        downstream,
+        StatusCode::ACCEPTED,
+        Some(("Location", location(&found.id))),
+        &state,
+    )
+    .await;
     Ok(())
 }
 

@@ -38,7 +38,7 @@ pub struct Sender {
 
 impl Sender {
     pub fn start(gateway: Arc<Gateway>, deferred: Arc<Deferred>) -> Sender {
-        let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
+        let (stop, tasks) = (deferred.stopping.clone(), TaskTracker::new());
         let dispatch = dispatch(gateway, deferred.clone(), stop.clone(), tasks.clone());
         tasks.spawn(stop.clone().run_until_cancelled_owned(dispatch));
         let maintenance = tokio::spawn(async move { deferred.keep_maintaining().await });

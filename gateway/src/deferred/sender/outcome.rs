@@ -109,6 +109,11 @@ pub fn if_sent(
         return (StateChange { eligible, uncount_attempt_at: Some(call.requeues), ..change }, None);
     };
     let again_or = |state| if is_repeatable { State::Waiting } else { state };
+    let is_rejected = reply
+        .as_ref()
+        .ok()
+        .filter(|_| !has_new_token)
+        .map(|it| it.status == 401 && !it.is_throttle);
     let (to, cause, status, pause, message) = match reply {
         Ok(BufferedReply { status, is_throttle, pause, message }) => {
             let (to, cause) = match &message {
@@ -124,6 +129,7 @@ pub fn if_sent(
     };
     let change = StateChange {
         status,
+        is_rejected,
         // A pause already includes its scope's backoff.
         eligible: now + if pause.is_zero() { backoff(call, provider) } else { pause },
         max_total_size: provider.map_or(0, |it| it.deferral.max_size.saturating_mul(2)),

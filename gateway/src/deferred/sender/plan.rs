@@ -7,7 +7,7 @@ use outpace_core::model::{BudgetRequest, Reason, Refusal};
 use pingora::http::RequestHeader;
 
 use crate::deferred::call::StoredCall;
-use crate::deferred::message::{Message, Request};
+use crate::deferred::message::Request;
 use crate::proxy::stages::{self, Planned};
 use crate::proxy::{Downstream, Failure, Gateway};
 use crate::telemetry::CallRecord;
@@ -20,9 +20,9 @@ pub async fn plan(
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<Planned, Failure> {
-    let head = head(&call.about.method, &request.message);
+    let head = head(&call.about.method, request);
     let head = head.map_err(|_| Refusal::new(Reason::BadRequest, "the request is not valid"))?;
-    record.method = head.method.clone();
+    *record = gateway.call_began(&head, record.arrived, true);
     let routed = stages::route_stored(gateway, &call.about.caller, &head, &request.url)?;
     stages::plan(routed, downstream, record).await
 }
@@ -39,13 +39,10 @@ pub async fn budget_request_of(
     Some(planned.call()?.budget_request.clone())
 }
 
-fn head(method: &str, message: &Message) -> pingora::Result<RequestHeader> {
-    let mut head = RequestHeader::build(method, b"/", None)?;
-    for (name, value) in message.header_lines() {
-        head.append_header(name, value)?;
-    }
-    if !message.body.is_empty() {
-        head.insert_header(CONTENT_LENGTH, message.body.len())?;
+fn head(method: &str, request: &Request) -> pingora::Result<RequestHeader> {
+    let mut head = request.head(method)?;
+    if !request.message.body.is_empty() {
+        head.insert_header(CONTENT_LENGTH, request.message.body.len())?;
     }
     Ok(head)
 }

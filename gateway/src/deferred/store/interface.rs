@@ -15,6 +15,11 @@ pub const OVERHEAD: u64 = 512;
 /// One step expires, forgets or dismisses at most this many calls.
 pub const BATCH: usize = 500;
 
+/// After this many 401s in a row, the other calls with that credential are held.
+pub const REJECTIONS_TO_HOLD: u32 = 3;
+/// One of them is then sent this often.
+pub const PROBE_EVERY: Duration = Duration::from_secs(60);
+
 #[async_trait]
 pub trait CallStore: Send + Sync {
     async fn submit(&self, call: NewCall, now: Time) -> StoreResult<Submitted>;
@@ -28,7 +33,7 @@ pub trait CallStore: Send + Sync {
     async fn window(&self, backlog: &Backlog, query: WindowQuery) -> StoreResult<Vec<WindowEntry>>;
 
     /// Marks a call as running, if it is still waiting, has had no attempt since `call` was read and
-    /// has not expired. The step is atomic, so a call that is sent cannot also expire, be cancelled
+    /// has neither expired nor been held. The step is atomic, so a call that is sent cannot also expire, be cancelled
     /// or be sent by another node.
     ///
     /// Should this node die, the call waits again if it is `repeatable`, and otherwise ends as unknown.
@@ -49,7 +54,7 @@ pub trait CallStore: Send + Sync {
     async fn dismiss(&self, provider: &Name, only: Option<&str>) -> StoreResult<usize>;
 
     /// Expires the calls that are past their deadline, deletes those that have been kept long enough,
-    /// and takes over the calls of nodes that have died.
+    /// takes over the calls of nodes that have died, and holds, probes or releases a rejected credential.
     async fn maintain(&self, now: Time) -> StoreResult<Maintenance>;
 
     /// Returns when another node has left a notice for [`CallStore::maintain`] to find.
@@ -69,6 +74,24 @@ pub trait CallStore: Send + Sync {
         limit: usize,
     ) -> StoreResult<Vec<StoredCall>>;
 
+    /// One owner's calls in the order in which they ended, from after that `end_number`.
+    async fn ended(&self, owner: &str, after: i64, limit: usize) -> StoreResult<Vec<StoredCall>>;
+
+    /// The waiting calls with this `credential`, oldest first, from after the serial `after`.
+    async fn waiting_with(
+        &self,
+        credential: &str,
+        after: i64,
+        limit: usize,
+    ) -> StoreResult<Vec<StoredCall>>;
+
+    /// Returns whether the call was still waiting. It is no longer held, and a copy of it that was read
+    /// earlier can no longer be marked as running.
+    async fn rewrite(&self, rewrite: Rewrite) -> StoreResult<bool>;
+
+    /// How many of its calls wait.
+    async fn backlog_size(&self, backlog: &Backlog) -> StoreResult<u64>;
+
     async fn close(&self) -> StoreResult<()>;
 }
 
@@ -77,6 +100,9 @@ pub struct NewCall {
     pub reference: Name,
     pub backlog: Backlog,
     pub about: CallSummary,
+    /// Who may list it.
+    pub owner: Option<Name>,
+    pub credential: Option<Name>,
     pub sealed_id: Vec<u8>,
     pub request: Vec<u8>,
     /// This and the next are keyed hashes of what the caller sent.
@@ -101,6 +127,17 @@ pub enum Submitted {
     Unsure(String),
     TooMany,
     TooLarge,
+}
+
+/// A waiting call's request with another credential.
+#[derive(Clone, Serialize)]
+pub struct Rewrite {
+    pub reference: Name,
+    pub owner: Name,
+    pub credential: Name,
+    /// Sealed.
+    #[serde(skip)]
+    pub request: Vec<u8>,
 }
 
 /// Asks for the first calls of a backlog.
@@ -139,6 +176,9 @@ pub struct StateChange {
     #[serde(flatten)]
     pub cause: Cause,
     pub status: Option<u16>,
+    /// Whether this attempt's reply rejected the credential. `None` if it showed nothing of that. While
+    /// that credential's calls are held, a rejected call is held too, whatever `to` says.
+    pub is_rejected: Option<bool>,
     /// When a call that is to wait may be sent again.
     pub eligible: Time,
     /// Sealed. It is not kept if the provider's calls would then take more than `max_total_size` bytes.
@@ -161,6 +201,8 @@ pub struct ProviderTotals {
     /// In the order of [`State::ALL`].
     pub by_state: [u64; 8],
     pub review: u64,
+    /// Waiting calls whose credential is rejected.
+    pub held: u64,
     pub bytes: u64,
     /// When the oldest waiting call was accepted.
     pub oldest: Option<Time>,
@@ -185,6 +227,7 @@ impl StateChange {
             to,
             cause,
             status: call.status,
+            is_rejected: None,
             eligible: call.eligible,
             reply: None,
             max_total_size: 0,

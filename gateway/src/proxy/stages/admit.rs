@@ -4,7 +4,8 @@ use std::pin::pin;
 use std::time::Duration;
 
 use outpace_admission::{Permit, WaitOptions};
-use outpace_core::model::Reason;
+use outpace_core::budget::Resource;
+use outpace_core::model::{Reason, Time};
 
 use super::plan::Planned;
 use crate::proxy::request_body::MAX_BUFFERED;
@@ -16,6 +17,14 @@ pub struct Admitted<'p> {
     pub(super) planned: &'p Planned,
     /// `None` for a host of no provider.
     pub(super) permit: Option<Box<Permit>>,
+}
+
+/// Adds a wait to the call's record when it is dropped, however the wait has ended.
+struct Wait<'a> {
+    planned: &'a Planned,
+    record: &'a mut CallRecord,
+    began: Time,
+    held_by: Option<Resource>,
 }
 
 pub async fn admit<'p>(
@@ -40,16 +49,23 @@ pub async fn admit<'p>(
         }
         permit
     } else {
-        let began = gateway.clock.now();
+        let mut wait = Wait { planned, record, began: gateway.clock.now(), held_by: None };
         // Pinned here, because passing the future by value would store it twice in a waiting call.
-        let admission = pin!(gateway.admission.admit(request, options));
-        // More of the body is read ahead than socket buffers hold. Otherwise a caller could send all of
-        // its body into those buffers and leave unseen, and its call would still be sent.
-        let admitted = downstream
-            .unless_left_reading(MAX_BUFFERED, planned.unless_down(admission, record))
-            .await;
-        record.waited += gateway.clock.now() - began;
-        admitted??
+        let admitted = {
+            let admission =
+                pin!(gateway.admission.admit_noting(request, options, &mut wait.held_by));
+            // More of the body is read ahead than socket buffers hold. Otherwise a caller could send all of
+            // its body into those buffers and leave unseen, and its call would still be sent.
+            downstream
+                .unless_left_reading(MAX_BUFFERED, planned.unless_down(admission, wait.record))
+                .await?
+        };
+        if let Err(Failure::Refused(refused)) = &admitted
+            && wait.held_by.is_none()
+        {
+            wait.held_by = refused.availability.block(request).map(|block| block.resource);
+        }
+        admitted?
     };
 
     record.availability = permit.availability().clone();
@@ -60,4 +76,19 @@ pub async fn admit<'p>(
         }
     }
     Ok(Admitted { planned, permit: Some(Box::new(permit)) })
+}
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        let held_by = self.held_by.take().zip(self.planned.call()).and_then(|held| match held {
+            (Resource::Limit(stored, _), call) => {
+                let claim = call.budget_request.claims.iter().find(|it| it.key.limit == stored);
+                Some(claim?.limit.name.clone())
+            }
+            (Resource::Pause(scope), call) => {
+                Some(format!("pause:{}", call.provider.shown_scope(&scope)).into())
+            }
+        });
+        self.record.add_wait(held_by, self.began, self.planned.routed.gateway.clock.now());
+    }
 }

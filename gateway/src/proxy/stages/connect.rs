@@ -14,7 +14,7 @@ use crate::dial::{Needs, Protocol};
 use crate::proxy::credentials::Token;
 use crate::proxy::upstream::Upstream;
 use crate::proxy::{Downstream, Failure, grpc, heads, target};
-use crate::telemetry::CallRecord;
+use crate::telemetry::{CallRecord, Stage};
 
 /// `timeout.idle` for a host of no provider.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -50,6 +50,7 @@ pub async fn connect<'p>(
         record.waited += delay;
     }
 
+    record.begin_stage(Stage::Attempt { status: None }, gateway.clock.now());
     let (origin, provider) = (&target.origin, target.provider.as_deref());
     let mut to = target::destination(policy, origin, provider, target.named);
     let (planned, mut token) = (admitted.planned, None);
@@ -66,6 +67,9 @@ pub async fn connect<'p>(
     };
 
     let mut head = head.clone();
+    if provider.is_some_and(|it| it.strips_tracing) {
+        heads::remove_tracing(&mut head);
+    }
     planned.add_credential(&mut head, token.as_ref())?;
     let head = heads::for_attempt(head, origin, connection.is_http2(), downstream.has_body());
     let head = head.and_then(|mut head| {

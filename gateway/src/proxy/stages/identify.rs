@@ -6,7 +6,7 @@ use pingora::http::RequestHeader;
 
 use crate::proxy::connection::Peer;
 use crate::proxy::login::Login;
-use crate::proxy::target::{CALLS_PATH, WayIn, split_target};
+use crate::proxy::target::{OWN_PATH, WayIn, split_target};
 use crate::proxy::{Gateway, heads};
 
 /// Also returns the login that the caller gave.
@@ -74,7 +74,7 @@ fn login_as_key(policy: &Policy, request: &RequestHeader) -> Option<Option<Login
             let origin = Origin::parse(authority, tls)?;
             login_for(all.find(|provider| provider.covers(&origin))?).filter(Option::is_some)
         }
-        None if path.starts_with(CALLS_PATH) => {
+        None if path.starts_with(OWN_PATH) => {
             all.find_map(|it| login_for(it).filter(Option::is_some))
         }
         None => login_for(policy.provider_once_named(path.split('/').nth(1)?)?),

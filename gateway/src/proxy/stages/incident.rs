@@ -10,6 +10,7 @@ use pingora::http::ResponseHeader;
 
 use super::route::Routed;
 use crate::proxy::heads::{path_and_query, target_for_policy};
+use crate::telemetry::CallRecord;
 
 /// Bounds on what one incident keeps of a request or a reply.
 const MAX_TEXTS: usize = 16;
@@ -26,8 +27,8 @@ pub struct Handling {
 }
 
 pub fn record(
-    routed: &Routed,
-    call: &Call,
+    (routed, call): (&Routed, &Call),
+    record: &CallRecord,
     head: &ResponseHeader,
     throttle: DetectedThrottle,
     handling: Handling,
@@ -51,6 +52,10 @@ pub fn record(
     let incident = Incident {
         id: Incident::new_id(received),
         received_at: received.timestamp(),
+        request_id: Some(record.request_id.to_string()).filter(|it| !it.is_empty()),
+        provider_request_id: Some(record.provider_request_id.to_string())
+            .filter(|it| !it.is_empty()),
+        trace_id: record.trace_id.map(|id| id.to_string()),
         policy_revision: routed.policy.revision.to_string(),
         provider: call.provider.name.to_string(),
         account: call.account.text.to_string(),
@@ -80,6 +85,7 @@ pub fn record(
     };
     tracing::warn!(
         incident = incident.id,
+        request_id = incident.request_id,
         provider = incident.provider,
         scope = incident.decided.scope,
         route = incident.route,

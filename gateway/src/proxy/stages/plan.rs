@@ -17,7 +17,7 @@ use pingora::http::ResponseHeader;
 use super::route::Routed;
 use crate::proxy::credentials::{self, BodyHash};
 use crate::proxy::{Downstream, Failure, heads, ratelimit};
-use crate::telemetry::{CallRecord, RequestDetails};
+use crate::telemetry::{CallRecord, GenAi, Outcome, RequestDetails};
 
 /// A longer body is not read for fields that only the history wants.
 const MAX_OPTIONAL_BODY: u64 = 1 << 20;
@@ -45,6 +45,9 @@ pub async fn plan(
     record.group = caller.group.clone().unwrap_or_default();
     record.priority = options.priority.unwrap_or(caller.priority).min(caller.top_priority);
     record.availability = Availability::default();
+    if let Some(trace) = &mut record.trace {
+        trace.origin = Some(origin.clone());
+    }
     let Some(provider) = &target.provider else {
         gateway.unmatched.note(origin, false);
         return Ok(Planned { routed, call: None, body_hash: None });
@@ -87,7 +90,18 @@ pub async fn plan(
     record.stored_as[1] = provider.stored_account(&call.account.text).into();
     record.shown = call.shown_values();
     let is_hashed = !call.account.listed && SecretKeys::is_keyed_hash(&call.account.text);
-    gateway.new_accounts.note(&provider.name, is_hashed.then_some(&call.account.text));
+    if record.outcome != Outcome::LookedUp {
+        gateway.new_accounts.note(&provider.name, is_hashed.then_some(&call.account.text));
+    }
+    if let Some(trace) = &mut record.trace {
+        let template = call.route.as_ref().map(|it| &it.template);
+        trace.template = template.and_then(|it| Some(it[it.find('/')?..].to_owned()));
+        trace.gen_ai = call.bill.as_ref().map(|bill| GenAi {
+            operation: gen_ai_operation(path),
+            provider: bill.gen_ai_provider().unwrap_or(&provider.name).clone(),
+            model: bill.model.clone().unwrap_or_default(),
+        });
+    }
     record.route = call.route.as_ref().map(|route| route.name.clone()).unwrap_or_default();
     if gateway.access_log.is_some() {
         let (budget_request, values) = (call.budget_request.clone(), call.values().collect());
@@ -118,6 +132,17 @@ pub async fn plan(
     Ok(Planned { routed, call: Some(call), body_hash })
 }
 
+/// The `gen_ai.operation.name` of a call to a model.
+fn gen_ai_operation(path: &str) -> &'static str {
+    let last = path.rsplit(['/', ':']).next().unwrap_or_default().to_ascii_lowercase();
+    match () {
+        () if last.contains("embed") => "embeddings",
+        () if last.ends_with("generatecontent") => "generate_content",
+        () if last == "completions" && !path.ends_with("/chat/completions") => "text_completion",
+        () => "chat",
+    }
+}
+
 impl Planned {
     /// `None` for a host of no provider.
     pub fn call(&self) -> Option<&Call> {
@@ -142,7 +167,7 @@ impl Planned {
     pub fn decorate(&self, head: &mut ResponseHeader, record: &CallRecord) {
         if let Some(call) = &self.call {
             let known = self.routed.gateway.admission.as_known(&call.budget_request);
-            ratelimit::add(head, (call, &known), &record.availability, record.waited);
+            ratelimit::add(head, (call, &known), &record.availability, record);
             self.routed.target.rewrite_links(head);
         }
     }

@@ -161,7 +161,8 @@ async fn close(
     is_whole: bool,
     record: &mut CallRecord,
 ) -> Option<Box<Upstream>> {
-    let Sent { planned, mut head, upstream, mut settlement, .. } = *sent;
+    let Sent { planned, mut head, upstream, mut settlement, first_byte, .. } = *sent;
+    record.first_byte = first_byte;
     if let Some((settlement, trailers)) = settlement.as_mut().zip(upstream.trailers.as_ref()) {
         settlement.read_trailers(&mut head, trailers, record);
     }

@@ -31,12 +31,13 @@ pub enum Routing {
     Own(OwnRequest),
 }
 
-/// A request under [`crate::proxy::CALLS_PATH`], which the gateway answers itself.
+/// A request under [`crate::proxy::OWN_PATH`], which the gateway answers itself.
 pub struct OwnRequest {
     /// `None` if the policy lists no callers, so that nobody's name is proven.
     pub caller: Option<Name>,
-    /// What follows that prefix.
+    /// What follows that prefix, without a slash at its end.
     pub path: String,
+    pub query: String,
 }
 
 pub async fn route(
@@ -62,7 +63,12 @@ pub async fn route(
         }
         Resolved::Own(path) => {
             let caller = policy.has_callers().then(|| record.caller.text.clone());
-            Routing::Own(OwnRequest { caller, path })
+            let (path, query) = path.split_once('?').unwrap_or((&path, ""));
+            Routing::Own(OwnRequest {
+                caller,
+                path: path.trim_end_matches('/').into(),
+                query: query.into(),
+            })
         }
     })
 }

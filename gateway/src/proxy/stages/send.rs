@@ -16,7 +16,7 @@ use crate::dial::Resend;
 use crate::proxy::credentials::{self, Token};
 use crate::proxy::upstream::{self, RelayError, Upstream};
 use crate::proxy::{Downstream, Failure};
-use crate::telemetry::CallRecord;
+use crate::telemetry::{CallRecord, ids};
 
 /// The most of a reply's body that is read before the caller gets the head.
 const MAX_READ_AHEAD: usize = 64 << 10;
@@ -38,6 +38,8 @@ pub struct Sent<'p> {
     pub(super) read_ahead: VecDeque<Bytes>,
     /// The provider broke off while the body was being read ahead.
     pub(super) is_broken: bool,
+    /// When the first byte of the body came.
+    pub(super) first_byte: Option<Time>,
 }
 
 /// An attempt that got no reply.
@@ -71,6 +73,10 @@ pub async fn send<'p>(
         Ok(mut head) => match upstream.connection.proxy_refusal(&head, origin) {
             Some(refusal) => SendError::from(Failure::from(refusal)),
             None => {
+                let id = planned
+                    .call()
+                    .and_then(|it| ids::id_in(&head.headers, &it.provider.request_id_headers));
+                record.note_reply(head.status.as_u16(), id);
                 if !can_repeat {
                     downstream.body.stop_keeping();
                 }
@@ -87,6 +93,7 @@ pub async fn send<'p>(
                     settlement,
                     read_ahead,
                     is_broken,
+                    first_byte: None,
                 };
                 return Ok(Box::new(sent));
             }
@@ -144,6 +151,9 @@ impl Sent<'_> {
     }
 
     pub(super) fn scan(&mut self, chunk: &Bytes) {
+        if self.first_byte.is_none() && !chunk.is_empty() {
+            self.first_byte = Some(self.planned.routed.gateway.clock.now());
+        }
         if let Some(scanner) = self.settlement.as_mut().and_then(Settlement::scanner) {
             scanner.push(chunk);
         }

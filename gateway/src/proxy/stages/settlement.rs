@@ -250,7 +250,7 @@ impl<'p> Settlement<'p> {
         gateway.metrics.throttled(record, throttle.hint);
         let resume_at = wait.map(|wait| gateway.clock.now() + wait);
         let handling = Handling { received, load, scope, resume_at, retry };
-        incident::record(self.routed, self.call, head, throttle, handling);
+        incident::record((self.routed, self.call), record, head, throttle, handling);
         retry
     }
 

@@ -160,6 +160,9 @@ fn released_format(folder: &Path, sql: &str) -> Vec<u8> {
 
 fn incident(after: Duration) -> Incident {
     Incident {
+        request_id: None,
+        provider_request_id: None,
+        trace_id: None,
         id: Incident::new_id(START + after),
         received_at: (START + after).timestamp(),
         policy_revision: "r".into(),

@@ -129,6 +129,11 @@ pub fn provider(
         breaker: breaker(&raw.breaker).at("breaker")?,
         deferral: deferral::deferral(raw).at("defer")?,
         x_ratelimit: Flag::or(&raw.x_ratelimit_headers, false),
+        request_id_headers: raw.request_id_header.as_ref().map_or_else(
+            || vec![http::HeaderName::from_static("x-request-id")],
+            |all| all.iter().map(|it| it.0.clone()).collect(),
+        ),
+        strips_tracing: Flag::or(&raw.strip_tracing, false),
         hosts: hosts.iter().map(|(_, pattern)| pattern.clone()).collect(),
         callers,
         allowed,

@@ -61,6 +61,7 @@ pub fn rules(raw: &raw::Usage, scopes: &mut ScopeBuilder<'_>) -> Checked<UsageRu
         estimate_fields: terms().flat_map(Term::json_paths).cloned().collect(),
         input_estimate,
         output_estimate,
+        gen_ai_provider: raw.gen_ai_provider.as_ref().map(|it| it.0.clone()),
         price_prefix: raw::Text::or(&raw.price_prefix, "".into()),
     })
 }

@@ -76,6 +76,10 @@ pub struct Provider {
     pub refusals: List<RefusalRule>,
     /// Also send X-RateLimit-* copies of the RateLimit-* fields. Default: false.
     pub x_ratelimit_headers: Option<Flag>,
+    /// Where replies have the provider's own id for a call. Default: X-Request-Id.
+    pub request_id_header: Option<List<Header>>,
+    /// Take traceparent and other tracing headers out of requests. Default: false.
+    pub strip_tracing: Option<Flag>,
 }
 
 /// Where the provider states its limits, and when that was last read.

@@ -31,6 +31,8 @@ pub struct Usage {
     pub estimate: UsageEstimate,
     /// What comes before a model's name in a file of prices, such as azure/.
     pub price_prefix: Option<Text>,
+    /// The gen_ai.provider.name of its spans. Default: the provider's name.
+    pub gen_ai_provider: Option<Text>,
 }
 
 /// The tokens that a request may use. Each is a sum of terms, as in a cost.

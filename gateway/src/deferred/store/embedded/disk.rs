@@ -12,7 +12,7 @@ pub use outpace_store::sqlite::Error;
 
 const FORMAT: Format = Format {
     tables: include_str!("tables.sql"),
-    migrations: &[],
+    migrations: &[include_str!("version_2.sql")],
     check_pages: false,
     description: "a file of deferred calls",
     if_moved_away: "give up its calls",
@@ -56,7 +56,7 @@ impl Database {
     pub fn open(path: &Path) -> Result<Database, Error> {
         if !path.try_exists()? {
             let connection = Connection::open_in_memory()?;
-            connection.execute_batch(FORMAT.tables)?;
+            connection.execute_batch(&[&[FORMAT.tables], FORMAT.migrations].concat().concat())?;
             return Ok(Database { path: path.into(), connection, is_file: false });
         }
         let connection = FORMAT.open(path)?;

@@ -2,6 +2,7 @@
 
 mod disk;
 mod reads;
+mod rejections;
 mod writes;
 
 use std::path::Path;
@@ -71,8 +72,8 @@ impl CallStore for FileCallStore {
         repeatable: bool,
         now: Time,
     ) -> StoreResult<bool> {
-        let call = (call.serial, call.attempts, call.requeues);
-        self.disk.run(move |db| writes::mark_running(db, call, repeatable, now)).await
+        let call = call.clone();
+        self.disk.run(move |db| writes::mark_running(db, &call, repeatable, now)).await
     }
 
     async fn change(&self, change: StateChange, now: Time) -> StoreResult<Option<StoredCall>> {
@@ -108,6 +109,30 @@ impl CallStore for FileCallStore {
     ) -> StoreResult<Vec<StoredCall>> {
         let provider = provider.clone();
         self.disk.run(move |db| reads::list(db, &provider, filter, after, limit)).await
+    }
+
+    async fn ended(&self, owner: &str, after: i64, limit: usize) -> StoreResult<Vec<StoredCall>> {
+        let owner = Name::new(owner);
+        self.disk.run(move |db| reads::ended(db, &owner, after, limit)).await
+    }
+
+    async fn waiting_with(
+        &self,
+        credential: &str,
+        after: i64,
+        limit: usize,
+    ) -> StoreResult<Vec<StoredCall>> {
+        let credential = Name::new(credential);
+        self.disk.run(move |db| reads::waiting_with(db, &credential, after, limit)).await
+    }
+
+    async fn rewrite(&self, rewrite: Rewrite) -> StoreResult<bool> {
+        self.disk.run(move |db| writes::rewrite(db, &rewrite)).await
+    }
+
+    async fn backlog_size(&self, backlog: &Backlog) -> StoreResult<u64> {
+        let backlog = backlog.clone();
+        self.disk.run(move |db| reads::backlog_size(db, &backlog)).await
     }
 
     async fn close(&self) -> StoreResult<()> {

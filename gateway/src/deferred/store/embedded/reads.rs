@@ -12,7 +12,8 @@ use crate::deferred::store::interface::*;
 pub fn calls(db: &Connection, rest: &str, values: impl Params) -> Result<Vec<StoredCall>, Error> {
     let sql = format!(
         "SELECT reference, serial, provider, backlog, about, proof, submitted, eligible, deadline,
-            ended, state, reason, detail, attempts, setbacks, status, size, review
+            ended, state, reason, detail, attempts, setbacks, status, size, review, credential,
+            end_number
          FROM calls {rest}"
     );
     db.prepare_cached(&sql)?.query_and_then(values, call)?.collect()
@@ -72,6 +73,32 @@ pub fn list(
     calls(db, &rest, params![provider, after, limit as i64])
 }
 
+pub fn ended(
+    db: &Connection,
+    owner: &str,
+    after: i64,
+    limit: usize,
+) -> Result<Vec<StoredCall>, Error> {
+    let rest = "WHERE owner = ? AND end_number > ? ORDER BY end_number LIMIT ?";
+    calls(db, rest, params![owner, after, limit as i64])
+}
+
+pub fn waiting_with(
+    db: &Connection,
+    credential: &str,
+    after: i64,
+    limit: usize,
+) -> Result<Vec<StoredCall>, Error> {
+    let rest = "INDEXED BY calls_by_credential
+                WHERE state = 'waiting' AND credential = ? AND serial > ? ORDER BY serial LIMIT ?";
+    calls(db, rest, params![credential, after, limit as i64])
+}
+
+pub fn backlog_size(db: &Connection, Backlog { provider, key }: &Backlog) -> Result<u64, Error> {
+    let sql = "SELECT calls FROM backlogs WHERE provider = ? AND backlog = ?";
+    value(db, sql, [provider.as_str(), key]).map(count)
+}
+
 /// How many of a provider's calls have not ended, and the bytes that all of them count for.
 pub fn usage(db: &Connection, provider: &str) -> Result<(u64, u64), Error> {
     let sql = "SELECT total(calls * (state IN ('waiting', 'running'))), total(size + calls * ?)
@@ -100,6 +127,9 @@ fn provider_totals(
     }
     let sql = "SELECT count(*) FROM calls WHERE review AND provider = ?";
     totals.review = count(value(db, sql, [provider])?);
+    let sql = "SELECT count(*) FROM calls INDEXED BY calls_held
+               WHERE state = 'waiting' AND reason = 'credential_rejected' AND provider = ?";
+    totals.held = count(value(db, sql, [provider])?);
     totals.bytes = usage(db, provider)?.1;
     let oldest = list(db, provider, ListFilter::State(State::Waiting), 0, 1)?.pop();
     totals.oldest = oldest.map(|call| call.submitted);
@@ -123,8 +153,8 @@ pub fn count(number: Option<i64>) -> u64 {
 }
 
 fn first_calls(db: &Connection, backlog: &str, limit: usize) -> Result<Vec<StoredCall>, Error> {
-    let rest = "INDEXED BY calls_waiting WHERE state = 'waiting' AND backlog = ?
-                ORDER BY serial LIMIT ?";
+    let rest = "INDEXED BY calls_waiting WHERE state = 'waiting'
+                AND reason != 'credential_rejected' AND backlog = ? ORDER BY serial LIMIT ?";
     calls(db, rest, params![backlog, limit as i64])
 }
 
@@ -153,5 +183,7 @@ fn call(row: &Row<'_>) -> Result<StoredCall, Error> {
         status: row.get(15)?,
         size: count(row.get(16)?),
         review: row.get(17)?,
+        credential: row.get::<_, Option<String>>(18)?.map(Into::into),
+        end_number: row.get(19)?,
     })
 }

@@ -5,6 +5,7 @@ use rusqlite::{Connection, Params, params};
 
 use super::disk::Error;
 use super::reads::{self, calls, find, usage, value};
+use super::rejections;
 use crate::deferred::call::{Cause, State, StoredCall};
 use crate::deferred::store::interface::*;
 
@@ -58,8 +59,9 @@ pub fn submit(db: &Connection, new: &NewCall, secret: &str, now: Time) -> Result
     run(
         db,
         "INSERT INTO calls (reference, provider, backlog, about, proof, idempotency_key,
-            supersede_key, submitted, eligible, deadline, due, keep, size, state, reason)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, ?9, ?9, ?10, ?11, 'waiting', ?12)",
+            supersede_key, submitted, eligible, deadline, due, keep, size, state, reason, owner,
+            credential)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, ?9, ?9, ?10, ?11, 'waiting', ?12, ?13, ?14)",
         params![
             new.reference.as_str(),
             new.backlog.provider.as_str(),
@@ -73,26 +75,52 @@ pub fn submit(db: &Connection, new: &NewCall, secret: &str, now: Time) -> Result
             new.keep.as_micros() as i64,
             size as i64,
             Cause::QUEUED.reason.as_str(),
+            new.owner.as_deref(),
+            new.credential.as_deref(),
         ],
     )?;
     run(db, "INSERT INTO contents VALUES (?, ?)", params![db.last_insert_rowid(), new.request])?;
-    let stored = find(db, &new.reference)?.ok_or_else(|| Error::Damaged("a row is lost".into()))?;
+    let read = || find(db, &new.reference)?.ok_or_else(|| Error::Damaged("a row is lost".into()));
+    let mut stored = read()?;
+    if rejections::hold_if_rejected(db, &stored)? {
+        stored = read()?;
+    }
     Ok(Submitted::Stored(stored, replaced.map(|older| older.backlog.clone())))
 }
 
 pub fn mark_running(
     db: &Connection,
-    (serial, attempts, requeues): (i64, u32, u32),
+    read: &StoredCall,
     repeatable: bool,
     now: Time,
 ) -> Result<bool, Error> {
+    let may_go = |call: &StoredCall| {
+        call.state == State::Waiting
+            && (call.attempts, call.requeues) == (read.attempts, read.requeues)
+            && call.deadline > now
+    };
+    let Some(call) = find(db, &read.reference)?.filter(may_go) else { return Ok(false) };
+    if rejections::hold_if_rejected(db, &call)? {
+        return Ok(false);
+    }
     let sql = "UPDATE calls SET state = 'running', reason = ?, detail = '', due = NULL,
                    attempts = attempts + 1, repeatable = ?
-               WHERE serial = ? AND state = 'waiting' AND attempts = ? AND setbacks = ?
-                   AND deadline > ?";
-    let sent = Cause::SENT.reason;
-    let values = params![sent.as_str(), repeatable, serial, attempts, requeues, now.micros()];
-    Ok(run(db, sql, values)? == 1)
+               WHERE serial = ?";
+    run(db, sql, params![Cause::SENT.reason.as_str(), repeatable, call.serial]).map(|_| true)
+}
+
+pub fn rewrite(db: &Connection, rewrite: &Rewrite) -> Result<bool, Error> {
+    let Rewrite { reference, owner, credential, request } = rewrite;
+    let Some(call) = find(db, reference)?.filter(|it| it.state == State::Waiting) else {
+        return Ok(false);
+    };
+    let sql =
+        "UPDATE calls SET owner = ?, credential = ?, size = ?, reason = 'queued', detail = '',
+                   review = 0, setbacks = setbacks + 1
+               WHERE serial = ?";
+    run(db, sql, params![owner.as_str(), credential.as_str(), request.len() as i64, call.serial])?;
+    run(db, "UPDATE contents SET sealed = ? WHERE serial = ?", params![request, call.serial])
+        .map(|_| true)
 }
 
 pub fn change(
@@ -106,10 +134,20 @@ pub fn change(
             && change.uncount_attempt_at.is_none_or(|count| count == call.requeues)
     };
     let Some(call) = find(db, &change.reference)?.filter(is_expected) else { return Ok(None) };
-    if change.uncount_attempt_at.is_some() {
+    let is_held = match call.credential.as_ref().zip(change.is_rejected) {
+        Some((credential, is_rejected)) => {
+            rejections::note_reply(db, credential, is_rejected, now)?
+        }
+        None => false,
+    };
+    if change.uncount_attempt_at.is_some() || is_held {
         run(db, "UPDATE calls SET attempts = attempts - 1 WHERE serial = ?", [call.serial])?;
     }
-    apply(db, &call, change, now)?;
+    let held = StateChange {
+        status: change.status,
+        ..StateChange::of(&call, State::Waiting, Cause::CREDENTIAL_REJECTED)
+    };
+    apply(db, &call, if is_held { &held } else { change }, now)?;
     find(db, &change.reference)
 }
 
@@ -117,10 +155,11 @@ fn apply(db: &Connection, call: &StoredCall, change: &StateChange, now: Time) ->
     let StateChange { to, cause, status, .. } = change;
     if *to == State::Waiting {
         let sql = "UPDATE calls SET state = 'waiting', reason = ?, detail = ?, status = ?,
-                       eligible = ?, due = deadline, setbacks = setbacks + 1
+                       eligible = ?, review = ?, due = deadline, setbacks = setbacks + 1
                    WHERE serial = ? AND NOT outdated";
-        let eligible = change.eligible.micros();
-        let values = params![cause.reason.as_str(), cause.detail, status, eligible, call.serial];
+        let (eligible, review) = (change.eligible.micros(), *cause == Cause::CREDENTIAL_REJECTED);
+        let values =
+            params![cause.reason.as_str(), cause.detail, status, eligible, review, call.serial];
         if run(db, sql, values)? == 0 {
             let superseded = StateChange::of(call, State::Superseded, Cause::NEWER_CALL);
             return apply(db, call, &StateChange { status: *status, ..superseded }, now);
@@ -139,8 +178,11 @@ fn apply(db: &Connection, call: &StoredCall, change: &StateChange, now: Time) ->
             cause = Cause::REPLY_TOO_LARGE;
         }
     }
+    // It follows the clock, so that a caller's cursor stays good even if this file is replaced.
+    run(db, "UPDATE ends SET last = max(last + 1, ?)", [now.micros()])?;
     let sql = "UPDATE calls SET state = ?1, reason = ?2, detail = ?3, status = ?4, size = ?5,
-                   review = ?6, ended = ?7, due = ?7 + keep, supersede_key = NULL
+                   review = ?6, ended = ?7, due = ?7 + keep, supersede_key = NULL,
+                   end_number = (SELECT last FROM ends)
                WHERE serial = ?8";
     let (reason, review, now) = (cause.reason.as_str(), to.needs_review(), now.micros());
     run(db, sql, params![to.name(), reason, cause.detail, status, size, review, now, call.serial])?;
@@ -160,7 +202,7 @@ pub fn dismiss(db: &Connection, provider: &str, only: Option<&str>) -> Result<us
 }
 
 pub fn maintain(db: &Connection, now: Time) -> Result<Maintenance, Error> {
-    let mut backlogs = Vec::new();
+    let (mut backlogs, next_rejection) = rejections::maintain(db, now)?;
     for call in calls(db, "WHERE due <= ? ORDER BY due LIMIT ?", [now.micros(), BATCH as i64])? {
         if call.state == State::Waiting {
             apply(db, &call, &StateChange::of(&call, State::Expired, Cause::DEADLINE), now)?;
@@ -170,5 +212,8 @@ pub fn maintain(db: &Connection, now: Time) -> Result<Maintenance, Error> {
         }
     }
     let next = value(db, "SELECT min(due) FROM calls WHERE due IS NOT NULL", [])?;
-    Ok(Maintenance { backlogs, next: next.map_or(Time::NEVER, Time::from_micros) })
+    Ok(Maintenance {
+        backlogs,
+        next: next.map_or(Time::NEVER, Time::from_micros).min(next_rejection),
+    })
 }

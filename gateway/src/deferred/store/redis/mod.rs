@@ -40,6 +40,8 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
         include_str!("lua/calls.lua"),
         "end)()\nlocal Nodes = (function()\n",
         include_str!("lua/nodes.lua"),
+        "end)()\nlocal Rejections = (function()\n",
+        include_str!("lua/rejections.lua"),
         "end)()\n",
         include_str!("lua/steps.lua"),
     ))
@@ -108,7 +110,17 @@ impl RedisCallStore {
         now: Time,
     ) -> StoreResult<Vec<Vec<u8>>> {
         let (node, secret, lease) = (&self.node, &self.store.secret(), LEASE.as_micros() as u64);
-        let request = Request { node, secret, now, lease, overhead: OVERHEAD, batch: BATCH, step };
+        let request = Request {
+            node,
+            secret,
+            now,
+            lease,
+            overhead: OVERHEAD,
+            batch: BATCH,
+            rejections_to_hold: REJECTIONS_TO_HOLD,
+            probe_every: PROBE_EVERY.as_micros() as u64,
+            step,
+        };
         let arguments: Vec<_> = [encode(&request)].into_iter().chain(sealed).collect();
         let mut reply: Vec<Vec<u8>> = link.run(&SCRIPT, &link.key(TAG), &arguments).await?;
         let notified_nodes = String::from_utf8(reply.pop().unwrap_or_default()).unwrap_or_default();
@@ -243,6 +255,32 @@ impl CallStore for RedisCallStore {
             ListFilter::Review => None,
         };
         self.run_step(Step::List { provider, state, after, limit }, self.store.now()).await
+    }
+
+    async fn ended(&self, owner: &str, after: i64, limit: usize) -> StoreResult<Vec<StoredCall>> {
+        self.run_step(Step::Ended { owner, after, limit }, self.store.now()).await
+    }
+
+    async fn waiting_with(
+        &self,
+        credential: &str,
+        after: i64,
+        limit: usize,
+    ) -> StoreResult<Vec<StoredCall>> {
+        self.run_step(Step::WaitingWith { credential, after, limit }, self.store.now()).await
+    }
+
+    async fn rewrite(&self, mut rewrite: Rewrite) -> StoreResult<bool> {
+        let request = std::mem::take(&mut rewrite.request);
+        let _lock = lock_if_large(&self.submitting, request.len()).await?;
+        Ok(self
+            .run_with_contents(Step::Rewrite(&rewrite), Some(request), self.store.now())
+            .await?
+            .0)
+    }
+
+    async fn backlog_size(&self, Backlog { provider, key }: &Backlog) -> StoreResult<u64> {
+        self.run_step(Step::BacklogSize { provider, backlog: key }, self.store.now()).await
     }
 
     async fn close(&self) -> StoreResult<()> {

@@ -8,7 +8,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::deferred::call::{Backlog, Cause, State, StoredCall};
-use crate::deferred::store::interface::{NewCall, StateChange};
+use crate::deferred::store::interface::{NewCall, Rewrite, StateChange};
 
 #[derive(Serialize)]
 pub struct Request<'a> {
@@ -19,6 +19,9 @@ pub struct Request<'a> {
     pub lease: u64,
     pub overhead: u64,
     pub batch: usize,
+    pub rejections_to_hold: u32,
+    /// In microseconds.
+    pub probe_every: u64,
     pub step: Step<'a>,
 }
 
@@ -52,6 +55,21 @@ pub enum Step<'a> {
         ticket: u64,
     },
     Change(&'a StateChange),
+    Rewrite(&'a Rewrite),
+    Ended {
+        owner: &'a str,
+        after: i64,
+        limit: usize,
+    },
+    WaitingWith {
+        credential: &'a str,
+        after: i64,
+        limit: usize,
+    },
+    BacklogSize {
+        provider: &'a str,
+        backlog: &'a str,
+    },
     MakeEligible {
         provider: &'a str,
     },
@@ -116,6 +134,10 @@ pub struct Record {
     status: Option<u16>,
     size: u64,
     review: bool,
+    /// Empty if the call has none. A call from an earlier release lacks this and the next two.
+    owner: Option<Name>,
+    credential: Option<Name>,
+    end_number: Option<i64>,
 }
 
 #[derive(Deserialize)]
@@ -149,6 +171,9 @@ impl Record {
             status: None,
             size: call.request.len() as u64,
             review: false,
+            owner: Some(call.owner.clone().unwrap_or_default()),
+            credential: call.credential.clone(),
+            end_number: None,
         }
     }
 }
@@ -174,6 +199,8 @@ impl<'de> Deserialize<'de> for StoredCall {
             status: record.status,
             size: record.size,
             review: record.review,
+            credential: record.credential,
+            end_number: record.end_number,
         })
     }
 }

@@ -27,6 +27,12 @@ function Calls.is_open(state)
     return state == "waiting" or state == "running"
 end
 
+Calls.HELD = "credential_rejected"
+
+function Calls.is_held(call)
+    return call.state == "waiting" and call.reason == Calls.HELD
+end
+
 function Calls.load(reference)
     local stored = reference and redis.call("GET", key("call", reference))
     return stored and cmsgpack.unpack(stored) or nil
@@ -35,6 +41,34 @@ end
 -- The call that has this idempotency or supersede key.
 function Calls.with_key(name)
     return Calls.load(name and redis.call("HGET", key("keys"), name))
+end
+
+-- Up to `most` of the calls in `set` whose score is over `after`. A node of an earlier release does not
+-- know this set, so what it has left there is removed.
+local function listed(set, after, most, belongs)
+    local references = redis.call("ZRANGEBYSCORE", set, "(" .. digits(after), "+inf", "LIMIT", 0, most)
+    local calls = {}
+    for _, reference in ipairs(references) do
+        local call = Calls.load(reference)
+        if call and belongs(call) then
+            calls[#calls + 1] = call
+        else
+            redis.call("ZREM", set, reference)
+        end
+    end
+    return (#calls < #references) and listed(set, after, most, belongs) or calls
+end
+
+function Calls.ended(owner, after, most)
+    return listed(key("ended", owner), after, most, function()
+        return true
+    end)
+end
+
+function Calls.waiting_with(credential, after, most)
+    return listed(key("credential", credential), after, most, function(call)
+        return call.state == "waiting"
+    end)
 end
 
 function Calls.count(provider, state)
@@ -65,11 +99,18 @@ local function index(call, sign)
         add(KEYS[1], "open", 1)
     else
         rank(key("due"), call.ended + call.keep)
+        local owner = call.owner or "caller=" .. cjson.decode(call.about).caller
+        if call.end_number and owner ~= "" then
+            rank(key("ended", owner), call.end_number)
+        end
     end
     if call.state == "waiting" then
         local backlogs = key("backlogs", call.provider)
         rank(key("due"), call.deadline)
-        rank(key("backlog", call.backlog), call.serial)
+        rank(Calls.is_held(call) and key("held", call.provider) or key("backlog", call.backlog), call.serial)
+        if call.credential then
+            rank(key("credential", call.credential), call.serial)
+        end
         if tonumber(redis.call("ZINCRBY", backlogs, sign, call.backlog)) == 0 then
             redis.call("ZREM", backlogs, call.backlog)
         end
@@ -78,7 +119,8 @@ local function index(call, sign)
         end
     elseif call.state == "running" then
         rank(key("running", call.sender), call.serial)
-    elseif call.review then
+    end
+    if call.review then
         rank(key("review", call.provider), call.serial)
     end
 end

@@ -40,6 +40,7 @@ local function apply(call, change, reply)
         call.status, call.sender, call.ticket = change.status, nil, nil
         if change.to == "waiting" then
             call.eligible, call.setbacks = change.eligible or call.eligible, call.setbacks + 1
+            call.review = Calls.is_held(call)
             return
         end
         if reply and #reply <= free + call.size then
@@ -52,6 +53,11 @@ local function apply(call, change, reply)
         end
         if call.supersede_key then
             redis.call("HDEL", key("keys"), call.supersede_key)
+        end
+        if not call.end_number then
+            -- It follows the clock, so that a caller's cursor stays good even if Redis loses its data.
+            call.end_number = math.max((tonumber(redis.call("HGET", KEYS[1], "ends")) or 0) + 1, now)
+            redis.call("HSET", KEYS[1], "ends", digits(call.end_number))
         end
         call.ended, call.supersede_key = now, nil
         call.review = change.to == "failed" or change.to == "unknown"
@@ -96,6 +102,7 @@ function Steps.submit(step)
     redis.call("HSET", KEYS[1], "secret", request.secret)
     call.serial = redis.call("HINCRBY", KEYS[1], "serial", 1)
     Calls.save(call)
+    Rejections.hold_if_rejected(call)
     Nodes.notify(Nodes.name(call))
     return { stored = { call, replaced and { provider = replaced.provider, key = replaced.backlog } } }
 end
@@ -141,7 +148,7 @@ function Steps.mark_running(step)
     local waits = call and call.state == "waiting" and call.attempts == step.attempts
     waits = waits and call.setbacks == step.requeues
     local fence = tonumber(redis.call("HGET", key("fences"), me)) or 0
-    if not (waits and call.deadline > now and step.ticket > fence) then
+    if not (waits and call.deadline > now and step.ticket > fence) or Rejections.hold_if_rejected(call) then
         return false
     end
     Nodes.renew()
@@ -161,14 +168,42 @@ function Steps.change(change)
     if call.state ~= change.from and not (was_given_up and change.to == "done") then
         return nil
     end
-    if change.uncount_attempt_at then
-        if change.uncount_attempt_at ~= call.setbacks then
-            return nil
-        end
+    if change.uncount_attempt_at and change.uncount_attempt_at ~= call.setbacks then
+        return nil
+    end
+    local is_counted = call.credential and change.is_rejected ~= nil and call.state == "running"
+    local is_held = is_counted and Rejections.note_reply(call.credential, change.is_rejected)
+    if change.uncount_attempt_at or is_held then
         call.attempts = call.attempts - 1
     end
-    apply(call, change, ARGV[2])
+    apply(call, is_held and { to = "waiting", reason = Calls.HELD, status = change.status } or change, ARGV[2])
     return call
+end
+
+function Steps.rewrite(step)
+    local call = Calls.load(step.reference)
+    if not call or call.state ~= "waiting" then
+        return false
+    end
+    redis.call("SET", key("content", call.reference), ARGV[2])
+    Calls.update(call, function()
+        call.owner, call.credential, call.size = step.owner, step.credential, #ARGV[2]
+        call.reason, call.detail, call.review, call.setbacks = "queued", "", false, call.setbacks + 1
+    end)
+    Nodes.notify(Nodes.name(call))
+    return true
+end
+
+function Steps.ended(step)
+    return Calls.ended(step.owner, step.after, step.limit)
+end
+
+function Steps.waiting_with(step)
+    return Calls.waiting_with(step.credential, step.after, step.limit)
+end
+
+function Steps.backlog_size(step)
+    return tonumber(redis.call("ZSCORE", key("backlogs", step.provider), step.backlog)) or 0
 end
 
 function Steps.make_eligible(step)
@@ -233,6 +268,7 @@ function Steps.maintain(step)
     if dead then
         take_over_from(dead)
     end
+    local next_rejection = Rejections.maintain()
     local due_calls = redis.call("ZRANGEBYSCORE", key("due"), "-inf", digits(now), "LIMIT", 0, batch)
     for _, reference in ipairs(due_calls) do
         local call = Calls.load(reference)
@@ -247,6 +283,7 @@ function Steps.maintain(step)
     end
     local notices = redis.call("SPOP", key("mail", me), batch)
     local due = tonumber(redis.call("ZRANGE", key("due"), 0, 0, "WITHSCORES")[2])
+    due = due and math.min(due, next_rejection or due) or next_rejection
     return { notices = notices, next = (dead or #notices == batch) and now or due }
 end
 
@@ -263,6 +300,7 @@ function Steps.totals(step)
             provider = provider,
             by_state = {},
             review = redis.call("ZCARD", key("review", provider)),
+            held = redis.call("ZCARD", key("held", provider)),
             bytes = Calls.bytes(provider),
             oldest = oldest and oldest.submitted,
             backlogs = {},
@@ -274,7 +312,9 @@ function Steps.totals(step)
         local largest = redis.call("ZREVRANGEBYSCORE", all, "+inf", 1, "WITHSCORES", "LIMIT", 0, most)
         for position = 1, #largest, 2 do
             local call = first(key("backlog", largest[position]), 1)[1]
-            table.insert(provider_totals.backlogs, { tonumber(largest[position + 1]), call })
+            if call then
+                table.insert(provider_totals.backlogs, { tonumber(largest[position + 1]), call })
+            end
         end
         totals[#totals + 1] = provider_totals
     end
@@ -287,7 +327,8 @@ function Steps.list(step)
 end
 
 local name, step = next(request.step)
-local needs_secret = { submit = true, window = true, mark_running = true, change = true, maintain = true }
+local needs_secret =
+    { submit = true, window = true, mark_running = true, change = true, rewrite = true, maintain = true }
 local secret, open = unpack(redis.call("HMGET", KEYS[1], "secret", "open"))
 if needs_secret[name] and open and secret ~= request.secret then
     return { open, "" }
