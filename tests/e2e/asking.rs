@@ -24,7 +24,7 @@ async fn spend(client: &Client, calls: usize) {
 #[tokio::test]
 async fn it_allows_for_spend_reserves_headroom_top_level_limits_and_pauses() {
     clear_of_midnight("UTC").await;
-    let (mock, redis) = (Mock::ok(Wire::Tls).await, RedisServer::start().await);
+    let (mock, redis) = (Mock::ok(Wire::Plain).await, RedisServer::start().await);
     let keys = "{ account: { header: Authorization }, cost: { usd: 2 },
         limits: { daily: { quota: 100, per: day, reserve: { orders: 20 }, headroom: { low: 30 } } } }";
     let policy = Policy::api(&mock, keys)
@@ -45,8 +45,8 @@ async fn it_allows_for_spend_reserves_headroom_top_level_limits_and_pauses() {
         };
         assert_eq!(left(ask(&orders, "").await), json!([90, 150, 75]));
         assert_eq!(left(ask(&export, "method=post&path=/x").await), json!([40, 150, 40]));
-        let tunnel = gateway.client(Way::Tunnel, &mock).caller("reader", "p");
-        assert_eq!(left(ask(&tunnel, "path=/items/1").await), json!([70, 150, 70]));
+        let proxy = gateway.client(Way::Proxy, &mock).caller("reader", "p");
+        assert_eq!(left(ask(&proxy, "path=/items/1").await), json!([70, 150, 70]));
         let port =
             Client::new(Way::BaseUrl, gateway.address, "http://localhost").caller("orders", "p");
         assert_eq!(ask(&port, "path=/api/x").await["calls_now"], 75);
@@ -81,11 +81,13 @@ async fn it_allows_for_spend_reserves_headroom_top_level_limits_and_pauses() {
 #[tokio::test]
 async fn it_has_learned_amounts_for_the_model_in_a_sample_body() {
     let stated = |_: &Arrival| MockReply::ok("").header("x-limit", 500);
-    let mock = Mock::answering(Wire::Plain, stated).await;
+    let mock = Mock::answering(Wire::Tls, stated).await;
     let keys = "{ values: { model: { json: model } },
         limits: { hour: { rate: auto, per: 1h, by: [model], observe: { limit: X-Limit } } } }";
     let gateway = Gateway::before(&mock, keys).await;
-    let post = |path, model| gateway.api().call("POST", path).json(json!({ "model": model }));
+    let post = |path, model| {
+        gateway.client(Way::TunnelH2, &mock).call("POST", path).json(json!({ "model": model }))
+    };
     post("/", "large").await.assert_ok();
 
     for (model, remaining) in [("large", json!(499)), ("small", Value::Null)] {

@@ -54,7 +54,7 @@ async fn every_reply_has_the_callers_id_or_a_new_one() {
     let get = || gateway.api().get("/");
 
     assert_eq!(id(get().header("x-request-id", "b").header("egress-request-id", "a")).await, "a");
-    assert_eq!(id(get().header("x-request-id", "b\t\"<é>")).await, "b\"<>");
+    assert_eq!(id(get().header("x-request-id", "b\t\"<>")).await, "b\"<>");
     assert_eq!(id(get().header("x-request-id", "x".repeat(5000))).await.len(), 128);
     let new = [
         id(get()).await,

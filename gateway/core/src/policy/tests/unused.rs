@@ -16,7 +16,7 @@ fn each_draws_one_warning_that_names_it() {
         ("routes: { write: { match: POST /a, cache: true } }".into(), "routes.write.cache"),
         ("routes: { a: { match: /a, cost: { points: 2 } } }\nlimits: { day: { quota: 1, unit: points, per: day, except_routes: [a] } }".into(), "routes.a.cost.points"),
         ("cost: { points: 0 }\nlimits: { day: { quota: 1, unit: points, per: day } }".into(), "limits.day"),
-        ("values: { m: { query: m } }\nlimits: { a: { rate: 1, per: 1h, by: [m], only: { m: [x] }, overrides: { y: 2 } } }".into(), "limits.a.overrides"),
+        ("throttle: { pause: [m] }\nvalues: { m: { query: m } }\nlimits: { a: { rate: 1, per: 1h, by: [m], only: { m: [x] }, overrides: { y: 2 } } }".into(), "limits.a.overrides"),
     ] {
         let warnings: Vec<_> = policy(&with_provider(&keys)).warnings.iter().map(ToString::to_string).collect();
 
