@@ -36,6 +36,8 @@ pub fn shared_store(url: String) -> SharedStore {
         prefix: "outpace".into(),
         timeout: Duration::from_secs(5),
         share_on_failure: true,
+        share_for: Duration::from_secs(60),
+        identity: None,
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Status {
     pub reload_failed: bool,
     /// Why the store cannot be used, if it cannot.
     pub store_trouble: Option<String>,
+    /// What should be changed in a store that can be used.
+    pub store_warning: Option<String>,
     pub draining: bool,
     /// The request's token may not pause, resume or purge.
     pub read_only: bool,

@@ -54,6 +54,7 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
         policy_revision: policy.revision.to_string(),
         reload_failed: gateway.metrics.reload_failed(),
         store_trouble: gateway.admission.store().trouble(),
+        store_warning: gateway.admission.store().warning(),
         draining: *admin.stopping.borrow(),
         read_only: rights == Rights::Read,
         providers: providers.collect(),

@@ -239,7 +239,12 @@ async fn send_stored(
     let request = planned.call().map(|call| &call.budget_request);
     if let Some(request) = request.filter(|it| record.attempts == 0 && !it.claims.is_empty()) {
         // If the store cannot be reached, a hit is still served, without the RateLimit fields.
-        record.availability = gateway.admission.peek(request).await.unwrap_or_default();
+        record.availability = gateway
+            .admission
+            .store()
+            .estimate(&gateway.admission.as_known(request))
+            .await
+            .unwrap_or_default();
     }
     let (mut parts, ()) = Response::new(()).into_parts();
     (parts.status, parts.headers) = (stored.status, stored.headers);

@@ -74,6 +74,11 @@ pub trait Store: Any + Send + Sync {
     /// Whether the call could go now. Spends nothing.
     async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability>;
 
+    /// What the call's limits have left, as far as can be told without a round trip.
+    async fn estimate(&self, request: &BudgetRequest) -> StoreResult<Availability> {
+        self.peek(request).await
+    }
+
     /// Returns the new state, once it would survive a crash.
     async fn update_pause(&self, key: &PauseKey, update: PauseUpdate) -> StoreResult<PauseState>;
 
@@ -137,6 +142,11 @@ pub trait Store: Any + Send + Sync {
 
     /// What is wrong with the store now, if anything.
     fn trouble(&self) -> Option<String>;
+
+    /// What an operator should change in a store that works.
+    fn warning(&self) -> Option<String> {
+        None
+    }
 
     /// Has `listener` called for what other nodes change. Only the first listener is kept.
     fn listen(&self, _listener: Listener) {}

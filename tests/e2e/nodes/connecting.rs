@@ -53,6 +53,64 @@ async fn tls_is_verified() {
 }
 
 #[tokio::test]
+async fn each_topology_works_with_a_client_certificate_and_the_documented_acl() {
+    let manual = std::fs::read_to_string(project_path("docs/several-nodes.md")).unwrap();
+    let acl = manual.split_once("An ACL user needs `").unwrap().1.split('`').next().unwrap();
+    let (leaf, key) = MOCK_CA.leaf(LOOPBACK_NAMES);
+    let files = [
+        ("leaf.pem", &*leaf.pem()),
+        ("key.pem", &*key.serialize_pem()),
+        ("ca.pem", &*MOCK_CA.pem()),
+    ];
+    let tls = "tls-port {tls_port}\ntls-cert-file leaf.pem\ntls-key-file key.pem\n\
+        tls-ca-cert-file ca.pem\ntls-replication yes";
+    let config = format!("{tls}\nuser gateway on >secret {acl}\nmaxmemory-policy volatile-lru");
+    let alone = RedisServer::configured(&config, &files).await;
+    let watched = RedisServer::configured(&config, &files).await;
+    let watching = format!("{tls}\nsentinel monitor main 127.0.0.1 {} 1", watched.tls_port());
+    let sentinel = RedisServer::configured(&watching, &files).await;
+    let cluster = RedisServer::cluster_with(&format!("{config}\ntls-cluster yes"), &files).await;
+
+    for (server, keys) in
+        [(&alone, ""), (&sentinel, "sentinel: { master: main }"), (&cluster[0], "cluster: true")]
+    {
+        let mock = Mock::ok(Wire::Plain).await;
+        let url = format!("url: 'rediss://gateway:secret@127.0.0.1:{}'", server.tls_port());
+        let policy = Policy::api(&mock, HOURLY).provider("api", &mock, "defer: true");
+        let policy = with_store(policy, server, &format!("{url}, ca: mock-ca.pem, {keys}"));
+        let known = policy.clone().with("server: { store: { cert: leaf.pem, key: key.pem } }");
+        let start = || {
+            files.iter().fold(Setup::new(&known), |it, (name, text)| it.file(name, text)).start()
+        };
+        let nodes = [start().await, start().await];
+        join_all(nodes.iter().map(|node| node.has_peers(2))).await;
+
+        nodes[0].api().get("/").header("egress-defer", 60).await.assert_status(202);
+        mock.received(1).await;
+        assert_eq!(spend_all(&nodes).await, 11, "{keys}");
+        nodes[0].operate(&["usage"]).run().await.assert_ok();
+        nodes[0].logged("set its maxmemory-policy to noeviction").await;
+        assert!(
+            nodes[0].operate(&["status"]).run().await.stdout.contains("volatile-lru"),
+            "{keys}"
+        );
+        Gateway::start(&policy).await.api().get("/").await.assert_refused(503, "store_unavailable");
+    }
+}
+
+#[tokio::test]
+async fn a_large_reply_is_not_read_on_a_subscribed_connection() {
+    let mock = Mock::answering(Wire::Plain, |_| MockReply::ok(vec![b'x'; 3 << 20])).await;
+    let redis = RedisServer::configured("client-output-buffer-limit pubsub 1mb 0 0", &[]).await;
+    let [node] = Gateway::nodes(&Policy::api(&mock, "defer: true").sharing(&redis)).await;
+    let submitted = node.api().get("/").header("egress-defer", 60).await;
+
+    let reply = node.api().get(&(submitted.header("location").unwrap() + "/response"));
+
+    assert_eq!(reply.header("prefer", "wait=30").await.assert_ok().body.len(), 3 << 20);
+}
+
+#[tokio::test]
 async fn nodes_follow_a_sentinels_failover_and_put_back_what_it_lost() {
     let mock = Mock::ok(Wire::Plain).await;
     let mut primary = RedisServer::configured("repl-diskless-sync-delay 0", &[]).await;

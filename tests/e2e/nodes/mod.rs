@@ -2,6 +2,8 @@
 
 mod connecting;
 mod faults;
+mod partitions;
+mod released;
 mod rollout;
 mod sharing;
 

@@ -263,3 +263,23 @@ async fn nodes_end_tls_only_with_a_ca_that_they_are_given() {
     let node = setup.start().await;
     node.client(Way::Tunnel, &mock).trusting(ca).get("/").await.assert_ok();
 }
+
+#[tokio::test]
+async fn a_cache_hit_says_where_it_stands_without_asking_the_store() {
+    let fresh = |_: &Arrival| MockReply::ok("").header("cache-control", "max-age=600");
+    let mock = Mock::answering(Wire::Plain, fresh).await;
+    let limits = "limits: { hour: { rate: 50, per: 1h }, day: { rate: 5000, per: 1d } }";
+    let (redis, [node, other]) = nodes(&mock, limits).await;
+    node.api().get("/").await.assert_ok();
+    other.api().get("/other").await.assert_ok();
+    let left = async || {
+        let hit = node.api().get("/").await;
+        (hit.remaining("hour"), hit.remaining("day"))
+    };
+    eventually("the other node's call to show", async || left().await.0 == 48).await;
+
+    redis.freeze().await;
+
+    assert_eq!((left().await, mock.count()), ((48, 4999), 2));
+    assert_eq!(node.readiness().await["store"], "ok");
+}

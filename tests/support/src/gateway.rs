@@ -30,12 +30,19 @@ pub struct Setup {
     env: Vec<(String, String)>,
     args: Vec<String>,
     kept_folders: Vec<Arc<TempDir>>,
+    binary: Option<String>,
 }
 
 impl Setup {
     pub fn new(policy: &Policy) -> Setup {
         let dir = TempDir::with_prefix("outpace-test-").expect("a folder");
-        let setup = Setup { dir, env: Vec::new(), args: Vec::new(), kept_folders: Vec::new() };
+        let setup = Setup {
+            dir,
+            env: Vec::new(),
+            args: Vec::new(),
+            kept_folders: Vec::new(),
+            binary: None,
+        };
         setup.file("mock-ca.pem", MOCK_CA.pem()).file(POLICY, policy.text())
     }
 
@@ -63,6 +70,12 @@ impl Setup {
         self
     }
 
+    /// Another build of the gateway.
+    pub fn binary(mut self, path: &str) -> Setup {
+        self.binary = Some(path.into());
+        self
+    }
+
     /// More flags for `outpace run`.
     pub fn args(mut self, args: &[&str]) -> Setup {
         self.args.extend(args.iter().map(ToString::to_string));
@@ -75,7 +88,12 @@ impl Setup {
 
     /// `outpace ARGS` in this folder and environment, where it finds the policy by itself.
     pub fn command(&self, args: &[&str]) -> Program {
-        let program = Program::outpace().args(args).dir(&self.dir);
+        let program = self
+            .binary
+            .as_ref()
+            .map_or_else(Program::outpace, Program::new)
+            .args(args)
+            .dir(&self.dir);
         self.env.iter().fold(program, |program, (name, value)| program.env(name, value))
     }
 

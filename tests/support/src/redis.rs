@@ -49,17 +49,21 @@ impl RedisServer {
 
     /// Three primaries, each with a third of the slots.
     pub async fn cluster() -> Vec<RedisServer> {
-        let config = "cluster-enabled yes";
-        let servers = join_all((0..3).map(|_| RedisServer::configured(config, &[]))).await;
+        RedisServer::cluster_with("", &[]).await
+    }
+
+    pub async fn cluster_with(config: &str, files: &[(&str, &str)]) -> Vec<RedisServer> {
+        let config = &format!("cluster-enabled yes\n{config}");
+        let servers = join_all((0..3).map(|_| RedisServer::configured(config, files))).await;
+        let first =
+            if config.contains("tls-cluster") { servers[0].tls_port() } else { servers[0].port };
         let slots = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
         for (epoch, (server, [from, to])) in (1..).zip(servers.iter().zip(slots)) {
             server.query::<()>(&["CLUSTER", "SET-CONFIG-EPOCH", &epoch.to_string()]).await;
             server.query::<()>(&["CLUSTER", "ADDSLOTSRANGE", from, to]).await;
         }
         for server in &servers[1..] {
-            server
-                .query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &servers[0].port.to_string()])
-                .await;
+            server.query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &first.to_string()]).await;
         }
         for server in &servers {
             let info = async || server.query::<String>(&["CLUSTER", "INFO"]).await;
@@ -71,6 +75,11 @@ impl RedisServer {
 
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// For a configuration that has `tls-port {tls_port}`.
+    pub fn tls_port(&self) -> u16 {
+        self.port + 1
     }
 
     pub fn pid(&self) -> u32 {
@@ -130,7 +139,9 @@ impl RedisServer {
     /// taken.
     async fn spawn(&mut self) -> bool {
         let config = format!("bind 127.0.0.1\nport {{port}}\nsave \"\"\n{}\n", self.config);
-        let config = config.replace("{port}", &self.port.to_string());
+        let config = config
+            .replace("{port}", &self.port.to_string())
+            .replace("{tls_port}", &self.tls_port().to_string());
         let path = self.dir.path().join("redis.conf");
         fs::write(&path, config).expect("a writable folder");
         let log = File::create(self.dir.path().join("log")).expect("a log");

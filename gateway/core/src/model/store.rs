@@ -15,11 +15,15 @@ pub struct SharedStore {
     pub urls: Vec<String>,
     pub password: Option<String>,
     pub ca: Option<PathBuf>,
+    /// The files of a client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
     pub topology: Topology,
     pub prefix: String,
     pub timeout: Duration,
     /// `on_failure: share`: while the store is down, each node spends its share of every limit.
     pub share_on_failure: bool,
+    /// How long the others leave a node its share after its last heartbeat.
+    pub share_for: Duration,
 }
 
 #[derive(Clone, PartialEq)]

@@ -60,6 +60,7 @@ function showStatus(status) {
     `${status.version} · policy ${status.policy_revision}${rights}`;
   showAlarms([
     status.store_trouble && `The store cannot be used: ${status.store_trouble}`,
+    status.store_warning,
     status.reload_failed &&
       "The policy on disk is invalid, so an older one is in force. See the log.",
     status.draining && "This node is draining.",

@@ -5,6 +5,7 @@ interface Status {
   policy_revision: string;
   reload_failed: boolean;
   store_trouble: string | null;
+  store_warning: string | null;
   draining: boolean;
   read_only: boolean;
   providers: (Load & { name: string; watched: Watched | null; accounts_keep_changing: boolean })[];

@@ -150,6 +150,7 @@ impl Display for StatusReport {
         writeln!(f, "Outpace {node}: {in_flight} in flight, {waiting} waiting")?;
         let alarms = [
             status.store_trouble.as_ref().map(|why| format!("The store cannot be used: {why}")),
+            status.store_warning.clone(),
             status.reload_failed.then(|| "The policy on disk is not in force; see the log.".into()),
             status.draining.then(|| "This node is draining.".into()),
         ];

@@ -1,18 +1,19 @@
 //! A connection to one server, to the primary that Sentinels name, or to a cluster.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use outpace_core::model::{Sentinel, SharedStore, Topology};
-use redis::aio::{ConnectionLike, MultiplexedConnection};
+use redis::aio::{AsyncPushSender, ConnectionLike, MultiplexedConnection};
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
 use redis::sentinel::{SentinelClientBuilder, SentinelServerType};
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind, FromRedisValue,
-    IntoConnectionInfo, ProtocolVersion, PushInfo, RedisError, RedisResult, ServerErrorKind,
-    TlsCertificates, TlsMode,
+    AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind,
+    FromRedisValue, IntoConnectionInfo, ProtocolVersion, PushInfo, RedisError, RedisResult,
+    ServerErrorKind, TlsCertificates, TlsMode,
 };
 
 use crate::{StoreError, StoreResult};
@@ -24,7 +25,7 @@ const FORMAT_VERSION: u32 = 1;
 pub struct Address {
     servers: Vec<ConnectionInfo>,
     topology: Topology,
-    roots: Option<TlsCertificates>,
+    certificates: Option<TlsCertificates>,
     timeout: Duration,
     prefix: Arc<str>,
 }
@@ -33,6 +34,8 @@ pub struct Address {
 #[derive(Clone)]
 pub struct Link {
     connection: Connection,
+    /// Redis closes a subscribed connection that has over 32 MiB to read, so bodies go on this other one.
+    unsubscribed: Connection,
     timeout: Duration,
     prefix: Arc<str>,
 }
@@ -61,17 +64,26 @@ impl Address {
             let tcp = info.tcp_settings().clone().set_nodelay(true);
             anyhow::Ok(info.set_redis_settings(login).set_tcp_settings(tcp))
         };
-        let read = |path: &std::path::PathBuf| {
+        let read = |key: &str, path: &std::path::PathBuf| {
             let pem = std::fs::read(path)
-                .with_context(|| format!("cannot read server.store.ca {}", path.display()))?;
+                .with_context(|| format!("cannot read server.store.{key} {}", path.display()))?;
             let holds_one = pem::parse_many(&pem).is_ok_and(|blocks| !blocks.is_empty());
-            anyhow::ensure!(holds_one, "server.store.ca {} is not PEM", path.display());
-            Ok(TlsCertificates { client_tls: None, root_cert: Some(pem) })
+            anyhow::ensure!(holds_one, "server.store.{key} {} is not PEM", path.display());
+            Ok(pem)
         };
+        let identity = |(cert, key): &(_, _)| {
+            anyhow::Ok(ClientTlsConfig {
+                client_cert: read("cert", cert)?,
+                client_key: read("key", key)?,
+            })
+        };
+        let client_tls = settings.identity.as_ref().map(identity).transpose()?;
+        let root_cert = settings.ca.as_ref().map(|path| read("ca", path)).transpose()?;
+        let is_given = client_tls.is_some() || root_cert.is_some();
         Ok(Address {
             servers: settings.urls.iter().map(server).collect::<Result<_, _>>()?,
             topology: settings.topology.clone(),
-            roots: settings.ca.as_ref().map(read).transpose()?,
+            certificates: is_given.then_some(TlsCertificates { client_tls, root_cert }),
             timeout: settings.timeout,
             prefix: format!("{}:{FORMAT_VERSION}", settings.prefix).into(),
         })
@@ -107,34 +119,47 @@ impl Address {
         channel: Option<String>,
         on_push: impl Fn(PushInfo) + Send + Sync + 'static,
     ) -> StoreResult<Link> {
-        let on_push = move |push| {
+        let on_push = Arc::new(move |push| {
             on_push(push);
             Ok::<(), ()>(())
-        };
+        });
         let connect = async {
-            if self.topology == Topology::Cluster {
-                let mut cluster =
-                    self.cluster().push_sender(on_push).build()?.get_async_connection().await?;
-                if let Some(channel) = channel {
-                    cluster.subscribe(channel).await?;
-                }
-                return Ok(Connection::Cluster(cluster));
+            let primary = match self.topology {
+                Topology::Cluster => None,
+                _ => Some(self.primary().await?),
+            };
+            let open = || self.open_connection(primary.as_ref(), on_push.clone());
+            let Some(channel) = channel else {
+                return open().await.map(|only| (only.clone(), only));
+            };
+            let (mut connection, unsubscribed) = tokio::try_join!(open(), open())?;
+            match &mut connection {
+                Connection::Server(server) => server.subscribe(channel).await?,
+                Connection::Cluster(cluster) => cluster.subscribe(channel).await?,
             }
-            let config = AsyncConnectionConfig::new()
-                .set_connection_timeout(None)
-                .set_response_timeout(None)
-                .set_push_sender(on_push);
-            let client = self.primary().await?;
-            let mut server = client.get_multiplexed_async_connection_with_config(&config).await?;
-            if let Some(channel) = channel {
-                server.subscribe(channel).await?;
-            }
-            Ok(Connection::Server(server))
+            Ok((connection, unsubscribed))
         };
         // Each listed server may use up a whole timeout before the next is tried.
         let timeout = self.timeout * (1 + self.servers.len() as u32);
-        let connection = within(timeout, connect).await?;
-        Ok(Link { connection, timeout: self.timeout, prefix: self.prefix.clone() })
+        let (connection, unsubscribed) = within(timeout, connect).await?;
+        Ok(Link { connection, unsubscribed, timeout: self.timeout, prefix: self.prefix.clone() })
+    }
+
+    /// `primary` is `None` for a cluster.
+    async fn open_connection(
+        &self,
+        primary: Option<&Client>,
+        on_push: impl AsyncPushSender,
+    ) -> RedisResult<Connection> {
+        let Some(client) = primary else {
+            let cluster = self.cluster().push_sender(on_push).build()?;
+            return cluster.get_async_connection().await.map(Connection::Cluster);
+        };
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(None)
+            .set_response_timeout(None)
+            .set_push_sender(on_push);
+        client.get_multiplexed_async_connection_with_config(&config).await.map(Connection::Server)
     }
 
     fn cluster(&self) -> ClusterClientBuilder {
@@ -144,7 +169,7 @@ impl Address {
             .response_timeout(self.timeout)
             // A script that may have run must not run again.
             .retries(0);
-        self.roots.iter().fold(builder, |builder, roots| builder.certs(roots.clone()))
+        self.certificates.iter().fold(builder, |builder, given| builder.certs(given.clone()))
     }
 
     async fn primary(&self) -> RedisResult<Client> {
@@ -154,8 +179,8 @@ impl Address {
             let found = self.sentinels(sentinel, first)?.build()?.async_get_client().await?;
             server = server.set_addr(found.get_connection_info().addr().clone());
         }
-        match &self.roots {
-            Some(roots) => Client::build_with_tls(server, roots.clone()),
+        match &self.certificates {
+            Some(given) => Client::build_with_tls(server, given.clone()),
             None => Client::open(server),
         }
     }
@@ -182,10 +207,10 @@ impl Address {
                 .set_client_to_redis_tls_mode(TlsMode::Secure)
                 .set_client_to_sentinel_tls_mode(TlsMode::Secure);
         }
-        if let Some(roots) = &self.roots {
+        if let Some(given) = &self.certificates {
             builder = builder
-                .set_client_to_redis_certificates(roots.clone())
-                .set_client_to_sentinel_certificates(roots.clone());
+                .set_client_to_redis_certificates(given.clone())
+                .set_client_to_sentinel_certificates(given.clone());
         }
         Ok(builder)
     }
@@ -201,6 +226,30 @@ impl Link {
     /// The key of something that belongs to no partition. No partition can be named `*`.
     pub(super) fn global_key(&self, name: &str) -> String {
         format!("{}:{name}", self.key("*"))
+    }
+
+    /// The same store, on a connection that carries no admissions and no published messages.
+    pub(super) fn for_bodies(&self) -> Link {
+        Link { connection: self.unsubscribed.clone(), ..self.clone() }
+    }
+
+    /// A primary's `maxmemory-policy`, if that lets it drop keys. `None` also if it cannot be read.
+    pub(super) async fn eviction_policy(&self) -> Option<String> {
+        let mut command = redis::cmd("INFO");
+        let reports: Vec<String> = match self.is_cluster() {
+            true => self
+                .query::<HashMap<String, _>>(command.arg("memory"))
+                .await
+                .ok()?
+                .into_values()
+                .collect(),
+            false => vec![self.query(command.arg("memory")).await.ok()?],
+        };
+        let mut policies = reports
+            .iter()
+            .flat_map(|it| it.lines())
+            .filter_map(|it| it.strip_prefix("maxmemory_policy:"));
+        policies.find(|policy| *policy != "noeviction").map(String::from)
     }
 
     /// Whether a script is confined to the keys of one tag.

@@ -38,6 +38,8 @@ pub struct Redis {
     pub(super) unwritten_incidents: Mutex<VecDeque<Incident>>,
     pub(super) has_incidents: Notify,
     pub(super) learners: Arc<Learners>,
+    /// A `maxmemory-policy` under which Redis drops keys.
+    pub(super) eviction_policy: Mutex<Option<String>>,
     pub(super) listener: OnceLock<Listener>,
     pub(super) signals: broadcast::Sender<Signal>,
     pub(super) session: OnceLock<AbortHandle>,
@@ -58,9 +60,9 @@ impl Redis {
         (store as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
-    /// The present connection, for whatever else is kept in the store. An error while that is down.
+    /// A connection for whatever else is kept in the store. An error while that is down.
     pub fn link(&self) -> StoreResult<Link> {
-        self.state.lock().link().cloned()
+        self.state.lock().link().map(Link::for_bodies)
     }
 
     /// Names this node among the others, until it stops.
@@ -72,6 +74,7 @@ impl Redis {
     #[cfg(any(test, feature = "testing"))]
     pub fn pin(&self, time: Time) {
         self.clock.pin(time);
+        self.state.lock().members.may_be_heard_until = Time::ZERO;
     }
 
     /// This node's [`outpace_core::model::SecretKeys::id`].

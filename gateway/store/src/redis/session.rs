@@ -14,14 +14,14 @@ use super::learned;
 use super::link::{Address, Link, Script};
 use super::node::{Redis, Signal};
 use super::sender::Outbox;
+use super::state::NODE_TIMEOUT;
 use super::wire::{self, Heartbeat, HeartbeatKind, HeartbeatReply, Message, Operation};
 use crate::{StoreError, StoreEvent, StoreResult};
 
 /// After a failure, the longest that calls wait for the other nodes to write back their spend.
 pub const WAIT_FOR_PEERS: Duration = Duration::from_secs(3);
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
-/// A node that has sent no heartbeat for this long no longer counts.
-const NODE_TIMEOUT: Duration = Duration::from_secs(10);
+
 const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
@@ -83,7 +83,7 @@ impl Redis {
         tracing::info!(store, "the store is in use");
         let _ = self.signals.send(Signal::Connected);
         self.notify(StoreEvent::ConnectionChanged);
-        let mut swept = Instant::now();
+        let (mut swept, mut silent) = (Instant::now(), 0);
         loop {
             let _ = timeout(HEARTBEAT_EVERY, self.heartbeat_now.notified()).await;
             let reply = self.heartbeat(link, HeartbeatKind::Stay).await?;
@@ -92,7 +92,17 @@ impl Redis {
             }
             // In a cluster this reaches every primary, so all nodes notice when one is lost.
             link.query::<Value>(&redis::cmd("PING")).await?;
-            self.state.lock().members.set_others(reply.others);
+            link.for_bodies().query::<Value>(&redis::cmd("PING")).await?;
+            let silent_now = self.update(|state, now| {
+                state.members.set_others(reply.others, false, now);
+                state.members.sharers.count_silent(now)
+            });
+            if std::mem::replace(&mut silent, silent_now) > silent_now {
+                self.notify(StoreEvent::ConnectionChanged);
+            }
+            if swept.elapsed() > SWEEP_EVERY {
+                self.check_eviction(link).await;
+            }
             self.start_changing_limits();
             // On a test's time leases do not expire, and a renewal would come at a random point.
             if self.clock.pinned().is_none() {
@@ -130,19 +140,32 @@ impl Redis {
             let _ = timeout(RECONNECT_AFTER / 4, self.heartbeat_now.notified()).await;
             others = self.heartbeat(link, HeartbeatKind::Stay).await?.others;
         }
-        self.state.lock().handle_peers_back(others);
+        self.check_eviction(link).await;
+        self.update(|state, now| state.handle_peers_back(others, now));
         self.joining.send_replace(false);
         Ok(())
     }
 
+    async fn check_eviction(&self, link: &Link) {
+        let policy = link.eviction_policy().await;
+        let is_new = std::mem::replace(&mut *self.eviction_policy.lock(), policy.clone()) != policy;
+        if let Some(policy) = policy.filter(|_| is_new) {
+            tracing::warn!(
+                policy,
+                "Redis forgets spend when it is full; set its maxmemory-policy to noeviction"
+            );
+        }
+    }
+
     async fn heartbeat(&self, link: &Link, kind: HeartbeatKind) -> StoreResult<HeartbeatReply> {
-        let own = self.state.lock().members.own.clone();
         let (writes, on_real_time) = (kind != HeartbeatKind::Check, self.clock.pinned().is_none());
+        let expires = (writes && on_real_time).then(|| self.clock.now() + self.timeout);
+        let own = self.update(|state, now| state.members.announce(expires, now));
         let heartbeat = Heartbeat {
             node: &self.node,
             channel: &self.channel,
             node_timeout: NODE_TIMEOUT.into(),
-            expires: (writes && on_real_time).then(|| self.clock.now() + self.timeout),
+            expires,
             last_seen: (kind != HeartbeatKind::Join && own.seen != Time::ZERO).then_some(own.seen),
             member: writes.then_some(&own),
         };

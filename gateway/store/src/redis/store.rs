@@ -63,6 +63,7 @@ impl Redis {
             unwritten_incidents: Mutex::default(),
             has_incidents: Notify::new(),
             learners: Arc::default(),
+            eviction_policy: Mutex::default(),
             listener: OnceLock::new(),
             signals: broadcast::Sender::new(MAX_UNREAD_SIGNALS),
             session: OnceLock::new(),
@@ -107,6 +108,14 @@ impl Store for Redis {
 
     async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability> {
         Ok(self.take_or_peek(&Arc::new(request.clone()), Intent::Peek).await?.into_availability())
+    }
+
+    async fn estimate(&self, request: &BudgetRequest) -> StoreResult<Availability> {
+        let estimate = self.state.lock().estimate(request, self.clock.now());
+        match estimate {
+            Some(availability) => Ok(availability),
+            None => self.peek(request).await,
+        }
     }
 
     async fn update_pause(&self, key: &PauseKey, update: PauseUpdate) -> StoreResult<PauseState> {
@@ -208,6 +217,13 @@ impl Store for Redis {
 
     fn trouble(&self) -> Option<String> {
         self.state.lock().trouble()
+    }
+
+    fn warning(&self) -> Option<String> {
+        let policy = self.eviction_policy.lock().clone()?;
+        Some(format!(
+            "Redis has maxmemory-policy {policy}, so it forgets spend when it is full. Set that to noeviction."
+        ))
     }
 
     fn listen(&self, listener: Listener) {

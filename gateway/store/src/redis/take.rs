@@ -146,7 +146,10 @@ impl Redis {
                 let request = call.request.clone();
                 TakeReply::Granted(Undelivered(Some(self.grant(call, granted)), request))
             }
-            TakeReply::Blocked(availability) => TakeReply::Blocked(availability),
+            TakeReply::Blocked(availability) => {
+                self.state.lock().last_seen.note(&call.request, &availability, self.clock.now());
+                TakeReply::Blocked(availability)
+            }
             TakeReply::OtherLimit(index, limit) => TakeReply::OtherLimit(index, limit),
         })
     }

@@ -240,6 +240,17 @@ pub struct Member {
     pub secret: Name,
     #[serde(rename = "edition")]
     pub policy: PolicySummary,
+    /// `None` if it spends nothing without Redis, or is of a release that does not say.
+    pub share: Option<Sharing>,
+}
+
+/// What a node would spend if it were cut off.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Sharing {
+    /// It would take one part in this many, or less.
+    pub parts: u32,
+    /// How long after its last heartbeat the others are to leave it that.
+    pub held_for: Micros,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -100,7 +100,8 @@ fn read(server: &Server, key: &str) -> Value {
         _ => {
             let reports: Vec<Vec<u8>> = server.query(&["HVALS", key]);
             let report: BTreeMap<String, Value> = rmp_serde::from_slice(&reports[0]).unwrap();
-            report.into_keys().collect()
+            // An older node ignores this member, and a newer one does without it.
+            report.into_keys().filter(|name| name != "share").collect()
         }
     }
 }

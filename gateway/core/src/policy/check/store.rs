@@ -37,6 +37,12 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
     ensure(!cluster || database == 0, "a cluster has only database 0").at("url")?;
     ensure(tls || raw.ca.is_none(), "it needs a rediss:// URL").at("ca")?;
 
+    ensure(tls || raw.cert.is_none(), "it needs a rediss:// URL").at("cert")?;
+    ensure(raw.cert.is_some() == raw.key.is_some(), "`cert` and `key` go together")?;
+    let shares = raw.on_failure != Some(OnFailure::Refuse);
+    ensure(shares || raw.share_for.is_none(), "under `on_failure: refuse` no node has a share")
+        .at("share_for")?;
+
     let prefix = raw.prefix.as_ref().map_or("outpace".into(), |prefix| prefix.0.to_string());
     ensure(!prefix.contains(['{', '}']), "it cannot hold { or }").at("prefix")?;
     let timeout = raw::Span::or(&raw.timeout, Duration::from_secs(1));
@@ -49,7 +55,13 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
         topology,
         prefix,
         timeout,
-        share_on_failure: raw.on_failure != Some(OnFailure::Refuse),
+        share_on_failure: shares,
+        share_for: raw::Span::or(&raw.share_for, Duration::from_secs(60)),
+        identity: raw
+            .cert
+            .as_ref()
+            .zip(raw.key.as_ref())
+            .map(|(cert, key)| (folder.join(&cert.0), folder.join(&key.0))),
     })
 }
 

@@ -16,6 +16,10 @@ pub struct Store {
     pub password: Option<Secret>,
     /// A PEM file of the roots to trust for rediss://. Default: the system's.
     pub ca: Option<Text>,
+    /// The PEM file of a client certificate, for a store that asks for one.
+    pub cert: Option<Text>,
+    /// The PEM file of that certificate's key.
+    pub key: Option<Text>,
     /// The URLs are nodes of a Redis Cluster. Default: false.
     pub cluster: Option<Flag>,
     /// The URLs are Sentinels.
@@ -26,6 +30,8 @@ pub struct Store {
     pub timeout: Option<Span>,
     /// What calls get while the store is down: this node's share, or a 503. Default: share.
     pub on_failure: Option<OnFailure>,
+    /// How long the others leave a node its share once it has fallen silent. Default: 1m.
+    pub share_for: Option<Span>,
 }
 
 #[derive(Deserialize, JsonSchema)]

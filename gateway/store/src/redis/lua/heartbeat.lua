@@ -15,13 +15,18 @@ if not heartbeat.member then
     redis.call("HDEL", KEYS[1], "probe")
 end
 
+-- A silent node stays listed for as long as the others must leave it its share.
+local function kept_for(member)
+    return math.max(heartbeat.node_timeout, member.share and member.share.held_for or 0)
+end
+
 local members, own = {}, nil
 local stored = redis.call("HGETALL", KEYS[1])
 for index = 1, #stored, 2 do
     local member = cmsgpack.unpack(stored[index + 1])
     if member.node == heartbeat.node then
         own = member
-    elseif now - member.seen > heartbeat.node_timeout then
+    elseif now - member.seen > kept_for(member) then
         redis.call("HDEL", KEYS[1], member.node)
     else
         members[#members + 1] = member
@@ -32,7 +37,7 @@ local forgotten = heartbeat.last_seen ~= nil and (not own or own.seen < heartbea
 if heartbeat.member and not forgotten then
     heartbeat.member.seen = now
     redis.call("HSET", KEYS[1], heartbeat.node, cmsgpack.pack(heartbeat.member))
-    redis.call("PEXPIRE", KEYS[1], string.format("%d", 2 * heartbeat.node_timeout / 1000))
+    redis.call("PEXPIRE", KEYS[1], string.format("%d", 2 * kept_for(heartbeat.member) / 1000))
     -- The others must hear of a new policy at once, or they would undo the windows that it sets.
     if not heartbeat.last_seen or own.edition.revision ~= heartbeat.member.edition.revision then
         redis.call("PUBLISH", heartbeat.channel, cmsgpack.pack({ joined = { node = heartbeat.node } }))

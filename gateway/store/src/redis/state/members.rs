@@ -1,15 +1,25 @@
 //! The nodes that share the store, and whether they agree on the policy and the secret.
 
 use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
 
 use outpace_core::model::{BudgetKey, Name, Partition, PolicySummary, Time};
 
+use super::silent::Sharers;
 use crate::Peers;
 use crate::redis::wire::Member;
+
+/// A node that has sent no heartbeat for this long no longer counts, except for its share.
+pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Members {
     pub own: Member,
+    /// The latest time that Redis can have stored as this node's last heartbeat.
+    pub may_be_heard_until: Time,
+    pub sharers: Sharers,
+    /// The most `parts` in this node's heartbeats, since the last that Redis is known to have.
+    announced_parts: u32,
     others: Vec<Member>,
     /// The other nodes, including those that have joined since the last heartbeat.
     pub nodes: HashSet<Name>,
@@ -24,7 +34,7 @@ pub struct Members {
 
 impl Members {
     pub fn new(node: Name, secret: Name, policy: PolicySummary) -> Members {
-        let own = Member { node, since: Time::ZERO, seen: Time::ZERO, secret, policy };
+        let own = Member { node, since: Time::ZERO, seen: Time::ZERO, secret, policy, share: None };
         Members { own, ..Members::default() }
     }
 
@@ -48,10 +58,27 @@ impl Members {
         self.changed.insert(limit);
     }
 
-    pub fn set_others(&mut self, others: Vec<Member>) {
+    /// `after_failure` is for the first list since Redis was lost.
+    pub fn set_others(&mut self, mut others: Vec<Member>, after_failure: bool, now: Time) {
+        self.sharers.update(&others, after_failure, now);
+        others.retain(|other| self.own.seen - other.seen <= NODE_TIMEOUT);
         self.nodes = others.iter().map(|other| other.node.clone()).collect();
         self.others = others;
         self.compare();
+    }
+
+    /// What this node says of itself in a heartbeat that Redis will store by `expires`, or not at all.
+    pub fn announce(&mut self, expires: Option<Time>, now: Time) -> Member {
+        let parts = self.sharers.parts_for(self.nodes.iter(), now);
+        self.own.share.iter_mut().for_each(|share| share.parts = parts);
+        self.announced_parts = self.announced_parts.max(parts);
+        self.may_be_heard_until = expires.unwrap_or(self.may_be_heard_until);
+        self.own.clone()
+    }
+
+    /// Into how many parts this node divides each limit without Redis.
+    pub fn parts(&self) -> u32 {
+        self.announced_parts.max(self.nodes.len() as u32 + 1)
     }
 
     /// Redis answered a heartbeat at `time`. With `stored`, it has kept the heartbeat.
@@ -61,6 +88,8 @@ impl Members {
         }
         if stored {
             self.own.seen = time;
+            self.may_be_heard_until = self.may_be_heard_until.min(time);
+            self.announced_parts = self.own.share.map_or(0, |share| share.parts);
         }
     }
 

@@ -14,11 +14,13 @@
 mod call;
 mod in_order;
 mod job;
+mod last_seen;
 mod leases;
 mod members;
 mod reload;
 mod replica;
 mod share;
+mod silent;
 mod take;
 #[cfg(test)]
 mod tests;
@@ -31,15 +33,17 @@ use outpace_core::budget::{Availability, Correction, LimitStatus, PauseState, Pa
 use outpace_core::model::{BudgetKey, BudgetRequest, PauseKey, PolicySummary, SharedStore, Time};
 
 use self::job::OnReply;
+use self::last_seen::LastSeen;
 use self::leases::{Leases, RENEW_AFTER};
 use self::replica::Replica;
 use self::share::Share;
-use super::wire::{Granted, Intent, Member, Operation};
+use self::silent::SILENT_AFTER;
+use super::wire::{Granted, Intent, Member, Operation, Sharing};
 use crate::{CurrentLimits, StoreError, StoreResult};
 
 pub use self::call::RedisCall;
 pub use self::job::{Job, Then};
-pub use self::members::Members;
+pub use self::members::{Members, NODE_TIMEOUT};
 
 const WRONG_SECRET: &str =
     "this node's server.secret is not that of the nodes before it; list theirs after it";
@@ -60,6 +64,7 @@ pub struct State<L> {
     pub members: Members,
     /// The same holds for notices, and for what is read from Redis after the write-back.
     pub replica: Replica,
+    pub last_seen: LastSeen,
     leases: Leases,
     limits: CurrentLimits,
     /// The number of the next write-back.
@@ -117,7 +122,10 @@ pub struct FailureReport {
 }
 
 impl<L: Clone> State<L> {
-    pub fn new(settings: &SharedStore, members: Members) -> State<L> {
+    pub fn new(settings: &SharedStore, mut members: Members) -> State<L> {
+        members.own.share = settings
+            .share_on_failure
+            .then(|| Sharing { parts: 1, held_for: settings.share_for.into() });
         State {
             phase: Phase::Down(Downtime::default()),
             shares: settings.share_on_failure,
@@ -125,6 +133,7 @@ impl<L: Clone> State<L> {
             jobs: Vec::new(),
             members,
             leases: Leases::default(),
+            last_seen: LastSeen::default(),
             limits: CurrentLimits::default(),
             replica: Replica::default(),
             round: 0,
@@ -142,6 +151,16 @@ impl<L: Clone> State<L> {
             Phase::Down(outage) => Err(outage.error.clone()),
             Phase::Joining { link, .. } | Phase::Up(link) => Ok(link),
         }
+    }
+
+    /// What the request's limits have left, by what this node has heard. `None` while Redis is down.
+    pub fn estimate(&self, request: &BudgetRequest, now: Time) -> Option<Availability> {
+        self.link().ok()?;
+        let limits = request
+            .claims
+            .iter()
+            .map(|it| self.last_seen.estimate(it, (&self.replica, &self.leases), now));
+        Some(Availability { limits: limits.collect(), pauses: Vec::new() })
     }
 
     pub fn trouble(&self) -> Option<String> {
@@ -200,6 +219,7 @@ impl<L: Clone> State<L> {
     /// Redis has admitted the call.
     pub fn handle_grant(&mut self, call: &mut RedisCall, granted: &Granted) {
         self.admit(call, granted);
+        self.last_seen.note(&call.request, &granted.availability, granted.at);
         let (provider, max_scopes) = (&call.request.partition, call.request.max_scopes);
         for (index, claim) in call.request.claims.iter().enumerate() {
             if claim.key.scope != call.scopes[index] && self.overflowing.insert(call.key(index)) {
@@ -356,8 +376,8 @@ impl<L: Clone> State<L> {
     }
 
     /// The other nodes have written back too, or have taken too long.
-    pub fn handle_peers_back(&mut self, others: Vec<Member>) {
-        self.members.set_others(others);
+    pub fn handle_peers_back(&mut self, others: Vec<Member>, now: Time) {
+        self.members.set_others(others, true, now);
         if let Phase::Joining { link, .. } = &self.phase {
             self.phase = Phase::Up(link.clone());
         }
@@ -376,11 +396,17 @@ impl<L: Clone> State<L> {
             Phase::Down(outage) | Phase::Joining { outage, .. } => mem::take(outage),
             Phase::Up(_) => {
                 self.replica.sweep(now);
-                let share =
-                    Share::new(now, self.members.own.node.clone(), self.members.nodes.clone());
+                let (node, others) = (self.members.own.node.clone(), self.members.nodes.clone());
+                let share = Share::new(now, node, others);
                 Downtime { share: Some(share), ..Downtime::default() }
             }
         };
+        if let Some(share) = &mut outage.share {
+            // A take that another node sends just before it finds this one silent may run a timeout later.
+            let left_from = self.members.may_be_heard_until + SILENT_AFTER + self.timeout;
+            let parts = self.members.parts();
+            share.begin(parts, if parts > 1 { left_from } else { Time::ZERO });
+        }
         let mut unanswered = Vec::new();
         for job in lost {
             match job.then {
@@ -413,6 +439,7 @@ impl<L: Clone> State<L> {
 
     /// Drops what has ended. During an outage the replica is kept whole, for the write-back.
     pub fn handle_sweep(&mut self, now: Time) {
+        self.last_seen.sweep(now);
         if let Phase::Down(Downtime { share: Some(share), .. }) = &mut self.phase {
             share.sweep(now);
         } else if let Phase::Up(_) = self.phase {

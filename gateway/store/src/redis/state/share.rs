@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use outpace_core::budget::{self, Correction, Meter, PauseState, RequestBudgets};
 use outpace_core::model::{
@@ -15,15 +16,19 @@ use super::call::RedisCall;
 use super::job::{Job, Then};
 use super::leases::Leases;
 use super::replica::Replica;
-use crate::CurrentLimits;
 use crate::redis::limit_spec::{self, LimitSpec};
 use crate::redis::wire::{Granted, Operation};
+use crate::{CurrentLimits, short_window};
 
 pub struct Share {
     /// When Redis failed.
     pub since: Time,
     node: Name,
     others: HashSet<Name>,
+    /// Each limit is divided by this.
+    divisor: u32,
+    /// From when the other nodes leave this one its share of short windows. See [`super::silent`].
+    left_from: Time,
     parts: HashMap<BudgetKey, SharePart>,
     /// How many `parts` each limit has, under the key of the limit's overflow.
     scope_counts: HashMap<BudgetKey, usize>,
@@ -48,7 +53,25 @@ struct ShareBudgets<'a> {
 
 impl Share {
     pub fn new(since: Time, node: Name, others: HashSet<Name>) -> Share {
-        Share { since, node, others, parts: HashMap::new(), scope_counts: HashMap::new() }
+        Share {
+            since,
+            node,
+            others,
+            divisor: 1,
+            left_from: since,
+            parts: HashMap::new(),
+            scope_counts: HashMap::new(),
+        }
+    }
+
+    /// Comes after each failure. If a heartbeat has been sent since the last one, the others may have used
+    /// the whole of each short window again. What this node had spent was written back before that.
+    pub fn begin(&mut self, divisor: u32, left_from: Time) {
+        self.divisor = self.divisor.max(divisor);
+        if left_from > self.left_from {
+            self.left_from = left_from;
+            self.parts.retain(|_, part| short_window(&part.whole).is_none());
+        }
     }
 
     /// Gives the grant, or else what blocks the call. The error names a limit whose part is too
@@ -71,7 +94,7 @@ impl Share {
                 held.advance(&claim.limit, now.into());
                 held.charge(claim, leases.held(&claim.key), Time::NEVER, now);
             } else {
-                self.part(replica, claim, &undivided.limit, self.since + whole.margin, now);
+                self.part(replica, claim, &undivided.limit, whole.margin, now);
             }
             slots.push(held);
             let can_fit = |claim: &Claim| claim.cost <= claim.ceiling();
@@ -119,7 +142,7 @@ impl Share {
             return;
         }
         let current = self.claim(&admitted.under(&whole), key);
-        let part = self.part(replica, &current, &whole, self.since + call.request.margin, now);
+        let part = self.part(replica, &current, &whole, call.request.margin, now);
         part.meter.revise(admitted, &current.limit, correction, now.into());
         part.unwritten(&current.limit, now).revise(
             admitted,
@@ -174,7 +197,7 @@ impl Share {
     }
 
     fn nodes(&self) -> u32 {
-        self.others.len() as u32 + 1
+        self.divisor
     }
 
     /// The claim on this node's part of its limit, counted under `key`.
@@ -216,15 +239,16 @@ impl Share {
         Amount::from_micros(left.micros() / parts).at_least_zero()
     }
 
-    /// The part for a divided claim, advanced to `now`. For `counted`, see [`Replica::meter`].
+    /// The part for a divided claim, advanced to `now`. `margin` is the provider's.
     fn part(
         &mut self,
         replica: &Replica,
         claim: &Claim,
         whole: &Arc<Limit>,
-        counted: Time,
+        margin: Duration,
         now: Time,
     ) -> &mut SharePart {
+        let counted = short_window(whole).map_or(self.since, |_| self.left_from) + margin;
         let part = self.parts.entry(claim.key.clone()).or_insert_with(|| {
             *self.scope_counts.entry(overflow_of(&claim.key)).or_default() += 1;
             let meter = replica.meter(&claim.key, whole, &claim.limit, counted);

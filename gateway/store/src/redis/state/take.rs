@@ -31,6 +31,7 @@ pub fn operation<'a>(
         let current = limits.for_claim(claim).filter(|it| it.shape() == claim.limit.shape());
         let newer = current.as_ref().filter(|current| !Arc::ptr_eq(current, &claim.limit));
         let newer = newer.map(|newer| claim.under(newer));
+        let newer = members.sharers.reduce(newer.as_ref().unwrap_or(claim), now).or(newer);
         let span = (now - timeout, now + timeout + request.counted_within);
         let mut sent = with_boundaries(newer.as_ref().unwrap_or(claim), &claim.key.scope, span);
         sent.keep_shape = current.is_none() || members.disputes(&claim.key);

@@ -43,7 +43,7 @@ fn reconnect(node: &mut Node, may_have_lost_data: bool) -> Vec<String> {
     while node.handle_flushed() {}
     node.replica.complete.insert(api());
     let other = Member { node: "other".into(), ..node.members.own.clone() };
-    node.handle_peers_back(vec![other]);
+    node.handle_peers_back(vec![other], START);
     sent(node)
 }
 
@@ -124,7 +124,7 @@ fn a_take_is_sent_while_up_shared_while_down_and_waits_in_between() {
     while node.handle_flushed() {}
     assert!(matches!(take(node, &hourly()), Ok(TakeStatus::Joining)));
     assert_eq!((sent(node), node.trouble()), (vec!["write_back".into()], Some("broken".into())));
-    node.handle_peers_back(Vec::new());
+    node.handle_peers_back(Vec::new(), START);
     assert_eq!(node.trouble(), None);
 }
 
