@@ -121,7 +121,9 @@ impl Seen {
                 let cached = reply.header("cache-status").is_some_and(|it| it.contains("; hit"));
                 self.cache_hits += usize::from(cached);
                 let timing = reply.header("server-timing").unwrap_or_default();
-                let wait = timing.strip_prefix("queue;dur=").and_then(|it| it.parse::<f64>().ok());
+                let wait = timing
+                    .strip_prefix("queue;dur=")
+                    .and_then(|it| it.split(';').next()?.parse::<f64>().ok());
                 self.waited += usize::from(wait >= Some(100.0));
                 fault.is_none() && reply.body.ends_with(b"ok")
             }

@@ -28,14 +28,14 @@ routes:
 # What is billed. `prices` turns it into money.
 usage:
   gen_ai_provider: anthropic
-  match: "POST /v1/messages"
+  match: ["POST /v1/messages", "POST /v1/chat/completions"]
   model: { json: model }
-  input: [usage.input_tokens, message.usage.input_tokens]
+  input: [usage.input_tokens, message.usage.input_tokens, usage.prompt_tokens]
   cached_input: [usage.cache_read_input_tokens, message.usage.cache_read_input_tokens]
   cache_write: [usage.cache_creation_input_tokens, message.usage.cache_creation_input_tokens]
   # The first event of a stream states an output too, but only of its first token.
-  output: usage.output_tokens
-  text: [delta.text, delta.thinking, delta.partial_json, "content[].text"]
+  output: [usage.output_tokens, usage.completion_tokens]
+  text: [delta.text, delta.thinking, delta.partial_json, "content[].text", "choices[].delta.content"]
   estimate:
     input: *prompt
     output: { json: max_tokens, default: 1000 }

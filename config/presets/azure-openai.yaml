@@ -52,7 +52,9 @@ usage:
   text:
     - "choices[].delta.content"
     - "choices[].delta.refusal"
+    - "choices[].delta.reasoning"
     - "choices[].delta.reasoning_content"
+    - "choices[].delta.function_call.arguments"
     - "choices[].delta.tool_calls[].function.arguments"
     - "choices[].message.content"
     - "choices[].text"
@@ -60,6 +62,7 @@ usage:
   estimate:
     input: [*text, *images, *files]
     output: { json: [max_completion_tokens, max_output_tokens, max_tokens], default: 1000 }
+    answers: ["n", best_of]
   price_prefix: azure/
 request_id_header: [apim-request-id, X-Request-Id]
 # You set each deployment's amounts, and replies state them.

@@ -24,16 +24,18 @@ usage:
   model: { path: model, json: model }
   input: [usageMetadata.promptTokenCount, usage.prompt_tokens]
   cached_input: [usageMetadata.cachedContentTokenCount, usage.prompt_tokens_details.cached_tokens]
+  other_input: usageMetadata.toolUsePromptTokenCount
   input_includes_cache: true
   output: [usageMetadata.candidatesTokenCount, usage.completion_tokens]
   reasoning: usageMetadata.thoughtsTokenCount
   total: [usageMetadata.totalTokenCount, usage.total_tokens]
-  text: ["candidates[].content.parts[].text", "choices[].delta.content"]
+  text: ["candidates[].content.parts[].text", "choices[].delta.content", "choices[].delta.tool_calls[].function.arguments"]
   estimate:
     input:
       - { text: true, weight: 0.25 }
       - { length: ["contents[].parts[].inlineData", "contents[].parts[].inline_data"], weight: 1000 }
     output: { json: [generationConfig.maxOutputTokens, generation_config.max_output_tokens, max_tokens], default: 1000 }
+    answers: [generationConfig.candidateCount, generation_config.candidate_count, "n"]
   price_prefix: gemini/
 throttle:
   pause: [account, host, api, model]

@@ -47,7 +47,9 @@ usage:
   text:
     - "choices[].delta.content"
     - "choices[].delta.refusal"
+    - "choices[].delta.reasoning"
     - "choices[].delta.reasoning_content"
+    - "choices[].delta.function_call.arguments"
     - "choices[].delta.tool_calls[].function.arguments"
     - "choices[].message.content"
     - "choices[].text"
@@ -55,6 +57,7 @@ usage:
   estimate:
     input: [*text, *images, *files, *audio]
     output: { json: [max_completion_tokens, max_output_tokens, max_tokens], default: 1000 }
+    answers: ["n", best_of]
 # Amounts depend on the tier and the model, and every reply states them.
 limits:
   requests:

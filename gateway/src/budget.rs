@@ -10,7 +10,7 @@ use outpace_core::policy::Call;
 use pingora::http::RequestHeader;
 use serde_json::{Map, Value, json};
 
-use crate::deferred::Deferred;
+use crate::deferred::{self, Deferred};
 use crate::proxy::stages::{self, Routing};
 use crate::proxy::{Downstream, Failure, Gateway, OWN_PATH, WayIn, send_json};
 use crate::telemetry::{CallRecord, Outcome};
@@ -33,11 +33,16 @@ pub async fn answer(
     };
     let planned = stages::plan(routed, downstream, scratch).await?;
     let call = planned.call().ok_or_else(no_provider)?;
-    (record.provider, record.account) = (call.provider.name.clone(), call.account.clone());
+    // The account is left out, or asking would use up the labels of the metrics.
+    record.provider = call.provider.name.clone();
 
     let mut waiting = gateway.admission.waiting_for(&call.budget_request);
     waiting.extend(deferred.waiting_beside(gateway, &planned).await);
-    let wanted = Calls { request: call.budget_request.clone(), count: count as f64 };
+    let request = match deferred::is_asked_for(&head.headers) {
+        true => deferred::as_deferred(&call.budget_request),
+        false => call.budget_request.clone(),
+    };
+    let wanted = Calls { request, count: count as f64 };
     let outlook = gateway.admission.outlook(&wanted, (&waiting, false), Duration::ZERO).await;
     let unavailable = |error| {
         Refusal::new(Reason::StoreUnavailable, format!("the gateway cannot keep count: {error}"))

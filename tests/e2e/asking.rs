@@ -181,3 +181,27 @@ async fn a_live_plan_starts_from_what_is_spent_and_paused() {
         .assert_ok();
     assert_eq!(plan(1, &["--live"]).await.code, Some(1));
 }
+
+#[tokio::test]
+async fn a_long_pause_a_reserve_and_a_backlog_each_count_as_they_would() {
+    let mock = Mock::ok(Wire::Plain).await;
+    let keys = "{ defer: true, routes: { other: { match: /other } }, limits: {
+        minute: { quota: 10, per: minute, routes: [other] },
+        slow: { rate: 4, per: 60s, reserve: { orders: 2 }, except_routes: [other] } } }";
+    let gateway = Gateway::start(&Policy::api(&mock, keys).with(CALLERS)).await;
+    let [orders, export] = ["orders", "export"].map(|name| gateway.api().caller(name, "p"));
+    let finish = |answer: Value| answer["finish_in_seconds"].as_f64().unwrap();
+    for _ in 0..42 {
+        export.post("/", "").header("egress-defer", 3600).await.assert_status(202);
+    }
+    mock.received(2).await;
+
+    let reserved = ask(&orders, "calls=2").await;
+    assert!(reserved["calls_now"] == 2 && finish(reserved) < 5.0);
+    assert!((50.0..70.0).contains(&finish(ask(&export, "").await)));
+    assert!(finish(export.get(BUDGET).header("egress-defer", 60).await.json()) > 1100.0);
+
+    let order = json!({ "provider": "api", "reason": "audit", "seconds": 600 });
+    gateway.admin().call("POST", "/v1/pauses").json(order).await.assert_ok();
+    assert!((770.0..845.0).contains(&finish(ask(&orders, "path=/other&calls=50").await)));
+}

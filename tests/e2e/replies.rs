@@ -63,7 +63,12 @@ async fn server_timing_gives_the_time_spent_waiting() {
     latch.open();
 
     let timing = second.await.unwrap().header("server-timing").unwrap();
-    let waited: f64 = timing.strip_prefix("queue;dur=").unwrap().parse().unwrap();
+    let waited: f64 = timing
+        .strip_prefix("queue;dur=")
+        .and_then(|it| it.strip_suffix(";desc=\"parallel\""))
+        .unwrap()
+        .parse()
+        .unwrap();
     assert!((200.0..60_000.0).contains(&waited), "{timing}");
 }
 

@@ -299,8 +299,12 @@ impl Admission {
         sharing.flat_map(|(_, state)| state.live_requests(request)).collect()
     }
 
-    pub(crate) fn usual_duration(&self, partition: &Partition) -> Option<std::time::Duration> {
-        self.state(partition).traffic.usual_duration()
+    pub(crate) fn usual_duration(
+        &self,
+        partition: &Partition,
+        limit: Option<&Name>,
+    ) -> Option<std::time::Duration> {
+        self.state(partition).traffic.usual_duration(limit)
     }
 
     fn state(&self, partition: &Partition) -> LocalArc<PartitionState<Permit>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outpace_core::budget::{Availability, LimitStatus, Participant, PauseReason, Wait};
-use outpace_core::model::{Amount, BudgetRequest, Claim, Kind, Unit};
+use outpace_core::model::{Amount, BudgetRequest, Claim, Kind, Name, ReserveId, Unit};
 use outpace_store::StoreResult;
 
 use crate::admission::Admission;
@@ -43,6 +43,19 @@ struct Pacing<'a> {
     cost: f64,
     /// The calls to send, with those that go before or between them.
     calls: f64,
+    /// The units that are left once the waiting calls have had what they can take.
+    free: f64,
+    /// For a concurrency limit, how long its calls take, if that is known.
+    window: Option<Duration>,
+}
+
+/// The units of one budget that waiting calls need.
+struct Queued {
+    /// Those of the same caller, which go first.
+    own: f64,
+    all: f64,
+    /// Those that would be spent before the last of the wanted calls has had its turn.
+    ahead: f64,
 }
 
 impl Admission {
@@ -61,25 +74,29 @@ impl Admission {
     ) -> StoreResult<Outlook> {
         let (request, availability) =
             (self.as_known(&wanted.request), self.peek(&wanted.request).await?);
-        let duration = self.usual_duration(&request.partition);
-        let (mut waiting, mut paced) = (Vec::new(), Vec::new());
+        // Routes differ in speed, so a concurrency limit goes by the calls that it has had.
+        let usual = |limit: Option<&Name>| self.usual_duration(&request.partition, limit);
+        let (mut duration, mut waiting, mut paced) = (usual(None), Vec::new(), Vec::new());
         for (index, (claim, status)) in request.claims.iter().zip(&availability.limits).enumerate()
         {
-            let (all, ahead) = units_waiting(claim, wanted, wait);
+            let Queued { own, all, ahead } = units_waiting(claim, wanted, wait);
+            let is_concurrency = claim.limit.kind == Kind::Concurrency;
+            let window =
+                if is_concurrency { usual(Some(&claim.key.limit)) } else { claim.limit.window() };
+            duration = if is_concurrency { window.or(duration) } else { duration };
             let timed = duration.filter(|_| claim.limit.unit == Unit::Seconds);
             let cost = timed.map_or(claim.cost.as_f64(), |it| it.as_secs_f64());
             waiting.push(all);
             if claim.limit.enforce && !claim.limit.is_open() && cost > 0.0 {
                 let calls = wanted.count + (if is_last { all } else { ahead } / cost).ceil();
-                paced.push(Pacing { index, claim, status, cost, calls });
+                let left = claim.limit.amount_left(status.remaining).as_f64();
+                let free =
+                    (left - all).max(self.left_of_reserve(&request, index).await?.min(left) - own);
+                paced.push(Pacing { index, claim, status, cost, calls, free, window });
             }
         }
         let is_paused = !availability.pauses.is_empty();
-        let calls_now = paced
-            .iter()
-            .map(|it| it.calls_now(waiting[it.index]))
-            .chain(is_paused.then_some(0))
-            .min();
+        let calls_now = paced.iter().map(Pacing::calls_now).chain(is_paused.then_some(0)).min();
 
         let pauses = availability.pauses.iter().map(|(_, pause)| match pause.reason {
             PauseReason::Exhausted => OPEN_ENDED,
@@ -87,24 +104,33 @@ impl Admission {
         });
         let start = pauses.fold(not_before, Duration::max);
         let mut last_sent = (start < OPEN_ENDED).then_some(start.as_secs_f64());
-        for limit in &paced {
+        for limit in paced.iter().filter(|it| (it.calls_now() as f64) < wanted.count) {
             let rest = |calls| {
                 paced
                     .iter()
                     .filter(|it| it.index != limit.index)
-                    .filter_map(|it| it.time_when_unspent(calls, duration))
+                    .filter_map(|it| it.time_when_unspent(calls))
                     .fold(0.0, f64::max)
             };
-            let time = limit.time(self, &request, (start.as_secs_f64(), duration), rest).await?;
+            let time = limit.time(self, &request, start.as_secs_f64(), rest).await?;
             last_sent = last_sent.zip(time).map(|(one, other)| one.max(other));
         }
         Ok(Outlook { request, availability, waiting, calls_now, last_sent, duration })
     }
+
+    /// What is left of the caller's reserve under the claim at `index`, which no other caller can take.
+    async fn left_of_reserve(&self, request: &BudgetRequest, index: usize) -> StoreResult<f64> {
+        if request.claims[index].reserve_id == ReserveId::SHARED {
+            return Ok(0.0);
+        }
+        let mut confined = request.clone();
+        confined.claims[index].headroom = request.claims[index].limit.capacity;
+        let availability = self.store().peek(&confined).await?;
+        Ok(availability.limits.get(index).map_or(0.0, |it| it.remaining.as_f64()))
+    }
 }
 
-/// The units of `claim`'s budget that the waiting calls need, and the part of those that would be spent
-/// before the last of `wanted` has had its turn.
-fn units_waiting(claim: &Claim, wanted: &Calls, wait: &[Calls]) -> (f64, f64) {
+fn units_waiting(claim: &Claim, wanted: &Calls, wait: &[Calls]) -> Queued {
     let mut by_participant = HashMap::<_, (f64, f64)>::new();
     for Calls { request, count } in wait {
         let same = request.claims.iter().find(|it| it.key == claim.key);
@@ -116,10 +142,18 @@ fn units_waiting(claim: &Claim, wanted: &Calls, wait: &[Calls]) -> (f64, f64) {
     let (own_calls, own_units) =
         by_participant.remove(&Participant::of(&wanted.request)).unwrap_or_default();
     let others = by_participant.iter().filter(|(_, (calls, _))| *calls > 0.0);
-    others.fold((own_units, own_units), |(all, ahead), (other, (calls, units))| {
-        let turns = (own_calls + wanted.count) * other.turns_for_each_of(wanted.request.priority);
-        (all + units, ahead + units * (turns / calls).min(1.0))
-    })
+    let (reserve, shared) =
+        (claim.limit.reserve_of(claim.reserve_id).as_f64(), claim.limit.shared().as_f64());
+    let mut queued = Queued { own: own_units, all: own_units, ahead: own_units };
+    for (other, (calls, units)) in others {
+        // They take turns at the shared part, and the caller has its reserve beside that.
+        let ratio = other.turns_for_each_of(wanted.request.priority);
+        let turns =
+            (own_calls + wanted.count) * ratio * shared / (reserve * (1.0 + ratio) + shared);
+        queued.all += units;
+        queued.ahead += units * (turns / calls).min(1.0);
+    }
+    queued
 }
 
 impl Pacing<'_> {
@@ -134,8 +168,8 @@ impl Pacing<'_> {
             .max(1.0)
     }
 
-    fn calls_now(&self, waiting: f64) -> u64 {
-        let fitting = ((self.left() - waiting) / self.cost + 1e-9) as u64;
+    fn calls_now(&self) -> u64 {
+        let fitting = (self.free / self.cost + 1e-9) as u64;
         match self.claim.limit.kind {
             _ if self.status.wait.is_some() => 0,
             Kind::Rate { spread: true, .. } => fitting.min(1),
@@ -144,9 +178,9 @@ impl Pacing<'_> {
     }
 
     /// The seconds until the last of `calls` is sent, if the limit starts unspent.
-    fn time_when_unspent(&self, calls: f64, duration: Option<Duration>) -> Option<f64> {
+    fn time_when_unspent(&self, calls: f64) -> Option<f64> {
         let (limit, capacity) = (&self.claim.limit, self.capacity());
-        let window = limit.window().or(duration)?.as_secs_f64();
+        let window = self.window?.as_secs_f64();
         let per_call = window * self.cost / limit.amount().as_f64();
         Some(match limit.kind {
             Kind::Rate { spread: true, .. } => (calls - 1.0) * per_call.max(window / capacity),
@@ -161,7 +195,7 @@ impl Pacing<'_> {
         &self,
         admission: &Admission,
         request: &BudgetRequest,
-        (start, duration): (f64, Option<Duration>),
+        start: f64,
         rest: impl Fn(f64) -> f64,
     ) -> StoreResult<Option<f64>> {
         let (limit, calls, capacity) = (&self.claim.limit, self.calls, self.capacity());
@@ -170,8 +204,8 @@ impl Pacing<'_> {
         if calls <= fitting && !matches!(limit.kind, Kind::Rate { spread: true, .. }) {
             return Ok(Some(first));
         }
-        let Some(unspent) = self.time_when_unspent(calls, duration) else { return Ok(None) };
-        let window = limit.window().or(duration).unwrap_or_default().as_secs_f64();
+        let Some(unspent) = self.time_when_unspent(calls) else { return Ok(None) };
+        let window = self.window.unwrap_or_default().as_secs_f64();
         let in_last_window = |calls: f64| (calls - 1.0) % capacity + 1.0;
         Ok(Some(match limit.kind {
             Kind::Rate { spread: true, .. } => first + unspent,
@@ -180,10 +214,14 @@ impl Pacing<'_> {
                 (lacking * window / limit.amount().as_f64()).max(start + unspent)
             }
             Kind::Quota(_) => {
-                let (reset, over) = (self.status.reset.as_secs_f64(), calls - fitting);
-                let over = if start > reset { calls } else { over };
-                let periods = ((over / capacity).ceil() - 1.0) * window;
-                (reset + periods).max(start) + rest(in_last_window(over))
+                // Periods that end before the start go unused, and the one that it falls in is whole.
+                let reset = self.status.reset.as_secs_f64();
+                let (first_whole, over) = match start - reset {
+                    ..=0.0 => (reset, calls - fitting),
+                    late => (reset + (late / window).floor() * window, calls),
+                };
+                (first_whole + ((over / capacity).ceil() - 1.0) * window).max(start)
+                    + rest(in_last_window(over))
             }
             // The calls in flight are on average half done.
             Kind::Concurrency if fitting < in_last_window(calls) => {

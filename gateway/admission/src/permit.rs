@@ -373,7 +373,9 @@ impl Drop for Permit {
         }
         let lost = |(index, recovery)| (index, PauseUpdate::Lost(recovery));
         self.pause_updates.extend(self.grant.recoveries.drain(..).map(lost));
-        self.state.traffic.note_end(self.sent_at.map(|sent_at| self.state.clock.now() - sent_at));
+        let capped = self.request.claims.iter().filter(|it| it.limit.kind == Kind::Concurrency);
+        let took = self.sent_at.map(|sent_at| self.state.clock.now() - sent_at);
+        self.state.traffic.note_end(took, capped.map(|it| &it.key.limit));
         self.learning.iter_mut().for_each(|it| it.end(self.sent_at.is_some()));
         self.commit();
     }

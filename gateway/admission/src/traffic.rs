@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use outpace_core::budget::LatencyFloor;
-use outpace_core::model::Time;
+use outpace_core::model::{Name, Time};
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 
@@ -28,8 +28,9 @@ struct ThreadCounts {
     second: i64,
     this_second: u32,
     last_second: u32,
-    /// The seconds that calls took, and their number. Older calls count for less.
-    durations: (f64, f64),
+    /// The seconds that calls took, and their number: for all, and for each concurrency limit. Older calls
+    /// count for less.
+    durations: Vec<(Option<Name>, f64, f64)>,
 }
 
 impl Traffic {
@@ -37,19 +38,27 @@ impl Traffic {
         self.threads.get_or_default().lock().in_flight += 1;
     }
 
-    /// `took` is `None` for a call that was not sent.
-    pub fn note_end(&self, took: Option<Duration>) {
+    /// `took` is `None` for a call that was not sent. `limits` are its concurrency limits.
+    pub fn note_end<'a>(&self, took: Option<Duration>, limits: impl Iterator<Item = &'a Name>) {
         let mut counts = self.threads.get_or_default().lock();
         counts.in_flight -= 1;
-        if let Some(took) = took {
-            let (seconds, calls) = counts.durations;
-            counts.durations = (seconds * DECAY + took.as_secs_f64(), calls * DECAY + 1.0);
+        let Some(took) = took.map(|it| it.as_secs_f64()) else { return };
+        for limit in limits.map(Some).chain([None]) {
+            match counts.durations.iter_mut().find(|(known, ..)| known.as_ref() == limit) {
+                Some((_, seconds, calls)) => {
+                    (*seconds, *calls) = (*seconds * DECAY + took, *calls * DECAY + 1.0)
+                }
+                None => counts.durations.push((limit.cloned(), took, 1.0)),
+            }
         }
     }
 
     /// The mean time from sending a call to its end, over about the last fifty calls of each thread.
-    pub fn usual_duration(&self) -> Option<Duration> {
-        let all = self.threads.iter().map(|counts| counts.lock().durations);
+    /// With `limit`, it is of the calls under that concurrency limit.
+    pub fn usual_duration(&self, limit: Option<&Name>) -> Option<Duration> {
+        let all = self.threads.iter().filter_map(|counts| {
+            counts.lock().durations.iter().find(|it| it.0.as_ref() == limit).map(|it| (it.1, it.2))
+        });
         let (seconds, calls) = all.fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         Duration::try_from_secs_f64(seconds / calls).ok()
     }

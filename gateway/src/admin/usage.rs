@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
-use outpace_core::model::{Name, Time};
+use outpace_core::model::{Name, Pattern, Time};
 use outpace_core::policy::{Policy, parse_span};
 use outpace_usage::{Day, Measure, Query, Report, RowKey, TIME_NAMES, TooManyRows, Totals};
 use schemars::JsonSchema;
@@ -210,7 +210,9 @@ impl UsageOptions {
         for filter in &self.filter {
             let (name, value) =
                 filter.split_once('=').ok_or("a filter is written as in group=search")?;
-            filters.entry(spelled(name)).or_default().push(value.into());
+            // Scopes and tables have these words for a value that a call lacks.
+            let values = [value].into_iter().chain(["none", "-"].contains(&value).then_some(""));
+            filters.entry(spelled(name)).or_default().extend(values.map(Pattern::with_case));
         }
         Ok(Query { from, until, zone, by, filters })
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use outpace_admission::Calls;
+use outpace_core::model::{BudgetRequest, Timing};
 
 use super::call::{State, StoredCall};
 use super::sender::budget_request_of;
@@ -13,6 +14,10 @@ use crate::proxy::{CalledUrl, Gateway};
 
 /// Estimates go by this many of a provider's largest backlogs.
 pub const SAMPLED_BACKLOGS: usize = 16;
+
+pub fn as_deferred(request: &BudgetRequest) -> Arc<BudgetRequest> {
+    Arc::new(BudgetRequest { timing: Timing::Deferred, ..request.clone() })
+}
 
 impl Deferred {
     /// The seconds until a provider's last waiting call is sent, if no live call uses its limits.
@@ -46,9 +51,9 @@ impl Deferred {
         let (request, account) =
             (&call.budget_request, call.provider.stored_account(&call.account.text));
         let own = self.backlog_of(request, account, &CalledUrl::of(&routed.target, &routed.head));
-        // They are counted as the caller's own, so that all of them go first.
+
         let count = self.calls.backlog_size(&own).await.unwrap_or_default() as f64;
-        let mut waiting = vec![Calls { request: request.clone(), count }];
+        let mut waiting = vec![Calls { request: as_deferred(request), count }];
         let all = self.calls.totals(SAMPLED_BACKLOGS).await.unwrap_or_default();
         let sharing =
             all.iter().filter(|it| it.provider == own.provider || request.shared_claims() > 0);

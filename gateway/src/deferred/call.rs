@@ -35,7 +35,7 @@ pub struct StoredCall {
     pub size: u64,
     /// A person should look at it.
     pub review: bool,
-    /// A keyed hash that the calls with its owner, provider and credential share. A call from an earlier
+    /// A keyed hash that the calls with its caller, provider and credential share. A call from an earlier
     /// release has none.
     pub credential: Option<Name>,
     /// Grows with each call that ends.

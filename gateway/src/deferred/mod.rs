@@ -17,7 +17,7 @@ mod store;
 mod tests;
 
 pub use api::{is_asked_for, look_up, submit, validate};
-pub use backlogs::SAMPLED_BACKLOGS;
+pub use backlogs::{SAMPLED_BACKLOGS, as_deferred};
 pub use call::{Cause, State, StoredCall};
 pub use sender::Sender;
 pub use service::{Deferred, REFERENCE_DIGITS};

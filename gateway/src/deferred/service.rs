@@ -49,7 +49,9 @@ pub struct Deferred {
 pub struct OwnerKeys {
     /// `None` if nothing proves that.
     pub owner: Option<Name>,
-    /// A keyed hash of its credential, if it has one.
+    /// Its caller, if a password has proven that.
+    caller: Option<Name>,
+    /// A keyed hash of the part of its credential that a 401 is about, if it has any.
     pub secret: Option<Name>,
 }
 
@@ -182,19 +184,24 @@ impl Deferred {
     /// `caller` is `None` unless a password has proven its name.
     pub fn keys_of(&self, head: &RequestHeader, caller: Option<&str>) -> OwnerKeys {
         let parts = credential::parts(head);
-        let secret = (!parts.is_empty()).then(|| self.cipher.hash(parts.iter().map(Vec::as_slice)));
-        let by_secret = || secret.as_ref().map(|hash| format!("credential={hash}"));
+        let hash = |parts: &[Vec<u8>]| {
+            (!parts.is_empty()).then(|| self.cipher.hash(parts.iter().map(Vec::as_slice)))
+        };
+        let by_parts = || hash(&parts).map(|hash| format!("credential={hash}"));
+        // The other parts may be data that only looks like a secret, and differs from call to call.
+        let authorization = parts.iter().position(|part| part.starts_with(b"authorization:"));
         OwnerKeys {
-            owner: caller.map(|name| format!("caller={name}")).or_else(by_secret).map(Name::from),
-            secret,
+            owner: caller.map(|name| format!("caller={name}")).or_else(by_parts).map(Name::from),
+            caller: caller.map(Name::from),
+            secret: hash(authorization.map_or(&parts, |index| &parts[index..=index])),
         }
     }
 
     /// See [`StoredCall::credential`]. Calls with no credential of their own go by their `account`.
     pub fn credential_key(&self, keys: &OwnerKeys, provider: &str, account: &str) -> Name {
-        let (owner, secret) = (keys.owner.as_deref().unwrap_or_default(), keys.secret.as_deref());
+        let (caller, secret) = (keys.caller.as_deref().unwrap_or_default(), keys.secret.as_deref());
         let by = secret.map_or(["account", account], |secret| ["secret", secret]);
-        self.cipher.hash([owner, provider].into_iter().chain(by).map(str::as_bytes))
+        self.cipher.hash([caller, provider].into_iter().chain(by).map(str::as_bytes))
     }
 
     /// Gives a waiting call another request, which has these `keys`. Returns whether it still waited.

@@ -269,7 +269,7 @@ async fn a_rejected_credential_is_probed_each_minute_and_any_other_status_releas
         );
 
         assert_eq!(held_at(at(120)).await, calls - 7);
-        answer("6", 500, at(120)).await;
+        answer("7", 500, at(120)).await;
         assert_eq!((held_at(at(120)).await, store.totals(0).await.unwrap()[0].review), (0, 0));
     })
     .await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use outpace_core::budget::{Correction, PauseUpdate};
 use outpace_core::model::{
-    Amount, AmountOrigin, BudgetKey, BudgetRequest, Claim, Kind, Limit, PauseKey, Time,
+    Amount, AmountOrigin, BudgetKey, BudgetRequest, Claim, Kind, Limit, PauseKey, ReserveId, Time,
 };
 use outpace_core::policy::Demand;
 use outpace_store::{Store, TakeOutcome};
@@ -19,13 +19,33 @@ pub struct LiveState {
     pub pauses: Vec<(PauseKey, Option<Duration>)>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct LiveBudget {
     pub used: f64,
+    /// The parts of `used` that are known to be from reserves.
+    pub reserved: Vec<(ReserveId, f64)>,
     /// Until all of `used` has come back.
     pub reset: Duration,
     /// The capacity and its window, if the gateway has learned them.
     pub learned: Option<(f64, Option<Duration>)>,
+}
+
+impl LiveBudget {
+    /// What is used, less the reserves of callers that have no part in the demand, which could never have had those.
+    pub(super) fn used_for(&self, key: &BudgetKey, demand: &Demand) -> f64 {
+        let claims = || {
+            demand
+                .tasks
+                .iter()
+                .flat_map(|task| &task.steps)
+                .flat_map(|step| &step.budget_request.claims)
+        };
+        let others = self
+            .reserved
+            .iter()
+            .filter(|(id, _)| !claims().any(|it| it.key == *key && it.reserve_id == *id));
+        (self.used - others.map(|(_, spent)| spent).sum::<f64>()).max(0.0)
+    }
 }
 
 impl LiveState {
@@ -63,9 +83,8 @@ impl LiveState {
         {
             // The calls that are in flight now will soon have ended.
             for claim in request.claims.iter().filter(|it| it.limit.kind != Kind::Concurrency) {
-                let Some(LiveBudget { used, reset, .. }) = budgets.remove(&claim.key) else {
-                    continue;
-                };
+                let Some(budget) = budgets.remove(&claim.key) else { continue };
+                let (used, reset) = (budget.used_for(&claim.key, demand), budget.reset);
                 let limit =
                     Arc::new(Limit { enforce: false, observe: None, ..Limit::clone(&claim.limit) });
                 let claims = [Claim { limit, cost: Amount::from_f64(used), ..claim.clone() }]

@@ -93,7 +93,7 @@ pub fn allow_for_spend(loads: &mut Loads, demand: &Demand, live: &LiveState) {
             });
         let rest = BudgetLoad {
             demand: before_reset.sum(),
-            available: (load.available - spent.used).max(0.0),
+            available: (load.available - spent.used_for(&load.key, demand)).max(0.0),
             ..load.clone()
         };
         if rest.share() > load.share() {

@@ -236,6 +236,7 @@ async fn send_stored(
     let gateway = &planned.routed.gateway;
     record.outcome = if record.attempts == 0 { Outcome::Cached } else { Outcome::Forwarded };
     gateway.metrics.cache.answered(record, result);
+    record.first_byte = (!stored.body.is_empty()).then(|| gateway.clock.now());
     let request = planned.call().map(|call| &call.budget_request);
     if let Some(request) = request.filter(|it| record.attempts == 0 && !it.claims.is_empty()) {
         // If the store cannot be reached, a hit is still served, without the RateLimit fields.

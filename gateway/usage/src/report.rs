@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use foldhash::HashMap;
 use jiff::tz::TimeZone;
-use outpace_core::model::{Name, Time};
+use outpace_core::model::{Name, Pattern, Time};
 
 use crate::row::{Measure, RowKey};
 use crate::segment::{Day, Segment, index_of};
@@ -20,8 +20,8 @@ pub struct Query {
     pub zone: TimeZone,
     /// At most one is of [`TIME_NAMES`].
     pub by: Vec<Name>,
-    /// A row must have one of the values of each name.
-    pub filters: BTreeMap<Name, Vec<Name>>,
+    /// A row must fit one of the patterns of each name.
+    pub filters: BTreeMap<Name, Vec<Pattern>>,
 }
 
 pub struct Report<'q> {
@@ -86,7 +86,10 @@ impl<'q> Report<'q> {
         for (mut key, all) in segment.rows {
             rename(&mut key);
             self.value_names.extend(key.values.iter().map(|(name, _)| name.clone()));
-            if !filters.iter().all(|(name, values)| values.iter().any(|it| it == key.get(name))) {
+            if !filters
+                .iter()
+                .all(|(name, values)| values.iter().any(|it| it.fits_with_case(key.get(name))))
+            {
                 continue;
             }
             let next = self.groups.len();

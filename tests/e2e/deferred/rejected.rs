@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream};
 
 use super::*;
 
-const CUSTOMERS: &str = "account: { header: Egress-Account, show: true }";
+const CUSTOMERS: &str = "{ account: { header: Egress-Account, show: true }, limits: { hour: { rate: 9000, per: 1h } } }";
 
 async fn provider() -> Mock {
     let is_fresh = |call: &Arrival| {
@@ -52,6 +52,9 @@ async fn after_three_401s_the_others_wait_for_a_new_credential_and_all_succeed()
         let check = gateway.operate(&["calls", "--check"]).run().await;
         assert!(check.code == Some(3) && check.stdout.contains("401"), "{check:?}");
         post(&gateway, "fresh-1").await.assert_ok();
+        let budget =
+            gateway.api().get("/.well-known/outpace/budget").header("egress-account", "acme");
+        assert_eq!(budget.await.json()["limits"]["hour"]["waiting"], 0);
         assert_eq!(ended(&gateway, &defer(post(&gateway, "fresh-1")).await).await["status"], 200);
         assert_eq!(
             look(&gateway, &defer(post(&gateway, "old")).await).await["reason"],
@@ -112,4 +115,15 @@ async fn a_caller_can_name_the_old_credential_by_one_of_its_calls() {
 
     backlog_reaches(&gateway, [("done", 5), ("held", 0), ("running", 0)]).await;
     assert_eq!(mock.last().target, "/?a=b%20c&access_token=fresh");
+}
+
+#[tokio::test]
+async fn data_that_looks_like_a_secret_does_not_keep_calls_from_being_held() {
+    let mock = provider().await;
+    let gateway = Store::Embedded.gateway(&mock, "").await;
+    for item in 0..6 {
+        defer(gateway.api().get(&format!("/?key=item{item}")).key("old")).await;
+    }
+
+    backlog_reaches(&gateway, [("done", 3), ("held", 3), ("running", 0)]).await;
 }

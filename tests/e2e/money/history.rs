@@ -50,6 +50,10 @@ async fn a_report_is_grouped_filtered_and_ordered() {
         .await,
         ["large search 2.0", "large-2 search 1.0"]
     );
+    assert_eq!(
+        rows(&gateway, "by=group&model=large*&route=none&route=generate", &["group"]).await,
+        ["evals 1.0", "search 3.0"]
+    );
     let today = jiff::Timestamp::now().in_tz("Asia/Tokyo").unwrap().date();
     assert_eq!(
         rows(&gateway, "by=day&timezone=Asia/Tokyo", &["day"]).await,

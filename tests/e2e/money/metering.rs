@@ -104,3 +104,75 @@ async fn a_cached_reply_costs_nothing_and_a_deferred_call_is_metered() {
     let dollars = async || usage(&gateway, "").await["total"]["units"]["usd"] == 0.5;
     eventually("two calls to be paid for", dollars).await;
 }
+
+#[tokio::test]
+async fn tokens_that_no_field_of_output_states_are_counted() {
+    let text = json!({ "content": { "parts": [{ "text": WORDS.concat() }] } });
+    let thinking = json!({ "candidates": [text], "usageMetadata": {
+        "promptTokenCount": 10, "toolUsePromptTokenCount": 90, "thoughtsTokenCount": 30, "totalTokenCount": 130 } });
+    let in_total =
+        json!({ "usage": { "prompt_tokens": 100, "completion_tokens": 5, "total_tokens": 145 } });
+    for (path, reply) in [
+        ("/v1beta/models/m:streamGenerateContent", thinking),
+        ("/v1beta/openai/chat/completions", in_total),
+    ] {
+        let total = after("google", path, "text/event-stream", event(reply)).await;
+
+        assert_eq!([&total["units"]["input"], &total["units"]["output"]], [100.0, 45.0], "{path}");
+    }
+}
+
+#[tokio::test]
+async fn a_cap_reserves_for_every_answer_and_keeps_that_for_work_in_the_background() {
+    let mock = Mock::answering(Wire::Plain, |call| match call.path() {
+        "/v1/responses" => {
+            MockReply::status(200).json(json!({ "status": "queued", "usage": null }))
+        }
+        "/v1/completions" => MockReply::status(307),
+        _ => MockReply::status(200).json(json!({})),
+    })
+    .await;
+    let cap = "limits: { cap: { quota: 10, unit: usd, per: month } }";
+    let gateway = Gateway::start(&Policy::api(&mock, OPENAI).with(cap)).await;
+    let body = json!({ "model": "large", "max_tokens": 1000, "n": 3 });
+
+    for (calls, (path, left)) in (1..).zip([
+        ("/v1/completions", 7),
+        ("/v1/other", 7),
+        ("/v1/responses", 7),
+        ("/v1/responses", 4),
+    ]) {
+        let reply = gateway.api().call("POST", path).key("k").json(body.clone()).await;
+        assert_eq!(reply.remaining("cap"), left, "{path}");
+        total(&gateway, calls).await;
+    }
+}
+
+#[tokio::test]
+async fn a_stream_that_a_stop_cuts_off_counts_as_far_as_it_went() {
+    let start =
+        json!({ "message": { "usage": { "input_tokens": 25, "cache_read_input_tokens": 900 } } });
+    let events = event(start) + &event(json!({ "delta": { "text": WORDS.concat() } }));
+    let mock = Mock::answering(Wire::Plain, move |_| {
+        let (feed, body) = Body::fed();
+        feed.send(events.clone());
+        tokio::spawn(async move { feed.abandoned().await });
+        MockReply::status(200).header("content-type", "text/event-stream").stream(body)
+    })
+    .await;
+    let policy = Policy::api(&mock, "preset: anthropic").with("server: { drain: 100ms }");
+    let mut gateway = Gateway::start(&policy).await;
+    let mut reply = gateway
+        .api()
+        .call("POST", "/v1/messages")
+        .key("k")
+        .json(json!({ "model": "m" }))
+        .open()
+        .await;
+    reply.read_until("deeper.\"}}\n\n").await;
+
+    gateway.restart_with(&policy).await;
+
+    let units = total(&gateway, 1).await["units"].take();
+    assert_eq!([&units["input"], &units["cached_input"], &units["output"]], [25.0, 900.0, 15.0]);
+}

@@ -83,8 +83,7 @@ impl Call {
             let estimate = match billed {
                 // It is never zero, or the call would be admitted by a budget that has run out.
                 Some(bill) => {
-                    Amount::from_f64(bill.dollars(bill.estimate.unwrap_or_default()).unwrap_or(0.0))
-                        .max(Amount::LEAST)
+                    Amount::from_f64(bill.dollars(bill.estimate).unwrap_or(0.0)).max(Amount::LEAST)
                 }
                 // A call that is only described gets its cost later.
                 None if parts.is_some() && matches!(**cost, Cost::Fixed(Amount::ZERO)) => continue,

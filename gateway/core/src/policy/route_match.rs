@@ -73,12 +73,9 @@ impl RouteMatch<'_> {
     }
 
     fn usage_fields(&self) -> impl Iterator<Item = &JsonPath> {
-        self.usage.iter().flat_map(|(usage, pattern)| {
-            usage
-                .model
-                .json_paths()
-                .chain(usage.estimate_fields.iter().filter(|_| pattern.is_some()))
-        })
+        self.usage
+            .iter()
+            .flat_map(|(usage, _)| usage.model.json_paths().chain(&usage.estimate_fields))
     }
 
     /// Whether `call` needs the body itself, for the caller's `allow`.

@@ -17,6 +17,7 @@ pub struct UsageRules {
     pub(super) input: Vec<JsonPath>,
     pub(super) cached_input: Vec<JsonPath>,
     pub(super) cache_write: Vec<JsonPath>,
+    pub(super) other_input: Vec<JsonPath>,
     pub(super) input_includes_cache: bool,
     pub(super) output: Vec<JsonPath>,
     pub(super) reasoning: Vec<JsonPath>,
@@ -24,6 +25,7 @@ pub struct UsageRules {
     pub(super) text: Vec<JsonPath>,
     pub(super) input_estimate: Vec<Term>,
     pub(super) output_estimate: Vec<Term>,
+    pub(super) answers: Vec<JsonPath>,
     /// The fields of a request that the estimates read.
     pub(super) estimate_fields: Vec<JsonPath>,
     pub(super) price_prefix: Name,
@@ -46,8 +48,10 @@ pub struct Bill {
     price: Option<Price>,
     /// The provider has `prices`, but none for this model.
     pub is_unpriced: bool,
-    /// The most that the call is expected to use. `None` for a call that may use no tokens at all.
-    pub estimate: Option<Tokens>,
+    /// The most that the call is expected to use.
+    pub estimate: Tokens,
+    /// `usage.match` has it. Any other call may use no tokens at all.
+    pub is_listed: bool,
 }
 
 /// What a reply shows of a call's tokens.
@@ -90,9 +94,13 @@ impl Bill {
                 .clamp(0.0, MAX_TOKENS)
                 .round()
         };
-        let estimate = || Tokens {
+        let answers = rules
+            .answers
+            .iter()
+            .filter_map(|path| Source::parse_number(body.fields.get(path).last()?.text()?));
+        let estimate = Tokens {
             input: sum(&rules.input_estimate),
-            output: sum(&rules.output_estimate),
+            output: (sum(&rules.output_estimate) * answers.fold(1.0, f64::max)).min(MAX_TOKENS),
             ..Tokens::default()
         };
         (is_listed || model.is_some()).then(|| Bill {
@@ -100,7 +108,8 @@ impl Bill {
             model: model.map(super::names::showable),
             price,
             is_unpriced: prices.is_some() && price.is_none(),
-            estimate: is_listed.then(estimate),
+            estimate,
+            is_listed,
         })
     }
 
@@ -123,9 +132,19 @@ impl Bill {
 
     /// The fields of a reply that state tokens.
     pub fn count_fields(&self) -> impl Iterator<Item = &JsonPath> {
-        let UsageRules { input, cached_input, cache_write, output, reasoning, total, .. } =
-            &*self.rules;
-        [input, cached_input, cache_write, output, reasoning, total].into_iter().flatten()
+        let UsageRules {
+            input,
+            cached_input,
+            cache_write,
+            other_input,
+            output,
+            reasoning,
+            total,
+            ..
+        } = &*self.rules;
+        [input, cached_input, cache_write, other_input, output, reasoning, total]
+            .into_iter()
+            .flatten()
     }
 
     /// The fields of a reply that hold generated text.
@@ -142,20 +161,26 @@ impl Bill {
             let number = |path| Source::parse_number(fields.get(path).last()?.text()?);
             paths.iter().find_map(number).map(|count| count.clamp(0.0, MAX_TOKENS))
         };
-        let (input, reasoning) = (read(&rules.input), read(&rules.reasoning));
-        let output = read(&rules.output)
-            .or(reasoning.map(|_| 0.0))
-            .map(|count| count + reasoning.unwrap_or(0.0));
-        let [cached_input, cache_write] =
-            [&rules.cached_input, &rules.cache_write].map(|it| read(it).unwrap_or(0.0));
+        let (input, output) = (read(&rules.input), read(&rules.output));
+        let [cached_input, cache_write, other_input, reasoning, total] = [
+            &rules.cached_input,
+            &rules.cache_write,
+            &rules.other_input,
+            &rules.reasoning,
+            &rules.total,
+        ]
+        .map(|it| read(it).unwrap_or(0.0));
         let cache = if rules.input_includes_cache { cached_input + cache_write } else { 0.0 };
-        let guessed = self.estimate.filter(|_| generated.is_some());
-        let tokens = Tokens {
-            input: input.map(|count| (count - cache).max(0.0)).or(guessed.map(|it| it.input))?,
+        let guessed = generated.filter(|_| self.is_listed).map(|_| self.estimate.input);
+        let mut tokens = Tokens {
+            input: input.map(|count| (count - cache).max(0.0) + other_input).or(guessed)?,
             cached_input,
             cache_write,
-            output: output.or(generated.map(f64::round)).unwrap_or(0.0),
+            output: output.or(generated.map(f64::round)).unwrap_or(0.0) + reasoning,
         };
+        if input.is_some() {
+            tokens.output = tokens.output.max(total - tokens.all_input());
+        }
         // A reply with no text, such as an embedding, has no output to state.
         Some(Metered {
             tokens,

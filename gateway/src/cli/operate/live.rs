@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use outpace_core::model::{AmountOrigin, Partition};
+use outpace_core::model::{AmountOrigin, Kind, Limit, Partition, ReserveId};
 use outpace_core::policy::Demand;
 
 use super::client::{AdminClient, GatewayArgs};
-use crate::admin::api::{Budget, Budgets, Pauses};
+use crate::admin::api::{Budget, Budgets, PauseCause, Pauses};
 use crate::planner::{LiveBudget, LiveState};
 
 /// Reads only what `demand` needs.
@@ -33,9 +33,9 @@ async fn read(client: &AdminClient, demand: &Demand) -> anyhow::Result<LiveState
                     && it.limit == claim.limit.name
                     && it.scope == key.scope.as_str()
             };
-            state
-                .budgets
-                .extend(budgets.iter().find(is_it).map(|it| (key.clone(), live_budget(it))));
+            state.budgets.extend(
+                budgets.iter().find(is_it).map(|it| (key.clone(), live_budget(it, &claim.limit))),
+            );
             cursor = page_info.next;
             if cursor.is_none() || state.budgets.contains_key(key) {
                 break;
@@ -52,7 +52,15 @@ async fn read(client: &AdminClient, demand: &Demand) -> anyhow::Result<LiveState
                     request.pause_scopes.iter().find(|scope| scope.as_str() == pause.scope)?;
                 Some(request.partition.pause(scope.clone()))
             });
-            state.pauses.extend(key.map(|key| (key, pause.remaining_seconds.map(span))));
+            state.pauses.extend(key.map(|key| {
+                (
+                    key,
+                    pause
+                        .remaining_seconds
+                        .filter(|_| pause.cause != PauseCause::Exhausted)
+                        .map(span),
+                )
+            }));
         }
         cursor = page_info.next;
         if cursor.is_none() {
@@ -61,11 +69,20 @@ async fn read(client: &AdminClient, demand: &Demand) -> anyhow::Result<LiveState
     }
 }
 
-fn live_budget(budget: &Budget) -> LiveBudget {
+fn live_budget(budget: &Budget, limit: &Limit) -> LiveBudget {
+    // A caller spends its reserve first.
+    let callers = budget
+        .recent
+        .iter()
+        .filter(|_| matches!(limit.kind, Kind::Quota(_)))
+        .flat_map(|it| &it.callers);
+    let reserved = callers.map(|it| (ReserveId::of(&it.caller), it.spent));
+    let reserved = reserved.map(|(id, spent)| (id, spent.min(limit.reserve_of(id).as_f64())));
     let by_provider = budget.observed_remaining.map_or(0.0, |left| budget.capacity - left);
     let is_learned = !matches!(budget.origin, AmountOrigin::Typed | AmountOrigin::Open);
     LiveBudget {
         used: budget.used.max(if budget.origin == AmountOrigin::Open { 0.0 } else { by_provider }),
+        reserved: reserved.filter(|(_, spent)| *spent > 0.0).collect(),
         reset: span(budget.reset_seconds),
         learned: is_learned.then(|| (budget.capacity, budget.window_seconds.map(span))),
     }

@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::list::no_owner;
 use crate::deferred::call::StoredCall;
-use crate::deferred::credential::{self, Replacement};
+use crate::deferred::credential::Replacement;
 use crate::deferred::message::Request;
-use crate::deferred::service::{Deferred, unavailable};
+use crate::deferred::service::{Deferred, OwnerKeys, unavailable};
 use crate::deferred::store::BATCH;
 use crate::proxy::{Downstream, Failure, send_json};
 
@@ -47,7 +47,7 @@ pub async fn replace(
     let mut replaced = 0;
     for credential in old {
         replaced +=
-            replace_all(deferred, &credential, (&new, caller)).await.map_err(unavailable)?;
+            replace_all(deferred, &credential, (&new, caller, &keys)).await.map_err(unavailable)?;
     }
     send_json(downstream, StatusCode::OK, None, &json!({ "replaced": replaced })).await
 }
@@ -56,7 +56,7 @@ pub async fn replace(
 async fn replace_all(
     deferred: &Deferred,
     credential: &str,
-    new: (&Replacement, Option<&str>),
+    new: (&Replacement, Option<&str>, &OwnerKeys),
 ) -> StoreResult<usize> {
     let (mut after, mut replaced) = (0, 0);
     loop {
@@ -75,13 +75,14 @@ async fn replace_all(
 async fn replace_one(
     deferred: &Deferred,
     call: StoredCall,
-    (new, caller): (&Replacement, Option<&str>),
+    (new, caller, asker): (&Replacement, Option<&str>, &OwnerKeys),
 ) -> StoreResult<bool> {
     let request =
         deferred.calls.content(&call).await?.and_then(|it| deferred.open_request(&call, it));
     // A call with no credential of its own gets one from the gateway, or needs none.
-    let has_own = |it: &Request| {
-        it.head(&call.about.method).is_ok_and(|head| !credential::parts(&head).is_empty())
+    let has_own = |request: &Request| {
+        let keys = request.head(&call.about.method).map(|head| deferred.keys_of(&head, caller));
+        keys.is_ok_and(|keys| keys.secret.is_some() && keys.owner == asker.owner)
     };
     let Some(mut request) = request.filter(has_own) else { return Ok(false) };
     let Ok(head) = new.apply(&mut request, &call.about.method) else { return Ok(false) };

@@ -19,6 +19,8 @@ pub const BATCH: usize = 500;
 pub const REJECTIONS_TO_HOLD: u32 = 3;
 /// One of them is then sent this often.
 pub const PROBE_EVERY: Duration = Duration::from_secs(60);
+/// While no call with a credential waits, its 401s are remembered for this long.
+pub const REMEMBER_REJECTIONS: Duration = Duration::from_secs(3600);
 
 #[async_trait]
 pub trait CallStore: Send + Sync {
@@ -89,7 +91,7 @@ pub trait CallStore: Send + Sync {
     /// earlier can no longer be marked as running.
     async fn rewrite(&self, rewrite: Rewrite) -> StoreResult<bool>;
 
-    /// How many of its calls wait.
+    /// How many of its calls wait and are not held.
     async fn backlog_size(&self, backlog: &Backlog) -> StoreResult<u64>;
 
     async fn close(&self) -> StoreResult<()>;

@@ -19,8 +19,18 @@ pub fn read(
     // A stream stops being made when it is cut off. Any other reply was whole before its first byte came.
     let is_stream = scan::is_event_stream(&head.headers) || scanner.is_array();
     let shows_output = head.status.is_success() && !scanner.failed() && (is_whole || is_stream);
-    let metered = bill.meter(&fields, shows_output.then(|| scanner.generated()));
-    metered.iter().for_each(|metered| bill.fill_in(&mut fields, metered.tokens));
+    let metered = match bill.meter(&fields, shows_output.then(|| scanner.generated())) {
+        // It has neither counts nor text, so the work may go on in the background.
+        Some(it) if !is_stream && it.is_estimated && it.tokens.output == 0.0 => None,
+        None if head.status.is_redirection() => Some(Metered::default()),
+        None if shows_output && !bill.is_listed => {
+            Some(Metered { is_estimated: true, ..Metered::default() })
+        }
+        metered => metered,
+    };
+    for metered in metered.iter().filter(|it| it.tokens != Tokens::default()) {
+        bill.fill_in(&mut fields, metered.tokens);
+    }
     (fields, metered)
 }
 
@@ -34,8 +44,11 @@ pub fn used(
     if reply.is_some_and(|reply| is_free(call, reply.status)) {
         return used;
     }
-    let input =
-        call.bill.as_ref().and_then(|bill| bill.estimate).map(|it| Tokens { output: 0.0, ..it });
+    let input = call
+        .bill
+        .as_ref()
+        .filter(|it| it.is_listed)
+        .map(|it| Tokens { output: 0.0, ..it.estimate });
     let metered =
         metered.or(input.map(|tokens| Metered { tokens, is_estimated: true })).unwrap_or_default();
     let lacks_a_cost = call.used(reply, metered.tokens, |unit, amount| {

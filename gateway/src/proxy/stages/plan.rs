@@ -97,7 +97,7 @@ pub async fn plan(
         let template = call.route.as_ref().map(|it| &it.template);
         trace.template = template.and_then(|it| Some(it[it.find('/')?..].to_owned()));
         trace.gen_ai = call.bill.as_ref().map(|bill| GenAi {
-            operation: gen_ai_operation(path),
+            operation: if bill.is_listed { gen_ai_operation(path) } else { "" },
             provider: bill.gen_ai_provider().unwrap_or(&provider.name).clone(),
             model: bill.model.clone().unwrap_or_default(),
         });

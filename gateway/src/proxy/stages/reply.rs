@@ -41,6 +41,21 @@ pub trait BodySink: Send {
     fn paused_for(&mut self, _wait: Duration) {}
 }
 
+/// If a stop drops the call in the middle of its reply, this records the usage that has passed.
+struct Streaming<'a, 'p> {
+    sent: &'a mut Sent<'p>,
+    record: &'a mut CallRecord,
+    has_ended: bool,
+}
+
+impl Drop for Streaming<'_, '_> {
+    fn drop(&mut self) {
+        if let Some(settlement) = self.sent.settlement.as_ref().filter(|_| !self.has_ended) {
+            settlement.note_progress(&self.sent.head, self.record);
+        }
+    }
+}
+
 pub async fn reply(
     settled: Settled<'_>,
     sink: &mut dyn BodySink,
@@ -63,7 +78,12 @@ pub async fn reply(
         unfinished
     } else {
         let (is_event_stream, mut has_said_done) = (scan::is_event_stream(&head.headers), false);
-        let last = stream(&mut sent, head, (sink, &mut has_said_done), downstream).await;
+        let last = {
+            let mut streaming = Streaming { sent: &mut sent, record, has_ended: false };
+            let last = stream(streaming.sent, head, (sink, &mut has_said_done), downstream).await;
+            streaming.has_ended = true;
+            last
+        };
         if is_event_stream && matches!(last, Err(Failure::CallerLeft)) && !sink.is_full() {
             // SDKs close at a stream's last event, a moment before its HTTP body ends.
             Box::pin(sent.read_ahead_for(END_OF_STREAM_DELAY)).await;

@@ -35,7 +35,7 @@ pub enum Routing {
 pub struct OwnRequest {
     /// `None` if the policy lists no callers, so that nobody's name is proven.
     pub caller: Option<Name>,
-    /// What follows that prefix, without a slash at its end.
+    /// What follows that prefix. Only `calls/`, which is a call with no id, keeps a slash at its end.
     pub path: String,
     pub query: String,
 }
@@ -66,7 +66,7 @@ pub async fn route(
             let (path, query) = path.split_once('?').unwrap_or((&path, ""));
             Routing::Own(OwnRequest {
                 caller,
-                path: path.trim_end_matches('/').into(),
+                path: if path == "calls/" { path } else { path.trim_end_matches('/') }.into(),
                 query: query.into(),
             })
         }

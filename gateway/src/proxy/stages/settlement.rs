@@ -338,6 +338,14 @@ impl<'p> Settlement<'p> {
         }
     }
 
+    /// Puts in `record` what has passed of the reply, in case the attempt is never closed.
+    pub fn note_progress(&self, head: &ResponseHeader, record: &mut CallRecord) {
+        let Some(scanner) = &self.scanner else { return };
+        let (fields, metered) = metering::read(self.call, head, scanner, false);
+        let reply = Reply { status: head.status, headers: &head.headers, fields: &fields };
+        record.using = metering::used(self.call, Some(reply), metered);
+    }
+
     /// The provider did not process the request, so the attempt costs nothing.
     pub fn cancel(mut self, record: &mut CallRecord) {
         record.using.clear();

@@ -16,8 +16,9 @@ use super::*;
 /// These belong to one connection, so no proxy passes them on.
 const HOP_BY_HOP: [&str; 4] = ["connection", "keep-alive", "proxy-connection", "transfer-encoding"];
 /// What the gateway adds to a reply.
-const OURS: [&str; 7] = [
+const OURS: [&str; 8] = [
     "cache-status",
+    "egress-request-id",
     "ratelimit",
     "ratelimit-policy",
     "ratelimit-limit",

@@ -98,7 +98,7 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
     mistake_in_allow.map_or(Ok(()), Err)?;
     let providers: Vec<Arc<Provider>> = providers.at("providers")?;
     shared::check_names(&shared, providers.iter().map(|it| &**it)).at("limits")?;
-    warnings.extend(unused::elsewhere(&raw, &providers));
+    warnings.extend(unused::elsewhere(&raw, (&top, &shared), &providers));
     let policy = Policy {
         revision: Name::default(),
         server,

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use http::Method;
 
 use super::credential::holds_credential;
-use crate::model::Name;
+use crate::model::{Amount, Name};
 use crate::policy::Provider;
 use crate::policy::error::{At, Mistake};
 use crate::policy::raw::{self, Either, Flag};
+use crate::policy::usage::Tokens;
 
 /// Collects warnings, each with the path of its key.
 #[derive(Default)]
@@ -58,14 +59,34 @@ pub fn in_provider(raw: &raw::Provider, provider: &Provider) -> Vec<Mistake> {
         let is_shut_out = account.callers.iter().any(|caller| !serves(provider, &caller.0));
         unused.when(is_shut_out, &["accounts", name, "callers"], SHUT_OUT);
     }
+    let routes_costs =
+        raw.routes.iter().map(|(name, route)| (vec!["routes", name.as_str()], &route.cost));
+    for (path, costs) in routes_costs.chain([(Vec::new(), &raw.cost)]) {
+        for (unit, cost) in costs {
+            let is_lost =
+                matches!(cost, Either::Short(it) if it.0 > 0.0 && it.amount() == Amount::ZERO);
+            unused.when(
+                is_lost,
+                &[&path[..], &["cost", unit]].concat(),
+                "a cost is counted to six decimal places",
+            );
+        }
+    }
+    overrides(&mut unused, raw, provider);
     values(&mut unused, raw, provider);
     limits(&mut unused, raw, provider);
     routes(&mut unused, raw, provider);
     unused.0
 }
 
-pub fn elsewhere(raw: &raw::Policy, providers: &[Arc<Provider>]) -> Vec<Mistake> {
+/// `top` and `shared` are the top-level limits, as they are written and as they are checked.
+pub fn elsewhere(
+    raw: &raw::Policy,
+    (top, shared): (&raw::Provider, &Provider),
+    providers: &[Arc<Provider>],
+) -> Vec<Mistake> {
     let mut unused = Unused::default();
+    overrides(&mut unused, top, shared);
     for (name, caller) in &raw.callers {
         for provider in providers
             .iter()
@@ -125,20 +146,20 @@ fn limits(unused: &mut Unused, raw: &raw::Provider, provider: &Provider) {
         for caller in written.reserve.iter().flat_map(raw::Named::keys) {
             unused.when(!serves(provider, caller), &["limits", name, "reserve", caller], SHUT_OUT);
         }
-        let is_left_out = |(scope_name, value): (&str, std::borrow::Cow<'_, str>)| {
-            let only =
-                limit.only.iter().find(|(own, _)| provider.dimensions[*own].name == scope_name);
-            only.is_some_and(|(_, wanted)| !wanted.iter().any(|it| it.fits(&value)))
-                || (scope_name == "caller" && !serves(provider, &value))
-        };
-        let scopes = limit.variants.iter().flat_map(|(_, variants)| variants.keys());
-        for scope in scopes.filter(|scope| scope.pairs().any(is_left_out)) {
-            unused.when(
-                true,
-                &["limits", name, "overrides"],
-                &format!("no call that the limit applies to has {scope}"),
-            );
-        }
+        let unit = limit.declared.limit.unit.name();
+        let is_priced = raw
+            .routes
+            .values()
+            .map(|it| &it.cost)
+            .chain([&raw.cost])
+            .any(|it| it.contains_key(unit));
+        let is_of_usage =
+            provider.usage.is_some() && Tokens::default().by_unit().iter().any(|it| it.0 == unit);
+        unused.when(
+            is_of_usage && !is_priced,
+            &["limits", name, "unit"],
+            "only reports count tokens by this name, so each call costs 1",
+        );
         if let Some(observe) = &written.observe {
             unused.when(
                 observe.format.is_some() && observe.reset.is_none(),
@@ -177,6 +198,37 @@ fn routes(unused: &mut Unused, raw: &raw::Provider, provider: &Provider) {
                 &["routes", name, "cost", &unit],
                 "no limit in this unit applies to the route",
             );
+        }
+    }
+}
+
+fn overrides(unused: &mut Unused, raw: &raw::Provider, provider: &Provider) {
+    for (name, limit) in raw.limits.keys().zip(&provider.scoped_limits) {
+        let is_left_out = |(scope_name, value): (&str, std::borrow::Cow<'_, str>)| {
+            let only =
+                limit.only.iter().find(|(own, _)| provider.dimensions[*own].name == scope_name);
+            only.is_some_and(|(_, wanted)| !wanted.iter().any(|it| it.fits(&value)))
+                || (scope_name == "caller" && !serves(provider, &value))
+        };
+        let scopes = limit.variants.iter().flat_map(|(_, variants)| variants.keys());
+        for scope in scopes.filter(|scope| scope.pairs().any(is_left_out)) {
+            unused.when(
+                true,
+                &["limits", name, "overrides"],
+                &format!("no call that the limit applies to has {scope}"),
+            );
+        }
+
+        for ((_, index), wanted) in limit.wildcards.iter().flat_map(|(selector, _)| selector) {
+            let alias =
+                provider.dimensions[*index].declared().and_then(|it| it.alias_of(&wanted.text));
+            if let Some(alias) = alias.filter(|alias| !wanted.fits(alias)) {
+                unused.when(
+                    true,
+                    &["limits", name, "overrides"],
+                    &format!("`{}` goes by its alias, {alias}", wanted.text),
+                );
+            }
         }
     }
 }

@@ -45,7 +45,8 @@ pub fn rules(raw: &raw::Usage, scopes: &mut ScopeBuilder<'_>) -> Checked<UsageRu
     let terms = || input_estimate.iter().chain(&output_estimate).flat_map(Term::with_parts);
     ensure(terms().all(Term::reads_only_body), "its terms read the body, and have one `weight`")
         .at("estimate")?;
-    let paths = |fields: &[raw::Field]| fields.iter().map(|field| field.0.clone()).collect();
+    let paths =
+        |fields: &[raw::Field]| -> Vec<_> { fields.iter().map(|field| field.0.clone()).collect() };
     Ok(UsageRules {
         tree,
         patterns,
@@ -58,7 +59,13 @@ pub fn rules(raw: &raw::Usage, scopes: &mut ScopeBuilder<'_>) -> Checked<UsageRu
         reasoning: paths(&raw.reasoning),
         total: paths(&raw.total),
         text: paths(&raw.text),
-        estimate_fields: terms().flat_map(Term::json_paths).cloned().collect(),
+        estimate_fields: terms()
+            .flat_map(Term::json_paths)
+            .cloned()
+            .chain(paths(&raw.estimate.answers))
+            .collect(),
+        answers: paths(&raw.estimate.answers),
+        other_input: paths(&raw.other_input),
         input_estimate,
         output_estimate,
         gen_ai_provider: raw.gen_ai_provider.as_ref().map(|it| it.0.clone()),

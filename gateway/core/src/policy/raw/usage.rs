@@ -19,12 +19,14 @@ pub struct Usage {
     pub cached_input: List<Field>,
     /// Input that was written to that cache.
     pub cache_write: List<Field>,
-    /// Whether input counts the two before as well. Default: false.
+    /// Input that the input field leaves out, such as the results of tools.
+    pub other_input: List<Field>,
+    /// Whether input counts cached_input and cache_write as well. Default: false.
     pub input_includes_cache: Option<Flag>,
     pub output: List<Field>,
     /// Output that the output field leaves out.
     pub reasoning: List<Field>,
-    /// The sum of them all. It is only filled in, where a reply lacks it.
+    /// The sum of them all. What the others leave of it counts as output.
     pub total: List<Field>,
     /// The text that is generated, from which output is estimated where a reply does not state it.
     pub text: List<Field>,
@@ -41,6 +43,8 @@ pub struct Usage {
 pub struct UsageEstimate {
     pub input: List<Either<Number, RequestTerm>>,
     pub output: List<Either<Number, RequestTerm>>,
+    /// The fields that say how many answers are wanted, each of that output.
+    pub answers: List<Field>,
 }
 
 /// US dollars for a million tokens.

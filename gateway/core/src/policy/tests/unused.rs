@@ -9,6 +9,9 @@ fn each_draws_one_warning_that_names_it() {
     for (keys, path) in [
         ("retry: { budget: 10% }".to_owned(), "retry.budget"),
         ("x_ratelimit_headers: true\nlearn: false".into(), "x_ratelimit_headers"),
+        ("cost: { usd: 0.0000004 }".into(), "cost.usd"),
+        ("usage: { match: /a, input: a }\nlimits: { a: { quota: 1, per: day, unit: output } }".into(), "limits.a.unit"),
+        ("throttle: { pause: [m] }\nvalues: { m: { query: m, aliases: { big: 'x*' } } }\nlimits: { a: { rate: 1, per: 1h, by: [m], overrides: { 'x*': 2 } } }".into(), "limits.a.overrides"),
         ("send_credential: { value: { header: X-Key } }".into(), "send_credential"),
         (format!("{hour}\nplans: {{ gold: {{ hour: 5 }} }}"), "plans.gold"),
         ("values: { model: { query: model } }".into(), "values.model"),

@@ -96,7 +96,10 @@ pub fn waiting_with(
 
 pub fn backlog_size(db: &Connection, Backlog { provider, key }: &Backlog) -> Result<u64, Error> {
     let sql = "SELECT calls FROM backlogs WHERE provider = ? AND backlog = ?";
-    value(db, sql, [provider.as_str(), key]).map(count)
+    let held = "SELECT count(*) FROM calls INDEXED BY calls_held WHERE state = 'waiting'
+                AND reason = 'credential_rejected' AND provider = ? AND backlog = ?";
+    let read = |sql| value(db, sql, [provider.as_str(), key]).map(count);
+    Ok(read(sql)? - read(held)?)
 }
 
 /// How many of a provider's calls have not ended, and the bytes that all of them count for.
@@ -133,12 +136,13 @@ fn provider_totals(
     totals.bytes = usage(db, provider)?.1;
     let oldest = list(db, provider, ListFilter::State(State::Waiting), 0, 1)?.pop();
     totals.oldest = oldest.map(|call| call.submitted);
-    let sql = "SELECT backlog, calls FROM backlogs WHERE provider = ? ORDER BY calls DESC LIMIT ?";
+    let sql = "SELECT backlog FROM backlogs WHERE provider = ? ORDER BY calls DESC LIMIT ?";
     let mut largest = db.prepare_cached(sql)?;
     let mut rows = largest.query(params![provider, backlogs as i64])?;
     while let Some(row) = rows.next()? {
-        let (first, size) = (first_calls(db, &row.get::<_, String>(0)?, 1)?, count(row.get(1)?));
-        totals.backlogs.extend(first.into_iter().map(|call| (size, call)));
+        if let Some(first) = first_calls(db, &row.get::<_, String>(0)?, 1)?.pop() {
+            totals.backlogs.push((backlog_size(db, &first.backlog)?, first));
+        }
     }
     Ok(totals)
 }

@@ -16,10 +16,12 @@ struct Rejections {
     count: u32,
     /// While its calls are being held or released in batches, the serial up to which that is done.
     swept_to: Option<i64>,
-    /// The serial of the one call that may go while the others are held.
+    /// The serial of the call that was last let go while the others are held. Each is tried in turn, since
+    /// the provider may reject only some of them.
     probe: Option<i64>,
     /// When to probe, or to see whether this can be forgotten.
     next_check: Time,
+    kept_until: Time,
 }
 
 /// Counts a reply. Returns whether its call is to be held, in place of ending.
@@ -37,9 +39,9 @@ pub fn note_reply(
         known.unwrap_or(Rejections { credential: credential.into(), ..Rejections::default() });
     let was_holding = it.is_holding();
     it.count = if is_rejected { (it.count + 1).min(REJECTIONS_TO_HOLD) } else { 0 };
-    it.probe = None;
+    it.kept_until = now + REMEMBER_REJECTIONS;
     if it.is_holding() != was_holding {
-        it.swept_to = Some(0);
+        (it.swept_to, it.probe) = (Some(0), None);
     }
     if !(was_holding && is_rejected) {
         it.next_check = now + PROBE_EVERY;
@@ -65,21 +67,24 @@ pub fn maintain(db: &Connection, now: Time) -> Result<(Vec<Backlog>, Time), Erro
     let due: Option<String> = value(db, sql, [now.micros()])?;
     let mut changed = Vec::new();
     if let Some(mut it) = due.map(|credential| find(db, &credential)).transpose()?.flatten() {
-        let calls = waiting_with(
-            db,
-            &it.credential,
-            it.swept_to.unwrap_or(0),
-            it.swept_to.map_or(1, |_| BATCH),
-        )?;
-        if it.swept_to.is_some() {
+        let waiting = |after, most| waiting_with(db, &it.credential, after, most);
+        if let Some(after) = it.swept_to {
+            let calls = waiting(after, BATCH)?;
             it.swept_to = calls.get(BATCH - 1).map(|call| call.serial);
             for call in calls {
                 changed.extend(set_held(db, &call, it.is_holding())?);
             }
             it.save(db, now)?;
-        } else if let Some(first) = calls.first().filter(|_| it.count > 0) {
-            (it.probe, it.next_check) = (Some(first.serial), now + PROBE_EVERY);
-            changed.extend(set_held(db, first, false)?);
+        } else if let first = waiting(0, 1)?.pop()
+            && it.count > 0
+            && (first.is_some() || now < it.kept_until)
+        {
+            // The last probe stays one until it has been sent.
+            let mut later = waiting(it.probe.map_or(0, |serial| serial - 1), 2)?.into_iter();
+            let next =
+                later.find(|call| Some(call.serial) != it.probe || !call.is_held()).or(first);
+            (it.probe, it.next_check) = (next.as_ref().map(|call| call.serial), now + PROBE_EVERY);
+            changed.extend(next.map(|call| set_held(db, &call, false)).transpose()?.flatten());
             it.save(db, now)?;
         } else {
             db.prepare_cached("DELETE FROM rejections WHERE credential = ?")?
@@ -103,16 +108,17 @@ fn set_held(db: &Connection, call: &StoredCall, is_held: bool) -> Result<Option<
 
 fn find(db: &Connection, credential: &str) -> Result<Option<Rejections>, Error> {
     let read = |row: &Row<'_>| {
-        let (count, swept_to, probe, next_check) = row.try_into()?;
+        let (count, swept_to, probe, next_check, kept_until) = row.try_into()?;
         Ok(Rejections {
             credential: credential.into(),
             count,
             swept_to,
             probe,
             next_check: Time::from_micros(next_check),
+            kept_until: Time::from_micros(kept_until),
         })
     };
-    let sql = "SELECT count, swept_to, probe, next_check FROM rejections WHERE credential = ?";
+    let sql = "SELECT count, swept_to, probe, next_check, kept_until FROM rejections WHERE credential = ?";
     Ok(db.prepare_cached(sql)?.query_row([credential], read).optional()?)
 }
 
@@ -122,10 +128,19 @@ impl Rejections {
     }
 
     fn save(&self, db: &Connection, now: Time) -> Result<(), Error> {
-        let Rejections { credential, count, swept_to, probe, next_check } = self;
+        let Rejections { credential, count, swept_to, probe, next_check, kept_until } = self;
         let due = if swept_to.is_some() || *count == 0 { now } else { *next_check };
-        let values = params![credential, count, swept_to, probe, next_check.micros(), due.micros()];
-        db.prepare_cached("REPLACE INTO rejections VALUES (?, ?, ?, ?, ?, ?)")?.execute(values)?;
+        let values = params![
+            credential,
+            count,
+            swept_to,
+            probe,
+            next_check.micros(),
+            kept_until.micros(),
+            due.micros()
+        ];
+        db.prepare_cached("REPLACE INTO rejections VALUES (?, ?, ?, ?, ?, ?, ?)")?
+            .execute(values)?;
         Ok(())
     }
 }

@@ -119,6 +119,7 @@ impl RedisCallStore {
             batch: BATCH,
             rejections_to_hold: REJECTIONS_TO_HOLD,
             probe_every: PROBE_EVERY.as_micros() as u64,
+            remember_rejections: REMEMBER_REJECTIONS.as_micros() as u64,
             step,
         };
         let arguments: Vec<_> = [encode(&request)].into_iter().chain(sealed).collect();
@@ -279,8 +280,8 @@ impl CallStore for RedisCallStore {
             .0)
     }
 
-    async fn backlog_size(&self, Backlog { provider, key }: &Backlog) -> StoreResult<u64> {
-        self.run_step(Step::BacklogSize { provider, backlog: key }, self.store.now()).await
+    async fn backlog_size(&self, backlog: &Backlog) -> StoreResult<u64> {
+        self.run_step(Step::BacklogSize { backlog: &backlog.key }, self.store.now()).await
     }
 
     async fn close(&self) -> StoreResult<()> {

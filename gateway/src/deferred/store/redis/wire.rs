@@ -20,8 +20,9 @@ pub struct Request<'a> {
     pub overhead: u64,
     pub batch: usize,
     pub rejections_to_hold: u32,
-    /// In microseconds.
+    /// This and the next are in microseconds.
     pub probe_every: u64,
+    pub remember_rejections: u64,
     pub step: Step<'a>,
 }
 
@@ -67,7 +68,6 @@ pub enum Step<'a> {
         limit: usize,
     },
     BacklogSize {
-        provider: &'a str,
         backlog: &'a str,
     },
     MakeEligible {

@@ -39,9 +39,9 @@ function Rejections.note_reply(credential, is_rejected)
     record = record or { count = 0 }
     local was_holding = is_holding(record)
     record.count = is_rejected and math.min(record.count + 1, request.rejections_to_hold) or 0
-    record.probe = nil
+    record.kept_until = now + request.remember_rejections
     if is_holding(record) ~= was_holding then
-        record.swept_to = 0
+        record.swept_to, record.probe = 0, nil
     end
     if not (was_holding and is_rejected) then
         record.next_check = now + request.probe_every
@@ -73,9 +73,14 @@ function Rejections.maintain()
                 set_held(call, is_holding(record))
             end
             save(credential, record)
-        elseif calls[1] and record.count > 0 then
-            record.probe, record.next_check = calls[1].serial, now + request.probe_every
-            set_held(calls[1], false)
+        elseif record.count > 0 and (calls[1] or now < record.kept_until) then
+            local later = Calls.waiting_with(credential, (record.probe or 1) - 1, 2)
+            local was_tried = later[1] and later[1].serial == record.probe and Calls.is_held(later[1])
+            local probe = later[was_tried and 2 or 1] or calls[1]
+            record.probe, record.next_check = probe and probe.serial, now + request.probe_every
+            if probe then
+                set_held(probe, false)
+            end
             save(credential, record)
         else
             redis.call("HDEL", key("rejections"), credential)

@@ -203,7 +203,7 @@ function Steps.waiting_with(step)
 end
 
 function Steps.backlog_size(step)
-    return tonumber(redis.call("ZSCORE", key("backlogs", step.provider), step.backlog)) or 0
+    return redis.call("ZCARD", key("backlog", step.backlog))
 end
 
 function Steps.make_eligible(step)
@@ -313,7 +313,7 @@ function Steps.totals(step)
         for position = 1, #largest, 2 do
             local call = first(key("backlog", largest[position]), 1)[1]
             if call then
-                table.insert(provider_totals.backlogs, { tonumber(largest[position + 1]), call })
+                table.insert(provider_totals.backlogs, { Steps.backlog_size(call), call })
             end
         end
         totals[#totals + 1] = provider_totals
