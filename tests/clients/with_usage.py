@@ -13,11 +13,17 @@ question = "Why do rivers bend as they cross a plain, and why do the bends move 
 
 if sdk == "openai":
     with OpenAI(base_url=f"{url}/v1", api_key=key).chat.completions.create(
-        model="large", max_tokens=4096, messages=[{"role": "user", "content": question}], stream=True
+        model="large",
+        max_tokens=4096,
+        messages=[{"role": "user", "content": question}],
+        stream=True,
     ) as chunks:
         print(len(list(islice(chunks, pieces))))
 else:
     with Anthropic(base_url=url, api_key=key).messages.create(
-        model="large", max_tokens=4096, messages=[{"role": "user", "content": question}], stream=True
+        model="large",
+        max_tokens=4096,
+        messages=[{"role": "user", "content": question}],
+        stream=True,
     ) as events:
         print(len(list(islice(events, pieces))))

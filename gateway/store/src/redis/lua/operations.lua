@@ -121,7 +121,9 @@ function operations.clear_provider_counts(args)
     end
 end
 
-operations.save_learned, operations.delete_learned, operations.learned = Learned.save, Learned.delete, Learned.page
+operations.save_learned = Learned.save
+operations.delete_learned = Learned.delete
+operations.learned = Learned.page
 
 local function change_pause(scope, change, argument)
     local state = Pause.read(scope) or {}

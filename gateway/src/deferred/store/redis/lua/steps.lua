@@ -176,7 +176,8 @@ function Steps.change(change)
     if change.uncount_attempt_at or is_held then
         call.attempts = call.attempts - 1
     end
-    apply(call, is_held and { to = "waiting", reason = Calls.HELD, status = change.status } or change, ARGV[2])
+    local held = { to = "waiting", reason = Calls.HELD, status = change.status }
+    apply(call, is_held and held or change, ARGV[2])
     return call
 end
 
