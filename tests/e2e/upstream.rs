@@ -46,11 +46,14 @@ async fn connections_are_reused() {
 
 #[tokio::test]
 async fn calls_at_once_share_an_h2_connection() {
-    let (mock, latch) = Mock::latched(Wire::Tls).await;
+    let first = Some(MockReply::ok(""));
+    let (mock, latch) = Mock::latched_after(Wire::Tls, first, || MockReply::ok("ok")).await;
     let gateway = Gateway::before(&mock, "").await;
+    // A connection carries one call until the provider's settings arrive, which a reply follows.
+    gateway.api().get("/").await.assert_ok();
 
     let mut calls = Vec::new();
-    for sent in 1..=8 {
+    for sent in 2..=9 {
         calls.push(gateway.api().post("/", "").spawn());
         mock.received(sent).await;
     }
