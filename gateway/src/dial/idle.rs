@@ -76,8 +76,10 @@ impl IdleConnections {
 
     pub fn put(&self, key: PoolKey, stream: Stream, now: Instant, lifetime: Duration) {
         let mut lists = self.lists.lock();
-        let idle = Idle { stream, since: now, until: now + lifetime };
-        lists.by_key.entry(key).or_default().push_back(idle);
+        let list = lists.by_key.entry(key).or_default();
+        // Another thread may have read the clock later and got the lock first.
+        let since = list.back().map_or(now, |last| last.since.max(now));
+        list.push_back(Idle { stream, since, until: now + lifetime });
         lists.count += 1;
         if lists.count > self.capacity {
             let nonempty = lists.by_key.values_mut().filter(|list| !list.is_empty());
@@ -159,6 +161,17 @@ mod tests {
 
         idle.sweep(now + LIFETIME);
         assert!(theirs.iter_mut().all(is_closed));
+    }
+
+    #[tokio::test]
+    async fn all_that_came_back_before_a_lost_one_are_discarded_whatever_their_threads_read() {
+        let (idle, now) = (IdleConnections::start(8), Instant::now());
+        let mut theirs = [now + SWEEP_EVERY, now].map(|read| put(&idle, 1, read));
+
+        let (_lost, since) = idle.take(&(None, 1), now).unwrap();
+        idle.discard_older(&(None, 1), since);
+
+        assert!(is_closed(&mut theirs[0]));
     }
 
     #[tokio::test]

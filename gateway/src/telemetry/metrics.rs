@@ -81,7 +81,9 @@ impl Metrics {
                 ("requests_total", "Calls, by how they ended"),
                 ["provider", "account", "caller", "route", "outcome"],
             )?,
-            used: room.family(&registry, ["provider", "account", "caller", "unit"], 1, |by| { CounterVec::new(Opts::new("used_total", "Tokens, money and other units used"), by) })?,
+            used: room.family(&registry, ["provider", "account", "caller", "unit"], 1, |by| {
+                CounterVec::new(Opts::new("used_total", "Tokens, money and other units used"), by)
+            })?,
 attempts: room.counter(
                 &registry,
                 (

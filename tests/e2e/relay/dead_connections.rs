@@ -49,12 +49,14 @@ async fn one_lost_call_clears_the_pool_of_http1_connections_that_died_with_its_o
     mock.received(8).await;
     latch.open();
     join_all(calls).await;
+    // A caller has its reply before the connection is back in the pool.
+    gateway.metric_reaches("outpace_requests_total", &[], 8.0).await;
 
     relay.swallow();
     let lost = gateway.api().post("/", "").spawn();
-    gateway.metric_reaches("outpace_in_flight", &[], 1.0).await;
+    relay.has_swallowed().await;
     drop(lost);
-    gateway.metric_reaches("outpace_in_flight", &[], 0.0).await;
+    gateway.metric_reaches("outpace_requests_total", &[], 9.0).await;
 
     gateway.api().post("/", "").await.assert_ok();
 }

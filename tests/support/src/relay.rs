@@ -9,18 +9,19 @@ use socket2::{SockFilter, SockRef, Socket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Error;
+use super::{Error, with_timeout};
 
 /// Passes each connection on to one server. Stops when dropped.
 pub struct Relay {
     pub address: SocketAddr,
     connections: Connections,
+    swallowed: Arc<Notify>,
     _server: AbortOnDropHandle<()>,
 }
 
@@ -32,18 +33,18 @@ impl Relay {
     pub async fn start(to: SocketAddr, delay: Duration) -> Relay {
         let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");
         let address = listener.local_addr().expect("a bound address");
-        let connections = Connections::default();
-        let list = connections.clone();
+        let (connections, swallowed) = (Connections::default(), Arc::<Notify>::default());
+        let (list, notify) = (connections.clone(), swallowed.clone());
         let server = tokio::spawn(async move {
             let mut tasks = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 let lost = CancellationToken::new();
                 let socket = SockRef::from(&client).try_clone().expect("a descriptor");
                 list.lock().push((socket, lost.clone()));
-                tasks.spawn(carry(client, to, delay, lost));
+                tasks.spawn(carry(client, to, delay, lost, notify.clone()));
             }
         });
-        Relay { address, connections, _server: AbortOnDropHandle::new(server) }
+        Relay { address, connections, swallowed, _server: AbortOnDropHandle::new(server) }
     }
 
     pub fn connections(&self) -> usize {
@@ -55,6 +56,11 @@ impl Relay {
         for (_, lost) in &*self.connections.lock() {
             lost.cancel();
         }
+    }
+
+    /// Waits until a lost connection has been given bytes.
+    pub async fn has_swallowed(&self) {
+        with_timeout("bytes on a lost connection", self.swallowed.notified()).await;
     }
 
     /// As [`Relay::swallow`], but the kernel drops each packet unanswered, as a NAT does.
@@ -73,6 +79,7 @@ async fn carry(
     to: SocketAddr,
     delay: Duration,
     lost: CancellationToken,
+    swallowed: Arc<Notify>,
 ) -> Result<(), Error> {
     let server = TcpStream::connect(to).await?;
     client.set_nodelay(true)?;
@@ -80,8 +87,8 @@ async fn carry(
     let ((from_client, to_client), (from_server, to_server)) =
         (client.into_split(), server.into_split());
     tokio::join!(
-        copy(from_client, to_server, delay, &lost),
-        copy(from_server, to_client, delay, &lost)
+        copy(from_client, to_server, delay, &lost, &swallowed),
+        copy(from_server, to_client, delay, &lost, &swallowed)
     );
     Ok(())
 }
@@ -91,6 +98,7 @@ async fn copy(
     mut to: OwnedWriteHalf,
     delay: Duration,
     lost: &CancellationToken,
+    swallowed: &Notify,
 ) {
     let (send, mut on_the_wire) = mpsc::channel(1024);
     let read = async move {
@@ -104,7 +112,9 @@ async fn copy(
             if !delay.is_zero() {
                 sleep_until(due).await;
             }
-            if !lost.is_cancelled() {
+            if lost.is_cancelled() {
+                swallowed.notify_one();
+            } else {
                 to.write_all(&bytes).await.ok();
             }
         }
