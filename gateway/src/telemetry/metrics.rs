@@ -72,7 +72,8 @@ impl Metrics {
         let failed = IntGauge::new("reload_failed", "1 while the policy on disk is not in force");
         let dropped =
             IntCounter::new("spans_dropped_total", "Spans that the collector did not get");
-        Ok(Metrics { dropped_spans: register(&registry, dropped)?,
+        Ok(Metrics {
+            dropped_spans: register(&registry, dropped)?,
             in_flight: room.family(&registry, ["provider", "account"], 1, |by| {
                 IntGaugeVec::new(Opts::new("in_flight", "Calls sent whose reply has not ended"), by)
             })?,
@@ -84,7 +85,7 @@ impl Metrics {
             used: room.family(&registry, ["provider", "account", "caller", "unit"], 1, |by| {
                 CounterVec::new(Opts::new("used_total", "Tokens, money and other units used"), by)
             })?,
-attempts: room.counter(
+            attempts: room.counter(
                 &registry,
                 (
                     "upstream_attempts_total",
@@ -121,7 +122,11 @@ attempts: room.counter(
             watched_calls: DashMap::new(),
             ignored_statements: room.counter(
                 &registry,
-                ("stated_values_ignored_total", "Replies that stated a limit's amount, window or refill as zero, negative, absurd or unreadable"),
+                (
+                    "stated_values_ignored_total",
+                    "Replies that stated a limit's amount, window or refill as zero, negative, \
+                     absurd or unreadable",
+                ),
                 ["provider", "limit"],
             )?,
             queue_wait: histogram("queue_wait_seconds", "Waiting, for each call")?,
