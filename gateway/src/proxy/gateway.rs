@@ -10,6 +10,7 @@ use outpace_core::model::{Limit, Scope, SecretKeys, Time};
 use outpace_core::policy::{Policy, Provider};
 use outpace_store::{CurrentLimits, Learner, Store, StoreResult};
 use outpace_usage::{History, Location};
+use pingora::http::RequestHeader;
 
 use super::breakers::Breakers;
 use super::credentials::Tokens;
@@ -18,7 +19,6 @@ use super::request_body::BufferPool;
 use super::retries::RetryBudgets;
 use crate::dial::Dialer;
 use crate::telemetry::{AccessLog, CallRecord, Metrics, NewAccounts, Tracer, UnmatchedHosts, ids};
-use pingora::http::RequestHeader;
 
 /// All that calls share.
 pub struct Gateway {
@@ -154,7 +154,7 @@ impl Gateway {
         }
     }
 
-    /// Counts the call in the metrics and writes its line in the logs.
+    /// Counts the call in the metrics and the history, exports its spans, and logs it.
     pub fn call_ended(&self, record: &CallRecord) {
         self.metrics.call_ended(record);
         if let Some(history) = &self.history

@@ -2,6 +2,16 @@
 
 use std::time::Duration;
 
+#[derive(clap::Args)]
+pub struct FormatArgs {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Print CSV in which no cell can be taken for a formula
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+}
+
 /// The command worked, but what it found needs a person.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use outpace_core::model::{Incident, Time};
 
 use super::client::{FilterArgs, GatewayArgs};
-use super::common::{parse_span, scope_or_all};
+use super::common::{FormatArgs, parse_span, scope_or_all};
 use crate::admin::api::{Incidents, json_name};
 use crate::admin::text::{escape_formulas, write_csv};
 use crate::cli::output::{Cell, Table, WARNING, print, print_json, seconds};
@@ -58,19 +58,15 @@ pub struct Args {
     /// At most this many [default: 30 in a table, otherwise all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// Print CSV in which no cell can be taken for a formula
-    #[arg(long, conflicts_with = "json")]
-    csv: bool,
+    #[command(flatten)]
+    format: FormatArgs,
     #[command(flatten)]
     gateway: GatewayArgs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = args.gateway.client()?;
-    let default_limit = if args.json || args.csv { usize::MAX } else { TABLE_ROWS };
+    let default_limit = if args.format.json || args.format.csv { usize::MAX } else { TABLE_ROWS };
     let limit = args.limit.map_or(default_limit, |limit| limit as usize);
     let earliest = args.since.map_or(Time::ZERO, |span| Time::from(Timestamp::now()) - span);
     let is_wanted = |incident: &Incident| incident.received_at >= earliest.timestamp();
@@ -88,8 +84,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     all.retain(is_wanted);
     let has_more = all.drain(limit.min(all.len())..).count() > 0;
     match () {
-        () if args.json => print_json(&serde_json::json!({ "incidents": all })),
-        () if args.csv => print(csv(&all)),
+        () if args.format.json => print_json(&serde_json::json!({ "incidents": all })),
+        () if args.format.csv => print(csv(&all)),
         () if all.is_empty() => print("No incidents.\n"),
         () if has_more => print(table(&all) + "There are more; see --limit.\n"),
         () => print(table(&all)),

@@ -1,6 +1,7 @@
 //! `outpace usage`: calls and what they used, as a table, JSON or CSV.
 
 use super::client::GatewayArgs;
+use super::common::FormatArgs;
 use crate::admin::usage::{Figures, Usage, UsageRow};
 use crate::cli::output::{Table, amount, print, print_json, seconds};
 
@@ -33,12 +34,8 @@ pub struct Args {
     /// Only this provider's
     #[arg(long, value_name = "NAME")]
     provider: Option<String>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// Print CSV in which no cell can be taken for a formula
-    #[arg(long, conflicts_with = "json")]
-    csv: bool,
+    #[command(flatten)]
+    format: FormatArgs,
     #[command(flatten)]
     gateway: GatewayArgs,
 }
@@ -59,8 +56,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
     let usage: Usage = args.gateway.client()?.get("/v1/usage", &query).await?;
     match () {
-        () if args.json => print_json(&usage),
-        () if args.csv => print(usage.csv()),
+        () if args.format.json => print_json(&usage),
+        () if args.format.csv => print(usage.csv()),
         () if usage.usage.is_empty() => print("No calls.\n"),
         () => print(table(&usage) + &notes(&usage.total)),
     }
