@@ -55,6 +55,8 @@ async fn admissions(report: &mut Report, mut hammer: Hammer, redis: &RedisServer
     }
     report.rounds("Admissions a second", &rates, "", None);
     report.rounds("Redis's core in use", &busy, "%", None);
+    let per_cpu: Vec<_> = rates.iter().zip(&busy).map(|(rate, busy)| 100.0 * rate / busy).collect();
+    report.rounds("For a second of Redis's CPU", &per_cpu, "", None);
 }
 
 async fn latency(report: &mut Report, mut shared: Hammer, mut alone: Hammer) {

@@ -35,7 +35,7 @@ pub fn shared_store(url: String) -> SharedStore {
         topology: Topology::Server,
         prefix: "outpace".into(),
         timeout: Duration::from_secs(5),
-        share_on_failure: true,
+        on_failure: crate::model::OnFailure::Share,
         share_for: Duration::from_secs(60),
         identity: None,
     }

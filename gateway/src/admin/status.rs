@@ -65,11 +65,13 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
 
 /// An unusable store shows in the body but does not fail the check. It affects all nodes alike, and
 /// taking them all out of service would not mend it. A wrong secret is this node's alone, and does.
+/// So does waiting for the nodes of an earlier release to stop.
 pub async fn ready(State(admin): AdminState) -> Response {
     let draining = *admin.stopping.borrow();
     let store = admin.gateway.admission.store();
     let trouble = store.trouble();
-    let is_ready = !draining && !store.peers().is_some_and(|peers| peers.has_wrong_secret);
+    let is_ready = !draining
+        && !store.peers().is_some_and(|peers| peers.has_wrong_secret || peers.awaits_upgrade);
     let mut body = json!({ "ready": is_ready, "store": trouble.as_deref().unwrap_or("ok") });
     if let Some(peers) = store.peers() {
         body["peers"] = json!(peers);

@@ -30,10 +30,8 @@ async fn redis() -> (RedisServer, Arc<Redis>) {
     let server = RedisServer::start().await;
     let settings = shared_store(server.url());
     let redis_store =
-        Redis::open(&settings, PolicySummary::default(), SECRET.into(), Clock::system());
-    let redis_store = redis_store.await.unwrap();
-    redis_store.pin(START);
-    (server, redis_store)
+        Redis::open(&settings, PolicySummary::default(), SECRET.into(), Clock::stopped_at(START));
+    (server, redis_store.await.unwrap())
 }
 
 async fn eventually(holds: impl AsyncFn() -> bool) {
@@ -201,7 +199,7 @@ async fn a_call_that_redis_has_evicted_is_not_due_for_ever() {
     let (server, redis_store) = redis().await;
     let store = RedisCallStore::new(redis_store).unwrap();
     stored(&store, new_call("a")).await;
-    assert_eq!(server.query::<u8>(&["DEL", "outpace:1:{*calls}:call:a"]).await, 1);
+    assert_eq!(server.query::<u8>(&["HDEL", "outpace:2:{*calls}:calls", "a"]).await, 1);
 
     let now = START + 2 * HOUR;
 
@@ -454,7 +452,7 @@ async fn the_released_format_is_read() {
 }
 
 #[tokio::test]
-async fn redis_holds_the_released_format_and_only_adds_to_it() {
+async fn redis_holds_format_2() {
     let (server, redis_store) = redis().await;
     let store = RedisCallStore::new(redis_store).unwrap();
     let (idempotency_key, supersede_key) = (Some("i".into()), Some("s".into()));
@@ -464,38 +462,81 @@ async fn redis_holds_the_released_format_and_only_adds_to_it() {
     }
     running(&store, NewCall { idempotency_key, supersede_key, ..new_call("running") }, false).await;
 
-    let is_added = |name: &str| ["owner", "credential", "end_number", "ends"].contains(&name);
     let mut lines = Vec::new();
     for key in server.query::<Vec<String>>(&["KEYS", "*calls*"]).await {
-        if key.contains(":ended:") || key.contains(":credential:") {
-            continue;
-        }
-        let words = async |command: &[&str]| server.query::<Vec<String>>(command).await;
-        let value = match server.query::<String>(&["TYPE", &key]).await.as_str() {
-            "zset" => words(&["ZRANGE", &key, "0", "-1", "WITHSCORES"]).await.join(" "),
-            "set" => words(&["SMEMBERS", &key]).await.join(" "),
+        let values = match server.query::<String>(&["TYPE", &key]).await.as_str() {
+            "zset" => {
+                let members: Vec<(String, String)> =
+                    server.query(&["ZRANGE", &key, "0", "-1", "WITHSCORES"]).await;
+                members
+                    .iter()
+                    .map(|(member, score)| format!("{} {score}", member.escape_debug()))
+                    .collect()
+            }
             "hash" => {
-                let mut fields: BTreeMap<String, String> = server.query(&["HGETALL", &key]).await;
-                fields.retain(|name, _| !is_added(name));
-                format!("{fields:?}")
+                let fields: BTreeMap<String, Vec<u8>> = server.query(&["HGETALL", &key]).await;
+                let show = |bytes: &[u8]| match rmp_serde::from_slice::<
+                    BTreeMap<String, serde_json::Value>,
+                >(bytes)
+                {
+                    Ok(call) => serde_json::to_string(&call).unwrap(),
+                    Err(_) => bytes.escape_ascii().to_string(),
+                };
+                fields.iter().map(|(name, value)| format!("{name} {}", show(value))).collect()
             }
-            _ => {
-                let bytes: Vec<u8> = server.query(&["GET", &key]).await;
-                let call = rmp_serde::from_slice::<BTreeMap<String, serde_json::Value>>(&bytes);
-                call.map_or(format!("{bytes:?}"), |mut call| {
-                    call.retain(|name, _| !is_added(name));
-                    serde_json::to_string(&call).unwrap()
-                })
-            }
+            _ => vec![format!("{:?}", server.query::<Vec<u8>>(&["GET", &key]).await)],
         };
-        lines.push(format!("{key} {value}\n"));
+        lines.extend(values.iter().map(|value: &String| format!("{key} {value}\n")));
     }
-    let node = server.query::<Vec<String>>(&["ZRANGE", "outpace:1:{*calls}:nodes", "0", "0"]).await;
+    let node = server.query::<Vec<String>>(&["ZRANGE", "outpace:2:{*calls}:nodes", "0", "0"]).await;
     lines.sort();
 
     let stored = lines.concat().replace(&node[0], "NODE");
-    let released = include_str!("../../../tests/formats/redis-calls-1.txt");
-    assert!(released.split_once('\n').unwrap().1 == stored, "Redis holds:\n{stored}");
+    let sample = include_str!("../../../tests/formats/redis-calls-2.txt");
+    assert!(sample.split_once('\n').unwrap().1 == stored, "Redis holds:\n{stored}");
+}
+
+#[tokio::test]
+async fn calls_of_format_1_in_redis_open_whole() {
+    let (server, redis_store) = redis().await;
+    let mut connection = redis::Client::open(server.url()).unwrap().get_connection().unwrap();
+    for line in include_str!("../../../tests/formats/redis-calls-1.txt").lines().skip(1) {
+        let (key, value) = line.split_once(' ').unwrap();
+        let mut commands = redis::pipe();
+        match serde_json::from_str::<serde_json::Value>(value) {
+            Ok(call) if key.contains(":call:") => {
+                commands.set(key, rmp_serde::to_vec(&call).unwrap())
+            }
+            Ok(bytes) if bytes.is_array() => {
+                commands.set(key, serde_json::from_value::<Vec<u8>>(bytes).unwrap())
+            }
+            Ok(fields) => commands
+                .cmd("HSET")
+                .arg(key)
+                .arg(serde_json::from_value::<BTreeMap<String, String>>(fields).unwrap()),
+            Err(_) if value == "api backlog" => commands.sadd(key, value),
+            Err(_) => commands.cmd("ZADD").arg(key).arg(value.rsplit(' ').collect::<Vec<_>>()),
+        };
+        commands.exec(&mut connection).unwrap();
+    }
+
+    let store = RedisCallStore::new(redis_store).unwrap();
+
+    assert_eq!(state(&store, "failed").await, Some((State::Failed, 1)));
+    let [WindowEntry::New(waiting, request)] = &window(&store).await[..] else {
+        panic!("no call waits")
+    };
+    assert_eq!((&*waiting.reference, request), ("waiting", &Some(vec![255; 10])));
+    let again = NewCall { idempotency_key: Some("i".into()), ..new_call("again") };
+    assert!(
+        matches!(store.submit(again, START).await, Ok(Submitted::Known(call)) if call.reference == "running")
+    );
+    assert_eq!(stored(&store, new_call("next")).await.serial, 4);
+    for seconds in 0..8 {
+        store.maintain(START + Duration::from_secs(seconds)).await.unwrap();
+    }
+    assert_eq!(state(&store, "running").await, Some((State::Unknown, 1)));
+    assert_eq!(server.query::<Vec<String>>(&["KEYS", "outpace:1:{\\*calls}*"]).await, [""; 0]);
 }
 
 #[test]

@@ -190,6 +190,17 @@ pub trait Reservation: Send + Sync {
         corrections: &[(usize, Correction)],
         updates: &[(usize, PauseUpdate)],
     );
+
+    /// As [`Reservation::revise`], for a grant that never reached its call. So the store itself wakes
+    /// this node's calls that wait for what it frees.
+    fn give_back(
+        &mut self,
+        request: &BudgetRequest,
+        corrections: &[(usize, Correction)],
+        updates: &[(usize, PauseUpdate)],
+    ) {
+        self.revise(request, corrections, updates);
+    }
 }
 
 #[derive(Clone)]
@@ -256,6 +267,9 @@ pub struct Peers {
     /// This node's secret is not that of the others, so it refuses calls that they would serve.
     #[serde(skip)]
     pub has_wrong_secret: bool,
+    /// Nodes of an earlier release are using the store, so this one refuses calls.
+    #[serde(skip)]
+    pub awaits_upgrade: bool,
 }
 
 #[derive(Clone, Debug, Default, thiserror::Error)]

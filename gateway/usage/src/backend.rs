@@ -88,7 +88,8 @@ impl Backend {
         match self {
             Backend::Sqlite(db) => insert(db, new),
             Backend::Redis(link) => {
-                store(link, "append", new, &[node.into(), number.to_string()]).await
+                let keys = [key(link, new.day.0), key(link, format!("node:{node}"))];
+                store(link, ("append", &keys), new, &[number.to_string()]).await
             }
         }
     }
@@ -97,7 +98,9 @@ impl Backend {
     pub async fn replace(&self, old: &[String], new: &NewSegment) -> anyhow::Result<()> {
         let db = match self {
             Backend::Sqlite(db) => db.unchecked_transaction()?,
-            Backend::Redis(link) => return store(link, "replace", new, old).await,
+            Backend::Redis(link) => {
+                return store(link, ("replace", &[key(link, new.day.0)]), new, old).await;
+            }
         };
         for id in old {
             if db
@@ -120,7 +123,7 @@ impl Backend {
                 Ok(query.query_map([day.0], |row| row.try_into())?.collect::<Result<_, _>>()?)
             }
             Backend::Redis(link) => {
-                Ok(link.run(&SCRIPT, &key(link), &arguments("list", day, &[])).await?)
+                Ok(link.run(&SCRIPT, &[key(link, day.0)], &arguments("list", &[])).await?)
             }
         }
     }
@@ -139,7 +142,7 @@ impl Backend {
             }
             Backend::Redis(link) => {
                 let found: Vec<Option<Vec<u8>>> =
-                    link.run(&SCRIPT, &key(link), &arguments("read", day, ids)).await?;
+                    link.run(&SCRIPT, &[key(link, day.0)], &arguments("read", ids)).await?;
                 Ok(found.into_iter().flatten().collect())
             }
         }
@@ -162,21 +165,22 @@ fn insert(db: &Connection, new: &NewSegment) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn store(link: &Link, step: &str, new: &NewSegment, more: &[String]) -> anyhow::Result<()> {
-    let mut all = arguments(step, new.day, std::slice::from_ref(&new.id));
+async fn store(
+    link: &Link,
+    (step, keys): (&str, &[String]),
+    new: &NewSegment,
+    more: &[String],
+) -> anyhow::Result<()> {
+    let mut all = arguments(step, std::slice::from_ref(&new.id));
     all.extend([new.bytes.clone(), new.expires.at(0).timestamp().as_second().to_string().into()]);
     all.extend(more.iter().map(|text| text.clone().into_bytes()));
-    Ok(link.run(&SCRIPT, &key(link), &all).await?)
+    Ok(link.run(&SCRIPT, keys, &all).await?)
 }
 
-fn key(link: &Link) -> String {
-    link.key("*usage")
+fn key(link: &Link, name: impl std::fmt::Display) -> String {
+    format!("{}:{name}", link.key("*usage"))
 }
 
-fn arguments(step: &str, day: Day, more: &[String]) -> Vec<Vec<u8>> {
-    [step.into(), day.0.to_string()]
-        .into_iter()
-        .chain(more.iter().cloned())
-        .map(String::into_bytes)
-        .collect()
+fn arguments(step: &str, more: &[String]) -> Vec<Vec<u8>> {
+    [step.into()].into_iter().chain(more.iter().cloned()).map(String::into_bytes).collect()
 }

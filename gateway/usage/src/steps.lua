@@ -1,24 +1,24 @@
--- The history's steps. A day is a hash of segments by their ids. ARGV[1] is the step, ARGV[2] the day.
+-- The history's steps. A day is a hash of segments by their ids. ARGV[1] is the step, KEYS[1] the day.
 
-local step, day = ARGV[1], KEYS[1] .. ":" .. ARGV[2]
+local step, day = ARGV[1], KEYS[1]
 
--- ARGV[3] to ARGV[5] are the segment's id, its bytes, and the second at which its day is dropped.
+-- ARGV[2] to ARGV[4] are the segment's id, its bytes, and the second at which its day is dropped.
 local function store()
-    redis.call("HSET", day, ARGV[3], ARGV[4])
-    redis.call("EXPIREAT", day, ARGV[5])
+    redis.call("HSET", day, ARGV[2], ARGV[3])
+    redis.call("EXPIREAT", day, ARGV[4])
 end
 
 if step == "append" then
     -- A node sends a segment again if it got no answer. The first may have been merged since, so its
     -- id would not show that, but the node's number for it does.
-    local last = KEYS[1] .. ":node:" .. ARGV[6]
-    if tonumber(redis.call("GET", last) or 0) < tonumber(ARGV[7]) then
+    local last = KEYS[2]
+    if tonumber(redis.call("GET", last) or 0) < tonumber(ARGV[5]) then
         store()
-        redis.call("SET", last, ARGV[7], "EX", 7 * 86400)
+        redis.call("SET", last, ARGV[5], "EX", 7 * 86400)
     end
     return {}
 elseif step == "replace" then
-    local old = { unpack(ARGV, 6) }
+    local old = { unpack(ARGV, 5) }
     for _, id in ipairs(old) do
         if redis.call("HEXISTS", day, id) == 0 then
             return {}
@@ -33,7 +33,7 @@ elseif step == "list" then
         sizes[#sizes + 1] = { id, redis.call("HSTRLEN", day, id) }
     end
     return sizes
-elseif #ARGV > 2 then
-    return redis.call("HMGET", day, unpack(ARGV, 3))
+elseif #ARGV > 1 then
+    return redis.call("HMGET", day, unpack(ARGV, 2))
 end
 return redis.call("HVALS", day)

@@ -3,6 +3,7 @@
 use futures_util::future::join_all;
 use outpace_testkit::tls::{LOOPBACK_NAMES, MOCK_CA};
 use outpace_testkit::*;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{HOURLY, spend, spend_all, throttle};
 
@@ -156,36 +157,40 @@ async fn nodes_follow_a_sentinels_failover_and_put_back_what_it_lost() {
 }
 
 #[tokio::test]
-async fn a_cluster_spreads_providers_over_its_primaries_and_may_lose_one() {
-    let mut servers = RedisServer::cluster().await;
-    let (mock, stern) =
-        (Mock::ok(Wire::Plain).await, Mock::answering(Wire::Plain, |_| throttle(600)).await);
-    let others = [Mock::ok(Wire::Plain).await, Mock::ok(Wire::Plain).await];
-    // The tags `a`, `b` and `c` fall in different thirds of the slots.
-    let policy = Policy::api(&mock, HOURLY).provider("a", &stern, HOURLY);
-    let policy = policy.provider("b", &others[0], HOURLY).provider("c", &others[1], HOURLY);
-    let nodes = Gateway::nodes::<2>(&with_store(policy, &servers[0], "cluster: true")).await;
+async fn scripts_use_only_the_keys_that_they_declare() {
+    let (mock, redis) =
+        (Mock::answering_first(Wire::Plain, throttle(1)).await, RedisServer::start().await);
+    let mut monitor = tokio::net::TcpStream::connect(("127.0.0.1", redis.port)).await.unwrap();
+    monitor.write_all(b"MONITOR\r\n").await.unwrap();
+    let yaml = "{ defer: { keep: 1s }, limits: { hour: { rate: 12, per: 1h }, parallel: { concurrency: 2 } } }";
+    let mut nodes = Gateway::nodes::<2>(&Policy::api(&mock, yaml).sharing(&redis)).await;
+    for node in &nodes {
+        node.api().get("/").header("egress-defer", 60).await.assert_status(202);
+    }
+    mock.received(3).await;
+    spend(&nodes[0], 3).await;
+    for command in ["status", "usage", "budgets"] {
+        nodes[0].operate(&[command]).run().await;
+    }
+    let contents = async || redis.query::<Vec<String>>(&["KEYS", "*:content:*"]).await;
+    eventually("the calls to be forgotten", async || contents().await.is_empty()).await;
+    join_all(nodes.iter_mut().map(Gateway::stop)).await;
 
-    nodes[0].base_url("a").get("/").await.assert_status(429);
-    nodes[1].base_url("a").get("/").await.assert_refused(429, "paused");
-    for provider in ["b", "c"] {
-        for (node, left) in nodes.iter().zip([11, 10]) {
-            assert_eq!(node.base_url(provider).get("/").await.remaining("hour"), left);
+    let mut log = Vec::new();
+    monitor.write_all(b"QUIT\r\n").await.unwrap();
+    monitor.read_to_end(&mut log).await.unwrap();
+    let (log, mut declared, mut used) = (String::from_utf8_lossy(&log), "", 0);
+    for line in log.lines().filter(|line| !line.contains("] \"PUBLISH\"")) {
+        if !line.contains(" lua] ") {
+            declared = line;
+            continue;
+        }
+        for key in line.split('"').filter(|word| word.starts_with("outpace:")) {
+            assert!(declared.contains(&format!("\"{key}\"")), "{line}");
+            used += 1;
         }
     }
-    for server in &servers {
-        assert!(!server.query::<Vec<String>>(&["KEYS", "*:meter:*"]).await.is_empty());
-    }
-    spend(&nodes[0], 4).await;
-    nodes[1].metrics().await;
-
-    servers[2].kill().await;
-    join_all(nodes.iter().map(Gateway::has_lost_the_store)).await;
-    spend(&nodes[1], 2).await;
-    servers[2].start_again().await;
-    join_all(nodes.iter().map(|node| node.has_peers(2))).await;
-    assert_eq!(spend_all([&nodes[0]]).await, 6);
-    nodes[1].base_url("a").get("/").await.assert_refused(429, "paused");
+    assert!(used > 100 && log.contains("{*usage}"));
 }
 
 #[tokio::test]

@@ -15,8 +15,11 @@ async fn revive(redis: &mut RedisServer, nodes: &[Gateway]) {
     join_all(nodes.iter().map(|node| node.has_peers(nodes.len()))).await;
 }
 
-/// The store's news reaches a node before any later reply does.
+/// Until nodes have confirmed to each other what they have heard, their shares are smaller. They are asked
+/// to at once, and do so with each heartbeat.
 async fn catch_up(nodes: &[Gateway]) {
+    tokio::time::sleep(secs(1)).await;
+    // The store's news reaches a node before any later reply does.
     join_all(nodes.iter().map(Gateway::metrics)).await;
 }
 

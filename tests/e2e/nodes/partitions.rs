@@ -18,49 +18,130 @@ async fn load(nodes: &[Gateway], length: Duration) {
     join_all(callers).await;
 }
 
-#[tokio::test]
-async fn a_partition_puts_no_call_over_a_short_limit_and_leaves_little_unused() {
-    let cases = [
-        ("rate: 60, per: 1s", Contract { windows: vec![(60, secs(1))], ..Contract::default() }),
-        (
-            "bucket: 30, refill: 60, per: 1s",
-            Contract { windows: vec![(90, secs(1)), (330, secs(5))], ..Contract::default() },
-        ),
-    ];
-    for (limit, contract) in cases {
-        let (provider, redis) =
-            (Strict::start(Wire::Plain, contract).await, RedisServer::start().await);
-        let keys =
-            format!("{{ margin: 1s, latency_credit: false, limits: {{ it: {{ {limit} }} }} }}");
-        let policy = Policy::api(&provider, &keys)
-            .sharing(&redis)
-            .with("server: { store: { timeout: 1s } }");
-        let relay = Relay::start(([127, 0, 0, 1], redis.port).into(), Duration::ZERO).await;
-        let far = policy
-            .clone()
-            .with(&format!("server: {{ store: {{ url: 'redis://{}' }} }}", relay.address));
-        let nodes = [
-            Gateway::start(&policy).await,
-            Gateway::start(&policy).await,
-            Gateway::start(&far).await,
-        ];
-        join_all(nodes.iter().map(|node| node.has_peers(3))).await;
-        load(&nodes, secs(2)).await;
+/// Three nodes under one limit, the last of which reaches Redis through the relay.
+async fn nodes_with_relay(
+    provider: &Mock,
+    limit: &str,
+    store: &str,
+) -> (RedisServer, Relay, [Gateway; 3]) {
+    let redis = RedisServer::start().await;
+    let keys = format!(
+        "{{ margin: 1s, latency_credit: false, queue: {{ max_wait: 1s }}, limits: {{ it: {{ {limit} }} }} }}"
+    );
+    let policy = Policy::api(provider, &keys).sharing(&redis);
+    let policy = policy.with(&format!("server: {{ store: {{ timeout: 1s, {store} }} }}"));
+    let relay = Relay::start(([127, 0, 0, 1], redis.port).into(), Duration::ZERO).await;
+    let far = policy
+        .clone()
+        .with(&format!("server: {{ store: {{ url: 'redis://{}' }} }}", relay.address));
+    let nodes =
+        [Gateway::start(&policy).await, Gateway::start(&policy).await, Gateway::start(&far).await];
+    join_all(nodes.iter().map(|node| node.has_peers(3))).await;
+    (redis, relay, nodes)
+}
 
-        relay.swallow();
-        drop(relay);
-        let (before, began) = (provider.count(), Instant::now());
-        load(&nodes, secs(12)).await;
+async fn forwarded(node: &Gateway) -> f64 {
+    node.metrics().await.sum("outpace_requests_total", &[("outcome", "forwarded")])
+}
 
-        let used = (provider.count() - before) as f64 / (60.0 * began.elapsed().as_secs_f64());
-        let of_cut_off =
-            nodes[2].metrics().await.sum("outpace_requests_total", &[("outcome", "forwarded")]);
-        assert!(
-            provider.rejected() == 0 && used > 0.6 && of_cut_off > 100.0,
-            "{limit}: {} {used} {of_cut_off}",
-            provider.rejected()
-        );
+/// Loads the nodes for 2 s, and for `seconds` more with one cut off. In that time the limit allows `most` calls.
+async fn keeps_and_uses(limit: &str, contract: Contract, seconds: u64, most: f64) {
+    let provider = Strict::start(Wire::Plain, contract).await;
+    let (_redis, relay, nodes) = nodes_with_relay(&provider, limit, "").await;
+    load(&nodes, secs(2)).await;
+
+    relay.swallow();
+    drop(relay);
+    let (before, own_before) = (provider.count(), forwarded(&nodes[2]).await);
+    load(&nodes, secs(seconds)).await;
+
+    let (used, of_cut_off) =
+        ((provider.count() - before) as f64 / most, forwarded(&nodes[2]).await - own_before);
+    assert!(
+        provider.rejected() == 0 && used > 0.6 && of_cut_off > 0.0,
+        "{} {used} {of_cut_off}",
+        provider.rejected()
+    );
+}
+
+fn windows(windows: &[(usize, u64)]) -> Contract {
+    Contract {
+        windows: windows.iter().map(|(most, span)| (*most, secs(*span))).collect(),
+        ..Contract::default()
     }
+}
+
+#[tokio::test]
+async fn a_partition_keeps_a_short_window() {
+    keeps_and_uses("rate: 60, per: 1s", windows(&[(60, 1)]), 12, 720.0).await;
+}
+
+#[tokio::test]
+async fn a_partition_keeps_a_long_window() {
+    keeps_and_uses("rate: 90, per: 11s", windows(&[(90, 11)]), 26, 180.0).await;
+}
+
+#[tokio::test]
+async fn a_partition_keeps_a_bucket() {
+    keeps_and_uses("bucket: 30, refill: 60, per: 1s", windows(&[(90, 1), (330, 5)]), 12, 720.0)
+        .await;
+}
+
+#[tokio::test]
+async fn a_partition_keeps_a_cap_on_concurrency() {
+    let contract =
+        Contract { concurrency: Some(6), latency: |_| millis(300), ..Contract::default() };
+    keeps_and_uses("concurrency: 6", contract, 12, 240.0).await;
+}
+
+#[tokio::test]
+async fn a_cut_off_node_keeps_the_slots_of_its_long_calls() {
+    let (mock, _latch) = Mock::latched(Wire::Plain).await;
+    let (_redis, relay, nodes) = nodes_with_relay(&mock, "concurrency: 3", "").await;
+    let _calls = [(); 3].map(|()| nodes[2].api().post("/", "").spawn());
+    mock.received(3).await;
+
+    drop(relay);
+    nodes[0].has_peers(2).await;
+
+    assert_eq!(spend_all(&nodes[..2]).await, 0);
+}
+
+#[tokio::test]
+async fn a_burst_just_after_a_cut_leaves_the_cut_off_node_its_part_of_a_quota() {
+    clear_of_midnight("UTC").await;
+    let mock = Mock::ok(Wire::Plain).await;
+    let (_redis, relay, nodes) = nodes_with_relay(&mock, "quota: 30, per: day", "").await;
+
+    relay.swallow();
+    drop(relay);
+    let (connected, cut_off) = tokio::join!(spend_all(&nodes[..2]), spend_all(&nodes[2..]));
+
+    assert_eq!((connected, cut_off, mock.count()), (20, 10, 30));
+}
+
+#[tokio::test]
+async fn share_then_refuse_keeps_a_quota_however_long_the_partition_lasts() {
+    clear_of_midnight("UTC").await;
+    let (mock, store) =
+        (Mock::ok(Wire::Plain).await, "on_failure: share_then_refuse, share_for: 6s");
+    let (_redis, relay, nodes) = nodes_with_relay(&mock, "quota: 60, per: day", store).await;
+    drop(relay);
+    nodes[2].has_lost_the_store().await;
+    assert_eq!(spend_all(&nodes[2..]).await, 60 / 3 / 10);
+
+    // Past the time for which the others hold a share.
+    tokio::time::sleep(secs(18)).await;
+
+    let refused = nodes[2].api().get("/").await.assert_refused(503, "store_unavailable");
+    assert!(
+        nodes[2].log().contains("share_for") || refused.text().contains("share_for"),
+        "{}",
+        refused.text()
+    );
+    spend_all(&nodes[..2]).await;
+    spend_all(&nodes[..2]).await;
+    assert_eq!(mock.count(), 60);
 }
 
 #[tokio::test]

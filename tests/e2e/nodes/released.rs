@@ -2,6 +2,7 @@
 
 use futures_util::future::join_all;
 use outpace_testkit::*;
+use tokio_util::sync::CancellationToken;
 
 use super::spend_all;
 
@@ -13,7 +14,13 @@ const KEYS: &str =
 
 #[tokio::test]
 #[ignore = "tests/rollout/run builds the release that it needs"]
-async fn old_and_new_nodes_share_budgets_pauses_and_deferred_calls_under_load() {
+async fn new_nodes_take_over_budgets_pauses_and_deferred_calls_under_load() {
+    for servers in [vec![RedisServer::start().await], RedisServer::cluster().await] {
+        take_over(&servers).await;
+    }
+}
+
+async fn take_over(servers: &[RedisServer]) {
     let binary = std::env::var("OUTPACE_RELEASED").expect("run tests/rollout/run");
     let contract = Contract {
         windows: vec![(30, secs(1))],
@@ -21,45 +28,42 @@ async fn old_and_new_nodes_share_budgets_pauses_and_deferred_calls_under_load() 
         latency: |_| millis(20),
         ..Contract::default()
     };
-    let (provider, redis) =
-        (Strict::start(Wire::Plain, contract).await, RedisServer::start().await);
-    let policy = Policy::api(&provider, KEYS).sharing(&redis);
-    let mut nodes = join_all((0..2).map(|_| Setup::new(&policy).binary(&binary).start())).await;
-    join_all(nodes.iter().map(|node| node.has_peers(2))).await;
+    let provider = Strict::start(Wire::Plain, contract).await;
+    let policy = Policy::api(&provider, KEYS).sharing(&servers[0]);
+    let policy = policy.with(&format!("server: {{ store: {{ cluster: {} }} }}", servers.len() > 1));
+    let start_old = || Setup::new(&policy).binary(&binary).start();
+    let mut old = join_all([start_old(), start_old()]).await;
+    join_all(old.iter().map(|node| node.has_peers(2))).await;
     let pause = serde_json::json!({ "provider": "api", "key": "paused", "reason": "audit" });
-    nodes[0].admin().call("POST", "/v1/pauses").json(pause).await.assert_ok();
-    let (mut scarce, mut deferred) = (spend_all(&nodes[..1]).await, 0);
+    old[0].admin().call("POST", "/v1/pauses").json(pause).await.assert_ok();
+    let scarce = spend_all(&old[..1]).await;
 
-    for old in 0..2 {
-        nodes.push(Gateway::start(&policy).await);
-        join_all(nodes[old..].iter().map(|node| node.has_peers(3))).await;
-        for node in &nodes[old..] {
-            for _ in 0..30 {
-                node.api()
-                    .get("/later")
-                    .key("a")
-                    .header("egress-defer", 600)
-                    .await
-                    .assert_status(202);
-                deferred += 1;
-            }
-        }
-        let live = nodes[old..]
-            .iter()
-            .flat_map(|node| (0..30).map(|_| node.api().get("/").key("a").into_future()));
-        join_all(live).await.into_iter().for_each(|reply| drop(reply.assert_ok()));
-        for node in &nodes[old..] {
-            for _ in 0..5 {
-                scarce += usize::from(node.api().post("/", "").await.status == 200);
-            }
-        }
-        nodes[old].stop().await;
+    let new = join_all([Gateway::start(&policy), Gateway::start(&policy)]).await;
+    new[0].api().get("/").await.assert_refused(503, "store_unavailable");
+    assert_eq!(new[0].readiness().await["ready"], false);
+    for node in old.iter().cycle().take(150) {
+        node.api().get("/later").key("a").header("egress-defer", 600).await.assert_status(202);
     }
+    let is_over = CancellationToken::new();
+    let load = join_all(old.iter().chain(&new).map(Gateway::api).map(async |client| {
+        while !is_over.is_cancelled() {
+            let _ = client.get("/").key("a").attempt().await;
+            tokio::time::sleep(millis(10)).await;
+        }
+    }));
+    let roll_out = async {
+        tokio::time::sleep(secs(1)).await;
+        join_all(old.iter_mut().map(Gateway::stop)).await;
+        join_all(new.iter().map(|node| node.has_peers(2))).await;
+        let backlog = async || new[1].admin().get("/v1/calls").await.json()["backlogs"][0].take();
+        assert_ne!(backlog().await["waiting"], 0, "no deferred call was left to move");
+        eventually("every deferred call to be done", async || backlog().await["done"] == 150).await;
+        is_over.cancel();
+    };
+    tokio::join!(load, roll_out);
 
-    let backlog = async || nodes[3].admin().get("/v1/calls").await.json()["backlogs"][0].take();
-    eventually("every deferred call to be done", async || backlog().await["done"] == deferred)
-        .await;
     let sent_later = provider.targets().iter().filter(|target| *target == "/later").count();
-    assert_eq!((provider.rejected(), scarce, sent_later), (0, 25, deferred));
-    nodes[3].api().get("/").key("paused").await.assert_refused(429, "paused");
+    assert_eq!((provider.rejected(), scarce + spend_all(&new).await, sent_later), (0, 25, 150));
+    new[0].api().get("/").key("paused").await.assert_refused(429, "paused");
+    start_old().await.api().get("/").await.assert_refused(503, "store_unavailable");
 }

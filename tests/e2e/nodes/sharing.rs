@@ -92,7 +92,7 @@ async fn a_slot_is_renewed_through_a_long_call_and_comes_back_when_its_node_dies
     mock.received(1).await;
     let next = other.api().get("/next").spawn();
 
-    // Longer than a lease.
+    // Longer than a node may be silent.
     sleep(secs(12)).await;
     assert_eq!(mock.count(), 1);
     holder.kill().await;
@@ -205,8 +205,9 @@ async fn keys_carry_the_prefix_and_version_hold_no_credential_and_expire() {
     let yaml = "{ account: { header: Authorization }, accounts: { named: { keys: [planted-2] } },
         limits: { window: { rate: 10, per: 11s }, parallel: { concurrency: 2 } } }";
     let policy = Policy::api(&mock, yaml).sharing(&redis);
-    let policy =
-        policy.with("server: { secret: planted-planted-planted, store: { prefix: team } }");
+    let policy = policy.with(
+        "server: { secret: planted-planted-planted, store: { prefix: team, share_for: 5s } }",
+    );
     let [mut node] = Gateway::nodes(&policy).await;
     for key in ["planted-1", "planted-2", "planted-3"] {
         node.api().get("/planted?token=planted").key(key).await;
@@ -215,18 +216,22 @@ async fn keys_carry_the_prefix_and_version_hold_no_credential_and_expire() {
 
     let keys = async |pattern| redis.query::<Vec<String>>(&["KEYS", pattern]).await;
     assert!(
-        keys("*:meter:window:account=named").await.len() == 1 && keys("*:gate:*").await.len() == 1
+        redis.query(&["HEXISTS", "team:2:{budgets}:api:meters:window", "account=named"]).await
+            && keys("*:api:pauses").await.len() == 1
     );
     for key in keys("*").await {
         let value: Option<Vec<u8>> = redis.query(&["DUMP", &key]).await;
         let stored = format!("{key} {}", value.unwrap_or_default().escape_ascii());
-        assert!(key.starts_with("team:1:") && !stored.contains("planted"), "{stored}");
+        assert!(key.starts_with("team:") && !stored.contains("planted"), "{stored}");
         let expires = redis.query::<i64>(&["PTTL", &key]).await != -1;
-        assert!(expires || key.ends_with(":names"), "{key} never expires");
+        assert!(
+            expires || key.ends_with(":names") || key == "team:1:{*}:nodes",
+            "{key} never expires"
+        );
     }
     node.stop().await;
     // The pause is remembered for ten minutes, and these others for longer.
-    let kept = [":gate", ":incidents", ":names", ":{*usage}:"];
+    let kept = [":pauses", "team:1:", ":incidents", ":names", ":{*usage}:"];
     eventually("the keys to expire", async || {
         keys("*").await.iter().all(|key| kept.iter().any(|part| key.contains(part)))
     })

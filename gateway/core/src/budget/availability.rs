@@ -25,6 +25,7 @@ pub struct LimitStatus {
     #[serde(with = "Micros")]
     pub reset: Duration,
     /// `None` if the call fits.
+    #[serde(default)]
     pub wait: Option<Wait>,
     /// The wait comes from the provider's count, and not from what the gateway has counted.
     #[serde(default)]

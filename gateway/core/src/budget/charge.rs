@@ -14,6 +14,7 @@ pub struct Charge {
     pub reserved: Amount,
     pub shared: Amount,
     /// Set while an observed limit counts the call as in flight.
+    #[serde(default)]
     pub in_flight_until: Option<Time>,
 }
 

@@ -1,6 +1,6 @@
 //! The rule for admitting a call: it takes from all its limits, or from none.
 //!
-//! `operations.take` in the Redis store's `lua/operations.lua` is the same rule in Lua.
+//! The Redis store's `lua/take.lua` is the same rule in Lua.
 
 use std::time::Duration;
 

@@ -49,7 +49,7 @@ pub use reserve::ReserveId;
 pub use scope::{Label, Scope};
 pub use secret::{SecretKeys, hex};
 pub use source::Source;
-pub use store::{PolicySummary, Sentinel, SharedStore, Topology};
+pub use store::{OnFailure, PolicySummary, Sentinel, SharedStore, Topology};
 pub use thread_cached::{LocalArc, ThreadCachedMap};
 pub use throttle::{Backoff, Outcome, Rule, Throttling, Unreadable, WaitSource};
 pub use time::{ClockReading, Time};

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Amount, Name, Partition};
@@ -20,10 +21,18 @@ pub struct SharedStore {
     pub topology: Topology,
     pub prefix: String,
     pub timeout: Duration,
-    /// `on_failure: share`: while the store is down, each node spends its share of every limit.
-    pub share_on_failure: bool,
+    pub on_failure: OnFailure,
     /// How long the others leave a node its share after its last heartbeat.
     pub share_for: Duration,
+}
+
+/// What calls get while a node cannot reach the store.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnFailure {
+    Share,
+    ShareThenRefuse,
+    Refuse,
 }
 
 #[derive(Clone, PartialEq)]
@@ -49,4 +58,11 @@ pub struct PolicySummary {
     /// The `refill` and `per` of every bucket, which its shape leaves out. Only this node needs them.
     #[serde(skip)]
     pub refills: BTreeSet<(Partition, Name, (Amount, Duration))>,
+}
+
+impl PolicySummary {
+    pub fn longest_rate_window(&self) -> Duration {
+        let longest = self.shapes.iter().map(|(.., shape)| *shape).max().unwrap_or_default();
+        Duration::from_micros(longest.max(0) as u64)
+    }
 }

@@ -1,53 +1,48 @@
 //! Nodes work on the clock of Redis, so that their own clocks need not agree.
 
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::Duration;
 
 use outpace_clock::Clock;
 use outpace_core::model::Time;
 
-/// A concurrency slot whose lease is not renewed comes back after this long.
-const LEASE: Duration = Duration::from_secs(10);
-
 /// This node's estimate of the store's time.
 pub struct StoreClock {
-    pub own: Clock,
+    own: Box<dyn Fn() -> Time + Send + Sync>,
     /// How far the store is ahead, in microseconds.
     ahead: AtomicI64,
-    /// A test's time, or zero.
-    pinned: AtomicI64,
+    is_virtual: bool,
 }
 
 impl StoreClock {
+    /// A virtual clock stands in for the store's too.
     pub fn new(own: Clock) -> StoreClock {
-        StoreClock { own, ahead: AtomicI64::new(0), pinned: AtomicI64::new(0) }
+        let is_virtual = matches!(own, Clock::Virtual(_));
+        StoreClock { is_virtual, ..StoreClock::reading(move || own.now()) }
+    }
+
+    pub fn reading(own: impl Fn() -> Time + Send + Sync + 'static) -> StoreClock {
+        StoreClock { own: Box::new(own), ahead: AtomicI64::new(0), is_virtual: false }
+    }
+
+    pub fn own(&self) -> Time {
+        (self.own)()
     }
 
     pub fn now(&self) -> Time {
-        let estimate = || self.own.now().micros() + self.ahead.load(Ordering::Relaxed);
-        self.pinned().unwrap_or_else(|| Time::from_micros(estimate()))
+        Time::from_micros(self.own().micros() + self.ahead.load(Ordering::Relaxed))
     }
 
     /// The store read `time` at some moment since `sent` on our own clock. The estimate moves only
     /// as far as that proves it wrong, so a slow reply does not disturb it.
     pub fn correct(&self, time: Time, sent: Time) {
-        let least = time.micros() - self.own.now().micros();
+        let least = time.micros() - self.own().micros();
         let most = time.micros() - sent.micros();
         let ahead = self.ahead.load(Ordering::Relaxed).max(least).min(most);
         self.ahead.store(ahead, Ordering::Relaxed);
     }
 
-    pub fn pinned(&self) -> Option<Time> {
-        Some(Time::from_micros(self.pinned.load(Ordering::Relaxed))).filter(|at| *at != Time::ZERO)
-    }
-
-    /// The length of a lease. Renewals run on real time, so on a test's time leases do not expire.
-    pub fn lease(&self) -> Duration {
-        self.pinned().map_or(LEASE, |_| Duration::from_secs(3650 * 86_400))
-    }
-
-    #[cfg(any(test, feature = "testing"))]
-    pub fn pin(&self, time: Time) {
-        self.pinned.store(time.micros(), Ordering::Relaxed);
+    /// The time that the scripts are to take, if not the server's.
+    pub fn for_scripts(&self) -> Option<Time> {
+        self.is_virtual.then(|| self.own())
     }
 }

@@ -5,9 +5,11 @@ use std::sync::LazyLock;
 
 use outpace_core::model::Incident;
 
-use super::link::{Link, Script};
-use super::node::Redis;
-use crate::StoreResult;
+use super::keys::Prefix;
+use super::link::Link;
+use super::scripts::Script;
+use super::store::Redis;
+use crate::{Store, StoreResult};
 
 const KEY: &str = "incidents";
 
@@ -35,7 +37,7 @@ impl Redis {
                 Incident::MAX_KEPT.to_string(),
                 Incident::MAX_AGE.as_secs().to_string(),
             ];
-            link.run::<()>(&RECORD, &link.global_key(KEY), &arguments.map(String::into_bytes))
+            link.run::<()>(&RECORD, &[link.global_key(KEY)], &arguments.map(String::into_bytes))
                 .await?;
             self.unwritten_incidents.lock().pop_front_if(|first| first.id == incident.id);
         }
@@ -56,6 +58,16 @@ impl Redis {
     }
 
     fn oldest_id(&self) -> String {
-        Incident::first_id_at(self.clock.now() - Incident::MAX_AGE)
+        Incident::first_id_at(self.now() - Incident::MAX_AGE)
     }
+}
+
+/// Adds the incidents of an earlier format, whose entries are the same.
+pub(super) async fn copy_from(link: &Link, old: &Prefix) -> StoreResult<()> {
+    let key = link.global_key(KEY);
+    let mut union = redis::cmd("ZUNIONSTORE");
+    link.query::<u64>(union.arg(&key).arg(2).arg(&key).arg(old.global_key(KEY))).await?;
+    link.query::<bool>(redis::cmd("EXPIRE").arg(key).arg(Incident::MAX_AGE.as_secs()))
+        .await
+        .map(drop)
 }

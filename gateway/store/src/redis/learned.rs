@@ -9,13 +9,11 @@ use outpace_core::learn::Learned;
 use outpace_core::model::{BudgetKey, Name, Partition, Scope};
 use serde::{Deserialize, Serialize};
 
-use super::node::Redis;
+use super::shard::Shard;
 use super::state::{Job, Then};
 use super::wire::Operation;
 use crate::StoreResult;
 
-/// Of the signal that carries a [`Record`].
-pub const TOPIC: &str = "learned";
 const VERSION: u32 = 1;
 
 /// It is stored as JSON.
@@ -30,8 +28,8 @@ struct Record {
     learned: Learned,
 }
 
-impl Redis {
-    /// While Redis is down this does nothing, and [`Redis::exchange_learned`] makes up for it.
+impl Shard {
+    /// While Redis is down this does nothing, and [`Shard::exchange_learned`] makes up for it.
     pub(super) fn write_learned(&self, key: &BudgetKey, learned: Learned, max_scopes: usize) {
         let (BudgetKey { partition: provider, limit, scope }, at) = (key.clone(), learned.at);
         let record = Record { version: VERSION, provider, limit, scope, max_scopes, learned };
@@ -53,7 +51,7 @@ impl Redis {
     /// Takes in a record, and returns its key if it was news.
     pub(super) fn receive_learned(&self, text: &str) -> Option<BudgetKey> {
         let (key, record) = parse(text)?;
-        let (learner, _) = self.learners.open(&key, record.max_scopes);
+        let (learner, _) = self.node.learners.open(&key, record.max_scopes);
         let is_news = learner.lock().replace(record.learned);
         is_news.then_some(key)
     }
@@ -65,13 +63,15 @@ impl Redis {
             let Some((key, record)) = parse(&text) else { return };
             bounds.insert(record.limit, record.max_scopes);
             stored.insert(key.clone(), record.learned.at);
-            self.learners.open(&key, record.max_scopes).0.lock().replace(record.learned);
+            self.node.learners.open(&key, record.max_scopes).0.lock().replace(record.learned);
         };
         let max_age = Learned::MAX_AGE.into();
         self.each_item(partition, |cursor| Operation::Learned { cursor, max_age }, read).await?;
         let oldest = self.clock.now() - Learned::MAX_AGE;
-        for (key, learned) in self.learners.learned_in(partition) {
-            if learned.at > stored.get(&key).copied().unwrap_or(oldest) {
+        for (key, learned) in self.node.learners.learned_in(partition) {
+            if self.keys.has(&key.partition, &key.scope)
+                && learned.at > stored.get(&key).copied().unwrap_or(oldest)
+            {
                 let max_scopes = bounds.get(&key.limit).copied().unwrap_or(usize::MAX);
                 self.write_learned(&key, learned, max_scopes);
             }

@@ -7,7 +7,8 @@ use jiff::civil::Weekday;
 use jiff::tz::TimeZone;
 use outpace_core::budget::Micros;
 use outpace_core::model::{Amount, Calendar, Kind, Limit, Name, Period, ReserveId, Unit};
-use serde::{Deserialize, Serialize};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::short_window;
 
@@ -20,20 +21,44 @@ pub struct LimitSpec {
     pub name: Name,
     pub shape: i64,
     pub capacity: Amount,
-    /// How much may be spent without a notice: 1% of the limit. Short windows and open limits
-    /// have no notices.
+    /// How much may be spent without a notice: 1% of the limit. Short windows, open limits
+    /// and concurrency have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub slack: Option<Amount>,
     kind: Name,
     pub window: Micros,
     spread: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
     refill: Option<Amount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     per: Option<Micros>,
     /// The period, its first day and the zone.
+    #[serde(skip_serializing_if = "Option::is_none")]
     calendar: Option<(Name, i8, Name)>,
     reserves: Vec<(ReserveId, Amount)>,
     shared: Amount,
     observed: bool,
     enforce: bool,
+    /// Only whole units can be spent.
+    #[serde(default)]
+    whole: bool,
+}
+
+/// A value that goes as its JSON. A script can then tell equal ones apart without reading them again.
+pub struct Text<T>(pub T);
+
+impl<T: Serialize> Serialize for Text<T> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        serde_json::to_string(&self.0).map_err(serde::ser::Error::custom)?.serialize(to)
+    }
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        serde_json::from_str(&String::deserialize(from)?)
+            .map(Text)
+            .map_err(serde::de::Error::custom)
+    }
 }
 
 impl LimitSpec {
@@ -62,6 +87,7 @@ impl LimitSpec {
             shared: limit.shared(),
             observed: limit.observe.is_some(),
             enforce: limit.enforce,
+            whole: limit.unit == Unit::Requests,
         }
     }
 
@@ -97,5 +123,6 @@ pub fn slack(limit: &Limit) -> Option<Amount> {
     let slack = Amount::from_micros(limit.capacity.micros() / NOTICES_PER_LIMIT);
     let whole = Amount::whole(slack.floor() as i64);
     let slack = if limit.unit == Unit::Requests { whole } else { slack };
-    (short_window(limit).is_none() && !limit.is_open()).then_some(slack)
+    (short_window(limit).is_none() && !limit.is_open() && limit.kind != Kind::Concurrency)
+        .then_some(slack)
 }

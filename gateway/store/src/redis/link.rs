@@ -1,249 +1,67 @@
-//! A connection to one server, to the primary that Sentinels name, or to a cluster.
+//! A connection to one server or to a cluster. Commands are sent in order and never sent again.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use outpace_core::model::{Sentinel, SharedStore, Topology};
-use redis::aio::{AsyncPushSender, ConnectionLike, MultiplexedConnection};
-use redis::cluster::ClusterClientBuilder;
+use async_trait::async_trait;
+use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::cluster_async::ClusterConnection;
-use redis::sentinel::{SentinelClientBuilder, SentinelServerType};
-use redis::{
-    AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind,
-    FromRedisValue, IntoConnectionInfo, ProtocolVersion, PushInfo, RedisError, RedisResult,
-    ServerErrorKind, TlsCertificates, TlsMode,
-};
+use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
+use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, ServerErrorKind, Value};
 
+use super::connection::Connection;
+use super::keys::{FORMAT_VERSION, Prefix};
+use super::scripts::Script;
 use crate::{StoreError, StoreResult};
 
-/// In every key, so that a release with another layout keeps apart from this one.
-const FORMAT_VERSION: u32 = 1;
-
-/// How to reach the store.
-pub struct Address {
-    servers: Vec<ConnectionInfo>,
-    topology: Topology,
-    certificates: Option<TlsCertificates>,
-    timeout: Duration,
-    prefix: Arc<str>,
-}
-
-/// Commands are sent in order and never sent again. Clones share the connection.
+/// Clones share the connection.
 #[derive(Clone)]
 pub struct Link {
-    connection: Connection,
-    /// Redis closes a subscribed connection that has over 32 MiB to read, so bodies go on this other one.
-    unsubscribed: Connection,
-    timeout: Duration,
-    prefix: Arc<str>,
+    pub(super) to: Linked,
+    pub(super) timeout: Duration,
+    /// `server.store.prefix`.
+    pub(super) prefix: Arc<str>,
 }
 
 #[derive(Clone)]
-enum Connection {
+pub(super) enum Linked {
     Server(MultiplexedConnection),
     Cluster(ClusterConnection),
 }
 
-pub struct Script {
-    text: String,
-    hash: String,
-}
-
-impl Address {
-    pub fn new(settings: &SharedStore) -> anyhow::Result<Address> {
-        let server = |url: &String| {
-            let info =
-                url.as_str().into_connection_info().ok().context("a bad server.store.url")?;
-            // RESP3 carries published messages on the same connection, in order with replies.
-            let mut login = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
-            if let Some(password) = &settings.password {
-                login = login.set_password(password);
-            }
-            let tcp = info.tcp_settings().clone().set_nodelay(true);
-            anyhow::Ok(info.set_redis_settings(login).set_tcp_settings(tcp))
-        };
-        let read = |key: &str, path: &std::path::PathBuf| {
-            let pem = std::fs::read(path)
-                .with_context(|| format!("cannot read server.store.{key} {}", path.display()))?;
-            let holds_one = pem::parse_many(&pem).is_ok_and(|blocks| !blocks.is_empty());
-            anyhow::ensure!(holds_one, "server.store.{key} {} is not PEM", path.display());
-            Ok(pem)
-        };
-        let identity = |(cert, key): &(_, _)| {
-            anyhow::Ok(ClientTlsConfig {
-                client_cert: read("cert", cert)?,
-                client_key: read("key", key)?,
-            })
-        };
-        let client_tls = settings.identity.as_ref().map(identity).transpose()?;
-        let root_cert = settings.ca.as_ref().map(|path| read("ca", path)).transpose()?;
-        let is_given = client_tls.is_some() || root_cert.is_some();
-        Ok(Address {
-            servers: settings.urls.iter().map(server).collect::<Result<_, _>>()?,
-            topology: settings.topology.clone(),
-            certificates: is_given.then_some(TlsCertificates { client_tls, root_cert }),
-            timeout: settings.timeout,
-            prefix: format!("{}:{FORMAT_VERSION}", settings.prefix).into(),
-        })
-    }
-
-    /// Hosts and ports only.
-    pub fn describe(&self) -> String {
-        self.servers.iter().map(|server| server.addr().to_string()).collect::<Vec<_>>().join(", ")
-    }
-
-    /// The channel that nodes publish on. It names the database, since a server's databases share
-    /// its channels.
-    pub fn channel(&self) -> String {
-        let database = self.servers.first().map_or(0, |server| server.redis_settings().db());
-        format!("{}:news:{database}", self.prefix)
-    }
-
-    /// `on_push` is given what is published on [`Address::channel`], and is told of a lost connection.
-    pub async fn connect(
-        &self,
-        on_push: impl Fn(PushInfo) + Send + Sync + 'static,
-    ) -> StoreResult<Link> {
-        self.open(Some(self.channel()), on_push).await
-    }
-
-    /// A connection that is told of nothing.
-    pub async fn connect_for_commands(&self) -> StoreResult<Link> {
-        self.open(None, drop).await
-    }
-
-    async fn open(
-        &self,
-        channel: Option<String>,
-        on_push: impl Fn(PushInfo) + Send + Sync + 'static,
-    ) -> StoreResult<Link> {
-        let on_push = Arc::new(move |push| {
-            on_push(push);
-            Ok::<(), ()>(())
-        });
-        let connect = async {
-            let primary = match self.topology {
-                Topology::Cluster => None,
-                _ => Some(self.primary().await?),
-            };
-            let open = || self.open_connection(primary.as_ref(), on_push.clone());
-            let Some(channel) = channel else {
-                return open().await.map(|only| (only.clone(), only));
-            };
-            let (mut connection, unsubscribed) = tokio::try_join!(open(), open())?;
-            match &mut connection {
-                Connection::Server(server) => server.subscribe(channel).await?,
-                Connection::Cluster(cluster) => cluster.subscribe(channel).await?,
-            }
-            Ok((connection, unsubscribed))
-        };
-        // Each listed server may use up a whole timeout before the next is tried.
-        let timeout = self.timeout * (1 + self.servers.len() as u32);
-        let (connection, unsubscribed) = within(timeout, connect).await?;
-        Ok(Link { connection, unsubscribed, timeout: self.timeout, prefix: self.prefix.clone() })
-    }
-
-    /// `primary` is `None` for a cluster.
-    async fn open_connection(
-        &self,
-        primary: Option<&Client>,
-        on_push: impl AsyncPushSender,
-    ) -> RedisResult<Connection> {
-        let Some(client) = primary else {
-            let cluster = self.cluster().push_sender(on_push).build()?;
-            return cluster.get_async_connection().await.map(Connection::Cluster);
-        };
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(None)
-            .set_response_timeout(None)
-            .set_push_sender(on_push);
-        client.get_multiplexed_async_connection_with_config(&config).await.map(Connection::Server)
-    }
-
-    fn cluster(&self) -> ClusterClientBuilder {
-        let builder = ClusterClientBuilder::new(self.servers.clone())
-            .use_protocol(ProtocolVersion::RESP3)
-            .connection_timeout(self.timeout)
-            .response_timeout(self.timeout)
-            // A script that may have run must not run again.
-            .retries(0);
-        self.certificates.iter().fold(builder, |builder, given| builder.certs(given.clone()))
-    }
-
-    async fn primary(&self) -> RedisResult<Client> {
-        let first = self.servers.first().ok_or((ErrorKind::InvalidClientConfig, "no url"))?;
-        let mut server = first.clone();
-        if let Topology::Sentinel(sentinel) = &self.topology {
-            let found = self.sentinels(sentinel, first)?.build()?.async_get_client().await?;
-            server = server.set_addr(found.get_connection_info().addr().clone());
-        }
-        match &self.certificates {
-            Some(given) => Client::build_with_tls(server, given.clone()),
-            None => Client::open(server),
-        }
-    }
-
-    fn sentinels(
-        &self,
-        sentinel: &Sentinel,
-        first: &ConnectionInfo,
-    ) -> RedisResult<SentinelClientBuilder> {
-        let addresses = self.servers.iter().map(|server| server.addr().clone());
-        let mut builder =
-            SentinelClientBuilder::new(addresses, &sentinel.master, SentinelServerType::Master)?;
-        if let Some(name) = first.redis_settings().username() {
-            builder = builder.set_client_to_redis_username(name);
-        }
-        if let Some(password) = first.redis_settings().password() {
-            builder = builder.set_client_to_redis_password(password);
-        }
-        if let Some(password) = &sentinel.password {
-            builder = builder.set_client_to_sentinel_password(password);
-        }
-        if matches!(first.addr(), ConnectionAddr::TcpTls { .. }) {
-            builder = builder
-                .set_client_to_redis_tls_mode(TlsMode::Secure)
-                .set_client_to_sentinel_tls_mode(TlsMode::Secure);
-        }
-        if let Some(given) = &self.certificates {
-            builder = builder
-                .set_client_to_redis_certificates(given.clone())
-                .set_client_to_sentinel_certificates(given.clone());
-        }
-        Ok(builder)
-    }
+/// A run of a cluster's slots, and where their primary is.
+pub(super) struct SlotRange {
+    pub slots: std::ops::RangeInclusive<u16>,
+    /// Empty or `?` if it is the host that was asked.
+    pub host: String,
+    pub port: u16,
 }
 
 impl Link {
     /// The start of a key. Keys with the same `tag` are in one slot of a cluster, so one script
     /// can use them all.
     pub fn key(&self, tag: &str) -> String {
-        format!("{}:{{{tag}}}", self.prefix)
+        self.prefix_of_format(FORMAT_VERSION).key(tag)
     }
 
-    /// The key of something that belongs to no partition. No partition can be named `*`.
     pub(super) fn global_key(&self, name: &str) -> String {
-        format!("{}:{name}", self.key("*"))
+        self.prefix_of_format(FORMAT_VERSION).global_key(name)
     }
 
-    /// The same store, on a connection that carries no admissions and no published messages.
-    pub(super) fn for_bodies(&self) -> Link {
-        Link { connection: self.unsubscribed.clone(), ..self.clone() }
+    pub fn prefix_of_format(&self, version: u32) -> Prefix {
+        Prefix::new(&self.prefix, version)
     }
 
     /// A primary's `maxmemory-policy`, if that lets it drop keys. `None` also if it cannot be read.
     pub(super) async fn eviction_policy(&self) -> Option<String> {
         let mut command = redis::cmd("INFO");
-        let reports: Vec<String> = match self.is_cluster() {
-            true => self
-                .query::<HashMap<String, _>>(command.arg("memory"))
-                .await
-                .ok()?
-                .into_values()
-                .collect(),
-            false => vec![self.query(command.arg("memory")).await.ok()?],
+        command.arg("memory");
+        let reports: Vec<String> = match self.to {
+            Linked::Cluster(_) => {
+                self.query::<HashMap<String, _>>(&command).await.ok()?.into_values().collect()
+            }
+            Linked::Server(_) => vec![self.query(&command).await.ok()?],
         };
         let mut policies = reports
             .iter()
@@ -252,31 +70,69 @@ impl Link {
         policies.find(|policy| *policy != "noeviction").map(String::from)
     }
 
-    /// Whether a script is confined to the keys of one tag.
-    pub fn is_cluster(&self) -> bool {
-        matches!(self.connection, Connection::Cluster(_))
+    pub(super) async fn slot_ranges(&self) -> StoreResult<Vec<SlotRange>> {
+        let ranges: Vec<Vec<Value>> = self.query(redis::cmd("CLUSTER").arg("SLOTS")).await?;
+        let range = |range: &Vec<Value>| {
+            let [first, last, Value::Array(primary), ..] = &range[..] else { return None };
+            let number = |value| redis::from_redis_value_ref::<u16>(value).ok();
+            let host = redis::from_redis_value_ref(primary.first()?).unwrap_or_default();
+            Some(SlotRange {
+                slots: number(first)?..=number(last)?,
+                host,
+                port: number(primary.get(1)?)?,
+            })
+        };
+        Ok(ranges.iter().filter_map(range).collect())
+    }
+
+    /// Every key that matches `pattern`, on any primary. One may come twice.
+    pub async fn scan(&self, pattern: &str) -> StoreResult<Vec<String>> {
+        let slots = match self.to {
+            Linked::Server(_) => vec![0],
+            Linked::Cluster(_) => {
+                let ranges = self.slot_ranges().await?.into_iter();
+                let by_primary: BTreeMap<_, _> =
+                    ranges.map(|it| ((it.host, it.port), *it.slots.start())).collect();
+                by_primary.into_values().collect()
+            }
+        };
+        let mut keys = Vec::new();
+        for slot in slots {
+            let mut cursor = 0;
+            loop {
+                let mut command = redis::cmd("SCAN");
+                command.arg(cursor).arg("MATCH").arg(pattern).arg("COUNT").arg(2000);
+                let found: Vec<String>;
+                (cursor, found) = within(self.timeout, self.send(&command, Some(slot))).await?;
+                keys.extend(found);
+                if cursor == 0u64 {
+                    break;
+                }
+            }
+        }
+        Ok(keys)
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> StoreResult<T> {
-        within(self.timeout, self.send(command)).await
+        within(self.timeout, self.send(command, None)).await
     }
 
-    /// `key` is `KEYS[1]`. The script may use any key with the same tag.
+    /// `keys` must have every key that the script uses, and one tag.
     pub async fn run<T: FromRedisValue>(
         &self,
         script: &Script,
-        key: &str,
+        keys: &[String],
         arguments: &[Vec<u8>],
     ) -> StoreResult<T> {
         let command = |name, script: &str| {
             let mut command = redis::cmd(name);
-            command.arg(script).arg(1).arg(key).arg(arguments);
+            command.arg(script).arg(keys.len()).arg(keys).arg(arguments);
             command
         };
         let run = async {
-            match self.send(&command("EVALSHA", &script.hash)).await {
+            match self.send(&command("EVALSHA", script.hash()), None).await {
                 Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                    self.send(&command("EVAL", &script.text)).await
+                    self.send(&command("EVAL", script.text()), None).await
                 }
                 result => result,
             }
@@ -284,19 +140,30 @@ impl Link {
         within(self.timeout, run).await
     }
 
-    async fn send<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        let value = match self.connection.clone() {
-            Connection::Server(mut server) => server.req_packed_command(command).await,
-            Connection::Cluster(mut cluster) => cluster.req_packed_command(command).await,
+    /// In a cluster it goes to the primary of `slot`, or else to that of its key.
+    async fn send<T: FromRedisValue>(&self, command: &Cmd, slot: Option<u16>) -> RedisResult<T> {
+        let value = match (self.to.clone(), slot) {
+            (Linked::Server(mut server), _) => server.req_packed_command(command).await,
+            (Linked::Cluster(mut cluster), None) => cluster.req_packed_command(command).await,
+            (Linked::Cluster(mut cluster), Some(slot)) => {
+                let primary =
+                    SingleNodeRoutingInfo::SpecificNode(Route::new(slot, SlotAddr::Master));
+                cluster.route_command(command.clone(), RoutingInfo::SingleNode(primary)).await
+            }
         };
         Ok(redis::from_redis_value(value?.extract_error()?)?)
     }
 }
 
-impl Script {
-    pub fn new(text: impl Into<String>) -> Script {
-        let text = text.into();
-        Script { hash: redis::Script::new(&text).get_hash().to_owned(), text }
+#[async_trait]
+impl Connection for Link {
+    async fn run(
+        &self,
+        script: &'static Script,
+        keys: &[String],
+        arguments: &[Vec<u8>],
+    ) -> StoreResult<Vec<Vec<u8>>> {
+        Link::run(self, script, keys, arguments).await
     }
 }
 
@@ -304,7 +171,7 @@ pub fn too_slow(timeout: Duration) -> StoreError {
     StoreError(format!("the store did not answer within {timeout:?}"))
 }
 
-async fn within<T>(
+pub(super) async fn within<T>(
     timeout: Duration,
     work: impl Future<Output = RedisResult<T>>,
 ) -> StoreResult<T> {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::link::Address;
+use super::address::Address;
 use crate::StoreResult;
 
 impl Address {

@@ -5,25 +5,25 @@
 
 use outpace_core::model::{Name, Partition, Scope};
 
-use super::node::Redis;
+use super::shard::Shard;
 use super::wire::Operation;
 use crate::StoreResult;
 
-impl Redis {
+impl Shard {
     /// Each limit gets a task of its own, since one with many scopes would hold up the heartbeat.
     pub(super) fn start_changing_limits(&self) {
         let changed = self.state.lock().members.take_changed();
         for (partition, limit) in changed {
-            let Some(store) = self.me.upgrade() else { return };
+            let Some(shard) = self.me.upgrade() else { return };
             tokio::spawn(async move {
-                if store.change_limit(&partition, &limit).await.is_err() {
-                    store.state.lock().members.mark_changed((partition, limit));
+                if shard.change_limit(&partition, &limit).await.is_err() {
+                    shard.state.lock().members.mark_changed((partition, limit));
                 }
             });
         }
     }
 
-    pub(crate) async fn change_limit(
+    pub(super) async fn change_limit(
         &self,
         partition: &Partition,
         limit: &Name,
@@ -33,6 +33,6 @@ impl Redis {
             self.update(|state, now| state.handle_changed_limit(&key, now));
         };
         self.each_item(partition, |cursor| Operation::Scopes { limit, cursor }, change).await?;
-        self.flush(std::slice::from_ref(partition)).await
+        self.flush().await
     }
 }

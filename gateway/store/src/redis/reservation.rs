@@ -1,13 +1,12 @@
-//! Passes what an admitted call learns, and its end, to the state machine.
+//! Passes what an admitted call learns to the state machine.
 
 use std::sync::Arc;
 
 use outpace_core::budget::{Charge, Correction, PauseUpdate};
 use outpace_core::model::{Amount, BudgetRequest, Scope};
-use smallvec::SmallVec;
 
-use super::node::Redis;
-use super::state::{Job, RedisCall};
+use super::shard::Shard;
+use super::state::RedisCall;
 use super::wire::Granted;
 use crate::{Grant, Reservation};
 
@@ -16,14 +15,14 @@ use crate::{Grant, Reservation};
 pub struct Undelivered(pub Option<Grant>, pub Arc<BudgetRequest>);
 
 struct RedisReservation {
-    store: Arc<Redis>,
+    shard: Arc<Shard>,
     call: RedisCall,
 }
 
-impl Redis {
+impl Shard {
     pub(super) fn grant(self: Arc<Self>, call: RedisCall, granted: Granted) -> Grant {
         let overflowed = granted.scopes.contains(&Scope::OVERFLOW);
-        let reservation = Box::new(RedisReservation { store: self, call });
+        let reservation = Box::new(RedisReservation { shard: self, call });
         Grant::new(granted.at, granted.availability, granted.taken, overflowed, reservation)
     }
 }
@@ -43,7 +42,30 @@ impl Drop for Undelivered {
         };
         let corrections: Vec<_> = grant.charges.iter().copied().map(undo).enumerate().collect();
         let lost = grant.recoveries.iter().map(|&(index, part)| (index, PauseUpdate::Lost(part)));
-        grant.reservation.revise(&self.1, &corrections, &lost.collect::<Vec<_>>());
+        grant.reservation.give_back(&self.1, &corrections, &lost.collect::<Vec<_>>());
+    }
+}
+
+impl RedisReservation {
+    fn apply(
+        &self,
+        corrections: &[(usize, Correction)],
+        updates: &[(usize, PauseUpdate)],
+        wakes_own: bool,
+    ) {
+        let has_postponed = self.shard.update(|state, now| {
+            let had_postponed = state.has_postponed();
+            for (index, correction) in corrections {
+                state.handle_correction((&self.call, *index, correction), wakes_own, now);
+            }
+            for (index, update) in updates {
+                state.handle_recovery_update(&self.call, *index, update, now);
+            }
+            state.has_postponed() && !had_postponed
+        });
+        if has_postponed {
+            self.shard.has_postponed.notify_one();
+        }
     }
 }
 
@@ -54,25 +76,15 @@ impl Reservation for RedisReservation {
         corrections: &[(usize, Correction)],
         updates: &[(usize, PauseUpdate)],
     ) {
-        // Encoded before the lock is taken.
-        let job =
-            |(index, correction): &(_, _)| Job::correction(&self.call, *index, correction, None);
-        let jobs: SmallVec<[_; 2]> = corrections.iter().map(job).collect();
-        self.store.update(|state, now| {
-            for ((index, correction), job) in corrections.iter().zip(jobs) {
-                state.handle_correction(&self.call, *index, correction, job, now);
-            }
-            for (index, update) in updates {
-                state.handle_recovery_update(&self.call, *index, update, now);
-            }
-        });
+        self.apply(corrections, updates, false);
     }
-}
 
-impl Drop for RedisReservation {
-    fn drop(&mut self) {
-        if self.call.concurrency_claims().next().is_some() {
-            self.store.state.lock().handle_call_ended(&self.call);
-        }
+    fn give_back(
+        &mut self,
+        _: &BudgetRequest,
+        corrections: &[(usize, Correction)],
+        updates: &[(usize, PauseUpdate)],
+    ) {
+        self.apply(corrections, updates, true);
     }
 }

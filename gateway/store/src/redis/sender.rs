@@ -2,18 +2,20 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
+use outpace_core::model::{Partition, Time};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::link::{Link, Script, too_slow};
-use super::node::Redis;
-use super::state::{Job, Then};
-use super::wire::{self, Batch};
+use super::connection::Connection;
+use super::link::too_slow;
+use super::scripts::{HEARTBEAT, OPERATIONS};
+use super::shard::Shard;
+use super::state::{Job, SILENT_AFTER, Then};
+use super::wire::Batch;
 use crate::StoreResult;
 
 /// While fewer runs than this are in flight, a job starts one at once.
@@ -22,38 +24,13 @@ const EAGER_RUNS: usize = 4;
 /// others' round trips when it is far away.
 const RUN_GAP: Duration = Duration::from_millis(1);
 const MAX_RUNS: usize = 256;
+/// How long a job that [`Job::can_linger`] waits for one that cannot.
+const LINGER: Duration = Duration::from_millis(2);
 /// A run takes no more jobs once it has this many [`Job::steps`], because Redis does nothing else
 /// during one.
 const STEPS_PER_RUN: usize = 64;
 /// How many waiting jobs are searched for those of a run's partition.
 const MAX_SEARCHED: usize = 256;
-
-macro_rules! lua {
-    ($($module:ident: $file:literal),*) => {
-        concat!(
-            $("local ", stringify!($module), " = (function()\n", include_str!($file), "end)()\n",)*
-            include_str!("lua/operations.lua")
-        )
-    };
-}
-
-static OPERATIONS: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(lua!(
-        Batch: "lua/batch.lua",
-        Usage: "lua/usage.lua",
-        Log: "lua/log.lua",
-        Bucket: "lua/bucket.lua",
-        ProviderCount: "lua/provider_count.lua",
-        Meter: "lua/meter.lua",
-        Correction: "lua/correction.lua",
-        Turns: "lua/turns.lua",
-        Notice: "lua/notice.lua",
-        Partition: "lua/partition.lua",
-        Pause: "lua/pause.lua",
-        InOrder: "lua/in_order.lua",
-        Learned: "lua/learned.lua"
-    ))
-});
 
 /// The jobs that have no reply yet. It outlives each connection.
 pub struct Outbox {
@@ -82,7 +59,10 @@ impl Outbox {
     /// When the waiting jobs may start a run, unless a reply comes first.
     fn next_run_at(&self) -> Option<Instant> {
         let gap = if self.sent.len() < EAGER_RUNS { Duration::ZERO } else { RUN_GAP };
-        (!self.waiting.is_empty() && self.sent.len() < MAX_RUNS).then(|| self.last_run + gap)
+        let (queued, _) = self.waiting.front().filter(|_| self.sent.len() < MAX_RUNS)?;
+        let lingers = self.waiting.len() < STEPS_PER_RUN
+            && self.waiting.iter().all(|(_, job)| job.can_linger);
+        Some((self.last_run + gap).max(*queued + if lingers { LINGER } else { Duration::ZERO }))
     }
 
     /// The oldest job and those after it in the same partition, since a run covers one partition.
@@ -94,7 +74,8 @@ impl Outbox {
         self.last_run = now;
         let (mut steps, mut jobs, mut index) = (first.steps, vec![first], 0);
         while steps < STEPS_PER_RUN && index < self.waiting.len().min(MAX_SEARCHED) {
-            if self.waiting[index].1.partition == jobs[0].partition {
+            let (job, first) = (&self.waiting[index].1, &jobs[0]);
+            if job.partition == first.partition && !job.runs_alone {
                 steps += self.waiting[index].1.steps;
                 jobs.extend(self.waiting.remove(index).map(|(_, job)| job));
             } else {
@@ -105,34 +86,64 @@ impl Outbox {
     }
 }
 
-impl Redis {
+impl Shard {
+    /// The first argument of a run that must reach Redis by `deadline`.
+    pub(super) fn batch(
+        &self,
+        partition: Option<&Partition>,
+        deadline: Option<Instant>,
+    ) -> Vec<u8> {
+        let (own, has_joined) = {
+            let state = self.state.lock();
+            (state.nodes.own, state.is_up())
+        };
+        let batch = Batch {
+            node: &self.node.name,
+            epoch: own.epoch,
+            parts: own.parts,
+            has_joined,
+            partition,
+            prefix: partition.map(|partition| self.keys.partition(partition)),
+            channel: &self.keys.channel,
+            timeout: self.timeout.into(),
+            expires: deadline.map_or(Time::NEVER, |it| {
+                self.clock.now() + it.saturating_duration_since(Instant::now())
+            }),
+            now: self.clock.for_scripts(),
+        };
+        // It fails only on a failed write, and a `Vec` takes every write.
+        rmp_serde::to_vec(&batch).unwrap_or_default()
+    }
+
     /// Runs until the store fails.
     pub(super) async fn send_jobs(
         &self,
-        link: &Link,
+        connection: &dyn Connection,
         outbox: &mut Outbox,
     ) -> StoreResult<Infallible> {
-        let nodes_key = (!link.is_cluster()).then(|| link.global_key("nodes"));
-        let mut runs = FuturesOrdered::new();
+        // The first run is the check, whose reply tells this node the store's time.
+        let (mut runs, mut knows_time) = (FuturesOrdered::new(), false);
         loop {
             while let Some((queued, jobs)) = outbox.next_run() {
-                let partition = &jobs[0].partition;
-                let (key, deadline) = (link.key(partition.as_str()), queued + self.timeout);
-                let batch = Batch {
-                    node: &self.node,
-                    partition,
-                    channel: &self.channel,
-                    expires: self.clock.now() + deadline.saturating_duration_since(Instant::now()),
-                    lease: self.clock.lease().into(),
-                    nodes_key: nodes_key.as_deref().filter(|_| !*self.joining.borrow()),
-                    now: self.clock.pinned(),
+                let (partition, deadline) = (jobs[0].partition.as_ref(), queued + self.timeout);
+                let mut tables: Vec<_> = jobs.iter().flat_map(|job| &job.tables).collect();
+                tables.sort_unstable();
+                tables.dedup();
+                let (script, keys) = match partition {
+                    Some(partition) => (&*OPERATIONS, self.keys.for_run(partition, tables)),
+                    None => (&*HEARTBEAT, self.keys.for_heartbeat()),
                 };
+                let batch = self
+                    .batch(partition, std::mem::replace(&mut knows_time, true).then_some(deadline));
                 let operations = jobs.iter().map(|job| job.operation.clone());
-                let arguments: Vec<_> =
-                    [wire::encode(&batch)].into_iter().chain(operations).collect();
+                let arguments: Vec<_> = [batch].into_iter().chain(operations).collect();
                 runs.push_back(async move {
-                    let run = link.run::<Vec<Vec<u8>>>(&OPERATIONS, &key, &arguments);
-                    timeout_at(deadline, run).await.map_err(|_| too_slow(self.timeout))?
+                    let run = connection.run(script, &keys, &arguments);
+                    let results = timeout_at(deadline, run).await.ok();
+                    // After a pause of this process a reply may be waiting, whose grants are long out of date.
+                    results
+                        .filter(|_| Instant::now() < deadline + SILENT_AFTER)
+                        .ok_or_else(|| too_slow(self.timeout))?
                 });
                 outbox.sent.push_back(jobs);
             }

@@ -1,58 +1,63 @@
-//! The connection's life: connect, write back, wait for the other nodes, serve, fail, and again.
+//! The life of a shard's connection: connect, write back, wait for the other nodes, serve, fail, and again.
 
 use std::convert::Infallible;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use outpace_core::budget::Resource;
-use outpace_core::model::{BudgetKey, Scope, Time};
-use redis::{PushInfo, PushKind, Value};
-use tokio::time::{Instant, sleep, timeout};
+use outpace_core::model::{Name, Time};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::learned;
-use super::link::{Address, Link, Script};
-use super::node::{Redis, Signal};
+use super::connection::{Connector, Push};
+use super::link::too_slow;
 use super::sender::Outbox;
-use super::state::NODE_TIMEOUT;
-use super::wire::{self, Heartbeat, HeartbeatKind, HeartbeatReply, Message, Operation};
+use super::shard::Shard;
+use super::state::CHECK_POSTPONED_EVERY;
+use super::wire::{self, HeartbeatKind, HeartbeatReply, Operation};
 use crate::{StoreError, StoreEvent, StoreResult};
 
 /// After a failure, the longest that calls wait for the other nodes to write back their spend.
 pub const WAIT_FOR_PEERS: Duration = Duration::from_secs(3);
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
-
-const RECONNECT_AFTER: Duration = Duration::from_millis(200);
+pub const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
-static HEARTBEAT: LazyLock<Script> =
-    LazyLock::new(|| Script::new(include_str!("lua/heartbeat.lua")));
-
-impl Redis {
-    pub(super) async fn keep_connected(self: Arc<Self>, address: Address, mut outbox: Outbox) {
-        let (name, mut swept) = (address.describe(), Instant::now());
+impl Shard {
+    /// `name` names the shard in the log.
+    pub(super) async fn keep_connected(
+        self: Arc<Self>,
+        name: String,
+        connector: impl Connector,
+        mut outbox: Outbox,
+    ) {
+        let mut swept = Instant::now();
         loop {
-            let (store, broken) = (self.me.clone(), CancellationToken::new());
+            let (shard, broken) = (self.me.clone(), CancellationToken::new());
             let breaks = broken.clone();
-            let on_push = move |push: PushInfo| match store.upgrade() {
-                _ if push.kind == PushKind::Disconnection => breaks.cancel(),
-                Some(store) if !breaks.is_cancelled() => store.receive_push(&push),
+            let on_push = move |push: Push<'_>| match (push, shard.upgrade()) {
+                (Push::Closed, _) => breaks.cancel(),
+                (Push::Message(bytes), Some(shard)) if !breaks.is_cancelled() => {
+                    shard.receive_message(bytes)
+                }
                 _ => {}
             };
-            let Err(error) = match address.connect(on_push).await {
+            let Err(error) = match connector.connect(Arc::new(on_push)).await {
                 Err(error) => Err(error),
-                Ok(link) => tokio::select! {
-                    failed = self.send_jobs(&link, &mut outbox) => failed,
-                    failed = self.write_incidents(&link) => failed,
-                    failed = self.serve(&link, &name) => failed,
+                Ok(connection) => tokio::select! {
+                    biased;
+                    failed = self.send_jobs(&*connection, &mut outbox) => failed,
                     () = broken.cancelled() => Err(StoreError("the store closed the connection".into())),
+                    failed = self.serve(&name) => failed,
                 },
             };
             broken.cancel();
             if !self.fail(&name, &error, &mut outbox) {
                 sleep(RECONNECT_AFTER).await;
             }
-            self.sweep_if_due(&mut swept);
+            if swept.elapsed() > SWEEP_EVERY {
+                swept = Instant::now();
+                self.update(|state, now| state.handle_sweep(now));
+            }
         }
     }
 
@@ -60,6 +65,7 @@ impl Redis {
     fn fail(&self, store: &str, error: &StoreError, outbox: &mut Outbox) -> bool {
         let failure = self.update(|state, now| state.handle_failure(error, outbox.drain(), now));
         self.joining.send_replace(false);
+        self.confirmed.send_replace(Time::ZERO);
         if failure.is_new {
             let calls = if failure.uses_share { "share" } else { "refuse" };
             tracing::error!(store, %error, calls, "the store cannot be used");
@@ -71,114 +77,114 @@ impl Redis {
         failure.was_up
     }
 
-    fn sweep_if_due(&self, swept: &mut Instant) {
-        if swept.elapsed() > SWEEP_EVERY {
-            *swept = Instant::now();
-            self.update(|state, now| state.handle_sweep(now));
-        }
-    }
-
-    async fn serve(&self, link: &Link, store: &str) -> StoreResult<Infallible> {
-        self.join(link).await?;
+    async fn serve(&self, store: &str) -> StoreResult<Infallible> {
+        self.join().await?;
         tracing::info!(store, "the store is in use");
-        let _ = self.signals.send(Signal::Connected);
         self.notify(StoreEvent::ConnectionChanged);
-        let (mut swept, mut silent) = (Instant::now(), 0);
-        loop {
-            let _ = timeout(HEARTBEAT_EVERY, self.heartbeat_now.notified()).await;
-            let reply = self.heartbeat(link, HeartbeatKind::Stay).await?;
-            if reply.forgotten {
-                return Err(StoreError("the store has lost this node's last report".into()));
-            }
-            // In a cluster this reaches every primary, so all nodes notice when one is lost.
-            link.query::<Value>(&redis::cmd("PING")).await?;
-            link.for_bodies().query::<Value>(&redis::cmd("PING")).await?;
-            let silent_now = self.update(|state, now| {
-                state.members.set_others(reply.others, false, now);
-                state.members.sharers.count_silent(now)
-            });
-            if std::mem::replace(&mut silent, silent_now) > silent_now {
-                self.notify(StoreEvent::ConnectionChanged);
-            }
-            if swept.elapsed() > SWEEP_EVERY {
-                self.check_eviction(link).await;
-            }
-            self.start_changing_limits();
-            // On a test's time leases do not expire, and a renewal would come at a random point.
-            if self.clock.pinned().is_none() {
-                self.update(|state, now| state.handle_renewal_timer(now));
-            }
-            self.sweep_if_due(&mut swept);
-            self.load_replica(false).await?;
+        tokio::select! {
+            biased;
+            failed = self.send_heartbeats() => failed,
+            failed = self.keep_up() => failed,
+            never = self.send_postponed() => match never {},
         }
     }
 
     /// Writes back what Redis may lack, reads what it has, and waits for the other nodes to do so.
-    async fn join(&self, link: &Link) -> StoreResult<()> {
-        let first = self.heartbeat(link, HeartbeatKind::Check).await?;
-        link.query::<Value>(&redis::cmd("PING")).await?;
+    async fn join(&self) -> StoreResult<()> {
+        let expected: Vec<Name> = self.update(|state, _| {
+            state.handle_connecting();
+            state.nodes.recent(state.nodes.own.seen).cloned().collect()
+        });
+        let first = self.heartbeat(HeartbeatKind::Check).await?;
         self.joining.send_replace(true);
-        // In a cluster the heartbeat is on one primary only, and proves nothing of the others.
-        let may_have_lost_data = first.forgotten || link.is_cluster();
-        self.update(|state, now| state.handle_connected(link.clone(), may_have_lost_data, now));
-        let partitions = self.partitions();
+        self.update(|state, now| state.handle_connected(first.forgotten, now));
         while self.update(|state, _| state.handle_flushed()) {
-            self.flush(&partitions).await?;
+            self.flush().await?;
         }
-
-        // A node whose heartbeat is later than this one's return has nothing left to write.
-        let (back, give_up) = (first.now, Instant::now() + WAIT_FOR_PEERS);
-        let expected = self.state.lock().members.nodes.clone();
+        let give_up = Instant::now() + WAIT_FOR_PEERS;
         self.load_replica(true).await?;
-        let mut others = self.heartbeat(link, HeartbeatKind::Join).await?.others;
+        self.state.lock().handle_replica_loaded(first.stamp);
+        let mut reply = self.heartbeat(HeartbeatKind::Join).await?;
         loop {
-            let is_back =
-                |node| others.iter().any(|other| other.node == node && other.seen >= back);
-            if expected.iter().all(is_back) || Instant::now() >= give_up {
+            // A node whose heartbeat is later than this one's return has nothing left to write.
+            let is_back = |node: &Name| {
+                let mut others = reply.others.iter();
+                others.any(|(name, it)| name == node && it.epoch > 0 && it.seen >= first.stamp)
+            };
+            let (has_room, must_wait) = self.update(|state, _| {
+                (state.nodes.has_room(reply.now), state.nodes.has_unaware_node(reply.now))
+            });
+            if !must_wait && (has_room && expected.iter().all(is_back) || Instant::now() >= give_up)
+            {
                 break;
             }
-            let _ = timeout(RECONNECT_AFTER / 4, self.heartbeat_now.notified()).await;
-            others = self.heartbeat(link, HeartbeatKind::Stay).await?.others;
+            let _ = timeout(RECONNECT_AFTER / 4, self.hastened.notified()).await;
+            reply = self.heartbeat(HeartbeatKind::Stay).await?;
         }
-        self.check_eviction(link).await;
-        self.update(|state, now| state.handle_peers_back(others, now));
+        self.state.lock().handle_peers_back();
         self.joining.send_replace(false);
         Ok(())
     }
 
-    async fn check_eviction(&self, link: &Link) {
-        let policy = link.eviction_policy().await;
-        let is_new = std::mem::replace(&mut *self.eviction_policy.lock(), policy.clone()) != policy;
-        if let Some(policy) = policy.filter(|_| is_new) {
-            tracing::warn!(
-                policy,
-                "Redis forgets spend when it is full; set its maxmemory-policy to noeviction"
-            );
+    async fn send_heartbeats(&self) -> StoreResult<Infallible> {
+        let mut last = Instant::now();
+        loop {
+            let due = last + self.state.lock().heartbeat_gap();
+            if Instant::now() >= due || timeout_at(due, self.hastened.notified()).await.is_err() {
+                last = Instant::now();
+                self.heartbeat(HeartbeatKind::Stay).await?;
+                self.start_changing_limits();
+            }
         }
     }
 
-    async fn heartbeat(&self, link: &Link, kind: HeartbeatKind) -> StoreResult<HeartbeatReply> {
-        let (writes, on_real_time) = (kind != HeartbeatKind::Check, self.clock.pinned().is_none());
-        let expires = (writes && on_real_time).then(|| self.clock.now() + self.timeout);
-        let own = self.update(|state, now| state.members.announce(expires, now));
-        let heartbeat = Heartbeat {
-            node: &self.node,
-            channel: &self.channel,
-            node_timeout: NODE_TIMEOUT.into(),
-            expires,
-            last_seen: (kind != HeartbeatKind::Join && own.seen != Time::ZERO).then_some(own.seen),
-            member: writes.then_some(&own),
-        };
-        let (key, sent) = (link.global_key("nodes"), self.clock.own.now());
-        let reply: Vec<u8> = link.run(&HEARTBEAT, &key, &[wire::encode(&heartbeat)]).await?;
-        let reply: HeartbeatReply = wire::decode(&reply)?;
+    /// Does what may take long, so that no heartbeat waits for it.
+    async fn keep_up(&self) -> StoreResult<Infallible> {
+        loop {
+            self.load_replica(false).await?;
+            let _ = timeout(SWEEP_EVERY, self.needs_upkeep.notified()).await;
+            self.update(|state, now| state.handle_sweep(now));
+        }
+    }
+
+    async fn send_postponed(&self) -> Infallible {
+        loop {
+            while self.update(|state, now| state.handle_postponed(now, now)) {
+                sleep(CHECK_POSTPONED_EVERY).await;
+            }
+            self.has_postponed.notified().await;
+        }
+    }
+
+    pub(super) async fn heartbeat(&self, kind: HeartbeatKind) -> StoreResult<HeartbeatReply> {
+        let turn = self.heartbeat_turn.lock().await;
+        let (sender, reply) = oneshot::channel();
+        let on_reply =
+            |result: StoreResult<&[u8]>| drop(sender.send(result.and_then(wire::decode)));
+        let sent = self.clock.own();
+        self.update(|state, now| state.handle_heartbeat(kind, Box::new(on_reply), now));
+        if kind == HeartbeatKind::Leave {
+            std::mem::forget(turn);
+        }
+        let mut reply: HeartbeatReply = reply.await.map_err(|_| too_slow(self.timeout))??;
         self.clock.correct(reply.now, sent);
-        self.state.lock().members.record_heartbeat(reply.now, writes && !reply.forgotten);
+        if self.state.lock().handle_heartbeat_reply(kind, &mut reply) {
+            self.notify(StoreEvent::ConnectionChanged);
+        }
+        if reply.forgotten && kind == HeartbeatKind::Stay {
+            return Err(StoreError("the store has lost this node's last report".into()));
+        }
         Ok(reply)
     }
 
-    pub(super) async fn leave(&self, link: &Link) -> StoreResult<()> {
-        link.query(redis::cmd("HDEL").arg(link.global_key("nodes")).arg(self.node())).await
+    /// Gives Redis what it does not yet have, and then this node's share. No heartbeat follows.
+    pub(super) async fn leave(&self) -> StoreResult<()> {
+        self.update(|state, now| state.handle_postponed(Time::NEVER, now));
+        self.flush().await?;
+        // Only a node that is up has nothing left to write back.
+        self.state.lock().ensure_up()?;
+        let left = timeout(2 * self.timeout, self.heartbeat(HeartbeatKind::Leave)).await;
+        left.map_err(|_| too_slow(self.timeout))?.map(drop)
     }
 
     /// Reads what was published before this node subscribed: for all partitions, or for new ones.
@@ -188,7 +194,8 @@ impl Redis {
                 continue;
             }
             let add = |notice| self.state.lock().replica.add_stored_notice(partition, notice);
-            self.each_item(partition, |cursor| Operation::Notices { cursor }, add).await?;
+            self.each_item(partition, |cursor| Operation::Notices { cursor, limit: None }, add)
+                .await?;
             let add = |(scope, pause)| {
                 self.state.lock().replica.pauses.insert(partition.pause(scope), pause);
             };
@@ -197,99 +204,5 @@ impl Redis {
             self.state.lock().replica.complete.insert(partition.clone());
         }
         Ok(())
-    }
-
-    fn receive_push(&self, push: &PushInfo) {
-        let (PushKind::Message, [_, Value::BulkString(bytes)]) = (&push.kind, &push.data[..])
-        else {
-            return;
-        };
-        match wire::decode(bytes) {
-            Ok(Message::Joined { node }) if node != self.node => {
-                self.state.lock().members.nodes.insert(node);
-                self.heartbeat_now.notify_one();
-            }
-            Ok(Message::Freed { node, provider, limit, scope }) if node != self.node => {
-                let resource = (scope != Scope::OVERFLOW).then_some(Resource::Limit(limit, scope));
-                self.notify(StoreEvent::Freed(provider, resource));
-            }
-            Ok(Message::Pause { node, provider, scope, pause }) => {
-                let key = provider.pause(scope);
-                let applied =
-                    self.update(|state, now| state.handle_pause_changed(&key, pause, now));
-                if applied && node != self.node {
-                    self.notify(StoreEvent::PauseChanged(key));
-                }
-            }
-            Ok(Message::Notice { provider, notice }) => {
-                self.state.lock().replica.add_notice(&provider, *notice)
-            }
-            Ok(Message::Signal { topic, text }) if topic == learned::TOPIC => {
-                if let Some(BudgetKey { partition, limit, scope }) = self.receive_learned(&text) {
-                    self.notify(StoreEvent::Freed(partition, Some(Resource::Limit(limit, scope))));
-                }
-            }
-            Ok(Message::Signal { topic, text }) => {
-                let _ = self.signals.send(Signal::Published { topic, text });
-            }
-            Ok(_) => {}
-            Err(error) => tracing::warn!(%error, "news from the store was ignored"),
-        }
-    }
-
-    fn notify(&self, event: StoreEvent) {
-        if let Some(listener) = self.listener.get() {
-            listener(event);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::Store;
-    use outpace_clock::Clock;
-    use outpace_core::budget::{self, PauseState, Throttle};
-    use outpace_core::model::{Backoff, PolicySummary};
-    use outpace_core::testing::{account, api, millis, shared_store};
-    use outpace_testkit::RedisServer;
-
-    #[tokio::test]
-    async fn a_message_from_a_node_that_is_back_first_does_not_shorten_an_unwritten_pause() {
-        let (mut server, key) = (RedisServer::start().await, api().pause(account("a")));
-        let policy = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
-        let settings = shared_store(server.url());
-        let store = Redis::open(&settings, policy, "secret".into(), Clock::system());
-        let store = store.await.unwrap();
-        let becomes_up = async |up| {
-            let reached = async {
-                while store.trouble().is_none() != up {
-                    sleep(millis(5)).await;
-                }
-            };
-            assert!(timeout(millis(60_000), reached).await.is_ok());
-        };
-        let throttle = |wait| {
-            let backoff = Backoff { first: wait, max: wait };
-            let throttle = Throttle { wait, backoff, exhausted: false, hold: false, jitter: 0.0 };
-            budget::PauseUpdate::Throttle(throttle, None)
-        };
-        server.kill().await;
-        becomes_up(false).await;
-        let own = store.update_pause(&key, throttle(millis(3_600_000))).await.unwrap();
-        let mut theirs = PauseState::default();
-        theirs.apply(&throttle(millis(1000)), store.now());
-
-        // Such a message comes between subscribing and writing back.
-        let message =
-            json!({ "node": "other", "provider": api(), "scope": key.scope, "gate": theirs });
-        let message = Value::BulkString(wire::encode(&json!({ "gate": message })));
-        store.receive_push(&PushInfo { kind: PushKind::Message, data: vec![Value::Nil, message] });
-        server.start_again().await;
-        becomes_up(true).await;
-
-        assert_eq!(store.pauses().await.unwrap(), [(key, own)]);
     }
 }

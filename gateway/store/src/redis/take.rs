@@ -7,19 +7,25 @@ use std::time::Duration;
 use outpace_core::budget::{LimitStatus, Micros};
 use outpace_core::model::{Amount, BudgetRequest, ReserveId};
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
 
 use super::limit_spec::LimitSpec;
 use super::link::too_slow;
-use super::node::Redis;
 use super::reservation::Undelivered;
 use super::session::WAIT_FOR_PEERS;
-use super::state::{RedisCall, TakeStatus};
+use super::shard::Shard;
+use super::state::{RedisCall, SILENT_AFTER, TakeStatus};
 use super::wire::{self, Intent, TakeReply};
 use crate::{Decision, StoreError, StoreResult, TakeOutcome, WaitingCall};
 
-impl Redis {
+/// A take that waits for the other nodes' confirmation tries again this often, since one of them may
+/// have fallen silent.
+const RETRY_UNCONFIRMED: Duration = Duration::from_millis(250);
+const WAIT_FOR_CONFIRMATION: Duration = SILENT_AFTER.saturating_mul(2);
+
+impl Shard {
     /// All of the request's claims must be in its partition.
-    pub(super) async fn take_in_partition(
+    pub(super) async fn take(
         &self,
         own: &Arc<BudgetRequest>,
         intent: Intent,
@@ -28,7 +34,10 @@ impl Redis {
         let store = self.me.upgrade().ok_or_else(timed_out)?;
         let (mut request, mut failures) = (own.clone(), Vec::new());
         // Each claim may have to adopt another node's limit, and the store may fail or come back.
-        for _ in 0..own.claims.len() + 5 {
+        let (mut tries_left, started) = (own.claims.len() + 5, Instant::now());
+        while tries_left > 0 {
+            tries_left -= 1;
+            let mut confirmed = self.confirmed.subscribe();
             let (sender, reply) = oneshot::channel();
             let mut call = self.new_call(&request);
             let (receiver, sent) = (store.clone(), call.clone());
@@ -61,7 +70,19 @@ impl Redis {
                         return Ok(TakeOutcome::Blocked(availability));
                     }
                     Ok(TakeReply::OtherLimit(index, limit)) => {
-                        adopt(Arc::make_mut(&mut request), index, &limit)?;
+                        adopt(Arc::make_mut(&mut request), index, &limit.0)?;
+                        continue;
+                    }
+                    Ok(TakeReply::Unconfirmed)
+                        if started.elapsed() > WAIT_FOR_CONFIRMATION + self.timeout =>
+                    {
+                        return Err(StoreError(
+                            "other nodes have not confirmed what is spent".into(),
+                        ));
+                    }
+                    Ok(TakeReply::Unconfirmed) => {
+                        let _ = timeout(RETRY_UNCONFIRMED, confirmed.changed()).await;
+                        tries_left += 1;
                         continue;
                     }
                     Err(error) => {
@@ -76,9 +97,17 @@ impl Redis {
         Err(failures.pop().unwrap_or_else(timed_out))
     }
 
-    /// Decides `calls` in one run of the script. `None` if not even the first was decided, as when
-    /// Redis is not up. [`Redis::take_or_peek`] deals with all such cases.
+    /// Decides `calls` in one run of the script. Empty if not even the first was decided, as when
+    /// Redis is not up. [`Shard::take`] deals with all such cases.
     pub(super) async fn take_in_one_run(
+        &self,
+        calls: &[WaitingCall],
+        round_trip: Duration,
+    ) -> Vec<Decision> {
+        self.try_in_one_run(calls, round_trip).await.unwrap_or_default()
+    }
+
+    async fn try_in_one_run(
         &self,
         own: &[WaitingCall],
         round_trip: Duration,
@@ -99,7 +128,7 @@ impl Redis {
                 let key = requests[0].claims.get(*index)?.key.clone();
                 for request in &mut requests {
                     if let Some(index) = request.claims.iter().position(|claim| claim.key == key) {
-                        adopt(Arc::make_mut(request), index, limit).ok()?;
+                        adopt(Arc::make_mut(request), index, &limit.0).ok()?;
                     }
                 }
                 continue;
@@ -113,7 +142,7 @@ impl Redis {
                         TakeOutcome::Granted(grant)
                     }
                     TakeReply::Blocked(availability) => TakeOutcome::Blocked(availability),
-                    TakeReply::OtherLimit(..) => return None,
+                    TakeReply::OtherLimit(..) | TakeReply::Unconfirmed => return None,
                 };
                 Some(Decision { index, outcome, delay })
             });
@@ -123,14 +152,13 @@ impl Redis {
     }
 
     fn new_call(&self, request: &Arc<BudgetRequest>) -> RedisCall {
-        let serial = self.serial.fetch_add(1, Ordering::Relaxed);
-        RedisCall::new(request.clone(), compact_str::format_compact!("{}{serial:x}", self.node))
+        RedisCall::new(request.clone(), self.serial.fetch_add(1, Ordering::Relaxed))
     }
 
     async fn joined(&self) -> StoreResult<()> {
         let mut joining = self.joining.subscribe();
         let joined = joining.wait_for(|joining| !joining);
-        let in_time = tokio::time::timeout(WAIT_FOR_PEERS + self.timeout, joined).await.is_ok();
+        let in_time = timeout(WAIT_FOR_PEERS + self.timeout, joined).await.is_ok();
         in_time.then_some(()).ok_or_else(|| StoreError("the store is still coming back".into()))
     }
 
@@ -151,10 +179,11 @@ impl Redis {
                 TakeReply::Blocked(availability)
             }
             TakeReply::OtherLimit(index, limit) => TakeReply::OtherLimit(index, limit),
+            TakeReply::Unconfirmed => TakeReply::Unconfirmed,
         })
     }
 
-    /// As [`Redis::receive`], for the reply to a batch of `calls`.
+    /// As [`Shard::receive`], for the reply to a batch of `calls`.
     fn receive_all(
         self: Arc<Self>,
         calls: &[RedisCall],

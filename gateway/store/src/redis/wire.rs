@@ -1,8 +1,10 @@
 //! What a node and the scripts tell each other, as MessagePack, which keeps large numbers exact.
 //!
 //! A node runs only its own release's scripts, so arguments and replies may change freely.
-//! [`Message`], [`Notice`] and [`Member`] are read by other nodes, and are part of the stored format.
+//! [`Message`], [`Notice`], [`Member`] and [`Presence`] are read by other nodes, and are part of the
+//! stored format.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use outpace_core::budget::{
@@ -10,60 +12,54 @@ use outpace_core::budget::{
 };
 use outpace_core::model::{self, Amount, Name, Partition, PolicySummary, ReserveId, Scope, Time};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
+use serde::{Deserialize, Serialize, Serializer};
+use smallvec::{SmallVec, smallvec};
 
-use super::limit_spec::LimitSpec;
+use super::keys::meters_table;
+use super::limit_spec::{LimitSpec, Text};
+use super::process::Process;
 use crate::{StoreError, StoreResult};
 
-/// The first argument of a run. Its operations follow, and all are in this one partition.
+/// The first argument of a run, as a list. Its operations follow, and all are in this one partition.
 #[derive(Serialize)]
 pub struct Batch<'a> {
     pub node: &'a str,
-    pub partition: &'a Partition,
+    /// This and `parts` are as in [`Presence`].
+    pub epoch: u64,
+    pub parts: u32,
+    /// Redis has had a heartbeat on this connection. If that is gone, so is other data, and nothing is run.
+    pub has_joined: bool,
+    pub partition: Option<&'a Partition>,
+    /// What the names of the partition's keys start with.
+    pub prefix: Option<String>,
     pub channel: &'a str,
+    pub timeout: Micros,
     /// Operations that arrive after this are not run.
     pub expires: Time,
-    /// How long a concurrency slot is held without a renewal.
-    pub lease: Micros,
-    /// The key of the nodes' heartbeats. If this node's is gone, so is other data, and nothing is run.
-    pub nodes_key: Option<&'a str>,
-    /// A test's time, in place of the store's clock.
+    /// A virtual time, in place of the store's clock.
     pub now: Option<Time>,
 }
 
 #[derive(Serialize)]
-#[serde(tag = "operation", rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
 pub enum Operation<'a> {
     /// Gives a [`TakeReply`].
-    Take {
-        claims: SmallVec<[Claim<'a>; 2]>,
-        pause_scopes: &'a [Scope],
-        gap: Option<Micros>,
-        reach: Micros,
-        max_scopes: usize,
-        /// Names the call. Without it nothing is spent.
-        lease: Option<&'a str>,
-        max_wait: Option<Micros>,
-    },
+    Take(Take<'a>),
     /// Runs the takes of a batch; see `lua/in_order.lua`. Gives a list with the index, the
     /// [`TakeReply`] and the delay of each take that was not skipped.
     TakeInOrder {
-        takes: Vec<Operation<'a>>,
+        takes: Vec<Take<'a>>,
         round_trip: Micros,
     },
-    Revise {
+    Revise(Revise<'a>),
+    /// Says which concurrency slots this node holds, by reserve.
+    Hold {
         claim: Claim<'a>,
-        /// The claim under this node's present policy, if the call is from before a reload.
-        current: Option<Claim<'a>>,
-        correction: &'a Correction,
-        lease: &'a str,
+        held: &'a [(ReserveId, Amount)],
     },
-    Renew {
-        claim: Claim<'a>,
-        charge: Charge,
-        lease: &'a str,
-    },
+    /// Has every node confirm what it has heard. Gives the stamp that they are to reach.
+    AskToConfirm {},
+    Nothing {},
     /// Puts a meter under the claim's limit, after a reload.
     ChangeLimit {
         claim: Claim<'a>,
@@ -85,6 +81,7 @@ pub enum Operation<'a> {
     /// Adds spend that the store has not seen. With `known_at` the entries are the whole meter as
     /// of that notice, and count only as far as the store has lost them.
     WriteBack {
+        #[serde(serialize_with = "as_text")]
         limit: &'a LimitSpec,
         scope: &'a Scope,
         entries: Vec<(Time, ReserveId, Amount)>,
@@ -109,6 +106,7 @@ pub enum Operation<'a> {
     },
     Notices {
         cursor: String,
+        limit: Option<&'a str>,
     },
     Pauses {
         cursor: String,
@@ -134,7 +132,17 @@ pub enum Intent {
     },
 }
 
-#[derive(Serialize)]
+/// This and the next two are on every call's path, so they go as lists, which Lua reads faster.
+pub struct Take<'a> {
+    pub claims: SmallVec<[Claim<'a>; 2]>,
+    pub pause_scopes: &'a [Scope],
+    pub gap: Option<Micros>,
+    pub reach: Micros,
+    pub max_scopes: usize,
+    pub spends: bool,
+    pub max_wait: Option<Micros>,
+}
+
 pub struct Claim<'a> {
     limit: LimitSpec,
     scope: &'a Scope,
@@ -143,11 +151,24 @@ pub struct Claim<'a> {
     reserve_id: ReserveId,
     headroom: Amount,
     gap: Micros,
-    /// A quota's boundaries, as far as the take can need them.
-    pub boundaries: SmallVec<[Time; 2]>,
     /// The meter keeps the kind and window that it has, because another node has others for this
     /// limit, or because the claim is not from this node's present policy.
     pub keep_shape: bool,
+    /// When a quota's present period began, or any time before that.
+    pub period_start: Time,
+    /// A quota's boundaries, as far as the take can need them.
+    pub boundaries: SmallVec<[Time; 2]>,
+}
+
+pub struct Revise<'a> {
+    pub claim: &'a model::Claim,
+    /// Where the claim was counted.
+    pub scope: &'a Scope,
+    pub correction: &'a Correction,
+    /// The claim under this node's present policy, if the call is from before a reload.
+    pub current: Option<Claim<'a>>,
+    /// This node's waiting calls have not been told of what this frees.
+    pub wakes_own: bool,
 }
 
 #[derive(Deserialize)]
@@ -156,7 +177,10 @@ pub enum TakeReply<G = Granted> {
     Granted(G),
     Blocked(Availability),
     /// Nothing was decided. The claim at this index must be made again under this limit.
-    OtherLimit(usize, LimitSpec),
+    OtherLimit(usize, Text<LimitSpec>),
+    /// Nothing was decided. The call fits, once the other nodes have confirmed that they would not
+    /// spend its units if they were cut off.
+    Unconfirmed,
 }
 
 #[derive(Deserialize)]
@@ -175,42 +199,51 @@ pub struct Page<T> {
     pub next: String,
 }
 
-/// What is published to all nodes. `node` is the one that caused it, and `provider` is a partition.
+/// What is published to a shard's nodes. `node` is the one that caused it.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
-    /// A node has come, or has another policy now.
-    Joined {
+    /// A node has come or gone, or has another policy now.
+    NodesChanged {
         node: Name,
     },
-    #[serde(rename = "room")]
+    /// Each node is to send a heartbeat that says it has heard up to `stamp`.
+    Confirm {
+        stamp: Time,
+        urgent: bool,
+    },
+    /// Up to which stamp the nodes have heard: those that are not silent, and all that may have a share.
+    Confirmed {
+        by_live: Time,
+        by_all: Time,
+    },
     Freed {
         node: Name,
-        provider: Partition,
+        partition: Partition,
         limit: Name,
         scope: Scope,
+        wakes_own: bool,
     },
-    #[serde(rename = "gate")]
     Pause {
         node: Name,
-        provider: Partition,
+        partition: Partition,
         scope: Scope,
-        #[serde(rename = "gate")]
         pause: PauseState,
     },
     Notice {
-        provider: Partition,
+        node: Name,
+        partition: Partition,
         notice: Box<Notice>,
     },
-    Signal {
-        topic: Name,
-        text: String,
+    Learned {
+        record: String,
     },
 }
 
 /// A summary of a meter; see `lua/notice.lua`.
 #[derive(Deserialize)]
 pub struct Notice {
+    #[serde(deserialize_with = "from_text")]
     pub limit: LimitSpec,
     pub scope: Scope,
     pub at: Time,
@@ -223,62 +256,209 @@ pub struct Notice {
     pub ends: Time,
     /// The provider's count, and until when that holds.
     pub observed: Option<(Amount, Time)>,
-    /// Concurrency slots by node.
-    pub holders: Vec<(Name, Amount)>,
+    /// A node that is cut off must count this as spent too. See `lua/shares.lua`.
+    #[serde(default)]
+    pub extra: Amount,
+    /// The concurrency slots that each node may use if it is cut off. See `lua/allotments.lua`.
+    pub allotted: Option<Vec<(Name, Amount)>>,
+    /// Those two hold until all nodes have heard up to this stamp.
+    pub extra_until: Time,
     pub idle_at: Time,
 }
 
-/// A node, as it describes itself to the others.
+/// What a node says of itself when it joins, and again when that changes.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Member {
     pub node: Name,
     /// When it first reached the store.
     pub since: Time,
-    /// The time of its last heartbeat.
-    pub seen: Time,
     /// [`outpace_core::model::SecretKeys::id`].
     pub secret: Name,
-    #[serde(rename = "edition")]
     pub policy: PolicySummary,
-    /// `None` if it spends nothing without Redis, or is of a release that does not say.
-    pub share: Option<Sharing>,
+    pub process: Option<Process>,
 }
 
-/// What a node would spend if it were cut off.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Sharing {
-    /// It would take one part in this many, or less.
+/// What a node says of itself in each heartbeat. It is stored as a list.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(from = "PresenceFields", into = "PresenceFields")]
+pub struct Presence {
+    /// The stamp of its last heartbeat.
+    pub seen: Time,
+    /// It has had every message up to this stamp.
+    pub heard: Time,
+    /// Numbers its connections. Zero if another node has put this back after Redis lost it.
+    pub epoch: u64,
+    /// Without Redis it would spend one part in this many, or less. Zero if it would spend nothing.
     pub parts: u32,
-    /// How long after its last heartbeat the others are to leave it that.
-    pub held_for: Micros,
+    /// How long after its last heartbeat its share and its slots are kept for it.
+    pub held_for: Duration,
+    /// How long after that its share may still count as spent. Zero if it is then forgotten.
+    pub counts_for: Duration,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+type PresenceFields = (Time, Time, u64, u32, Micros, Micros);
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum HeartbeatKind {
-    /// Only reads, and checks that Redis takes writes.
+    /// Checks that Redis takes writes, and puts back the nodes that it has lost.
     Check,
     /// Tells the others that this node has written back all its spend.
     Join,
     Stay,
+    Leave,
 }
 
 /// The argument of `lua/heartbeat.lua`.
 #[derive(Serialize)]
 pub struct Heartbeat<'a> {
-    pub node: &'a str,
-    pub channel: &'a str,
-    pub node_timeout: Micros,
-    pub expires: Option<Time>,
-    pub last_seen: Option<Time>,
+    pub kind: HeartbeatKind,
+    pub presence: Option<Presence>,
     pub member: Option<&'a Member>,
+    pub last_seen: Option<Time>,
+    /// The other nodes, in case Redis has lost them.
+    pub known: Option<&'a BTreeMap<Name, Presence>>,
+    /// Nodes whose processes have ended. Their slots are freed, and a node that has just started is given
+    /// their share.
+    pub dead: Vec<Name>,
+    /// That of the members which this node has.
+    pub version: Option<Time>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct HeartbeatReply {
     pub now: Time,
-    pub others: Vec<Member>,
+    pub stamp: Time,
+    pub others: Vec<(Name, Presence)>,
+    /// Every node that may have a share has heard up to this stamp.
+    pub all_heard: Time,
+    pub version: Time,
+    /// `None` if the node has this version.
+    pub members: Option<Vec<Member>>,
     /// The store lacks this node's last heartbeat, so it has lost data.
     pub forgotten: bool,
+}
+
+impl From<PresenceFields> for Presence {
+    fn from((seen, heard, epoch, parts, held_for, counts_for): PresenceFields) -> Presence {
+        Presence {
+            seen,
+            heard,
+            epoch,
+            parts,
+            held_for: held_for.into(),
+            counts_for: counts_for.into(),
+        }
+    }
+}
+
+impl From<Presence> for PresenceFields {
+    fn from(it: Presence) -> PresenceFields {
+        (it.seen, it.heard, it.epoch, it.parts, it.held_for.into(), it.counts_for.into())
+    }
+}
+
+impl Serialize for Take<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let Take { claims, pause_scopes, gap, reach, max_scopes, spends, max_wait } = self;
+        (claims, pause_scopes, gap, reach, max_scopes, spends, max_wait).serialize(to)
+    }
+}
+
+impl Serialize for Claim<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let Claim {
+            limit,
+            scope,
+            listed,
+            cost,
+            reserve_id,
+            headroom,
+            gap,
+            keep_shape,
+            period_start,
+            boundaries,
+        } = self;
+        let boundaries = Some(boundaries).filter(|it| !it.is_empty());
+        (
+            Text(limit),
+            scope,
+            listed,
+            cost,
+            reserve_id,
+            headroom,
+            gap,
+            keep_shape,
+            period_start,
+            boundaries,
+        )
+            .serialize(to)
+    }
+}
+
+impl Serialize for Revise<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Revise { claim, scope, correction, current, wakes_own } = self;
+        let Correction { from, to, debt, observation, counted_by } = correction;
+        let limit = Text(LimitSpec::new(&claim.key.limit, &claim.limit));
+        let [from, to] = [from, to]
+            .map(|it: &Charge| (it.at, it.end, it.reserved, it.shared, it.in_flight_until));
+        (
+            limit,
+            scope,
+            claim.reserve_id,
+            claim.cost,
+            from,
+            to,
+            wakes_own,
+            debt,
+            observation,
+            counted_by,
+            current,
+        )
+            .serialize(serializer)
+    }
+}
+
+fn as_text<S: Serializer>(limit: &&LimitSpec, to: S) -> Result<S::Ok, S::Error> {
+    Text(limit).serialize(to)
+}
+
+fn from_text<'de, D: serde::Deserializer<'de>>(from: D) -> Result<LimitSpec, D::Error> {
+    Ok(Text::deserialize(from)?.0)
+}
+
+impl Operation<'_> {
+    /// The tables that it may use, beside those that every run may.
+    pub fn tables(&self) -> SmallVec<[Name; 3]> {
+        let of_take =
+            |take: &Take<'_>| take.claims.iter().map(|it| meters_table(&it.limit.name)).collect();
+        match self {
+            Operation::Take(take) => of_take(take),
+            Operation::TakeInOrder { takes, .. } => takes.iter().flat_map(of_take).collect(),
+            Operation::Revise(revise) => smallvec![meters_table(&revise.claim.key.limit)],
+            Operation::Hold { claim, .. } | Operation::ChangeLimit { claim } => {
+                smallvec![meters_table(&claim.limit.name)]
+            }
+            Operation::WriteBack { limit, .. } => {
+                smallvec![meters_table(&limit.name), "written".into()]
+            }
+            Operation::ClearProviderCounts { limit, .. }
+            | Operation::Meters { limit, .. }
+            | Operation::Scopes { limit, .. } => smallvec![meters_table(limit)],
+            Operation::SaveLearned { .. }
+            | Operation::DeleteLearned { .. }
+            | Operation::Learned { .. } => {
+                smallvec!["learned".into()]
+            }
+            Operation::AskToConfirm {}
+            | Operation::Nothing {}
+            | Operation::UpdatePause { .. }
+            | Operation::MergePause { .. }
+            | Operation::Notices { .. }
+            | Operation::Pauses { .. } => SmallVec::new(),
+        }
+    }
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -304,6 +484,7 @@ impl<'a> Claim<'a> {
             gap: claim.steady_gap().unwrap_or_default().into(),
             boundaries: SmallVec::new(),
             keep_shape: false,
+            period_start: Time::ZERO,
         }
     }
 }
@@ -323,7 +504,7 @@ impl TakeReply {
                     && taken.recoveries.iter().all(|(index, _)| *index < scopes)
             }
             TakeReply::Blocked(availability) => fits(availability),
-            TakeReply::OtherLimit(..) => true,
+            TakeReply::OtherLimit(..) | TakeReply::Unconfirmed => true,
         };
         let misfit = || StoreError("the store's reply is for another call".into());
         is_valid.then_some(self).ok_or_else(misfit)

@@ -1,26 +1,101 @@
-//! Nodes of two releases share a store during an upgrade. So what is stored under a format's
-//! version never changes: another layout takes another version, and another file here.
+//! What is stored under a format's version never changes: another layout takes another version, another
+//! file here, and a way to get from the old one to the new.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
-use outpace_core::budget::{Observation, PauseUpdate};
-use outpace_core::model::{Amount, Calendar, Kind, Limit, Period, ReserveId};
+use outpace_core::budget::{Observation, PauseState, PauseUpdate};
+use outpace_core::model::{Amount, Calendar, Kind, Limit, PauseKey, Period, ReserveId};
 use outpace_core::testing::{START, account, api, claim, millis, observed, rate, request};
 use serde_yaml::Value;
 
-use super::{Server, throttle};
+use super::{Call, Rig, Server, throttle};
 use crate::Store;
 use outpace_core::learn::Control;
 
 #[test]
-fn what_redis_holds_is_format_1() {
+fn format_2_opens_whole() {
     let server = Server::start();
-    let mut rig = server.rig("outpace");
+    let sample = include_str!("../../../../tests/formats/redis-2.txt");
+    if sample.is_empty() {
+        let mut rig = server.rig("outpace");
+        let _held = spend_as_in_the_samples(&mut rig);
+        let mut keys: Vec<String> = server.query(&["KEYS", "outpace:2:*"]);
+        keys.sort();
+        let esc = |b: &[u8]| {
+            b.iter()
+                .map(|b| {
+                    if b.is_ascii_graphic() && *b != b'\\' {
+                        (*b as char).to_string()
+                    } else {
+                        format!("\\x{b:02x}")
+                    }
+                })
+                .collect::<String>()
+        };
+        for key in keys {
+            if server.query::<String>(&["TYPE", &key]) == "zset" {
+                for (member, score) in
+                    server.query::<Vec<(String, f64)>>(&["ZRANGE", &key, "0", "-1", "WITHSCORES"])
+                {
+                    println!("@ZADD {key} {score} {member}");
+                }
+            } else {
+                for (field, value) in server.query::<BTreeMap<String, Vec<u8>>>(&["HGETALL", &key])
+                {
+                    println!("@HSET {key} {field} {}", esc(&value));
+                }
+            }
+        }
+        panic!();
+    }
+    for line in sample.lines().filter(|line| !line.starts_with('#')) {
+        run(&server, redis::Cmd::new().arg(line.split(' ').map(unescape).collect::<Vec<_>>()));
+    }
+    assert_holds_the_sample(&server, &mut server.rig("outpace"), 4);
+}
+
+/// Compares the pauses, and the first `limits` limits.
+fn assert_holds_the_sample(server: &Server, opened: &mut Rig, limits: usize) {
+    let mut same = server.rig("fresh");
+    let _held = spend_as_in_the_samples(&mut same);
+    for limit in &sample_limits()[..limits] {
+        let readings = opened.readings(limit);
+        assert!(readings.len() == 1 && readings == same.readings(limit), "{readings:?}");
+    }
+    assert_eq!(pauses(opened), pauses(&same));
+}
+
+fn pauses(rig: &Rig) -> Vec<(PauseKey, PauseState)> {
+    rig.runtime.block_on(rig.nodes[0].pauses()).unwrap()
+}
+
+#[test]
+fn format_1_opens_whole_and_its_nodes_are_shut_out() {
+    let server = Server::start();
+    let sample: BTreeMap<String, Value> =
+        serde_yaml::from_str(include_str!("../../../../tests/formats/redis-1.yaml")).unwrap();
+    sample
+        .iter()
+        .filter(|(key, _)| !key.ends_with(":nodes"))
+        .for_each(|(key, value)| write(&server, key, value));
+
+    let mut upgraded = server.rig("outpace");
+
+    // The calls that held slots have ended with their nodes.
+    assert_holds_the_sample(&server, &mut upgraded, 3);
+    assert_eq!(server.query::<String>(&["TYPE", "outpace:1:{*}:nodes"]), "string");
+
+    // A node that starts later copies nothing again.
+    upgraded.update_pause(PauseUpdate::Resume { force: true });
+    assert!(pauses(&server.rig("outpace")).iter().all(|(_, pause)| pause.operator.is_none()));
+}
+
+fn sample_limits() -> [Limit; 4] {
     let day = Calendar { period: Period::Day, zone: TimeZone::get("Europe/Madrid").unwrap() };
     let reserves = vec![(ReserveId::of("orders"), Amount::whole(2))];
-    let limits = [
+    [
         Limit::new(
             "bucket",
             Kind::Bucket { refill: Amount::ONE, per: millis(1000) },
@@ -29,8 +104,12 @@ fn what_redis_holds_is_format_1() {
         Limit { reserves, ..Limit::new("day", Kind::Quota(day), Amount::whole(10)) },
         observed(rate("minute", 10, 60_000)),
         Limit::new("slots", Kind::Concurrency, Amount::ONE),
-    ];
-    let request = request(limits.map(|limit| claim(&Arc::new(limit), 1)));
+    ]
+}
+
+/// Returns the call, which still holds its slot.
+fn spend_as_in_the_samples(rig: &mut Rig) -> Call {
+    let request = request(sample_limits().map(|limit| claim(&Arc::new(limit), 1)));
     let mut call = rig.take_at(0, &request, None).unwrap();
     let (remaining, lasts) = (Amount::whole(7), millis(30_000));
     let seen = Observation {
@@ -49,21 +128,16 @@ fn what_redis_holds_is_format_1() {
     rig.update_pause(PauseUpdate::Throttle(throttle(600_000), None));
     rig.update_pause(PauseUpdate::Pause { span: None, reason: "migration".into() });
 
-    let keys: Vec<String> = server.query(&["KEYS", "*"]);
-    let stored: BTreeMap<_, _> = keys.iter().map(|key| (key, read(&server, key))).collect();
-    let stored = serde_yaml::to_string(&stored).unwrap().replace(rig.shared[0].node(), "NODE");
-    let parse = |text| serde_yaml::from_str::<Value>(text).unwrap();
-    let released = parse(include_str!("../../../../tests/formats/redis-1.yaml"));
-    assert!(parse(&stored) == released, "Redis holds:\n{stored}");
+    call
 }
 
 #[test]
-fn what_was_learned_in_format_1_opens_whole() {
+fn what_was_learned_opens_whole() {
     let server = Server::start();
     let sample = include_str!("../../../../tests/formats/redis-learned-1.txt");
     for line in sample.lines().filter(|line| !line.starts_with('#')) {
         let (field, value) = line.split_once(' ').unwrap();
-        server.query::<u64>(&["HSET", "outpace:1:{api}:learned", field, value]);
+        server.query::<u64>(&["HSET", "outpace:2:{budgets}:api:learned", field, value]);
     }
     assert_knows_the_sample(&*server.rig("outpace").nodes[0]);
 }
@@ -86,22 +160,30 @@ pub fn assert_knows_the_sample(store: &dyn Store) {
     );
 }
 
-fn read(server: &Server, key: &str) -> Value {
-    match server.query::<String>(&["TYPE", key]).as_str() {
-        "string" => rmp_serde::from_slice(&server.query::<Vec<u8>>(&["GET", key])).unwrap(),
-        "zset" => {
-            let members: Vec<(Vec<u8>, f64)> =
-                server.query(&["ZRANGE", key, "0", "-1", "WITHSCORES"]);
-            let show =
-                |(member, score): &(Vec<u8>, f64)| format!("{score} {}", member.escape_ascii());
-            members.iter().map(show).collect()
-        }
-        // The nodes report on real time, so only the names of their fields can be pinned.
-        _ => {
-            let reports: Vec<Vec<u8>> = server.query(&["HVALS", key]);
-            let report: BTreeMap<String, Value> = rmp_serde::from_slice(&reports[0]).unwrap();
-            // An older node ignores this member, and a newer one does without it.
-            report.into_keys().filter(|name| name != "share").collect()
-        }
+/// Stores a value of the sample of format 1.
+fn write(server: &Server, key: &str, value: &Value) {
+    let mut command = redis::cmd(if value.is_sequence() { "ZADD" } else { "SET" });
+    command.arg(key);
+    for line in value.as_sequence().into_iter().flatten() {
+        let (score, member) = line.as_str().unwrap().split_once(' ').unwrap();
+        command.arg(score).arg(unescape(member));
     }
+    run(server, command.arg((!value.is_sequence()).then(|| rmp_serde::to_vec(value).unwrap())));
+}
+
+fn run(server: &Server, command: &redis::Cmd) {
+    command
+        .exec(&mut redis::Client::open(server.redis.url()).unwrap().get_connection().unwrap())
+        .unwrap();
+}
+
+/// In the samples, `\x1f` stands for that byte.
+fn unescape(text: &str) -> Vec<u8> {
+    let mut parts = text.split("\\x");
+    let mut bytes = parts.next().unwrap().as_bytes().to_vec();
+    for part in parts {
+        bytes.push(u8::from_str_radix(&part[..2], 16).unwrap());
+        bytes.extend(&part.as_bytes()[2..]);
+    }
+    bytes
 }

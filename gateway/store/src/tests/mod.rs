@@ -37,7 +37,6 @@ struct Server {
 struct Rig {
     nodes: Vec<Arc<dyn Store>>,
     shared: Vec<Arc<Redis>>,
-    /// The embedded store's.
     clock: Clock,
     now: Time,
     turn: usize,
@@ -71,18 +70,23 @@ impl Server {
 
     fn rig(&self, prefix: &str) -> Rig {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let settings = SharedStore { prefix: prefix.into(), ..shared_store(self.redis.url()) };
+        // The clock jumps by days, and no node must count as gone for that.
+        let share_for = Duration::from_secs(3650 * 86_400);
+        let settings =
+            SharedStore { prefix: prefix.into(), share_for, ..shared_store(self.redis.url()) };
+        let clock = Clock::stopped_at(START);
         let open = |_| {
             let policy = PolicySummary { providers: vec![api()], ..PolicySummary::default() };
-            let node = Redis::open(&settings, policy, "secret".into(), Clock::system());
+            let node = Redis::open(&settings, policy, "secret".into(), clock.clone());
             let node = runtime.block_on(node).unwrap();
             assert_eq!(node.trouble(), None);
-            node.pin(START);
             node
         };
         let shared: Vec<_> = (0..2).map(open).collect();
         let nodes = shared.iter().map(|node| node.clone() as _).collect();
-        Rig { nodes, shared, clock: Clock::stopped_at(START), now: START, turn: 0, runtime }
+        let rig = Rig { nodes, shared, clock, now: START, turn: 0, runtime };
+        rig.send_heartbeats();
+        rig
     }
 
     fn query<T: redis::FromRedisValue>(&self, words: &[&str]) -> T {
@@ -110,9 +114,16 @@ impl Rig {
 
     fn advance(&mut self, span: Duration) {
         self.now = self.now + span;
-        self.shared.iter().for_each(|node| node.pin(self.now));
         if let Clock::Virtual(clock) = &self.clock {
             clock.advance(span);
+        }
+        self.send_heartbeats();
+    }
+
+    /// Afterwards each node knows that the others are there, and that they have heard all it has.
+    fn send_heartbeats(&self) {
+        for node in self.shared.iter().cycle().take(self.shared.len() * 3) {
+            self.runtime.block_on(node.send_heartbeats());
         }
     }
 
@@ -208,8 +219,9 @@ impl Rig {
         let corrections: Vec<_> = corrections.enumerate().collect();
         self.runtime.block_on(async {
             call.grant.reservation.revise(&call.request, &corrections, &[]);
-            // A node's operations run in order, so the revision is then done.
-            self.nodes[call.node].pauses().await.unwrap();
+            if let Some(node) = self.shared.get(call.node) {
+                node.flush().await;
+            }
         });
     }
 

@@ -62,7 +62,10 @@ fn another_module_can_run_a_script_and_signal_every_node() {
         let (link, add) =
             (one.link().unwrap(), Script::new("return redis.call('INCRBY', KEYS[1], ARGV[1])"));
         for sum in [2, 4] {
-            assert_eq!(link.run::<i64>(&add, &link.key("sum"), &[b"2".into()]).await.unwrap(), sum);
+            assert_eq!(
+                link.run::<i64>(&add, &[link.key("sum")], &[b"2".into()]).await.unwrap(),
+                sum
+            );
         }
         one.publish("sums", "four").await.unwrap();
         let heard = tokio::time::timeout(millis(60_000), signals.recv()).await.unwrap().unwrap();

@@ -201,10 +201,6 @@ fn a_reload_during_an_outage_erases_nothing_of_the_share_or_of_its_write_back() 
     for new in long_limits() {
         let mut server = Server::start();
         let (mut rig, old) = (server.rig("outpace"), Arc::new(rate("a", 1000, 20_000)));
-        // Each node learns of the other from its messages, or with its next heartbeat.
-        while rig.nodes.iter().any(|node| node.peers().unwrap().nodes < 2) {
-            rig.peek(&request([]));
-        }
         server.runtime.block_on(server.redis.kill());
         rig.await_store(false);
         let mut call = rig.take_at(0, &costing(&old, 100), None).unwrap();

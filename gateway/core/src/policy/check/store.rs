@@ -7,13 +7,15 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::common::each;
-use crate::model::{Sentinel, SharedStore, Topology};
+use crate::model::{OnFailure, Sentinel, SharedStore, Topology};
 use crate::policy::error::{At, Checked, Mistake, ensure};
-use crate::policy::raw::{self, OnFailure};
+use crate::policy::raw;
 
-/// A lease lasts ten seconds. A node must renew it, or notice that the store is down, well before
-/// then.
+/// A node counts as gone after ten seconds. It must be heard from, or notice that the store is down,
+/// well before then.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// A node that only misses a heartbeat or two must not lose its share and its slots.
+const SHORTEST_SHARE: Duration = Duration::from_secs(5);
 
 pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
     let secret = |given: &Option<raw::Secret>| given.as_ref().map(|secret| secret.0.clone());
@@ -39,9 +41,12 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
 
     ensure(tls || raw.cert.is_none(), "it needs a rediss:// URL").at("cert")?;
     ensure(raw.cert.is_some() == raw.key.is_some(), "`cert` and `key` go together")?;
-    let shares = raw.on_failure != Some(OnFailure::Refuse);
+    let on_failure = raw.on_failure.unwrap_or(OnFailure::Share);
+    let shares = on_failure != OnFailure::Refuse;
     ensure(shares || raw.share_for.is_none(), "under `on_failure: refuse` no node has a share")
         .at("share_for")?;
+    let share_for = raw::Span::or(&raw.share_for, Duration::from_secs(60));
+    ensure(share_for >= SHORTEST_SHARE, "it must be at least 5s").at("share_for")?;
 
     let prefix = raw.prefix.as_ref().map_or("outpace".into(), |prefix| prefix.0.to_string());
     ensure(!prefix.contains(['{', '}']), "it cannot hold { or }").at("prefix")?;
@@ -55,8 +60,8 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
         topology,
         prefix,
         timeout,
-        share_on_failure: shares,
-        share_for: raw::Span::or(&raw.share_for, Duration::from_secs(60)),
+        on_failure,
+        share_for,
         identity: raw
             .cert
             .as_ref()

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Flag, List, Secret, Span, Text};
+use crate::model::OnFailure;
 
 /// A Redis or Valkey through which several nodes share limits and pauses.
 #[derive(Deserialize, JsonSchema)]
@@ -28,7 +29,8 @@ pub struct Store {
     pub prefix: Option<Text>,
     /// A store that takes longer than this counts as down. Default: 1s.
     pub timeout: Option<Span>,
-    /// What calls get while the store is down: this node's share, or a 503. Default: share.
+    /// What calls get while the store is down: this node's share, that share for share_for and then a
+    /// 503, or a 503. Default: share.
     pub on_failure: Option<OnFailure>,
     /// How long the others leave a node its share once it has fallen silent. Default: 1m.
     pub share_for: Option<Span>,
@@ -41,11 +43,4 @@ pub struct Sentinel {
     pub master: Text,
     /// The Sentinels' own password.
     pub password: Option<Secret>,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum OnFailure {
-    Share,
-    Refuse,
 }

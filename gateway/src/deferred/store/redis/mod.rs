@@ -3,6 +3,7 @@
 //! A node that sends calls holds a lease, which each round of maintenance renews. When the lease
 //! lapses, another node takes over the backlogs and the calls that were being sent.
 
+mod upgrade;
 mod wire;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,11 +12,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use outpace_core::model::{Name, Time, hex};
-use outpace_store::redis::{Link, Redis, Script, Signal, decode, encode};
+use outpace_store::redis::{Link, Redis, Script, Signal, cmd, decode, encode};
 use outpace_store::{Store, StoreError, StoreResult};
 use parking_lot::Mutex;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use tokio::sync::{Mutex as AsyncMutex, MutexGuard, broadcast};
+use tokio::sync::{Mutex as AsyncMutex, MutexGuard, OnceCell, broadcast};
 use tokio::time::timeout;
 
 use self::wire::{Record, Request, Step, Unsent};
@@ -25,6 +26,21 @@ use crate::deferred::cipher;
 
 /// The hash tag of all the keys. No provider can have this name, so none shares it.
 const TAG: &str = "*calls";
+/// The keys that any step may use.
+const KEYS: &[&str] = &[
+    "backlog-sizes",
+    "bytes",
+    "calls",
+    "discarded",
+    "due",
+    "fences",
+    "keys",
+    "nodes",
+    "owners",
+    "rejections",
+    "rejections-due",
+    "sets",
+];
 const TOPIC: &str = "calls";
 const LEASE: Duration = Duration::from_secs(5);
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
@@ -36,12 +52,16 @@ const LARGE_BODY_TIMEOUT: Duration = Duration::from_secs(2);
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
-        "local Calls = (function()\n",
+        "local Sets = (function()\n",
+        include_str!("lua/sets.lua"),
+        "end)()\nlocal Calls = (function()\n",
         include_str!("lua/calls.lua"),
         "end)()\nlocal Nodes = (function()\n",
         include_str!("lua/nodes.lua"),
         "end)()\nlocal Rejections = (function()\n",
         include_str!("lua/rejections.lua"),
+        "end)()\nlocal Upgrade = (function()\n",
+        include_str!("lua/upgrade.lua"),
         "end)()\n",
         include_str!("lua/steps.lua"),
     ))
@@ -53,17 +73,21 @@ pub struct RedisCallStore {
     node: Name,
     /// Numbers each `mark_running`, so that one whose answer was lost can be undone.
     next_ticket: AtomicU64,
-    /// Admissions use the same connection, and would time out behind many large bodies. So only one
+    /// Other steps use the same connection, and would time out behind many large bodies. So only one
     /// large body is submitted at a time, and only one other is read or written.
     submitting: AsyncMutex<()>,
     serving: AsyncMutex<()>,
     maintenance: Mutex<MaintenanceState>,
     signals: AsyncMutex<broadcast::Receiver<Signal>>,
+    /// Redis has no calls of an earlier format.
+    upgraded: OnceCell<()>,
 }
 
 #[derive(Clone, Default)]
 struct MaintenanceState {
     unsent: Vec<Unsent>,
+    /// The calls whose content the next round is to delete.
+    discard: Vec<Name>,
     /// The last round failed, so it may have removed notices that never reached this node.
     may_have_missed_notices: bool,
     /// Since when, and until when, rounds have succeeded without a long gap.
@@ -85,6 +109,7 @@ impl RedisCallStore {
             serving: AsyncMutex::default(),
             maintenance: Mutex::default(),
             signals,
+            upgraded: OnceCell::new(),
         })
     }
 
@@ -109,6 +134,17 @@ impl RedisCallStore {
         sealed: Option<Vec<u8>>,
         now: Time,
     ) -> StoreResult<Vec<Vec<u8>>> {
+        self.upgraded.get_or_try_init(|| Box::pin(self.upgrade(link, now))).await?;
+        self.send_now(link, &step, sealed, now).await
+    }
+
+    async fn send_now(
+        &self,
+        link: &Link,
+        step: &Step<'_>,
+        sealed: Option<Vec<u8>>,
+        now: Time,
+    ) -> StoreResult<Vec<Vec<u8>>> {
         let (node, secret, lease) = (&self.node, &self.store.secret(), LEASE.as_micros() as u64);
         let request = Request {
             node,
@@ -123,7 +159,7 @@ impl RedisCallStore {
             step,
         };
         let arguments: Vec<_> = [encode(&request)].into_iter().chain(sealed).collect();
-        let mut reply: Vec<Vec<u8>> = link.run(&SCRIPT, &link.key(TAG), &arguments).await?;
+        let mut reply: Vec<Vec<u8>> = link.run(&SCRIPT, &keys(link, step), &arguments).await?;
         let notified_nodes = String::from_utf8(reply.pop().unwrap_or_default()).unwrap_or_default();
         if !notified_nodes.is_empty() {
             // If this message is lost, those nodes find their notices in their next round.
@@ -160,14 +196,20 @@ impl CallStore for RedisCallStore {
 
     async fn window(&self, backlog: &Backlog, query: WindowQuery) -> StoreResult<Vec<WindowEntry>> {
         let (Backlog { provider, key }, WindowQuery { calls, bytes, held }) = (backlog, query);
-        let step =
-            Step::Window { provider, backlog: key, calls, bytes, small: SMALL_BYTES, held: &held };
-        let (mut window, contents): (Vec<_>, _) =
-            self.run_with_contents(step, None, self.store.now()).await?;
-        let mut contents = contents.into_iter();
-        for entry in &mut window {
-            if let WindowEntry::New(call, request) = entry {
-                *request = call.is_small().then(|| contents.next().unwrap_or_default());
+        let step = Step::Window { provider, backlog: key, calls, bytes, held: &held };
+        let mut window: Vec<_> = self.run_step(step, self.store.now()).await?;
+        let small = window.iter_mut().filter_map(|entry| match entry {
+            WindowEntry::New(call, request) if call.is_small() => Some((&call.reference, request)),
+            _ => None,
+        });
+        let (link, small) = (self.store.link()?, small.collect::<Vec<_>>());
+        // A call that has changed since may have another content now, but then it cannot be sent.
+        if !small.is_empty() {
+            let keys: Vec<_> =
+                small.iter().map(|(reference, _)| content_key(&link, reference)).collect();
+            let contents: Vec<Option<Vec<u8>>> = link.query(cmd("MGET").arg(keys)).await?;
+            for ((_, request), content) in small.into_iter().zip(contents) {
+                *request = Some(content.unwrap_or_default());
             }
         }
         Ok(window)
@@ -210,7 +252,12 @@ impl CallStore for RedisCallStore {
         let Ok(link) = self.store.link() else {
             return Ok(Maintenance { backlogs: Vec::new(), next });
         };
-        let MaintenanceState { unsent, may_have_missed_notices, connected: (since, until) } = {
+        let MaintenanceState {
+            unsent,
+            discard,
+            may_have_missed_notices,
+            connected: (since, until),
+        } = {
             let state = &mut *self.maintenance.lock();
             let before = state.clone();
             // It stays set unless this round succeeds.
@@ -219,10 +266,16 @@ impl CallStore for RedisCallStore {
         };
         let since = if now - until < LEASE / 2 { since } else { now };
         let may_expire_leases = now - since >= GRACE;
-        let step = Step::Maintain { unsent: &unsent, may_have_missed_notices, may_expire_leases };
+        let step = Step::Maintain {
+            unsent: &unsent,
+            may_have_missed_notices,
+            may_expire_leases,
+            discard: &discard,
+        };
         let (round, _): (wire::Maintenance, _) = read(self.send(&link, step, None, now).await?)?;
         let mut state = self.maintenance.lock();
         state.unsent.drain(..unsent.len());
+        state.discard = round.discarded;
         (state.may_have_missed_notices, state.connected) = (false, (since, now));
         let names = round.notices.iter().filter_map(|name| name.split_once(' '));
         let backlogs =
@@ -291,6 +344,24 @@ impl CallStore for RedisCallStore {
             self.run_step::<IgnoredAny>(Step::Leave { unsent: &unsent }, self.store.now()).await;
         Ok(())
     }
+}
+
+/// Every key that `step` may use. The last is the content of the call that it names, if it names one.
+fn keys(link: &Link, step: &Step<'_>) -> Vec<String> {
+    let (start, old) = (link.key(TAG), link.prefix_of_format(1).key(TAG));
+    let mut keys = vec![start.clone()];
+    if let Step::Import { .. } | Step::FinishImport {} = step {
+        keys.extend([old.clone(), format!("{old}:keys"), format!("{old}:nodes")]);
+        let of_call = |it: &&str| [format!("{old}:call:{it}"), format!("{old}:content:{it}")];
+        keys.extend(step.references().iter().flat_map(of_call));
+    }
+    keys.extend(KEYS.iter().map(|name| format!("{start}:{name}")));
+    keys.extend(step.references().iter().map(|reference| content_key(link, reference)));
+    keys
+}
+
+fn content_key(link: &Link, reference: &str) -> String {
+    format!("{}:content:{reference}", link.key(TAG))
 }
 
 /// The guard is to be held through a step that carries `bytes`. A small body needs none.

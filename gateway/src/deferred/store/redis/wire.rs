@@ -23,7 +23,7 @@ pub struct Request<'a> {
     /// This and the next are in microseconds.
     pub probe_every: u64,
     pub remember_rejections: u64,
-    pub step: Step<'a>,
+    pub step: &'a Step<'a>,
 }
 
 #[derive(Serialize)]
@@ -45,7 +45,6 @@ pub enum Step<'a> {
         backlog: &'a str,
         calls: usize,
         bytes: u64,
-        small: usize,
         held: &'a [i64],
     },
     MarkRunning {
@@ -81,10 +80,17 @@ pub enum Step<'a> {
         unsent: &'a [Unsent],
         may_have_missed_notices: bool,
         may_expire_leases: bool,
+        /// The calls whose content the last round found discarded.
+        discard: &'a [Name],
     },
     Leave {
         unsent: &'a [Unsent],
     },
+    /// Moves these calls from format 1.
+    Import {
+        references: &'a [&'a str],
+    },
+    FinishImport {},
     Totals {
         backlogs: usize,
     },
@@ -144,7 +150,24 @@ pub struct Record {
 pub struct Maintenance {
     /// Each is a provider, a space and a backlog's key.
     pub notices: Vec<String>,
+    /// Calls whose content is no longer needed.
+    pub discarded: Vec<Name>,
     pub next: Option<Time>,
+}
+
+impl Step<'_> {
+    /// The calls whose content it may use.
+    pub fn references(&self) -> Vec<&str> {
+        match self {
+            Step::Submit { call, .. } => vec![&call.reference],
+            Step::Content { reference } => vec![reference],
+            Step::Change(StateChange { reference, .. })
+            | Step::Rewrite(Rewrite { reference, .. }) => vec![reference],
+            Step::Maintain { discard, .. } => discard.iter().map(Name::as_str).collect(),
+            Step::Import { references } => references.to_vec(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 impl Record {

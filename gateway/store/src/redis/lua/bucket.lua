@@ -7,14 +7,14 @@ local Bucket = {}
 local LONGEST_WAIT = 2 ^ 52
 
 local function refill_per_micro(limit, reserve_id)
-    if limit.kind ~= "bucket" then
+    if limit.kind ~= "bucket" or reserve_id == Usage.FOR_SILENT then
         return 0
     end
     local part = Usage.reserve_of(limit, reserve_id)
     if part <= 0 then
         part = limit.shared
     end
-    return limit.refill / limit.per * (part > 0 and part / limit.capacity or 1)
+    return limit.refill / limit.per * (part > 0 and part / limit.capacity or 1) * Meter.pace(limit)
 end
 
 function Bucket.refill_to(deficit, limit, time)

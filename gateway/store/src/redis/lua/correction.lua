@@ -7,20 +7,19 @@ local Correction = {}
 
 local now = Batch.now
 
-local function move_charge(meter, claim, from, to)
-    local refilling = meter.limit.kind == "bucket" and from["end"] <= now
-    local after = Meter.parts(claim, to)
-    for index, part in ipairs(Meter.parts(claim, from)) do
-        local reserve_id, was, is = part[1], part[2], after[index][2]
-        if refilling then
-            Usage.add(meter.deficit.lanes, reserve_id, is - was)
-        elseif was ~= is or from["end"] ~= to["end"] then
-            if from["end"] > now then
-                Log.remove(meter.log, from["end"], reserve_id, was, Meter.grain(meter.limit))
-            end
-            Meter.record(meter, to["end"], reserve_id, is)
+local function move_part(meter, reserve_id, from, to, was, is)
+    if meter.deficit and from["end"] <= now then
+        Usage.add(meter.deficit.lanes, reserve_id, is - was)
+    elseif was ~= is or (was > 0 and from["end"] ~= to["end"]) then
+        if from["end"] > now then
+            Log.remove(meter.log, from["end"], reserve_id, was, meter.limit.grain)
         end
+        Meter.record(meter, to["end"], reserve_id, is)
     end
+end
+
+local function parts(claim, charge)
+    return { { claim.reserve_id, charge.reserved }, { Usage.SHARED, charge.shared } }
 end
 
 -- Whether `charge` is certainly among the amounts that end at `carried.ends`.
@@ -32,11 +31,11 @@ end
 -- For a charge that was made under another shape. `new_end` is set if the call has only now been sent.
 local function move_carried_charge(meter, claim, from, to, new_end)
     local old_end = meter.carried and includes(meter.carried, from) and meter.carried.ends
-    local after = Meter.parts(claim, to)
-    for index, part in ipairs(Meter.parts(claim, from)) do
+    local after = parts(claim, to)
+    for index, part in ipairs(parts(claim, from)) do
         local reserve_id, was, is = part[1], part[2], after[index][2]
         if old_end then
-            Log.remove(meter.log, old_end, reserve_id, new_end and was or was - is, Meter.grain(meter.limit))
+            Log.remove(meter.log, old_end, reserve_id, new_end and was or was - is, meter.limit.grain)
         end
         if new_end then
             Meter.record(meter, new_end, reserve_id, is)
@@ -71,36 +70,57 @@ local function follow_provider(meter, claim, correction)
     end
 end
 
--- `args` is `Operation::Revise` in wire.rs. The meter must have been advanced.
-function Correction.apply(meter, args)
-    local claim, correction, limit = args.claim, args.correction, meter.limit
-    local from, to, debt = correction.from, correction.to, correction.debt
+local function read_charge(given)
+    local at, ends, reserved, shared, until_ = unpack(given, 1, 5)
+    return { at = at, ["end"] = ends, reserved = reserved, shared = shared, in_flight_until = until_ }
+end
+
+local function apply(meter, claim, current, correction)
+    local limit, from, to, debt = meter.limit, correction.from, correction.to, correction.debt
     local reshaped = claim.limit.shape ~= limit.shape or meter.carried and from.at < meter.carried.at
     if claim.limit.kind == "concurrency" then
+        local holder = Slots.own(meter)
         -- Under any other kind the call stays counted, since giving back a slot is no refund.
-        if limit.kind == "concurrency" then
-            Meter.release(meter, claim, from, args.lease)
-        end
-        if not reshaped then
-            Meter.lease(meter, claim, to, args.lease)
+        if holder and (holder.is_declared or not reshaped) then
+            Slots.add(meter, claim.reserve_id, to.reserved - from.reserved)
+            Slots.add(meter, Usage.SHARED, to.shared - from.shared)
         end
     elseif not reshaped then
-        move_charge(meter, claim, from, to)
+        move_part(meter, claim.reserve_id, from, to, from.reserved, to.reserved)
+        move_part(meter, Usage.SHARED, from, to, from.shared, to.shared)
     elseif limit.kind ~= "concurrency" then
-        local new_end = correction.counted_by and Meter.own_end_of(meter, args.current, correction.counted_by)
+        local new_end = correction.counted_by and Meter.own_end_of(meter, current, correction.counted_by)
         move_carried_charge(meter, claim, from, to, new_end)
     end
     if debt and limit.kind ~= "concurrency" then
         local has_reserve = Usage.reserve_of(limit, claim.reserve_id) > 0
         local debtor = { limit = limit, reserve_id = has_reserve and claim.reserve_id or Usage.SHARED }
-        local ends = reshaped and Meter.own_end_of(meter, args.current, now) or debt[2]
+        local ends = reshaped and Meter.own_end_of(meter, current, now) or debt[2]
         Meter.charge(meter, debtor, debt[1], ends)
     end
     if correction.observation and limit.observed then
-        meter.watch = meter.watch or { flying = Log.new(meter.key .. " flying") }
+        Meter.watch(meter)
     end
     if meter.watch then
         follow_provider(meter, claim, correction)
+    end
+end
+
+-- `Revise` in wire.rs.
+function Correction.run(given)
+    local claim = { limit = Limits.read(given[1]), reserve_id = given[3], cost = given[4] }
+    local correction = {
+        from = read_charge(given[5]),
+        to = read_charge(given[6]),
+        debt = given[8],
+        observation = given[9],
+        counted_by = given[10],
+    }
+    local current = Limits.claim(given[11])
+    local meter = Meter.advanced(Partition.open((current or claim).limit, given[2]))
+    apply(meter, claim, current, correction)
+    if meter.wanted_until then
+        Turns.wake(meter, correction, given[7])
     end
 end
 

@@ -2,7 +2,7 @@
 
 local Learned = {}
 
-local KEY = Batch.key("learned")
+local KEY = Table.key("learned")
 
 local function split(value)
     local at, record = string.match(value or "", "^(%d+) (.*)$")
@@ -16,7 +16,7 @@ function Learned.save(args)
         redis.call("HSET", KEY, args.field, Batch.digits(args.at) .. " " .. record)
         redis.call("PEXPIRE", KEY, Batch.digits(args.max_age / 1000))
     end
-    Batch.publish("signal", { topic = "learned", text = record })
+    Batch.publish("learned", { record = record })
 end
 
 function Learned.delete(args)

@@ -1,133 +1,223 @@
 -- Amounts that each count until their own end. Mirrors budget/log.rs.
 --
--- The entries are a sorted set, scored by end. The log itself is a small table in its meter, with
--- the sums by reserve and bounds on the first and last end, so no operation reads the whole set.
+-- The entries are in order of end, and are packed into pages. The last page is the log's `tail`, which
+-- is stored with its meter, so a short log costs no command of its own. The earlier pages are fields
+-- of the meter's table. `starts` then has the least end that belongs on each page, the tail included.
+-- A log also has its sums by reserve, its first end, and a bound on its last.
 
 local Log = {}
 
-local PAGE = 32
-local digits = Batch.digits
+local ENTRY, END, SIZE = "<ddd", "<d", 24
+local MAX_PAGE = 48 * SIZE
+local pack, unpack, sub, floor = struct.pack, struct.unpack, string.sub, math.floor
 
-function Log.new(key)
-    -- Entries may have outlived an expired meter. They are not in the new log's sums, so they must go.
-    redis.call("DEL", key)
-    return { key = key, usage = {}, first = Batch.NEVER, last = 0 }
+-- `name` starts the names of its pages. Neither it nor `table` is stored.
+function Log.new(table, name)
+    return { table = table, name = name, usage = {}, first = Batch.NEVER, last = 0, tail = "" }
 end
 
-function Log.copy(log, key)
-    redis.call("ZUNIONSTORE", key, 1, log.key)
-    return { key = key, usage = Usage.copy(log.usage), first = log.first, last = log.last }
+local function page_count(log)
+    return log.starts and #log.starts or 1
 end
 
-local function member(entry)
-    return struct.pack(">dd", entry.reserve_id, entry.amount) .. entry.tag
+local function field(log, index)
+    return log.name .. " " .. Batch.digits(log.starts[index])
 end
 
-local function read(command, log, from, to)
-    local found, entries = redis.call(command, log.key, from, to, "WITHSCORES"), {}
-    for index = 1, #found, 2 do
-        local reserve_id, amount, rest = struct.unpack(">dd", found[index])
-        local ends, tag = tonumber(found[index + 1]), found[index]:sub(rest)
-        entries[#entries + 1] = { ends = ends, reserve_id = reserve_id, amount = amount, tag = tag }
+local function read(log, index)
+    if index == page_count(log) then
+        return log.tail
     end
-    return entries
+    local start = log.starts[index]
+    log.pages = log.pages or {}
+    log.pages[start] = log.pages[start] or Table.get(log.table, field(log, index)) or ""
+    return log.pages[start]
 end
 
--- Adds an entry, or moves the end of one that differs in nothing else. Returns whether it is new.
-function Log.insert(log, entry)
-    local new = redis.call("ZADD", log.key, digits(entry.ends), member(entry)) == 1
-    if new then
-        Usage.add(log.usage, entry.reserve_id, entry.amount)
+local function write(log, index, page)
+    if index == page_count(log) then
+        log.tail = page
+    elseif page ~= "" then
+        log.pages, log.changed = log.pages or {}, log.changed or {}
+        log.pages[log.starts[index]], log.changed[log.starts[index]] = page, true
+    else
+        redis.call("HDEL", Table.key(log.table), field(log, index))
+        table.remove(log.starts, index)
+        log.starts = #log.starts > 1 and log.starts or nil
     end
-    log.first, log.last = math.min(log.first, entry.ends), math.max(log.last, entry.ends)
-    return new
 end
 
--- Returns whether the entry was there.
-function Log.delete(log, entry)
-    local found = redis.call("ZREM", log.key, member(entry)) == 1
-    if found then
-        Usage.add(log.usage, entry.reserve_id, -entry.amount)
-    end
-    return found
-end
-
--- Takes out the entry of this reserve in the cell of `ends`, or gives an empty one.
-local function take_out(log, ends, reserve_id, grain)
-    local start = ends - math.fmod(ends, grain)
-    local tag = digits(start)
-    if start <= log.last then
-        for _, entry in ipairs(read("ZRANGEBYSCORE", log, tag, digits(start + grain - 1))) do
-            if entry.reserve_id == reserve_id then
-                Log.delete(log, entry)
-                return entry
-            end
+-- The position in `page` of the first entry that ends at `time` or later.
+local function seek(page, time)
+    local low, high = 0, #page / SIZE
+    while low < high do
+        local middle = floor((low + high) / 2)
+        if unpack(END, page, middle * SIZE + 1) < time then
+            low = middle + 1
+        else
+            high = middle
         end
     end
-    return { ends = ends, reserve_id = reserve_id, amount = 0, tag = tag }
+    return low * SIZE + 1
+end
+
+local function page_for(log, time)
+    local index = page_count(log)
+    while index > 1 and log.starts[index] > time do
+        index = index - 1
+    end
+    return index
+end
+
+local function find_first(log)
+    local page = read(log, 1)
+    log.first = page == "" and Batch.NEVER or unpack(END, page)
+end
+
+-- A page is cut only between cells, so a cell is always on one page.
+local function store(log, index, page, grain)
+    local middle = #page > MAX_PAGE and unpack(END, page, floor(#page / SIZE / 2) * SIZE + 1)
+    local start = middle and middle - math.fmod(middle, grain)
+    local cut = start and seek(page, start) or 1
+    if cut > 1 then
+        log.starts = log.starts or { 0 }
+        if index == 1 and log.starts[1] >= start then
+            redis.call("HDEL", Table.key(log.table), field(log, 1))
+            log.starts[1] = 0
+        end
+        table.insert(log.starts, index + 1, start)
+        write(log, index + 1, sub(page, cut))
+        page = sub(page, 1, cut - 1)
+    end
+    write(log, index, page)
+    if index == 1 then
+        find_first(log)
+    end
+end
+
+-- Returns the page of the cell that `ends` is in, with its index, and without this reserve's entry in
+-- that cell. Then follow the position, the end and the amount of that entry, if there was one.
+local function take_out(log, ends, reserve_id, grain)
+    local start = ends - math.fmod(ends, grain)
+    local index = page_for(log, start)
+    local page = read(log, index)
+    for at = start > log.last and #page + 1 or seek(page, start), #page, SIZE do
+        local its_end, its_reserve, amount = unpack(ENTRY, page, at)
+        if its_end >= start + grain then
+            break
+        elseif its_reserve == reserve_id then
+            return index, sub(page, 1, at - 1) .. sub(page, at + SIZE), at, its_end, amount
+        end
+    end
+    return index, page
+end
+
+local function put(page, at, ends, reserve_id, amount)
+    return sub(page, 1, at - 1) .. pack(ENTRY, ends, reserve_id, amount) .. sub(page, at)
 end
 
 function Log.add(log, ends, reserve_id, amount, grain)
-    if amount > 0 then
-        local entry = take_out(log, ends, reserve_id, grain)
-        entry.ends, entry.amount = math.max(entry.ends, ends), entry.amount + amount
-        Log.insert(log, entry)
+    if amount <= 0 then
+        return
     end
+    local index, page, _, old_end, old_amount = take_out(log, ends, reserve_id, grain)
+    ends = old_end and old_end > ends and old_end or ends
+    local at = ends >= log.last and #page + 1 or seek(page, ends + 1)
+    store(log, index, put(page, at, ends, reserve_id, amount + (old_amount or 0)), grain)
+    Usage.add(log.usage, reserve_id, amount)
+    log.last = ends > log.last and ends or log.last
 end
 
 function Log.remove(log, ends, reserve_id, amount, grain)
-    if amount > 0 then
-        local entry = take_out(log, ends, reserve_id, grain)
-        entry.amount = entry.amount - amount
-        if entry.amount > 0 then
-            Log.insert(log, entry)
-        end
+    if amount <= 0 then
+        return
+    end
+    local index, page, at, old_end, old_amount = take_out(log, ends, reserve_id, grain)
+    if at then
+        page = old_amount > amount and put(page, at, old_end, reserve_id, old_amount - amount) or page
+        store(log, index, page, grain)
+        Usage.add(log.usage, reserve_id, -math.min(amount, old_amount))
     end
 end
 
 function Log.first_end(log)
-    local first = read("ZRANGE", log, 0, 0)[1]
-    return first and first.ends
+    return log.first < Batch.NEVER and log.first or nil
 end
 
--- Removes the entries that have ended and returns them, soonest first.
-function Log.pop_ended(log)
-    if log.first > Batch.now then
-        return {}
+-- Removes the entries that have ended, soonest first. `on_each` gets the end, the reserve and the amount.
+function Log.pop_ended(log, on_each)
+    while log.first <= Batch.now do
+        local page, at = read(log, 1), 1
+        while at < #page do
+            local ends, reserve_id, amount = unpack(ENTRY, page, at)
+            if ends > Batch.now then
+                break
+            end
+            Usage.add(log.usage, reserve_id, -amount)
+            if on_each then
+                on_each(ends, reserve_id, amount)
+            end
+            at = at + SIZE
+        end
+        write(log, 1, sub(page, at))
+        find_first(log)
+        if log.tail == "" and not log.starts then
+            log.usage = {}
+        end
     end
-    local ended = read("ZRANGEBYSCORE", log, "-inf", digits(Batch.now))
-    redis.call("ZREMRANGEBYSCORE", log.key, "-inf", digits(Batch.now))
-    for _, entry in ipairs(ended) do
-        Usage.add(log.usage, entry.reserve_id, -entry.amount)
-    end
-    log.first = Log.first_end(log) or Batch.NEVER
-    if log.first == Batch.NEVER then
-        log.usage = {}
-    end
-    return ended
 end
 
--- The first entry, by end, for which `is_enough` holds.
+-- The first end for which `is_enough` holds. That gets the end, the reserve and the amount of each entry.
 function Log.find(log, is_enough)
-    local from, count = 0, 2
-    repeat
-        local entries = read("ZRANGE", log, from, from + count - 1)
-        for _, entry in ipairs(entries) do
-            if is_enough(entry) then
-                return entry
+    for index = 1, page_count(log) do
+        local page = read(log, index)
+        for at = 1, #page, SIZE do
+            local ends, reserve_id, amount = unpack(ENTRY, page, at)
+            if is_enough(ends, reserve_id, amount) then
+                return ends
             end
         end
-        local more = #entries == count
-        from, count = from + count, PAGE
-    until not more
+    end
+end
+
+function Log.copy(log, name)
+    local copy = Log.new(log.table, name)
+    copy.usage, copy.first, copy.last = Usage.copy(log.usage), log.first, log.last
+    copy.starts = log.starts and Usage.copy(log.starts)
+    for index = 1, page_count(log) do
+        write(copy, index, read(log, index))
+    end
+    return copy
+end
+
+function Log.delete_pages(log)
+    for index = 1, page_count(log) - 1 do
+        redis.call("HDEL", Table.key(log.table), field(log, index))
+    end
+end
+
+-- Writes the pages that have changed. The rest is to be stored with the meter: see `Log.from_stored`.
+function Log.save(log)
+    for index = 1, log.changed and page_count(log) - 1 or 0 do
+        if log.changed[log.starts[index]] then
+            Table.set(log.table, field(log, index), log.pages[log.starts[index]])
+        end
+    end
+    return log.usage, log.first, log.last, log.tail, log.starts or false
+end
+
+function Log.from_stored(table, name, usage, first, last, tail, starts)
+    return {
+        table = table, name = name, usage = usage, first = first, last = last, tail = tail, starts = starts,
+    }
 end
 
 -- In the form of `Log` in Rust.
 function Log.export(log)
     local entries = {}
-    for index, entry in ipairs(read("ZRANGE", log, 0, -1)) do
-        entries[index] = { entry.ends, entry.reserve_id, math.min(entry.amount, 1e18) }
-    end
+    Log.find(log, function(ends, reserve_id, amount)
+        entries[#entries + 1] = { ends, reserve_id, math.min(amount, 1e18) }
+    end)
     return { entries = entries, usage = Usage.list(log.usage) }
 end
 

@@ -2,61 +2,57 @@
 --
 -- A notice goes out whenever more than the limit's `slack` has been spent since the last. Nodes
 -- count that much as spent, so what they know never falls short. Short windows have no slack and
--- no notices. In a stored meter, `told_at` is the time of the last notice, and `told_seen` is the
--- provider's count in it.
+-- no notices. In a stored meter, `told_at` is the stamp of the last notice, and `told_seen` is the
+-- provider's count in it. A concurrency limit has notices only of its allotments.
 
 local Notice = {}
 
--- A notice of concurrency slots is repeated this often, since nodes forget one after this long
--- plus a lease.
-local REPEAT_FOR_SLOTS = 3e6
+local TABLE = "notices"
 
-local function is_due(meter, seen)
-    local limit = meter.limit
-    if not limit.slack then
-        return false
-    elseif meter.untold > limit.slack then
-        return true
-    elseif limit.kind == "concurrency" then
-        return meter.told_at and Batch.now > meter.told_at + REPEAT_FOR_SLOTS
-    end
-    return seen and math.abs(seen.remaining - (meter.told_seen or math.huge)) > limit.slack
+function Notice.is_due(meter)
+    local slack, seen = meter.limit.slack, Meter.ceiling(meter) and meter.watch.seen
+    return meter.has_news
+        or slack and meter.untold > slack
+        or slack and seen and math.abs(seen.remaining - (meter.told_seen or math.huge)) > slack
 end
 
-local function key(member)
-    return Batch.key("notice", member)
-end
-
-function Notice.send_if_due(meter, idle_at)
+function Notice.send(meter, idle_at)
     local seen = Meter.ceiling(meter) and meter.watch.seen
-    if not is_due(meter, seen) then
-        return
-    end
     -- A node that has lost the store sends no probe, so there a count ends when one would be due.
     local probe = seen and ProviderCount.probe_wait(meter.watch)
     local notice = {
-        limit = meter.limit,
+        limit = meter.limit.text,
         scope = meter.scope,
-        at = math.max(Batch.now, (meter.told_at or 0) + 1),
+        at = Nodes.stamp(),
         previous = meter.told_at,
         used = Usage.list(Meter.usage(meter)),
         spent = math.min(meter.untold, 1e18),
         ends = meter.log.last,
         observed = seen and { seen.remaining, math.min(seen["until"], Batch.after(probe or Batch.NEVER)) },
-        holders = Usage.list(meter.holders),
-        idle_at = math.min(math.max(idle_at, Batch.now) + REPEAT_FOR_SLOTS, Batch.NEVER),
+        idle_at = math.max(idle_at, Batch.now),
     }
-    meter.untold, meter.told_at, meter.told_seen = 0, notice.at, seen and seen.remaining
+    if meter.allotted then
+        notice.allotted, notice.extra_until = Usage.list(meter.allotted.slots), meter.allotted.lasts
+        meter.allotted.at = notice.at
+    else
+        if meter.has_news then
+            meter.forecast.at = notice.at
+        end
+        notice.extra, notice.extra_until = Shares.on_notice(meter, notice.at)
+    end
+    meter.told_at, meter.told_seen = notice.at, seen and seen.remaining
     Batch.publish("notice", { notice = notice })
-    local member = meter.limit.name .. ":" .. meter.scope
-    local kept = Batch.add_to_index(Batch.key("notices"), member, notice.idle_at)
-    redis.call("SET", key(member), cmsgpack.pack(notice), "PX", Batch.millis_to(kept))
+    local field = meter.limit.name .. ":" .. meter.scope
+    Table.set(TABLE, field, cmsgpack.pack(notice))
+    Table.keep(TABLE, field, notice.idle_at)
 end
 
 -- One page of the last notices, for a node that was not subscribed when they were published.
-function Notice.page(cursor)
-    return Batch.page(Batch.key("notices"), cursor, function(member)
-        return Batch.read(key(member))
+function Notice.page(cursor, limit)
+    local start = limit and limit .. ":" or ""
+    return Table.page(TABLE, cursor, 200, function(field)
+        local stored = field:sub(1, #start) == start and Table.get(TABLE, field)
+        return stored and cmsgpack.unpack(stored) or nil
     end)
 end
 

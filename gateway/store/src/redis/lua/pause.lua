@@ -1,5 +1,5 @@
 -- Whether a scope is paused, and how it comes back. Mirrors budget/pause.rs, and is stored in the
--- form of `PauseState` there, under keys named `gate`.
+-- form of `PauseState` there.
 
 local Pause = {}
 
@@ -192,14 +192,15 @@ local function idle_at(state)
 end
 
 function Pause.read(scope)
-    local state = Batch.read(Batch.key("gate", scope))
+    local stored = Table.get("pauses", scope)
+    local state = stored and cmsgpack.unpack(stored)
     return state and state.idle_at > now and state or nil
 end
 
 function Pause.save(scope, state)
     state.idle_at = math.min(math.max(idle_at(state), now), Batch.NEVER)
-    local kept = Batch.add_to_index(Batch.key("gates"), scope, state.idle_at)
-    redis.call("SET", Batch.key("gate", scope), cmsgpack.pack(state), "PX", Batch.millis_to(kept))
+    Table.set("pauses", scope, cmsgpack.pack(state))
+    Table.keep("pauses", scope, state.idle_at)
 end
 
 return Pause

@@ -11,6 +11,8 @@ local IN_FLIGHT_GRAIN = 1e6
 local REFRESH_TIMEOUT = 1e6
 local PROBE_EVERY = 300e6
 
+ProviderCount.IN_FLIGHT_GRAIN = IN_FLIGHT_GRAIN
+
 -- Drops what has expired. A count that expires with less than `low` left must be refreshed.
 function ProviderCount.advance(count, low)
     Log.pop_ended(count.flying)

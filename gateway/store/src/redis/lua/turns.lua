@@ -6,13 +6,14 @@
 -- A node asks for many calls at once. Of a meter at which other nodes wait, those takes together
 -- get only an equal share of what is free: half if one other node waits, and a third if two do.
 --
--- In a stored meter, `places` has the waiters by node. A waiter's `lane` is its reserve id, and
--- `lapses` is when it expires. `wanted_until` is the latest time at which a waiter will try again.
+-- In a stored meter, `places` has the waiters by node. A waiter's `lapses` is when it expires.
+-- `wanted_until` is the latest time at which a waiter will try again.
 
 local Turns = {}
 
 -- How late a waiter may be in trying again.
 local GRACE = 250000
+local NO_WAITERS = {}
 local now = Batch.now
 
 -- While takes that were asked for at once are run: each meter's usage before the first of them.
@@ -39,7 +40,7 @@ end
 function Turns.since(meters)
     local since = now
     for _, meter in ipairs(meters) do
-        for node, waiter in pairs(meter.places or {}) do
+        for node, waiter in pairs(meter.places or NO_WAITERS) do
             if waiter.lapses <= now then
                 meter.places[node] = nil
             elseif node == Batch.node then
@@ -52,10 +53,12 @@ end
 
 -- The wait of a claim that fits, if it would take what older waiters need.
 function Turns.wait(meter, claim, since)
-    if not (meter.places and claim.limit.enforce and claim.cost > 0) then
+    if not (claim.limit.enforce and claim.cost > 0) then
+        return nil
+    elseif claim.limit.kind == "concurrency" and Allotments.covers(meter, claim) then
         return nil
     end
-    local usage, lapses = Meter.usage(meter), nil
+    local usage, lapses = Meter.counted(meter), nil
     local all, nodes, taken = Usage.copy(claim), 1, taken_so_far(meter, usage)
     for node, waiter in pairs(meter.places) do
         local older = waiter.since < since or (waiter.since == since and node < Batch.node)
@@ -64,10 +67,10 @@ function Turns.wait(meter, claim, since)
         nodes = nodes + (competes and 1 or 0)
         if competes and older then
             lapses = math.min(lapses or waiter.lapses, waiter.lapses)
-            if waiter.lane == claim.reserve_id then
+            if waiter.reserve_id == claim.reserve_id then
                 all.cost = all.cost + waiter.cost
             else
-                local own = Usage.unspent(usage, claim.limit, waiter.lane)
+                local own = Usage.unspent(usage, claim.limit, waiter.reserve_id)
                 all.headroom = all.headroom + math.max(waiter.cost - own, 0)
             end
         end
@@ -82,7 +85,7 @@ function Turns.wait(meter, claim, since)
         span = math.min(span, Meter.time_to_fit(meter, usage, all).span or span)
     elseif claim.limit.spread and taken == 0 then
         span = math.min(span, claim.gap)
-    elseif Usage.available(usage, all, Meter.ceiling(meter)) >= all.cost then
+    elseif Usage.available(usage, all, Meter.counted_ceiling(meter)) >= all.cost then
         return nil
     end
     return { known = false, span = span }
@@ -105,31 +108,32 @@ function Turns.join(meter, claim, wait, since, max_wait)
         since = since,
         lapses = Batch.after(math.min(wait.span or max_wait, max_wait) + GRACE),
         cost = claim.cost,
-        lane = claim.reserve_id,
+        reserve_id = claim.reserve_id,
         headroom = claim.headroom,
     }
 end
 
 -- Wakes the nodes that wait, if `correction` may let a call go sooner than they were told.
-function Turns.wake(meter, correction)
+-- A node wakes its own calls, unless it asks for that with `wakes_own`.
+function Turns.wake(meter, correction, wakes_own)
     local from, to, wanted = correction.from, correction.to, meter.wanted_until or 0
     local freed = to.reserved + to.shared < from.reserved + from.shared
     local sooner = meter.limit.kind ~= "bucket" and to["end"] < math.min(from["end"], wanted)
     local answered = from.in_flight_until ~= to.in_flight_until or correction.observation
     if freed or sooner or answered then
-        Turns.wake_all(meter)
+        Turns.wake_all(meter, wakes_own)
     end
 end
 
-function Turns.wake_all(meter)
+function Turns.wake_all(meter, wakes_own)
     if (meter.wanted_until or 0) <= now then
         return
     end
     meter.wanted_until = nil
-    for _, waiter in pairs(meter.places or {}) do
+    for _, waiter in pairs(meter.places or NO_WAITERS) do
         waiter.lapses = math.min(waiter.lapses, now + GRACE)
     end
-    Batch.publish("room", { limit = meter.limit.name, scope = meter.scope })
+    Batch.publish("freed", { limit = meter.limit.name, scope = meter.scope, wakes_own = wakes_own or false })
 end
 
 return Turns

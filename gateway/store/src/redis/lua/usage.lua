@@ -1,7 +1,8 @@
 -- How much of a limit is in use: a table from reserve id to amount.
 -- Mirrors budget/usage.rs.
 
-local Usage = { SHARED = 0 }
+-- `FOR_SILENT` stands for no reserve, but for what is kept for silent nodes.
+local Usage = { SHARED = 0, FOR_SILENT = -1 }
 
 function Usage.total(usage)
     local total = 0
@@ -57,7 +58,11 @@ end
 -- What `claim` may take. `ceiling` is what the provider says is left.
 function Usage.available(usage, claim, ceiling)
     local limit = claim.limit
-    local free = math.min(limit.capacity - Usage.total(usage), ceiling or math.huge)
+    local free = limit.capacity - Usage.total(usage)
+    free = ceiling and ceiling < free and ceiling or free
+    if #limit.reserves == 0 then
+        return free > claim.headroom and free - claim.headroom or free < 0 and free or 0
+    end
     local promised = 0
     for _, reserve in ipairs(limit.reserves) do
         promised = promised + Usage.unspent(usage, limit, reserve[1])
@@ -67,7 +72,9 @@ function Usage.available(usage, claim, ceiling)
 end
 
 function Usage.reserved_part(usage, claim, amount)
-    if claim.reserve_id ~= Usage.SHARED and claim.limit.shared == 0 then
+    if claim.reserve_id == Usage.SHARED then
+        return 0
+    elseif claim.limit.shared == 0 then
         return amount
     end
     return math.min(amount, Usage.unspent(usage, claim.limit, claim.reserve_id))

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use outpace_core::model::{BudgetKey, BudgetRequest, Kind, Name, Scope};
+use outpace_core::model::{BudgetKey, BudgetRequest, Kind, Scope};
 use smallvec::SmallVec;
 
 #[derive(Clone)]
 pub struct RedisCall {
     pub request: Arc<BudgetRequest>,
-    /// Names the call in Redis.
-    pub(super) lease: Name,
+    /// Tells it from this node's other calls.
+    pub(super) serial: u64,
+    /// When it was admitted, each of its limits had over half left. So no call is likely to wait for it.
+    pub(super) had_room: bool,
     /// Where each claim was counted: its own scope, or the overflow. Empty until it is admitted.
     pub(super) scopes: SmallVec<[Scope; 2]>,
     /// If the share admitted the call, the round of write-back that carries its spend.
@@ -17,9 +19,8 @@ pub struct RedisCall {
 }
 
 impl RedisCall {
-    /// `lease` must be unique among all nodes' calls, and start with the node's name.
-    pub fn new(request: Arc<BudgetRequest>, lease: Name) -> RedisCall {
-        RedisCall { request, lease, scopes: SmallVec::new(), round: None }
+    pub fn new(request: Arc<BudgetRequest>, serial: u64) -> RedisCall {
+        RedisCall { request, serial, had_room: false, scopes: SmallVec::new(), round: None }
     }
 
     /// The indexes of the admitted claims on concurrency limits.

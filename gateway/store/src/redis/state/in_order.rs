@@ -8,9 +8,9 @@ use super::job::OnReply;
 use super::{Job, Phase, RedisCall, State, Then, take};
 use crate::redis::wire::{Intent, Operation};
 
-impl<L: Clone> State<L> {
+impl State {
     pub fn is_up(&self) -> bool {
-        matches!(self.phase, Phase::Up(_))
+        matches!(self.phase, Phase::Up)
     }
 
     /// Emits one job for `calls`, each of which comes with its longest wait. The job ends before
@@ -25,7 +25,6 @@ impl<L: Clone> State<L> {
     ) {
         let calls = calls.take_while(|(call, _)| {
             self.is_up()
-                && call.request.shared_claims() == 0
                 && !self.lacks_secret_for(&call.request)
                 && take::full_windows(&call.request, self.lost_at, now).is_empty()
         });
@@ -33,7 +32,7 @@ impl<L: Clone> State<L> {
         let Some((first, _)) = calls.first() else { return };
         let takes = calls.iter().map(|(call, max_wait)| {
             let intent = Intent::Take { max_wait: Some(*max_wait) };
-            take::operation(call, intent, (&self.members, &self.limits), self.timeout, now)
+            self.prepare_take(call, intent, now)
         });
         let operation =
             Operation::TakeInOrder { takes: takes.collect(), round_trip: round_trip.into() };

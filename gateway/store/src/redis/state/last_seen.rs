@@ -6,7 +6,7 @@ use std::time::Duration;
 use outpace_core::budget::{Availability, LimitStatus};
 use outpace_core::model::{Amount, BudgetKey, BudgetRequest, Claim, Kind, ReserveId, Time};
 
-use super::leases::Leases;
+use super::holdings::Holdings;
 use super::replica::Replica;
 use crate::redis::limit_spec;
 
@@ -22,6 +22,11 @@ impl LastSeen {
         }
     }
 
+    /// Whether this node has lately taken from the budget, with no reserve and no headroom.
+    pub fn has(&self, key: BudgetKey) -> bool {
+        self.0.contains_key(&(key, ReserveId::SHARED, Amount::ZERO))
+    }
+
     pub fn sweep(&mut self, now: Time) {
         self.0.retain(|_, (_, until)| *until > now);
     }
@@ -30,7 +35,7 @@ impl LastSeen {
     pub fn estimate(
         &self,
         claim: &Claim,
-        (replica, leases): (&Replica, &Leases),
+        (replica, holdings): (&Replica, &Holdings),
         now: Time,
     ) -> LimitStatus {
         let limit = &claim.limit;
@@ -45,7 +50,7 @@ impl LastSeen {
         let seen = seen.map(|(remaining, until)| (*remaining, *until - now));
         let unspent = match limit.kind {
             Kind::Concurrency => {
-                ((claim.ceiling() - leases.held(&claim.key)).at_least_zero(), Duration::ZERO)
+                ((claim.ceiling() - holdings.held(&claim.key)).at_least_zero(), Duration::ZERO)
             }
             Kind::Quota(_) => (claim.ceiling(), limit.end_of(now.into()) - now),
             _ => (claim.ceiling(), Duration::ZERO),

@@ -10,7 +10,7 @@ use super::call::RedisCall;
 use super::job::{Job, Then};
 use super::take::with_boundaries;
 use crate::CurrentLimits;
-use crate::redis::wire::Operation;
+use crate::redis::wire::{self, Operation};
 
 /// Puts each of the request's claims under the limit that is in force.
 pub fn update_claims(request: &mut Arc<BudgetRequest>, limits: &CurrentLimits) {
@@ -21,19 +21,18 @@ pub fn update_claims(request: &mut Arc<BudgetRequest>, limits: &CurrentLimits) {
     }
 }
 
-/// The job for a correction that adds spend, if its call is from before a reload. Redis then needs
-/// the limit in force to work out when that spend ends, and runs the job within `timeout`.
-pub fn correction(
+/// For a correction that adds spend, if its call is from before a reload. Redis then needs the limit
+/// in force to work out when that spend ends, and runs the job within `timeout`.
+pub fn current_claim<'a>(
     limits: &CurrentLimits,
-    (call, index, correction): (&RedisCall, usize, &Correction),
+    (call, index, correction): (&'a RedisCall, usize, &Correction),
     timeout: Duration,
     now: Time,
-) -> Option<Job> {
+) -> Option<wire::Claim<'a>> {
     let counted = correction.counted_by.or(correction.debt.map(|_| now))?;
     let current = updated(&call.request.claims[index], limits)?;
     let span = (now - timeout, counted.max(now) + timeout);
-    let current = with_boundaries(&current, &call.scopes[index], span);
-    Some(Job::correction(call, index, correction, Some(current)))
+    Some(with_boundaries(&current, &call.scopes[index], span))
 }
 
 pub fn change_limit(key: &BudgetKey, limit: Arc<Limit>, timeout: Duration, now: Time) -> Job {

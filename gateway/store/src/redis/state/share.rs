@@ -1,9 +1,9 @@
 //! This node's part of each limit while Redis is down.
 //!
-//! Every node divides what it knows by the same number of nodes, and none knows of less spend than
-//! there was. So the parts never add up to more than the limit.
+//! The parts of all nodes add up to no more than the limit, and no node knows of less spend than there
+//! was. If other nodes still reach Redis, `lua/shares.lua` has them leave this part unspent.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,25 +13,35 @@ use outpace_core::model::{
 };
 
 use super::call::RedisCall;
+use super::holdings::Holdings;
 use super::job::{Job, Then};
-use super::leases::Leases;
-use super::replica::Replica;
-use crate::redis::limit_spec::{self, LimitSpec};
-use crate::redis::wire::{Granted, Operation};
-use crate::{CurrentLimits, short_window};
+use super::presence::Terms;
+use super::replica::{Replica, Spend};
+use crate::CurrentLimits;
+use crate::redis::limit_spec::LimitSpec;
+use crate::redis::wire::{Granted, Operation, Presence};
+
+/// A node that stops sharing in time has a part this much smaller of any window that is this much longer
+/// than that time. All of the part counts as spent if the node never returns.
+const LONG_WINDOW_DIVISOR: u32 = 10;
 
 pub struct Share {
     /// When Redis failed.
     pub since: Time,
     node: Name,
-    others: HashSet<Name>,
-    /// Each limit is divided by this.
-    divisor: u32,
-    /// From when the other nodes leave this one its share of short windows. See [`super::silent`].
-    left_from: Time,
-    parts: HashMap<BudgetKey, SharePart>,
+    terms: Terms,
+    parts: BTreeMap<BudgetKey, SharePart>,
     /// How many `parts` each limit has, under the key of the limit's overflow.
     scope_counts: HashMap<BudgetKey, usize>,
+}
+
+/// Why a share admits no such call.
+pub enum NoShare {
+    /// This node's part of the named limit is too small for the call ever to fit, though the whole is not.
+    TooSmall(Name),
+    /// The other nodes had not yet made room for this one.
+    NotYet,
+    Lapsed,
 }
 
 struct SharePart {
@@ -45,64 +55,59 @@ struct SharePart {
 struct ShareBudgets<'a> {
     /// With the divided limits.
     request: &'a BudgetRequest,
-    parts: &'a mut HashMap<BudgetKey, SharePart>,
-    /// One for each claim, but used only for concurrency limits, which are counted from leases.
+    parts: &'a mut BTreeMap<BudgetKey, SharePart>,
+    /// One for each claim, but used only for concurrency limits, which are counted from holdings.
     slots: Vec<Meter>,
-    pauses: &'a mut HashMap<PauseKey, PauseState>,
+    pauses: &'a mut BTreeMap<PauseKey, PauseState>,
 }
 
 impl Share {
-    pub fn new(since: Time, node: Name, others: HashSet<Name>) -> Share {
-        Share {
-            since,
-            node,
-            others,
-            divisor: 1,
-            left_from: since,
-            parts: HashMap::new(),
-            scope_counts: HashMap::new(),
-        }
+    pub fn new(node: Name, terms: Terms, since: Time) -> Share {
+        Share { since, node, terms, parts: BTreeMap::new(), scope_counts: HashMap::new() }
     }
 
-    /// Comes after each failure. If a heartbeat has been sent since the last one, the others may have used
-    /// the whole of each short window again. What this node had spent was written back before that.
-    pub fn begin(&mut self, divisor: u32, left_from: Time) {
-        self.divisor = self.divisor.max(divisor);
-        if left_from > self.left_from {
-            self.left_from = left_from;
-            self.parts.retain(|_, part| short_window(&part.whole).is_none());
-        }
+    /// After a failure that followed a heartbeat. What this node had spent was written back before that,
+    /// and the others may have spent more since.
+    pub fn begin_again(&mut self, terms: Terms) {
+        *self = Share::new(self.node.clone(), terms, self.since);
     }
 
-    /// Gives the grant, or else what blocks the call. The error names a limit whose part is too
-    /// small for the call ever to fit, though the whole is not.
+    /// Gives the grant, or else what blocks the call.
     pub fn take(
         &mut self,
-        (replica, leases): (&mut Replica, &Leases),
+        (replica, holdings): (&mut Replica, &Holdings),
         whole: &BudgetRequest,
         spend: bool,
         now: Time,
-    ) -> Result<Result<Granted, budget::Availability>, Name> {
+    ) -> Result<Result<Granted, budget::Availability>, NoShare> {
+        let has_lapsed = now >= self.terms.lapses_at;
+        if has_lapsed && self.terms.own.stops_sharing() {
+            return Err(NoShare::Lapsed);
+        } else if !has_lapsed && self.terms.parts.is_none() && !whole.claims.is_empty() {
+            return Err(NoShare::NotYet);
+        }
         let (mut request, mut slots) = (whole.clone(), Vec::new());
         for (claim, undivided) in request.claims.iter_mut().zip(&whole.claims) {
             *claim = self.claim(undivided, self.key(replica, undivided, whole.max_scopes));
             let mut held = Meter::default();
             if claim.limit.kind == Kind::Concurrency {
-                let capacity = self.concurrency_share(replica, &claim.key, &undivided.limit);
+                let allotted = replica.allotted(&claim.key, &self.node, self.terms.all_heard);
+                let allotted = allotted.filter(|_| !has_lapsed).unwrap_or(Amount::MAX);
+                let capacity = claim.limit.capacity.min(allotted);
                 let limit = Limit { capacity, reserves: Vec::new(), ..(*claim.limit).clone() };
                 (claim.limit, claim.reserve_id) = (Arc::new(limit), ReserveId::SHARED);
                 held.advance(&claim.limit, now.into());
-                held.charge(claim, leases.held(&claim.key), Time::NEVER, now);
+                held.charge(claim, holdings.held(&claim.key), Time::NEVER, now);
             } else {
                 self.part(replica, claim, &undivided.limit, whole.margin, now);
             }
             slots.push(held);
             let can_fit = |claim: &Claim| claim.cost <= claim.ceiling();
             if claim.limit.enforce && !can_fit(claim) && can_fit(undivided) {
-                return Err(claim.limit.name.clone());
+                return Err(NoShare::TooSmall(claim.limit.name.clone()));
             }
         }
-        let gap = whole.steady_gap().map(|gap| gap.saturating_mul(self.nodes()));
+        let gap = whole.steady_gap().map(|gap| gap.saturating_mul(self.terms.nodes()));
         let (request, parts, pauses) = (&request, &mut self.parts, &mut replica.pauses);
         let budgets = &mut ShareBudgets { request, parts, slots, pauses };
         let (availability, taken) = budget::take_all(request, budgets, gap, spend, now.into());
@@ -154,25 +159,24 @@ impl Share {
 
     /// Counts each part under its old limit up to now, and under its new one from now on.
     pub fn change_limits(&mut self, limits: &CurrentLimits, now: Time) {
-        let nodes = self.nodes();
         for (key, part) in &mut self.parts {
             let Some(new) = limits.of(key) else { continue };
-            part.advance(&divide(&part.whole, nodes), now);
-            part.advance(&divide(&new, nodes), now);
+            part.advance(&self.terms.divide(&part.whole), now);
+            part.advance(&self.terms.divide(&new), now);
             part.whole = new;
         }
     }
 
     /// Adds the jobs that give Redis all the spend that it has not been given.
     pub fn write_back(&mut self, round: u64, now: Time, jobs: &mut Vec<Job>) {
-        let (nodes, round) = (self.nodes(), Some(round));
+        let round = Some(round);
         for (key, part) in &mut self.parts {
             let Some(mut spent) = part.unwritten.take() else { continue };
             if let Kind::Bucket { .. } = part.whole.kind {
                 // Redis has refilled older spend meanwhile, so it needs all that this part lacks.
                 spent = part.meter.clone();
             }
-            spent.advance(&divide(&part.whole, nodes), now.into());
+            spent.advance(&self.terms.divide(&part.whole), now.into());
             let (scope, entries) = (&key.scope, spent.spend(now));
             if !entries.is_empty() {
                 let limit = &LimitSpec::new(&key.limit, &part.whole);
@@ -185,10 +189,9 @@ impl Share {
 
     /// Drops the parts that are empty.
     pub fn sweep(&mut self, now: Time) {
-        let nodes = self.nodes();
         self.scope_counts.clear();
         self.parts.retain(|key, part| {
-            let limit = divide(&part.whole, nodes);
+            let limit = self.terms.divide(&part.whole);
             part.meter.advance(&limit, now.into());
             let in_use = part.meter.idle_at(&limit, now) > now;
             *self.scope_counts.entry(overflow_of(key)).or_default() += usize::from(in_use);
@@ -196,47 +199,21 @@ impl Share {
         });
     }
 
-    fn nodes(&self) -> u32 {
-        self.divisor
-    }
-
     /// The claim on this node's part of its limit, counted under `key`.
     fn claim(&self, whole: &Claim, key: BudgetKey) -> Claim {
-        let limit = Arc::new(divide(&whole.limit, self.nodes()));
-        Claim { limit, key, headroom: part_of(whole.headroom, self.nodes()), ..*whole }
+        let limit = Arc::new(self.terms.divide(&whole.limit));
+        let headroom = part_of(whole.headroom, self.terms.parts_of(&whole.limit));
+        Claim { limit, key, headroom, ..*whole }
     }
 
     /// Where to count the claim. A new scope goes to the overflow once that is in use at all, since
     /// the scope may have been spending from it.
     fn key(&self, replica: &Replica, claim: &Claim, max_scopes: usize) -> BudgetKey {
-        let has = |key| self.parts.contains_key(key) || replica.meters.contains_key(key);
+        let has = |key| self.parts.contains_key(key) || replica.has_copy(key);
         let overflow = overflow_of(&claim.key);
         let full = self.scope_counts.get(&overflow).is_some_and(|count| *count >= max_scopes);
         let overflows = !claim.listed && !has(&claim.key) && (full || has(&overflow));
         if overflows { overflow } else { claim.key.clone() }
-    }
-
-    /// The concurrency slots that this node may use without the store: an equal part. A node that
-    /// held more when the store failed keeps that, since nobody can tell when its calls end, and
-    /// the others divide the rest.
-    fn concurrency_share(&self, replica: &Replica, key: &BudgetKey, limit: &Limit) -> Amount {
-        let Share { node, others, .. } = self;
-        let last = replica.meters.get(key).map(|copy| &copy.last);
-        let mut holders = last.map(|last| last.holders.clone()).unwrap_or_default();
-        let mut left = limit.capacity - limit_spec::slack(limit).unwrap_or_default();
-        let gone = holders.extract_if(.., |(holder, _)| holder != node && !others.contains(holder));
-        left -= gone.map(|(_, held)| held).sum();
-        holders.sort_by_key(|(_, held)| std::cmp::Reverse(*held));
-        let mut parts = i64::from(self.nodes());
-        for (holder, held) in holders {
-            if held.micros() <= left.micros() / parts {
-                break;
-            } else if holder == node {
-                return held.min(limit.capacity);
-            }
-            (left, parts) = (left - held, parts - 1);
-        }
-        Amount::from_micros(left.micros() / parts).at_least_zero()
     }
 
     /// The part for a divided claim, advanced to `now`. `margin` is the provider's.
@@ -248,10 +225,12 @@ impl Share {
         margin: Duration,
         now: Time,
     ) -> &mut SharePart {
-        let counted = short_window(whole).map_or(self.since, |_| self.left_from) + margin;
+        let counted = self.terms.silent_at + margin;
         let part = self.parts.entry(claim.key.clone()).or_insert_with(|| {
             *self.scope_counts.entry(overflow_of(&claim.key)).or_default() += 1;
-            let meter = replica.meter(&claim.key, whole, &claim.limit, counted);
+            let extra = replica.extra(&claim.key, whole, self.terms.all_heard);
+            let more = self.terms.unheard_spend(whole, extra, counted, now);
+            let meter = replica.meter(&claim.key, whole, &claim.limit, counted, more);
             SharePart { whole: whole.clone(), meter, unwritten: None }
         });
         part.whole = whole.clone();
@@ -290,16 +269,50 @@ fn overflow_of(key: &BudgetKey) -> BudgetKey {
     key.partition.budget(&key.limit, Scope::OVERFLOW)
 }
 
-/// One node's part of a limit. It ignores the provider's own count, which is for all nodes.
-fn divide(whole: &Limit, nodes: u32) -> Limit {
-    let capacity = part_of(whole.capacity, nodes).max(Amount::LEAST);
-    let pace = whole.pace.map(|pace| part_of(pace, nodes).max(Amount::LEAST));
-    let mut part = Limit { capacity, pace, observe: None, ..whole.clone() };
-    part.reserves.iter_mut().for_each(|(_, reserve)| *reserve = part_of(*reserve, nodes));
-    if let Kind::Bucket { per, .. } = &mut part.kind {
-        *per = per.saturating_mul(nodes);
+impl Terms {
+    fn nodes(&self) -> u32 {
+        self.parts.unwrap_or(self.nodes).max(1)
     }
-    part
+
+    fn parts_of(&self, limit: &Limit) -> u32 {
+        parts_of(&Presence { parts: self.nodes(), ..self.own }, limit)
+    }
+
+    /// This node's part of a limit. It ignores the provider's own count, which is for all nodes.
+    fn divide(&self, whole: &Limit) -> Limit {
+        let parts = self.parts_of(whole);
+        let capacity = part_of(whole.capacity, parts).max(Amount::LEAST);
+        let pace = whole.pace.map(|pace| part_of(pace, parts).max(Amount::LEAST));
+        let mut part = Limit { capacity, pace, observe: None, ..whole.clone() };
+        part.reserves.iter_mut().for_each(|(_, reserve)| *reserve = part_of(*reserve, parts));
+        if let Kind::Bucket { per, .. } = &mut part.kind {
+            *per = per.saturating_mul(parts);
+        }
+        part
+    }
+
+    /// What others may have spent of a long window, beyond what its notices show as used.
+    fn unheard_spend(&self, whole: &Limit, extra: Amount, counted: Time, now: Time) -> Spend {
+        // A node that goes on past its time no longer allows for what others may not have heard.
+        let latest = if self.own.stops_sharing() { Time::NEVER } else { self.lapses_at };
+        let mut spend = vec![(whole.end_of(counted.into()).min(latest), extra)];
+        if let Kind::Bucket { refill, per } = whole.kind {
+            // Until this node counts as silent, the others have all of the refill.
+            let refilled = refill.as_f64() * (counted - now).div_duration_f64(per);
+            spend.push((now, Amount::from_f64(refilled)));
+        }
+        for node in &self.lapsed {
+            let end = whole.end_of(node.held_until().into());
+            spend.push((end, part_of(whole.capacity, parts_of(node, whole).max(1))));
+        }
+        spend.into_iter().map(|(end, amount)| (end, ReserveId::SHARED, amount)).collect()
+    }
+}
+
+/// Into how many parts `node` divides `limit`.
+fn parts_of(node: &Presence, limit: &Limit) -> u32 {
+    let is_long = limit.window().is_some_and(|it| it > node.held_for * LONG_WINDOW_DIVISOR);
+    node.parts * if node.stops_sharing() && is_long { LONG_WINDOW_DIVISOR } else { 1 }
 }
 
 fn part_of(amount: Amount, nodes: u32) -> Amount {

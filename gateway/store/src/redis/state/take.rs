@@ -1,51 +1,57 @@
 //! Prepares a take for Redis.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use outpace_core::budget::{LimitStatus, Wait};
 use outpace_core::model::{self, Amount, BudgetRequest, Kind, Limit, Scope, Time};
 use smallvec::SmallVec;
 
+use super::State;
 use super::call::RedisCall;
-use super::members::Members;
-use crate::redis::wire::{Claim, Intent, Operation};
-use crate::{CurrentLimits, short_window};
+use crate::redis::wire::{Claim, Intent, Take};
+use crate::short_window;
 
-/// Redis will run the operation within `timeout` of `now`, or not at all.
-pub fn operation<'a>(
-    call: &'a RedisCall,
-    intent: Intent,
-    (members, limits): (&Members, &CurrentLimits),
-    timeout: Duration,
-    now: Time,
-) -> Operation<'a> {
-    let request = &call.request;
-    let (lease, max_wait) = match intent {
-        Intent::Take { max_wait } => (Some(call.lease.as_str()), max_wait),
-        Intent::Peek => (None, None),
-    };
-    let claims = request.claims.iter().map(|claim| {
-        // The call works out its charge's ends from its own claim, so only a limit of the same shape
-        // can stand in for it. For any other shape, Redis answers with the meter's limit.
-        let current = limits.for_claim(claim).filter(|it| it.shape() == claim.limit.shape());
-        let newer = current.as_ref().filter(|current| !Arc::ptr_eq(current, &claim.limit));
-        let newer = newer.map(|newer| claim.under(newer));
-        let newer = members.sharers.reduce(newer.as_ref().unwrap_or(claim), now).or(newer);
-        let span = (now - timeout, now + timeout + request.counted_within);
-        let mut sent = with_boundaries(newer.as_ref().unwrap_or(claim), &claim.key.scope, span);
-        sent.keep_shape = current.is_none() || members.disputes(&claim.key);
-        sent
-    });
-    Operation::Take {
-        claims: claims.collect(),
-        pause_scopes: &request.pause_scopes,
-        gap: request.steady_gap().map(Into::into),
-        reach: request.counted_within.into(),
-        max_scopes: request.max_scopes,
-        lease,
-        max_wait: max_wait.map(Into::into),
+impl State {
+    /// Redis will run the take within the timeout, or not at all.
+    pub(super) fn prepare_take<'a>(
+        &self,
+        call: &'a RedisCall,
+        intent: Intent,
+        now: Time,
+    ) -> Take<'a> {
+        let (request, timeout) = (&call.request, self.timeout);
+        let max_wait = if let Intent::Take { max_wait } = intent { max_wait } else { None };
+        let claims = request.claims.iter().map(|claim| {
+            // The call works out its charge's ends from its own claim, so only a limit of the same shape
+            // can stand in for it. For any other shape, Redis answers with the meter's limit.
+            let current =
+                self.limits.for_claim(claim).filter(|it| it.shape() == claim.limit.shape());
+            let newer = current.as_ref().filter(|current| !Arc::ptr_eq(current, &claim.limit));
+            let newer = newer.map(|newer| claim.under(newer));
+            let span = (now - timeout, now + timeout + request.counted_within);
+            let mut sent = with_boundaries(newer.as_ref().unwrap_or(claim), &claim.key.scope, span);
+            sent.keep_shape = current.is_none() || self.members.disputes(&claim.key);
+            if !sent.boundaries.is_empty() && self.nodes.has_lapsed_node(now) {
+                sent.period_start = period_start(&claim.limit, now - timeout);
+            }
+            sent
+        });
+        Take {
+            claims: claims.collect(),
+            pause_scopes: &request.pause_scopes,
+            gap: request.steady_gap().map(Into::into),
+            reach: request.counted_within.into(),
+            max_scopes: request.max_scopes,
+            spends: intent != Intent::Peek,
+            max_wait: max_wait.map(Into::into),
+        }
     }
+}
+
+/// When the quota's period that has `time` in it began.
+fn period_start(limit: &Limit, time: Time) -> Time {
+    let earlier = time - 2 * limit.window().unwrap_or_default();
+    boundaries(limit, earlier, time).into_iter().rfind(|it| *it <= time).unwrap_or_default()
 }
 
 /// The claim as Redis needs it to work out ends for calls that are counted between `from` and `to`.

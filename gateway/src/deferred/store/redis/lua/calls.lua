@@ -10,12 +10,19 @@ Calls.STATES = { "waiting", "running", "done", "failed", "expired", "superseded"
 
 local request = Calls.request
 
--- All keys share one hash tag, and so one slot of a cluster.
-function Calls.key(...)
-    return KEYS[1] .. ":" .. table.concat({ ... }, ":")
+-- All keys share one hash tag, and so one slot of a cluster. `keys` in mod.rs declares them.
+function Calls.key(name)
+    return KEYS[1] .. ":" .. name
 end
 
 local key = Calls.key
+
+-- The name of a set in `Sets`.
+function Calls.set(...)
+    return table.concat({ ... }, ":")
+end
+
+local set = Calls.set
 
 function Calls.digits(number)
     return string.format("%d", number)
@@ -34,7 +41,7 @@ function Calls.is_held(call)
 end
 
 function Calls.load(reference)
-    local stored = reference and redis.call("GET", key("call", reference))
+    local stored = reference and redis.call("HGET", key("calls"), reference)
     return stored and cmsgpack.unpack(stored) or nil
 end
 
@@ -43,36 +50,52 @@ function Calls.with_key(name)
     return Calls.load(name and redis.call("HGET", key("keys"), name))
 end
 
--- Up to `most` of the calls in `set` whose score is over `after`. A node of an earlier release does not
--- know this set, so what it has left there is removed.
-local function listed(set, after, most, belongs)
-    local references = redis.call("ZRANGEBYSCORE", set, "(" .. digits(after), "+inf", "LIMIT", 0, most)
+function Calls.load_all(references)
     local calls = {}
     for _, reference in ipairs(references) do
-        local call = Calls.load(reference)
-        if call and belongs(call) then
-            calls[#calls + 1] = call
-        else
-            redis.call("ZREM", set, reference)
-        end
+        calls[#calls + 1] = Calls.load(reference)
     end
-    return (#calls < #references) and listed(set, after, most, belongs) or calls
+    return calls
 end
 
-function Calls.ended(owner, after, most)
-    return listed(key("ended", owner), after, most, function()
-        return true
-    end)
+-- Up to `most` of the calls in a set, from the first whose rank is over `after`.
+function Calls.first(name, most, after)
+    return Calls.load_all(Sets.lowest(name, most, after))
 end
 
 function Calls.waiting_with(credential, after, most)
-    return listed(key("credential", credential), after, most, function(call)
-        return call.state == "waiting"
-    end)
+    return Calls.first(set("credential", credential), most, after)
 end
 
 function Calls.count(provider, state)
-    return redis.call("ZCARD", key("state", provider, state))
+    return Sets.count(set("state", provider, state))
+end
+
+-- A content has a key of its own, since it may be large. So only a step that names its call can use it.
+function Calls.set_content(reference, content)
+    redis.call("SET", key("content:" .. reference), content)
+    redis.call("SREM", key("discarded"), reference)
+end
+
+function Calls.content(reference)
+    local is_discarded = redis.call("SISMEMBER", key("discarded"), reference) == 1
+    return not is_discarded and redis.call("GET", key("content:" .. reference)) or nil
+end
+
+-- If this step does not name the call, a later round of maintenance deletes its content.
+function Calls.discard_content(reference)
+    local content = key("content:" .. reference)
+    if KEYS[#KEYS] == content then
+        redis.call("DEL", content)
+    else
+        redis.call("SADD", key("discarded"), reference)
+    end
+end
+
+function Calls.delete_discarded(reference)
+    if redis.call("SREM", key("discarded"), reference) == 1 then
+        redis.call("UNLINK", key("content:" .. reference))
+    end
 end
 
 function Calls.bytes(provider)
@@ -81,52 +104,58 @@ end
 
 -- Lists the call wherever its present state belongs, or with a `sign` of -1 removes it from those lists.
 local function index(call, sign)
-    local function rank(set, score)
-        if sign > 0 then
-            redis.call("ZADD", set, digits(score), call.reference)
-        else
-            redis.call("ZREM", set, call.reference)
-        end
+    local function rank(name, number)
+        (sign > 0 and Sets.add or Sets.remove)(name, call.reference, number)
     end
     local function add(hash, field, amount)
-        if redis.call("HINCRBY", hash, field, digits(sign * amount)) == 0 then
+        local sum = redis.call("HINCRBY", hash, field, digits(sign * amount))
+        if sum == 0 then
             redis.call("HDEL", hash, field)
         end
+        return sum
     end
-    rank(key("state", call.provider, call.state), call.serial)
+    local function set_due(time)
+        if sign > 0 then
+            redis.call("ZADD", key("due"), digits(time), call.reference)
+        else
+            redis.call("ZREM", key("due"), call.reference)
+        end
+    end
+    rank(set("state", call.provider, call.state), call.serial)
     add(key("bytes"), call.provider, call.size + request.overhead)
     if Calls.is_open(call.state) then
         add(KEYS[1], "open", 1)
     else
-        rank(key("due"), call.ended + call.keep)
+        set_due(call.ended + call.keep)
         local owner = call.owner or "caller=" .. cjson.decode(call.about).caller
         if call.end_number and owner ~= "" then
-            rank(key("ended", owner), call.end_number)
+            rank(set("ended", owner), call.end_number)
         end
     end
     if call.state == "waiting" then
-        local backlogs = key("backlogs", call.provider)
-        rank(key("due"), call.deadline)
-        rank(Calls.is_held(call) and key("held", call.provider) or key("backlog", call.backlog), call.serial)
+        set_due(call.deadline)
+        rank(Calls.is_held(call) and set("held", call.provider) or set("backlog", call.backlog), call.serial)
         if call.credential then
-            rank(key("credential", call.credential), call.serial)
+            rank(set("credential", call.credential), call.serial)
         end
-        if tonumber(redis.call("ZINCRBY", backlogs, sign, call.backlog)) == 0 then
-            redis.call("ZREM", backlogs, call.backlog)
+        local size = add(key("backlog-sizes"), set(call.provider, call.backlog), 1)
+        Sets.remove(set("backlogs", call.provider), call.backlog, size - sign)
+        if size > 0 then
+            Sets.add(set("backlogs", call.provider), call.backlog, size)
         end
         if call.setbacks > 0 then
-            rank(key("put-back", call.provider), call.eligible)
+            rank(set("put-back", call.provider), call.eligible)
         end
     elseif call.state == "running" then
-        rank(key("running", call.sender), call.serial)
+        rank(set("running", call.sender), call.serial)
     end
     if call.review then
-        rank(key("review", call.provider), call.serial)
+        rank(set("review", call.provider), call.serial)
     end
 end
 
 function Calls.save(call)
-    redis.call("SET", key("call", call.reference), cmsgpack.pack(call))
+    redis.call("HSET", key("calls"), call.reference, cmsgpack.pack(call))
     index(call, 1)
 end
 
@@ -139,7 +168,10 @@ end
 
 function Calls.forget(call)
     index(call, -1)
-    redis.call("DEL", key("call", call.reference), key("content", call.reference))
+    redis.call("HDEL", key("calls"), call.reference)
+    if call.size > 0 then
+        Calls.discard_content(call.reference)
+    end
     if call.idempotency_key then
         redis.call("HDEL", key("keys"), call.idempotency_key)
     end

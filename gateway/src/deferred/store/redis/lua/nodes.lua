@@ -6,7 +6,7 @@
 -- `notified` lists the other nodes that have new notices.
 local Nodes = { notified = {} }
 
-local key, request = Calls.key, Calls.request
+local key, set, request = Calls.key, Calls.set, Calls.request
 local me = request.node
 
 -- As it is kept among a node's backlogs and in its notices.
@@ -22,7 +22,7 @@ end
 local function own(name)
     Nodes.renew()
     redis.call("HSET", key("owners"), name, me)
-    redis.call("SADD", key("owned", me), name)
+    Sets.add(set("owned", me), name)
     return me
 end
 
@@ -34,19 +34,19 @@ end
 -- Has the node that sends a backlog look at it again.
 function Nodes.notify(name)
     local owner = Nodes.owner(name)
-    if redis.call("SADD", key("mail", owner), name) == 1 and owner ~= me then
+    if Sets.add(set("mail", owner), name) and owner ~= me then
         table.insert(Nodes.notified, owner)
     end
 end
 
 function Nodes.release(name)
     redis.call("HDEL", key("owners"), name)
-    redis.call("SREM", key("owned", me), name)
+    Sets.remove(set("owned", me), name)
 end
 
 -- Takes over up to `most` of a dead node's backlogs. Returns how many.
 function Nodes.take_backlogs(node, most)
-    local names = redis.call("SPOP", key("owned", node), most)
+    local names = Sets.pop(set("owned", node), most)
     for _, name in ipairs(names) do
         own(name)
         Nodes.notify(name)
@@ -57,7 +57,7 @@ end
 function Nodes.forget(node)
     redis.call("ZREM", key("nodes"), node)
     redis.call("HDEL", key("fences"), node)
-    redis.call("DEL", key("mail", node))
+    Sets.clear(set("mail", node))
 end
 
 return Nodes

@@ -3,30 +3,9 @@
 -- The reply is: how many calls another secret has locked, the result, any sealed contents, and
 -- the nodes that have new notices.
 
-local key, digits, request = Calls.key, Calls.digits, Calls.request
-local me, now, batch = request.node, request.now, request.batch
+local key, set, digits, request = Calls.key, Calls.set, Calls.digits, Calls.request
+local me, now, batch, first = request.node, request.now, request.batch, Calls.first
 local Steps, contents = {}, {}
-
-local function attach(reference)
-    contents[#contents + 1] = redis.call("GET", key("content", reference)) or ""
-end
-
-local function load_all(references)
-    local calls = {}
-    for _, reference in ipairs(references) do
-        calls[#calls + 1] = Calls.load(reference)
-    end
-    return calls
-end
-
--- Up to a batch of the calls that have a score in this range.
-local function between(set, least, most, limit)
-    return load_all(redis.call("ZRANGEBYSCORE", set, least, most, "LIMIT", 0, limit or batch))
-end
-
-local function first(set, count)
-    return load_all(redis.call("ZRANGE", set, 0, count - 1))
-end
 
 -- `change` has `to`, `reason` and `detail`, and may have the other members of a `StateChange`.
 local function apply(call, change, reply)
@@ -44,10 +23,10 @@ local function apply(call, change, reply)
             return
         end
         if reply and #reply <= free + call.size then
-            redis.call("SET", key("content", call.reference), reply)
+            Calls.set_content(call.reference, reply)
             call.size = #reply
         else
-            redis.call("DEL", key("content", call.reference))
+            Calls.discard_content(call.reference)
             call.size = 0
             call.reason = reply and change.to == "done" and "reply_too_large" or call.reason
         end
@@ -88,7 +67,7 @@ function Steps.submit(step)
         return "too_large"
     end
     -- The large write comes first: when Redis is out of memory, it refuses only a script's first write.
-    redis.call("SET", key("content", call.reference), ARGV[2])
+    Calls.set_content(call.reference, ARGV[2])
     if replaced then
         move(replaced, "superseded", "newer_call")
     elseif older then
@@ -112,7 +91,7 @@ function Steps.find(step)
 end
 
 function Steps.content(step)
-    attach(step.reference)
+    contents[1] = Calls.content(step.reference) or ""
 end
 
 function Steps.window(step)
@@ -123,14 +102,11 @@ function Steps.window(step)
     for _, serial in ipairs(step.held) do
         held[serial] = true
     end
-    for _, call in ipairs(first(key("backlog", step.backlog), step.calls)) do
+    for _, call in ipairs(first(set("backlog", step.backlog), step.calls)) do
         if held[call.serial] then
             window[#window + 1] = { held = call.serial }
         else
             window[#window + 1] = { new = { call } }
-            if call.size <= step.small then
-                attach(call.reference)
-            end
         end
         bytes = bytes + call.size
         if bytes > step.bytes then
@@ -186,7 +162,7 @@ function Steps.rewrite(step)
     if not call or call.state ~= "waiting" then
         return false
     end
-    redis.call("SET", key("content", call.reference), ARGV[2])
+    Calls.set_content(call.reference, ARGV[2])
     Calls.update(call, function()
         call.owner, call.credential, call.size = step.owner, step.credential, #ARGV[2]
         call.reason, call.detail, call.review, call.setbacks = "queued", "", false, call.setbacks + 1
@@ -196,7 +172,7 @@ function Steps.rewrite(step)
 end
 
 function Steps.ended(step)
-    return Calls.ended(step.owner, step.after, step.limit)
+    return first(set("ended", step.owner), step.limit, step.after)
 end
 
 function Steps.waiting_with(step)
@@ -204,11 +180,11 @@ function Steps.waiting_with(step)
 end
 
 function Steps.backlog_size(step)
-    return redis.call("ZCARD", key("backlog", step.backlog))
+    return Sets.count(set("backlog", step.backlog))
 end
 
 function Steps.make_eligible(step)
-    local later = between(key("put-back", step.provider), "(" .. digits(now), "+inf")
+    local later = first(set("put-back", step.provider), batch, now)
     for _, call in ipairs(later) do
         Calls.update(call, function()
             call.eligible = now
@@ -219,7 +195,7 @@ function Steps.make_eligible(step)
 end
 
 function Steps.dismiss(step)
-    local calls = step.only and load_all({ step.only }) or first(key("review", step.provider), batch)
+    local calls = step.only and Calls.load_all({ step.only }) or first(set("review", step.provider), batch)
     local count = 0
     for _, call in ipairs(calls) do
         count = count + (call.review and 1 or 0)
@@ -245,7 +221,7 @@ local function undo_unsent(unsent)
 end
 
 local function take_over_from(node)
-    local running = first(key("running", node), batch)
+    local running = first(set("running", node), batch)
     local taken = Nodes.take_backlogs(node, batch)
     for _, call in ipairs(running) do
         move(call, call.repeatable and "waiting" or "unknown", "interrupted")
@@ -256,12 +232,14 @@ local function take_over_from(node)
 end
 
 function Steps.maintain(step)
-    if redis.call("HEXISTS", KEYS[1], "open") == 1 or redis.call("EXISTS", key("owned", me)) == 1 then
+    if redis.call("HEXISTS", KEYS[1], "open") == 1 or Sets.count(set("owned", me)) > 0 then
         Nodes.renew()
     end
     undo_unsent(step.unsent)
     if step.may_have_missed_notices then
-        redis.call("SUNIONSTORE", key("mail", me), key("mail", me), key("owned", me))
+        for _, name in ipairs(Sets.lowest(set("owned", me), -1)) do
+            Sets.add(set("mail", me), name)
+        end
     end
     -- A node that stopped cleanly set its lease to zero, so it counts as dead in either case.
     local lapsed = digits(step.may_expire_leases and now or 0)
@@ -282,10 +260,15 @@ function Steps.maintain(step)
             Calls.forget(call)
         end
     end
-    local notices = redis.call("SPOP", key("mail", me), batch)
+    local notices = Sets.pop(set("mail", me), batch)
     local due = tonumber(redis.call("ZRANGE", key("due"), 0, 0, "WITHSCORES")[2])
     due = due and math.min(due, next_rejection or due) or next_rejection
-    return { notices = notices, next = (dead or #notices == batch) and now or due }
+    for _, reference in ipairs(step.discard) do
+        Calls.delete_discarded(reference)
+    end
+    local discarded = redis.call("SRANDMEMBER", key("discarded"), batch)
+    local has_more = dead or #notices == batch or #discarded > 0
+    return { notices = notices, discarded = discarded, next = has_more and now or due }
 end
 
 function Steps.leave(step)
@@ -296,12 +279,12 @@ end
 function Steps.totals(step)
     local totals, most = {}, step.backlogs
     for _, provider in ipairs(redis.call("HKEYS", key("bytes"))) do
-        local oldest = first(key("state", provider, "waiting"), 1)[1]
+        local oldest = first(set("state", provider, "waiting"), 1)[1]
         local provider_totals = {
             provider = provider,
             by_state = {},
-            review = redis.call("ZCARD", key("review", provider)),
-            held = redis.call("ZCARD", key("held", provider)),
+            review = Sets.count(set("review", provider)),
+            held = Sets.count(set("held", provider)),
             bytes = Calls.bytes(provider),
             oldest = oldest and oldest.submitted,
             backlogs = {},
@@ -309,10 +292,8 @@ function Steps.totals(step)
         for position, state in ipairs(Calls.STATES) do
             provider_totals.by_state[position] = Calls.count(provider, state)
         end
-        local all = key("backlogs", provider)
-        local largest = redis.call("ZREVRANGEBYSCORE", all, "+inf", 1, "WITHSCORES", "LIMIT", 0, most)
-        for position = 1, #largest, 2 do
-            local call = first(key("backlog", largest[position]), 1)[1]
+        for _, backlog in ipairs(Sets.highest(set("backlogs", provider), most)) do
+            local call = first(set("backlog", backlog), 1)[1]
             if call then
                 table.insert(provider_totals.backlogs, { Steps.backlog_size(call), call })
             end
@@ -323,8 +304,8 @@ function Steps.totals(step)
 end
 
 function Steps.list(step)
-    local set = step.state and key("state", step.provider, step.state) or key("review", step.provider)
-    return between(set, "(" .. digits(step.after), "+inf", step.limit)
+    local name = step.state and set("state", step.provider, step.state) or set("review", step.provider)
+    return first(name, step.limit, step.after)
 end
 
 local name, step = next(request.step)
@@ -334,6 +315,6 @@ local secret, open = unpack(redis.call("HMGET", KEYS[1], "secret", "open"))
 if needs_secret[name] and open and secret ~= request.secret then
     return { open, "" }
 end
-local result = Steps[name](step)
+local result = (Steps[name] or Upgrade[name])(step)
 contents[#contents + 1] = table.concat(Nodes.notified, " ")
 return { "0", cmsgpack.pack(result), unpack(contents) }
