@@ -1,8 +1,8 @@
-//! Three nodes on one budget: in health, with Redis killed, and with a node killed.
+//! Three nodes on one budget: in health, with Redis killed, with a node killed, and in a partition.
 
 use std::time::Duration;
 
-use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Strict, Wire, millis, secs};
+use outpace_testkit::{Contract, Gateway, Policy, RedisServer, Relay, Strict, Wire, millis, secs};
 use tokio::time::sleep;
 
 use crate::load::{Load, overload};
@@ -11,7 +11,7 @@ use crate::report::{Report, Target};
 pub const CALLERS: usize = 75;
 pub const TIGHTEST: (usize, Duration) = (125, secs(5));
 const LENGTH: Duration = secs(40);
-/// By then the slots of a node that was killed must be back.
+/// By then the slots and the share of a node that was killed must be back.
 const TAKEN_UP: Duration = secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,6 +20,7 @@ enum Fault {
     RedisKilled,
     RedisRestarted,
     NodeKilled,
+    Partition,
 }
 
 pub async fn run(report: &mut Report) {
@@ -29,6 +30,7 @@ pub async fn run(report: &mut Report) {
         ("Redis killed", Some(Fault::RedisKilled), 70.0),
         ("Redis killed, and restarted empty", Some(Fault::RedisRestarted), 70.0),
         ("A node killed", Some(Fault::NodeKilled), 90.0),
+        ("A partition", Some(Fault::Partition), 60.0),
     ] {
         report.case(case);
         let [used, rejected, errors] = match fault {
@@ -84,7 +86,23 @@ fn score(provider: &Strict, load: &Load, window: (usize, Duration)) -> [f64; 3] 
 async fn play(fault: Fault) -> [f64; 3] {
     let mut redis = RedisServer::start().await;
     let (provider, policy) = strict_provider(&redis).await;
-    let mut nodes = Gateway::nodes(&policy).await;
+    let relay = Relay::start(([127, 0, 0, 1], redis.port).into(), Duration::ZERO).await;
+    let mut nodes = match fault {
+        Fault::NodeKilled => {
+            Gateway::nodes(&policy.with("server: { store: { share_for: 10s } }")).await
+        }
+        Fault::Partition => {
+            let far = policy
+                .clone()
+                .with(&format!("server: {{ store: {{ url: 'redis://{}' }} }}", relay.address));
+            [
+                Gateway::start(&policy).await,
+                Gateway::start(&policy).await,
+                Gateway::start(&far).await,
+            ]
+        }
+        _ => Gateway::nodes(&policy).await,
+    };
     let load = overload_each(&nodes);
     // Inside a window, so that calls are in flight.
     let (early, halfway) = (millis(5500), LENGTH / 2 + millis(500));
@@ -92,6 +110,10 @@ async fn play(fault: Fault) -> [f64; 3] {
         sleep(if fault == Fault::NodeKilled { early } else { halfway }).await;
         match fault {
             Fault::None => {}
+            Fault::Partition => {
+                relay.swallow();
+                drop(relay);
+            }
             Fault::NodeKilled => nodes[0].kill().await,
             Fault::RedisKilled | Fault::RedisRestarted => redis.kill().await,
         }
@@ -103,6 +125,9 @@ async fn play(fault: Fault) -> [f64; 3] {
     let (mut load, ()) = tokio::join!(load, strike);
     if fault == Fault::NodeKilled {
         (load.start, load.length) = (load.start + early + TAKEN_UP, 3 * TIGHTEST.1);
+    }
+    if fault == Fault::Partition {
+        (load.start, load.length) = (load.start + halfway, 3 * TIGHTEST.1);
     }
     score(&provider, &load, TIGHTEST)
 }

@@ -1,5 +1,6 @@
 //! What a shared limit adds to a call, and how many admissions a second one Redis holds.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use outpace_testkit::{Gateway, RedisServer, Way, millis, secs};
@@ -40,6 +41,7 @@ pub async fn run(report: &mut Report) {
             move_to_second_core(alone.pid()).await;
             latency(report, hammer(&node, 4).await, hammer(&alone, 4).await).await;
         }
+        cluster(report, &origin).await;
     });
 }
 
@@ -57,6 +59,36 @@ async fn admissions(report: &mut Report, mut hammer: Hammer, redis: &RedisServer
     report.rounds("Redis's core in use", &busy, "%", None);
     let per_cpu: Vec<_> = rates.iter().zip(&busy).map(|(rate, busy)| 100.0 * rate / busy).collect();
     report.rounds("For a second of Redis's CPU", &per_cpu, "", None);
+}
+
+/// Loads one of two nodes. The other hears of all the accounts, and serves none.
+async fn cluster(report: &mut Report, origin: &Origin) {
+    report.case("Three primaries");
+    let servers = RedisServer::cluster().await;
+    let policy = policy(origin, "hourly: { rate: 90, per: 1h }").sharing(&servers[0]);
+    let policy = policy.with(
+        "{ server: { store: { cluster: true } }, providers: { api: { max_scopes: 100000 } } }",
+    );
+    let [busy, idle] = Gateway::nodes(&policy).await;
+    let call_each = async |accounts: Range<u64>, calls| {
+        let (url, host) = (format!("{}/items", origin.url), origin.host());
+        let request =
+            move |call| get(&url, &host, accounts.start + call % (accounts.end - accounts.start));
+        let mut hammer = Hammer::new(&busy.proxy(Way::Proxy, &origin.url), 128, request).await;
+        assert_eq!(hammer.strike(Until::Calls(calls), None).await.refused, 0, "calls were refused");
+    };
+    let cpu = || servers.iter().map(|server| cpu_time(server.pid()).as_secs_f64());
+    let before: Vec<_> = cpu().collect();
+    call_each(0..1000, 30_000).await;
+    let spent: Vec<_> = cpu().zip(before).map(|(after, before)| after - before).collect();
+    let busiest = 100.0 * spent.iter().copied().fold(0.0, f64::max) / spent.iter().sum::<f64>();
+    report.check("The busiest primary's part of the CPU", busiest, "%", Target::Under(40.0));
+
+    call_each(1000..11_000, 10_000).await;
+    let before = idle.memory("VmRSS");
+    call_each(11_000..61_000, 50_000).await;
+    let grown = idle.memory("VmRSS").saturating_sub(before) as f64 / f64::from(1 << 20);
+    report.check("An idle node's growth for 50,000 accounts", grown, "MiB", Target::Under(2.0));
 }
 
 async fn latency(report: &mut Report, mut shared: Hammer, mut alone: Hammer) {

@@ -260,7 +260,11 @@ impl Admission {
             StoreEvent::Freed(partition, Some(freed)) => self.state(&partition).unblock([freed]),
             StoreEvent::PauseChanged(key) => self.state(&key.partition).pause_changed(&key.scope),
             StoreEvent::ConnectionChanged => {
-                self.partitions.all().iter().for_each(|(_, state)| state.unblock_all(|_| true))
+                for (_, state) in self.partitions.all() {
+                    state.unblock_all(|_| true);
+                    // Deferred calls that are in no queue hear of it this way.
+                    state.pause_changed(&Scope::PROVIDER);
+                }
             }
         }
     }

@@ -254,7 +254,7 @@ pub enum StoreEvent {
     /// A call that is blocked on this resource may now fit. With `None`, any blocked call may.
     Freed(Partition, Option<Resource>),
     PauseChanged(PauseKey),
-    /// The store has failed or come back, so anything may have changed.
+    /// The store has failed or come back, or another node has, so anything may have changed.
     ConnectionChanged,
 }
 

@@ -14,7 +14,8 @@ use crate::short_window;
 
 const NOTICES_PER_LIMIT: i64 = 100;
 
-/// A meter in Redis keeps the spec that it was last used under.
+/// A meter in Redis keeps the spec that it was last used under. Redis hashes every byte of it several
+/// times for each call, so what is unset is left out.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LimitSpec {
     /// The limit's identity, from a `BudgetKey`.
@@ -27,6 +28,7 @@ pub struct LimitSpec {
     pub slack: Option<Amount>,
     kind: Name,
     pub window: Micros,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     spread: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     refill: Option<Amount>,
@@ -35,8 +37,9 @@ pub struct LimitSpec {
     /// The period, its first day and the zone.
     #[serde(skip_serializing_if = "Option::is_none")]
     calendar: Option<(Name, i8, Name)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     reserves: Vec<(ReserveId, Amount)>,
-    shared: Amount,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     observed: bool,
     enforce: bool,
     /// Only whole units can be spent.
@@ -84,7 +87,7 @@ impl LimitSpec {
                 (period.name().into(), period.start(), zone.iana_name().unwrap_or("UTC").into())
             }),
             reserves: limit.reserves.clone(),
-            shared: limit.shared(),
+
             observed: limit.observe.is_some(),
             enforce: limit.enforce,
             whole: limit.unit == Unit::Requests,

@@ -19,7 +19,7 @@ use super::wire::Batch;
 use crate::StoreResult;
 
 /// While fewer runs than this are in flight, a job starts one at once.
-const EAGER_RUNS: usize = 4;
+const EAGER_RUNS: usize = 2;
 /// Further runs start this far apart. So jobs share runs when Redis is busy, and yet do not wait for
 /// others' round trips when it is far away.
 const RUN_GAP: Duration = Duration::from_millis(1);

@@ -86,6 +86,10 @@ pub enum Operation<'a> {
         scope: &'a Scope,
         entries: Vec<(Time, ReserveId, Amount)>,
         known_at: Option<Time>,
+        /// How much of the entries this node itself has spent. A bucket gets the rest only until it is empty.
+        own: Amount,
+        /// When this node lost Redis.
+        failed: Time,
         /// A write-back that is sent again under the same number is not applied again.
         round: Option<u64>,
     },

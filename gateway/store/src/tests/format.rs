@@ -18,38 +18,6 @@ use outpace_core::learn::Control;
 fn format_2_opens_whole() {
     let server = Server::start();
     let sample = include_str!("../../../../tests/formats/redis-2.txt");
-    if sample.is_empty() {
-        let mut rig = server.rig("outpace");
-        let _held = spend_as_in_the_samples(&mut rig);
-        let mut keys: Vec<String> = server.query(&["KEYS", "outpace:2:*"]);
-        keys.sort();
-        let esc = |b: &[u8]| {
-            b.iter()
-                .map(|b| {
-                    if b.is_ascii_graphic() && *b != b'\\' {
-                        (*b as char).to_string()
-                    } else {
-                        format!("\\x{b:02x}")
-                    }
-                })
-                .collect::<String>()
-        };
-        for key in keys {
-            if server.query::<String>(&["TYPE", &key]) == "zset" {
-                for (member, score) in
-                    server.query::<Vec<(String, f64)>>(&["ZRANGE", &key, "0", "-1", "WITHSCORES"])
-                {
-                    println!("@ZADD {key} {score} {member}");
-                }
-            } else {
-                for (field, value) in server.query::<BTreeMap<String, Vec<u8>>>(&["HGETALL", &key])
-                {
-                    println!("@HSET {key} {field} {}", esc(&value));
-                }
-            }
-        }
-        panic!();
-    }
     for line in sample.lines().filter(|line| !line.starts_with('#')) {
         run(&server, redis::Cmd::new().arg(line.split(' ').map(unescape).collect::<Vec<_>>()));
     }

@@ -56,8 +56,10 @@ end
 local function allot(meter, slots_of)
     local slots, before, is_lowered = {}, {}, nil
     for _, node in ipairs(sharers()) do
-        slots[node.name], before[node.name] = slots_of(node), believed(meter, node)
-        is_lowered = is_lowered or slots[node.name] < part_of(meter.limit, node.parts)
+        local part, old = part_of(meter.limit, node.parts), believed(meter, node)
+        -- A node that has its whole part has a larger one if the limit is raised.
+        slots[node.name], before[node.name] = slots_of(node), old < part and old or nil
+        is_lowered = is_lowered or slots[node.name] < part
     end
     local at = Nodes.stamp()
     meter.allotted = { slots = slots, before = before, at = at, lasts = at + LASTS, is_lowered = is_lowered }

@@ -1,6 +1,7 @@
 -- Limits, which come and are stored as JSON: `LimitSpec` in limit_spec.rs. Each text is read once in a run.
 --
--- A limit also gets its `text`, the name of its meters' `table`, and the `grain` of their logs.
+-- A limit also gets its `text`, the name of its meters' `table`, the `grain` of their logs, and the
+-- `shared` part that is nobody's reserve.
 
 local Limits = {}
 
@@ -17,6 +18,10 @@ function Limits.read(text)
     if not limit then
         limit = cjson.decode(text)
         limit.text, limit.table = text, Limits.table(limit.name)
+        limit.reserves, limit.shared = limit.reserves or {}, limit.capacity
+        for _, reserve in ipairs(limit.reserves) do
+            limit.shared = limit.shared - reserve[2]
+        end
         if limit.kind == "rate" then
             limit.grain = math.max(math.floor(limit.window / CELLS_PER_WINDOW), 1)
         else

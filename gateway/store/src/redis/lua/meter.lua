@@ -184,7 +184,9 @@ function Meter.advance(meter, claim)
         carry_over(meter, claim)
     end
     meter.limit = limit
-    refill_to(meter, limit, now)
+    if meter.deficit or meter.watch then
+        refill_to(meter, limit, now)
+    end
     if meter.watch and not limit.observed then
         Log.delete_pages(meter.watch.flying)
         meter.watch = nil
@@ -268,7 +270,8 @@ end
 
 -- Nil if the claim fits. The second result is true if the wait comes from the provider's count.
 function Meter.wait(meter, claim)
-    local usage = own_part(meter, Meter.counted(meter))
+    local usage = Meter.counted(meter)
+    usage = meter.watch and own_part(meter, usage) or usage
     local wait = Usage.available(usage, claim) < claim.cost and Meter.time_to_fit(meter, usage, claim) or nil
     if wait and usage[Usage.FOR_SILENT] then
         wait = until_share_returns(meter, claim, wait)
@@ -289,7 +292,7 @@ end
 
 -- What the claim's caller may still spend, and how long until more comes.
 function Meter.remaining(meter, claim)
-    local usage, ceiling = Meter.counted(meter), Meter.counted_ceiling(meter)
+    local usage, ceiling = Meter.counted(meter), meter.watch and Meter.counted_ceiling(meter)
     local ours = Usage.available(usage, claim)
     local theirs = ceiling and Usage.available(usage, claim, ceiling) or ours
     if theirs < ours then
@@ -307,7 +310,9 @@ end
 
 function Meter.charge(meter, claim, amount, ends)
     local charge = split(meter, claim, amount, ends)
-    Meter.record(meter, ends, claim.reserve_id, charge.reserved)
+    if charge.reserved > 0 then
+        Meter.record(meter, ends, claim.reserve_id, charge.reserved)
+    end
     Meter.record(meter, ends, Usage.SHARED, charge.shared)
     meter.untold = meter.untold + amount
     return charge

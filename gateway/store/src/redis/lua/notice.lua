@@ -10,7 +10,7 @@ local Notice = {}
 local TABLE = "notices"
 
 function Notice.is_due(meter)
-    local slack, seen = meter.limit.slack, Meter.ceiling(meter) and meter.watch.seen
+    local slack, seen = meter.limit.slack, meter.watch and Meter.ceiling(meter) and meter.watch.seen
     return meter.has_news
         or slack and meter.untold > slack
         or slack and seen and math.abs(seen.remaining - (meter.told_seen or math.huge)) > slack

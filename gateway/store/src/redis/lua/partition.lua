@@ -8,9 +8,12 @@ local Partition = {}
 local OVERFLOW = "overflow"
 -- A meter is kept for longer once it would end within this long of the time that it is kept until.
 local LEAST_SPARE = 1e6
-local OPTIONAL = {
-    "next_turn", "deficit", "carried", "watch", "places", "wanted_until", "told_at", "told_seen", "told",
-    "forecast", "holders", "version", "declared_until", "allotted", "restored_at",
+-- How long after a failure of Redis nodes may still be coming back.
+local REMEMBER_RETURN = 60e6
+local IS_OPTIONAL = {
+    next_turn = true, deficit = true, carried = true, watch = true, places = true, wanted_until = true,
+    told_at = true, told_seen = true, told = true, forecast = true, holders = true, version = true,
+    declared_until = true, allotted = true, restored_at = true, returned = true,
 }
 local now = Batch.now
 
@@ -37,8 +40,10 @@ end
 
 local function encode(meter)
     local others = {}
-    for _, field in ipairs(OPTIONAL) do
-        others[field] = meter[field]
+    for field, value in pairs(meter) do
+        if IS_OPTIONAL[field] then
+            others[field] = value
+        end
     end
     if meter.watch then
         meter.watch.flying = { Log.save(meter.watch.flying) }
@@ -135,6 +140,9 @@ local function close(meter)
     local limit = meter.limit
     if limit.kind == "concurrency" and limit.enforce and Nodes.shared > 0 then
         Allotments.update(meter)
+    end
+    if meter.returned and meter.returned.at + REMEMBER_RETURN < now then
+        meter.returned = nil
     end
     local idle_at = Partition.add_to_index(meter)
     if meter.kept and Notice.is_due(meter) then

@@ -88,11 +88,12 @@ local function at_most_for_live(meter, room)
     return (Nodes.shared - own) * max(left_for_live(meter, room, Nodes.heard), 0) + Nodes.count
 end
 
+-- This node is among them while it writes back what it spent.
 local function silent_nodes(limit, claim)
     local list = {}
     for _, node in pairs(Nodes.all()) do
         local is_kept = node.is_silent and node.parts > 0 and now < kept_until(node, limit, claim)
-        list[#list + 1] = is_kept and node.name ~= Batch.node and node or nil
+        list[#list + 1] = is_kept and node or nil
     end
     return list
 end
@@ -115,9 +116,11 @@ function Shares.for_silent(meter, claim)
         return Allotments.for_silent(meter)
     end
     for _, node in ipairs(silent_nodes(limit, claim)) do
-        local left = limit.slack and min(limit.capacity, room_of(meter) + spent_since(meter, node.heard))
-        amount = amount + share_of(limit, left or limit.capacity, parts_of(node, limit))
-        ends = min(ends, kept_until(node, limit, claim))
+        if node.name ~= Batch.node then
+            local left = limit.slack and min(limit.capacity, room_of(meter) + spent_since(meter, node.heard))
+            amount = amount + share_of(limit, left or limit.capacity, parts_of(node, limit))
+            ends = min(ends, kept_until(node, limit, claim))
+        end
     end
     return amount, ends
 end

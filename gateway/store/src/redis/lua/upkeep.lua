@@ -69,6 +69,15 @@ local function is_repeat(round, limit, scope)
     return false
 end
 
+-- What the meter had when Redis came back from the failure at `failed`. Nodes return one by one, and
+-- what the first write back must not hide from a later one that notices are missing.
+local function return_of(meter, failed)
+    if not meter.returned or meter.returned.at < failed then
+        meter.returned = { at = Nodes.stamp(), told_at = meter.told_at or 0, written = 0 }
+    end
+    return meter.returned
+end
+
 function operations.write_back(args)
     local limit = Limits.read(args.limit)
     if args.round and is_repeat(args.round, limit, args.scope) then
@@ -79,26 +88,28 @@ function operations.write_back(args)
     local reshaped = meter.limit.shape ~= limit.shape
     local least_end = reshaped and Meter.own_end_of(meter, nil, Batch.now) or 0
     local used, most = Usage.total(Meter.usage(meter)), math.huge
+    local returned = return_of(meter, args.failed)
     if meter.limit.kind == "concurrency" then
         return
     elseif args.known_at then
         -- Only what the store has lost.
-        if (meter.told_at or 0) >= args.known_at then
+        if args.known_at <= returned.told_at or args.known_at >= returned.at then
             return
         end
-        most = -used
+        most, returned.told_at = -math.max(used - returned.written, 0), args.known_at
         for _, entry in ipairs(args.entries) do
             most = most + entry[3]
         end
         meter.untold = math.huge
     elseif meter.limit.kind == "bucket" and not reshaped then
-        most = meter.limit.capacity - used
+        most = math.max(meter.limit.capacity - used, args.own)
     end
     for index = #args.entries, 1, -1 do
         local ends, reserve_id, amount = unpack(args.entries[index])
         amount = math.max(math.min(amount, most), 0)
         Meter.record(meter, math.max(ends, least_end), reserve_id, amount)
         most, meter.untold = most - amount, meter.untold + amount
+        returned.written = returned.written + (args.known_at and 0 or amount)
     end
 end
 

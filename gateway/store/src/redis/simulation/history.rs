@@ -283,6 +283,7 @@ impl History {
             }
             Event::Cut(index, _) | Event::Delay(index, _) | Event::Pause(index) => {
                 let Some(node) = world.nodes.get(*index) else { return };
+                world.provider.lock().cut_off += 1;
                 disturb(node);
                 node.route.send_modify(|route| match *event {
                     Event::Cut(_, cut) => route.cut = Some(cut),

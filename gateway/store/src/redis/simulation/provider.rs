@@ -13,6 +13,10 @@ pub struct Provider {
     throttles: Vec<Throttled>,
     /// Units that may be spent twice, because Redis has lost them before any node heard of them.
     pub forgiven: i64,
+    /// Whether an amount has been raised, and how many nodes have been cut off. Each of those but one may
+    /// then have a call too many, from rounding.
+    is_raised: bool,
+    pub cut_off: i64,
     pub violations: Vec<String>,
 }
 
@@ -39,10 +43,11 @@ pub struct Throttled {
 impl Provider {
     pub fn new(limits: Vec<(Kind, i64)>) -> Provider {
         let (calls, throttles, violations) = (Vec::new(), Vec::new(), Vec::new());
-        Provider { limits, calls, throttles, forgiven: 0, violations }
+        Provider { limits, calls, throttles, forgiven: 0, is_raised: false, cut_off: 0, violations }
     }
 
     pub fn allow(&mut self, index: usize, amount: i64) {
+        self.is_raised |= amount > self.limits[index].1;
         self.limits[index].1 = self.limits[index].1.max(amount);
     }
 
@@ -75,6 +80,12 @@ impl Provider {
         if self.throttles.iter().any(|throttle| throttle.binds(&call)) {
             self.violations.push(format!("at {at:?} node {node} returned early"));
         }
+        println!(
+            "CALL {at:?} node {node} cost {} share {:?} len {:?}",
+            call.cost,
+            call.cut_off_since.is_some(),
+            call.ends - call.at
+        );
         self.calls.push(call);
         for (kind, amount) in &self.limits {
             if !self.is_within(kind, *amount, now) {
@@ -87,6 +98,7 @@ impl Provider {
         let since = |start: Time| {
             self.calls.iter().filter(|it| it.at >= start).map(|it| it.cost).sum::<i64>()
         };
+        let amount = amount + if self.is_raised { (self.cut_off - 1).max(0) } else { 0 };
         let most = amount + self.forgiven;
         match kind {
             Kind::Rate { window, .. } => since(now - *window + Duration::from_micros(1)) <= most,

@@ -480,7 +480,7 @@ impl State {
     /// All nodes have heard up to `stamp`.
     pub fn handle_confirmed(&mut self, stamp: Time) {
         if self.has_heard_all {
-            self.nodes.all_heard = stamp;
+            self.nodes.all_heard = self.nodes.all_heard.max(stamp);
         }
     }
 

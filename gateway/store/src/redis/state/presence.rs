@@ -128,7 +128,7 @@ impl Nodes {
         if is_stored {
             (self.own.seen, self.may_be_seen_until) = (reply.stamp, reply.stamp);
             self.own.heard = self.own.heard.max(reply.stamp);
-            self.all_heard = reply.all_heard;
+            self.all_heard = self.all_heard.max(reply.all_heard);
             let theirs: f64 = self.holding(reply.now).map(Presence::fraction).sum();
             if theirs + self.own.fraction() <= 1.0 + 1e-9 {
                 self.parts = Some(self.own.parts);

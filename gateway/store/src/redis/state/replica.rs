@@ -138,7 +138,15 @@ impl Replica {
             let mut meter = self.meter_with(key, (&whole, &whole), counted, Vec::new());
             meter.advance(&whole, now.into());
             let (scope, entries) = (&key.scope, meter.spend(now));
-            let operation = Operation::WriteBack { limit, scope, entries, known_at, round: None };
+            let operation = Operation::WriteBack {
+                limit,
+                scope,
+                entries,
+                known_at,
+                own: Amount::ZERO,
+                failed,
+                round: None,
+            };
             Some(Job::new(&key.partition, &operation, Then::Nothing))
         })
     }

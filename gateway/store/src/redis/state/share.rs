@@ -172,16 +172,26 @@ impl Share {
         let round = Some(round);
         for (key, part) in &mut self.parts {
             let Some(mut spent) = part.unwritten.take() else { continue };
+            let limit = self.terms.divide(&part.whole);
+            spent.advance(&limit, now.into());
+            let own = spent.reading(&limit, now.into()).used;
             if let Kind::Bucket { .. } = part.whole.kind {
                 // Redis has refilled older spend meanwhile, so it needs all that this part lacks.
                 spent = part.meter.clone();
             }
-            spent.advance(&self.terms.divide(&part.whole), now.into());
+            spent.advance(&limit, now.into());
             let (scope, entries) = (&key.scope, spent.spend(now));
             if !entries.is_empty() {
                 let limit = &LimitSpec::new(&key.limit, &part.whole);
-                let operation =
-                    Operation::WriteBack { limit, scope, entries, known_at: None, round };
+                let operation = Operation::WriteBack {
+                    limit,
+                    scope,
+                    entries,
+                    known_at: None,
+                    own,
+                    failed: self.since,
+                    round,
+                };
                 jobs.push(Job::new(&key.partition, &operation, Then::ResendIfLost));
             }
         }
