@@ -80,12 +80,6 @@ impl Provider {
         if self.throttles.iter().any(|throttle| throttle.binds(&call)) {
             self.violations.push(format!("at {at:?} node {node} returned early"));
         }
-        println!(
-            "CALL {at:?} node {node} cost {} share {:?} len {:?}",
-            call.cost,
-            call.cut_off_since.is_some(),
-            call.ends - call.at
-        );
         self.calls.push(call);
         for (kind, amount) in &self.limits {
             if !self.is_within(kind, *amount, now) {

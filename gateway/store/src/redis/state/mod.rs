@@ -471,7 +471,12 @@ impl State {
         FailureReport { was_up, was_connected, is_new, uses_share, unanswered }
     }
 
+    /// Until the write-back is prepared, a notice must not replace one that Redis may have lost. Nothing
+    /// is missed, as every notice is read after the write-back.
     pub fn handle_notice(&mut self, partition: &Partition, notice: Notice, is_own: bool) {
+        if let Phase::Down(_) = self.phase {
+            return;
+        }
         let key = || partition.budget(&notice.limit.name, notice.scope.clone());
         let is_served = is_own || self.last_seen.has(key());
         self.replica.add_notice(partition, notice, is_served);
