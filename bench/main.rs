@@ -2,6 +2,7 @@
 
 mod adaptive;
 mod allowance;
+mod cache_hits;
 mod cache_memory;
 mod cache_suite;
 mod contest;
@@ -53,6 +54,7 @@ macro_rules! benchmarks {
 
 const BENCHMARKS: &[Benchmark] = benchmarks! {
     allowance,
+    cache_hits,
     cache_memory,
     cache_suite,
     contest,

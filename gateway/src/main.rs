@@ -3,6 +3,8 @@
 
 mod admin;
 mod budget;
+mod cache;
+mod cipher;
 mod cli;
 mod deferred;
 mod dial;

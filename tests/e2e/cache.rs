@@ -2,6 +2,7 @@
 
 use outpace_testkit::*;
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const ONE_CALL: &str = "limits: { hour: { rate: 1, per: 1h } }";
 
@@ -194,6 +195,9 @@ async fn a_stale_copy_stands_in_for_an_error_if_the_provider_allows() {
     assert_eq!(api.get("/allowed").await.assert_ok().text(), "old");
     assert_eq!(api.get("/allowed").header("user-agent", "reset").await.assert_ok().text(), "old");
     api.get("/other").await.assert_status(500);
+    let unreachable = api.get("/other").header("user-agent", "reset").await.assert_ok();
+    assert!(cache_status(&unreachable).ends_with("detail=stale-when-unreachable"));
+    gateway.reload(&Policy::api(&mock, "cache: { stale_when_unreachable: 0s }")).await;
     api.get("/other").header("user-agent", "reset").await.assert_status(502);
 }
 
@@ -378,4 +382,31 @@ async fn links_in_a_hit_suit_the_way_that_its_caller_came_in() {
     assert!(rewritten.contains("/api/2>"), "{rewritten}");
     assert!(link(Way::Tunnel).await.contains(&mock.url("/2")));
     assert_eq!((link(Way::BaseUrl).await, mock.count()), (rewritten, 1));
+}
+
+#[tokio::test]
+async fn a_hit_has_the_providers_date_and_nothing_of_an_interim_reply() {
+    let date = httpdate::fmt_http_date(std::time::SystemTime::now() - secs(100));
+    let reply = format!(
+        "HTTP/1.1 103 Early Hints\r\nX-Hint: 1\r\n\r\n\
+         HTTP/1.1 200 OK\r\nCache-Control: max-age=600\r\nDate: {date}\r\nContent-Length: 1\r\n\r\nx"
+    );
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let provider = format!(
+        "providers: {{ api: {{ base_url: 'http://{}' }} }}",
+        listener.local_addr().unwrap()
+    );
+    let gateway = Gateway::start(&Policy::new(&provider)).await;
+    let answer_once = async {
+        let mut socket = listener.accept().await.unwrap().0;
+        assert!(socket.read(&mut [0; 1024]).await.unwrap() > 0);
+        socket.write_all(reply.as_bytes()).await.unwrap();
+        socket
+    };
+    let _open = tokio::join!(answer_once, gateway.api().get("/").into_future());
+
+    let hit = gateway.api().get("/").await.assert_ok();
+
+    assert_eq!((hit.header("date"), hit.header("x-hint")), (Some(date), None));
+    assert!(cache_status(&hit).starts_with("outpace; hit") && hit.number("age") >= 99);
 }

@@ -14,6 +14,8 @@ mod asking;
 mod bounds;
 mod breaker;
 mod cache;
+mod cache_disk;
+mod cache_posts;
 mod cache_sharing;
 mod clients;
 mod commands;

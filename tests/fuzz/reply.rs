@@ -5,9 +5,10 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+
 use http::{HeaderMap, Method, StatusCode};
 use outpace_cache::{Cache, CacheRequest, Lookup, ReceivedHead, ReplyAction, Sharing};
-use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply};
+use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply, SecretKeys};
 use outpace_core::policy::Call;
 use outpace_core::throttle::{ThrottleDetector, read_provider_count};
 use parsers::{Message, NOW, POLICY};
@@ -51,7 +52,7 @@ fn check_readings(status: StatusCode, message: &Message) {
 /// Headers whose names begin with `asked-` are those of the later request.
 fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
     let (cache, origin) =
-        (Cache::new(1 << 20), Origin::parse("api.example", true).expect("a host"));
+        (Cache::new(1 << 20, &SecretKeys::new(b"secret"), None), Origin::parse("api.example", true).expect("a host"));
     let first = CacheRequest {
         credential: None,
         provider: "api",
@@ -59,24 +60,23 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
         method: &Method::GET,
         origin: &origin,
         target,
-        headers: &HeaderMap::new(),
-        priority: Priority::Normal,
+        headers: &HeaderMap::new(), body: None, priority: Priority::Normal,
         arrived: NOW,
     };
     let reply =
         ReceivedHead { status, headers: &message.headers, sent: NOW, received: NOW, limits: &[] };
-    if let Lookup::Fetch(fetch) = cache.lookup(&first, Sharing::Alone, NOW)
+    if let Lookup::Fetch(fetch) = cache.lookup(&first, Sharing::Alone, &[], NOW)
         && let ReplyAction::Store(mut fill) = fetch.receive(&first, &reply)
     {
         fill.push(message.body);
-        fill.finish(NOW);
+        fill.finish(None, NOW);
     }
 
     let asked = message.headers.iter().filter_map(|(name, value)| {
         Some((name.as_str().strip_prefix("asked-")?.parse().ok()?, value.clone()))
     });
     let later = CacheRequest { headers: &asked.collect(), ..first };
-    match cache.lookup(&later, Sharing::Alone, NOW + Duration::from_secs(30)) {
+    match cache.lookup(&later, Sharing::Alone, &[], NOW + Duration::from_secs(30)) {
         Lookup::Hit(answer) | Lookup::HitAndRefresh(answer) if !answer.body.is_empty() => {
             assert!(message.body.windows(answer.body.len()).any(|part| answer.body == part));
         }
@@ -87,5 +87,5 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
         }
         _ => {}
     }
-    cache.invalidate_named(&origin, target, &message.headers);
+    for url in cache.outdated_by(&origin, target, Some(&message.headers)) { cache.invalidate(url); }
 }

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, header};
+use serde::{Deserialize, Serialize};
 
 /// The value of a number of seconds that is too large to hold (RFC 9111, section 1.2.2).
 pub const FOREVER: Duration = Duration::from_secs(1 << 31);
 
 /// Where a directive is repeated the strictest counts, and an unreadable number is zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// The order of the fields is part of the format of `cache.db`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Directives {
     pub no_store: bool,
     pub no_cache: bool,

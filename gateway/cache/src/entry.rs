@@ -1,14 +1,16 @@
 //! A stored reply: whether it may be kept, and for how long it may be used.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
-use outpace_core::model::{AmountSources, CacheRule, Limit, Time};
+use outpace_core::model::{AmountSources, CacheRule, Limit, Name, Time};
+use serde::{Deserialize, Serialize};
 
 use crate::directives::{Directives, FOREVER, members, seconds};
+use crate::events::is_event_stream;
 use crate::key::{KeyHasher, Vary, is_authenticated};
 use crate::memory::{CountedBuffer, CountedBytes, allocated_size};
 use crate::purge::EntryUrl;
@@ -17,9 +19,12 @@ use crate::{CacheRequest, ReceivedHead, paging};
 /// The bytes that a non-standard header name allocates, in addition to its text.
 const NAME_BYTES: usize = 32;
 /// The bytes that one entry takes in its shard's two indexes, when both have the most spare room.
-const INDEX_BYTES: usize = 224;
+const INDEX_BYTES: usize = 240;
 
 type Header = (HeaderName, HeaderValue);
+
+/// What a call used, by unit.
+pub type Units = Arc<[(Name, f64)]>;
 
 pub struct CacheEntry {
     pub status: StatusCode,
@@ -33,7 +38,18 @@ pub struct CacheEntry {
     /// The body may be a page of a list with no room for another item. See [`paging`].
     pub full_page: bool,
     pub freshness: Freshness,
-    _allocation: CountedBytes,
+    /// What the call that fetched the reply used, which is what a hit saves.
+    pub used: Option<Units>,
+    allocation: CountedBytes,
+}
+
+/// What an entry knows beside its headers and its body.
+pub struct EntryFacts {
+    pub status: StatusCode,
+    pub vary: Vary,
+    pub url: EntryUrl,
+    pub sent: Time,
+    pub freshness: Freshness,
 }
 
 /// Whether a stored reply may be served to a request.
@@ -48,7 +64,7 @@ pub enum Reuse {
     NotFreshEnough,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Freshness {
     pub received: Time,
     /// When the provider generated the reply, which is when its age was zero.
@@ -67,7 +83,10 @@ impl CacheEntry {
         hasher: &KeyHasher,
         allocate: impl Fn(usize) -> Option<CountedBytes>,
     ) -> Option<CacheEntry> {
-        let directives = Directives::of(reply.headers);
+        let mut directives = Directives::of(reply.headers);
+        // Servers put `no-cache` on every event stream, to keep proxies from holding events back.
+        directives.no_cache &=
+            !reply.headers.get(header::CONTENT_TYPE).is_some_and(is_event_stream);
         if !is_worth_keeping(request, reply, &directives) {
             return None;
         }
@@ -81,7 +100,24 @@ impl CacheEntry {
                 && !reports_rate_limit(name, reply.limits)
                 && (name != header::CONTENT_LENGTH || request.method == Method::HEAD)
         };
-        let kept: Vec<_> = reply.headers.iter().filter(|(name, _)| is_kept(name)).collect();
+        let mut kept: Vec<_> = reply.headers.iter().filter(|(name, _)| is_kept(name)).collect();
+        // RFC 9110, section 6.6.1.
+        let added_date = (!reply.headers.contains_key(header::DATE))
+            .then(|| date_value(reply.received))
+            .flatten();
+        let name = header::DATE;
+        kept.extend(added_date.as_ref().map(|date| (&name, date)));
+        let (status, sent, freshness) =
+            (reply.status, reply.sent, Freshness::new(reply, directives));
+        CacheEntry::of(EntryFacts { status, vary, url, sent, freshness }, &kept, allocate)
+    }
+
+    /// An entry without its body. `None` if it does not fit in memory.
+    pub fn of(
+        EntryFacts { status, vary, url, sent, freshness }: EntryFacts,
+        kept: &[(&HeaderName, &HeaderValue)],
+        allocate: impl Fn(usize) -> Option<CountedBytes>,
+    ) -> Option<CacheEntry> {
         let names = kept.iter().map(|(name, _)| *name).chain(vary.names.iter());
         let bytes = INDEX_BYTES
             + allocated_size(size_of::<CacheEntry>() + 2 * size_of::<usize>())
@@ -89,16 +125,34 @@ impl CacheEntry {
             + names.map(|name| NAME_BYTES + allocated_size(name.as_str().len())).sum::<usize>()
             + url.heap_bytes();
         Some(CacheEntry {
-            _allocation: allocate(bytes)?,
-            status: reply.status,
-            headers: copy_headers(&kept, allocate)?,
+            allocation: allocate(bytes)?,
+            status,
+            headers: copy_headers(kept, allocate)?,
             body: None,
             vary,
             url,
-            sent: reply.sent,
+            sent,
             full_page: false,
-            freshness: Freshness::new(reply, directives),
+            freshness,
+            used: None,
         })
+    }
+
+    /// Sets [`CacheEntry::used`], if there is the memory for it.
+    pub fn set_used(
+        &mut self,
+        used: Option<Units>,
+        allocate: impl Fn(usize) -> Option<CountedBytes>,
+    ) {
+        let bytes = |used: &Units| allocated_size(size_of_val(&**used) + 2 * size_of::<usize>());
+        if let Some(more) = used.as_ref().map(bytes).and_then(allocate) {
+            self.allocation.add(more);
+            self.used = used;
+        }
+    }
+
+    pub fn is_event_stream(&self) -> bool {
+        self.header(header::CONTENT_TYPE).is_some_and(is_event_stream)
     }
 
     pub fn header(&self, name: HeaderName) -> Option<&HeaderValue> {
@@ -152,6 +206,24 @@ impl CacheEntry {
         !rule.revalidate
             && self.may_be_stale()
             && self.is_within(requested.stale_if_error.or(offered), rule, now)
+    }
+
+    /// Whether this reply may be served when the provider gives no reply at all (RFC 9111, section
+    /// 4.2.4). One that was never fresh may not, and a `stale-if-error` decides by itself.
+    pub fn may_replace_no_reply(
+        &self,
+        rule: &CacheRule,
+        requested: &Directives,
+        now: Time,
+    ) -> bool {
+        !rule.revalidate
+            && self.may_be_stale()
+            && self.expiry(rule) > self.freshness.generated
+            && requested.stale_if_error.or(self.freshness.directives.stale_if_error).is_none()
+            && !requested.demands_validation()
+            && requested.min_fresh.or(requested.max_stale).is_none()
+            && requested.max_age.is_none_or(|most| self.age(now) <= most)
+            && self.is_within(Some(rule.unreachable_window()), rule, now)
     }
 
     /// Whether `stale_when_limited` lets this reply be served in place of a refusal or a throttle.
@@ -236,25 +308,20 @@ impl CacheEntry {
 }
 
 impl Freshness {
-    /// Follows RFC 9111, sections 4.2.1 and 4.2.3. An `Expires` or `Age` that is repeated or cannot
-    /// be parsed makes the reply stale.
+    /// Follows RFC 9111, sections 4.2.1, 4.2.3 and 5.1. An `Expires` that is repeated or cannot be
+    /// parsed makes the reply stale. Of several values of `Age` the first counts, if it is a number.
     fn new(reply: &ReceivedHead<'_>, directives: Directives) -> Freshness {
-        let only = |name| {
-            let mut lines = reply.headers.get_all(name).into_iter();
-            lines.next().map(|first| lines.next().is_none().then_some(first))
-        };
         let served = reply.headers.get(header::DATE).and_then(date).unwrap_or(reply.received);
-        let expires = only(header::EXPIRES)
-            .map(|line| line.and_then(date).map_or(Duration::ZERO, |expires| expires - served));
-        let mut lifetime = directives.s_maxage.or(directives.max_age).or(expires);
-        let age = only(header::AGE).map(|line| seconds(line?.as_bytes().trim_ascii()));
-        if age == Some(None) {
-            lifetime = lifetime.map(|_| Duration::ZERO);
-        }
+        let mut lines = reply.headers.get_all(header::EXPIRES).into_iter();
+        let expires = lines.next().map(|first| {
+            let expires = date(first).filter(|_| lines.next().is_none());
+            expires.map_or(Duration::ZERO, |expires| expires - served)
+        });
+        let lifetime = directives.s_maxage.or(directives.max_age).or(expires);
+        let age = members(reply.headers, header::AGE).next().and_then(seconds);
         // `Date` is rounded down to a whole second, so one second of difference is not age.
         let apparent_age = (reply.received - served).saturating_sub(Duration::from_secs(1));
-        let generated =
-            (reply.sent - age.flatten().unwrap_or_default()).min(reply.received - apparent_age);
+        let generated = (reply.sent - age.unwrap_or_default()).min(reply.received - apparent_age);
         Freshness { received: reply.received, generated, lifetime, directives }
     }
 }
@@ -263,9 +330,8 @@ pub fn date(value: &HeaderValue) -> Option<Time> {
     httpdate::parse_http_date(value.to_str().ok()?).ok().map(Time::from)
 }
 
-pub fn is_event_stream(media_type: &HeaderValue) -> bool {
-    const NAME: &[u8] = b"text/event-stream";
-    media_type.as_bytes().get(..NAME.len()).is_some_and(|start| start.eq_ignore_ascii_case(NAME))
+fn date_value(time: Time) -> Option<HeaderValue> {
+    httpdate::fmt_http_date(UNIX_EPOCH + (time - Time::ZERO)).try_into().ok()
 }
 
 fn is_worth_keeping(
@@ -275,7 +341,8 @@ fn is_worth_keeping(
 ) -> bool {
     let has = |name| reply.headers.contains_key(name);
     let rule = request.rule;
-    let has_validator = || has(header::ETAG) || has(header::LAST_MODIFIED);
+    let is_post = request.body.is_some();
+    let has_validator = || !is_post && (has(header::ETAG) || has(header::LAST_MODIFIED));
     let lifetime = stated.s_maxage.or(stated.max_age);
     let may_be_fresh = match lifetime {
         Some(lifetime) => !lifetime.is_zero(),
@@ -293,7 +360,7 @@ fn is_worth_keeping(
         && (!stated.must_understand || reply.status.canonical_reason().is_some())
         && (!stated.private || is_authenticated(request))
         && !has(header::SET_COOKIE)
-        && !reply.headers.get(header::CONTENT_TYPE).is_some_and(is_event_stream)
+        && (is_post || !reply.headers.get(header::CONTENT_TYPE).is_some_and(is_event_stream))
 }
 
 fn is_per_transfer(name: &HeaderName) -> bool {

@@ -8,12 +8,13 @@ use http::{HeaderValue, Method, StatusCode};
 use outpace_core::model::Time;
 
 use crate::directives::{Directives, size};
-use crate::entry::CacheEntry;
+use crate::disk::SavedEntry;
+use crate::entry::{CacheEntry, Units};
 use crate::memory::CountedBuffer;
 use crate::shared::{AdmittedFlag, SharedFetch, SharedResult};
 use crate::status::{CacheStatus, FetchFailure, ForwardReason};
 use crate::storage::Found;
-use crate::{Cache, CacheRequest, CachedReply, ReceivedHead, paging};
+use crate::{Cache, CacheRequest, CachedReply, ReceivedHead, events, paging};
 
 /// A body of unknown length is copied in pieces. Each is about as large as the body so far, within
 /// these bounds.
@@ -64,7 +65,8 @@ impl<'c> Fetch<'c> {
     pub fn condition(&self, request: &CacheRequest<'_>) -> Option<(HeaderName, HeaderValue)> {
         let has = |name| request.headers.contains_key(name);
         let is_conditional = has(header::IF_NONE_MATCH) || has(header::IF_MODIFIED_SINCE);
-        let entry = self.found.entry.as_ref().filter(|_| !is_conditional)?;
+        let entry =
+            self.found.entry.as_ref().filter(|_| !is_conditional && request.body.is_none())?;
         entry.validator(request.rule).map(|(name, value)| (name, value.clone()))
     }
 
@@ -82,9 +84,15 @@ impl<'c> Fetch<'c> {
     ) -> Option<CachedReply> {
         let entry = self.found.entry.as_ref().filter(|entry| entry.status.as_u16() < 500)?;
         let (rule, requested) = (request.rule, Directives::of_request(request.headers));
-        let allowed = match failure {
-            FetchFailure::Limited(_) => entry.may_replace_refusal(rule, &requested, now),
-            FetchFailure::Failed(_) => entry.may_replace_error(rule, &requested, now),
+        let (allowed, failure) = match failure {
+            FetchFailure::Limited(_) => (entry.may_replace_refusal(rule, &requested, now), failure),
+            FetchFailure::Failed(_) => (entry.may_replace_error(rule, &requested, now), failure),
+            FetchFailure::Unreachable if entry.may_replace_error(rule, &requested, now) => {
+                (true, FetchFailure::Failed(None))
+            }
+            FetchFailure::Unreachable => {
+                (entry.may_replace_no_reply(rule, &requested, now), failure)
+            }
         };
         let status = CacheStatus::Stale { ttl: entry.ttl(rule, now), failure };
         let url = self.found.key.url;
@@ -97,7 +105,7 @@ impl<'c> Fetch<'c> {
     /// After a refusal or a throttle, one waiter takes over. After a provider's failure all waiters
     /// go at once: if they led one after another, each could take a whole timeout to fail.
     pub fn abandon(mut self, failure: Option<FetchFailure>) {
-        if matches!(failure, Some(FetchFailure::Failed(_))) {
+        if matches!(failure, Some(FetchFailure::Failed(_) | FetchFailure::Unreachable)) {
             self.notify_waiters(SharedResult::Unshared);
         }
     }
@@ -170,6 +178,8 @@ impl<'c> Fetch<'c> {
             Some(mut entry) => {
                 entry.body = stored.body.clone();
                 entry.full_page = stored.full_page;
+
+                entry.set_used(stored.used.clone(), |bytes| self.cache.allocate(bytes));
                 self.store(entry, update.received)
             }
             None => {
@@ -189,10 +199,11 @@ impl<'c> Fetch<'c> {
     /// they all arrived before that write ended.
     fn store(&mut self, entry: CacheEntry, now: Time) -> bool {
         let (entry, key) = (Arc::new(entry), self.found.key);
+        let saved = self.cache.has_disk.then(|| SavedEntry::of(&entry)).flatten();
         let mut shard = self.cache.shard(key.url);
         let current = !shard.is_written_since(key.url, self.found.writes);
         if current {
-            shard.put(key, entry.clone(), now);
+            shard.put(key, entry.clone(), saved, now);
         }
         shard.set_unshared(&self.found.slot, false);
         drop(shard);
@@ -235,13 +246,18 @@ impl EntryWriter<'_> {
 
     /// Stores the reply. Call this only if the body ended normally and did not turn out to be a
     /// throttle.
-    pub fn finish(&mut self, now: Time) {
+    pub fn finish(&mut self, used: Option<Units>, now: Time) {
         let whole = self.content_length.is_none_or(|length| length == self.length);
         let Some(mut entry) = self.entry.take().filter(|_| whole) else { return };
         if !self.is_head {
             let Some(body) = self.join() else { return self.fetch.mark_uncacheable() };
+            let is_plain = entry.header(header::CONTENT_ENCODING).is_none();
+            if entry.is_event_stream() && is_plain && !events::ends_well(&body) {
+                return;
+            }
             entry.body = Some(body);
         }
+        entry.set_used(used, |bytes| self.fetch.cache.allocate(bytes));
         let encoding = entry.header(header::CONTENT_ENCODING);
         entry.full_page = self.page_size.is_some_and(|size| {
             entry.body.as_ref().is_none_or(|body| paging::may_be_full(size, encoding, body))

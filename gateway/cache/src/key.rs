@@ -1,11 +1,11 @@
 //! Which requests count as equal.
 
-use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::hash::{Hash, Hasher};
 
 use http::header::{self, HeaderName};
 use http::{HeaderMap, Method};
-use outpace_core::model::{CacheRule, Origin};
-use ring::digest::{SHA256, digest};
+use outpace_core::model::{CacheRule, Origin, SecretKeys};
+use ring::digest::{Context, SHA256, digest};
 use smallvec::SmallVec;
 
 use crate::CacheRequest;
@@ -27,11 +27,9 @@ pub struct CacheKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct UrlHash(pub u64);
 
-/// Hashes under a secret that lasts as long as the process.
-pub struct KeyHasher {
-    secret: RandomState,
-    salt: [u64; 2],
-}
+/// Hashes under the gateway's secret, so a key is the same on every node and after a restart, and
+/// reveals nothing of its request.
+pub struct KeyHasher(pub SecretKeys);
 
 /// The headers in a reply's `Vary` that are not already part of the key, such as `User-Agent`.
 #[derive(Clone, Default)]
@@ -42,23 +40,31 @@ pub struct Vary {
 }
 
 impl KeyHasher {
-    pub fn new() -> KeyHasher {
-        let secret = RandomState::new();
-        KeyHasher { salt: [secret.hash_one(0), secret.hash_one(1)], secret }
-    }
-
     pub fn url(&self, origin: &Origin, target: &str) -> UrlHash {
-        UrlHash(self.secret.hash_one((origin, target)))
+        let [high, low] = origin.port.to_be_bytes();
+        let mut text = DigestInput::of("cache url");
+        text.add(&[high, low, origin.tls.into()]);
+        text.add(origin.host.as_bytes());
+        text.add(target.as_bytes());
+        UrlHash(first_word(&self.sign(&text)))
     }
 
-    pub fn query_hash(&self, text: &str) -> u64 {
-        self.secret.hash_one(text)
+    pub fn query_hash(&self, query: &str) -> u64 {
+        let mut text = DigestInput::of("cache query");
+        text.add(query.as_bytes());
+        first_word(&self.sign(&text))
+    }
+
+    fn sign(&self, text: &DigestInput) -> Digest {
+        let mut hash = self.0.name_hash();
+        hash.update(&text.0);
+        to_digest(hash.sign().as_ref())
     }
 
     pub fn key(&self, request: &CacheRequest<'_>) -> CacheKey {
         let CacheRequest { origin, rule, .. } = request;
-        let mut text = DigestInput::default();
-        self.salt.iter().for_each(|word| text.0.extend_from_slice(&word.to_le_bytes()));
+        let mut text = DigestInput::of("cache key");
+        text.add(request.body.map_or(&[], |digest| digest));
         let [high, low] = origin.port.to_be_bytes();
         let head = request.method == Method::HEAD;
         text.add(&[high, low, origin.tls.into(), head.into(), rule.unvalidated_links.into()]);
@@ -73,15 +79,30 @@ impl KeyHasher {
         rule.ignore_headers.iter().for_each(|name| text.add(name.as_ref()));
         text.add(b"");
 
-        let keyed = request.headers.iter().filter(|(name, _)| is_keyed(name, rule));
+        let keyed = request.headers.iter().filter(|(name, _)| is_keyed(name, request));
         let mut keyed: SmallVec<[_; 16]> = keyed.collect();
         keyed.sort_by_key(|(name, _)| name.as_str());
         for (name, value) in keyed {
             text.add(name.as_ref());
             text.add(value.as_bytes());
         }
-        CacheKey { url: self.url(origin, request.target), digest: text.digest() }
+        CacheKey { url: self.url(origin, request.target), digest: self.sign(&text) }
     }
+}
+
+/// What stands for a POST's body in its key.
+pub fn body_digest<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Digest {
+    let mut hash = Context::new(&SHA256);
+    pieces.for_each(|piece| hash.update(piece));
+    to_digest(hash.finish().as_ref())
+}
+
+fn to_digest(hash: &[u8]) -> Digest {
+    hash.first_chunk().copied().unwrap_or_default()
+}
+
+fn first_word(digest: &Digest) -> u64 {
+    u64::from_le_bytes(digest.first_chunk().copied().unwrap_or_default())
 }
 
 impl CacheKey {
@@ -94,7 +115,7 @@ impl CacheKey {
     }
 
     pub fn prefix(&self) -> u64 {
-        u64::from_le_bytes(self.digest.first_chunk().copied().unwrap_or_default())
+        first_word(&self.digest)
     }
 }
 
@@ -108,9 +129,12 @@ impl Vary {
     /// `None` if no other request can match, as with `Vary: *`.
     pub fn new(reply: &HeaderMap, request: &CacheRequest<'_>) -> Option<Vary> {
         let mut names = Vec::new();
-        for member in members(reply, header::VARY) {
+        // Some providers compress a reply and forget to say that it varies.
+        let encoded =
+            reply.contains_key(header::CONTENT_ENCODING).then_some(&b"accept-encoding"[..]);
+        for member in members(reply, header::VARY).chain(encoded) {
             let name = HeaderName::from_bytes(member).ok().filter(|name| name != "*")?;
-            if !is_keyed(&name, request.rule) && !names.contains(&name) {
+            if !is_keyed(&name, request) && !names.contains(&name) {
                 names.push(name);
             }
         }
@@ -144,7 +168,7 @@ impl Vary {
 pub fn is_authenticated(request: &CacheRequest<'_>) -> bool {
     let query = request.target.split_once('?').map_or("", |(_, query)| query);
     let parameters = query.split('&').filter_map(|pair| Some(pair.split_once('=')?.0));
-    let headers = request.headers.keys().filter(|name| is_keyed(name, request.rule));
+    let headers = request.headers.keys().filter(|name| is_keyed(name, request));
     request.credential.is_some()
         || headers.map(HeaderName::as_str).chain(parameters).any(|name| {
             name == "key"
@@ -158,7 +182,8 @@ fn is_account_field(name: &str, rule: &CacheRule) -> bool {
 }
 
 #[rustfmt::skip]
-fn is_keyed(name: &HeaderName, rule: &CacheRule) -> bool {
+fn is_keyed(name: &HeaderName, request: &CacheRequest<'_>) -> bool {
+    let rule = request.rule;
     match name.as_str() {
         text if is_account_field(text, rule) => true,
         // These never reach the provider as the caller wrote them.
@@ -166,7 +191,9 @@ fn is_keyed(name: &HeaderName, rule: &CacheRule) -> bool {
         | "proxy-authorization" => false,
         // The cache itself acts on these.
         "cache-control" | "pragma" | "if-none-match" | "if-modified-since" | "if-range"
-        | "range" => false,
+        | "range" | "accept-encoding" => false,
+        // Some SDKs give every POST a new `Idempotency-Key`.
+        "idempotency-key" | "expect" if request.body.is_some() => false,
         _ if is_incidental(name) => false,
         _ => !rule.ignore_headers.contains(name) || CacheRule::is_credential(name),
     }
@@ -202,12 +229,18 @@ pub fn is_tracing(name: &HeaderName) -> bool {
 struct DigestInput(SmallVec<[u8; 512]>);
 
 impl DigestInput {
+    fn of(purpose: &str) -> DigestInput {
+        let mut text = DigestInput::default();
+        text.add(purpose.as_bytes());
+        text
+    }
+
     fn add(&mut self, part: &[u8]) {
         self.0.extend_from_slice(&(part.len() as u32).to_le_bytes());
         self.0.extend_from_slice(part);
     }
 
     fn digest(&self) -> Digest {
-        digest(&SHA256, &self.0).as_ref().first_chunk().copied().unwrap_or_default()
+        to_digest(digest(&SHA256, &self.0).as_ref())
     }
 }

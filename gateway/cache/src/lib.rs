@@ -6,9 +6,14 @@
 //! 1. [`Cache::lookup`] says whether to serve a stored reply, wait for an equal call, or fetch.
 //! 2. After a fetch, [`Fetch::receive`] reads the reply's head and says whether to store the body.
 //! 3. [`EntryWriter`] copies the body while the proxy relays it to the caller.
+//!
+//! With a [`Disk`], the cache reports every change to it, and a lookup may first ask for a reply to
+//! be read from there.
 
 mod directives;
+mod disk;
 mod entry;
+mod events;
 mod fetch;
 mod key;
 mod lookup;
@@ -25,10 +30,12 @@ mod storage;
 mod tests;
 mod urls;
 
+pub use disk::{Change, Disk, Missing, SavedEntry};
+pub use entry::Units;
 pub use fetch::{EntryWriter, Fetch, ReplyAction};
-pub use key::{is_incidental, is_tracing};
+pub use key::{CacheKey, Digest, UrlHash, body_digest, is_incidental, is_tracing};
 pub use lookup::Lookup;
-pub use purge::Purge;
+pub use purge::{EntryUrl, Purge};
 pub use reply::CachedReply;
 pub use request::{CacheRequest, ReceivedHead};
 pub use shared::{AdmittedFlag, FetchWaiter, SharedOutcome, Sharing};

@@ -6,10 +6,12 @@ use http::{HeaderMap, Method};
 use outpace_core::model::Time;
 
 use crate::directives::Directives;
-use crate::entry::{CacheEntry, Reuse, is_event_stream};
+use crate::entry::{CacheEntry, Reuse};
+use crate::events::is_event_stream;
+use crate::shard::Shard;
 use crate::status::{CacheStatus, ForwardReason};
 use crate::storage::Found;
-use crate::{Cache, CacheRequest, CachedReply, Fetch, FetchWaiter, Sharing};
+use crate::{Cache, CacheKey, CacheRequest, CachedReply, Fetch, FetchWaiter, Missing, Sharing};
 
 pub enum Lookup<'c> {
     /// Serve this stored reply.
@@ -20,6 +22,8 @@ pub enum Lookup<'c> {
     /// The reply to an equal call that was sent after this call arrived, so it is recent enough
     /// even under `revalidate`.
     Shared(CachedReply),
+    /// The disk may have the reply. Give what it has to [`Cache::restore`], and look up again.
+    Read(Missing),
     /// An equal call is fetching the reply. Wait for it.
     Wait(FetchWaiter),
     /// Send the call to the provider, and tell this of the result.
@@ -31,17 +35,42 @@ pub enum Lookup<'c> {
 }
 
 impl Cache {
-    pub fn lookup(&self, request: &CacheRequest<'_>, sharing: Sharing, now: Time) -> Lookup<'_> {
+    /// `read` has the key of each [`Lookup::Read`] that this call has been given.
+    pub fn lookup(
+        &self,
+        request: &CacheRequest<'_>,
+        sharing: Sharing,
+        read: &[CacheKey],
+        now: Time,
+    ) -> Lookup<'_> {
         let requested = Directives::of_request(request.headers);
         let traits = RequestTraits::of(request.headers);
-        if requested.no_store || traits.bypasses_cache {
+        // On a POST, a condition or a range does not mean what it does on a GET.
+        let is_post = request.body.is_some();
+        if requested.no_store
+            || traits.bypasses_cache
+            || (is_post && (traits.conditional || traits.partial))
+        {
             return if requested.only_if_cached { Lookup::NotCached } else { Lookup::Bypass };
         }
         let hit = |entry: &CacheEntry| {
             entry.reply(request, CacheStatus::Hit { ttl: entry.ttl(request.rule, now) }, now)
         };
+        let missing = |shard: &Shard, Found { slot, entry, writes, .. }: &Found| {
+            // A running fetch has asked the disk already, and an unshared key was removed from it.
+            let may_be_on_disk = self.has_disk
+                && entry.is_none()
+                && !read.contains(slot)
+                && shard.running_fetch(slot).is_none()
+                && !shard.is_unshared(slot);
+            may_be_on_disk.then_some(Missing { key: *slot, writes: *writes })
+        };
         if request.method == Method::HEAD {
-            let (_, found) = self.find(&CacheRequest { method: &Method::GET, ..*request }, now);
+            let (shard, found) = self.find(&CacheRequest { method: &Method::GET, ..*request }, now);
+            if let Some(missing) = missing(&shard, &found) {
+                return Lookup::Read(missing);
+            }
+            drop(shard);
             let fresh =
                 |entry: &Arc<CacheEntry>| entry.reuse(request.rule, &requested, now) == Reuse::Yes;
             if let Some(entry) = found.entry.filter(fresh) {
@@ -50,6 +79,9 @@ impl Cache {
         }
 
         let (mut shard, mut found) = self.find(request, now);
+        if let Some(missing) = missing(&shard, &found) {
+            return Lookup::Read(missing);
+        }
         if let Some(entry) = &found.entry {
             match entry.reuse(request.rule, &requested, now) {
                 // This call waited for an equal one and was slow to repeat its lookup. In the
@@ -79,7 +111,7 @@ impl Cache {
         let shares = sharing == Sharing::Share
             && shareable
             && !shard.is_unshared(&found.slot)
-            && !traits.streams
+            && (is_post || !traits.streams)
             && (request.rule.revalidate || !requested.demands_validation());
         let ahead = shares.then(|| shard.running_fetch(&found.slot)).flatten();
         if let Some(shared) = ahead.filter(|shared| !shared.is_outranked_by(request.priority)) {

@@ -53,6 +53,12 @@ impl CacheMemory {
     }
 }
 
+impl CountedBytes {
+    pub fn add(&mut self, mut more: CountedBytes) {
+        self.bytes += std::mem::take(&mut more.bytes);
+    }
+}
+
 impl Drop for CountedBytes {
     fn drop(&mut self) {
         self.memory.used.fetch_sub(self.bytes, Relaxed);

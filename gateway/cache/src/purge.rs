@@ -2,6 +2,7 @@
 //! match them.
 
 use outpace_core::model::Name;
+use serde::{Deserialize, Serialize};
 
 use crate::CacheRequest;
 use crate::key::KeyHasher;
@@ -9,7 +10,7 @@ use crate::memory::allocated_size;
 use crate::urls::split_url;
 
 /// Selects the replies that match both the provider and the prefix. One that is `None` matches all.
-#[derive(Debug)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Purge {
     provider: Option<Name>,
     prefix: Option<String>,
@@ -19,8 +20,8 @@ pub struct Purge {
 #[error("`prefix` must be a URL up to its host at least, such as https://api.example/items/")]
 pub struct BadPrefix;
 
-#[derive(Clone)]
-pub(crate) struct EntryUrl {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct EntryUrl {
     provider: Name,
     /// The URL without its query.
     location: Box<str>,
@@ -39,20 +40,20 @@ impl Purge {
         Ok(Purge { provider: provider.map(Name::from), prefix: prefix.map(normal).transpose()? })
     }
 
-    pub(crate) fn matcher(&self, hasher: &KeyHasher) -> impl Fn(&EntryUrl) -> bool {
-        let prefix = self.prefix.as_deref().unwrap_or_default();
+    pub(crate) fn matcher(self, hasher: &KeyHasher) -> impl Fn(&EntryUrl) -> bool + use<> {
+        let prefix = self.prefix.unwrap_or_default();
         let with_query = prefix.split_once('?').map(|(location, query)| {
             let query = query.trim_end_matches('&');
-            (location, (!query.is_empty()).then(|| hasher.query_hash(query)))
+            (location.to_owned(), (!query.is_empty()).then(|| hasher.query_hash(query)))
         });
         move |url| {
             let hashes = &url.query_hashes;
             self.provider.as_ref().is_none_or(|provider| *provider == url.provider)
-                && match with_query {
-                    None => url.location.starts_with(prefix),
-                    Some((location, _)) if *location != *url.location => false,
+                && match &with_query {
+                    None => url.location.starts_with(&prefix),
+                    Some((location, _)) if **location != *url.location => false,
                     Some((_, None)) => !hashes.is_empty(),
-                    Some((_, Some(hash))) => hashes.contains(&hash),
+                    Some((_, Some(hash))) => hashes.contains(hash),
                 }
         }
     }
@@ -62,7 +63,7 @@ impl EntryUrl {
     /// A purge cannot name more of a query than this many parameters.
     const MAX_PARAMETERS: usize = 32;
 
-    pub fn new(request: &CacheRequest<'_>, hasher: &KeyHasher) -> EntryUrl {
+    pub(crate) fn new(request: &CacheRequest<'_>, hasher: &KeyHasher) -> EntryUrl {
         let (path, query) = request.target.split_once('?').unwrap_or((request.target, ""));
         let starts = query.match_indices('&').filter_map(|(end, _)| query.get(..end));
         let starts =
@@ -74,7 +75,12 @@ impl EntryUrl {
         }
     }
 
-    pub fn heap_bytes(&self) -> usize {
+    /// Reads [`crate::SavedEntry::url`].
+    pub fn decode(bytes: &[u8]) -> Option<EntryUrl> {
+        rmp_serde::from_slice(bytes).ok()
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
         let parts = [self.provider.len(), self.location.len(), size_of_val(&*self.query_hashes)];
         parts.into_iter().map(allocated_size).sum()
     }

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use outpace_core::model::Time;
 
 use crate::directives::{size, split_outside_quotes};
-use crate::entry::{CacheEntry, date};
+use crate::entry::{CacheEntry, Units, date};
 use crate::{CacheRequest, CacheStatus};
 
 #[derive(Debug)]
@@ -16,6 +16,8 @@ pub struct CachedReply {
     pub headers: HeaderMap,
     pub body: Bytes,
     pub cache_status: CacheStatus,
+    /// What the call that fetched the reply used.
+    pub used: Option<Units>,
 }
 
 /// Room for the headers that the gateway adds.
@@ -40,8 +42,13 @@ impl CacheEntry {
         request: &CacheRequest<'_>,
         cache_status: CacheStatus,
     ) -> CachedReply {
-        let mut reply =
-            CachedReply { status: self.status, headers, body: Bytes::new(), cache_status };
+        let mut reply = CachedReply {
+            status: self.status,
+            headers,
+            body: Bytes::new(),
+            cache_status,
+            used: self.used.clone(),
+        };
         if self.status.is_success() && is_unchanged(self, request.headers) {
             reply.status = StatusCode::NOT_MODIFIED;
             for name in [header::CONTENT_LENGTH, header::CONTENT_TYPE, header::CONTENT_ENCODING] {
@@ -53,6 +60,11 @@ impl CacheEntry {
         let Some(body) = body else { return reply };
         if request.method == Method::HEAD {
             reply.headers.insert(header::CONTENT_LENGTH, body.len().into());
+            return reply;
+        }
+        if self.is_event_stream() {
+            // A stream has no `Content-Length`.
+            reply.body = body.clone();
             return reply;
         }
         let length = body.len();

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use http::{HeaderMap, Method, StatusCode};
 use outpace_core::model::{CacheRule, CallCredential, Limit, Origin, Priority, Time};
 
-/// A GET or HEAD without a body, as the provider would receive it.
+use crate::key::Digest;
+
+/// A read, as the provider would receive it.
 #[derive(Clone, Copy)]
 pub struct CacheRequest<'a> {
     pub provider: &'a str,
@@ -15,6 +17,8 @@ pub struct CacheRequest<'a> {
     /// The raw path and query.
     pub target: &'a str,
     pub headers: &'a HeaderMap,
+    /// Set for a POST, and only for that. See [`crate::body_digest`].
+    pub body: Option<&'a Digest>,
     /// The credential that the gateway will add, if any.
     pub credential: Option<&'a CallCredential>,
     pub priority: Priority,

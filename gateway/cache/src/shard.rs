@@ -3,16 +3,20 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use lru::LruCache;
 use outpace_core::model::{Priority, Time};
 
+use crate::disk::{Change, Disk, SavedEntry};
 use crate::entry::CacheEntry;
 use crate::key::{CacheKey, UrlHash};
 use crate::shared::{SharedFetch, SharedResult};
 
 const RECENT_WRITES: usize = 1024;
 const UNSHARED_KEYS: usize = 2048;
+/// How often the disk is told that a reply is still in use.
+const REPORT_USE_EVERY: Duration = Duration::from_mins(10);
 
 pub struct Shard {
     entries: LruCache<CacheKey, LruValue>,
@@ -28,16 +32,21 @@ pub struct Shard {
     /// The URLs of the latest invalidations, newest last. A purge clears the list, which makes
     /// every URL count as written.
     recent_writes: VecDeque<UrlHash>,
+    /// It is told of changes under the lock, so that it gets them in their order.
+    disk: Option<Arc<dyn Disk>>,
 }
 
 struct LruValue {
     entry: Arc<CacheEntry>,
     used: Time,
+    /// The last use that the disk knows of.
+    reported: Time,
 }
 
 impl Shard {
-    pub fn new() -> Shard {
+    pub fn new(disk: Option<Arc<dyn Disk>>) -> Shard {
         Shard {
+            disk,
             entries: LruCache::unbounded(),
             by_url: BTreeSet::new(),
             shared_fetches: HashMap::new(),
@@ -54,11 +63,21 @@ impl Shard {
     pub fn get(&mut self, key: &CacheKey, now: Time) -> Option<Arc<CacheEntry>> {
         let slot = self.entries.get_mut(key)?;
         slot.used = now;
+        if let Some(disk) = self.disk.as_ref().filter(|_| now - slot.reported > REPORT_USE_EVERY) {
+            slot.reported = now;
+            disk.apply(Change::Used(*key, now));
+        }
         Some(slot.entry.clone())
     }
 
     /// Stores `entry` under `key`. If another variant is there, `entry` gets a key of its own.
-    pub fn put(&mut self, key: CacheKey, entry: Arc<CacheEntry>, now: Time) {
+    pub fn put(
+        &mut self,
+        key: CacheKey,
+        entry: Arc<CacheEntry>,
+        saved: Option<SavedEntry>,
+        now: Time,
+    ) {
         let mut slot = key;
         if !entry.vary.names.is_empty() {
             let variant = key.variant(&entry.vary.selected);
@@ -73,12 +92,35 @@ impl Shard {
         }
         // A slow reply must not replace one whose request was sent later.
         if self.entries.peek(&slot).is_none_or(|known| known.entry.sent <= entry.sent) {
-            self.by_url.insert(slot);
-            self.entries.put(slot, LruValue { entry, used: now });
+            self.insert(slot, entry, now);
+            self.report(saved.map_or(Change::Remove(slot), |saved| Change::Put(slot, saved, now)));
+        }
+    }
+
+    /// Takes a reply that the disk had, unless a newer one has come meanwhile.
+    pub fn restore(&mut self, key: CacheKey, entry: Arc<CacheEntry>, now: Time) {
+        if !self.entries.contains(&key) && !self.is_unshared(&key) {
+            self.insert(key, entry, now);
+        }
+    }
+
+    fn insert(&mut self, key: CacheKey, entry: Arc<CacheEntry>, now: Time) {
+        self.by_url.insert(key);
+        self.entries.put(key, LruValue { entry, used: now, reported: now });
+    }
+
+    fn report(&self, change: Change) {
+        if let Some(disk) = &self.disk {
+            disk.apply(change);
         }
     }
 
     pub fn remove(&mut self, key: &CacheKey) {
+        self.remove_from_memory(key);
+        self.report(Change::Remove(*key));
+    }
+
+    fn remove_from_memory(&mut self, key: &CacheKey) {
         if self.entries.pop(key).is_some() {
             self.by_url.remove(key);
         }
@@ -94,7 +136,9 @@ impl Shard {
         Some(slot.entry)
     }
 
-    pub fn invalidate(&mut self, url: UrlHash) {
+    /// Returns whether memory held a reply for the URL.
+    pub fn invalidate(&mut self, url: UrlHash) -> bool {
+        let before = self.len();
         let variants = CacheKey { url, digest: [0; 32] }..=CacheKey { url, digest: [u8::MAX; 32] };
         for key in self.by_url.extract_if(variants, |_| true) {
             self.entries.pop(&key);
@@ -104,12 +148,14 @@ impl Shard {
         }
         self.recent_writes.push_back(url);
         self.writes += 1;
+        self.report(Change::Invalidate(url));
+        self.len() < before
     }
 
     pub fn purge(&mut self, covers: impl Fn(&CacheEntry) -> bool) -> usize {
         let covered = self.entries.iter().filter(|(_, slot)| covers(&slot.entry));
         let keys: Vec<CacheKey> = covered.map(|(key, _)| *key).collect();
-        keys.iter().for_each(|key| self.remove(key));
+        keys.iter().for_each(|key| self.remove_from_memory(key));
         self.recent_writes.clear();
         self.writes += 1;
         keys.len()

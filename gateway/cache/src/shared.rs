@@ -60,6 +60,11 @@ impl FetchWaiter {
         self.fetch.result.wait().await;
     }
 
+    /// Whether the leader is past the queue, so that the provider is working on its reply.
+    pub fn is_leader_admitted(&self) -> bool {
+        self.fetch.admitted.load(Ordering::Relaxed)
+    }
+
     /// What the call is to do, once the leader has finished or the time for waiting is over.
     pub fn outcome(self, request: &CacheRequest<'_>, now: Time) -> SharedOutcome {
         let (rule, arrived) = (request.rule, request.arrived);

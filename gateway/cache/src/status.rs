@@ -18,13 +18,15 @@ pub enum CacheStatus {
     Stale { ttl: i64, failure: FetchFailure },
 }
 
-/// Why a fetch brought no usable reply. Each holds the provider's status, if it answered at all.
+/// Why a fetch brought no usable reply. A status is the provider's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FetchFailure {
     /// The gateway had no budget for the call, or the provider throttled it.
     Limited(Option<StatusCode>),
-    /// The provider answered with a server error, or did not answer.
+    /// The provider answered with a server error, or the gateway could not send the call.
     Failed(Option<StatusCode>),
+    /// The provider gave no reply.
+    Unreachable,
 }
 
 /// Why a call went to the provider.
@@ -72,6 +74,7 @@ fn stale_member(ttl: i64, failure: FetchFailure) -> String {
     let (reply, detail) = match failure {
         FetchFailure::Limited(reply) => (reply, "stale-when-limited"),
         FetchFailure::Failed(reply) => (reply, "stale-if-error"),
+        FetchFailure::Unreachable => (None, "stale-when-unreachable"),
     };
     let start = match reply {
         Some(status) => format!("outpace; fwd=stale; fwd-status={}", status.as_u16()),

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use http::{HeaderMap, header};
-use outpace_core::model::{Origin, Time};
+use outpace_core::model::{Origin, SecretKeys, Time};
 use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
 use crate::entry::CacheEntry;
 use crate::key::{CacheKey, KeyHasher, UrlHash};
 use crate::memory::{CacheMemory, CountedBytes};
 use crate::shard::Shard;
-use crate::{CacheRequest, ForwardReason, Purge, urls};
+use crate::{CacheRequest, Disk, EntryUrl, ForwardReason, Missing, Purge, SavedEntry, urls};
 
 const SHARDS: usize = 16;
 
@@ -20,6 +21,7 @@ type ShardGuard<'a> = MutexGuard<'a, Shard>;
 pub struct Cache {
     pub(crate) hasher: KeyHasher,
     pub(crate) memory: Arc<CacheMemory>,
+    pub(crate) has_disk: bool,
     /// All variants of one URL live in one shard.
     shards: [Mutex<Shard>; SHARDS],
     evictions: AtomicU64,
@@ -36,35 +38,58 @@ pub struct CacheUsage {
 }
 
 impl Cache {
-    pub fn new(capacity: u64) -> Cache {
+    pub fn new(capacity: u64, keys: &SecretKeys, disk: Option<Arc<dyn Disk>>) -> Cache {
         let memory = Arc::<CacheMemory>::default();
         memory.set_capacity(capacity);
-        let shards = std::array::from_fn(|_| Mutex::new(Shard::new()));
-        Cache { hasher: KeyHasher::new(), memory, shards, evictions: AtomicU64::new(0) }
+        let shards = std::array::from_fn(|_| Mutex::new(Shard::new(disk.clone())));
+        let (hasher, has_disk) = (KeyHasher(keys.clone()), disk.is_some());
+        Cache { hasher, memory, has_disk, shards, evictions: AtomicU64::new(0) }
     }
 
-    /// Drops every stored variant of a URL. Fetches of that URL that are already running will not
-    /// be stored, since they may have read the old value.
-    pub fn invalidate(&self, origin: &Origin, target: &str) {
-        let url = self.hasher.url(origin, target);
-        self.shard(url).invalidate(url);
+    /// The URLs that a write outdates: its own, and those in the `Location` and `Content-Location` of
+    /// its reply that are on the same origin (RFC 9111, section 4.4).
+    pub fn outdated_by(
+        &self,
+        origin: &Origin,
+        target: &str,
+        reply: Option<&HeaderMap>,
+    ) -> SmallVec<[UrlHash; 2]> {
+        let named = [header::LOCATION, header::CONTENT_LOCATION]
+            .into_iter()
+            .filter_map(|name| urls::resolve(origin, target, reply?.get(name)?.to_str().ok()?));
+        let named = named.map(|target| self.hasher.url(origin, &target));
+        [self.hasher.url(origin, target)].into_iter().chain(named).collect()
     }
 
-    /// Invalidates the URLs in the `Location` and `Content-Location` of a write's reply, if they
-    /// are on the same origin (RFC 9111, section 4.4).
-    pub fn invalidate_named(&self, origin: &Origin, target: &str, reply: &HeaderMap) {
-        for name in [header::LOCATION, header::CONTENT_LOCATION] {
-            let reference = reply.get(name).and_then(|value| value.to_str().ok());
-            if let Some(named) = reference.and_then(|text| urls::resolve(origin, target, text)) {
-                self.invalidate(origin, &named);
-            }
-        }
+    /// Drops every stored variant of a URL, and returns whether memory held one. Fetches of that URL
+    /// that are already running will not be stored, since they may have read the old value.
+    pub fn invalidate(&self, url: UrlHash) -> bool {
+        self.shard(url).invalidate(url)
     }
 
-    /// Returns how many replies were dropped. No fetch that is already running will be stored.
+    /// Returns how many replies were dropped from memory. No fetch that is already running will be
+    /// stored. The disk is not told.
     pub fn purge(&self, purge: &Purge) -> usize {
-        let covers = purge.matcher(&self.hasher);
+        let covers = self.matcher(purge);
         self.shards.iter().map(|shard| shard.lock().purge(|entry| covers(&entry.url))).sum()
+    }
+
+    /// Tells the replies that `purge` covers.
+    pub fn matcher(&self, purge: &Purge) -> impl Fn(&EntryUrl) -> bool + Send + use<> {
+        purge.clone().matcher(&self.hasher)
+    }
+
+    /// Takes the reply that the disk had for `missing`, unless its URL has been written since.
+    pub fn restore(&self, missing: &Missing, saved: SavedEntry<&[u8]>, now: Time) {
+        let Missing { key, writes } = *missing;
+        let entry = (saved.body.len() <= self.memory.max_body())
+            .then(|| saved.entry(|bytes| self.allocate(bytes)));
+        // If the clock has been put back, the age of a reply from later is not known.
+        let Some(entry) = entry.flatten().filter(|it| it.freshness.received <= now) else { return };
+        let mut shard = self.shard(key.url);
+        if !shard.is_written_since(key.url, writes) {
+            shard.restore(key, Arc::new(entry), now);
+        }
     }
 
     pub fn resize(&self, capacity: u64) {

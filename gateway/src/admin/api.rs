@@ -428,7 +428,12 @@ pub struct PurgeRequest {
 
 #[derive(Serialize, JsonSchema)]
 pub struct Purged {
+    /// The replies that this node dropped.
     pub purged: usize,
+    /// Only with a shared store. If it is false, the store is down, and the other nodes get the purge
+    /// when it is back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent_to_nodes: Option<bool>,
 }
 
 /// An error, as in RFC 9457.

@@ -18,7 +18,7 @@ pub async fn purge(admin: Arc<Admin>, _: IpAddr, request: PurgeRequest) -> Resul
     }
     let purge = Purge::new(provider.as_deref(), prefix.as_deref());
     let purge = purge.map_err(|error| Problem::bad(error.to_string()))?;
-    let purged = admin.gateway.cache.purge(&purge);
+    let (purged, sent_to_nodes) = admin.gateway.cache.purge(&purge).await;
     tracing::info!(provider, purged, "cache purged");
-    Ok(Purged { purged })
+    Ok(Purged { purged, sent_to_nodes })
 }

@@ -7,6 +7,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
@@ -52,16 +53,28 @@ pub async fn metrics(State(admin): AdminState) -> Result<Response> {
 }
 
 fn counters(gateway: &Gateway) -> prometheus::Result<String> {
-    let evictions =
-        IntCounter::new("outpace_cache_evictions_total", "Replies dropped to make room")?;
-    evictions.inc_by(gateway.cache.usage().evictions);
+    let cache = &gateway.cache.local;
+    let mut counts =
+        vec![("evictions", "Replies dropped to make room", cache.memory.usage().evictions)];
+    if let Some(disk) = &cache.disk {
+        counts.push(("disk_reads", "Replies read from the disk", disk.state.reads.load(Relaxed)));
+        counts.push((
+            "disk_errors",
+            "Errors that emptied the disk cache",
+            disk.state.errors.load(Relaxed),
+        ));
+    }
     let mut families = gateway.metrics.registry.gather();
-    families.extend(evictions.collect());
+    for (name, help, count) in counts {
+        let counter = IntCounter::new(format!("outpace_cache_{name}_total"), help)?;
+        counter.inc_by(count);
+        families.extend(counter.collect());
+    }
     TextEncoder::new().encode_to_string(&families)
 }
 
 fn node(scrape: &mut Scrape, gateway: &Gateway, was_store_read: bool) {
-    let (store, cache) = (gateway.admission.store(), gateway.cache.usage());
+    let (store, cache) = (gateway.admission.store(), gateway.cache.local.memory.usage());
     let mut set = |name, help, value: f64| scrape.set((name, help), &[], value);
     let is_up = was_store_read && store.trouble().is_none();
     set("store_up", "0 while the store cannot be used", is_up.into());
@@ -73,6 +86,14 @@ fn node(scrape: &mut Scrape, gateway: &Gateway, was_store_read: bool) {
     set("cache_size_bytes", "Memory that the cache holds", cache.bytes as f64);
     set("cache_capacity_bytes", "The policy's cache_size", cache.capacity as f64);
     set("cache_entries", "Replies stored", cache.entries as f64);
+    if let Some(disk) = &gateway.cache.local.disk {
+        set(
+            "cache_disk_size_bytes",
+            "Disk space that the cache's replies take",
+            disk.state.size.load(Relaxed) as f64,
+        );
+        set("cache_disk_capacity_bytes", "The policy's cache_disk", disk.state.capacity as f64);
+    }
 }
 
 fn outages(scrape: &mut Scrape, gateway: &Gateway, policy: &Policy) {

@@ -21,8 +21,8 @@ use super::state::{Admin, AdminState, off_thread};
 use super::text::{escape_formulas, write_csv};
 
 /// The members of a row that are figures, and so cannot be names.
-const FIGURES: [&str; 6] =
-    ["calls", "units", "outcomes", "wait_seconds", "estimated_calls", "unpriced_calls"];
+const FIGURES: [&str; 7] =
+    ["calls", "units", "saved", "outcomes", "wait_seconds", "estimated_calls", "unpriced_calls"];
 
 /// Any other parameter is a filter, as in `group=search`.
 #[derive(Default, JsonSchema)]
@@ -72,6 +72,9 @@ pub struct UsageRow {
 pub struct Figures {
     pub calls: u64,
     pub units: BTreeMap<String, f64>,
+    /// What the calls that the cache answered would have used, by unit.
+    #[serde(default)]
+    pub saved: BTreeMap<String, f64>,
     /// The calls, by how they ended.
     pub outcomes: BTreeMap<String, u64>,
     pub wait_seconds: f64,
@@ -290,6 +293,7 @@ impl Figures {
                     figures.outcomes.insert(outcome.to_string(), sum as u64);
                 }
                 Measure::Unit(unit) => drop(figures.units.insert(unit.to_string(), sum)),
+                Measure::Saved(unit) => drop(figures.saved.insert(unit.to_string(), sum)),
                 Measure::WaitSeconds => figures.wait_seconds = sum,
                 Measure::Estimated => figures.estimated_calls = sum as u64,
                 Measure::Unpriced => figures.unpriced_calls = sum as u64,
@@ -303,11 +307,13 @@ impl Figures {
 impl Usage {
     pub fn csv(&self) -> String {
         let (units, outcomes) = (|| self.total.units.keys(), || self.total.outcomes.keys());
+        let saved = || self.total.saved.keys();
         let fixed = ["wait_seconds", "estimated_calls", "unpriced_calls"].map(String::from);
         let headings =
             self.by.iter().cloned().chain(["calls".into()]).chain(units().cloned()).chain(fixed);
         let headings = headings
             .chain(outcomes().map(|name| format!("outcome_{name}")))
+            .chain(saved().map(|unit| format!("saved_{unit}")))
             .map(|it| escape_formulas(&it));
         let rows = self.usage.iter().map(|UsageRow { figures, names }| {
             let numbers = [figures.calls as f64]
@@ -319,7 +325,8 @@ impl Usage {
                 figures.unpriced_calls as f64,
             ]);
             let numbers = numbers
-                .chain(outcomes().map(|it| figures.outcomes.get(it).copied().unwrap_or(0) as f64));
+                .chain(outcomes().map(|it| figures.outcomes.get(it).copied().unwrap_or(0) as f64))
+                .chain(saved().map(|it| figures.saved.get(it).copied().unwrap_or(0.0)));
             self.by
                 .iter()
                 .map(|name| escape_formulas(&names[name]))

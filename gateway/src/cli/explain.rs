@@ -172,7 +172,7 @@ impl GivenCall {
         let allowed = caller.max_wait.unwrap_or(provider.max_wait);
         let allowed = if provider.is_watched() { Duration::ZERO } else { allowed };
         let max_wait = allowed.min(options.max_wait.unwrap_or(allowed));
-        let cache = call.cache_rule().filter(|_| [Method::GET, Method::HEAD].contains(method));
+        let cache = call.cache_rule().filter(|rule| rule.covers(method));
         Ok(Some(MatchedCall { max_wait, cache: cache.cloned(), call }))
     }
 }
@@ -205,6 +205,7 @@ impl MatchedCall {
                 "ttl_seconds": seconds(rule.ttl),
                 "revalidate": rule.revalidate,
                 "stale_when_limited_seconds": seconds(rule.stale_when_limited),
+        "stale_when_unreachable_seconds": rule.unreachable_window().as_secs_f64(),
             })),
         })
     }

@@ -5,7 +5,7 @@ use http::HeaderValue;
 use outpace_store::StoreResult;
 use pingora::http::RequestHeader;
 
-use super::cipher::{Cipher, Part};
+use crate::cipher::{Cipher, Part};
 use crate::proxy::CalledUrl;
 
 #[derive(Clone, Debug, Default, PartialEq)]

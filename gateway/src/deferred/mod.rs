@@ -7,7 +7,6 @@
 mod api;
 mod backlogs;
 mod call;
-mod cipher;
 mod credential;
 mod message;
 mod sender;

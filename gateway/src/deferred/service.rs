@@ -14,10 +14,10 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::call::{Backlog, CallSummary, Cause, State, StoredCall};
-use super::cipher::{self, Cipher, Part};
 use super::credential;
 use super::message::{Message, Request};
 use super::store::{CallStore, Maintenance, NewCall, Rewrite, StateChange, Submitted};
+use crate::cipher::{self, Cipher, Part};
 use crate::proxy::CalledUrl;
 
 const ID_BYTES: usize = 16;
@@ -79,7 +79,7 @@ impl Deferred {
         Deferred {
             calls,
             store,
-            cipher: Cipher::new(keys),
+            cipher: Cipher::for_deferred_calls(keys),
             changed: Mutex::default(),
             has_changed: Notify::new(),
             due: watch::Sender::default(),

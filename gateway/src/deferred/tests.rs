@@ -14,10 +14,10 @@ use outpace_testkit::RedisServer;
 use proptest::prelude::*;
 
 use super::call::*;
-use super::cipher::{Cipher, Part};
 use super::service::MAINTENANCE_GAP;
 use super::store::*;
 use super::*;
+use crate::cipher::{Cipher, Part};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const SECRET: &str = "a secret";
@@ -406,7 +406,8 @@ fn the_stores_agree() {
 
 #[test]
 fn what_is_sealed_opens_only_unchanged_and_as_what_it_was() {
-    let [own, other] = [b"one", b"two"].map(|secret| Cipher::new(&SecretKeys::new(secret)));
+    let [own, other] =
+        [b"one", b"two"].map(|secret| Cipher::for_deferred_calls(&SecretKeys::new(secret)));
     let sealed = own.seal(Part::Reply, "a", &[b"head", b""]).unwrap();
     let opens = |seal: &Cipher, part, reference, mut sealed: Vec<u8>| {
         seal.open::<2>(part, reference, &mut sealed).map(|pieces| pieces.concat())

@@ -1,15 +1,18 @@
 //! The cache's part in a live call: answer from it, wait for an equal call, or fetch and store.
 
 use bytes::Bytes;
-use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, RANGE};
-use http::{Method, Response};
+use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, RANGE, SET_COOKIE};
+use http::{HeaderMap, Method, Response};
 use outpace_cache::{
-    CacheRequest, CacheStatus, CachedReply, EntryWriter, Fetch, FetchFailure, FetchWaiter,
-    ForwardReason, Lookup, ReceivedHead, ReplyAction, SharedOutcome, Sharing,
+    Cache, CacheRequest, CacheStatus, CachedReply, EntryWriter, Fetch, FetchFailure, FetchWaiter,
+    ForwardReason, Lookup, ReceivedHead, ReplyAction, SharedOutcome, Sharing, UrlHash,
 };
 use outpace_clock::Clock;
 use outpace_core::model::{Reason, Refusal};
+use outpace_core::policy::Call;
+use outpace_usage::Measure;
 use pingora::http::{RequestHeader, ResponseHeader};
+use smallvec::SmallVec;
 
 use super::fetch::{CacheHooks, fetch};
 use super::stages::{self, BodySink, Planned, Routed, Settled};
@@ -35,22 +38,32 @@ pub async fn serve(
     record: &mut CallRecord,
 ) -> Result<(), Failure> {
     let gateway = &planned.routed.gateway;
-    let mut sharing = Sharing::Share;
+    let (cache, mut sharing, mut read) = (&gateway.cache.local, Sharing::Share, Vec::new());
     let miss = loop {
-        let lookup = match request(planned, record).filter(|_| !downstream.has_body()) {
-            Some(request) => gateway.cache.lookup(&request, sharing, gateway.clock.now()),
+        let has_key = planned.body_digest.is_some() || !downstream.has_body();
+        let lookup = match request(planned, record).filter(|_| has_key) {
+            Some(request) => cache.memory.lookup(&request, sharing, &read, gateway.clock.now()),
             None => Lookup::Bypass,
         };
         let (result, stored) = match lookup {
+            Lookup::Read(missing) => {
+                read.push(missing.key);
+                Box::pin(cache.read(missing, &gateway.clock)).await;
+                continue;
+            }
             Lookup::Fetch(miss) => break Some(miss),
-            Lookup::Bypass => break None,
+            Lookup::Bypass => {
+                before_bypass(planned);
+                break None;
+            }
             Lookup::NotCached => {
                 return Err(Failure::refused(Reason::NotCached, "no stored reply fits this call"));
             }
             Lookup::Hit(stored) => (CacheResult::Hit, stored),
             Lookup::Shared(stored) => (CacheResult::Shared, stored),
             Lookup::HitAndRefresh(stored) => {
-                tokio::spawn(refresh(planned.routed.in_background()));
+                let body = downstream.body.pieces().map(|it| &it[..]).collect::<Vec<_>>().concat();
+                tokio::spawn(refresh(planned.routed.in_background(), body.into()));
                 (CacheResult::Refreshing, stored)
             }
             Lookup::Wait(waiter) => {
@@ -77,7 +90,7 @@ pub async fn serve(
             }
             fetched
         }
-        None => Fetched::Live(bypass(fetched, planned, record)?, None),
+        None => Fetched::Live(bypass(fetched, planned, record).await?, None),
     };
     match fetched {
         Fetched::Stored(result, stored) => {
@@ -93,7 +106,7 @@ pub async fn serve(
 /// `None` unless the call is a read with the cache on.
 fn request<'p>(planned: &'p Planned, record: &CallRecord) -> Option<CacheRequest<'p>> {
     let Routed { head, target, .. } = &planned.routed;
-    let call = planned.call().filter(|_| is_read(head))?;
+    let call = planned.call().filter(|_| is_get_or_head(head) || planned.body_digest.is_some())?;
     Some(CacheRequest {
         provider: &call.provider.name,
         rule: call.cache_rule()?,
@@ -101,14 +114,25 @@ fn request<'p>(planned: &'p Planned, record: &CallRecord) -> Option<CacheRequest
         origin: &target.origin,
         target: str::from_utf8(head.raw_path()).ok()?,
         headers: &head.headers,
+        body: planned.body_digest.as_deref(),
         credential: planned.credential(),
         priority: record.priority,
         arrived: record.arrived,
     })
 }
 
-fn is_read(head: &RequestHeader) -> bool {
+fn is_get_or_head(head: &RequestHeader) -> bool {
     matches!(head.method, Method::GET | Method::HEAD)
+}
+
+/// Whether the call may change what the provider would answer to a read.
+fn is_write(planned: &Planned) -> bool {
+    let method = &planned.routed.head.method;
+    planned.call().is_some_and(|call| !method.is_safe() && !is_cacheable(call, method))
+}
+
+fn is_cacheable(call: &Call, method: &Method) -> bool {
+    call.cache_rule().is_some_and(|rule| rule.covers(method))
 }
 
 /// Waits for the reply to an equal call that is already under way.
@@ -119,14 +143,22 @@ async fn wait_for_equal_call(
     record: &mut CallRecord,
 ) -> Result<SharedOutcome, Failure> {
     let (gateway, max_wait) = (&planned.routed.gateway, planned.max_wait(record));
-    if !max_wait.is_zero() {
+    // The reply to a POST may take minutes and cost money. Once the provider is working on it, a second
+    // call would pay again and be no sooner.
+    let is_worth_more = || planned.body_digest.is_some() && waiter.is_leader_admitted();
+    if !max_wait.is_zero() || is_worth_more() {
         let (_counted, began) = (gateway.metrics.cache.track_waiter(), gateway.clock.now());
         // During an outage the equal call may hang. This one is then refused, or is the next probe.
+        let finished = async {
+            if tokio::time::timeout(max_wait, waiter.finished()).await.is_err() && is_worth_more() {
+                waiter.finished().await;
+            }
+        };
         let ended = async {
             tokio::select! {
-                _ = tokio::time::timeout(max_wait, waiter.finished()) => {}
-                _ = planned.outage_that(|_| true) => {}
-            }
+            () = finished => {}
+                            _ = planned.outage_that(|_| true) => {}
+                        }
         };
         let waited = Box::pin(downstream.unless_left(ended)).await;
         record.add_wait(Some("cache:equal_call".into()), began, gateway.clock.now());
@@ -145,13 +177,18 @@ fn hooks(miss: &Fetch<'_>, planned: &Planned, record: &CallRecord) -> CacheHooks
 /// Tells the cache how the fetch for a miss ended, and learns what to give the caller.
 async fn receive<'p>(
     miss: Fetch<'p>,
-    fetched: Result<Settled<'p>, Failure>,
+    mut fetched: Result<Settled<'p>, Failure>,
     planned: &Planned,
     record: &mut CallRecord,
 ) -> Result<Fetched<'p>, Failure> {
     let (Some(request), Some(call)) = (request(planned, record), planned.call()) else {
         return Ok(Fetched::Live(fetched?, None));
     };
+    if let Ok(reply) = &mut fetched
+        && request.rule.drop_cookies
+    {
+        reply.head_mut().remove_header(&SET_COOKIE);
+    }
     let (now, reason) = (planned.routed.gateway.clock.now(), miss.reason());
     let failure = match &fetched {
         Ok(reply) if reply.is_throttle() => Some(FetchFailure::Limited(Some(reply.head().status))),
@@ -194,33 +231,50 @@ async fn receive<'p>(
 fn failure_in(refusal: &Refusal) -> Option<FetchFailure> {
     match refusal.reason {
         reason if reason.is_limited() => Some(FetchFailure::Limited(None)),
+        Reason::Dns
+        | Reason::ConnectFailed
+        | Reason::ConnectTimeout
+        | Reason::UpstreamProxy
+        | Reason::UpstreamFailed
+        | Reason::UpstreamTimeout
+        | Reason::ProviderDown => Some(FetchFailure::Unreachable),
         reason => reason.status().is_server_error().then_some(FetchFailure::Failed(None)),
     }
 }
 
+/// For a call whose reply is not for the cache, before it is sent.
+pub fn before_bypass(planned: &Planned) {
+    if is_write(planned) {
+        planned.routed.gateway.cache.local.expect_write(|cache| outdated(cache, planned, None)[0]);
+    }
+}
+
+fn outdated(cache: &Cache, planned: &Planned, reply: Option<&HeaderMap>) -> SmallVec<[UrlHash; 2]> {
+    let Routed { target, head, .. } = &planned.routed;
+    cache.outdated_by(&target.origin, str::from_utf8(head.raw_path()).unwrap_or_default(), reply)
+}
+
 /// For a call whose reply is not for the cache. If it was a write, the stored replies that it
 /// outdates are dropped before its caller hears of it.
-pub fn bypass<'p>(
+pub async fn bypass<'p>(
     mut fetched: Result<Settled<'p>, Failure>,
     planned: &Planned,
     record: &CallRecord,
 ) -> Result<Settled<'p>, Failure> {
     let Some(call) = planned.call() else { return fetched };
-    let Routed { gateway, target, head, .. } = &planned.routed;
+    let Routed { gateway, head, .. } = &planned.routed;
     let reply = fetched.as_ref().ok().map(Settled::head);
     // A write that got no reply may have been carried out.
     let wrote = reply.map_or(record.attempts > 0, |reply| reply.status.as_u16() < 400);
-    if wrote && !head.method.is_safe() {
-        let url = str::from_utf8(head.raw_path()).unwrap_or_default();
-        gateway.cache.invalidate(&target.origin, url);
-        if let Some(reply) = reply {
-            gateway.cache.invalidate_named(&target.origin, url, &reply.headers);
-        }
+    if wrote && is_write(planned) {
+        let urls = outdated(&gateway.cache.local.memory, planned, reply.map(|it| &it.headers));
+        Box::pin(gateway.cache.invalidate(&urls, head.method == Method::POST)).await;
     }
     if let Ok(reply) = &mut fetched
         && !call.provider.is_watched()
     {
-        let reason = if is_read(head) { ForwardReason::Bypass } else { ForwardReason::Method };
+        let is_read = is_get_or_head(head) || is_cacheable(call, &head.method);
+        let reason = if is_read { ForwardReason::Bypass } else { ForwardReason::Method };
         add_status(reply.head_mut(), CacheStatus::Forwarded(reason));
     }
     fetched
@@ -236,6 +290,11 @@ async fn send_stored(
     let gateway = &planned.routed.gateway;
     record.outcome = if record.attempts == 0 { Outcome::Cached } else { Outcome::Forwarded };
     gateway.metrics.cache.answered(record, result);
+    if let Some(used) = stored.used.as_ref().filter(|_| result.saves_call(record)) {
+        record
+            .used
+            .extend(used.iter().map(|(unit, amount)| (Measure::Saved(unit.clone()), *amount)));
+    }
     record.first_byte = (!stored.body.is_empty()).then(|| gateway.clock.now());
     let request = planned.call().map(|call| &call.budget_request);
     if let Some(request) = request.filter(|it| record.attempts == 0 && !it.claims.is_empty()) {
@@ -260,15 +319,16 @@ fn add_status(head: &mut ResponseHeader, status: CacheStatus) {
 }
 
 /// Fetches the whole reply anew for a stale hit. If this fails, the next stale hit tries again.
-async fn refresh(mut routed: Routed) -> Option<()> {
+async fn refresh(mut routed: Routed, body: Bytes) -> Option<()> {
     for name in [IF_NONE_MATCH, IF_MODIFIED_SINCE, IF_RANGE, RANGE] {
         routed.head.remove_header(&name);
     }
     let record = &mut CallRecord::new(routed.head.method.clone(), routed.gateway.clock.now());
-    let nobody = &mut Downstream::detached(Bytes::new());
+    let nobody = &mut Downstream::detached(body);
     let planned = &stages::plan(routed, nobody, record).await.ok()?;
     let gateway = &planned.routed.gateway;
-    let miss = gateway.cache.refresh(&request(planned, record)?, gateway.clock.now())?;
+    let miss =
+        gateway.cache.local.memory.refresh(&request(planned, record)?, gateway.clock.now())?;
     let fetched = fetch(planned, &hooks(&miss, planned, record), nobody, record).await;
     match receive(miss, fetched, planned, record).await.ok()? {
         Fetched::Stored(..) => {}
@@ -290,9 +350,14 @@ impl BodySink for CacheSink<'_> {
         }
     }
 
-    fn end(&mut self, is_throttle: bool, is_certain: bool) {
+    fn end(&mut self, is_throttle: bool, is_certain: bool, record: &CallRecord) {
         if let Some(mut writer) = self.writer.take().filter(|_| is_certain && !is_throttle) {
-            writer.finish(self.clock.now());
+            let units = record.used.iter().filter_map(|(measure, amount)| match measure {
+                Measure::Unit(unit) => Some((unit.clone(), *amount)),
+                _ => None,
+            });
+            let units: Vec<_> = units.collect();
+            writer.finish((!units.is_empty()).then(|| units.into()), self.clock.now());
         }
     }
 }

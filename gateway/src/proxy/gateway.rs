@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use outpace_admission::Admission;
-use outpace_cache::Cache;
+
 use outpace_clock::Clock;
 use outpace_core::budget::Meter;
 use outpace_core::model::{Limit, Scope, SecretKeys, Time};
@@ -17,6 +17,7 @@ use super::credentials::Tokens;
 use super::login::WrongLogins;
 use super::request_body::BufferPool;
 use super::retries::RetryBudgets;
+use crate::cache::Caches;
 use crate::dial::Dialer;
 use crate::telemetry::{AccessLog, CallRecord, Metrics, NewAccounts, Tracer, UnmatchedHosts, ids};
 
@@ -26,7 +27,7 @@ pub struct Gateway {
     pub clock: Clock,
     pub keys: SecretKeys,
     pub admission: Arc<Admission>,
-    pub cache: Cache,
+    pub cache: Caches,
     pub dialer: Dialer,
     pub metrics: Metrics,
     pub access_log: Option<AccessLog>,
@@ -48,6 +49,7 @@ impl Gateway {
         clock: Clock,
         keys: SecretKeys,
         store: Arc<dyn Store>,
+        cache: Caches,
         dialer: Dialer,
         access_log: Option<AccessLog>,
     ) -> anyhow::Result<Arc<Gateway>> {
@@ -59,7 +61,7 @@ impl Gateway {
         Ok(Arc::new(Gateway {
             tracer: Tracer::from_environment(metrics.dropped_spans.clone()),
             history: policy.server.history.map(start).transpose()?,
-            cache: Cache::new(policy.server.cache_size),
+            cache,
             metrics,
             policy: ArcSwap::new(policy),
             admission: Admission::new(store, clock.clone()),
@@ -84,7 +86,7 @@ impl Gateway {
 
     pub fn set_policy(&self, mut policy: Policy) {
         policy.succeed(&self.policy());
-        self.cache.resize(policy.server.cache_size);
+        self.cache.local.memory.resize(policy.server.cache_size);
         self.metrics.set_max_lines(policy.server.max_metric_lines);
         self.breakers.reload(&self.policy(), &policy);
         let policy = Arc::new(policy);

@@ -28,6 +28,12 @@ pub enum CacheResult {
     Miss,
 }
 
+impl CacheResult {
+    pub fn saves_call(self, call: &CallRecord) -> bool {
+        call.attempts == 0 && self != CacheResult::Refreshing
+    }
+}
+
 impl CacheMetrics {
     pub(super) fn new(registry: &Registry, room: &Arc<Room>) -> prometheus::Result<CacheMetrics> {
         let requests = ("cache_requests_total", "Reads answered, by the cache's part");
@@ -43,7 +49,7 @@ impl CacheMetrics {
     pub fn answered(&self, call: &CallRecord, result: CacheResult) {
         let label: &'static str = result.into();
         self.requests.with([call.provider.as_str(), label]).inc();
-        if call.attempts == 0 && result != CacheResult::Refreshing {
+        if result.saves_call(call) {
             self.saved.with([call.provider.as_str()]).inc();
         }
     }

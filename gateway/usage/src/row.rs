@@ -31,6 +31,8 @@ pub enum Measure {
     Unit(Name),
     /// What was counted under the limit that is stored by this name.
     Spent(Name),
+    /// What calls that the cache answered would have used of this unit.
+    Saved(Name),
 }
 
 pub type Amounts = SmallVec<[(Measure, f64); 3]>;

@@ -98,3 +98,57 @@ async fn hanging_up_on_anthropic_counts_the_text_so_far_and_cached_input_apart()
     assert_eq!(spent(&gateway, "own_in").await, 25.0);
     assert_near(&spent(&gateway, "own_out").await, 200.0);
 }
+
+#[tokio::test]
+async fn the_second_run_of_an_eval_makes_no_call_also_after_a_restart() {
+    let usage = json!({ "prompt_tokens": 1000, "completion_tokens": 0, "total_tokens": 1000 });
+    let mock = Mock::answering(Wire::Tls, move |call| {
+        let reply = MockReply::status(200).header("set-cookie", format!("visit={}", call.index));
+        if !call.body.escape_ascii().to_string().contains("stream") {
+            let (data, choices) = (
+                json!([{ "embedding": [call.index] }]),
+                json!([{ "message": { "content": call.index.to_string() } }]),
+            );
+            return reply.json(json!({ "data": data, "choices": choices, "usage": usage }));
+        }
+        // The SDK hangs up at `[DONE]`, and this body never ends.
+        let (feed, body) = Body::fed();
+        feed.send(
+            openai_words(call.index)
+                + &event(json!({ "choices": [], "usage": usage }))
+                + "data: [DONE]\n\n",
+        );
+        tokio::spawn(async move { feed.abandoned().await });
+        reply
+            .header("content-type", "text/event-stream")
+            .header("cache-control", "no-cache")
+            .stream(body)
+    })
+    .await;
+    let cache = "{ cache: { methods: [POST], ttl: 1d, drop_cookies: true } }";
+    let keys = format!("{{ preset: openai, {PRICED}, routes: {{ generate: {cache} }} }}");
+    let policy = Policy::api(&mock, &keys).with("unmatched: deny").with(crate::cache_disk::DISK);
+    let mut gateway = start(policy.clone()).await;
+    let script = format!("{} {}", python("openai_eval"), mock.url("/v1"));
+    let run = async |gateway: &Gateway| {
+        shell(gateway, "--no-proxy ''", &script).run().await.assert_ok().stdout
+    };
+
+    let first = run(&gateway).await;
+    total(&gateway, 6).await;
+    assert_eq!(run(&gateway).await, first);
+    gateway
+        .restart_with(&policy.with(&format!("server: {{ listen: '{}' }}", gateway.address)))
+        .await;
+    assert_eq!(run(&gateway).await, first);
+
+    let total = total(&gateway, 18).await;
+    assert_eq!((mock.count(), &total["outcomes"]["cached"]), (6, &json!(12)));
+    assert_eq!(
+        (&total["units"]["input"], &total["saved"]["input"]),
+        (&json!(6000.0), &json!(12_000.0))
+    );
+    assert_near(&total["saved"]["usd"], 0.12);
+    let table = gateway.operate(&["usage"]).run().await.assert_ok().stdout;
+    assert!(table.contains("SAVED USD") && table.contains("0.1200"), "{table}");
+}

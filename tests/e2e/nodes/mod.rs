@@ -1,5 +1,6 @@
 //! Several nodes that share a real Redis.
 
+mod cache;
 mod cluster;
 mod connecting;
 mod faults;

@@ -231,7 +231,7 @@ async fn keys_carry_the_prefix_and_version_hold_no_credential_and_expire() {
     }
     node.stop().await;
     // The pause is remembered for ten minutes, and these others for longer.
-    let kept = [":pauses", "team:1:", ":incidents", ":names", ":{*usage}:"];
+    let kept = [":pauses", "team:1:", ":incidents", ":names", ":{*usage}:", "{*cache}"];
     eventually("the keys to expire", async || {
         keys("*").await.iter().all(|key| kept.iter().any(|part| key.contains(part)))
     })

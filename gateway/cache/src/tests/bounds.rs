@@ -46,7 +46,7 @@ proptest! {
         sizes in prop::collection::vec((0..40_000usize, any::<bool>(), any::<bool>()), 1..60),
     ) {
         const CAPACITY: u64 = 256 << 10;
-        let fixture = Fixture { cache: Cache::new(CAPACITY) };
+        let fixture = Fixture { cache: Cache::new(CAPACITY, &keys(), None) };
         let body = |n: usize| -> Vec<u8> { (0..sizes[n].0).map(|at| (at / 7 + n) as u8).collect() };
         let calls: Vec<_> = (0..sizes.len()).map(|n| get(&format!("/{n}"))).collect();
         let mut open = Vec::new();
@@ -55,14 +55,14 @@ proptest! {
             if let ReplyAction::Store(mut writer) = calls[n].head(fixture.fetch(&calls[n]), 200, &head) {
                 body(n).chunks(3000).for_each(|chunk| writer.push(chunk));
                 match at_once {
-                    true => writer.finish(time(0)),
+                    true => writer.finish(None, time(0)),
                     false => open.push(writer),
                 }
             }
             prop_assert!(fixture.cache.usage().bytes <= CAPACITY);
         }
         for mut writer in open {
-            writer.finish(time(0));
+            writer.finish(None, time(0));
         }
 
         let mut held = 0;

@@ -22,7 +22,14 @@ fn a_reply_is_served_for_as_long_as_it_states() {
         ("cache-control: x=\"a\\\", max-age=60\", max-age=3", 3),
         ("cache-control: max-age=-5", 0),
         ("cache-control: max-age=60 | age: 50", 10),
-        ("cache-control: max-age=60 | age: soon", 0),
+        ("cache-control: max-age=60 | age: soon", 60),
+        ("cache-control: max-age=60 | age: -50", 60),
+        ("cache-control: max-age=60 | age: 50.0", 60),
+        ("cache-control: max-age=60 | age: 50, 0", 10),
+        ("cache-control: max-age=60 | age: 0, 50", 60),
+        ("cache-control: max-age=60 | age: 50 | age: 0", 10),
+        ("cache-control: max-age=60 | age: 99999999999999999999", 0),
+        (&format!("expires: {0} | expires: {0}", http_date(30)), 0),
         (&format!("{FRESH} | date: {}", http_date(-21)), 40),
         (&dated(0, 30), 30),
         (&dated(500, 530), 30),
@@ -108,7 +115,8 @@ fn a_304_renews_the_reply_and_its_headers() {
     assert_eq!(cached.cache_status.header(), "outpace; fwd=stale; fwd-status=304; stored");
 
     let expected = "cache-control: max-age=50 | etag: \"a\" | x-old: 1 | x-both: 2 | age: 49 | content-length: 4";
-    assert_eq!(fixture.hit(&call.at(59)).unwrap().headers, headers(expected));
+    let expected = headers(&format!("{expected} | date: {}", http_date(10)));
+    assert_eq!(fixture.hit(&call.at(59)).unwrap().headers, expected);
 }
 
 #[test]
@@ -173,6 +181,10 @@ fn a_full_last_page_is_fetched_without_a_condition() {
 #[test]
 fn a_stale_copy_is_served_only_where_that_was_allowed() {
     let (limited, failed) = (FetchFailure::Limited(None), FetchFailure::Failed(None));
+    let (down, strict) = (
+        FetchFailure::Unreachable,
+        get("/").under(|rule| rule.stale_when_unreachable = Some(Duration::ZERO)),
+    );
     let lenient = get("/").under(|rule| rule.stale_when_limited = Some(Duration::from_secs(20)));
     for (call, directives, failure, stands_in) in [
         (get("/").at(15), "", limited, false),
@@ -181,6 +193,19 @@ fn a_stale_copy_is_served_only_where_that_was_allowed() {
         (get("/").at(29), "stale-if-error=20", failed, true),
         (get("/").at(30), "stale-if-error=20", failed, false),
         (get("/").at(15).with("cache-control: stale-if-error=20"), "", failed, true),
+        (get("/").at(609), "", down, true),
+        (get("/").at(610), "", down, false),
+        (strict.at(15), "", down, false),
+        (strict.at(15), "stale-if-error=20", down, true),
+        (get("/").at(30), "stale-if-error=20", down, false),
+        (get("/").at(15), "must-revalidate", down, false),
+        (get("/").at(15), "proxy-revalidate", down, false),
+        (get("/").at(15), "s-maxage=10", down, false),
+        (get("/").at(15), "no-cache | etag: a", down, false),
+        (get("/").at(15), "max-age=0 | etag: a", down, false),
+        (get("/").at(15).with("cache-control: max-age=12"), "", down, false),
+        (get("/").at(15).with("cache-control: no-cache"), "", down, false),
+        (get("/").at(15).under(|rule| rule.revalidate = true), "", down, false),
         (lenient.at(29), "", limited, true),
         (lenient.at(30), "", limited, false),
         (lenient.at(15), "", failed, false),

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod freshness;
+mod posts;
 mod privacy;
 mod replies;
 mod sharing;
@@ -9,7 +10,7 @@ mod sharing;
 use std::time::{Duration, UNIX_EPOCH};
 
 use http::{HeaderMap, Method, StatusCode, header};
-use outpace_core::model::{CacheRule, Origin, Priority, Time};
+use outpace_core::model::{CacheRule, Origin, Priority, SecretKeys, Time};
 
 use super::*;
 
@@ -29,9 +30,14 @@ struct TestCall {
     origin: Origin,
     target: String,
     headers: HeaderMap,
+    body: Option<Digest>,
     priority: Priority,
     /// Seconds from the start.
     at: u64,
+}
+
+fn keys() -> SecretKeys {
+    SecretKeys::new(b"secret")
 }
 
 fn time(seconds: u64) -> Time {
@@ -57,6 +63,7 @@ fn get(target: &str) -> TestCall {
         origin: Origin::parse("api.example", true).unwrap(),
         target: target.into(),
         headers: HeaderMap::new(),
+        body: None,
         priority: Priority::Normal,
         at: 0,
     }
@@ -86,6 +93,7 @@ impl TestCall {
             origin: &self.origin,
             target: &self.target,
             headers: &self.headers,
+            body: self.body.as_ref(),
             priority: self.priority,
             arrived: time(self.at),
         }
@@ -98,7 +106,7 @@ impl TestCall {
             ReplyAction::Validated(cached) => return Some(cached),
             ReplyAction::Store(mut writer) => {
                 body.chunks(1000).for_each(|chunk| writer.push(chunk));
-                writer.finish(time(self.at));
+                writer.finish(None, time(self.at));
             }
             ReplyAction::Relay => {}
         }
@@ -115,7 +123,7 @@ impl TestCall {
 
 impl Fixture {
     fn new() -> Fixture {
-        Fixture { cache: Cache::new(1 << 20) }
+        Fixture { cache: Cache::new(1 << 20, &keys(), None) }
     }
 
     fn holding(call: &TestCall, head: &str, body: &str) -> Fixture {
@@ -125,7 +133,7 @@ impl Fixture {
     }
 
     fn lookup(&self, call: &TestCall) -> Lookup<'_> {
-        self.cache.lookup(&call.request(), Sharing::Share, time(call.at))
+        self.cache.lookup(&call.request(), Sharing::Share, &[], time(call.at))
     }
 
     #[track_caller]
@@ -153,6 +161,13 @@ impl Fixture {
         match self.lookup(call) {
             Lookup::Hit(cached) | Lookup::HitAndRefresh(cached) => Some(cached),
             _ => None,
+        }
+    }
+
+    /// A write to `target`, whose reply has `head`.
+    fn write(&self, target: &str, head: &str) {
+        for url in self.cache.outdated_by(&get("/").origin, target, Some(&headers(head))) {
+            self.cache.invalidate(url);
         }
     }
 

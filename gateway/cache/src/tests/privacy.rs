@@ -112,7 +112,7 @@ proptest! {
                     Lookup::Hit(cached) | Lookup::Shared(cached) | Lookup::HitAndRefresh(cached) => seen.push((Some(cached), owner)),
                     Lookup::Fetch(fetch) => fetches.push((call, fetch, owner)),
                     Lookup::Wait(waiter) => followers.push((call, waiter, owner)),
-                    Lookup::Bypass | Lookup::NotCached => prop_assert!(false, "nothing here bypasses"),
+                    Lookup::Bypass | Lookup::NotCached | Lookup::Read(_) => prop_assert!(false, "nothing here bypasses"),
                 }
             }
             for (call, fetch, owner) in fetches {

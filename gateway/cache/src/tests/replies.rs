@@ -81,3 +81,15 @@ fn variants_by_a_neutral_header_are_kept_side_by_side() {
     }
     assert_eq!(fixture.fetch(&get("/").with("user-agent: c")).reason(), ForwardReason::VaryMiss);
 }
+
+#[test]
+fn only_a_compressed_reply_depends_on_accept_encoding() {
+    let gzip = get("/").with("accept-encoding: gzip");
+    let ranged = get("/").with("accept-encoding: identity | range: bytes=1-2");
+
+    assert_eq!(Fixture::holding(&gzip, FRESH, "abcd").hit(&ranged).unwrap().body, "bc");
+    for head in ["content-encoding: gzip", "vary: Accept-Encoding"] {
+        let fixture = Fixture::holding(&gzip, &format!("{FRESH} | {head}"), "abcd");
+        assert!(fixture.has(&gzip) && !fixture.has(&ranged) && !fixture.has(&get("/")), "{head}");
+    }
+}

@@ -100,7 +100,7 @@ fn a_write_drops_every_variant_of_its_url_and_no_other() {
     let fixture = Fixture::new();
     let calls = [get("/a").with("x-key: 1"), get("/a").with("x-key: 2"), get("/a?b"), get("/b")];
     calls.iter().for_each(|call| fixture.store(call, FRESH, "x"));
-    fixture.cache.invalidate(&get("/").origin, "/a");
+    fixture.write("/a", "");
     assert_eq!(calls.map(|call| fixture.has(&call)), [false, false, true, true]);
 }
 
@@ -115,11 +115,7 @@ fn a_write_drops_what_its_reply_names_on_the_same_origin() {
         ("?7", false),
     ] {
         let (call, fixture) = (get("/items/7"), Fixture::holding(&get("/items/7"), FRESH, "x"));
-        fixture.cache.invalidate_named(
-            &call.origin,
-            "/items/new?a=/",
-            &headers(&format!("location: {location}")),
-        );
+        fixture.write("/items/new?a=/", &format!("location: {location}"));
         assert_eq!(!fixture.has(&call), dropped, "{location}");
     }
 }
@@ -129,8 +125,8 @@ fn a_read_that_a_write_overtook_is_neither_stored_nor_joined() {
     for other_writes in [0, 100, 50_000] {
         let (fixture, call) = (Fixture::new(), get("/"));
         let (slow, before) = (fixture.fetch(&call), fixture.waiter_for(&call));
-        fixture.cache.invalidate(&call.origin, "/");
-        (0..other_writes).for_each(|n| fixture.cache.invalidate(&call.origin, &format!("/{n}")));
+        fixture.write("/", "");
+        (0..other_writes).for_each(|n| fixture.write(&format!("/{n}"), ""));
         let _after = fixture.fetch(&call);
         call.reply(slow, 200, FRESH, b"old");
         assert_eq!(outcome(before, &call), "old");
@@ -142,7 +138,7 @@ fn a_read_that_a_write_overtook_is_neither_stored_nor_joined() {
 fn writes_to_other_urls_do_not_keep_a_read_from_being_stored() {
     let (fixture, call) = (Fixture::new(), get("/"));
     let slow = fixture.fetch(&call);
-    (0..5000).for_each(|n| fixture.cache.invalidate(&call.origin, &format!("/{n}")));
+    (0..5000).for_each(|n| fixture.write(&format!("/{n}"), ""));
     call.reply(slow, 200, FRESH, b"x");
     assert!(fixture.has(&call));
 }
@@ -152,7 +148,7 @@ fn a_stale_copy_is_not_served_after_a_write() {
     let call = get("/").under(|rule| rule.stale_when_limited = Some(Duration::from_secs(600)));
     let fixture = Fixture::holding(&call, FRESH, "old");
     let queued = fixture.fetch(&call.at(70));
-    fixture.cache.invalidate(&call.origin, "/");
+    fixture.write("/", "");
     assert!(queued.stale_reply(&call.request(), FetchFailure::Limited(None), time(71)).is_none());
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::HeaderName;
+use http::{HeaderName, Method};
 
 use super::Name;
 
@@ -17,6 +17,12 @@ pub struct CacheRule {
     pub ignore_headers: Vec<HeaderName>,
     /// How long after it has gone stale a copy may still be served in place of a refusal.
     pub stale_when_limited: Option<Duration>,
+    /// The same, for when the provider gives no reply. See [`CacheRule::unreachable_window`].
+    pub stale_when_unreachable: Option<Duration>,
+    /// The route's POSTs are reads, and their replies are kept.
+    pub posts: bool,
+    /// `Set-Cookie` is taken out of replies, so that they can be kept.
+    pub drop_cookies: bool,
     /// The provider's validators cover only the body, so a 304 does not prove that the stored
     /// `Link` header is still right.
     pub unvalidated_links: bool,
@@ -25,6 +31,15 @@ pub struct CacheRule {
 }
 
 impl CacheRule {
+    /// Whether calls of this method may be answered from the cache.
+    pub fn covers(&self, method: &Method) -> bool {
+        matches!(*method, Method::GET | Method::HEAD) || (self.posts && method == Method::POST)
+    }
+
+    pub fn unreachable_window(&self) -> Duration {
+        self.stale_when_unreachable.unwrap_or(Duration::from_mins(10))
+    }
+
     /// Whether a parameter or a field of this name is likely to hold a credential.
     pub fn is_credential_field(name: &str) -> bool {
         name.eq_ignore_ascii_case("key")

@@ -104,8 +104,8 @@ impl SecretKeys {
         text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
 
-    /// A hash for the names under which deferred calls are found.
-    pub fn deferred_hash(&self) -> hmac::Context {
+    /// A hash for the names under which deferred calls and cached replies are found.
+    pub fn name_hash(&self) -> hmac::Context {
         hmac::Context::with_key(&self.hashes.load().deferred)
     }
 

@@ -164,7 +164,9 @@ impl RouteMatch<'_> {
             Arc::make_mut(&mut call.budget_request).endpoint = self.endpoint();
         }
         call.credential = credential;
-        call.idempotent = rules.idempotent.unwrap_or(request.method.is_idempotent() || keyed());
+        let is_read = rules.cache.as_ref().is_some_and(|rule| rule.covers(request.method));
+        call.idempotent =
+            rules.idempotent.unwrap_or(is_read || request.method.is_idempotent() || keyed());
         Ok(call)
     }
 

@@ -31,6 +31,7 @@ pub struct Server {
     pub drain: Duration,
     pub threads: Option<usize>,
     pub cache_size: u64,
+    pub cache_disk: Option<u64>,
     pub max_connections: usize,
     /// A scrape of `/metrics` has fewer lines than this.
     pub max_metric_lines: usize,

@@ -82,16 +82,18 @@ fn table(usage: &Usage) -> String {
             .text(&name.to_uppercase(), |(names, _)| names.get(index).map_or("", String::as_str));
     }
     table = table.number("CALLS", |(_, it)| amount(it.calls as f64));
-    for unit in usage.total.units.keys() {
-        // Money needs its cents however large it is, and its fractions of a cent while it is small.
-        let text = |figure: f64| match unit.as_str() {
-            "usd" if usage.total.units[unit] < 100.0 => format!("{figure:.4}"),
-            "usd" => format!("{figure:.2}"),
-            _ => amount(figure),
-        };
-        table = table.number(&unit.to_uppercase(), |(_, it)| {
-            text(it.units.get(unit).copied().unwrap_or(0.0))
-        });
+    // Money needs its cents however large it is, and its fractions of a cent while it is small.
+    let text = |unit: &str, total: f64, figure: Option<&f64>| match (unit, figure.unwrap_or(&0.0)) {
+        ("usd", figure) if total < 100.0 => format!("{figure:.4}"),
+        ("usd", figure) => format!("{figure:.2}"),
+        (_, figure) => amount(*figure),
+    };
+    for (unit, total) in &usage.total.units {
+        table =
+            table.number(&unit.to_uppercase(), |(_, it)| text(unit, *total, it.units.get(unit)));
+    }
+    if let Some(total) = usage.total.saved.get("usd") {
+        table = table.number("SAVED USD", |(_, it)| text("usd", *total, it.saved.get("usd")));
     }
     table.number("WAITED", |(_, it)| seconds(it.wait_seconds)).render()
 }
@@ -101,9 +103,11 @@ fn notes(total: &Figures) -> String {
         (total.estimated_calls, "Calls whose figures are partly estimated"),
         (total.unpriced_calls, "Calls to a model without a price"),
     ];
+    let notes = notes.iter().filter(|(calls, _)| *calls > 0);
+    let saved = total.saved.iter().filter(|(unit, _)| *unit != "usd");
+    let saved: Vec<_> = saved.map(|(unit, sum)| format!("{} {unit}", amount(*sum))).collect();
     notes
-        .iter()
-        .filter(|(calls, _)| *calls > 0)
         .map(|(calls, what)| format!("{what}: {calls}\n"))
+        .chain((!saved.is_empty()).then(|| format!("Saved by the cache: {}\n", saved.join(", "))))
         .collect()
 }

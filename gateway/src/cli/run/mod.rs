@@ -25,6 +25,7 @@ use self::reload::Reloader;
 use self::state::StoredState;
 use super::policy_file::PolicyFile;
 use crate::admin::Admin;
+use crate::cache::Caches;
 use crate::deferred::{Deferred, Sender};
 use crate::dial::Dialer;
 use crate::entry::{Entry, PortTls};
@@ -117,9 +118,14 @@ async fn serve(args: Args, mut policy: Policy, reloader: Reloader) -> anyhow::Re
     let clock = Clock::system();
     let StoredState { store, call_store, keys, authority, names, lacks_names } =
         StoredState::open(&mut policy, clock.clone()).await?;
+    let cache = match Caches::open(&policy.server, &keys, &store).await {
+        Ok(cache) => cache,
+        // Close the store cleanly, or the next start would take this failure for a crash.
+        Err(error) => return store.close().await.map_err(Into::into).and(Err(error)),
+    };
     let revision = policy.revision.clone();
     let deferred = Arc::new(Deferred::new(call_store, store.clone(), &keys));
-    let gateway = Gateway::new(policy, clock, keys, store.clone(), dialer, access_log)?;
+    let gateway = Gateway::new(policy, clock, keys, store.clone(), cache, dialer, access_log)?;
     pauses::warn_of_ineffective(&gateway).await;
     let sender = Sender::start(gateway.clone(), deferred.clone());
 
@@ -166,6 +172,7 @@ async fn serve(args: Args, mut policy: Policy, reloader: Reloader) -> anyhow::Re
         access_log.flush();
     }
     drop(sender);
+    gateway.cache.close().await;
     let calls_closed = deferred.calls.close().await;
     store.close().await.and(calls_closed)?;
     tracing::info!("stopped");

@@ -213,7 +213,19 @@ fn keep_restart_only_settings(policy: &mut Policy, running: &Policy) -> anyhow::
             }
         )*};
     }
-    keep!(listen, admin, state_dir, secret, tls, ca, upstream_ca, threads, history, store);
+    keep!(
+        listen,
+        admin,
+        state_dir,
+        secret,
+        tls,
+        ca,
+        upstream_ca,
+        threads,
+        cache_disk,
+        history,
+        store
+    );
     let is_local = |address: std::net::SocketAddr| address.ip().to_canonical().is_loopback();
     ensure!(
         is_local(new.listen) || has_callers || !new.allow_from.is_empty(),

@@ -1,4 +1,4 @@
-//! What the gateway keeps in `state_dir`. With a shared store it keeps nothing there.
+//! What the gateway keeps in `state_dir`. With a shared store, only a disk cache is kept there.
 
 use std::fs;
 use std::path::Path;

@@ -155,6 +155,7 @@ impl Attempt {
     ) -> SendResult {
         // The metrics count this attempt as a retry if there were earlier ones.
         record.attempts = self.call.attempts;
+        cached::before_bypass(planned);
         let settled = match stages::send(connected, downstream, record).await {
             Ok(sent) => Ok(stages::settle(sent, None, record).await),
             Err(SendError { resend: Resend::Unprocessed, .. }) => return SendResult::Unprocessed,
@@ -171,7 +172,7 @@ impl Attempt {
         // Each attempt has a log line of its own. The figures on waiting are about live callers.
         (record.attempts, record.waited) = (1, Duration::ZERO);
 
-        let reply = match cached::bypass(settled, planned, record) {
+        let reply = match cached::bypass(settled, planned, record).await {
             Ok(settled) => {
                 let memory = (&self.context.memory, &mut self.memory);
                 Ok(read_reply(settled, planned, memory, downstream, record).await)

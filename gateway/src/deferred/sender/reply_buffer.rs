@@ -92,7 +92,7 @@ impl BodySink for ReplyBuffer<'_> {
         None
     }
 
-    fn end(&mut self, is_throttle: bool, _is_certain: bool) {
+    fn end(&mut self, is_throttle: bool, _is_certain: bool, _: &CallRecord) {
         self.is_throttle = is_throttle;
     }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use http::{HeaderMap, Method};
+use outpace_cache::{Digest, body_digest};
 use outpace_core::budget::Availability;
 use outpace_core::model::{
     CallCredential, CredentialForm, JsonPath, Reason, Refusal, SecretKeys, Timing,
@@ -16,11 +17,13 @@ use pingora::http::ResponseHeader;
 
 use super::route::Routed;
 use crate::proxy::credentials::{self, BodyHash};
-use crate::proxy::{Downstream, Failure, heads, ratelimit};
+use crate::proxy::{Downstream, Failure, grpc, heads, ratelimit};
 use crate::telemetry::{CallRecord, GenAi, Outcome, RequestDetails};
 
 /// A longer body is not read for fields that only the history wants.
 const MAX_OPTIONAL_BODY: u64 = 1 << 20;
+/// A POST with a longer body is not cached.
+const MAX_CACHED_POST: usize = 8 << 20;
 
 /// A request with its account, costs and limits. It does not change between attempts.
 pub struct Planned {
@@ -29,10 +32,12 @@ pub struct Planned {
     call: Option<Call>,
     /// For a call that is to be signed.
     pub(super) body_hash: Option<Box<BodyHash>>,
+    /// For a POST that the cache may answer.
+    pub body_digest: Option<Box<Digest>>,
 }
 
 /// Reads the request's body only if the policy needs a field of it, a size that no header gives,
-/// or a hash for its signature.
+/// or a hash for its signature or for the cache's key.
 pub async fn plan(
     mut routed: Routed,
     downstream: &mut Downstream,
@@ -50,7 +55,7 @@ pub async fn plan(
     }
     let Some(provider) = &target.provider else {
         gateway.unmatched.note(origin, false);
-        return Ok(Planned { routed, call: None, body_hash: None });
+        return Ok(Planned { routed, call: None, body_hash: None, body_digest: None });
     };
     record.provider = provider.name.clone();
     record.stored_as[0] = provider.partition.as_str().into();
@@ -129,7 +134,29 @@ pub async fn plan(
                 Some(Box::new(BodyHash::of(keys, &routed.head.headers, downstream.body.pieces())?));
         }
     }
-    Ok(Planned { routed, call: Some(call), body_hash })
+    let mut body_digest = None;
+    if routed.head.method == Method::POST
+        && routed.timing != Timing::Deferred
+        && call.cache_rule().is_some_and(|rule| rule.posts)
+        && !grpc::is_call(&routed.head)
+    {
+        body_digest = Box::pin(digest_for_cache(downstream)).await?;
+    }
+    Ok(Planned { routed, call: Some(call), body_hash, body_digest })
+}
+
+/// `None` if the body is too large, or memory is short. The call then goes on without the cache.
+async fn digest_for_cache(downstream: &mut Downstream) -> Result<Option<Box<Digest>>, Failure> {
+    let too_large = || Failure::refused(Reason::BodyTooLarge, "");
+    match downstream.read_body_up_to(MAX_CACHED_POST, too_large).await {
+        Ok(()) => Ok(Some(Box::new(body_digest(downstream.body.pieces().map(|it| &it[..]))))),
+        Err(Failure::Refused(it))
+            if matches!(it.refusal.reason, Reason::BodyTooLarge | Reason::Overloaded) =>
+        {
+            Ok(None)
+        }
+        Err(failure) => Err(failure),
+    }
 }
 
 /// The `gen_ai.operation.name` of a call to a model.

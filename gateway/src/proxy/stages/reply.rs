@@ -35,7 +35,7 @@ pub trait BodySink: Send {
     ///
     /// Without `is_certain`, the body ended with its connection, in a way that anyone on the path could
     /// have caused. Clients take such a body for whole, but it may not be.
-    fn end(&mut self, is_throttle: bool, is_certain: bool);
+    fn end(&mut self, is_throttle: bool, is_certain: bool, record: &CallRecord);
 
     /// The reply paused its scope for this long. Zero if the pause lasts until an operator ends it.
     fn paused_for(&mut self, _wait: Duration) {}
@@ -90,7 +90,8 @@ pub async fn reply(
             if has_said_done
                 || (sent.upstream.has_ended() && sent.read_ahead.iter().all(Bytes::is_empty))
             {
-                close(sent, Some(sink), false, record).await;
+                sent.read_ahead.iter().for_each(|chunk| sink.chunk(chunk));
+                close(sent, Some(sink), true, record).await;
                 return Err(Failure::CallerHasAll);
             }
         }
@@ -206,7 +207,7 @@ async fn close(
         sink.paused_for(wait);
     }
     if is_whole {
-        sink.end(is_throttle, is_certain);
+        sink.end(is_throttle, is_certain, record);
     }
     unfinished
 }

@@ -42,6 +42,7 @@ pub struct Batch<'a> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "nearly all are takes, which are the largest")]
 pub enum Operation<'a> {
     /// Gives a [`TakeReply`].
     Take(Take<'a>),

@@ -3,6 +3,7 @@
 
 mod accounts;
 mod allow;
+mod cache;
 mod common;
 mod cost;
 mod credential;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::cache;
 use super::common::{each, each_named};
 use super::cost::{Costs, costs};
 use super::scopes::ScopeBuilder;
@@ -11,10 +12,10 @@ use crate::model::{Amount, CacheRule, JsonPath, Unit};
 use crate::policy::cost::{Cost, Quantity, Term};
 use crate::policy::error::{At, Checked, Mistake, ensure};
 use crate::policy::limits::ScopedLimit;
-use crate::policy::locations::{Location, Locations};
+use crate::policy::locations::Locations;
 use crate::policy::prices::USD;
 use crate::policy::provider::{Matcher, RouteRules};
-use crate::policy::raw::{self, Either};
+use crate::policy::raw;
 use crate::policy::routes::{RoutePattern, RouteTree};
 use crate::policy::scopes::{Dimension, ScopeNames};
 use crate::policy::{Provider, Route};
@@ -98,7 +99,7 @@ pub fn route_rules<'a>(
         dimensions: &scopes.dimensions,
         plan,
         always: always.flat_map(ScopeNames::dimensions).collect(),
-        cache: cache(Some(CacheRule::default()), &raw.cache, &scopes.dimensions).at("cache")?,
+        cache: cache::of_provider(raw, &scopes.dimensions).at("cache")?,
         defaults,
         one: Arc::new(Cost::Fixed(Amount::ONE)),
         least: Arc::new(Cost::Fixed(Amount::LEAST)),
@@ -112,8 +113,8 @@ pub fn route_rules<'a>(
     let (mut routed, mut known) = (Vec::new(), HashMap::new());
     for ((name, route), costs) in raw.routes.iter().zip(&own) {
         let idempotent = route.idempotent.as_ref().map(|flag| flag.0);
-        let cache = cache(common.cache.clone(), &route.cache, common.dimensions);
-        let cache = cache.at("cache").at(name).at("routes")?.filter(|_| idempotent != Some(false));
+        let cache = cache::of_route(common.cache.clone(), route, common.dimensions);
+        let cache = cache.at("cache").at(name).at("routes")?;
         let make = || common.rules_for(name, costs);
         let rules = match fixed_amounts(costs) {
             Some(amounts) => {
@@ -231,41 +232,4 @@ impl RouteDefaults<'_> {
 fn distinct<'a>(paths: impl Iterator<Item = &'a JsonPath>) -> Vec<JsonPath> {
     let mut seen = HashSet::new();
     paths.filter(|path| seen.insert(*path)).cloned().collect()
-}
-
-/// `base` with the settings in `raw` applied. `None` means that the cache is off.
-fn cache(
-    base: Option<CacheRule>,
-    raw: &Option<Either<raw::Flag, raw::Cache>>,
-    dimensions: &[Dimension],
-) -> Checked<Option<CacheRule>> {
-    let account = dimensions.first().and_then(Dimension::locations);
-    let fields = account.iter().flat_map(|from| &from.list).filter_map(|location| match location {
-        Location::Header(name) => Some(name.as_str().into()),
-        Location::Query(name) => Some(name.clone()),
-        Location::Capture(_) | Location::Body(_) | Location::Endpoint | Location::Host => None,
-    });
-    let was_on = base.is_some();
-    let base = CacheRule { account_fields: fields.collect(), ..base.unwrap_or_default() };
-    let raw = match raw {
-        None => return Ok(was_on.then_some(base)),
-        Some(Either::Short(on)) => return Ok(on.0.then_some(base)),
-        Some(Either::Long(raw)) => raw,
-    };
-    let neutral = |raw::Header(name): &raw::Header| {
-        let selects =
-            account.is_some_and(|from| from.list.contains(&Location::Header(name.clone())));
-        let cause = "this header says whose data a reply holds, so it stays in the cache's key";
-        ensure(!selects && !CacheRule::is_credential(name), cause).map(|()| name.clone())
-    };
-    let ignored = raw.ignore_headers.as_ref().map(|headers| each(headers, neutral));
-    let span = |span: &Option<raw::Span>| span.as_ref().map(|span| span.0);
-    Ok(Some(CacheRule {
-        ttl: span(&raw.ttl).or(base.ttl),
-        revalidate: raw::Flag::or(&raw.revalidate, base.revalidate),
-        ignore_headers: ignored.transpose().at("ignore_headers")?.unwrap_or(base.ignore_headers),
-        stale_when_limited: span(&raw.stale_when_limited).or(base.stale_when_limited),
-        unvalidated_links: raw::Flag::or(&raw.unvalidated_links, base.unvalidated_links),
-        account_fields: base.account_fields,
-    }))
 }

@@ -47,6 +47,7 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
         drain: raw::Span::or(&raw.drain, Duration::from_secs(30)),
         threads: at_least_one(&raw.threads).at("threads")?,
         cache_size: raw::Size::or(&raw.cache_size, 256 << 20),
+        cache_disk: raw.cache_disk.as_ref().map(|size| size.0).filter(|size| *size > 0),
         max_connections: max_connections?.unwrap_or(50_000),
         max_metric_lines: raw::Count::or(&raw.max_metric_lines, 50_000),
         history: history(&raw.history).at("history")?,
@@ -56,6 +57,12 @@ pub fn server(raw: &raw::Server, folder: &Path, has_callers: bool) -> Checked<Se
     ensure(server.threads <= Some(MAX_THREADS), &too_many).at("threads")?;
     let too_few = format!("it must be at least {MIN_METRIC_LINES}");
     ensure(server.max_metric_lines >= MIN_METRIC_LINES, &too_few).at("max_metric_lines")?;
+    if let Some(size) = server.cache_disk {
+        ensure(size >= 1 << 20, "it must be at least 1MiB, or 0 for no disk").at("cache_disk")?;
+        let no_memory =
+            "a reply on the disk is served through memory, so `cache_size` must be at least 1MiB";
+        ensure(server.cache_size >= 1 << 20, no_memory).at("cache_disk")?;
+    }
     let no_secret = "nodes that share a store need the same `server.secret`";
     ensure(server.store.is_none() || !server.secret.is_empty(), no_secret).at("store")?;
     ensure(raw.secret.is_none() || !server.secret.is_empty(), "the list is empty").at("secret")?;

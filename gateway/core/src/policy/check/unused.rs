@@ -1,5 +1,6 @@
 //! Warns of keys that load but can have no effect.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use http::Method;
@@ -8,6 +9,7 @@ use super::credential::holds_credential;
 use crate::model::{Amount, Name};
 use crate::policy::Provider;
 use crate::policy::error::{At, Mistake};
+use crate::policy::provider::Matcher;
 use crate::policy::raw::{self, Either, Flag};
 use crate::policy::usage::Tokens;
 
@@ -17,13 +19,13 @@ struct Unused(Vec<Mistake>);
 
 impl Unused {
     fn when(&mut self, is_unused: bool, path: &[&str], why: &str) {
-        let warning = || Mistake {
-            needs_own_key: true,
-            ..Mistake::new(format!("this has no effect: {why}"))
-        };
-        self.0.extend(
-            is_unused.then(|| path.iter().rfold(warning(), |warning, key| warning.at(key))),
-        );
+        self.warn(is_unused, path, format_args!("this has no effect: {why}"));
+    }
+
+    fn warn(&mut self, applies: bool, path: &[&str], cause: impl Display) {
+        let warning = || Mistake { needs_own_key: true, ..Mistake::new(cause.to_string()) };
+        self.0
+            .extend(applies.then(|| path.iter().rfold(warning(), |warning, key| warning.at(key))));
     }
 }
 
@@ -179,15 +181,31 @@ fn routes(unused: &mut Unused, raw: &raw::Provider, provider: &Provider) {
         let route = &raw.routes[name];
         unused.when(has_both(&route.cache), &["routes", name, "cache", "ttl"], asks_anyway);
         let is_on = matches!(route.cache, Some(Either::Long(_) | Either::Short(Flag(true))));
-        let reads = matchers
-            .iter()
-            .any(|it| [Method::GET, Method::HEAD].iter().any(|method| it.pattern.takes(method)));
-        let why = "only a GET or a HEAD that is safe to repeat is cached";
+        let takes = |method| matchers.iter().any(|it| it.pattern.takes(&method));
+        let posts = rules.cache.as_ref().filter(|rule| rule.posts);
+        let reads =
+            takes(Method::GET) || takes(Method::HEAD) || (posts.is_some() && takes(Method::POST));
+        let why = match takes(Method::POST) && rules.idempotent != Some(false) {
+            true => "a POST is cached only with `methods: [POST]`",
+            false => "only a GET or a HEAD that is safe to repeat is cached",
+        };
         unused.when(
             is_on && (!reads || rules.idempotent == Some(false)),
             &["routes", name, "cache"],
             why,
         );
+        if let Some(rule) = posts {
+            let path = ["routes", name, "cache", "methods"];
+            unused.when(reads && !takes(Method::POST), &path, "the route matches no POST");
+            unused.when(
+                rule.revalidate,
+                &path,
+                "with `revalidate`, every POST goes to the provider",
+            );
+            let is_graphql = |it: &Matcher| it.route.template.to_lowercase().contains("graphql");
+            let shared = "a GraphQL path also takes mutations, and a second equal mutation would not be sent";
+            unused.warn(matchers.iter().any(is_graphql), &path, shared);
+        }
         for unit in route.cost.keys().map(|unit| Name::from(unit.to_lowercase())) {
             let mut counting =
                 provider.scoped_limits.iter().filter(|it| it.declared.limit.unit.name() == unit);

@@ -88,6 +88,8 @@ pub struct Server {
     pub threads: Option<Count>,
     /// Default: 256MiB.
     pub cache_size: Option<Size>,
+    /// How much of the disk under state_dir the cache may use. Default: none.
+    pub cache_disk: Option<Size>,
     /// Callers' connections that may be open at once. Default: 50000.
     pub max_connections: Option<Count>,
     /// A scrape of /metrics has fewer lines than this. Default: 50000.

@@ -224,6 +224,12 @@ pub struct Cache {
     pub ignore_headers: Option<List<Header>>,
     /// How far past its freshness a copy may stand in for a refusal.
     pub stale_when_limited: Option<Span>,
+    /// How far past its freshness a copy may be served when the provider gives no reply. Default: 10m.
+    pub stale_when_unreachable: Option<Span>,
+    /// On a route: with POST, its POSTs are reads, and are cached as GET and HEAD are.
+    pub methods: Option<List<Text>>,
+    /// Take Set-Cookie out of replies, so that they can be kept.
+    pub drop_cookies: Option<Flag>,
     /// The provider's validators cover the body alone, so a 304 does not vouch for Link.
     pub unvalidated_links: Option<Flag>,
 }

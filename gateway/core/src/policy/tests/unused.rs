@@ -17,6 +17,7 @@ fn each_draws_one_warning_that_names_it() {
         ("values: { model: { query: model } }".into(), "values.model"),
         ("cache: { ttl: 1m, revalidate: true }".into(), "cache.ttl"),
         ("routes: { write: { match: POST /a, cache: true } }".into(), "routes.write.cache"),
+        ("routes: { a: { match: GET /a, cache: { methods: [POST] } } }".into(), "routes.a.cache.methods"),
         ("routes: { a: { match: /a, cost: { points: 2 } } }\nlimits: { day: { quota: 1, unit: points, per: day, except_routes: [a] } }".into(), "routes.a.cost.points"),
         ("cost: { points: 0 }\nlimits: { day: { quota: 1, unit: points, per: day } }".into(), "limits.day"),
         ("throttle: { pause: [m] }\nvalues: { m: { query: m } }\nlimits: { a: { rate: 1, per: 1h, by: [m], only: { m: [x] }, overrides: { y: 2 } } }".into(), "limits.a.overrides"),
@@ -25,5 +26,15 @@ fn each_draws_one_warning_that_names_it() {
 
         let expected = format!("providers.p.{path}: this has no effect");
         assert!(warnings.len() == 1 && warnings[0].contains(&expected), "{keys}\n{warnings:?}");
+    }
+}
+
+#[test]
+fn caching_posts_draws_a_warning_only_on_a_graphql_path() {
+    for (path, warnings) in [("/v1/embeddings", 0), ("/api/GraphQL", 1)] {
+        let route =
+            format!("routes: {{ a: {{ match: POST {path}, cache: {{ methods: post }} }} }}");
+
+        assert_eq!(policy(&with_provider(&route)).warnings.len(), warnings, "{path}");
     }
 }

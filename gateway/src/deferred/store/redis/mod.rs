@@ -21,8 +21,8 @@ use tokio::time::timeout;
 
 use self::wire::{Record, Request, Step, Unsent};
 use super::interface::*;
+use crate::cipher;
 use crate::deferred::call::{Backlog, SMALL_BYTES, StoredCall};
-use crate::deferred::cipher;
 
 /// The hash tag of all the keys. No provider can have this name, so none shares it.
 const TAG: &str = "*calls";

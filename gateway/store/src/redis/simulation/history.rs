@@ -268,7 +268,7 @@ impl History {
                 }
             }),
             Event::Overload(index, callers) => {
-                for node in std::iter::repeat_n(&world.nodes[*index], *callers).cloned() {
+                for node in std::iter::repeat_n(world.nodes[*index].clone(), *callers) {
                     world.nodes[*index].spawn(async move {
                         loop {
                             if !node

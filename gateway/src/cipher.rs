@@ -1,5 +1,6 @@
-//! Encryption of what a stored call holds. The format is a nonce, then ChaCha20-Poly1305 over the
-//! pieces, each after its length. Each part of each call has a key of its own.
+//! Encryption of deferred calls and of cached replies. The format is a nonce, then
+//! ChaCha20-Poly1305 over the pieces, each after its length. Each part of each call or reply has a
+//! key of its own.
 
 use outpace_core::model::{Name, SecretKeys, hex};
 use outpace_store::{StoreError, StoreResult};
@@ -18,11 +19,17 @@ pub enum Part {
     Id,
     Request,
     Reply,
+    /// Which cached replies something is about.
+    Url,
 }
 
 impl Cipher {
-    pub fn new(keys: &SecretKeys) -> Cipher {
+    pub fn for_deferred_calls(keys: &SecretKeys) -> Cipher {
         Cipher { contents: keys.derive("deferred contents").collect(), keys: keys.clone() }
+    }
+
+    pub fn for_cache(keys: &SecretKeys) -> Cipher {
+        Cipher { contents: keys.derive("cache contents").collect(), keys: keys.clone() }
     }
 
     pub fn seal(&self, part: Part, reference: &str, pieces: &[&[u8]]) -> StoreResult<Vec<u8>> {
@@ -36,7 +43,7 @@ impl Cipher {
         let key = self.contents.first().and_then(|secret| key(secret, part, reference));
         let tag =
             key.and_then(|key| key.seal_in_place_separate_tag(nonce, Aad::empty(), text).ok());
-        let tag = tag.ok_or_else(|| StoreError("the call cannot be encrypted".into()))?;
+        let tag = tag.ok_or_else(|| StoreError("the data cannot be encrypted".into()))?;
         sealed.extend_from_slice(tag.as_ref());
         Ok(sealed)
     }
@@ -69,9 +76,14 @@ impl Cipher {
         Some(pieces)
     }
 
+    /// See [`SecretKeys::id`].
+    pub fn secret_id(&self) -> Name {
+        self.keys.id()
+    }
+
     /// A keyed hash of 96 bits, in hex.
     pub fn hash<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) -> Name {
-        let mut hash = self.keys.deferred_hash();
+        let mut hash = self.keys.name_hash();
         for piece in pieces {
             hash.update(&(piece.len() as u32).to_be_bytes());
             hash.update(piece);
@@ -85,6 +97,7 @@ fn key(secret: &hmac::Key, part: Part, reference: &str) -> Option<LessSafeKey> {
         Part::Id => "proof",
         Part::Request => "request",
         Part::Reply => "reply",
+        Part::Url => "url",
     };
     let key = hmac::sign(secret, format!("{part} {reference}").as_bytes());
     UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).ok().map(LessSafeKey::new)

@@ -1,0 +1,74 @@
+//! The cache with its I/O: memory, the disk behind it, and what other nodes must be told.
+//! `outpace-cache` decides what is stored and served, and `proxy::cached` applies that to a call.
+
+mod database;
+mod disk;
+mod disk_thread;
+mod local;
+mod nodes;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use outpace_cache::{Purge, UrlHash};
+use outpace_core::model::SecretKeys;
+use outpace_core::policy::Server;
+use outpace_store::{Redis, Store};
+
+pub use self::local::LocalCache;
+use self::nodes::Nodes;
+
+pub struct Caches {
+    pub local: Arc<LocalCache>,
+    nodes: Option<Arc<Nodes>>,
+}
+
+impl Caches {
+    pub async fn open(
+        server: &Server,
+        keys: &SecretKeys,
+        store: &Arc<dyn Store>,
+    ) -> anyhow::Result<Caches> {
+        let local = Arc::new(LocalCache::open(server, keys)?);
+        let nodes = match Redis::downcast(store.clone()) {
+            Some(redis) => Some(Nodes::join(redis, local.clone(), keys).await?),
+            None => None,
+        };
+        Ok(Caches { local, nodes })
+    }
+
+    /// Drops what a write has outdated. It returns once a crash cannot undo that, and the other
+    /// nodes have been told.
+    ///
+    /// Most POSTs go to a URL that nobody reads. So a POST does not wait for the other nodes unless
+    /// this one had a reply for its URL.
+    pub async fn invalidate(&self, urls: &[UrlHash], is_post: bool) {
+        let dropped = urls.iter().filter(|url| self.local.memory.invalidate(**url)).count();
+        let nodes = self.nodes.as_ref();
+        let told = nodes.and_then(|nodes| nodes.invalidate(urls, dropped > 0 || !is_post));
+        self.local.sync().await;
+        if let Some(told) = told {
+            told.wait().await;
+        }
+    }
+
+    /// Returns how many replies this node dropped, and, if there is a shared store, whether the other
+    /// nodes have been told yet.
+    pub async fn purge(&self, purge: &Purge) -> (usize, Option<bool>) {
+        let purged = self.local.purge(purge);
+        let is_told = match &self.nodes {
+            Some(nodes) => Some(nodes.purge(purge).wait().await),
+            None => None,
+        };
+        (purged.await, is_told)
+    }
+
+    /// Writes out what is still queued.
+    pub async fn close(&self) {
+        if let Some(nodes) = &self.nodes {
+            nodes.flush().await;
+        }
+        self.local.flush().await;
+    }
+}
