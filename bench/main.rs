@@ -11,6 +11,7 @@ mod credentials;
 mod credit;
 mod inferred;
 mod inferred_long;
+mod instructions;
 mod stated;
 mod unknown;
 
@@ -59,6 +60,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     cache_suite,
     contest,
     cpu,
+    instructions,
     credentials,
     credit,
     history,

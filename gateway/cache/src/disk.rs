@@ -1,5 +1,7 @@
 //! What the cache tells a disk, and the form in which a reply is written there.
 
+use std::time::Duration;
+
 use http::{HeaderName, HeaderValue, StatusCode};
 use outpace_core::model::{Name, Time};
 use serde::{Deserialize, Serialize};
@@ -8,6 +10,9 @@ use crate::entry::{CacheEntry, EntryFacts, Freshness};
 use crate::key::{CacheKey, Digest, UrlHash, Vary};
 use crate::memory::{CountedBuffer, CountedBytes};
 use crate::purge::EntryUrl;
+
+/// How often the disk records that a reply is still in use.
+pub const REPORT_USE_EVERY: Duration = Duration::from_mins(10);
 
 /// Keeps a copy of the cache that outlasts the process, and may be larger than memory.
 pub trait Disk: Send + Sync {

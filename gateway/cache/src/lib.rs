@@ -30,7 +30,7 @@ mod storage;
 mod tests;
 mod urls;
 
-pub use disk::{Change, Disk, Missing, SavedEntry};
+pub use disk::{Change, Disk, Missing, REPORT_USE_EVERY, SavedEntry};
 pub use entry::Units;
 pub use fetch::{EntryWriter, Fetch, ReplyAction};
 pub use key::{CacheKey, Digest, UrlHash, body_digest, is_incidental, is_tracing};

@@ -3,20 +3,17 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
 use lru::LruCache;
 use outpace_core::model::{Priority, Time};
 
-use crate::disk::{Change, Disk, SavedEntry};
+use crate::disk::{Change, Disk, REPORT_USE_EVERY, SavedEntry};
 use crate::entry::CacheEntry;
 use crate::key::{CacheKey, UrlHash};
 use crate::shared::{SharedFetch, SharedResult};
 
 const RECENT_WRITES: usize = 1024;
 const UNSHARED_KEYS: usize = 2048;
-/// How often the disk is told that a reply is still in use.
-const REPORT_USE_EVERY: Duration = Duration::from_mins(10);
 
 pub struct Shard {
     entries: LruCache<CacheKey, LruValue>,

@@ -1,10 +1,12 @@
 //! `cache.db`: encrypted replies under keys that are keyed hashes.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use outpace_cache::{CacheKey, Change, Digest, EntryUrl, SavedEntry};
+use outpace_cache::{CacheKey, Change, Digest, EntryUrl, REPORT_USE_EVERY, SavedEntry};
 use outpace_core::model::{Time, hex};
 use outpace_store::sqlite::{Error, Format};
 use rusqlite::{Connection, OptionalExtension, Params, params};
@@ -12,6 +14,9 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 use crate::cipher::{Cipher, Part};
 
 pub const FILE: &str = "cache.db";
+/// Has a copy of the number of commits. SQLite drops the damaged end of its log without an error,
+/// which would bring back replies that were removed. The database then has fewer commits than this.
+const COUNTER: &str = "cache.db-commits";
 
 /// Reads and removals go by the same index, so one that is damaged cannot hide a reply from a
 /// removal and still show it to a read. Bodies have a table of their own, which a purge does not read.
@@ -25,7 +30,7 @@ const FORMAT: Format = Format {
         CREATE TABLE contents (id INTEGER PRIMARY KEY, sealed BLOB NOT NULL);
         CREATE TRIGGER remove_content AFTER DELETE ON entries BEGIN DELETE FROM contents WHERE id = old.id; END;
         CREATE TABLE log_position (id INTEGER PRIMARY KEY, position INTEGER NOT NULL);
-        CREATE TABLE secret (id TEXT NOT NULL);",
+        CREATE TABLE state (secret TEXT NOT NULL, commits INTEGER NOT NULL);",
     migrations: &[],
     // That would take minutes. Each reply's own seal shows damage.
     check_pages: false,
@@ -42,6 +47,7 @@ const SCAN_STEP: i64 = 500;
 
 pub struct Database {
     connection: Connection,
+    counter: File,
     folder: PathBuf,
     cipher: Arc<Cipher>,
     capacity: u64,
@@ -54,6 +60,7 @@ struct Transaction {
     /// The capacity, or less if the file system is nearly full.
     room: u64,
     bytes: u64,
+    has_changes: bool,
     has_removals: bool,
 }
 
@@ -81,18 +88,32 @@ impl Database {
         // Under other hash keys, writes would not find the replies that they outdate.
         let secret = cipher.secret_id();
         connection.execute(
-            "INSERT INTO secret SELECT ? WHERE NOT EXISTS (SELECT * FROM secret)",
+            "INSERT INTO state SELECT ?, 0 WHERE NOT EXISTS (SELECT * FROM state)",
             [&*secret],
         )?;
-        if connection.query_row("SELECT id FROM secret", [], |row| row.get::<_, String>(0))?
-            != secret
-        {
+        let (stored_secret, commits): (String, i64) =
+            connection.query_row("SELECT secret, commits FROM state", [], |row| row.try_into())?;
+        if stored_secret != secret {
             return Err(Error::Other("server.secret has changed".into()));
+        }
+        let mut counted = [0; 8];
+        let counter = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(folder.join(COUNTER))?;
+        if commits > 0 || counter.metadata()?.len() > 0 {
+            counter.read_exact_at(&mut counted, 0)?;
+        }
+        if u64::from_le_bytes(counted) > commits as u64 {
+            return Err(Error::Damaged("its latest changes are missing".into()));
         }
         let page_size = number(&connection, "PRAGMA page_size")?;
         let folder = folder.into();
         Ok(Database {
             connection,
+            counter,
             folder,
             cipher,
             capacity,
@@ -104,8 +125,8 @@ impl Database {
 
     /// The database goes first. Without its log, it would lack the latest removals.
     pub fn remove(folder: &Path) -> io::Result<()> {
-        ["", "-wal", "-shm"].into_iter().try_for_each(|ending| {
-            match std::fs::remove_file(folder.join(format!("{FILE}{ending}"))) {
+        [FILE, "cache.db-wal", "cache.db-shm", COUNTER].into_iter().try_for_each(|name| {
+            match std::fs::remove_file(folder.join(name)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
                 result => result,
             }
@@ -118,16 +139,31 @@ impl Database {
     }
 
     /// A reply that does not open, because it is damaged or its secret is gone, is not found.
-    pub fn read(&self, key: &CacheKey, found: impl FnOnce(SavedEntry<&[u8]>)) -> Result<(), Error> {
-        let query =
-            "SELECT sealed FROM entries JOIN contents USING (id) WHERE url = ? AND digest = ?";
-        let mut query = self.connection.prepare_cached(query)?;
-        let sealed = query.query_row(params![key.url.0 as i64, key.digest], |row| row.get(0));
-        let mut sealed: Vec<u8> = sealed.optional()?.unwrap_or_default();
+    pub fn read(
+        &mut self,
+        key: &CacheKey,
+        now: Time,
+        found: impl FnOnce(SavedEntry<&[u8]>),
+    ) -> Result<(), Error> {
+        let query = "SELECT sealed, used FROM entries JOIN contents USING (id) WHERE url = ? AND digest = ?";
+        let row = self
+            .connection
+            .prepare_cached(query)?
+            .query_row(params![key.url.0 as i64, key.digest], |row| row.try_into());
+        let Some((mut sealed, used)): Option<(Vec<u8>, i64)> = row.optional()? else {
+            return Ok(());
+        };
         if let Some(parts) = self.cipher.open(Part::Reply, &hex(&key.digest), &mut sealed) {
             found(SavedEntry::from_parts(parts));
         }
+        if used < (now - REPORT_USE_EVERY).micros() {
+            self.apply(Change::Used(*key, now))?;
+        }
         Ok(())
+    }
+
+    pub fn has_transaction(&self) -> bool {
+        self.transaction.is_some()
     }
 
     pub fn apply(&mut self, change: Change) -> Result<(), Error> {
@@ -160,10 +196,14 @@ impl Database {
             self.write("REPLACE INTO log_position VALUES (1, ?)", [position])?;
             self.position = position;
         }
-        if self.transaction.take().is_some() {
-            self.connection.execute_batch("COMMIT")?;
+        let Some(transaction) = self.transaction.take() else { return Ok(()) };
+        if !transaction.has_changes {
+            return Ok(self.connection.execute_batch("COMMIT")?);
         }
-        Ok(())
+        let commits =
+            number(&self.connection, "UPDATE state SET commits = commits + 1 RETURNING commits")?;
+        self.connection.execute_batch("COMMIT")?;
+        Ok(self.counter.write_all_at(&commits.to_le_bytes(), 0)?)
     }
 
     pub fn used_bytes(&self) -> Result<u64, Error> {
@@ -246,7 +286,9 @@ impl Database {
 
     fn write(&mut self, statement: &str, values: impl Params) -> Result<usize, Error> {
         self.begin()?;
-        Ok(self.connection.prepare_cached(statement)?.execute(values)?)
+        let changed = self.connection.prepare_cached(statement)?.execute(values)?;
+        self.begin()?.has_changes |= changed > 0;
+        Ok(changed)
     }
 
     fn begin(&mut self) -> Result<&mut Transaction, Error> {
@@ -254,7 +296,12 @@ impl Database {
             Some(transaction) => transaction,
             None => {
                 self.connection.execute_batch("BEGIN IMMEDIATE")?;
-                Transaction { room: self.room()?, bytes: 0, has_removals: false }
+                Transaction {
+                    room: self.room()?,
+                    bytes: 0,
+                    has_changes: false,
+                    has_removals: false,
+                }
             }
         };
         Ok(self.transaction.insert(transaction))

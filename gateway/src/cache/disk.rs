@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use outpace_cache::{CacheKey, Change, EntryUrl, SavedEntry};
-use outpace_core::model::SecretKeys;
+use outpace_core::model::{SecretKeys, Time};
 use tokio::sync::oneshot;
 
 use super::database::{self, Database};
@@ -65,10 +65,11 @@ impl Disk {
     pub(super) async fn read(
         &self,
         key: CacheKey,
+        now: Time,
         found: impl FnOnce(SavedEntry<&[u8]>) + Send + 'static,
     ) {
         if self.is_current.load(SeqCst) {
-            self.ask(|done| Request::Read(key, Box::new(found), done)).await;
+            self.ask(|done| Request::Read(key, now, Box::new(found), done)).await;
         }
     }
 

@@ -13,6 +13,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use outpace_cache::{CacheKey, Change, EntryUrl, SavedEntry};
+use outpace_core::model::Time;
 use outpace_store::sqlite::Error;
 use tokio::sync::oneshot;
 
@@ -31,7 +32,7 @@ type Found = Box<dyn FnOnce(SavedEntry<&[u8]>) + Send>;
 /// A request has been dealt with when its sender has been used or dropped.
 pub enum Request {
     Change(Change),
-    Read(CacheKey, Found, oneshot::Sender<()>),
+    Read(CacheKey, Time, Found, oneshot::Sender<()>),
     Sync(oneshot::Sender<()>),
     Flush(oneshot::Sender<()>),
     Purge(Covers, oneshot::Sender<usize>),
@@ -172,8 +173,8 @@ impl DiskThread {
                     () => self.commit_within(COMMIT_AFTER),
                 }
             }
-            (Request::Read(key, found, _done), Some(database)) => {
-                database.read(&key, |saved| {
+            (Request::Read(key, now, found, _done), Some(database)) => {
+                database.read(&key, now, |saved| {
                     let covers = |purge: &RunningPurge| {
                         EntryUrl::decode(saved.url).is_none_or(|url| (purge.covers)(&url))
                     };
@@ -182,6 +183,9 @@ impl DiskThread {
                         found(saved);
                     }
                 })?;
+                if database.has_transaction() {
+                    self.commit_within(COMMIT_AFTER);
+                }
             }
             (Request::Sync(_), Some(database)) if !database.has_removals() => {}
             (Request::Sync(_done) | Request::Flush(_done), _) => {

@@ -28,8 +28,10 @@ impl LocalCache {
     pub async fn read(self: &Arc<Self>, missing: Missing, clock: &Clock) {
         let Some(disk) = &self.disk else { return };
         let (cache, clock) = (self.clone(), clock.clone());
-        disk.read(missing.key, move |saved| cache.memory.restore(&missing, saved, clock.now()))
-            .await;
+        disk.read(missing.key, clock.now(), move |saved| {
+            cache.memory.restore(&missing, saved, clock.now())
+        })
+        .await;
     }
 
     /// For a write that is about to be sent. If the process dies before the reply, nobody will

@@ -38,15 +38,12 @@ impl Caches {
         Ok(Caches { local, nodes })
     }
 
-    /// Drops what a write has outdated. It returns once a crash cannot undo that, and the other
-    /// nodes have been told.
-    ///
-    /// Most POSTs go to a URL that nobody reads. So a POST does not wait for the other nodes unless
-    /// this one had a reply for its URL.
-    pub async fn invalidate(&self, urls: &[UrlHash], is_post: bool) {
+    /// Drops what a write has outdated, and returns once a crash cannot undo that. It also waits until
+    /// the other nodes have been told, with `is_likely_cached` or if this node had a reply to drop.
+    pub async fn invalidate(&self, urls: &[UrlHash], is_likely_cached: bool) {
         let dropped = urls.iter().filter(|url| self.local.memory.invalidate(**url)).count();
         let nodes = self.nodes.as_ref();
-        let told = nodes.and_then(|nodes| nodes.invalidate(urls, dropped > 0 || !is_post));
+        let told = nodes.and_then(|nodes| nodes.invalidate(urls, dropped > 0 || is_likely_cached));
         self.local.sync().await;
         if let Some(told) = told {
             told.wait().await;

@@ -5,6 +5,7 @@
 //! longer reaches back that far, the node empties its cache.
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -49,6 +50,8 @@ pub struct Nodes {
     unsent: Mutex<Unsent>,
     has_unsent: Notify,
     is_urgent: Notify,
+    /// The last try failed, so no call waits for the next.
+    is_failing: AtomicBool,
     has_caught_up: SetOnce<()>,
 }
 
@@ -84,6 +87,7 @@ impl Nodes {
             unsent: Mutex::default(),
             has_unsent: Notify::new(),
             is_urgent: Notify::new(),
+            is_failing: AtomicBool::new(false),
             has_caught_up: SetOnce::new(),
         });
         tokio::spawn(nodes.clone().send());
@@ -120,7 +124,7 @@ impl Nodes {
 
     fn hurry(&self) -> Told {
         let (done, told) = oneshot::channel();
-        if self.redis.link().is_ok() {
+        if self.redis.link().is_ok() && !self.is_failing.load(Ordering::Relaxed) {
             self.unsent.lock().waiting.push(done);
             self.has_unsent.notify_one();
             self.is_urgent.notify_one();
@@ -139,7 +143,9 @@ impl Nodes {
             };
             let Unsent { notices, waiting } = std::mem::take(&mut *self.unsent.lock());
             let notices = Vec::from_iter(notices);
-            match self.append(&link, &notices).await {
+            let appended = self.append(&link, &notices).await;
+            self.is_failing.store(appended.is_err(), Ordering::Relaxed);
+            match appended {
                 Ok(()) => waiting.into_iter().for_each(|done| done.send(()).unwrap_or(())),
                 Err(_) => {
                     drop(waiting);

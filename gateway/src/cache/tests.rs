@@ -29,7 +29,8 @@ fn open(folder: &Path, keys: &SecretKeys) -> Arc<LocalCache> {
 /// A copy of the files, as a crash at this moment would leave them.
 fn crash(folder: &Path) -> TempDir {
     let copy = TempDir::new().unwrap();
-    for name in ["cache.db", "cache.db-wal"] {
+    // The count goes first, since the gateway may commit again during the copy.
+    for name in ["cache.db-commits", "cache.db", "cache.db-wal"] {
         std::fs::copy(folder.join(name), copy.path().join(name)).unwrap();
     }
     copy
@@ -117,6 +118,23 @@ async fn no_mix_of_writes_purges_evictions_and_crashes_serves_an_old_reply() {
 }
 
 #[tokio::test]
+async fn a_log_that_has_lost_its_end_brings_back_no_removed_reply() {
+    let (folder, keys) = (TempDir::new().unwrap(), SecretKeys::new(b"secret"));
+    let cache = open(folder.path(), &keys);
+    get(&cache, "/a", 0, "old").await;
+    cache.flush().await;
+    let before = crash(folder.path());
+    cache.memory.invalidate(cache.memory.outdated_by(&origin(), "/a", None)[0]);
+    cache.sync().await;
+
+    let damaged = crash(folder.path());
+    std::fs::copy(before.path().join("cache.db-wal"), damaged.path().join("cache.db-wal")).unwrap();
+
+    assert!(get(&open(before.path(), &keys), "/a", 0, "").await.is_some());
+    assert!(get(&open(damaged.path(), &keys), "/a", 0, "").await.is_none());
+}
+
+#[tokio::test]
 async fn a_full_cache_drops_its_oldest_replies() {
     let (folder, body) = (TempDir::new().unwrap(), "x".repeat(20_000));
     let cache = open(folder.path(), &SecretKeys::new(b"secret"));
@@ -145,6 +163,7 @@ async fn format_1_opens_under_its_secret_and_under_no_other() {
         let file = rusqlite::Connection::open(folder.path().join("cache.db")).unwrap();
         file.execute_batch(include_str!("../../../tests/formats/cache-1.sql")).unwrap();
         drop(file);
+        std::fs::write(folder.path().join("cache.db-commits"), 1_u64.to_le_bytes()).unwrap();
 
         let hit = get(&open(folder.path(), &keys), "/a?page=1", 0, "").await;
 

@@ -268,7 +268,9 @@ pub async fn bypass<'p>(
     let wrote = reply.map_or(record.attempts > 0, |reply| reply.status.as_u16() < 400);
     if wrote && is_write(planned) {
         let urls = outdated(&gateway.cache.local.memory, planned, reply.map(|it| &it.headers));
-        Box::pin(gateway.cache.invalidate(&urls, head.method == Method::POST)).await;
+        // Most POSTs go to a URL that nobody reads.
+        let is_likely_cached = head.method != Method::POST && !call.provider.is_watched();
+        Box::pin(gateway.cache.invalidate(&urls, is_likely_cached)).await;
     }
     if let Ok(reply) = &mut fetched
         && !call.provider.is_watched()

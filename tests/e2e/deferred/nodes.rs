@@ -30,6 +30,8 @@ async fn any_node_answers_for_a_call_and_exactly_one_sends_it() {
 async fn another_node_takes_over_from_one_that_dies_while_it_sends() {
     let ((mock, latch), store) = (Mock::latched(Wire::Plain).await, Store::redis().await);
     let policy = store.policy(&mock, "limits: { one: { concurrency: 1 } }");
+    // The slot of a node that dies stays taken for this long.
+    let policy = policy.with("server: { store: { share_for: 5s } }");
     let [mut dying, heir] = Gateway::nodes(&policy).await;
     let cut_off = defer(dying.api().post("/cut-off", "")).await;
     defer(dying.api().post("/1", "")).await;

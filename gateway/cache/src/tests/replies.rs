@@ -65,7 +65,7 @@ fn headers_of_one_connection_or_one_moment_are_not_replayed() {
         | link: <a> | link: <b>";
     let reply = Fixture::holding(&get("/"), head, "x").hit(&get("/").at(7)).unwrap();
     let kept = "cache-control: max-age=60 | link: <a> | link: <b> | age: 7 | content-length: 1";
-    assert_eq!(reply.headers, headers(kept));
+    assert_eq!(reply.headers, headers(&format!("{kept} | date: {}", http_date(0))));
     assert_eq!(reply.cache_status.header(), "outpace; hit; ttl=53");
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outpace_core::budget::Resource;
-use outpace_core::model::{Amount, Kind, Limit};
+use outpace_core::model::{Amount, AmountOrigin, Kind, Limit};
 use outpace_core::testing::{claim, millis, rate, request};
 use tokio::sync::mpsc;
 
@@ -71,4 +71,22 @@ fn another_module_can_run_a_script_and_signal_every_node() {
         let heard = tokio::time::timeout(millis(60_000), signals.recv()).await.unwrap().unwrap();
         assert_eq!(heard, Signal::Published { topic: "sums".into(), text: "four".into() });
     });
+}
+
+#[test]
+fn a_limit_may_lose_its_amount_while_a_take_waits_for_confirmation() {
+    let server = Server::start();
+    let rig = server.rig("outpace");
+    let known = rate("a", 100, 3_600_000);
+    let open = Limit { capacity: Amount::MAX, origin: AmountOrigin::Open, ..known.clone() };
+    let [small, large, later] = [(&known, 1), (&known, 90), (&open, 1)]
+        .map(|(limit, cost)| Arc::new(request([claim(&Arc::new(limit.clone()), cost)])));
+    rig.take_at(0, &small, None).unwrap();
+
+    // These go in one run of the script.
+    let both = async { tokio::join!(rig.nodes[0].take(&large), rig.nodes[0].take(&later)) };
+    let (large, later) = rig.runtime.block_on(both);
+
+    assert_eq!((large.err().map(|it| it.0), later.err().map(|it| it.0)), (None, None));
+    assert_eq!(rig.nodes[0].trouble(), None);
 }

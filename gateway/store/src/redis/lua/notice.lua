@@ -11,7 +11,8 @@ local TABLE = "notices"
 
 function Notice.is_due(meter)
     local slack, seen = meter.limit.slack, meter.watch and Meter.ceiling(meter) and meter.watch.seen
-    return meter.has_news
+    -- The limit may have lost its amount since the news came, earlier in this run.
+    return meter.has_news and (slack or meter.allotted)
         or slack and meter.untold > slack
         or slack and seen and math.abs(seen.remaining - (meter.told_seen or math.huge)) > slack
 end

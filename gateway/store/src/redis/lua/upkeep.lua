@@ -7,9 +7,13 @@ local REPEAT_SPAN = 600e6
 
 function operations.hold(args)
     local claim = Limits.claim(args.claim)
-    local meter = Meter.advanced(Partition.open(claim.limit, claim.scope))
+    local stored = Partition.current(claim.limit.table, claim.scope)
     -- A slot that was carried into another kind of limit is not counted a second time.
-    if meter.limit.kind == "concurrency" and not (Batch.has_joined and meter.carried) then
+    if stored and stored.limit.kind ~= "concurrency" then
+        return
+    end
+    local meter = Meter.advanced(Partition.open(claim.limit, claim.scope))
+    if not (Batch.has_joined and meter.carried) then
         Slots.declare(meter, args.held)
         meter.declared_until = not Batch.has_joined and Batch.after(Meter.LEAST_HOLD) or meter.declared_until
     end

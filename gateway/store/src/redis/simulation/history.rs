@@ -241,7 +241,8 @@ impl History {
             let mut provider = world.provider.lock();
             let (calls, from_share, throttles) = provider.counts();
             Outcome {
-                violations: std::mem::take(&mut provider.violations),
+                violations: [std::mem::take(&mut provider.violations), server.take_failures()]
+                    .concat(),
                 calls,
                 from_share,
                 throttles,

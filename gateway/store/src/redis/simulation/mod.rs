@@ -21,6 +21,9 @@ use self::server::Server;
 
 const USUAL_SEEDS: Range<u64> = 0..300;
 
+/// Each of these has a mix of events that the usual seeds lack.
+const SEEDS_THAT_FOUND_FAULTS: [u64; 1] = [43_350];
+
 #[test]
 fn no_history_overspends_or_returns_early() {
     let given = std::env::var("SIMULATION_SEEDS").ok().map(|text| {
@@ -28,7 +31,8 @@ fn no_history_overspends_or_returns_early() {
         from.parse().unwrap()..to.parse().unwrap()
     });
     let (server, mut sum) = (Server::start(None), Outcome::default());
-    for seed in given.unwrap_or(USUAL_SEEDS) {
+    let known = given.is_none().then_some(SEEDS_THAT_FOUND_FAULTS).into_iter().flatten();
+    for seed in given.unwrap_or(USUAL_SEEDS).chain(known) {
         let history = History::random(seed);
         let outcome = history.run(&server);
         if let Some(violation) = outcome.violations.first() {

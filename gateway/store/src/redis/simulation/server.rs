@@ -37,6 +37,8 @@ struct Running {
     hashes: HashMap<String, String>,
     /// A text in the scripts, and what to put in its place.
     fault: Option<(&'static str, &'static str)>,
+    /// The errors of scripts that did not mean to fail.
+    failures: Vec<String>,
     _process: (RedisServer, Runtime),
 }
 
@@ -52,8 +54,13 @@ impl Server {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let server = runtime.block_on(RedisServer::start());
         let connection = redis::Client::open(server.url()).unwrap().get_connection().unwrap();
-        let running =
-            Running { connection, hashes: HashMap::new(), fault, _process: (server, runtime) };
+        let running = Running {
+            connection,
+            hashes: HashMap::new(),
+            fault,
+            failures: Vec::new(),
+            _process: (server, runtime),
+        };
         Server(Arc::new(Mutex::new(running)))
     }
 
@@ -64,7 +71,7 @@ impl Server {
         arguments: &[Vec<u8>],
         now: Time,
     ) -> StoreResult<Output> {
-        let Running { connection, hashes, fault, .. } = &mut *self.0.lock();
+        let Running { connection, hashes, fault, failures, .. } = &mut *self.0.lock();
         let hash = hashes.entry(script.hash().into()).or_insert_with(|| {
             let text = fault
                 .iter()
@@ -78,9 +85,15 @@ impl Server {
         let mut command = redis::cmd("EVALSHA");
         command.arg(&*hash).arg(keys.len() + 1).arg(keys).arg(now.micros()).arg(arguments);
         command.query(connection).map_err(|error| {
-            assert!(matches!(error.code(), Some("LATE" | "LOST")), "a script failed: {error}");
+            if !matches!(error.code(), Some("LATE" | "LOST")) {
+                failures.push(format!("a script failed: {error}"));
+            }
             StoreError(error.to_string())
         })
+    }
+
+    pub fn take_failures(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().failures)
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -17,9 +17,9 @@ use super::holdings::Holdings;
 use super::job::{Job, Then};
 use super::presence::Terms;
 use super::replica::{Replica, Spend};
-use crate::CurrentLimits;
 use crate::redis::limit_spec::LimitSpec;
 use crate::redis::wire::{Granted, Operation, Presence};
+use crate::{CurrentLimits, short_window};
 
 /// A node that stops sharing in time has a part this much smaller of any window that is this much longer
 /// than that time. All of the part counts as spent if the node never returns.
@@ -50,6 +50,8 @@ struct SharePart {
     meter: Meter,
     /// The spend that has not been written back.
     unwritten: Option<Meter>,
+    /// By when the provider has counted what other nodes sent before they made room for this one.
+    counted: Time,
 }
 
 struct ShareBudgets<'a> {
@@ -160,10 +162,9 @@ impl Share {
     /// Counts each part under its old limit up to now, and under its new one from now on.
     pub fn change_limits(&mut self, limits: &CurrentLimits, now: Time) {
         for (key, part) in &mut self.parts {
-            let Some(new) = limits.of(key) else { continue };
-            part.advance(&self.terms.divide(&part.whole), now);
-            part.advance(&self.terms.divide(&new), now);
-            part.whole = new;
+            if let Some(new) = limits.of(key) {
+                part.change_limit(&new, &self.terms, now);
+            }
         }
     }
 
@@ -241,15 +242,32 @@ impl Share {
             let extra = replica.extra(&claim.key, whole, self.terms.all_heard);
             let more = self.terms.unheard_spend(whole, extra, counted, now);
             let meter = replica.meter(&claim.key, whole, &claim.limit, counted, more);
-            SharePart { whole: whole.clone(), meter, unwritten: None }
+            SharePart { whole: whole.clone(), meter, unwritten: None, counted }
         });
-        part.whole = whole.clone();
+        part.change_limit(whole, &self.terms, now);
         part.advance(&claim.limit, now);
         part
     }
 }
 
 impl SharePart {
+    fn change_limit(&mut self, whole: &Arc<Limit>, terms: &Terms, now: Time) {
+        if Arc::ptr_eq(whole, &self.whole) {
+            return;
+        }
+        let (old, new) = (terms.divide(&self.whole), terms.divide(whole));
+        self.advance(&old, now);
+        self.advance(&new, now);
+        self.whole = whole.clone();
+        // A short window starts full, since the others may have used all of it. They may have done so
+        // under the higher amount too.
+        let starts_full = short_window(whole).is_some_and(|window| now < self.counted + window);
+        if starts_full && new.capacity > old.capacity {
+            let end = new.end_of(self.counted.into());
+            self.meter.put(&new, (end, ReserveId::SHARED, new.capacity - old.capacity), now);
+        }
+    }
+
     fn advance(&mut self, limit: &Limit, now: Time) {
         for meter in self.unwritten.iter_mut().chain([&mut self.meter]) {
             meter.advance(limit, now.into());
