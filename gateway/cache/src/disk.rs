@@ -7,9 +7,10 @@ use outpace_core::model::{Name, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::entry::{CacheEntry, EntryFacts, Freshness};
-use crate::key::{CacheKey, Digest, UrlHash, Vary};
+use crate::key::{CacheKey, UrlHash, Vary};
 use crate::memory::{CountedBuffer, CountedBytes};
 use crate::purge::EntryUrl;
+use crate::request::Digest;
 
 /// How often the disk records that a reply is still in use.
 pub const REPORT_USE_EVERY: Duration = Duration::from_mins(10);

@@ -8,10 +8,8 @@ use outpace_core::model::{CacheRule, Origin, SecretKeys};
 use ring::digest::{Context, SHA256, digest};
 use smallvec::SmallVec;
 
-use crate::CacheRequest;
 use crate::directives::members;
-
-pub type Digest = [u8; 32];
+use crate::request::{CacheRequest, Digest};
 
 /// Keys sort by URL, so the variants of one URL are neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use http::{HeaderMap, Method, StatusCode};
 use outpace_core::model::{CacheRule, CallCredential, Limit, Origin, Priority, Time};
 
-use crate::key::Digest;
+/// A SHA-256.
+pub type Digest = [u8; 32];
 
 /// A read, as the provider would receive it.
 #[derive(Clone, Copy)]

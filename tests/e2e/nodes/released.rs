@@ -4,8 +4,6 @@ use futures_util::future::join_all;
 use outpace_testkit::*;
 use tokio_util::sync::CancellationToken;
 
-use super::spend_all;
-
 const KEYS: &str =
     "{ account: { header: Authorization }, defer: true, margin: 1s, queue: { max_wait: 1m },
     routes: { scarce: { match: POST / } },
@@ -36,11 +34,13 @@ async fn take_over(servers: &[RedisServer]) {
     join_all(old.iter().map(|node| node.has_peers(2))).await;
     let pause = serde_json::json!({ "provider": "api", "key": "paused", "reason": "audit" });
     old[0].admin().call("POST", "/v1/pauses").json(pause).await.assert_ok();
-    let scarce = spend_all(&old[..1]).await;
+    for _ in 0..10 {
+        old[0].api().post("/", "").await.assert_ok();
+    }
 
     let new = join_all([Gateway::start(&policy), Gateway::start(&policy)]).await;
     new[0].api().get("/").await.assert_refused(503, "store_unavailable");
-    assert_eq!(new[0].readiness().await["ready"], false);
+    new[0].admin().get("/readyz").await.assert_status(503);
     for node in old.iter().cycle().take(150) {
         node.api().get("/later").key("a").header("egress-defer", 600).await.assert_status(202);
     }
@@ -54,6 +54,12 @@ async fn take_over(servers: &[RedisServer]) {
     let roll_out = async {
         tokio::time::sleep(secs(1)).await;
         join_all(old.iter_mut().map(Gateway::stop)).await;
+        for node in &new {
+            eventually("a new node to be ready", async || {
+                node.admin().get("/readyz").await.status == 200
+            })
+            .await;
+        }
         join_all(new.iter().map(|node| node.has_peers(2))).await;
         let backlog = async || new[1].admin().get("/v1/calls").await.json()["backlogs"][0].take();
         assert_ne!(backlog().await["waiting"], 0, "no deferred call was left to move");
@@ -63,7 +69,11 @@ async fn take_over(servers: &[RedisServer]) {
     tokio::join!(load, roll_out);
 
     let sent_later = provider.targets().iter().filter(|target| *target == "/later").count();
-    assert_eq!((provider.rejected(), scarce + spend_all(&new).await, sent_later), (0, 25, 150));
+    for node in new.iter().cycle().take(15) {
+        node.api().post("/", "").await.assert_ok();
+    }
+    new[0].api().post("/", "").await.assert_status(429);
+    assert_eq!((provider.rejected(), sent_later), (0, 150));
     new[0].api().get("/").key("paused").await.assert_refused(429, "paused");
     start_old().await.api().get("/").await.assert_refused(503, "store_unavailable");
 }

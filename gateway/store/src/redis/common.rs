@@ -4,8 +4,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outpace_core::model::Name;
-use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -14,6 +12,7 @@ use super::address::Address;
 use super::connection::Push;
 use super::link::Link;
 use super::session::RECONNECT_AFTER;
+use super::signal::Signal;
 use super::store::Redis;
 use super::upgrade::Upgrade;
 use super::wire;
@@ -21,15 +20,6 @@ use crate::{StoreError, StoreResult};
 
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 const PROBES_BETWEEN_CHECKS: usize = 10;
-
-/// Lets other modules tell every node that something in the store has changed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Signal {
-    /// By any node, this one included.
-    Published { topic: Name, text: String },
-    /// The store is in use again. What was published meanwhile has been missed.
-    Connected,
-}
 
 impl Redis {
     /// A connection for whatever else is kept in the store. An error while that is down.

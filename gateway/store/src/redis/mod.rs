@@ -26,6 +26,7 @@ mod scripts;
 mod sender;
 mod session;
 mod shard;
+mod signal;
 #[cfg(test)]
 mod simulation;
 mod state;
@@ -38,9 +39,9 @@ mod wire;
 pub use redis::cmd;
 
 pub use self::address::Address;
-pub use self::common::Signal;
 pub use self::keys::Prefix;
 pub use self::link::Link;
 pub use self::scripts::Script;
+pub use self::signal::Signal;
 pub use self::store::Redis;
 pub use self::wire::{decode, encode};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outpace_core::model::{Name, Time};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -13,7 +14,7 @@ use super::connection::{Connector, Push};
 use super::link::too_slow;
 use super::sender::Outbox;
 use super::shard::Shard;
-use super::state::CHECK_POSTPONED_EVERY;
+use super::state::{CHECK_POSTPONED_EVERY, Job};
 use super::wire::{self, HeartbeatKind, HeartbeatReply, Operation};
 use crate::{StoreError, StoreEvent, StoreResult};
 
@@ -28,8 +29,9 @@ impl Shard {
         self: Arc<Self>,
         name: String,
         connector: impl Connector,
-        mut outbox: Outbox,
+        jobs: UnboundedReceiver<(Instant, Job)>,
     ) {
+        let mut outbox = Outbox::new(jobs);
         let mut swept = Instant::now();
         loop {
             let (shard, broken) = (self.me.clone(), CancellationToken::new());

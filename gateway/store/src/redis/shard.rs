@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use super::clock::StoreClock;
 use super::keys::ShardKeys;
 use super::link::too_slow;
-use super::sender::Outbox;
+
 use super::state::{Haste, Job, Members, State, Then};
 use super::wire::{self, Operation, Page};
 use crate::{CurrentLimits, Learners, Listener, StoreEvent, StoreResult};
@@ -55,13 +55,13 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// The shard does nothing until [`Shard::keep_connected`] runs with the outbox.
+    /// The shard does nothing until [`Shard::keep_connected`] runs with the receiver of its jobs.
     pub(super) fn new(
         settings: &SharedStore,
         (node, keys): (Arc<Node>, ShardKeys),
         (members, max_unserved): (Members, usize),
         clock: StoreClock,
-    ) -> (Arc<Shard>, Outbox) {
+    ) -> (Arc<Shard>, mpsc::UnboundedReceiver<(Instant, Job)>) {
         let (jobs, receiver) = mpsc::unbounded_channel();
         let shard = Arc::new_cyclic(|me| Shard {
             me: me.clone(),
@@ -79,7 +79,7 @@ impl Shard {
             has_postponed: Notify::new(),
             needs_upkeep: Notify::new(),
         });
-        (shard, Outbox::new(receiver))
+        (shard, receiver)
     }
 
     /// Gives the state machine an input and the store's time, and hands the jobs that it emits to

@@ -22,11 +22,11 @@ use tokio::task::AbortHandle;
 
 use super::address::Address;
 use super::clock::StoreClock;
-use super::common::Signal;
 use super::connection::{Connection, Connector, OnPush};
 use super::keys::{ShardKeys, shard_of};
 use super::link::Link;
 use super::shard::{Node, Shard};
+use super::signal::Signal;
 use super::state::{Members, Replica};
 use super::wire::{Intent, Operation};
 use crate::{
@@ -98,7 +98,7 @@ impl Redis {
                 StoreClock::new(clock.clone()),
             )
         };
-        let (shards, outboxes): (Vec<_>, Vec<_>) = keys.into_iter().enumerate().map(shard).unzip();
+        let (shards, all_jobs): (Vec<_>, Vec<_>) = keys.into_iter().enumerate().map(shard).unzip();
         let store = Arc::new(Redis {
             shards,
             node,
@@ -115,13 +115,13 @@ impl Redis {
         let mut link = store.link.subscribe();
         store.spawn(store.clone().keep_link());
         link.changed().await?;
-        for (shard, outbox) in store.shards.iter().zip(outboxes) {
+        for (shard, jobs) in store.shards.iter().zip(all_jobs) {
             let mut name = store.address.describe();
             if store.address.is_cluster() {
                 name += &format!(", slot {}", shard.keys.slot);
             }
             let connector = ShardConnector(store.clone(), shard.keys.clone());
-            store.spawn(shard.clone().keep_connected(name, connector, outbox));
+            store.spawn(shard.clone().keep_connected(name, connector, jobs));
         }
         for shard in &store.shards {
             shard.joining.subscribe().wait_for(|joining| !joining).await?;

@@ -69,7 +69,7 @@ impl Node {
             Arc::new(shard::Node { name, ..shard::Node::default() }),
             ShardKeys::all(&settings, 0).remove(0),
         );
-        let (shard, outbox) = Shard::new(&settings, place, (members, fastrand::usize(..2)), clock);
+        let (shard, jobs) = Shard::new(&settings, place, (members, fastrand::usize(..2)), clock);
         let node = Arc::new(Node {
             index,
             shard: shard.clone(),
@@ -83,7 +83,7 @@ impl Node {
         });
         let connector =
             NodeConnector { network: network.clone(), node: index, route: node.route.subscribe() };
-        node.spawn(shard.keep_connected(String::new(), connector, outbox));
+        node.spawn(shard.keep_connected(String::new(), connector, jobs));
         node
     }
 

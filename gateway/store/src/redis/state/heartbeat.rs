@@ -5,7 +5,7 @@ use std::time::Duration;
 use outpace_core::model::{Name, Time};
 
 use super::job::OnReply;
-use super::presence::NODE_TIMEOUT;
+use super::presence::{Haste, NODE_TIMEOUT};
 use super::{Job, Phase, State};
 use crate::redis::wire::{Heartbeat, HeartbeatKind, HeartbeatReply, Presence};
 
@@ -17,15 +17,6 @@ const GAP_IF_ASKED: Duration = Duration::from_millis(10);
 
 /// The epoch of a node whose process has ended. No holding of slots has so late a one.
 const DEAD_EPOCH: u64 = 1 << 50;
-
-/// How soon the next heartbeat is wanted.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Haste {
-    #[default]
-    None,
-    Asked,
-    Urgent,
-}
 
 impl State {
     /// How long after the last heartbeat the next is due.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use outpace_core::model::Time;
 
 use super::job::OnReply;
-use super::{Job, Phase, RedisCall, State, Then, take};
+use super::{Job, Phase, RedisCall, State, Then};
 use crate::redis::wire::{Intent, Operation};
 
 impl State {
@@ -26,7 +26,7 @@ impl State {
         let calls = calls.take_while(|(call, _)| {
             self.is_up()
                 && !self.lacks_secret_for(&call.request)
-                && take::full_windows(&call.request, self.lost_at, now).is_empty()
+                && self.full_windows(&call.request, now).is_empty()
         });
         let calls: Vec<_> = calls.collect();
         let Some((first, _)) = calls.first() else { return };

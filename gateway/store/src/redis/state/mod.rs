@@ -46,11 +46,11 @@ use super::wire::{Granted, Intent, Notice, Operation};
 use crate::{CurrentLimits, StoreError, StoreResult};
 
 pub use self::call::RedisCall;
-pub use self::heartbeat::Haste;
+
 pub use self::job::{Job, Then};
 pub use self::members::Members;
 pub use self::postponed::CHECK_EVERY as CHECK_POSTPONED_EVERY;
-pub use self::presence::{NODE_TIMEOUT, SILENT_AFTER};
+pub use self::presence::{Haste, NODE_TIMEOUT, SILENT_AFTER};
 pub use self::replica::Replica;
 
 const WRONG_SECRET: &str =
@@ -214,7 +214,7 @@ impl State {
         }
         match (&mut self.phase, second_failure) {
             (Phase::Up, None) => {
-                let full_windows = take::full_windows(request, self.lost_at, now);
+                let full_windows = self.full_windows(request, now);
                 let intent = if full_windows.is_empty() { intent } else { Intent::Peek };
                 let operation = Operation::Take(self.prepare_take(call, intent, now));
                 self.jobs.push(Job::new(&request.partition, &operation, Then::Reply(on_reply)));

@@ -188,3 +188,12 @@ impl Presence {
         if self.parts == 0 { 0.0 } else { 1.0 / f64::from(self.parts) }
     }
 }
+
+/// How soon the next heartbeat is wanted.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Haste {
+    #[default]
+    None,
+    Asked,
+    Urgent,
+}

@@ -12,6 +12,22 @@ use crate::redis::wire::{Claim, Intent, Take};
 use crate::short_window;
 
 impl State {
+    /// No node knows what was in a short window when Redis failed, so it counts as full
+    /// from then. Returns the status of each claim that this still blocks.
+    pub(super) fn full_windows(
+        &self,
+        request: &BudgetRequest,
+        now: Time,
+    ) -> Vec<(usize, LimitStatus)> {
+        let full = request.claims.iter().enumerate().filter_map(|(index, claim)| {
+            let reset = self.lost_at? + request.margin + short_window(&claim.limit)? - now;
+            let wait = Some(Wait::AtLeast(reset));
+            let status = LimitStatus { remaining: Amount::ZERO, reset, wait, observed: false };
+            (claim.limit.enforce && !reset.is_zero()).then_some((index, status))
+        });
+        full.collect()
+    }
+
     /// Redis will run the take within the timeout, or not at all.
     pub(super) fn prepare_take<'a>(
         &self,
@@ -63,22 +79,6 @@ pub fn with_boundaries<'a>(
     let mut sent = Claim::new(claim, scope);
     sent.boundaries = boundaries(&claim.limit, from, to);
     sent
-}
-
-/// No node knows what was in a short window when Redis failed at `lost_at`, so it counts as full
-/// from then. Returns the status of each claim that this still blocks.
-pub fn full_windows(
-    request: &BudgetRequest,
-    lost_at: Option<Time>,
-    now: Time,
-) -> Vec<(usize, LimitStatus)> {
-    let full = request.claims.iter().enumerate().filter_map(|(index, claim)| {
-        let reset = lost_at? + request.margin + short_window(&claim.limit)? - now;
-        let wait = Some(Wait::AtLeast(reset));
-        let status = LimitStatus { remaining: Amount::ZERO, reset, wait, observed: false };
-        (claim.limit.enforce && !reset.is_zero()).then_some((index, status))
-    });
-    full.collect()
 }
 
 /// A quota's boundaries after `from`, up to the first after `to`.
