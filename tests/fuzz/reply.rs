@@ -5,7 +5,6 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-
 use http::{HeaderMap, Method, StatusCode};
 use outpace_cache::{Cache, CacheRequest, Lookup, ReceivedHead, ReplyAction, Sharing};
 use outpace_core::model::{Amount, CacheRule, Fields, Origin, Priority, Reply, SecretKeys};
@@ -51,8 +50,10 @@ fn check_readings(status: StatusCode, message: &Message) {
 
 /// Headers whose names begin with `asked-` are those of the later request.
 fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
-    let (cache, origin) =
-        (Cache::new(1 << 20, &SecretKeys::new(b"secret"), None), Origin::parse("api.example", true).expect("a host"));
+    let (cache, origin) = (
+        Cache::new(1 << 20, &SecretKeys::new(b"secret"), None),
+        Origin::parse("api.example", true).expect("a host"),
+    );
     let first = CacheRequest {
         credential: None,
         provider: "api",
@@ -60,7 +61,9 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
         method: &Method::GET,
         origin: &origin,
         target,
-        headers: &HeaderMap::new(), body: None, priority: Priority::Normal,
+        headers: &HeaderMap::new(),
+        body: None,
+        priority: Priority::Normal,
         arrived: NOW,
     };
     let reply =
@@ -87,5 +90,7 @@ fn store_and_serve(status: StatusCode, target: &str, message: &Message) {
         }
         _ => {}
     }
-    for url in cache.outdated_by(&origin, target, Some(&message.headers)) { cache.invalidate(url); }
+    for url in cache.outdated_by(&origin, target, Some(&message.headers)) {
+        cache.invalidate(url);
+    }
 }
