@@ -156,9 +156,9 @@ async fn wait_for_equal_call(
         };
         let ended = async {
             tokio::select! {
-            () = finished => {}
-                            _ = planned.outage_that(|_| true) => {}
-                        }
+                () = finished => {}
+                _ = planned.outage_that(|_| true) => {}
+            }
         };
         let waited = Box::pin(downstream.unless_left(ended)).await;
         record.add_wait(Some("cache:equal_call".into()), began, gateway.clock.now());

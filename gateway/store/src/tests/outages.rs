@@ -87,6 +87,11 @@ fn no_outage_lets_nodes_overspend() {
                     } else if is_up {
                         most += CAPACITY / 100;
                     }
+                    if !is_up {
+                        // An outage takes time. On a stopped clock, the stamps that Redis has lost would
+                        // be given out again, and the last notices would seem to be from after its return.
+                        rig.advance(millis(10));
+                    }
                     is_up = !is_up;
                     match is_up {
                         true => server.runtime.block_on(server.redis.start_again()),
