@@ -8,7 +8,6 @@ use tokio::sync::broadcast;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::address::Address;
 use super::connection::Push;
 use super::link::Link;
 use super::session::RECONNECT_AFTER;
@@ -69,18 +68,18 @@ impl Redis {
         let _ = self.signals.send(Signal::Connected);
         tokio::select! {
             failed = self.write_incidents(&link) => failed,
-            failed = self.probe(&self.address, [&subscribed, &link]) => failed,
+            failed = self.probe([&subscribed, &link]) => failed,
             () = broken.cancelled() => Err(StoreError("the store closed the connection".into())),
         }
     }
 
-    async fn probe(&self, address: &Address, links: [&Link; 2]) -> StoreResult<Infallible> {
+    async fn probe(&self, links: [&Link; 2]) -> StoreResult<Infallible> {
         loop {
             for _ in 0..PROBES_BETWEEN_CHECKS {
                 sleep(PROBE_EVERY).await;
                 // In a cluster this goes to the primary that the signals come from.
                 for link in links {
-                    link.query::<bool>(redis::cmd("EXISTS").arg(address.signals())).await?;
+                    link.query::<bool>(redis::cmd("EXISTS").arg(self.address.signals())).await?;
                 }
             }
             self.check_eviction(links[1]).await;
