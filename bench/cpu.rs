@@ -9,10 +9,10 @@ use crate::peers::Peer;
 use crate::report::{ROUNDS, Report, Target, median};
 use outpace_testkit::daemon::Daemon;
 
-const CONNECTIONS: usize = 64;
-const ROUND: Duration = secs(2);
+pub const CONNECTIONS: usize = 64;
+pub const ROUND: Duration = secs(2);
 /// The limit is counted, but never reached.
-const RATE: u32 = 1_000_000;
+pub const RATE: u32 = 1_000_000;
 const MIB: f64 = (1 << 20) as f64;
 
 struct Contender {
@@ -26,10 +26,13 @@ struct Contender {
 
 /// One thread, and otherwise the defaults, with an account and a limit.
 pub fn policy(origin: &Origin, limits: &str) -> Policy {
+    policy_for(&origin.url, limits)
+}
+
+pub fn policy_for(url: &str, limits: &str) -> Policy {
     Policy::new(&format!(
         "{{ server: {{ threads: 1 }}, providers: {{ api: {{
-            base_url: '{}', account: {{ header: Authorization }}, limits: {{ {limits} }} }} }} }}",
-        origin.url
+            base_url: '{url}', account: {{ header: Authorization }}, limits: {{ {limits} }} }} }} }}"
     ))
 }
 
@@ -84,11 +87,11 @@ async fn measure(report: &mut Report) {
     }
 
     let cpu = |at: usize| median(&all[at].cpu);
-    let envoy = peers.iter().position(|(peer, _)| *peer == Peer::Envoy);
+    let floor = peers.len() - 1;
     for (at, contender) in all.iter().enumerate() {
         report.case(&contender.name);
         let cpu_target = match at {
-            _ if at == plain => Some(envoy.map_or(f64::MAX, cpu).min(2.2 * cpu(0))),
+            _ if at == plain => Some(cpu(floor).min(2.0 * cpu(0))),
             _ if at == tunnel => Some(1.35 * cpu(plain)),
             _ => (at == hit).then(|| cpu(plain)),
         };
@@ -105,6 +108,12 @@ async fn measure(report: &mut Report) {
     report.case("Half load");
     report.note("Calls a second", 1.0 / gap.as_secs_f64(), "");
     report.plot("CPU per call");
+    drop(all);
+    // A build that collects a profile writes it only when it exits by itself.
+    daemons.pop().expect("Pingora").stop_with("INT").await;
+    for mut gateway in gateways {
+        gateway.stop().await;
+    }
 }
 
 /// The median and the 99th percentile, in milliseconds.

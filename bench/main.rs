@@ -2,6 +2,7 @@
 
 mod adaptive;
 mod allowance;
+mod blind_tunnel;
 mod cache_hits;
 mod cache_memory;
 mod cache_suite;
@@ -12,7 +13,10 @@ mod credit;
 mod inferred;
 mod inferred_long;
 mod instructions;
+mod intercepted;
 mod stated;
+mod streams;
+mod take_over;
 mod unknown;
 
 mod deferred;
@@ -60,6 +64,9 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     cache_suite,
     contest,
     cpu,
+    intercepted,
+    streams,
+    blind_tunnel,
     instructions,
     credentials,
     credit,
@@ -75,6 +82,7 @@ const BENCHMARKS: &[Benchmark] = benchmarks! {
     inferred_long,
     nodes,
     rolling,
+    take_over,
     shared_store,
     distant_store,
     priority,

@@ -49,8 +49,17 @@ pub async fn run(report: &mut Report) {
     }
 }
 
-/// A provider with two windows, a cap and some slow replies, and the policy that states them.
+/// [`single_node`], for nodes that share `redis`.
 pub async fn strict_provider(redis: &RedisServer) -> (Strict, Policy) {
+    sharing(single_node(Wire::Plain).await, redis)
+}
+
+fn sharing((provider, policy): (Strict, Policy), redis: &RedisServer) -> (Strict, Policy) {
+    (provider, policy.sharing(redis).with("server: { store: { timeout: null } }"))
+}
+
+/// A provider with two windows, a cap and some slow replies, and the policy that states them.
+pub async fn single_node(wire: Wire) -> (Strict, Policy) {
     let contract = Contract {
         windows: vec![(30, secs(1)), TIGHTEST],
         concurrency: Some(6),
@@ -59,16 +68,16 @@ pub async fn strict_provider(redis: &RedisServer) -> (Strict, Policy) {
     };
     let limits = "second: { rate: 30, per: 1s }, longer: { rate: 125, per: 5s }, \
                   parallel: { concurrency: 6 }";
-    stated(contract, limits, redis).await
+    stated(wire, contract, limits).await
 }
 
-async fn stated(contract: Contract, limits: &str, redis: &RedisServer) -> (Strict, Policy) {
-    let provider = Strict::start(Wire::Plain, contract).await;
+async fn stated(wire: Wire, contract: Contract, limits: &str) -> (Strict, Policy) {
+    let provider = Strict::start(wire, contract).await;
     let yaml = format!(
         "{{ account: {{ header: Authorization }}, queue: {{ max_wait: 1m }}, limits: {{ {limits} }} }}"
     );
-    let policy = Policy::api(&provider, &yaml).sharing(redis);
-    (provider, policy.with("server: { store: { timeout: null } }"))
+    let policy = Policy::api(&provider, &yaml);
+    (provider, policy)
 }
 
 fn overload_each(nodes: &[Gateway; 3]) -> impl Future<Output = Load> + use<> {
@@ -140,7 +149,8 @@ async fn steady_latency() -> [f64; 3] {
         jitter: millis(20),
         latency: |_| millis(300),
     };
-    let (provider, policy) = stated(contract, "second: { rate: 50, per: 1s }", &redis).await;
+    let (provider, policy) =
+        sharing(stated(Wire::Plain, contract, "second: { rate: 50, per: 1s }").await, &redis);
     let nodes = Gateway::nodes(&policy).await;
     score(&provider, &overload_each(&nodes).await, window)
 }

@@ -21,18 +21,14 @@ pub enum Peer {
 impl Peer {
     /// Those that can limit a rate, with their names. Envoy is among them if it is on the `PATH`.
     pub async fn limiters() -> Vec<(Peer, String)> {
-        let installed = Command::new(project_path("bench/install")).arg("peers").status().await;
-        assert!(installed.expect("bash").success(), "nginx or HAProxy is not installed");
+        install().await;
         let mut found = Vec::new();
         for (peer, name, flag) in [
             (Peer::Nginx, "nginx", "-v"),
             (Peer::Haproxy, "HAProxy", "-v"),
             (Peer::Envoy, "Envoy", "--version"),
         ] {
-            match daemon::first_line(peer.command().arg(flag)).await {
-                Some(line) => found.push((peer, format!("{name} {}", version_in(&line)))),
-                None => eprintln!("  {name} is not on the PATH, and is left out"),
-            }
+            found.extend(with_version(name, flag).await.map(|name| (peer, name)));
         }
         found
     }
@@ -61,9 +57,27 @@ impl Peer {
     }
 }
 
+pub async fn install() {
+    let installed = Command::new(project_path("bench/install")).arg("peers").status().await;
+    assert!(installed.expect("bash").success(), "a peer is not installed");
+}
+
+/// A program's name with its version, or `None` if it is not on the `PATH`.
+pub async fn with_version(name: &str, flag: &str) -> Option<String> {
+    let line = daemon::first_line(daemon::command(name.to_lowercase()).arg(flag)).await;
+    if line.is_none() {
+        eprintln!("  {name} is not on the PATH, and is left out");
+    }
+    Some(format!("{name} {}", version_in(&line?)))
+}
+
 /// One of `bench/programs/`, which `bench/run` builds beside the gateway.
 pub fn program(name: &str) -> PathBuf {
     PathBuf::from(&outpace_testkit::outpace_path()).with_file_name("examples").join(name)
+}
+
+pub fn envoy_address(at: SocketAddr) -> String {
+    format!("{{ socket_address: {{ address: {}, port_value: {} }} }}", at.ip(), at.port())
 }
 
 fn version_in(line: &str) -> &str {
@@ -122,10 +136,7 @@ fn haproxy(command: &mut Command, site: &Site<'_>, origin: SocketAddr, rate: u32
 fn envoy(command: &mut Command, site: &Site<'_>, origin: SocketAddr, rate: u32) -> String {
     command.args(["--concurrency", "1", "--disable-hot-restart", "-l", "error", "-c"]);
     command.arg(&site.config);
-    let socket = |at: SocketAddr| {
-        format!("{{ socket_address: {{ address: {}, port_value: {} }} }}", at.ip(), at.port())
-    };
-    let (listen, origin) = (socket(site.address), socket(origin));
+    let (listen, origin) = (envoy_address(site.address), envoy_address(origin));
     let (types, always) =
         ("type.googleapis.com/envoy.extensions.filters", "{ default_value: { numerator: 100 } }");
     let burst = if rate > 1000 { rate } else { 1 };

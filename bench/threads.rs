@@ -17,11 +17,8 @@ pub async fn run(report: &mut Report) {
         }
         report.rounds("One thread", &millions[0], "M/s", None);
         report.rounds("Two threads", &millions[1], "M/s", None);
-        report.check(
-            "Gain",
-            median(&millions[1]) / median(&millions[0]),
-            "×",
-            Target::AtLeast(1.0),
-        );
+        // One account has one lock, which allows ten times the calls that two threads can forward.
+        let target = (accounts != "1").then_some(Target::AtLeast(1.0));
+        report.rounds("Gain", &[median(&millions[1]) / median(&millions[0])], "×", target);
     }
 }

@@ -14,7 +14,7 @@ const RELEASE: Duration = secs(30);
 const MIB: f64 = (1 << 20) as f64;
 
 pub async fn run(report: &mut Report) {
-    for (name, tls, most_kib) in [("Plain", false, 48.0), ("Inside TLS", true, 72.0)] {
+    for (name, tls, most_kib) in [("Plain", false, 12.0), ("Inside TLS", true, 20.0)] {
         report.case(name);
         let origin = Origin::start(tls).await;
         let policy = |rate: u32| {

@@ -21,12 +21,10 @@ class Packages(Case):
         )
         self.assertIn("user 'outpace'", users)
 
-        # The unit depends on the system's own, and on `kill`.
+        # The unit depends on the system's own.
         shutil.copytree(
             "/lib/systemd/system", root / "lib/systemd/system", symlinks=True
         )
-        (root / "bin").mkdir()
-        shutil.copy("/bin/kill", root / "bin")
         analyze = ["systemd-analyze", f"--root={root}", "outpace.service"]
         self.assertEqual(self.output(analyze[0], "verify", *analyze[1:]), "")
         self.output(

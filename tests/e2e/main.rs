@@ -53,6 +53,7 @@ mod stated;
 mod status_page;
 mod streaming;
 mod suggesting;
+mod take_over;
 mod throttle_rules;
 mod tokens;
 mod tracing;

@@ -58,7 +58,7 @@ impl Admission {
         &self,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
-    ) -> Result<Permit, AdmitError> {
+    ) -> Result<Box<Permit>, AdmitError> {
         self.admit_noting(request, options, &mut None).await
     }
 
@@ -68,7 +68,7 @@ impl Admission {
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
         held_by: &mut Option<Resource>,
-    ) -> Result<Permit, AdmitError> {
+    ) -> Result<Box<Permit>, AdmitError> {
         let mut in_pools = learning::in_pools(&*self.store, request).map(Arc::new);
         let mut options = options;
         loop {
@@ -88,7 +88,7 @@ impl Admission {
         &self,
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
-    ) -> (Permit, Option<WouldHave>) {
+    ) -> (Box<Permit>, Option<WouldHave>) {
         let state = self.state(&request.partition);
         state.if_queues(|queues| queues.mark_replanned(options.arrived));
         watching::admit(state, request, options.max_wait).await
@@ -100,7 +100,7 @@ impl Admission {
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
         held_by: &mut Option<Resource>,
-    ) -> Result<Permit, AdmitError> {
+    ) -> Result<Box<Permit>, AdmitError> {
         if options.generation != self.generation() {
             return Err(AdmitError::Replan);
         }
@@ -137,7 +137,7 @@ impl Admission {
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
         held_by: &mut Option<Resource>,
-    ) -> Result<Permit, AdmitError> {
+    ) -> Result<Box<Permit>, AdmitError> {
         let check = async { may_wait(&state, request, self.peek(request).await?, options) };
         let wait = pin!(self.wait(state.clone(), request, options, held_by));
         // The call joins the queue while the store answers, which saves it a round trip. But a call
@@ -159,7 +159,7 @@ impl Admission {
         request: &Arc<BudgetRequest>,
         options: WaitOptions,
         held_by: &mut Option<Resource>,
-    ) -> Result<Permit, AdmitError> {
+    ) -> Result<Box<Permit>, AdmitError> {
         let queued = QueuedCall::join(&state, request, options, held_by);
         // If a reload came after the call read its policy but before it joined the queue, that
         // reload has not told the call to replan.

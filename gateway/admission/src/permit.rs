@@ -51,10 +51,11 @@ impl Permit {
         request: Arc<BudgetRequest>,
         mut grant: Grant,
         requested_at: Time,
-    ) -> Permit {
+    ) -> Box<Permit> {
         let request = grant.request.take().unwrap_or(request);
         state.traffic.note_admission();
-        Permit {
+        // Boxed at once, since every future that it passes through would otherwise need room for it.
+        Box::new(Permit {
             replans: state.replans.load(Ordering::SeqCst),
             settled: request.claims.iter().map(|_| None).collect(),
             state,
@@ -66,15 +67,15 @@ impl Permit {
             pause_updates: Vec::new(),
             is_spent: false,
             learning: None,
-        }
+        })
     }
 
     /// `has_waited` says that the call was in a queue.
     pub(crate) fn learning(
-        mut self,
+        mut self: Box<Self>,
         learning: Option<Box<Learning<Permit>>>,
         has_waited: bool,
-    ) -> Permit {
+    ) -> Box<Permit> {
         let Some(mut learning) = learning else { return self };
         learning.admit(&self.request, &self.grant.availability, has_waited);
         self.learning = Some(learning);
@@ -101,7 +102,7 @@ impl Permit {
     }
 
     /// Waits until the spend would outlast a crash.
-    pub(crate) async fn recorded(mut self) -> Result<Permit, AdmitError> {
+    pub(crate) async fn recorded(mut self: Box<Self>) -> Result<Box<Permit>, AdmitError> {
         if self.grant.reservation.is_pending() {
             self.grant.reservation.recorded().await?;
         }

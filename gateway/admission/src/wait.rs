@@ -165,7 +165,7 @@ async fn try_batch(
                 let admitted = if learning.is_some() { &calls[index].request } else { request };
                 let permit = Permit::new(state.clone(), admitted.clone(), grant, asked_at);
                 let permit = permit.learning(learning, true);
-                StoreAnswer::Final(WaitOutcome::Admitted(Box::new(permit), delay))
+                StoreAnswer::Final(WaitOutcome::Admitted(permit, delay))
             }
             TakeOutcome::Blocked(availability) if availability.is_clear(request) => {
                 let error = StoreError("the store refused the call without a cause".into());

@@ -31,7 +31,7 @@ pub async fn admit(
     state: LocalArc<PartitionState<Permit>>,
     declared: &Arc<BudgetRequest>,
     max_wait: Duration,
-) -> (Permit, Option<WouldHave>) {
+) -> (Box<Permit>, Option<WouldHave>) {
     let in_pools = learning::in_pools(&*state.store, declared).map(Arc::new);
     let declared = in_pools.as_ref().unwrap_or(declared);
     let (request, learning) = match learning::prepare(&state, declared) {

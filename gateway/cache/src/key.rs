@@ -224,11 +224,11 @@ pub fn is_tracing(name: &HeaderName) -> bool {
 /// The bytes to hash. Each part has its length before it, so that `["ab", "c"]` and `["a", "bc"]`
 /// give different digests.
 #[derive(Default)]
-struct DigestInput(SmallVec<[u8; 512]>);
+struct DigestInput(Vec<u8>);
 
 impl DigestInput {
     fn of(purpose: &str) -> DigestInput {
-        let mut text = DigestInput::default();
+        let mut text = DigestInput(Vec::with_capacity(512));
         text.add(purpose.as_bytes());
         text
     }

@@ -25,6 +25,11 @@ impl Clock {
         Clock::System(Arc::new(SystemClock::start()))
     }
 
+    /// The clock of another process on this machine, given its [`SystemClock::booted_at`].
+    pub fn system_booted_at(booted_at: Time) -> Clock {
+        Clock::System(Arc::new(SystemClock::new(booted_at)))
+    }
+
     /// A virtual clock, which stands at `start` until it is advanced.
     pub fn stopped_at(start: Time) -> Clock {
         Clock::Virtual(Arc::new(VirtualClock::new(start)))

@@ -18,7 +18,11 @@ impl SystemClock {
     pub(crate) fn start() -> SystemClock {
         // This may lie before 1970, on a machine that has yet to learn the time.
         let booted_at = Time::from(SystemTime::now()).micros() - since_boot().as_micros() as i64;
-        SystemClock { booted_at: Time::from_micros(booted_at), system_ahead: AtomicI64::new(0) }
+        SystemClock::new(Time::from_micros(booted_at))
+    }
+
+    pub(crate) fn new(booted_at: Time) -> SystemClock {
+        SystemClock { booted_at, system_ahead: AtomicI64::new(0) }
     }
 
     pub fn now(&self) -> Time {

@@ -39,6 +39,7 @@ use axum::routing::get;
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use self::problem::{Problem, Result};
 use self::state::AdminState;
@@ -48,7 +49,12 @@ pub use self::state::Admin;
 const MAX_BODY: usize = 64 << 10;
 
 impl Admin {
-    pub async fn serve(self, listener: TcpListener, tls: Option<TlsAcceptor>) {
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        tls: Option<TlsAcceptor>,
+        closed: CancellationToken,
+    ) {
         let admin = Arc::new(self);
         let wrong_method = "this path does not take that method";
         let guarded = routes::api()
@@ -67,7 +73,7 @@ impl Admin {
             .merge(guarded)
             .layer(middleware::from_fn_with_state(admin.clone(), access::check_site))
             .with_state(admin);
-        port::serve(listener, tls, router).await;
+        port::serve(listener, tls, router, closed).await;
     }
 }
 

@@ -17,6 +17,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 /// Further connections wait in the kernel's listen queue.
 const MAX_CONNECTIONS: usize = 128;
@@ -27,30 +28,43 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection takes new requests for this long. Its last request then has as long again to end.
 const LIFETIME: Duration = Duration::from_secs(60);
 
-pub async fn serve(mut listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+/// When the port closes, a connection that has just been accepted gets this long to send its request.
+const CLOSING_GRACE: Duration = Duration::from_millis(100);
+
+/// Returns when `closed` is cancelled and every connection has ended.
+pub async fn serve(
+    mut listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    closed: CancellationToken,
+) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(permit) = permits.clone().acquire_owned().await {
-        // Unlike Tokio's `accept`, axum's waits and tries again when descriptors run out.
-        let (socket, peer) = Listener::accept(&mut listener).await;
-        let (router, tls) = (router.clone(), tls.clone());
+    while let Some(Ok(permit)) = closed.run_until_cancelled(permits.clone().acquire_owned()).await
+// Unlike Tokio's `accept`, axum's waits and tries again when descriptors run out.
+&& let Some((socket, peer)) = closed.run_until_cancelled(Listener::accept(&mut listener)).await
+    {
+        let (router, tls, closed) = (router.clone(), tls.clone(), closed.clone());
         tokio::spawn(async move {
             match tls {
-                None => serve_connection(socket, peer, router).await,
+                None => serve_connection(socket, peer, router, closed).await,
                 Some(tls) => {
                     if let Ok(Ok(socket)) = timeout(HEAD_TIMEOUT, tls.accept(socket)).await {
-                        serve_connection(socket, peer, router).await;
+                        serve_connection(socket, peer, router, closed).await;
                     }
                 }
             }
             drop(permit);
         });
     }
+    drop(listener);
+    let _ = permits.acquire_many(MAX_CONNECTIONS as u32).await;
 }
 
 async fn serve_connection(
     socket: impl AsyncRead + AsyncWrite + Unpin,
     peer: SocketAddr,
     router: Router,
+    closed: CancellationToken,
 ) {
     let service = TowerToHyperService::new(router.layer(Extension(ConnectInfo(peer))));
     let mut connection = pin!(
@@ -60,8 +74,13 @@ async fn serve_connection(
             .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(socket), service)
     );
-    if timeout(LIFETIME, connection.as_mut()).await.is_err() {
-        connection.as_mut().graceful_shutdown();
-        let _ = timeout(LIFETIME, connection).await;
+    let closing = async {
+        closed.cancelled().await;
+        tokio::time::sleep(CLOSING_GRACE).await
+    };
+    tokio::select! {
+        _ = connection.as_mut() => return,
+        _ = timeout(LIFETIME, closing) => connection.as_mut().graceful_shutdown(),
     }
+    let _ = timeout(LIFETIME, connection).await;
 }

@@ -1,7 +1,7 @@
 //! The disk cache as calls see it. They only queue requests for its thread, and wait for an answer for
 //! a bounded time, so a disk that hangs costs misses and nothing else.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use outpace_cache::{CacheKey, Change, EntryUrl, SavedEntry};
 use outpace_core::model::{SecretKeys, Time};
+use outpace_store::files;
 use tokio::sync::oneshot;
 
 use super::database::{self, Database};
@@ -83,6 +84,20 @@ impl Disk {
         self.ask(Request::Flush).await;
     }
 
+    /// Writes out all changes, and returns once another process can open the file.
+    pub(super) async fn close(&self) {
+        // The thread drops its end of the queue last. It may also drop a request when it is far behind.
+        loop {
+            let (done, answer) = oneshot::channel();
+            let request = Request::Close(done);
+            self.state.queued_bytes.fetch_add(request.bytes(), SeqCst);
+            if self.requests.send(request).is_err() {
+                return;
+            }
+            let _ = answer.await;
+        }
+    }
+
     pub(super) fn purge(
         &self,
         covers: impl Fn(&EntryUrl) -> bool + Send + 'static,
@@ -152,12 +167,6 @@ impl outpace_cache::Disk for Disk {
 /// `None` if another process has the lock.
 fn lock(folder: &Path) -> anyhow::Result<Option<File>> {
     let path = folder.join("cache.lock");
-    let file = outpace_store::files::make_folder(folder).and_then(|()| File::create(&path));
-    let file =
-        file.with_context(|| format!("cannot make {} for the disk cache", path.display()))?;
-    match file.try_lock() {
-        Ok(()) => Ok(Some(file)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(error) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
-    }
+    let locked = files::make_folder(folder).and_then(|()| files::lock(&path));
+    locked.with_context(|| format!("cannot lock {} for the disk cache", path.display()))
 }

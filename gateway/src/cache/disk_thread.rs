@@ -40,6 +40,8 @@ pub enum Request {
     Position(oneshot::Sender<Option<i64>>),
     SetPosition(i64),
     EndStall,
+    /// Ends the thread.
+    Close(oneshot::Sender<()>),
 }
 
 #[derive(Default)]
@@ -105,6 +107,8 @@ impl DiskThread {
                 self.state.queued_bytes.fetch_sub(request.bytes(), SeqCst);
                 if self.state.has_lost_requests.load(SeqCst) {
                     self.start_over(requests);
+                } else if let Request::Close(_done) = request {
+                    return self.finish().unwrap_or_else(|error| self.fail(error));
                 } else if let Err(error) = self.serve(request) {
                     self.fail(error);
                 }
@@ -163,7 +167,7 @@ impl DiskThread {
                 self.position = Some(position);
                 self.commit_within(COMMIT_AFTER);
             }
-            (_, None) => {}
+            (_, None) | (Request::Close(_), _) => {}
             (Request::Clear, _) => self.clear(),
             (Request::Change(change), Some(database)) => {
                 database.apply(change)?;
@@ -197,6 +201,13 @@ impl DiskThread {
             }
         }
         Ok(())
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        while self.database.is_some() && !self.purges.is_empty() {
+            self.step_purge()?;
+        }
+        self.commit()
     }
 
     fn step_purge(&mut self) -> Result<(), Error> {

@@ -9,8 +9,9 @@ mod nodes;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use futures_util::future::BoxFuture;
 use outpace_cache::{Purge, UrlHash};
 use outpace_core::model::SecretKeys;
 use outpace_core::policy::Server;
@@ -22,7 +23,11 @@ use self::nodes::Nodes;
 pub struct Caches {
     pub local: Arc<LocalCache>,
     nodes: Option<Arc<Nodes>>,
+    successor: OnceLock<Box<Successor>>,
 }
+
+/// Has the process that has taken over drop the replies of these URLs.
+type Successor = dyn Fn(&[UrlHash]) -> BoxFuture<'static, ()> + Send + Sync;
 
 impl Caches {
     pub async fn open(
@@ -35,7 +40,7 @@ impl Caches {
             Some(redis) => Some(Nodes::join(redis, local.clone(), keys).await?),
             None => None,
         };
-        Ok(Caches { local, nodes })
+        Ok(Caches { local, nodes, successor: OnceLock::new() })
     }
 
     /// Drops what a write has outdated, and returns once a crash cannot undo that. It also waits until
@@ -45,6 +50,9 @@ impl Caches {
         let nodes = self.nodes.as_ref();
         let told = nodes.and_then(|nodes| nodes.invalidate(urls, dropped > 0 || is_likely_cached));
         self.local.sync().await;
+        if let Some(successor) = self.successor.get() {
+            successor(urls).await;
+        }
         if let Some(told) = told {
             told.wait().await;
         }
@@ -59,6 +67,14 @@ impl Caches {
             None => None,
         };
         (purged.await, is_told)
+    }
+
+    /// Closes the disk cache. From now on `successor` is told of every write.
+    pub async fn hand_over(&self, successor: Box<Successor>) {
+        self.successor.get_or_init(|| successor);
+        if let Some(disk) = &self.local.disk {
+            disk.close().await;
+        }
     }
 
     /// Writes out what is still queued.

@@ -78,7 +78,7 @@ pub enum State {
 }
 
 /// Why a call is in its state.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cause {
     pub reason: Name,
     /// Empty where the reason says it all. It never holds a credential, a path or a query.

@@ -20,4 +20,6 @@ pub use backlogs::{SAMPLED_BACKLOGS, as_deferred};
 pub use call::{Cause, State, StoredCall};
 pub use sender::Sender;
 pub use service::{Deferred, REFERENCE_DIGITS};
-pub use store::{CallStore, FileCallStore, ListFilter, ProviderTotals, RedisCallStore};
+pub use store::{
+    CallStore, FileCallStore, ListFilter, ProviderTotals, RedisCallStore, StateChange,
+};

@@ -1,7 +1,7 @@
 //! Accepts, finds and changes deferred calls, encrypting what goes into the store.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use outpace_core::model::{BudgetRequest, Name, Reason, Refusal, SecretKeys, Time, hex};
@@ -43,6 +43,8 @@ pub struct Deferred {
     ends: [watch::Sender<()>; 257],
     /// Is cancelled when the gateway begins to stop.
     pub stopping: CancellationToken,
+    /// Takes the results of the calls in flight, once another process has taken over.
+    pub successor: OnceLock<Box<dyn Fn(StateChange) + Send + Sync>>,
 }
 
 /// Whose a request is.
@@ -85,6 +87,7 @@ impl Deferred {
             due: watch::Sender::default(),
             ends: std::array::from_fn(|_| watch::Sender::default()),
             stopping: CancellationToken::new(),
+            successor: OnceLock::new(),
         }
     }
 
@@ -299,6 +302,23 @@ impl Deferred {
         Ok(Some(call))
     }
 
+    /// Stores how an attempt went. It tries until the store takes that, because nothing else knows.
+    pub async fn store_result(&self, change: StateChange) {
+        let mut has_logged = false;
+        loop {
+            match (self.change(change.clone()).await, self.successor.get()) {
+                (Ok(call), _) => return warn_if_for_review(call),
+                (Err(_), Some(successor)) => return successor(change),
+                (Err(error), None) if !std::mem::replace(&mut has_logged, true) => {
+                    let reference = &change.reference;
+                    tracing::error!(%reference, %error, "a deferred call's result cannot be stored yet");
+                }
+                (Err(_), None) => {}
+            }
+            tokio::time::sleep(MAINTENANCE_RETRY).await;
+        }
+    }
+
     /// Waits for backlogs whose waiting calls have changed.
     pub async fn changed(&self) -> BTreeSet<Backlog> {
         self.has_changed.notified().await;
@@ -367,4 +387,14 @@ pub fn unavailable(error: StoreError) -> Refusal {
 fn locked() -> Refusal {
     let detail = "the call was stored under another server.secret, or is damaged";
     Refusal::new(Reason::StoreUnavailable, detail)
+}
+
+pub(super) fn warn_if_for_review(call: Option<StoredCall>) {
+    if let Some(call) = call.filter(|call| call.review) {
+        tracing::warn!(
+            reference = %call.reference, provider = %call.backlog.provider,
+            state = call.state.name(), reason = %call.cause.reason,
+            "a deferred call needs a person"
+        );
+    }
 }

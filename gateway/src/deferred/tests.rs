@@ -9,6 +9,7 @@ use outpace_clock::Clock;
 use outpace_core::model::PolicySummary;
 use outpace_core::model::{SecretKeys, Time};
 use outpace_core::testing::{START, seeded, shared_store};
+use outpace_store::Opening;
 use outpace_store::{Embedded, Redis};
 use outpace_testkit::RedisServer;
 use proptest::prelude::*;
@@ -23,7 +24,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 const SECRET: &str = "a secret";
 
 fn file_store(folder: &Path, now: Time) -> FileCallStore {
-    FileCallStore::open(folder, SECRET.into(), now).unwrap()
+    FileCallStore::open(folder, Opening::Start, SECRET.into(), now).unwrap()
 }
 
 async fn redis() -> (RedisServer, Arc<Redis>) {
@@ -436,7 +437,8 @@ async fn the_released_format_is_read() {
     let folder = tempfile::tempdir().unwrap();
     released_format(folder.path(), "");
     let keys = SecretKeys::new(b"the secret of this fixture");
-    let store = Arc::new(FileCallStore::open(folder.path(), keys.id(), START).unwrap());
+    let store =
+        Arc::new(FileCallStore::open(folder.path(), Opening::Start, keys.id(), START).unwrap());
     let deferred = Deferred::new(store.clone(), Embedded::in_memory(Clock::system()), &keys);
     let find_by_id = async |id| deferred.find_by_id(id).await.unwrap().unwrap().call;
 
@@ -545,7 +547,8 @@ fn a_later_format_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     released_format(folder.path(), "PRAGMA user_version = 3;");
 
-    let error = FileCallStore::open(folder.path(), SECRET.into(), START).err().unwrap();
+    let error =
+        FileCallStore::open(folder.path(), Opening::Start, SECRET.into(), START).err().unwrap();
 
     assert!(error.0.contains("format 3, from a later release"), "{error}");
 }

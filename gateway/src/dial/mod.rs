@@ -20,9 +20,9 @@ use std::time::Duration;
 
 use outpace_core::model::{Origin, Reason, Refusal};
 use pingora::http::RequestHeader;
-use pingora::protocols::l4::ext::set_tcp_keepalive;
+use pingora::protocols::l4::{self, ext::set_tcp_keepalive};
 use pingora::upstreams::peer::HttpPeer;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::dns::Resolver;
@@ -108,6 +108,15 @@ impl Dialer {
             Ok(MonitoredSocket::new(stream, fd))
         };
         self.dial(to, connect).await
+    }
+
+    /// Speaks HTTP on `socket`, for one request.
+    pub async fn over_unix(
+        &self,
+        socket: UnixStream,
+        is_http2: bool,
+    ) -> pingora::Result<Box<UpstreamConnection>> {
+        self.pools.single_use(Box::new(l4::stream::Stream::from(socket)), is_http2).await
     }
 
     /// Returns a connection to the pool. Only for one whose request and reply both ended cleanly.

@@ -91,6 +91,18 @@ impl Pools {
         Ok(over_http1(key, Box::new(socket.clone()), socket, None))
     }
 
+    pub async fn single_use(
+        &self,
+        stream: Stream,
+        is_http2: bool,
+    ) -> pingora::Result<Box<UpstreamConnection>> {
+        if is_http2 {
+            return Ok(over_http2(PoolKey::default(), self.http2.single_use(stream).await?));
+        }
+        let socket = Http1Socket::new(stream);
+        Ok(over_http1(PoolKey::default(), Box::new(socket.clone()), socket, None))
+    }
+
     /// Only for a connection whose request and reply both ended cleanly. An h2 connection stays in
     /// its pool while it is used, so its stream is just dropped.
     pub async fn release(&self, connection: Box<UpstreamConnection>) {

@@ -11,7 +11,7 @@ use super::head::{self, Connect, HeadKind, MAX_HEAD_BYTES};
 use super::idle::IdleTimer;
 use crate::handler;
 use crate::proxy::{self, Connection, Tunnel, WayIn};
-use crate::telemetry::CallRecord;
+use crate::telemetry::{CallRecord, Progress};
 
 /// The longest that a head or a TLS handshake may take, from its first byte to its last.
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,6 +21,7 @@ pub async fn serve(
     entry: &Entry,
     mut connection: Box<Connection>,
     tunnel: Option<&Tunnel>,
+    earlier: Option<&Progress>,
 ) -> Option<(Box<Connection>, Connect)> {
     let mut idle_timer = IdleTimer::new(entry);
     loop {
@@ -29,7 +30,7 @@ pub async fn serve(
                 return Some((connection, connect));
             }
             Ok(_) => {
-                connection = Box::pin(serve_request(entry, connection, tunnel)).await?;
+                connection = Box::pin(serve_request(entry, connection, tunnel, earlier)).await?;
                 continue;
             }
             Err(refusal) => refusal,
@@ -72,12 +73,17 @@ async fn next_head(
 
 async fn serve_request(
     entry: &Entry,
-    connection: Box<Connection>,
+    mut connection: Box<Connection>,
     tunnel: Option<&Tunnel>,
+    earlier: Option<&Progress>,
 ) -> Option<Box<Connection>> {
-    let way_in = WayIn { peer: connection.peer, tunnel };
+    let way_in = WayIn { peer: connection.peer, tunnel, earlier };
+    // The session parses these bytes where they are. Otherwise it would copy them into a buffer of
+    // 4 KiB, and hold that for as long as the call waits.
+    let unread = std::mem::take(&mut connection.unread);
     let mut session = Box::new(ServerSession::new_http1(connection));
     session.set_pipelining_enabled(true);
+    session.set_pipelined_prefix(unread);
     if !session.read_request().await.unwrap_or(false) {
         let detail = "the request's Host differs from its URL, or its framing is not valid";
         let refusal = Refusal::new(Reason::BadRequest, detail);

@@ -16,6 +16,7 @@ use super::idle::{IDLE_TIMEOUT, IdleTimer};
 use crate::deferred::Deferred;
 use crate::handler;
 use crate::proxy::{Connection, Gateway, Peer, Tunnel, WayIn};
+use crate::telemetry::Progress;
 
 /// The most streams on a connection. Each call that waits in a queue holds one.
 const MAX_STREAMS: u32 = 256;
@@ -28,11 +29,17 @@ struct StreamHandler {
     deferred: Arc<Deferred>,
     peer: Peer,
     tunnel: Tunnel,
+    earlier: Option<Progress>,
     paths: ReplacedPaths,
     options: HttpServerOptions,
 }
 
-pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunnel) {
+pub async fn serve(
+    entry: &Entry,
+    mut connection: Box<Connection>,
+    tunnel: Tunnel,
+    earlier: Option<Progress>,
+) {
     let paths = ReplacedPaths::default();
     connection.wrap(|stream| PathFilter::new(stream, paths.clone()));
     // Pingora would wait for h2's preface without a time limit.
@@ -52,6 +59,7 @@ pub async fn serve(entry: &Entry, mut connection: Box<Connection>, tunnel: Tunne
         deferred,
         peer: connection.peer,
         tunnel,
+        earlier,
         paths,
         options,
     });
@@ -66,7 +74,8 @@ impl HttpServerApp for StreamHandler {
         _: &ShutdownWatch,
     ) -> Option<ReusedHttpStream> {
         self.paths.restore(session.req_header_mut());
-        let way_in = WayIn { peer: self.peer, tunnel: Some(&self.tunnel) };
+        let way_in =
+            WayIn { peer: self.peer, tunnel: Some(&self.tunnel), earlier: self.earlier.as_ref() };
         handler::serve(&self.gateway, &self.deferred, Box::new(session), way_in).await;
         None
     }

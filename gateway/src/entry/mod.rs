@@ -13,18 +13,21 @@ mod tls;
 mod tunnel;
 
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use outpace_core::model::{Reason, Refusal};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::BufReader;
+use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
-use tokio_util::task::TaskTracker;
+use tokio_util::sync::CancellationToken;
 
 use self::idle::IdleTimer;
 use crate::proxy::Connection;
+use crate::proxy::successor::PassedRequest;
 use crate::telemetry::CallRecord;
 
 pub use ca::Authority;
@@ -39,19 +42,17 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const MAX_BEING_REFUSED: usize = 256;
 
 impl Entry {
-    /// Returns when the gateway is stopping and every connection has ended.
-    pub async fn serve(self, listener: TcpListener) {
-        let entry = Arc::new(self);
-        let connections = TaskTracker::new();
+    /// Accepts connections until `closed` is cancelled.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, closed: CancellationToken) {
         let mut failing = false;
         loop {
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
-                () = entry.stopped() => break,
+                () = closed.cancelled() => break,
             };
             let was_failing = std::mem::replace(&mut failing, accepted.is_err());
             match accepted {
-                Ok((socket, peer)) => entry.accept(socket, peer, &connections),
+                Ok((socket, peer)) => self.accept(socket, peer),
                 Err(error) => {
                     if !was_failing {
                         tracing::error!(%error, "cannot accept connections");
@@ -63,15 +64,26 @@ impl Entry {
         // Accept the connections in the kernel's backlog too, since their callers already see them
         // as open.
         while let Some(Ok((socket, peer))) = unconstrained(listener.accept()).now_or_never() {
-            entry.accept(socket, peer, &connections);
+            self.accept(socket, peer);
         }
-        drop(listener);
-        connections.close();
-        connections.wait().await;
     }
 
-    fn accept(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, connections: &TaskTracker) {
-        let server = &self.gateway.policy().server;
+    /// Serves a request that the process before this one has passed on. `socket` is past its greeting.
+    pub async fn serve_passed(&self, socket: BufReader<UnixStream>, request: PassedRequest) {
+        let (fd, tunnel) = (socket.get_ref().as_raw_fd(), request.tunnel());
+        let connection = Connection::passed_on(socket, fd, request.peer, request.is_http2);
+        match tunnel {
+            Some(tunnel) if request.is_http2 => {
+                Box::pin(http2::serve(self, connection, tunnel, Some(request.progress))).await
+            }
+            tunnel => {
+                drop(http1::serve(self, connection, tunnel.as_ref(), Some(&request.progress)).await)
+            }
+        }
+    }
+
+    fn accept(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr) {
+        let (server, connections) = (&self.gateway.policy().server, &self.connections);
         let connection = Connection::accepted(socket, peer.ip());
         // A quarter of the descriptors is kept for reaching providers, or no call could leave.
         let files = rlimit::Resource::NOFILE.get_soft().map_or(usize::MAX, |files| files as usize);
@@ -123,6 +135,8 @@ async fn secure(entry: &Entry, mut connection: Box<Connection>) -> Option<Box<Co
 
 async fn serve_connection(entry: Arc<Entry>, connection: Box<Connection>) {
     let Some(connection) = secure(&entry, connection).await else { return };
-    let Some((connection, connect)) = http1::serve(&entry, connection, None).await else { return };
+    let Some((connection, connect)) = http1::serve(&entry, connection, None, None).await else {
+        return;
+    };
     Box::pin(tunnel::open(entry, connection, connect)).await;
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use outpace_core::model::Refusal;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::task::TaskTracker;
 
 use super::ca::Authority;
 use crate::deferred::Deferred;
@@ -20,6 +21,8 @@ pub struct Entry {
     pub acceptor: Option<TlsAcceptor>,
     /// Turns true when the gateway starts to drain.
     pub stopping: watch::Receiver<bool>,
+    /// A stop waits for these.
+    pub connections: TaskTracker,
 }
 
 impl Entry {

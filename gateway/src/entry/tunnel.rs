@@ -85,9 +85,9 @@ async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Conn
             Box::pin(terminate_tls(entry, connection, &tunnel.origin, connect.is_git)).await?;
     }
     if connection.speaks_h2 {
-        Box::pin(http2::serve(entry, connection, tunnel)).await;
+        Box::pin(http2::serve(entry, connection, tunnel, None)).await;
     } else {
-        http1::serve(entry, connection, Some(&tunnel)).await;
+        http1::serve(entry, connection, Some(&tunnel), None).await;
     }
     Some(())
 }

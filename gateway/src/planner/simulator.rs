@@ -62,7 +62,7 @@ impl Simulator {
         request: &Arc<BudgetRequest>,
         max_wait: Duration,
         max_queue: usize,
-    ) -> Result<Permit, Reason> {
+    ) -> Result<Box<Permit>, Reason> {
         policy::fits(request).map_err(|refusal| refusal.reason)?;
         let (arrived, generation) = (self.clock.now(), self.admission.generation());
         let options = WaitOptions { arrived, max_wait, max_queue, generation };
@@ -76,7 +76,7 @@ impl Simulator {
     /// cost of each claim, or is empty if the estimates stand.
     pub async fn send(
         &self,
-        mut permit: Permit,
+        mut permit: Box<Permit>,
         provider: &Provider,
         request: &BudgetRequest,
         duration: Duration,

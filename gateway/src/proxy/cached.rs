@@ -98,7 +98,7 @@ pub async fn serve(
         }
         Fetched::Live(settled, writer) => {
             let mut sink = CacheSink { writer, clock: &gateway.clock };
-            stages::reply(settled, &mut sink, downstream, record).await
+            Box::pin(stages::reply(settled, &mut sink, downstream, record)).await
         }
     }
 }
@@ -312,7 +312,7 @@ async fn send_stored(
     (parts.status, parts.headers) = (stored.status, stored.headers);
     let mut head = ResponseHeader::from(parts);
     add_status(&mut head, stored.cache_status);
-    planned.decorate(&mut head, record);
+    planned.decorate(&mut head, downstream, record);
     downstream.send_whole(head, stored.body).await
 }
 
@@ -341,7 +341,7 @@ async fn refresh(mut routed: Routed, body: Bytes) -> Option<()> {
         }
     }
     // It is nobody's call, but what it used has been paid for.
-    gateway.history.as_ref()?.add(record.usage()?.0, record.all_used().cloned());
+    gateway.note_usage_only(record);
     Some(())
 }
 

@@ -20,10 +20,13 @@ use pingora::protocols::{
     ALPN, GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl,
     TcpKeepalive, TimingDigest, UniqueID,
 };
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 use tokio_rustls::TlsAcceptor;
+
+use super::added_fields::AddedFields;
 
 /// How long a caller may leave a body unsent, or a reply unread.
 pub const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -64,16 +67,16 @@ pub struct Connection {
 }
 
 /// Who has connected to the proxy's port, and how.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Peer {
     pub address: IpAddr,
     pub has_tls: bool,
 }
 
-/// A part of the provider's reply that Pingora's HTTP/1 session cannot be made to write.
+/// A part of a reply that Pingora's HTTP/1 session cannot be made to write.
 pub enum Edit {
-    /// For a head, in which the session has put its own `Date`.
-    Date(HeaderValue),
+    /// For a head. `date` is the provider's, where the session has put its own.
+    Head { date: Option<HeaderValue>, added: AddedFields },
     /// For the last chunk of a body.
     Trailers(Box<HeaderMap>),
 }
@@ -81,13 +84,15 @@ pub enum Edit {
 impl Edit {
     fn apply(self, written: &[u8], edited: &mut BytesMut) {
         match self {
-            Edit::Date(date) => {
-                for line in written.split_inclusive(|byte| *byte == b'\n') {
-                    match line.get(..5).is_some_and(|name| name.eq_ignore_ascii_case(b"date:")) {
-                        true => edited.extend([b"Date: ", date.as_bytes(), b"\r\n"].concat()),
-                        false => edited.extend_from_slice(line),
-                    }
+            Edit::Head { date, added } => {
+                edited.reserve(READ_SIZE);
+                let lines = written.strip_suffix(b"\r\n").unwrap_or(written);
+                match date {
+                    Some(date) => replace_date(lines, &date, edited),
+                    None => edited.extend_from_slice(lines),
                 }
+                edited.extend_from_slice(added.lines());
+                edited.extend_from_slice(b"\r\n");
             }
             Edit::Trailers(trailers) => {
                 edited.extend_from_slice(b"0\r\n");
@@ -96,6 +101,15 @@ impl Edit {
                 }
                 edited.extend_from_slice(b"\r\n");
             }
+        }
+    }
+}
+
+fn replace_date(lines: &[u8], date: &HeaderValue, edited: &mut BytesMut) {
+    for line in lines.split_inclusive(|byte| *byte == b'\n') {
+        match line.get(..5).is_some_and(|name| name.eq_ignore_ascii_case(b"date:")) {
+            true => edited.extend_from_slice(&[b"Date: ", date.as_bytes(), b"\r\n"].concat()),
+            false => edited.extend_from_slice(line),
         }
     }
 }
@@ -134,6 +148,20 @@ impl Connection {
             fd,
             Arc::new(SocketDigest::from_raw_fd(fd)),
         )
+    }
+
+    /// A connection on which the process that this one took over from passes on a request.
+    pub fn passed_on(
+        socket: impl Io + 'static,
+        fd: i32,
+        peer: Peer,
+        speaks_h2: bool,
+    ) -> Box<Connection> {
+        let io = Transport { stream: Box::new(socket), is_socket: true, write_timer: None };
+        let mut connection =
+            Connection::over(io, peer, fd, Arc::new(SocketDigest::from_raw_fd(fd)));
+        (connection.speaks_h2, connection.buffers_writes) = (speaks_h2, !speaks_h2);
+        connection
     }
 
     fn over(io: Transport, peer: Peer, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {

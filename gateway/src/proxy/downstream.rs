@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, DATE, EXPECT, TRANSFER_ENCODING};
-use http::{HeaderMap, HeaderValue, StatusCode, Version};
-use outpace_core::model::Reason;
+use http::{HeaderMap, StatusCode, Version};
+use outpace_core::model::{Name, Reason};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::date::get_cached_date;
 use pingora::protocols::http::{HttpTask, ReusableHttpStream, ServerSession};
 use tokio::time::{Instant, timeout};
 
+use super::added_fields::AddedFields;
 use super::connection::{CALLER_TIMEOUT, Connection, Edit};
 use super::request_body::{BufferPool, MAX_BUFFERED, MAX_REPLAYED, RequestBody};
 use super::{Failure, heads};
+use crate::telemetry::ids;
 
 /// The time allowed for a body that is read before its call is admitted. Such a body takes memory
 /// that all calls share.
@@ -30,12 +32,13 @@ pub struct Downstream {
     pub body: RequestBody,
     has_body: bool,
     status: Option<u16>,
-    /// Goes into the head of the reply.
-    request_id: Option<HeaderValue>,
+    /// These two go into the head of the reply.
+    request_id: Name,
+    pub(super) added: AddedFields,
 }
 
 impl Downstream {
-    pub fn new(mut session: Box<ServerSession>, pool: BufferPool, request_id: &str) -> Downstream {
+    pub fn new(mut session: Box<ServerSession>, pool: BufferPool, request_id: Name) -> Downstream {
         session.set_read_timeout(None);
         // A stalled socket fails by itself, but h2 can also stall a single stream.
         session.set_write_timeout(session.is_http2().then_some(CALLER_TIMEOUT));
@@ -48,7 +51,8 @@ impl Downstream {
             body: RequestBody::new(pool),
             has_body,
             status: None,
-            request_id: request_id.parse().ok(),
+            request_id,
+            added: AddedFields::default(),
         }
     }
 
@@ -57,7 +61,8 @@ impl Downstream {
         let has_body = !content.is_empty();
         let mut body = RequestBody::default();
         body.push(content);
-        Downstream { session: None, body, has_body, status: None, request_id: None }
+        let (request_id, added) = Default::default();
+        Downstream { session: None, body, has_body, status: None, request_id, added }
     }
 
     pub fn request(&self) -> Option<&RequestHeader> {
@@ -72,6 +77,13 @@ impl Downstream {
     pub fn can_replay(&self) -> bool {
         let length = self.session.as_deref().and_then(declared_length);
         self.body.is_intact() && self.body.held().max(length.unwrap_or(0)) <= MAX_REPLAYED
+    }
+
+    /// Has the reply tell an HTTP/1.1 caller to open a new connection for its next request.
+    pub fn close_after_reply(&mut self) {
+        if let Some(session) = &mut self.session {
+            session.set_keepalive(None);
+        }
     }
 
     /// The status that the caller has been sent, if any.
@@ -209,8 +221,16 @@ impl Downstream {
         self.status = Some(head.status.as_u16());
         let Some(session) = &mut self.session else { return Ok(()) };
         heads::frame(&mut head, session.req_header());
-        if let Some(id) = self.request_id.take() {
-            let _ = head.insert_header("Egress-Request-Id", id);
+        head.remove_header(&ids::REQUEST_ID);
+        self.added.add("Egress-Request-Id", &self.request_id);
+        let added = std::mem::take(&mut self.added);
+        match http1_connection(session) {
+            Some(connection) => {
+                let date =
+                    head.headers.get(DATE).filter(|date| **date != get_cached_date()).cloned();
+                connection.edit_next_write(Edit::Head { date, added });
+            }
+            None => added.append_to(&mut head),
         }
         // The rest of the body is read after the reply. But a caller that waits for `100 Continue` may
         // never send it, so its connection is closed.
@@ -221,11 +241,7 @@ impl Downstream {
             let only_head = vec![HttpTask::Header(head.into(), true)];
             return sent(session.response_duplex_vec(only_head).await);
         }
-        if let Some(connection) = http1_connection(session)
-            && let Some(date) = head.headers.get(DATE).filter(|date| **date != get_cached_date())
-        {
-            connection.edit_next_write(Edit::Date(date.clone()));
-        }
+
         sent(session.write_response_header(head.into()).await)
     }
 

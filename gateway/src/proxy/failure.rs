@@ -4,7 +4,7 @@ use outpace_core::model::{Reason, Refusal};
 /// Why a call did not end in a whole reply.
 pub enum Failure {
     Refused(Box<DetailedRefusal>),
-    /// The policy changed while the call waited, so it must be routed again.
+    /// The policy changed while the call waited, or another process took over. It must be routed again.
     Replan,
     CallerLeft,
     /// The caller left when it had every event of a stream, and only the end of the body was to come.

@@ -1,8 +1,10 @@
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use outpace_admission::Admission;
+use tokio_util::sync::CancellationToken;
 
 use outpace_clock::Clock;
 use outpace_core::budget::Meter;
@@ -41,11 +43,19 @@ pub struct Gateway {
     pub(super) tokens: Tokens,
     pub(super) wrong_logins: WrongLogins,
     closed: AtomicBool,
+    pub successor: OnceLock<Successor>,
+}
+
+/// The process that has taken over, and now admits all calls.
+pub struct Successor {
+    pub socket: PathBuf,
+    /// Is cancelled when this process can wait no longer for its calls.
+    pub given_up: CancellationToken,
 }
 
 impl Gateway {
     pub fn new(
-        policy: Policy,
+        policy: Arc<Policy>,
         clock: Clock,
         keys: SecretKeys,
         store: Arc<dyn Store>,
@@ -53,7 +63,6 @@ impl Gateway {
         dialer: Dialer,
         access_log: Option<AccessLog>,
     ) -> anyhow::Result<Arc<Gateway>> {
-        let policy = Arc::new(policy);
         store.set_policy(policy.summary(), limits_of(&policy));
         let start =
             |settings| History::start(Location::of(&policy.server)?, settings, clock.clone());
@@ -77,6 +86,7 @@ impl Gateway {
             tokens: Tokens::default(),
             wrong_logins: WrongLogins::default(),
             closed: AtomicBool::new(false),
+            successor: OnceLock::new(),
         }))
     }
 
@@ -131,6 +141,9 @@ impl Gateway {
     /// Refuses the calls that still wait, and any that come.
     pub fn close(&self) {
         self.closed.store(true, Ordering::SeqCst);
+        if let Some(successor) = self.successor.get() {
+            successor.given_up.cancel();
+        }
         self.admission.replan();
     }
 
@@ -153,6 +166,15 @@ impl Gateway {
                 .map(|it| it.trace_id()),
             trace,
             ..CallRecord::new(head.method.clone(), arrived)
+        }
+    }
+
+    /// Adds what `record` has used to the history, without counting it as a call.
+    pub fn note_usage_only(&self, record: &CallRecord) {
+        if let Some(history) = self.history.as_ref().filter(|_| record.all_used().next().is_some())
+            && let Some((key, _)) = record.usage()
+        {
+            history.add(key, record.all_used().cloned());
         }
     }
 

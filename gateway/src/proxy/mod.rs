@@ -3,6 +3,7 @@
 //! [`stages`] has the steps of one attempt. [`fetch`] repeats them for a caller who waits, and
 //! [`cached`] puts the cache in front of that.
 
+mod added_fields;
 mod breakers;
 pub mod cached;
 mod connection;
@@ -23,6 +24,7 @@ mod request_body;
 mod retries;
 mod site;
 pub mod stages;
+pub mod successor;
 mod target;
 mod upload;
 mod upstream;
@@ -31,7 +33,7 @@ pub use connection::{Connection, Peer};
 pub use downstream::Downstream;
 pub use escape::escape;
 pub use failure::Failure;
-pub use gateway::Gateway;
+pub use gateway::{Gateway, Successor};
 pub use json::send_json;
 pub use login::Login;
 pub use options::CallOptions;

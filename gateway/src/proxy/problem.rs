@@ -12,6 +12,7 @@ use pingora::http::ResponseHeader;
 use pingora::protocols::http::ServerSession;
 use serde_json::{Map, Value, json};
 
+use super::added_fields::AddedFields;
 use super::downstream::Downstream;
 use super::ratelimit::{self, whole_seconds};
 use super::{Failure, Gateway, grpc};
@@ -38,7 +39,10 @@ pub async fn send(
     let (mut head, body) =
         answer(&refused.refusal, record, json).map_err(|_| Failure::CallerLeft)?;
     if let Some(planned) = planned {
-        ratelimit::add(&mut head, planned, &refused.availability, record);
+        // Into the head itself, since the policy's own headers may replace them.
+        let mut fields = AddedFields::default();
+        ratelimit::add(&mut fields, &head.headers, planned, &refused.availability, record);
+        fields.append_to(&mut head);
     }
     let media_type = is_plain_json.then(|| (CONTENT_TYPE, "application/json".into()));
     for (name, value) in headers.into_iter().chain(media_type) {
@@ -141,9 +145,13 @@ fn answer(
         head.insert_header("WWW-Authenticate", "Bearer realm=\"outpace\"")?;
     }
     if reason == Reason::Unauthenticated {
-        head.insert_header("Proxy-Authenticate", "Basic realm=\"outpace\"")?;
+        ask_for_login(&mut head)?;
     }
     Ok((head, body))
+}
+
+pub(super) fn ask_for_login(head: &mut ResponseHeader) -> pingora::Result<()> {
+    head.insert_header("Proxy-Authenticate", "Basic realm=\"outpace\"")
 }
 
 fn message(refusal: &Refusal) -> String {

@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 use std::fmt::Write;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName};
 use outpace_core::budget::{Availability, LimitStatus};
 use outpace_core::model::{BudgetRequest, Claim, Kind, Unit};
 use outpace_core::policy::Call;
-use pingora::http::ResponseHeader;
 
+use super::added_fields::AddedFields;
 use crate::telemetry::CallRecord;
 
 /// A header's name in lower case, and in the case in which the gateway sends it.
@@ -28,9 +28,11 @@ static X_PREFIXED: [Field; 3] = [
     Field(HeaderName::from_static("x-ratelimit-reset"), "X-RateLimit-Reset"),
 ];
 
-/// `request` is the call's, with the amounts that have been learned.
+/// `request` is the call's, with the amounts that have been learned. `present` is the reply's own
+/// headers.
 pub fn add(
-    head: &mut ResponseHeader,
+    added: &mut AddedFields,
+    present: &HeaderMap,
     (call, request): (&Call, &BudgetRequest),
     availability: &Availability,
     record: &CallRecord,
@@ -39,14 +41,13 @@ pub fn add(
         return;
     }
     // A pause's scope may be users' text, so only the word before it is given.
-    let _ = match (record.waited.as_millis(), record.held_by.split(':').next().unwrap_or_default())
-    {
-        (0, _) => head.append_header("Server-Timing", HeaderValue::from_static("queue;dur=0")),
-        (millis, "") => head.append_header("Server-Timing", format!("queue;dur={millis}")),
+    match (record.waited.as_millis(), record.held_by.split(':').next().unwrap_or_default()) {
+        (0, _) => added.add("Server-Timing", "queue;dur=0"),
+        (millis, "") => added.add("Server-Timing", format_args!("queue;dur={millis}")),
         (millis, cause) => {
-            head.append_header("Server-Timing", format!("queue;dur={millis};desc=\"{cause}\""))
+            added.add("Server-Timing", format_args!("queue;dur={millis};desc=\"{cause}\""))
         }
-    };
+    }
     let limits = || {
         let all = request.claims.iter().zip(&availability.limits);
         all.filter(|(claim, _)| claim.limit.enforce && !claim.limit.is_open())
@@ -60,8 +61,8 @@ pub fn add(
         let _ = write_members(&mut policy, &mut state, claim, status);
     }
     for (Field(name, written), ours) in [(&POLICY, policy), (&STATE, state)] {
-        if is_named_list(&head.headers, name) {
-            let _ = head.append_header(*written, ours);
+        if is_named_list(present, name) {
+            added.add(written, ours);
         }
     }
     let numbers = [
@@ -73,9 +74,9 @@ pub fn add(
         .into_iter()
         .flatten()
     {
-        if !fields.iter().any(|Field(name, _)| head.headers.contains_key(name)) {
+        if !fields.iter().any(|Field(name, _)| present.contains_key(name)) {
             for (Field(_, written), number) in fields.iter().zip(numbers) {
-                let _ = head.append_header(*written, HeaderValue::from(number));
+                added.add(written, number);
             }
         }
     }

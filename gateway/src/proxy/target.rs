@@ -13,7 +13,7 @@ use super::connection::Peer;
 use super::login::Login;
 use super::{heads, site};
 use crate::dial::Destination;
-use crate::telemetry::CallRecord;
+use crate::telemetry::{CallRecord, Progress};
 
 /// The gateway itself answers `calls` and `budget` under this path.
 pub const OWN_PATH: &str = "/.well-known/outpace/";
@@ -63,6 +63,8 @@ pub struct Tunnel {
 pub struct WayIn<'a> {
     pub peer: Peer,
     pub tunnel: Option<&'a Tunnel>,
+    /// Set if the process that this one took over from has passed the request on.
+    pub earlier: Option<&'a Progress>,
 }
 
 /// The provider whose host this is, and whether the policy names the host exactly.
@@ -102,7 +104,7 @@ pub fn destination<'a>(
 pub fn resolve(
     policy: &Policy,
     request: &RequestHeader,
-    WayIn { peer, tunnel }: WayIn<'_>,
+    WayIn { peer, tunnel, .. }: WayIn<'_>,
     caller: Caller,
     record: &mut CallRecord,
 ) -> Result<Resolved, Refusal> {

@@ -22,7 +22,7 @@ pub use labels::{LabelKind, Labels, OTHER};
 pub use logs::{LogFormat, start_logs};
 pub use metrics::Metrics;
 pub use new_accounts::NewAccounts;
-pub use record::{CallRecord, GenAi, Outcome, RequestDetails, Stage};
+pub use record::{CallRecord, GenAi, Outcome, Progress, RequestDetails, Stage};
 pub use registry::GaugeGuard;
 pub use spending::{Pace, SpendHistory, Spending, has_long_history};
 pub use tracer::Tracer;

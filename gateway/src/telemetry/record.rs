@@ -11,6 +11,7 @@ use outpace_core::budget::Availability;
 use outpace_core::model::{Amount, BudgetRequest, Label, Name, Priority, Reason, Time};
 use outpace_core::model::{Origin, Scope};
 use outpace_usage::{Measure, RowKey};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 /// One call, from its arrival to its end.
@@ -66,6 +67,17 @@ pub struct CallRecord {
     pub details: Option<Box<RequestDetails>>,
     /// What its limits had left when it was last admitted, for the RateLimit fields of its reply.
     pub availability: Availability,
+}
+
+/// How far a call got in a process that has since been taken over.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Progress {
+    request_id: Name,
+    /// This keeps the call's place in its queue.
+    arrived: Time,
+    waited: Duration,
+    held_by: Name,
+    attempts: u32,
 }
 
 /// What a call's spans need, beside the rest of its record.
@@ -205,5 +217,24 @@ impl CallRecord {
             Some((_, spent)) => *spent += amount,
             None => self.spent.push((limit.clone(), amount)),
         }
+    }
+}
+
+impl Progress {
+    pub fn of(record: &CallRecord) -> Progress {
+        let CallRecord { arrived, waited, attempts, .. } = *record;
+        Progress {
+            request_id: record.request_id.clone(),
+            arrived,
+            waited,
+            held_by: record.held_by.clone(),
+            attempts,
+        }
+    }
+
+    pub fn restore(&self, record: &mut CallRecord) {
+        let Progress { request_id, arrived, waited, held_by, attempts } = self.clone();
+        (record.request_id, record.arrived, record.attempts) = (request_id, arrived, attempts);
+        (record.waited, record.held_by) = (waited, held_by);
     }
 }

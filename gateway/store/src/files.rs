@@ -1,6 +1,6 @@
-//! Makes new files and folders last through a power cut.
+//! Makes new files and folders last through a power cut, and locks files.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
@@ -19,6 +19,16 @@ pub fn make_folder(folder: &Path) -> io::Result<()> {
     let missing: Vec<_> = folder.ancestors().take_while(|path| !path.exists()).collect();
     fs::create_dir_all(folder)?;
     missing.into_iter().try_for_each(sync_name)
+}
+
+/// The lock lasts while the file is open. `None` if another process has it.
+pub fn lock(path: &Path) -> io::Result<Option<File>> {
+    let file = File::create(path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
 }
 
 /// A name is stored in its folder, so it lasts only once that folder is synced.

@@ -14,7 +14,7 @@ pub mod sqlite;
 #[cfg(test)]
 mod tests;
 
-pub use self::embedded::Embedded;
+pub use self::embedded::{Embedded, LateChange, Opening};
 pub use self::interface::*;
 pub use self::redis::Redis;
 pub use learners::{Learner, Learners};

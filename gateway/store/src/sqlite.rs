@@ -52,6 +52,19 @@ impl Format {
     /// Opens a file that exists and brings it to the present version, such that a commit survives a
     /// power cut. Nothing is written to a file that fails a check.
     pub fn open(&self, path: &Path) -> Result<Connection, Error> {
+        let (connection, version) = self.check(path)?;
+        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
+        for (next, migration) in (2..).zip(self.migrations).filter(|(next, _)| *next > version) {
+            connection.execute_batch(&format!(
+                "BEGIN; {migration} PRAGMA user_version = {next}; COMMIT;"
+            ))?;
+        }
+        Ok(connection)
+    }
+
+    /// Opens a file as it is, if this release can use it, and gives its version. Another process may be
+    /// using the file.
+    pub fn check(&self, path: &Path) -> Result<(Connection, i64), Error> {
         if path.metadata()?.len() == 0 {
             // SQLite would take this for a new database, and delete its log.
             return Err(Error::Damaged("it is empty".into()));
@@ -70,13 +83,7 @@ impl Format {
                 return Err(Error::Damaged(health.replace('\n', " ")));
             }
         }
-        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
-        for (next, migration) in (2..).zip(self.migrations).filter(|(next, _)| *next > version) {
-            connection.execute_batch(&format!(
-                "BEGIN; {migration} PRAGMA user_version = {next}; COMMIT;"
-            ))?;
-        }
-        Ok(connection)
+        Ok((connection, version))
     }
 
     /// What to tell the operator, after the file's name.

@@ -86,8 +86,16 @@ impl Daemon {
     }
 
     /// SIGTERM, so that it takes its workers along.
-    pub async fn stop(mut self) {
-        Program::new("sh").args(["-c", &format!("kill {}", self.pid())]).run().await.assert_ok();
+    pub async fn stop(self) {
+        self.stop_with("TERM").await
+    }
+
+    pub async fn stop_with(mut self, signal: &str) {
+        Program::new("sh")
+            .args(["-c", &format!("kill -s {signal} {}", self.pid())])
+            .run()
+            .await
+            .assert_ok();
         with_timeout("a server to exit", self.process.wait()).await.expect("a child");
     }
 }

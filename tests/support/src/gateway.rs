@@ -98,16 +98,19 @@ impl Setup {
     }
 
     pub async fn start(self) -> Gateway {
-        let (process, address, admin_address) = self.spawn().await;
+        let (process, address, admin_address) = self.spawn(&[]).await;
         Gateway { address, admin_address, process, setup: self }
     }
 
-    async fn spawn(&self) -> (Child, SocketAddr, SocketAddr) {
-        let earlier = self.events("listening").len();
+    fn run(&self, args: &[&str]) -> Child {
         let log = File::options().create(true).append(true).open(self.path(LOG)).expect("a log");
-        let mut run = self.command(&["run", "--log-format", "json"]).args(&self.args).0;
+        let mut run = self.command(&["run", "--log-format", "json"]).args(&self.args).args(args).0;
         run.stdout(log.try_clone().expect("a log")).stderr(log);
-        let mut process = run.spawn().expect("the gateway's binary");
+        run.spawn().expect("the gateway's binary")
+    }
+
+    async fn spawn(&self, args: &[&str]) -> (Child, SocketAddr, SocketAddr) {
+        let (earlier, mut process) = (self.events("listening").len(), self.run(args));
         eventually("the gateway to listen", async || {
             let ended = process.try_wait().expect("a child");
             assert!(ended.is_none(), "the gateway did not start:\n{}", self.log());
@@ -271,7 +274,19 @@ impl Gateway {
     /// Starts it again on the same folder, once it has exited. Its ports are new.
     pub async fn start_again(&mut self) {
         assert!(self.process.id().is_none(), "stop or kill the gateway first");
-        (self.process, self.address, self.admin_address) = self.setup.spawn().await;
+        (self.process, self.address, self.admin_address) = self.setup.spawn(&[]).await;
+    }
+
+    /// Starts a new process with `--take-over`, which this then stands for. Returns the old one.
+    pub async fn take_over(&mut self) -> Child {
+        let process;
+        (process, self.address, self.admin_address) = self.setup.spawn(&["--take-over"]).await;
+        std::mem::replace(&mut self.process, process)
+    }
+
+    /// Starts a process with `--take-over`, and does not wait for it.
+    pub fn begin_take_over(&self) -> Child {
+        self.setup.run(&["--take-over"])
     }
 
     /// What each of its descriptors is open on, from Linux's `/proc`.

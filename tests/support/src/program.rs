@@ -30,8 +30,10 @@ pub fn project_path(path: &str) -> PathBuf {
 }
 
 /// The gateway's binary, which Cargo names when it runs a test or a benchmark of the root package.
+/// `OUTPACE_UNDER_TEST` names another build in its place.
 pub fn outpace_path() -> String {
-    std::env::var("CARGO_BIN_EXE_outpace")
+    std::env::var("OUTPACE_UNDER_TEST")
+        .or(std::env::var("CARGO_BIN_EXE_outpace"))
         .expect("CARGO_BIN_EXE_outpace must name the gateway's binary")
 }
 

@@ -69,7 +69,11 @@ impl Fixture {
         self.clock.now() - START
     }
 
-    async fn admit(&self, request: &BudgetRequest, max_wait: Duration) -> Result<Permit, Refusal> {
+    async fn admit(
+        &self,
+        request: &BudgetRequest,
+        max_wait: Duration,
+    ) -> Result<Box<Permit>, Refusal> {
         let (arrived, generation) = (self.clock.now(), self.admission.generation());
         let options = WaitOptions { arrived, max_wait, max_queue: self.max_queue, generation };
         self.admission.admit(&Arc::new(request.clone()), options).await.map_err(|error| match error

@@ -12,14 +12,14 @@ fn observed(limit: Limit) -> BudgetRequest {
 }
 
 impl Fixture {
-    async fn sent(&self, request: &BudgetRequest) -> Permit {
+    async fn sent(&self, request: &BudgetRequest) -> Box<Permit> {
         let mut permit = self.admit(request, Duration::ZERO).await.unwrap();
         permit.mark_sent();
         permit
     }
 
     /// The provider's window ends `resets` milliseconds after the start.
-    async fn reply(&self, mut permit: Permit, remaining: i64, resets: u64) {
+    async fn reply(&self, mut permit: Box<Permit>, remaining: i64, resets: u64) {
         sleep(millis(1)).await;
         let resets_at = START + millis(resets);
         let (remaining, lasts) = (Amount::whole(remaining), resets_at - self.clock.now());

@@ -22,7 +22,7 @@ impl Fixture {
         self.admission.update_pause(&api().pause(account("a")), update).await.unwrap();
     }
 
-    async fn throttle(&self, mut permit: Permit, throttle: Throttle) {
+    async fn throttle(&self, mut permit: Box<Permit>, throttle: Throttle) {
         permit.mark_sent();
         self.update_pause(PauseUpdate::Throttle(throttle, permit.take_recovery(&account("a"))))
             .await;
@@ -194,7 +194,7 @@ proptest! {
     fn no_order_of_replies_lets_a_call_in_early_or_leaves_a_scope_stuck(events in vec(event(), 1..80)) {
         on_virtual_clock(async |fixture| {
             let (mut out, mut hung, mut owed) = (Vec::new(), Vec::new(), Duration::ZERO);
-            let pick = |out: &mut Vec<Permit>, which: usize| (!out.is_empty()).then(|| out.remove(which % out.len()));
+            let pick = |out: &mut Vec<Box<Permit>>, which: usize| (!out.is_empty()).then(|| out.remove(which % out.len()));
             for event in events {
                 match event {
                     PauseEvent::Call => {

@@ -3,7 +3,7 @@
 
 use std::iter::zip;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::charge::Charge;
 use super::log::Entry;
@@ -13,7 +13,7 @@ use super::usage::Usage;
 use crate::model::{Amount, Claim, ClockReading, Kind, Limit, ReserveId, Time};
 
 /// Replaces a charge, once more is known of the call: when it was counted, or what it cost.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Correction {
     pub from: Charge,
     /// Never of a greater amount than `from`.
@@ -45,8 +45,7 @@ impl Meter {
     ) {
         let now = clock.time;
         self.advance(limit, clock);
-        let reshaped = claim.limit.shape() != limit.shape()
-            || self.carried.as_ref().is_some_and(|carried| correction.from.at < carried.at);
+        let reshaped = self.is_reshaped_since(claim, limit, &correction.from);
         match reshaped {
             true => self.move_carried_charge(claim, limit, correction, clock),
             false => self.move_charge(claim, limit, correction, now),
@@ -58,6 +57,12 @@ impl Meter {
             self.charge(current.as_ref().unwrap_or(claim), amount, end, now);
         }
         self.follow_provider(claim, limit, correction, now);
+    }
+
+    /// Whether the limit has had another kind or window since `charge` was made for `claim`.
+    pub fn is_reshaped_since(&self, claim: &Claim, limit: &Limit, charge: &Charge) -> bool {
+        claim.limit.shape() != limit.shape()
+            || self.carried.as_ref().is_some_and(|carried| charge.at < carried.at)
     }
 
     fn move_charge(&mut self, claim: &Claim, limit: &Limit, correction: &Correction, now: Time) {

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::usage::Usage;
 use crate::model::{Amount, ReserveId, Time};
 
+const LIKELY_ENTRIES: usize = 16;
+
 /// Amounts that each count until their own end.
 ///
 /// Ends that fall in one cell of `grain` microseconds share an entry, which ends with the latest
@@ -55,7 +57,7 @@ impl Log {
             }
             self.entries.remove(index);
         }
-        let index = self.entries.partition_point(|other| other.end <= entry.end);
+        let index = self.count_while(|other| other.end <= entry.end);
         self.entries.insert(index, entry);
     }
 
@@ -83,10 +85,18 @@ impl Log {
         Some(entry)
     }
 
+    /// As `partition_point`. The calls in flight are among the last few entries, so those are tried first.
+    fn count_while(&self, is_before: impl Fn(&Entry) -> bool) -> usize {
+        match self.entries.iter().rev().take(LIKELY_ENTRIES).position(&is_before) {
+            Some(from_back) => self.entries.len() - from_back,
+            None => self.entries.partition_point(is_before),
+        }
+    }
+
     /// The index of the entry with the same reserve in the same cell.
     fn find(&self, entry: &Entry, grain: i64) -> Option<usize> {
         let start = entry.end.micros() - entry.end.micros() % grain;
-        let first = self.entries.partition_point(|other| other.end.micros() < start);
+        let first = self.count_while(|other| other.end.micros() < start);
         let cell = self.entries.range(first..).take_while(|e| e.end.micros() - start < grain);
         let mut reserve_ids = cell.map(|other| other.reserve_id);
         Some(first + reserve_ids.position(|id| id == entry.reserve_id)?)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::model::Time;
 
 /// A duration that is serialized as whole microseconds, up to [`Time::NEVER`]. It also serves as
-/// `#[serde(with = "Micros")]` on a field of type `Duration`.
+/// `#[serde(with = "Micros")]` on a field of type `Duration` or `Option<Duration>`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Micros(Time);
 
@@ -19,8 +19,11 @@ impl Micros {
         (*span).into().map(Micros::from).serialize(serializer)
     }
 
-    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-        Ok(Time::deserialize(from)? - Time::ZERO)
+    pub(super) fn deserialize<'de, D: Deserializer<'de>, T: From<Duration> + Default>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        let span = <Option<Micros> as Deserialize>::deserialize(from)?;
+        Ok(span.map(|span| Duration::from(span).into()).unwrap_or_default())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::SignedDuration;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::meter::TIMER_SLACK;
 use super::{Micros, PauseBlock, PauseReason, Wait};
@@ -71,7 +71,7 @@ pub enum Recovery {
     Ramp(Time),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PauseUpdate {
     /// A reply was a throttle. With it comes the part that its call played in this scope's recovery.
@@ -98,12 +98,12 @@ pub enum PauseUpdate {
     Resume { force: bool },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Throttle {
     /// What the provider asked for; zero if it did not say.
     #[serde(with = "Micros")]
     pub wait: Duration,
-    #[serde(serialize_with = "first_and_max")]
+    #[serde(serialize_with = "write_backoff", deserialize_with = "read_backoff")]
     pub backoff: Backoff,
     pub exhausted: bool,
     /// See [`Pause::held`].
@@ -308,7 +308,12 @@ impl PauseBlock {
     }
 }
 
-fn first_and_max<S: Serializer>(backoff: &Backoff, serializer: S) -> Result<S::Ok, S::Error> {
+fn read_backoff<'de, D: Deserializer<'de>>(from: D) -> Result<Backoff, D::Error> {
+    let [first, max] = <[Micros; 2]>::deserialize(from)?.map(Duration::from);
+    Ok(Backoff { first, max })
+}
+
+fn write_backoff<S: Serializer>(backoff: &Backoff, serializer: S) -> Result<S::Ok, S::Error> {
     [backoff.first, backoff.max].map(Micros::from).serialize(serializer)
 }
 

@@ -19,7 +19,7 @@ pub struct Partition(Name);
 ///
 /// The limit's amount is no part of the key. It comes with each claim, so it may differ between
 /// scopes and from one call to the next while the spend stays counted.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BudgetKey {
     pub partition: Partition,
     pub limit: Name,
@@ -27,7 +27,7 @@ pub struct BudgetKey {
 }
 
 /// A scope that can be paused.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PauseKey {
     pub partition: Partition,
     pub scope: Scope,

@@ -12,6 +12,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
+use smallvec::SmallVec;
 
 use super::Name;
 
@@ -139,6 +140,7 @@ fn entry_name(secret: &hmac::Key) -> String {
 
 pub fn hex(bytes: &[u8]) -> Name {
     const DIGITS: &[u8; 16] = b"0123456789abcdef";
-    let nibbles = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    nibbles.map(|nibble| char::from(DIGITS[usize::from(nibble)])).collect()
+    let pair = |byte: &u8| [byte >> 4, byte & 15].map(|nibble| DIGITS[usize::from(nibble)]);
+    let pairs: SmallVec<[[u8; 2]; 32]> = bytes.iter().map(pair).collect();
+    Name::from_utf8(pairs.as_flattened()).unwrap_or_default()
 }

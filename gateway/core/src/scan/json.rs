@@ -1,8 +1,12 @@
 //! A JSON reader that keeps only the values it was asked for. Parsers from crates hold each
 //! string whole, and replies carry strings of many megabytes. It does not validate.
 
+use std::borrow::Cow;
+
+use memchr::memchr2;
+
 use super::words::TokenCounter;
-use crate::model::{FieldValue, Fields, JsonPath, PathStep};
+use crate::model::{FieldValue, Fields, JsonPath, Name, PathStep};
 
 /// A longer string is cut off here.
 pub const MAX_TOKEN: usize = 4096;
@@ -33,7 +37,7 @@ pub struct JsonReader {
 }
 
 enum Container {
-    Object { key: Option<String> },
+    Object { key: Option<Name> },
     Array { length: usize },
 }
 
@@ -67,9 +71,9 @@ impl JsonReader {
         (self.too_deep, self.state) = (0, TokenState::Between);
     }
 
-    pub fn push(&mut self, bytes: &[u8]) {
+    pub fn push(&mut self, mut bytes: &[u8]) {
         self.length += bytes.len() as u64;
-        for &byte in bytes {
+        while let Some(byte) = self.keep_plain_text(&mut bytes) {
             match (self.state, byte) {
                 (TokenState::String, b'"') => self.end_string(),
                 (TokenState::String, b'\\') => self.keep(byte, TokenState::Escape),
@@ -87,6 +91,17 @@ impl JsonReader {
                 (TokenState::Literal, _) => self.keep(byte, TokenState::Literal),
             }
         }
+    }
+
+    /// Inside a string, keeps all up to the next quote or escape in one step. Returns the byte after that.
+    fn keep_plain_text(&mut self, bytes: &mut &[u8]) -> Option<u8> {
+        if self.state == TokenState::String {
+            let (text, rest) = bytes.split_at(memchr2(b'"', b'\\', bytes).unwrap_or(bytes.len()));
+            self.token.extend_from_slice(&text[..text.len().min(MAX_TOKEN - self.token.len())]);
+            self.token_length += text.len() as u64;
+            *bytes = rest;
+        }
+        bytes.split_off_first().copied()
     }
 
     fn keep(&mut self, byte: u8, state: TokenState) {
@@ -122,7 +137,7 @@ impl JsonReader {
         self.state = TokenState::Between;
         match self.containers.last_mut() {
             Some(Container::Object { key: key @ None }) => {
-                *key = Some(unescape(&self.token));
+                *key = Some(unescape(&self.token).into());
                 self.forget_earlier_key();
             }
             parent => {
@@ -136,7 +151,7 @@ impl JsonReader {
                     let rest = self.token_length as f64 / self.token.len().max(1) as f64 - 1.0;
                     self.generated.tokens += (self.generated.tokens - before) * rest.max(0.0);
                 }
-                self.end_value(|token| Some(FieldValue::Text(unescape(token))));
+                self.end_value(|token| Some(FieldValue::Text(unescape(token).into_owned())));
             }
         }
     }
@@ -218,8 +233,8 @@ fn passes_through(path: &JsonPath, containers: &[Container]) -> bool {
 }
 
 /// A string that was cut off inside an escape stays as it was written.
-fn unescape(token: &[u8]) -> String {
+fn unescape(token: &[u8]) -> Cow<'_, str> {
     let text = String::from_utf8_lossy(token);
     let unescaped = text.contains('\\').then(|| serde_json::from_str(&format!("\"{text}\"")).ok());
-    unescaped.flatten().unwrap_or_else(|| text.into_owned())
+    unescaped.flatten().map_or(text, Cow::Owned)
 }

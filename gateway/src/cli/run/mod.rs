@@ -1,44 +1,39 @@
-//! `outpace run`: builds and starts the parts of the gateway, and stops them in order.
+//! `outpace run`: starts the gateway, and runs it until it is stopped or taken over.
 
 mod names;
 mod pauses;
+mod ports;
 mod reload;
+mod running;
 mod state;
+mod take_over;
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
-use futures_util::future::join;
 use outpace_clock::Clock;
 use outpace_core::policy::{self, Policy};
+use outpace_store::Opening;
 use pingora_timeout::fast_timeout::set_fast_timeout_to_tokio_threshold;
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::net::UnixStream;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
+use self::ports::Ports;
 use self::reload::Reloader;
+use self::running::{Process, Running};
 use self::state::StoredState;
+use self::take_over::{Link, Predecessor};
 use super::policy_file::PolicyFile;
-use crate::admin::Admin;
-use crate::cache::Caches;
-use crate::deferred::{Deferred, Sender};
-use crate::dial::Dialer;
-use crate::entry::{Entry, PortTls};
+use crate::entry::PortTls;
 use crate::proxy::Gateway;
-use crate::telemetry::{AccessLog, LogFormat, start_logs};
+use crate::telemetry::{LogFormat, start_logs};
 
 pub use self::names::restore_from_state_dir;
 pub use self::state::make_ca;
 
-const LISTEN_BACKLOG: u32 = 8192;
-/// When `server.drain` has passed, calls that still wait are refused. This is how long those
-/// refusals may take to reach their callers.
-const REFUSAL_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long the runtime may take to drop the calls that are left.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
 const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(5);
@@ -56,6 +51,9 @@ pub struct Args {
     /// Append a line of JSON for each call to this file, or with - to standard output
     #[arg(long, env = "OUTPACE_ACCESS_LOG", value_name = "FILE")]
     access_log: Option<PathBuf>,
+    /// Replace the gateway that runs on the same state_dir, without failing a call
+    #[arg(long)]
+    take_over: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -77,106 +75,105 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         runtime.worker_threads(threads);
     }
     let runtime = runtime.enable_all().build().context("cannot start the gateway's threads")?;
-    let result = runtime.block_on(serve(args, policy, reloader));
+
+    let mut started = Vec::new();
+    let result = runtime.block_on(serve(args, policy, reloader, &mut started));
     // This drops the calls that are left, and each goes into the access log and the history.
+    let gateways: Vec<_> = started.iter().filter_map(Weak::upgrade).collect();
     runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
-    let gateway = result?;
-    if let Some(access_log) = &gateway.access_log {
-        access_log.flush();
-    }
-    if let Some(tracer) = &gateway.tracer {
-        tracer.flush();
-    }
-    if let Some(history) = &gateway.history
-        && !tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .build()?
-            .block_on(history.flush())
-    {
-        tracing::error!("the usage of the last calls was not stored");
-    }
-    Ok(())
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+    gateways.iter().for_each(|gateway| runtime.block_on(running::flush(gateway)));
+    result.map(drop)
 }
 
-async fn serve(args: Args, mut policy: Policy, reloader: Reloader) -> anyhow::Result<Arc<Gateway>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let hangup = signal(SignalKind::hangup())?;
-    // With a handler for SIGXFSZ, a write past `ulimit -f` fails as on a full disk. Without one, it
-    // would end the process.
-    let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-    let server = &policy.server;
-    let (port, admin_port) = (bind(server.listen, "listen")?, bind(server.admin, "admin")?);
-    let (listen, admin) = (port.local_addr()?, admin_port.local_addr()?);
+/// Notes in `started` each gateway that it starts. There is a second one only if a take-over fails.
+async fn serve(
+    args: Args,
+    mut policy: Policy,
+    reloader: Reloader,
+    started: &mut Vec<Weak<Gateway>>,
+) -> anyhow::Result<Arc<Gateway>> {
+    let mut stop =
+        StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+    // Without a handler, either would end the process. With one for SIGXFSZ, a write past `ulimit -f`
+    // fails as on a full disk.
+    let _ignored = [signal(SignalKind::hangup())?, signal(SignalKind::from_raw(libc::SIGXFSZ))?];
+
+    let server = policy.server.clone();
+    let (predecessor, offered) = match args.take_over {
+        true => Predecessor::find(&server).await?.unzip(),
+        false => (None, None),
+    };
+    let mut ports = Ports::open(&server, offered)?;
     let tls = server.tls.clone().map(PortTls::load).transpose()?;
-    let dialer = Dialer::new(server.upstream_ca.as_deref(), vec![listen, admin])?;
-    let access_log = args.access_log.as_deref().map(|path| {
-        AccessLog::open(path)
-            .with_context(|| format!("cannot open the access log {}", path.display()))
-    });
-    let access_log = access_log.transpose()?;
-    let clock = Clock::system();
-    let StoredState { store, call_store, keys, authority, names, lacks_names } =
-        StoredState::open(&mut policy, clock.clone()).await?;
-    let cache = match Caches::open(&policy.server, &keys, &store).await {
-        Ok(cache) => cache,
-        // Close the store cleanly, or the next start would take this failure for a crash.
-        Err(error) => return store.close().await.map_err(Into::into).and(Err(error)),
+    let process = Process {
+        clock: predecessor.as_ref().map_or_else(Clock::system, Predecessor::clock),
+        acceptor: tls.as_ref().map(PortTls::acceptor),
+        access_log: args.access_log,
+        reloader,
     };
-    let revision = policy.revision.clone();
-    let deferred = Arc::new(Deferred::new(call_store, store.clone(), &keys));
-    let gateway = Gateway::new(policy, clock, keys, store.clone(), cache, dialer, access_log)?;
-    pauses::warn_of_ineffective(&gateway).await;
-    let sender = Sender::start(gateway.clone(), deferred.clone());
-
-    let (stop, stopping) = watch::channel(false);
-    let ca_pem = authority.as_ref().map(|authority| authority.certificate_pem.clone());
-    let admin_server = Admin::new(gateway.clone(), deferred.clone(), ca_pem, stopping.clone());
-    tokio::spawn(admin_server.serve(admin_port, tls.as_ref().map(PortTls::acceptor)));
-    let acceptor = tls.as_ref().map(PortTls::acceptor);
+    let prepared = process.prepare(&server, &ports)?;
+    let link = match predecessor {
+        Some(predecessor) => {
+            StoredState::check(&server).await?;
+            predecessor.ask_for_state().await?
+        }
+        None => None,
+    };
+    let opening = if link.is_some() { Opening::TakeOver } else { Opening::Start };
+    let state = StoredState::open(&mut policy, opening, process.clock.clone()).await?;
+    ports.open_socket(&server);
+    let mut running =
+        Running::start(&process, prepared, Arc::new(policy), state, &ports, link).await?;
     tokio::spawn(reload::watch_certificate(tls));
-    let entry = Entry {
-        gateway: gateway.clone(),
-        deferred: deferred.clone(),
-        authority,
-        acceptor,
-        stopping,
-    };
-    let mut entry = tokio::spawn(entry.serve(port));
     tokio::spawn(release_memory());
-    tokio::spawn(reloader.watch(gateway.clone(), (names, lacks_names), hangup));
-    tracing::info!(%listen, %admin, %revision, version = env!("CARGO_PKG_VERSION"), "listening");
+    ports.announce(&running.gateway.policy().revision);
 
-    let mut stop_signal = async || {
+    loop {
+        let gateway = running.gateway.clone();
+        started.push(Arc::downgrade(&gateway));
+        let mut link = tokio::select! {
+            () = stop.next() => break,
+            link = running.next_successor(&ports) => link,
+        };
+        let changes = running.hand_over().await?;
+        let has_started = tokio::select! {
+            has_started = take_over::await_start(&mut link) => has_started,
+            () = stop.next() => true,
+        };
+        if has_started {
+            drop(ports);
+            let second_signal = async {
+                stop.next().await;
+                stop.next().await;
+            };
+            return running.finish_calls(link, changes, second_signal).await.map(|()| gateway);
+        }
+        // The stores have been closed, so this process goes on by taking over from itself.
+        tracing::error!("the new process did not start, so this one goes on");
+        let (policy, (ours, theirs)) = (gateway.policy(), UnixStream::pair()?);
+        tokio::spawn(running.retire(Link::new(ours), changes));
+        let prepared = process.prepare(&server, &ports)?;
+        let state = StoredState::reopen(&policy, process.clock.clone()).await?;
+        running =
+            Running::start(&process, prepared, policy, state, &ports, Some(Link::new(theirs)))
+                .await?;
+    }
+    ports.close();
+    let gateway = running.gateway.clone();
+    running.stop(stop.next()).await.map(|()| gateway)
+}
+
+struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
-    };
-    stop_signal().await;
-    stop.send_replace(true);
-    let drain = gateway.policy().server.drain;
-    tracing::info!(seconds = drain.as_secs_f64(), "draining");
-    let drained = tokio::select! {
-        drained = timeout(drain, join(&mut entry, sender.drain())) => drained.is_ok(),
-        () = stop_signal() => false,
-    };
-    gateway.close();
-    if !drained {
-        tracing::warn!("calls that are still in flight are cut off");
-        if !entry.is_finished() {
-            let _ = timeout(REFUSAL_TIMEOUT, entry).await;
-        }
     }
-    if let Some(access_log) = &gateway.access_log {
-        access_log.flush();
-    }
-    drop(sender);
-    gateway.cache.close().await;
-    let calls_closed = deferred.calls.close().await;
-    store.close().await.and(calls_closed)?;
-    tracing::info!("stopped");
-    Ok(gateway)
 }
 
 /// Returns free memory to the system. The allocator does so only while it is in use, so an idle
@@ -186,17 +183,4 @@ async fn release_memory() {
         tokio::time::sleep(RELEASE_MEMORY_EVERY).await;
         mimalloc::collect(true);
     }
-}
-
-fn bind(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        // Keepalive finds a caller that has vanished without closing its connection, even in a
-        // tunnel.
-        socket.set_keepalive(true)?;
-        socket.bind(address)?;
-        socket.listen(LISTEN_BACKLOG)
-    };
-    listen().with_context(|| format!("cannot listen on {address} (server.{key})"))
 }

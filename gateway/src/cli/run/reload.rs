@@ -27,6 +27,7 @@ const POLL_EVERY: Duration = Duration::from_millis(300);
 /// How often a node compares its stored names with those in Redis.
 const CHECK_NAMES_EVERY: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub struct Reloader {
     path: PathBuf,
     /// The version of the policy file just before the gateway first read it.

@@ -16,6 +16,7 @@ use super::plan::plan;
 use super::reply_buffer::read_reply;
 use crate::deferred::call::{Cause, State, StoredCall};
 use crate::deferred::message::Request;
+use crate::deferred::service::warn_if_for_review;
 use crate::deferred::store::StateChange;
 use crate::dial::Resend;
 use crate::proxy::stages::{self, Connected, Planned, SendError};
@@ -199,36 +200,15 @@ impl Attempt {
         }
     }
 
-    /// Tries until the store takes the result, because nothing else knows how the call went.
     async fn store_sent(&self, result: SendResult, provider: Option<&Provider>, now: Time) -> Exit {
         let deferred = &self.context.deferred;
         let (mut change, reply) = outcome::if_sent(&self.call, result, provider, now);
         change.reply = reply.and_then(|reply| deferred.seal_reply(&self.call, &reply).ok());
-        let mut has_logged = false;
-        loop {
-            match deferred.change(change.clone()).await {
-                Ok(call) => break warn_if_for_review(call),
-                Err(error) if !std::mem::replace(&mut has_logged, true) => {
-                    let reference = &change.reference;
-                    tracing::error!(%reference, %error, "a deferred call's result cannot be stored yet");
-                }
-                Err(_) => {}
-            }
-            tokio::time::sleep(STORE_RETRY).await;
-        }
-        if change.to == State::Waiting {
+        let is_requeued = change.to == State::Waiting;
+        deferred.store_result(change).await;
+        if is_requeued {
             self.position.backlog.requeues.send_replace(());
         }
         Exit::Sent
-    }
-}
-
-fn warn_if_for_review(call: Option<StoredCall>) {
-    if let Some(call) = call.filter(|call| call.review) {
-        tracing::warn!(
-            reference = %call.reference, provider = %call.backlog.provider,
-            state = call.state.name(), reason = %call.cause.reason,
-            "a deferred call needs a person"
-        );
     }
 }

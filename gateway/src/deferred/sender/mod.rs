@@ -19,6 +19,7 @@ mod window;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
@@ -33,16 +34,31 @@ pub use plan::budget_request_of;
 pub struct Sender {
     stop: CancellationToken,
     tasks: TaskTracker,
-    _maintenance: AbortOnDropHandle<()>,
+    maintenance: AbortOnDropHandle<()>,
 }
 
 impl Sender {
-    pub fn start(gateway: Arc<Gateway>, deferred: Arc<Deferred>) -> Sender {
+    /// It does nothing until `may_begin` is cancelled.
+    pub fn start(
+        gateway: Arc<Gateway>,
+        deferred: Arc<Deferred>,
+        may_begin: CancellationToken,
+    ) -> Sender {
         let (stop, tasks) = (deferred.stopping.clone(), TaskTracker::new());
         let dispatch = dispatch(gateway, deferred.clone(), stop.clone(), tasks.clone());
+        let dispatch = may_begin.clone().cancelled_owned().then(|()| dispatch);
         tasks.spawn(stop.clone().run_until_cancelled_owned(dispatch));
-        let maintenance = tokio::spawn(async move { deferred.keep_maintaining().await });
-        Sender { stop, tasks, _maintenance: AbortOnDropHandle::new(maintenance) }
+        let maintenance = tokio::spawn(async move {
+            may_begin.cancelled().await;
+            deferred.keep_maintaining().await
+        });
+        Sender { stop, tasks, maintenance: AbortOnDropHandle::new(maintenance) }
+    }
+
+    /// Sends no more calls, and leaves the store's maintenance to another process.
+    pub fn hand_over(&self) {
+        self.stop.cancel();
+        self.maintenance.abort();
     }
 
     /// Sends no more calls, and waits until the results of those in flight are stored.

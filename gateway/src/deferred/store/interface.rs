@@ -162,7 +162,7 @@ pub enum WindowEntry {
 
 /// Moves a call from one state to another. A change back to `Waiting` becomes one to `Superseded` if
 /// a newer call with the same key came while this one ran.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, serde::Deserialize)]
 pub struct StateChange {
     pub reference: Name,
     /// The state that the call must be in. A change to `Done` is also accepted if another node has

@@ -48,6 +48,15 @@ impl Http2Pool {
         self.lists.lock().by_key.get(key)?.iter().find_map(Http2Stream::open)
     }
 
+    /// Starts h2 on a connection that is to carry one stream, and then to close.
+    pub async fn single_use(&self, stream: Stream) -> pingora::Result<(Http2Session, Http2Stream)> {
+        let (connection, running) = Http2Connection::handshake(stream, self.spare.clone()).await?;
+        let only = Http2Stream::open(&connection).or_err(ErrorType::H2Error, "no first stream")?;
+        connection.retire();
+        tokio::spawn(running);
+        Ok(only)
+    }
+
     /// Starts h2 on a new connection, and returns its first stream.
     pub async fn add(
         self: &Arc<Self>,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use outpace_admission::{Permit, WaitOptions};
 use outpace_core::budget::Resource;
-use outpace_core::model::{Reason, Time};
+use outpace_core::model::{Reason, Time, Timing};
 
 use super::plan::Planned;
 use crate::proxy::request_body::MAX_BUFFERED;
@@ -36,6 +36,14 @@ pub async fn admit<'p>(
     let (gateway, generation) = (&planned.routed.gateway, planned.routed.generation);
     if gateway.is_closed() {
         return Err(Failure::refused(Reason::Overloaded, "the gateway is stopping"));
+    }
+    if gateway.successor.get().is_some() {
+        return Err(match planned.routed.timing {
+            Timing::Live => Failure::Replan,
+            Timing::Deferred => {
+                Failure::refused(Reason::StoreUnavailable, "another process has taken over")
+            }
+        });
     }
     let Some(call) = planned.call() else { return Ok(Admitted { planned, permit: None }) };
     let (request, max_queue) = (&call.budget_request, call.provider.max_queue);
@@ -75,7 +83,7 @@ pub async fn admit<'p>(
             gateway.metrics.unenforced(record, &claim.limit.name);
         }
     }
-    Ok(Admitted { planned, permit: Some(Box::new(permit)) })
+    Ok(Admitted { planned, permit: Some(permit) })
 }
 
 impl Drop for Wait<'_> {

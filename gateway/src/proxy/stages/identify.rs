@@ -14,7 +14,7 @@ pub async fn caller_of(
     gateway: &Gateway,
     policy: &Policy,
     request: &RequestHeader,
-    WayIn { peer, tunnel }: WayIn<'_>,
+    WayIn { peer, tunnel, .. }: WayIn<'_>,
 ) -> Result<(Caller, Option<Login>), Refusal> {
     let login = tunnel.and_then(|it| it.login.clone()).or_else(|| Login::of(&request.headers));
     let as_key = (login.is_none() && tunnel.is_none() && policy.has_callers())

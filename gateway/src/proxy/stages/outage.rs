@@ -21,9 +21,9 @@ impl Planned {
     /// account that has no budget left could take every probe, and none would be sent.
     pub(super) async fn unless_down(
         &self,
-        admission: Pin<&mut impl Future<Output = Result<Permit, AdmitError>>>,
+        admission: Pin<&mut impl Future<Output = Result<Box<Permit>, AdmitError>>>,
         record: &mut CallRecord,
-    ) -> Result<Permit, Failure> {
+    ) -> Result<Box<Permit>, Failure> {
         let Some((breaker, _)) = self.breaker() else { return Ok(admission.await?) };
         // A probe that met a dead pooled connection is sent again as the same probe.
         if record.attempts > 0

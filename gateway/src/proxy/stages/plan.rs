@@ -191,10 +191,21 @@ impl Planned {
     }
 
     /// Makes a reply's head fit for the caller: RateLimit fields, and links that lead back here.
-    pub fn decorate(&self, head: &mut ResponseHeader, record: &CallRecord) {
+    pub fn decorate(
+        &self,
+        head: &mut ResponseHeader,
+        downstream: &mut Downstream,
+        record: &CallRecord,
+    ) {
         if let Some(call) = &self.call {
             let known = self.routed.gateway.admission.as_known(&call.budget_request);
-            ratelimit::add(head, (call, &known), &record.availability, record);
+            ratelimit::add(
+                &mut downstream.added,
+                &head.headers,
+                (call, &known),
+                &record.availability,
+                record,
+            );
             self.routed.target.rewrite_links(head);
         }
     }

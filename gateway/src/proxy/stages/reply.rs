@@ -70,7 +70,7 @@ pub async fn reply(
         Box::pin(downstream.discard_body()).await;
     }
     let mut head = take_head(&mut sent);
-    sent.planned.decorate(&mut head, record);
+    sent.planned.decorate(&mut head, downstream, record);
     let (dialer, is_success) = (&sent.planned.routed.gateway.dialer, head.status.is_success());
     let unfinished = if sent.upstream.has_ended() && sent.read_ahead.is_empty() {
         let unfinished = close(sent, Some(sink), true, record).await;

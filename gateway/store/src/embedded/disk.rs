@@ -1,7 +1,7 @@
 //! The thread that writes to SQLite. Writes that arrive together share one transaction.
 
 use std::collections::HashSet;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
@@ -73,6 +73,21 @@ impl Disk {
         Ok((Arc::new(Disk(shared)), saved))
     }
 
+    /// Whether [`Disk::open`] would accept the file. It changes nothing, and needs no lock.
+    pub fn check(folder: &Path) -> StoreResult<()> {
+        let path = folder.join(DATABASE);
+        schema::FORMAT.check(&path).map(drop).map_err(|error| cannot("use", &path, error))
+    }
+
+    pub fn is_locked(folder: &Path) -> bool {
+        let path = folder.join(LOCK);
+        path.exists() && matches!(crate::files::lock(&path), Ok(None))
+    }
+
+    pub fn unlock(&self) {
+        let _ = self.0.lock.unlock();
+    }
+
     pub fn submit(&self, write: Write) -> Flush {
         self.0.submit([write], false)
     }
@@ -107,7 +122,7 @@ impl Disk {
 impl Drop for Disk {
     fn drop(&mut self) {
         self.0.submit([], true);
-        let _ = self.0.lock.unlock();
+        self.unlock();
     }
 }
 
@@ -215,13 +230,10 @@ fn cannot(action: &str, path: &Path, error: Error) -> StoreError {
 
 fn lock_folder(folder: &Path) -> StoreResult<File> {
     let failed = |error| StoreError(format!("cannot use state_dir {}: {error}", folder.display()));
-    let lock = File::create(folder.join(LOCK)).map_err(failed)?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::Error(error)) => Err(failed(error)),
-        Err(TryLockError::WouldBlock) => Err(StoreError(format!(
+    crate::files::lock(&folder.join(LOCK)).map_err(failed)?.ok_or_else(|| {
+        StoreError(format!(
             "state_dir {} is in use by another outpace process; each needs a folder of its own",
             folder.display()
-        ))),
-    }
+        ))
+    })
 }

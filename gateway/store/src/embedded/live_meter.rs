@@ -42,9 +42,7 @@ impl LiveMeter {
         let SavedMeter { mut meter, prepaid, .. } = saved;
         meter.advance(&limit, clock);
         let claim = Claim::new(key.clone(), limit.clone());
-        if limit.kind == Kind::Concurrency {
-            meter = Meter::default();
-        } else {
+        if limit.kind != Kind::Concurrency {
             let left = limit.capacity - meter.reading(&limit, clock).used;
             meter.charge(&claim, prepaid.min(left).at_least_zero(), limit.end_of(clock), now);
         }

@@ -2,15 +2,17 @@
 
 mod clock_changes;
 mod disk;
+mod hand_over;
+mod late_change;
 mod live_meter;
 mod partition;
 mod schema;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -20,17 +22,23 @@ use outpace_core::budget::{
 };
 use outpace_core::learn::Learned;
 use outpace_core::model::{
-    BudgetKey, BudgetRequest, Claim, Incident, Limit, LocalArc, Name, Partition, PauseKey,
+    BudgetKey, BudgetRequest, Claim, Incident, Kind, Limit, LocalArc, Name, Partition, PauseKey,
     PolicySummary, Scope, ThreadCachedMap, Time,
 };
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use smallvec::SmallVec;
 
 use self::disk::{Disk, Flush};
+use self::late_change::{LateCorrection, Successor};
 use self::live_meter::LiveMeter;
 use self::partition::{Pauses, StoredPartition};
 use self::schema::Write;
-use crate::{CurrentLimits, Grant, Learners, Reservation, Store, StoreResult, TakeOutcome};
+use crate::{
+    CurrentLimits, Grant, Learners, Listener, Reservation, Store, StoreError, StoreResult,
+    TakeOutcome,
+};
+
+pub use self::late_change::LateChange;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
@@ -42,6 +50,19 @@ pub struct Embedded {
     disk: Option<Arc<Disk>>,
     /// Short windows were not written before a crash, so they count as full at this time.
     crashed_at: Option<Time>,
+    successor: Successor,
+    /// The concurrency slots that the calls of the process before this one still hold.
+    inherited_slots: Mutex<HashMap<BudgetKey, (Arc<Limit>, Meter)>>,
+    listener: OnceLock<Listener>,
+}
+
+/// What has become of the calls that were in flight when a stored state was written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Opening {
+    /// They have ended with their process.
+    Start,
+    /// They go on in the process that has handed the state over.
+    TakeOver,
 }
 
 struct EmbeddedReservation {
@@ -68,6 +89,7 @@ impl Embedded {
     /// `limit_for` gives the policy's limit for a stored budget.
     pub fn open(
         folder: &Path,
+        opening: Opening,
         clock: Clock,
         limit_for: impl Fn(&BudgetKey) -> Option<Arc<Limit>>,
     ) -> StoreResult<Arc<Embedded>> {
@@ -83,7 +105,17 @@ impl Embedded {
         for (key, saved) in saved.meters {
             match limit_for(&key).map(|declared| store.learners.limit(&key, &declared)) {
                 Some(limit) => {
-                    let meter = LiveMeter::restore(&key, saved, limit, now);
+                    let mut meter = LiveMeter::restore(&key, saved, limit.clone(), now);
+                    match (limit.kind == Kind::Concurrency, opening) {
+                        (false, _) => {}
+                        (true, Opening::Start) => (meter.meter, meter.idle_at) = Default::default(),
+                        (true, Opening::TakeOver) => {
+                            store
+                                .inherited_slots
+                                .lock()
+                                .insert(key.clone(), (limit, meter.meter.clone()));
+                        }
+                    }
                     store.partition(&key.partition).table(&key.limit).insert(key.scope, meter);
                 }
                 None => drop(unknown.insert((key.partition, key.limit))),
@@ -93,15 +125,28 @@ impl Embedded {
             tracing::warn!(provider = %partition, %limit, "spend is stored for a limit that the policy no longer has; under a new name it starts afresh");
         }
         for (key, mut state) in saved.pauses {
-            state.forget_probe();
+            if opening == Opening::Start {
+                state.forget_probe();
+            }
             store.partition(&key.partition).with_pauses(|pauses| pauses.insert(key.scope, state));
         }
         Ok(store.start())
     }
 
     fn new(clock: Clock, disk: Option<Arc<Disk>>, crashed_at: Option<Time>) -> Embedded {
-        let (partitions, limits) = (ThreadCachedMap::default(), RwLock::default());
-        Embedded { clock, partitions, limits, learners: Arc::default(), disk, crashed_at }
+        let (partitions, limits, learners, successor, inherited_slots, listener) =
+            Default::default();
+        Embedded {
+            clock,
+            partitions,
+            limits,
+            learners,
+            disk,
+            crashed_at,
+            successor,
+            inherited_slots,
+            listener,
+        }
     }
 
     fn start(self) -> Arc<Embedded> {
@@ -127,11 +172,18 @@ impl Embedded {
     }
 
     fn partition(&self, key: &Partition) -> LocalArc<StoredPartition> {
-        let new = || StoredPartition::new(key.clone(), self.disk.clone(), self.clock.clone());
+        let new = || {
+            StoredPartition::new(
+                key.clone(),
+                self.disk.clone(),
+                self.successor.clone(),
+                self.clock.clone(),
+            )
+        };
         self.partitions.get(key, new)
     }
 
-    fn take_or_peek(&self, request: &BudgetRequest, spend: bool) -> TakeOutcome {
+    fn take_or_peek(&self, request: &BudgetRequest, spend: bool) -> StoreResult<TakeOutcome> {
         let partition = self.partition(&request.partition);
         let find = |claim: &Claim| match claim.key.partition == request.partition {
             true => partition.meter(claim, request.max_scopes),
@@ -142,6 +194,9 @@ impl Embedded {
             pauses: partition.pauses_among(&request.pause_scopes),
             meters: meters.iter().map(|(_, meter)| meter.lock()).collect(),
         };
+        if self.successor.get().is_some() {
+            return Err(StoreError("another process has taken over".into()));
+        }
         let updated = self.under_current_limits(request, &mut locked.meters);
         let request = updated.as_deref().unwrap_or(request);
         // Read under the locks, so that each meter sees time only go forward.
@@ -151,7 +206,7 @@ impl Embedded {
         }
         let gap = locked.pauses.as_ref().and_then(|_| request.steady_gap());
         let (availability, taken) = budget::take_all(request, &mut locked, gap, spend, clock);
-        let Some(taken) = taken else { return TakeOutcome::Blocked(availability) };
+        let Some(taken) = taken else { return Ok(TakeOutcome::Blocked(availability)) };
 
         let mut unwritten = Vec::new();
         let claims = request.claims.iter().zip(&meters);
@@ -168,7 +223,7 @@ impl Embedded {
         let overflowed = meters.iter().any(|(scope, _)| *scope == Scope::OVERFLOW);
         let reservation = Box::new(EmbeddedReservation { partition, meters, unwritten });
         let grant = Grant::new(clock.time, availability, taken, overflowed, reservation);
-        TakeOutcome::Granted(Grant { request: updated, ..grant })
+        Ok(TakeOutcome::Granted(Grant { request: updated, ..grant }))
     }
 
     /// Gives each of the request's `meters` the limit that is in force. If the request is from before
@@ -206,11 +261,11 @@ impl RequestBudgets for Locked<'_> {
 #[async_trait]
 impl Store for Embedded {
     async fn take(&self, request: &Arc<BudgetRequest>) -> StoreResult<TakeOutcome> {
-        Ok(self.take_or_peek(request, true))
+        self.take_or_peek(request, true)
     }
 
     async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability> {
-        Ok(self.take_or_peek(request, false).into_availability())
+        Ok(self.take_or_peek(request, false)?.into_availability())
     }
 
     async fn update_pause(&self, key: &PauseKey, update: PauseUpdate) -> StoreResult<PauseState> {
@@ -259,7 +314,14 @@ impl Store for Embedded {
         &self.learners
     }
 
+    fn listen(&self, listener: Listener) {
+        self.listener.get_or_init(|| listener);
+    }
+
     fn save_learned(&self, key: &BudgetKey, learned: Learned, _: usize) {
+        if let Some(successor) = self.successor.get() {
+            return successor(LateChange::Learned(key.clone(), Box::new(learned)));
+        }
         if let Some(disk) = &self.disk {
             disk.submit(Write::Learned(key.clone(), Some(Box::new(learned))));
         }
@@ -280,7 +342,9 @@ impl Store for Embedded {
     }
 
     fn record(&self, incident: Incident) {
-        if let Some(disk) = &self.disk {
+        if let Some(successor) = self.successor.get() {
+            successor(LateChange::Incident(Box::new(incident)));
+        } else if let Some(disk) = &self.disk {
             disk.submit(Write::Incident(Box::new(incident)));
         }
     }
@@ -329,6 +393,17 @@ impl Reservation for EmbeddedReservation {
             // Cloning the usual limit would have all threads write to its count of references.
             let other = live.limit.as_ref().filter(|it| !Arc::ptr_eq(it, &claim.limit)).cloned();
             let limit = other.as_ref().unwrap_or(&claim.limit);
+            if let Some(successor) = self.partition.successor.get() {
+                let is_reshaped = live.meter.is_reshaped_since(claim, limit, &correction.from);
+                successor(LateChange::Correction(Box::new(LateCorrection {
+                    key: BudgetKey { scope: scope.clone(), ..claim.key.clone() },
+                    shape: (!is_reshaped).then(|| limit.shape()),
+                    cost: claim.cost,
+                    reserve_id: claim.reserve_id,
+                    correction: *correction,
+                })));
+                continue;
+            }
             live.meter.revise(claim, limit, correction, clock);
             let debt = correction.debt.map(|(amount, _)| amount).unwrap_or_default();
             self.partition.save((claim, scope, limit), live, debt, clock.time);

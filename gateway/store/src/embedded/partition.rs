@@ -14,6 +14,7 @@ use outpace_core::model::{
 use parking_lot::{Mutex, MutexGuard};
 
 use super::disk::{Disk, Flush};
+use super::late_change::{LateChange, Successor};
 use super::live_meter::LiveMeter;
 use super::schema::Write;
 use crate::CurrentLimits;
@@ -24,6 +25,7 @@ pub struct StoredPartition {
     key: Partition,
     pub clock: Clock,
     disk: Option<Arc<Disk>>,
+    pub successor: Successor,
     /// By [`BudgetKey::limit`].
     tables: ThreadCachedMap<Name, MeterTable>,
     pauses: Mutex<Pauses>,
@@ -42,9 +44,22 @@ pub struct MeterTable {
 }
 
 impl StoredPartition {
-    pub fn new(key: Partition, disk: Option<Arc<Disk>>, clock: Clock) -> StoredPartition {
+    pub fn new(
+        key: Partition,
+        disk: Option<Arc<Disk>>,
+        successor: Successor,
+        clock: Clock,
+    ) -> StoredPartition {
         let (tables, pauses) = (ThreadCachedMap::default(), Mutex::default());
-        StoredPartition { key, clock, disk, tables, pauses, has_pauses: AtomicBool::new(false) }
+        StoredPartition {
+            key,
+            clock,
+            disk,
+            successor,
+            tables,
+            pauses,
+            has_pauses: AtomicBool::new(false),
+        }
     }
 
     pub fn table(&self, limit: &Name) -> LocalArc<MeterTable> {
@@ -147,6 +162,12 @@ impl StoredPartition {
         let (disk, now) = (self.disk.as_ref().filter(|_| !only_counts), self.clock.now());
         self.with_pauses(|pauses| {
             let state = pauses.entry(scope.clone()).or_default();
+            if let Some(successor) = self.successor.get() {
+                successor(LateChange::Pause(self.key.pause(scope.clone()), update.clone()));
+                let mut updated = state.clone();
+                updated.apply(update, now);
+                return (updated, None);
+            }
             state.apply(update, now);
             // Submitted under the lock, so that writes reach the disk in order.
             let write = || Write::Pause(self.key.pause(scope.clone()), state.clone());

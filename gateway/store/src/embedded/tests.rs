@@ -10,7 +10,7 @@ use outpace_core::model::{
 };
 use outpace_core::testing::{START, account, api, claim, millis, rate, request};
 
-use super::Embedded;
+use super::{Embedded, Opening};
 use crate::{Store, StoreError, TakeOutcome};
 
 const DAY: u64 = 86_400_000;
@@ -18,7 +18,9 @@ const FORMAT_1: &str = include_str!("../../../../tests/formats/state-1.sql");
 const FORMAT_2: &str = include_str!("../../../../tests/formats/state-2.sql");
 
 fn open(folder: &Path, limit: &Arc<Limit>, at_millis: u64) -> Result<Arc<Embedded>, StoreError> {
-    Embedded::open(folder, Clock::stopped_at(START + millis(at_millis)), |_| Some(limit.clone()))
+    Embedded::open(folder, Opening::Start, Clock::stopped_at(START + millis(at_millis)), |_| {
+        Some(limit.clone())
+    })
 }
 
 /// Returns how many of `calls` were admitted and recorded.

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 pub use outpace_store::sqlite::Error;
 
-const FORMAT: Format = Format {
+pub const FORMAT: Format = Format {
     tables: include_str!("tables.sql"),
     migrations: &[include_str!("version_2.sql")],
     check_pages: false,

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use async_trait::async_trait;
 use outpace_core::model::{Name, Time};
-use outpace_store::StoreResult;
+use outpace_store::{Opening, StoreResult};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 
@@ -28,18 +28,46 @@ pub struct FileCallStore {
 
 impl FileCallStore {
     /// `secret` is [`outpace_core::model::SecretKeys::id`].
-    pub fn open(folder: &Path, secret: Name, now: Time) -> StoreResult<FileCallStore> {
+    pub fn open(
+        folder: &Path,
+        opening: Opening,
+        secret: Name,
+        now: Time,
+    ) -> StoreResult<FileCallStore> {
         let path = folder.join(DATABASE);
         let open = || -> Result<FileCallStore, Error> {
             let mut database = Database::open(&path)?;
             let transaction = database.connection.transaction()?;
             writes::check_secret(&transaction, &secret)?;
-            writes::recover(&transaction, now)?;
+            if opening == Opening::Start {
+                writes::recover(&transaction, now)?;
+            }
             let left_by_last_run = Mutex::new(reads::backlogs(&transaction)?);
             transaction.commit()?;
             Ok(FileCallStore { disk: Disk::start(database)?, secret, left_by_last_run })
         };
         open().map_err(|error| disk::cannot_use(&path, error))
+    }
+
+    /// Whether [`FileCallStore::open`] would succeed. Another process may be using the file.
+    pub fn check(folder: &Path, secret: &str) -> StoreResult<()> {
+        let path = folder.join(DATABASE);
+        if !path.exists() {
+            return Ok(());
+        }
+        let checked =
+            disk::FORMAT.check(&path).and_then(|(db, _)| writes::check_secret(&db, secret));
+        checked.map_err(|error| disk::cannot_use(&path, error))
+    }
+
+    /// After a take-over, once the old process will report no more results. A call that it has left
+    /// running was cut off.
+    pub async fn recover(&self, now: Time) -> StoreResult<()> {
+        let recover =
+            move |db: &Connection| writes::recover(db, now).and_then(|()| reads::backlogs(db));
+        let backlogs = self.disk.run(recover).await?;
+        *self.left_by_last_run.lock() = backlogs;
+        Ok(())
     }
 }
 
