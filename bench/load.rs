@@ -30,8 +30,16 @@ pub async fn overload(
         tasks.spawn(async move {
             let mut errors = 0;
             while start.elapsed() < length {
-                if !call(caller).attempt().await.is_ok_and(|reply| reply.status == 200) {
+                let reply = call(caller).attempt().await;
+                if !reply.as_ref().is_ok_and(|reply| reply.status == 200) {
                     errors += 1;
+                    if errors == 1 {
+                        eprintln!(
+                            "  caller {caller} at {:?}: {:?}",
+                            start.elapsed(),
+                            reply.map_err(|e| format!("{e:#}"))
+                        );
+                    }
                     sleep(millis(100)).await;
                 }
             }

@@ -99,8 +99,10 @@ fn events() -> Vec<String> {
         format!("data: {data}\n\n")
     };
     let choice = |delta, reason: Value| json!([{ "index": 0, "delta": delta, "logprobs": null, "finish_reason": reason }]);
-    let mut all =
-        vec![event(choice(json!({ "content": " river" }), Value::Null), Value::Null); EVENTS];
+    // LiteLLM ends a stream in which one event keeps repeating.
+    let token =
+        |n| event(choice(json!({ "content": format!(" river{n}") }), Value::Null), Value::Null);
+    let mut all: Vec<_> = (0..EVENTS).map(token).collect();
     let usage =
         json!({ "prompt_tokens": 12, "completion_tokens": EVENTS, "total_tokens": EVENTS + 12 });
     all.extend([

@@ -84,6 +84,7 @@ fn request(limit: &Arc<Limit>, account: usize) -> BudgetRequest {
         priority: Priority::Normal,
         claims: [claim].into_iter().collect(),
         pause_scopes: [Scope::PROVIDER, scope.clone()].into_iter().collect(),
+        operator_scopes: 0,
         queue: scope,
         counted_within: Duration::from_millis(10_100),
         margin: Duration::from_millis(100),

@@ -25,6 +25,29 @@ tests:
               action: Find the top spender with `outpace status`. Slow it down, or give others a `reserve`.
       - { eval_time: 20m, alertname: OutpaceQuotaSpent }
 
+  - name: a quota with too little left for any call is spent
+    interval: 1m
+    input_series:
+      - series: outpace_limit_info{provider="crm", limit="daily", kind="quota"}
+        values: 1x60
+      - series: outpace_limit_capacity{provider="crm", scope="account=acme", limit="daily"}
+        values: 1000x60
+      - series: outpace_limit_reset_seconds{provider="crm", scope="account=acme", limit="daily"}
+        values: 72000-60x60
+      - series: outpace_limit_remaining{provider="crm", scope="account=acme", limit="daily", source="estimated"}
+        values: 1000 700 400 100x57
+      - series: outpace_limit_runs_out_seconds{provider="crm", scope="account=acme", limit="daily"}
+        values: _ _ _ 0x57
+    alert_rule_test:
+      - { eval_time: 10m, alertname: OutpaceBudgetRunningOut }
+      - eval_time: 10m
+        alertname: OutpaceQuotaSpent
+        exp_alerts:
+          - exp_labels: { severity: critical, provider: crm, scope: account=acme, limit: daily }
+            exp_annotations:
+              summary: crm account=acme has spent all of daily
+              action: See whose limit it is with `outpace status`. Raise our own budget, or buy more from the provider.
+
   - name: 70% used, at the same pace, is fine late in the day
     interval: 1m
     input_series:

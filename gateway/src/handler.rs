@@ -75,7 +75,10 @@ async fn answer(
     downstream: &mut Downstream,
     record: &mut CallRecord,
 ) -> Result<(), Failure> {
-    let Some(planned) = plan_or_answer(gateway, deferred, way_in, downstream, record).await? else {
+    // Boxed, so that a call holds no memory for these stages while it waits in the queue.
+    let Some(planned) =
+        Box::pin(plan_or_answer(gateway, deferred, way_in, downstream, record)).await?
+    else {
         return Ok(());
     };
     let result = match deferred::is_asked_for(&planned.routed.head.headers) {

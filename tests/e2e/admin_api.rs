@@ -46,6 +46,7 @@ async fn the_openapi_document_describes_the_real_requests_and_replies() {
         ("get", "/v1/calls?state=failed", Value::Null, 200),
         ("post", "/v1/calls/cancel", waiting, 200),
         ("post", "/v1/calls/dismiss", json!({ "provider": "api" }), 200),
+        ("post", "/v1/accounts/look-up", json!({ "key": "acme-key" }), 200),
         ("post", "/v1/cache/purge", json!({ "provider": "api" }), 200),
         ("post", "/v1/learned/forget", json!({ "provider": "watched" }), 200),
     ] {
@@ -87,7 +88,7 @@ async fn every_operation_needs_a_token_and_the_read_token_changes_nothing() {
             assert_eq!(refusal.header("www-authenticate").unwrap(), "Bearer");
             call().key("the-admin-toke").await.assert_status(401);
             call().key(TOKEN).header("origin", "https://other.example").await.assert_status(403);
-            if method != "get" {
+            if method != "get" && !path.ends_with("look-up") {
                 call().key(READ_TOKEN).json(order.clone()).await.assert_status(403);
             }
         }

@@ -25,8 +25,10 @@ mod deferred;
 mod durability;
 mod examples;
 mod explaining;
-#[cfg(target_os = "linux")]
 mod faults;
+#[cfg(target_os = "linux")]
+mod finding;
+mod forecasts;
 mod guards;
 mod incidents;
 mod learning;
@@ -36,6 +38,7 @@ mod money;
 mod nodes;
 mod operating;
 mod pauses;
+mod pausing_callers;
 mod planning;
 mod presets;
 mod prometheus;

@@ -114,20 +114,37 @@ impl Admission {
         if state.must_queue(request) {
             return Box::pin(self.check_and_wait(state, request, options, held_by)).await;
         }
+        match self.take_now(&state, request, options).await? {
+            Some(permit) => permit.recorded().await,
+            None => Box::pin(self.wait(state, request, options, held_by)).await,
+        }
+    }
+
+    /// `None` if the call is blocked and may wait. This is a function of its own, so that a waiting call's
+    /// future holds none of its values.
+    async fn take_now(
+        &self,
+        state: &LocalArc<PartitionState<Permit>>,
+        request: &Arc<BudgetRequest>,
+        options: WaitOptions,
+    ) -> Result<Option<Box<Permit>>, AdmitError> {
         let requested_at = self.clock.now();
-        let availability = match learning::prepare(&state, request) {
-            Prepared::Ready(known, learning) => match self.store.take(&known).await? {
-                TakeOutcome::Granted(grant) => {
-                    let permit = Permit::new(state, known, grant, requested_at);
-                    return permit.learning(learning, false).recorded().await;
-                }
-                TakeOutcome::Blocked(availability) => availability,
-            },
-            Prepared::Held(availability) => availability,
+        let (known, learning) = match learning::prepare(state, request) {
+            Prepared::Ready(known, learning) => (known, learning),
+            Prepared::Held(availability) => {
+                return may_wait(state, request, availability, options).map(|()| None);
+            }
             Prepared::Moved => return Err(AdmitError::Replan),
         };
-        may_wait(&state, request, availability, options)?;
-        Box::pin(self.wait(state, request, options, held_by)).await
+        let outcome = self.store.take(&known).await;
+        match outcome? {
+            TakeOutcome::Granted(grant) => Ok(Some(
+                Permit::new(state.clone(), known, grant, requested_at).learning(learning, false),
+            )),
+            TakeOutcome::Blocked(availability) => {
+                may_wait(state, request, availability, options).map(|()| None)
+            }
+        }
     }
 
     /// Waits behind other calls, unless the store shows that this one cannot go in time.
@@ -193,8 +210,9 @@ impl Admission {
     }
 
     pub async fn peek(&self, request: &BudgetRequest) -> StoreResult<Availability> {
-        let known = learning::as_known(&*self.store, request);
-        self.store.peek(known.as_ref().unwrap_or(request)).await
+        // Boxed, since the future of every waiting call has room for this one.
+        let known = learning::as_known(&*self.store, request).map(Box::new);
+        self.store.peek(known.as_deref().unwrap_or(request)).await
     }
 
     /// `request` with the pools and the amounts that have been learned.

@@ -93,6 +93,7 @@ pub fn request(claims: impl IntoIterator<Item = Claim>) -> BudgetRequest {
         priority: Priority::Normal,
         claims,
         pause_scopes: [Scope::PROVIDER, scope.clone()].into_iter().collect(),
+        operator_scopes: 0,
         queue: scope,
         counted_within: Duration::from_secs(10) + MARGIN,
         margin: MARGIN,

@@ -11,6 +11,9 @@ use subtle::ConstantTimeEq;
 use super::{problem::Problem, state::AdminState};
 use crate::proxy::refuse_other_sites;
 
+/// The one POST that changes nothing, and that a reader may therefore send.
+pub const LOOK_UP_PATH: &str = "/v1/accounts/look-up";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rights {
     Read,
@@ -40,7 +43,8 @@ pub async fn check_token(State(admin): AdminState, mut request: Request, next: N
         _ => false,
     };
     let is_reader = is_given(&server.admin_read_token);
-    if !has_token || is_given(&server.admin_token) || (is_reader && request.method().is_safe()) {
+    let only_reads = request.method().is_safe() || request.uri().path() == LOOK_UP_PATH;
+    if !has_token || is_given(&server.admin_token) || (is_reader && only_reads) {
         request.extensions_mut().insert(if is_reader { Rights::Read } else { Rights::Full });
         ([(CACHE_CONTROL, "no-store")], next.run(request).await).into_response()
     } else if is_reader {

@@ -31,6 +31,9 @@ pub struct Status {
     /// The oldest 100 of those outages.
     #[serde(default)]
     pub outages: Vec<Outage>,
+    /// What `/v1/usage` can group by, besides time. Empty if no usage is recorded.
+    #[serde(default)]
+    pub usage_names: Vec<String>,
 }
 
 /// Calls to this host get a 503 with the reason `provider_down`, until a probe is answered.
@@ -55,6 +58,8 @@ pub struct ProviderLoad {
     pub in_flight: usize,
     pub waiting: usize,
     pub oldest_seconds: f64,
+    /// Deferred calls that wait, on all nodes. They are not part of `waiting`. Null without the store.
+    pub deferred_waiting: Option<u64>,
     #[serde(default)]
     pub mode: Mode,
     /// Null unless the mode is `watch`.
@@ -119,11 +124,20 @@ pub struct Budget {
     /// Until all that is used has come back, by the gateway's count or the provider's, whichever
     /// leaves less.
     pub reset_seconds: f64,
-    /// What this node has lately spent, in units a second.
+    /// What all nodes have spent in the last two minutes, in units a second. For a window of a minute or
+    /// less, it is this node's alone.
     pub pace_per_second: f64,
     /// Until nothing is left, at that pace. Null if that pace can go on for good.
     pub runs_out_seconds: Option<f64>,
     pub state: BudgetState,
+    /// A pause stops the calls that would spend it. `state` is then never `ok`.
+    #[serde(default)]
+    pub paused: bool,
+    /// `state` is `ok`, but the budget would run out if a pace that has only just begun went on.
+    #[serde(default)]
+    pub too_early: bool,
+    /// The cost of a call that this node has had to refuse or hold back, if the budget still has too little for it.
+    pub held_cost: Option<f64>,
     /// Null if this node has lately spent nothing, or if it already tracks as many busier budgets
     /// as it can.
     pub recent: Option<Recent>,
@@ -142,11 +156,12 @@ pub enum LimitKind {
 #[serde(rename_all = "snake_case")]
 pub enum BudgetState {
     Ok,
-    /// Nothing is left now, but it comes back within a minute.
+    /// It holds calls back for now: what is used comes back within a minute, or what is left is kept for
+    /// other callers, or it is paused.
     AtLimit,
     /// At this pace it runs out before it resets.
     RunningOut,
-    /// Nothing is left, and its reset is over a minute away.
+    /// Too little is left for a call, and its reset is over a minute away.
     Spent,
 }
 
@@ -156,7 +171,7 @@ pub struct Recent {
     pub step_seconds: f64,
     /// Units in each step, oldest first. The last step is still filling.
     pub steps: Vec<f64>,
-    /// The caller that spent most comes first.
+    /// The caller that spends fastest comes first, and of idle ones the one that spent most.
     pub callers: Vec<CallerSpend>,
 }
 
@@ -171,7 +186,7 @@ pub struct CallerSpend {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Spenders {
-    /// The greatest `share` first.
+    /// Those that spend fastest for their limit come first, and then idle ones by `share`.
     pub spenders: Vec<Spender>,
     #[serde(flatten)]
     pub page_info: PageInfo,
@@ -255,8 +270,9 @@ pub enum PauseCause {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename = "PauseOrder")]
 pub struct PauseRequest {
+    /// `*` stands for every provider that is enforced and has such a scope.
     pub provider: String,
-    /// Such as `account=acme`, as lists show it. Without it or `key`, the whole provider.
+    /// Such as `account=acme`, `caller=export` or `group=search`. Without it or `key`, the whole provider.
     pub scope: Option<String>,
     /// An API key, whose account joins the scope. It is neither kept nor logged.
     pub key: Option<String>,
@@ -268,6 +284,7 @@ pub struct PauseRequest {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename = "ResumeOrder")]
 pub struct ResumeRequest {
+    /// `*` ends the operator's pause of the scope at every provider.
     pub provider: String,
     /// As for a pause.
     pub scope: Option<String>,
@@ -278,6 +295,40 @@ pub struct ResumeRequest {
     /// scope. Without it, only the counts that leave under 1% of their limit are cleared.
     #[serde(default)]
     pub force: bool,
+    /// A scope can have an operator's pause and the provider's. This ends only one of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only: Option<PausedBy>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[schemars(inline)]
+pub enum PausedBy {
+    Operator,
+    Provider,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LookUpRequest {
+    /// An API key. It is neither kept nor logged.
+    pub key: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct FoundAccounts {
+    /// One for each provider at which the key would have an account of its own.
+    pub accounts: Vec<FoundAccount>,
+    /// The text is part of a name that the lists show, so it is no secret.
+    pub is_name: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct FoundAccount {
+    pub provider: String,
+    pub account: String,
+    /// The policy names the account, or it has a budget, a queue or a pause there.
+    pub in_use: bool,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -290,6 +341,9 @@ pub struct ForgetRequest {
     pub key: Option<String>,
     /// Only this limit. Default: all of the provider's.
     pub limit: Option<String>,
+    /// Forget what the provider last said was left, in place of the amounts that were learned.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub observed: bool,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -322,7 +376,7 @@ pub struct LimitAndScopes {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Incidents {
-    /// Newest first. Under a filter, a page may be short or empty and still have a next.
+    /// Newest first. Under a filter, a page may be short and still have a next.
     pub incidents: Vec<Incident>,
     /// The `cursor` for the next page, if there is one.
     pub next: Option<String>,

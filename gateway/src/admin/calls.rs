@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use outpace_core::model::Time;
+use outpace_core::model::{Scope, Time};
 use outpace_core::policy::Policy;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,6 +14,7 @@ use super::api::{Backlog, Calls, CancelRequest, DeferredCall, DismissRequest, Di
 
 use super::paging::{ListQuery, bad_cursor};
 use super::problem::{Problem, Result, find_provider};
+use super::related::Related;
 use super::state::Admin;
 use crate::deferred::{
     self, Cause, Deferred, ListFilter, ProviderTotals, REFERENCE_DIGITS, SAMPLED_BACKLOGS,
@@ -40,15 +41,22 @@ pub async fn list(admin: &Admin, query: ListQuery, options: ListOptions) -> Resu
         let provider = policy.partition_of(&backlog.provider).as_str().into();
         found.extend(admin.deferred.calls.list(&provider, wanted, after, searched + 1).await?);
     }
-    backlogs.retain(|row| filter.matches(&row.provider, &[]));
+
     found.sort_by_key(|call| call.serial);
     let found: Vec<_> = found.into_iter().map(|call| as_shown(&policy, call)).collect();
     let matches = |call: &StoredCall| {
-        let (about, account) = (&call.about, format!("account={}", call.about.account));
-        let route = about.route.as_deref().unwrap_or_default();
-        let names = [&account, &*about.caller, route, &call.reference, &call.cause.reason];
-        filter.matches(&call.backlog.provider, &names)
+        let about = &call.about;
+        let texts =
+            [about.route.as_deref().unwrap_or_default(), &call.reference, &call.cause.reason];
+        let named = filter.value("account", &about.account) | filter.caller(&about.caller);
+        let matched = texts.into_iter().fold(named, |all, text| all | filter.text(text));
+        filter.rank(&call.backlog.provider, matched).is_some()
     };
+    let related = Related::find(admin, &filter).await;
+    backlogs.retain(|row| {
+        filter.rank(&row.provider, related.applying(&row.provider, &Scope::PROVIDER)).is_some()
+            || found.iter().any(|call| call.backlog.provider == row.provider && matches(call))
+    });
     let (calls, next) = query.search(found, searched, |call| call.serial.to_string(), matches);
     Ok(Calls { backlogs, calls: calls.into_iter().map(to_api).collect(), next })
 }

@@ -5,6 +5,7 @@ use outpace_core::model::{Amount, ClockReading, Kind, Limit, Name, Scope};
 use outpace_core::policy::{ANY, Policy, Provider};
 use outpace_store::StoreResult;
 
+use super::api::LimitAndScopes;
 use crate::proxy::Gateway;
 
 /// A budget for which the provider has stated a count.
@@ -37,6 +38,14 @@ pub async fn clear(gateway: &Gateway, provider: &Provider, counts: &[Count]) -> 
         gateway.admission.clear_provider_counts(partition, limit, &scopes).await?;
     }
     Ok(())
+}
+
+/// How many scopes each limit has among `counts`, which must be in order of limit.
+pub fn by_limit(counts: &[Count]) -> Vec<LimitAndScopes> {
+    let by_limit = counts.chunk_by(|one, other| one.limit == other.limit);
+    by_limit
+        .map(|all| LimitAndScopes { limit: all[0].limit.to_string(), scopes: all.len() })
+        .collect()
 }
 
 /// Clears the counts of the budgets that have a higher amount than under `old`. An amount is usually

@@ -8,30 +8,51 @@ use super::api::BudgetState;
 use crate::telemetry::Pace;
 
 /// Using up a limit that comes back within this long is normal, and raises no alarm.
-const SHORT_WAIT: Duration = Duration::from_secs(60);
+pub const SHORT_WAIT: Duration = Duration::from_secs(60);
 
-/// The seconds until nothing is left, and the budget's state.
-type Forecast = (Option<f64>, BudgetState);
-
-/// The first few calls are a poor guide to a whole day. So a budget counts as running out only at
-/// the proven pace, which takes the time before its first call as idle. The time left is then given
-/// at the present pace.
-pub fn forecast(limit: &Limit, left: Amount, reset: Duration, pace: Pace) -> Forecast {
-    match at_pace(limit, left, reset, pace.proven) {
-        (_, BudgetState::RunningOut) => at_pace(limit, left, reset, pace.present),
-        other => other,
-    }
+#[derive(Debug, PartialEq)]
+pub struct Forecast {
+    pub state: BudgetState,
+    /// The seconds until nothing is left.
+    pub lasts: Option<f64>,
+    /// It would run out at the pace so far, but that pace is too new to rely on.
+    pub is_too_early: bool,
 }
 
-/// The forecast if spending goes on at `pace` units a second.
-fn at_pace(limit: &Limit, left: Amount, reset: Duration, pace: f64) -> Forecast {
-    let (left, capacity) = (left.as_f64(), limit.capacity.as_f64());
-    if left <= 0.0 || left < (capacity / 100.0).min(1.0) {
+/// What is asked of a budget.
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    pub pace: Pace,
+    /// The least that a call costs, as far as the policy says.
+    pub least_cost: Amount,
+    /// The cost of a call that it is holding back, if there is one.
+    pub held_cost: Option<Amount>,
+}
+
+/// The first few calls are a poor guide to a whole day. So a budget counts as running out only at
+/// the proven pace. The time left is then given at the present pace.
+pub fn forecast(limit: &Limit, (left, reset): (Amount, Duration), demand: Demand) -> Forecast {
+    let next_to_nothing =
+        Amount::from_micros(limit.capacity.micros() / 100).clamp(Amount::LEAST, Amount::ONE);
+    if left < next_to_nothing.max(demand.least_cost).max(demand.held_cost.unwrap_or_default()) {
         let state = if reset > SHORT_WAIT { BudgetState::Spent } else { BudgetState::AtLimit };
-        return (Some(0.0), state);
+        return Forecast { state, lasts: Some(0.0), is_too_early: false };
     }
-    let Some(window) = limit.window() else { return (None, BudgetState::Ok) };
-    let steady = capacity / window.as_secs_f64();
+    let at = |pace| at_pace(limit, left.as_f64(), reset, pace);
+    let state = match (at(demand.pace.proven).1, demand.held_cost) {
+        (true, _) => BudgetState::RunningOut,
+        // What is left is kept for other callers.
+        (false, Some(_)) => BudgetState::AtLimit,
+        (false, None) => BudgetState::Ok,
+    };
+    let is_too_early = state == BudgetState::Ok && at(demand.pace.highest).1;
+    Forecast { state, lasts: at(demand.pace.present).0, is_too_early }
+}
+
+/// The seconds until nothing is left if spending goes on at `pace` units a second, and whether that is too soon.
+fn at_pace(limit: &Limit, left: f64, reset: Duration, pace: f64) -> (Option<f64>, bool) {
+    let Some(window) = limit.window() else { return (None, false) };
+    let steady = limit.capacity.as_f64() / window.as_secs_f64();
     let lasts = match limit.kind {
         Kind::Bucket { .. } => (pace > steady).then(|| left / (pace - steady)),
         // Below the steady pace, units come back as fast as they are spent. The budget can then run
@@ -44,8 +65,7 @@ fn at_pace(limit: &Limit, left: Amount, reset: Duration, pace: f64) -> Forecast 
     };
     let is_quota = matches!(limit.kind, Kind::Quota(_));
     let before_reset = |lasts: f64| !is_quota || lasts < reset.as_secs_f64();
-    let at_risk = window > SHORT_WAIT && lasts.is_some_and(before_reset);
-    (lasts, if at_risk { BudgetState::RunningOut } else { BudgetState::Ok })
+    (lasts, window > SHORT_WAIT && lasts.is_some_and(before_reset))
 }
 
 #[cfg(test)]
@@ -54,9 +74,13 @@ mod tests {
     use outpace_core::model::{Calendar, Period};
     use outpace_core::testing::rate;
 
-    fn check(limit: &Limit, left: i64, reset: u64, pace: f64) -> Forecast {
-        let pace = Pace { present: pace, proven: pace };
-        forecast(limit, Amount::whole(left), Duration::from_secs(reset), pace)
+    fn check(limit: &Limit, left: i64, reset: u64, pace: f64) -> (Option<f64>, BudgetState) {
+        let demand = Demand {
+            pace: Pace { present: pace, proven: pace, highest: pace },
+            ..Demand::default()
+        };
+        let forecast = forecast(limit, (Amount::whole(left), Duration::from_secs(reset)), demand);
+        (forecast.lasts, forecast.state)
     }
 
     #[test]
@@ -83,12 +107,17 @@ mod tests {
     #[test]
     fn a_first_call_is_no_alarm_but_a_first_burst_is() {
         let first_minute = |calls: i64| {
-            let pace = Pace { present: calls as f64 / 60.0, proven: calls as f64 / 900.0 };
-            let left = Amount::whole(40 - calls);
-            forecast(&rate("hour", 40, 3_600_000), left, Duration::from_secs(3600), pace)
+            let (present, proven) = (calls as f64 / 60.0, calls as f64 / 900.0);
+            let demand =
+                Demand { pace: Pace { present, proven, highest: present }, ..Demand::default() };
+            let left = (Amount::whole(40 - calls), Duration::from_secs(3600));
+            forecast(&rate("hour", 40, 3_600_000), left, demand)
         };
-        assert_eq!(first_minute(1), (None, BudgetState::Ok));
-        assert_eq!(first_minute(30), (Some(20.0), BudgetState::RunningOut));
+        assert_eq!((first_minute(1).state, first_minute(1).is_too_early), (BudgetState::Ok, true));
+        assert_eq!(
+            first_minute(30),
+            Forecast { state: BudgetState::RunningOut, lasts: Some(20.0), is_too_early: false }
+        );
     }
 
     #[test]

@@ -17,8 +17,9 @@ use outpace_core::policy::Policy;
 use prometheus::core::Collector;
 use prometheus::{IntCounter, TEXT_FORMAT, TextEncoder};
 
-use super::api::{LimitKind, json_name};
+use super::api::{BudgetState, LimitKind, json_name};
 use super::budget_series::{self, account_label, labels};
+use super::forecast::Forecast;
 use super::problem::Result;
 use super::scrape::{Gauge, Scrape};
 use super::state::{Admin, AdminState, off_thread};
@@ -233,12 +234,16 @@ async fn budgets(scrape: &mut Scrape, admin: &Admin) -> Result<LimitNames> {
         ("limit_reset_seconds", "Until what is used has come back, by the count that leaves less");
     const ORIGIN: Gauge =
         ("limit_origin", "1, with a label that says where a learned amount came from");
+    const RUNS_OUT: Gauge =
+        ("limit_runs_out_seconds", "Until a budget that is running out is spent; 0 once it is");
     let gateway = &admin.gateway;
     let inventory = admin.inventory.get(gateway, &admin.recent).await?;
     // Alerts need the `limit_info` of each budget's limit. A budget has at least three lines, so a
     // quarter of the room is always enough for those.
     let lines = scrape.room() - inventory.limits.len().min(scrape.room().div_ceil(4));
-    let (chosen, left_out) = budget_series::choose(gateway, &inventory, lines);
+    // The most urgent budgets come first, so they get the lines that are kept for forecasts.
+    let mut forecasts = lines / 20;
+    let (chosen, left_out) = budget_series::choose(gateway, &inventory, lines - forecasts);
     let budgets: Vec<_> =
         chosen.iter().map(|it| (&inventory.limits[it.limit], &it.scope)).collect();
     let readings = inventory::read(gateway, &budgets).await?;
@@ -270,6 +275,16 @@ async fn budgets(scrape: &mut Scrape, admin: &Admin) -> Result<LimitNames> {
         scrape.set(CAPACITY, &ours[..4], budget.limit.capacity.as_f64());
         scrape.set(RESET, &ours[..4], budget.remaining().1.as_secs_f64());
         scrape.set(REMAINING, &ours, budget.remaining_by_our_count().as_f64());
+        if let Forecast {
+            state: BudgetState::Spent | BudgetState::RunningOut,
+            lasts: Some(lasts),
+            ..
+        } = budget.forecast()
+            && forecasts > 0
+        {
+            forecasts -= 1;
+            scrape.set(RUNS_OUT, &ours[..4], lasts);
+        }
         if let Some((left, _)) = budget.meter.observed {
             scrape.set(REMAINING, &labels("observed"), left.as_f64());
         }

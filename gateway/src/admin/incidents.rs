@@ -1,6 +1,6 @@
 //! The list of throttles that providers sent.
 
-use outpace_core::model::Incident;
+use outpace_core::model::{Incident, Scope};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -19,12 +19,23 @@ pub async fn list(admin: &Admin, query: ListQuery, options: IncidentOptions) -> 
     let (filter, review) = (query.filter(&admin.gateway.policy())?, options.review);
     let searched = query.rows_to_search(!filter.is_empty() || review.is_some());
     let store = admin.gateway.admission.store();
-    let found = store.incidents(query.cursor.as_deref(), searched + 1).await?;
     let matches = |Incident { provider, account, caller, route, decided, .. }: &Incident| {
-        let account = format!("account={account}");
-        let names = [&account, caller, &decided.scope, route.as_deref().unwrap_or_default()];
-        filter.matches(provider, &names) && review.is_none_or(|wanted| wanted == decided.review)
+        let matched = filter.value("account", account)
+            | filter.caller(caller)
+            | filter.scope(&Scope::from_stored(&decided.scope))
+            | filter.text(route.as_deref().unwrap_or_default());
+        filter.rank(provider, matched).is_some()
+            && review.is_none_or(|wanted| wanted == decided.review)
     };
-    let (incidents, next) = query.search(found, searched, |incident| incident.id.clone(), matches);
-    Ok(Incidents { incidents, next })
+    // The number of incidents is bounded, so the search can go on until it finds one.
+    let mut cursor = query.cursor.clone();
+    loop {
+        let found = store.incidents(cursor.as_deref(), searched + 1).await?;
+        let (incidents, next) =
+            query.search(found, searched, |incident| incident.id.clone(), matches);
+        if !incidents.is_empty() || next.is_none() {
+            return Ok(Incidents { incidents, next });
+        }
+        cursor = next;
+    }
 }

@@ -18,11 +18,10 @@ use outpace_core::policy::{ANY, Policy, Provider};
 use tokio::sync::Mutex;
 
 use super::api::BudgetState;
-use super::forecast::forecast;
+use super::forecast::{Demand, Forecast, forecast};
 use super::problem::Result;
 use super::recent::{RecentSpend, RecentSpendCache};
 use crate::proxy::Gateway;
-use crate::telemetry::Pace;
 
 /// A list with fewer budgets than this is not cached.
 const CACHE_FROM: usize = 1000;
@@ -41,7 +40,7 @@ const READS_AT_ONCE: usize = 4;
 const SHORT_WINDOW: Duration = Duration::from_secs(10);
 
 pub struct Inventory {
-    policy: Arc<Policy>,
+    pub policy: Arc<Policy>,
     pub limits: Vec<LimitScopes>,
     /// The budgets that the metrics may show. The first scrape works them out.
     pub fullest: OnceLock<Fullest>,
@@ -56,6 +55,7 @@ pub struct LimitScopes {
     /// The named accounts that are in `scopes`, by index in the provider's `named_accounts`.
     pub spent_accounts: HashSet<usize>,
     is_by_account: bool,
+    least_cost: Amount,
     pub recent: Arc<RecentSpend>,
     /// The urgencies are from estimates of the meters.
     is_estimated: bool,
@@ -65,6 +65,7 @@ pub struct LimitScopes {
 pub struct BudgetReading {
     pub limit: Arc<Limit>,
     pub meter: MeterReading,
+    pub demand: Demand,
 }
 
 /// The most urgent budgets that have labels of their own, and how many such budgets there are.
@@ -95,6 +96,11 @@ impl InventoryCache {
     ) -> Result<Arc<Inventory>> {
         let mut cached = self.0.lock().await;
         let policy = gateway.policy();
+        for waiting in
+            policy.providers.iter().flat_map(|it| gateway.admission.waiting(&it.partition))
+        {
+            gateway.metrics.shortfalls.note_waiting(&waiting.first, gateway.clock.now());
+        }
         if let Some(inventory) = cached.as_ref().filter(|it| Arc::ptr_eq(&it.policy, &policy)) {
             return Ok(inventory.clone());
         }
@@ -184,9 +190,7 @@ async fn correct_estimates(gateway: &Gateway, limits: &mut [LimitScopes]) -> Res
         chosen.iter().map(|(index, row)| (&*limits[*index], &limits[*index].scopes[*row].0));
     let readings = read(gateway, &budgets.collect::<Vec<_>>()).await?;
     for ((index, row), budget) in chosen.into_iter().zip(readings) {
-        let limit = &mut *limits[index];
-        let pace = limit.pace(gateway, &limit.scopes[row].0, &budget);
-        limit.scopes[row].1 = budget.urgency(pace) as f32;
+        limits[index].scopes[row].1 = budget.urgency() as f32;
     }
     Ok(())
 }
@@ -226,6 +230,7 @@ impl LimitScopes {
                 && !declared.is_added_and_open()
                 && provider.unspent_scope(&declared.name, ANY).account().is_some(),
             is_estimated: false,
+            least_cost: provider.least_cost(&declared.name),
             recent,
         };
         let (store, mut scopes, mut floors) = (gateway.admission.store(), Vec::new(), Vec::new());
@@ -240,9 +245,9 @@ impl LimitScopes {
                 meter.clone(),
                 gateway.clock.reading_at(store.now()),
             );
-            let pace = limit.pace(gateway, scope, &budget);
-            scopes.push((scope.clone(), budget.urgency(pace) as f32));
-            floors.push(budget.least_estimate(pace) as f32);
+
+            scopes.push((scope.clone(), budget.urgency() as f32));
+            floors.push(budget.least_estimate() as f32);
         };
         limit.is_estimated = store
             .estimate_meters(
@@ -282,7 +287,15 @@ impl LimitScopes {
         if let Some(pace) = limit.pace {
             (Arc::make_mut(&mut limit).capacity, meter.used) = (pace, meter.used.min(pace));
         }
-        BudgetReading { limit, meter }
+        let pace = self.recent.pace(gateway, (&self.provider, &limit, scope));
+        let demand = Demand { pace, least_cost: self.least_cost, held_cost: None };
+        let mut budget = BudgetReading { limit, meter, demand };
+        let (stored, now) = (self.provider.stored_scope(scope), gateway.clock.now());
+        let shortfall =
+            gateway.metrics.shortfalls.get(&self.provider.name, &self.declared.name, &stored, now);
+        let shortfall = shortfall.filter(|it| it.lasts(&budget.limit, budget.remaining().0, now));
+        budget.demand.held_cost = shortfall.map(|it| it.cost);
+        budget
     }
 
     /// Whether the scope has a row under this limit. Of the two limits that `learn` adds, only those
@@ -293,11 +306,6 @@ impl LimitScopes {
         !self.declared.is_added_and_open()
             || !is_open(&self.declared.name)
             || (self.declared.name == STATED && is_open(INFERRED))
-    }
-
-    fn pace(&self, gateway: &Gateway, scope: &Scope, budget: &BudgetReading) -> Pace {
-        let history = self.recent.history(gateway, (&self.provider, &budget.limit, scope));
-        history.map(|history| history.pace(gateway.clock.now())).unwrap_or_default()
     }
 
     /// Adds the budgets that have no meter but were spent lately or have a learner, and notes which named
@@ -336,20 +344,23 @@ impl BudgetReading {
         theirs.unwrap_or((self.remaining_by_our_count(), self.meter.reset))
     }
 
+    pub fn forecast(&self) -> Forecast {
+        forecast(&self.limit, self.remaining(), self.demand)
+    }
+
     /// The least urgency of a budget whose meter is only estimated: what this node has spent of it in
     /// the last few seconds, and more than that of a budget that has no meter.
-    fn least_estimate(&self, pace: Pace) -> f64 {
+    fn least_estimate(&self) -> f64 {
         let span = self.limit.window().unwrap_or_default().min(SHORT_WINDOW);
-        let spent = pace.present * span.as_secs_f64();
+        let spent = self.demand.pace.present * span.as_secs_f64();
         (spent / self.limit.capacity.max(Amount::LEAST).as_f64()).clamp(1e-6, 1.0)
     }
 
     /// What `order=fullest` sorts by: the share that is used, plus 1 if the budget is spent or
     /// running out. A busy limit with a short window is always full, and must not rank above a
     /// quota that is running out.
-    fn urgency(&self, pace: Pace) -> f64 {
-        let (left, reset) = self.remaining();
-        let (_, state) = forecast(&self.limit, left, reset, pace);
+    fn urgency(&self) -> f64 {
+        let (left, state) = (self.remaining().0, self.forecast().state);
         let used = 1.0 - left.as_f64() / self.limit.capacity.max(Amount::LEAST).as_f64();
         used + f64::from(matches!(state, BudgetState::Spent | BudgetState::RunningOut))
     }

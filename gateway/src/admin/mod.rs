@@ -3,11 +3,13 @@
 mod access;
 pub mod api;
 
+mod accounts;
 mod budget_series;
 mod budgets;
 mod cache;
 mod calls;
 pub mod counts;
+mod filter;
 mod forecast;
 mod gauges;
 mod incidents;
@@ -20,7 +22,10 @@ mod port;
 mod problem;
 mod queues;
 mod recent;
+mod related;
+mod requested;
 mod routes;
+mod sampling;
 mod scrape;
 mod state;
 mod status;
@@ -40,6 +45,7 @@ use axum::{Router, middleware};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::problem::{Problem, Result};
 use self::state::AdminState;
@@ -56,6 +62,8 @@ impl Admin {
         closed: CancellationToken,
     ) {
         let admin = Arc::new(self);
+        let _sampling =
+            AbortOnDropHandle::new(tokio::spawn(sampling::keep_sampling(admin.clone())));
         let wrong_method = "this path does not take that method";
         let guarded = routes::api()
             .route("/metrics", get(gauges::metrics))

@@ -1,5 +1,7 @@
-//! What all lists share: filters and pages. A cursor is the key of the last row, not a count, so
+//! What all lists share: their query and their pages. A cursor is the key of the last row, not a count, so
 //! rows that come and go do not shift the next page.
+
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -10,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::api::PageInfo;
+use super::filter::Filter;
 use super::problem::{Problem, Result, find_provider};
 
 const DEFAULT_PAGE_SIZE: usize = 100;
@@ -22,7 +25,14 @@ const MAX_WORDS: usize = 16;
 pub struct ListQuery {
     /// Only this provider's.
     pub provider: Option<String>,
-    /// Words that must each be part of some name in the row, in any letter case.
+    /// Only the rows about this account, and the provider's own that apply to it.
+    account: Option<String>,
+    /// Only the rows about this caller: its own, its group's, and the budgets that it spends.
+    caller: Option<String>,
+    /// The same for a group and its callers.
+    group: Option<String>,
+    /// Words that must each be part of some name in the row, in any letter case. Exact matches come first. A word
+    /// that names an account, a caller or a group also finds the rows that apply to it.
     q: Option<String>,
     /// Rows to a page: 100 unless given, and at most 1,000.
     limit: Option<usize>,
@@ -37,27 +47,23 @@ pub type SortKey<'a> = (i64, [&'a str; 4]);
 #[derive(Deserialize, JsonSchema)]
 pub struct NoOptions {}
 
-pub struct Filter {
-    provider: Option<String>,
-    words: Vec<String>,
-}
-
 impl ListQuery {
     pub fn limit(&self) -> usize {
         self.limit.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE)
     }
 
-    pub fn filter(&self, policy: &Policy) -> Result<Filter> {
+    pub fn filter(&self, policy: &Arc<Policy>) -> Result<Filter> {
         if let Some(name) = self.provider.as_ref().filter(|name| policy.limit_owner(name).is_none())
         {
             find_provider(policy, name)?;
         }
-        let words = self.q.iter().flat_map(|text| text.split_whitespace());
-        let words: Vec<_> = words.map(str::to_lowercase).collect();
+        let words: Vec<_> = self.q.iter().flat_map(|text| text.split_whitespace()).collect();
         if words.len() > MAX_WORDS {
             return Err(Problem::bad(format!("a filter takes at most {MAX_WORDS} words")));
         }
-        Ok(Filter { provider: self.provider.clone(), words })
+        let named = [("account", &self.account), ("caller", &self.caller), ("group", &self.group)];
+        let named = named.into_iter().filter_map(|(name, value)| Some((name, value.as_deref()?)));
+        Ok(Filter::new(policy, self.provider.as_deref(), &words, named))
     }
 
     /// The [`SortKey`] of the last row of the page before.
@@ -112,40 +118,6 @@ impl ListQuery {
         let looked_at = rows.by_ref().take(searched).inspect(|row| last = Some(cursor(row)));
         let page = looked_at.filter(matches).take(self.limit()).collect();
         (page, rows.next().and(last))
-    }
-}
-
-impl Filter {
-    pub fn is_empty(&self) -> bool {
-        self.provider.is_none() && self.words.is_empty()
-    }
-
-    pub fn matches(&self, provider: &str, others: &[&str]) -> bool {
-        self.allows(provider) && self.is_all(self.words_in(&[provider]) | self.words_in(others))
-    }
-
-    pub fn allows(&self, provider: &str) -> bool {
-        self.provider.as_ref().is_none_or(|wanted| wanted == provider)
-    }
-
-    pub fn has_words(&self) -> bool {
-        !self.words.is_empty()
-    }
-
-    /// One bit for each word that is part of one of `names`.
-    pub fn words_in(&self, names: &[&str]) -> u32 {
-        if !self.has_words() {
-            return 0;
-        }
-        let text = names.join(" ");
-        // Users see scopes with their values percent-decoded, so they search for that form.
-        let text = percent_encoding::percent_decode_str(&text).decode_utf8_lossy().to_lowercase();
-        self.words.iter().fold(0, |bits, word| bits << 1 | u32::from(text.contains(word)))
-    }
-
-    /// Whether `bits`, from [`Filter::words_in`], has every word.
-    pub fn is_all(&self, bits: u32) -> bool {
-        bits.count_ones() as usize == self.words.len()
     }
 }
 

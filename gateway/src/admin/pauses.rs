@@ -4,17 +4,16 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use outpace_core::budget::{PauseState, PauseUpdate};
+use outpace_core::budget::{Ends, PauseState, PauseUpdate};
 use outpace_core::model::{Name, PauseKey, Scope, Time};
 use outpace_core::policy::Policy;
-use percent_encoding::percent_decode_str;
 
-use super::api::{
-    LimitAndScopes, Pause, PauseCause, PauseRequest, Pauses, ResumeRequest, ScopePauses,
-};
+use super::api::{Pause, PauseCause, PauseRequest, PausedBy, Pauses, ResumeRequest, ScopePauses};
 use super::counts;
 use super::paging::{ListQuery, NoOptions};
-use super::problem::{Problem, Result, find_provider};
+use super::problem::{Problem, Result};
+use super::related::Related;
+use super::requested::{EVERY_PROVIDER, requested_scope, requested_scopes};
 use super::state::Admin;
 use crate::proxy::Gateway;
 
@@ -23,18 +22,24 @@ const MAX_PAUSE: Duration = Duration::from_secs(3_660 * 86_400);
 
 pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Pauses> {
     let filter = query.filter(&admin.gateway.policy())?;
-    let rows = all(&admin.gateway).await?.into_iter().filter(|pause| {
-        filter.matches(&pause.provider, &[&pause.scope, pause.reason.as_deref().unwrap_or("")])
+    let related = Related::find(admin, &filter).await;
+    let rows = all(&admin.gateway).await?.into_iter().filter_map(|pause| {
+        let (scope, reason) =
+            (Scope::from_stored(&pause.scope), pause.reason.as_deref().unwrap_or(""));
+        let matched =
+            filter.scope(&scope) | filter.text(reason) | related.pause(&pause.provider, &scope);
+        Some((filter.rank(&pause.provider, matched)? + pause.cause as i64, pause))
     });
-    let (pauses, page_info) =
-        query.page(rows, |pause| (pause.cause as i64, [&pause.provider, &pause.scope, "", ""]))?;
-    Ok(Pauses { pauses, page_info })
+    let (page, page_info) =
+        query.page(rows, |(rank, pause)| (*rank, [&pause.provider, &pause.scope, "", ""]))?;
+    admin.ensure_known(page_info.total == 0)?;
+    Ok(Pauses { pauses: page.into_iter().map(|(_, pause)| pause).collect(), page_info })
 }
 
 pub async fn pause(admin: &Admin, from: IpAddr, request: PauseRequest) -> Result<ScopePauses> {
     let PauseRequest { provider, scope, key, reason, seconds } = request;
     let gateway = &admin.gateway;
-    let scope = requested_scope(gateway, &provider, scope.as_deref(), key.as_deref())?;
+    let scopes = requested_scopes(gateway, &provider, scope.as_deref(), key.as_deref())?;
     // Whoever pauses a provider in an emergency must not be left to think that its calls have stopped.
     if gateway.policy().provider(&provider).is_some_and(|it| it.is_watched()) {
         let detail = format!(
@@ -52,15 +57,68 @@ pub async fn pause(admin: &Admin, from: IpAddr, request: PauseRequest) -> Result
         span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
     });
     let update = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
-    let pause_key = pause_key(&gateway.policy(), &provider, &scope);
-    gateway.admission.update_pause(&pause_key, update).await?;
-    tracing::warn!(provider, %scope, reason, seconds, %from, "paused by an operator");
-    scope_pauses(gateway, provider, &scope).await
+    for (provider, scope) in &scopes {
+        gateway
+            .admission
+            .update_pause(&pause_key(&gateway.policy(), provider, scope), update.clone())
+            .await?;
+        tracing::warn!(provider = provider.as_str(), %scope, reason, seconds, %from, "paused by an operator");
+    }
+    scope_pauses(gateway, provider, &scopes[0].1).await
+}
+
+/// Ends the operator's pause of a scope at every provider. A provider's own wait is only ever ended by name.
+async fn resume_everywhere(
+    admin: &Admin,
+    from: IpAddr,
+    request: ResumeRequest,
+    reason: &str,
+) -> Result<ScopePauses> {
+    let gateway = &admin.gateway;
+    if request.force || request.only == Some(PausedBy::Provider) {
+        return Err(Problem::bad("to end a wait that a provider asked for, name that provider"));
+    }
+    let mut scopes = requested_scopes(
+        gateway,
+        EVERY_PROVIDER,
+        request.scope.as_deref(),
+        request.key.as_deref(),
+    )?;
+    let pauses = all(gateway).await?;
+    scopes.retain(|(provider, scope)| {
+        pauses.iter().any(|it| {
+            it.cause == PauseCause::Operator
+                && it.provider == *provider
+                && it.scope == scope.as_str()
+        })
+    });
+    let none = || {
+        Problem(StatusCode::NOT_FOUND, "no operator has paused that scope at any provider".into())
+    };
+    let (_, first) = scopes.first().ok_or_else(none)?;
+    for (provider, scope) in &scopes {
+        let update = PauseUpdate::Resume { force: false, ends: Ends::Operators };
+        gateway
+            .admission
+            .update_pause(&pause_key(&gateway.policy(), provider, scope), update)
+            .await?;
+        tracing::warn!(provider = provider.as_str(), %scope, reason, %from, "resumed by an operator");
+    }
+    scope_pauses(gateway, request.provider, first).await
 }
 
 pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Result<ScopePauses> {
-    let ResumeRequest { provider, scope, key, reason, force } = request;
-    let (gateway, reason) = (&admin.gateway, clean_reason(&reason.unwrap_or_default())?);
+    let (gateway, reason) =
+        (&admin.gateway, clean_reason(request.reason.as_deref().unwrap_or_default())?);
+    if request.provider == EVERY_PROVIDER {
+        return resume_everywhere(admin, from, request, &reason).await;
+    }
+    let ResumeRequest { provider, scope, key, force, only, .. } = request;
+    let (ends, force) = match only {
+        None => (Ends::Both, force),
+        Some(PausedBy::Operator) => (Ends::Operators, false),
+        Some(PausedBy::Provider) => (Ends::Providers, force),
+    };
     let mut pauses = all(gateway).await?;
     pauses.retain(|pause| pause.provider == provider && pause.stops_calls());
     let policy = gateway.policy();
@@ -82,9 +140,15 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
     };
     let mut counts = find_counts(&scope).await?;
     let has_counts = !counts.is_empty();
-    counts.retain(|count| force || count.is_spent);
+    counts.retain(|count| ends != Ends::Operators && (force || count.is_spent));
     let own = pauses.iter().filter(|pause| pause.scope == scope.as_str());
-    let pause = own.min_by_key(|pause| pause.cause);
+    let is_meant = |pause: &&Pause| {
+        only.is_none_or(|by| (by == PausedBy::Operator) == (pause.cause == PauseCause::Operator))
+    };
+    let pause = own.filter(is_meant).min_by_key(|pause| pause.cause);
+    if pause.is_none() && counts.is_empty() && only.is_some() {
+        return Err(Problem(StatusCode::NOT_FOUND, "that pause has already ended".into()));
+    }
     if pause.is_none() && counts.is_empty() {
         return Err(not_paused(&pauses, has_counts));
     }
@@ -110,13 +174,10 @@ pub async fn resume(admin: &Admin, from: IpAddr, request: ResumeRequest) -> Resu
     }
     // Even without a pause, this is what wakes the deferred calls of other nodes.
     let pause_key = pause_key(&policy, &provider, &scope);
-    gateway.admission.update_pause(&pause_key, PauseUpdate::Resume { force }).await?;
+    gateway.admission.update_pause(&pause_key, PauseUpdate::Resume { force, ends }).await?;
     let counts_cleared = counts.len();
     tracing::warn!(provider, %scope, reason, force, counts_cleared, %from, "resumed by an operator");
-    let by_limit = counts.chunk_by(|one, other| one.limit == other.limit);
-    let cleared =
-        by_limit.map(|all| LimitAndScopes { limit: all[0].limit.to_string(), scopes: all.len() });
-    let cleared = cleared.collect();
+    let cleared = counts::by_limit(&counts);
     Ok(ScopePauses { cleared, ..scope_pauses(gateway, provider, &scope).await? })
 }
 
@@ -133,7 +194,7 @@ pub async fn all(gateway: &Gateway) -> Result<Vec<Pause>> {
     Ok(rows.collect())
 }
 
-fn pause_key(policy: &Policy, provider: &str, scope: &Scope) -> PauseKey {
+pub fn pause_key(policy: &Policy, provider: &str, scope: &Scope) -> PauseKey {
     let stored =
         policy.provider(provider).map_or_else(|| scope.clone(), |it| it.stored_scope(scope));
     policy.partition_of(provider).pause(stored)
@@ -179,7 +240,8 @@ fn pauses_of(
 async fn scope_pauses(gateway: &Gateway, provider: String, scope: &Scope) -> Result<ScopePauses> {
     let mut pauses = all(gateway).await?;
     pauses.retain(|pause| {
-        pause.provider == provider && scope.is_within(&Scope::from_stored(&pause.scope))
+        (pause.provider == provider || provider == EVERY_PROVIDER)
+            && scope.is_within(&Scope::from_stored(&pause.scope))
     });
     Ok(ScopePauses { provider, scope: scope.to_string(), pauses, cleared: Vec::new() })
 }
@@ -199,35 +261,6 @@ fn not_paused(others: &[Pause], has_counts: bool) -> Problem {
         detail += ". The provider's counts there are not used up; clearing them takes `force`";
     }
     Problem(StatusCode::NOT_FOUND, detail)
-}
-
-/// The scope that a request names, by `name=value` pairs, by an account's API key, or by both.
-pub fn requested_scope(
-    gateway: &Gateway,
-    provider: &str,
-    text: Option<&str>,
-    key: Option<&str>,
-) -> Result<Scope> {
-    let policy = gateway.policy();
-    let provider = find_provider(&policy, provider)?;
-    let mut pairs: Vec<(Name, Name)> = Vec::new();
-    for part in text.into_iter().filter(|text| !text.is_empty()).flat_map(|text| text.split(',')) {
-        let malformed = || Problem::bad("a scope is written as in `account=acme,route=search`");
-        let (name, value) = part.split_once('=').ok_or_else(malformed)?;
-        let mut known = provider.pause_scopes.iter().flatten();
-        let name = known.find(|known| known.eq_ignore_ascii_case(name.trim()));
-        let value = percent_decode_str(value.trim()).decode_utf8_lossy();
-        pairs.push((name.cloned().unwrap_or_default(), value.into()));
-    }
-    if let Some(key) = key {
-        if key.trim().is_empty() || pairs.iter().any(|(name, _)| name == "account") {
-            let detail = "name the account once: in the scope, or by a key that is not empty";
-            return Err(Problem::bad(detail));
-        }
-        let account = provider.account_of_key(key, &gateway.keys).map_err(Problem::bad)?;
-        pairs.push(("account".into(), account));
-    }
-    policy.pause_scope(provider, pairs).map_err(Problem::bad)
 }
 
 fn clean_reason(reason: &str) -> Result<String> {

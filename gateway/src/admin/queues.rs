@@ -17,14 +17,15 @@ pub async fn list(admin: &Admin, query: ListQuery, _: NoOptions) -> Result<Queue
             .into_iter()
             .map(|waiting| (account(provider, &waiting), waiting))
     });
-    let rows = rows.filter(|(account, Waiting { first, .. })| {
-        filter.matches(&first.provider, &[&format!("account={account}"), &first.caller])
+    let rows = rows.filter_map(|(account, waiting)| {
+        let matched = filter.value("account", &account) | filter.caller(&waiting.first.caller);
+        Some((filter.rank(&waiting.first.provider, matched)?, account, waiting))
     });
-    let (page, page_info) = query.page(rows, |(account, Waiting { first, count, .. })| {
-        (-(*count as i64), [&first.provider, account, &first.caller, ""])
+    let (page, page_info) = query.page(rows, |(rank, account, Waiting { first, count, .. })| {
+        (rank - *count as i64, [&first.provider, account, &first.caller, ""])
     })?;
     let mut queues = Vec::new();
-    for (account, Waiting { first, count, oldest }) in page {
+    for (_, account, Waiting { first, count, oldest }) in page {
         // Without the store, the size and the age are still worth showing.
         let availability = admission.peek(&first).await.unwrap_or_default();
         let claims = first.claims.iter().zip(&availability.limits);

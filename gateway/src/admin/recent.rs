@@ -1,5 +1,6 @@
 //! Who has lately spent each budget. For a limit with a long window, that is read from the history of
-//! usage, so it covers all nodes and survives a restart. For any other, this node's own count is used.
+//! usage, so it covers all nodes and survives a restart. For any other, this node's own count is used,
+//! and the pace of all nodes together comes from [`super::sampling`].
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use outpace_usage::{History, RowKey};
 use tokio::sync::Mutex;
 
 use crate::proxy::Gateway;
-use crate::telemetry::{SpendHistory, Spending, has_long_history};
+use crate::telemetry::{Pace, SpendHistory, Spending, has_long_history};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// A reading that took less than this is not cached.
@@ -21,13 +22,17 @@ const TTL_FACTOR: u32 = 20;
 /// A store that does not answer must not hold up the status.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub struct RecentSpend {
-    recorded: Option<Spending>,
+    /// With the time at which it was read. What was spent since is unknown, and must not count as idle.
+    recorded: Option<(Spending, ClockReading)>,
+    sampled: Arc<Spending>,
 }
 
 #[derive(Default)]
-pub struct RecentSpendCache(Mutex<Option<Cached>>);
+pub struct RecentSpendCache {
+    cached: Mutex<Option<Cached>>,
+    pub sampled: Arc<Spending>,
+}
 
 struct Cached {
     until: Time,
@@ -46,7 +51,7 @@ impl RecentSpendCache {
     /// This may be slow, so call it from [`super::state::off_thread`].
     pub async fn get(&self, gateway: &Gateway) -> Arc<RecentSpend> {
         let (mut cached, policy, began) =
-            (self.0.lock().await, gateway.policy(), gateway.clock.now());
+            (self.cached.lock().await, gateway.policy(), gateway.clock.now());
         if let Some(cached) =
             cached.as_ref().filter(|it| began < it.until && Arc::ptr_eq(&it.policy, &policy))
         {
@@ -55,9 +60,8 @@ impl RecentSpendCache {
         let history =
             gateway.history.as_ref().filter(|_| gateway.admission.store().trouble().is_none());
         let read = async { Box::pin(RecentSpend::read(gateway, &policy, history?)).await.ok() };
-        let spend = Arc::new(
-            tokio::time::timeout(READ_TIMEOUT, read).await.ok().flatten().unwrap_or_default(),
-        );
+        let recorded = tokio::time::timeout(READ_TIMEOUT, read).await.ok().flatten();
+        let spend = Arc::new(RecentSpend { recorded, sampled: self.sampled.clone() });
         let now = gateway.clock.now();
         *cached = (now - began > QUICK).then(|| Cached {
             until: now + (now - began) * TTL_FACTOR,
@@ -75,12 +79,47 @@ impl RecentSpend {
         gateway: &Gateway,
         (owner, limit, scope): (&Provider, &Limit, &Scope),
     ) -> Option<SpendHistory> {
-        let recorded = self.recorded.as_ref();
-        let (stored, now) = (owner.stored_scope(scope), gateway.clock.read());
-        let history = recorded.and_then(|it| it.history(&owner.name, limit, &stored, now));
-        let history = history
-            .or_else(|| gateway.metrics.spending.history(&owner.name, limit, &stored, now))?;
+        let stored = owner.stored_scope(scope);
+        let mut sources = self.sources(gateway);
+        let history =
+            sources.find_map(|(it, as_of)| it.history(&owner.name, limit, &stored, as_of))?;
         Some(history.with_scope(scope))
+    }
+
+    /// The pace of all callers on all nodes.
+    pub fn pace(
+        &self,
+        gateway: &Gateway,
+        (owner, limit, scope): (&Provider, &Limit, &Scope),
+    ) -> Pace {
+        let (stored, now) = (owner.stored_scope(scope), gateway.clock.read());
+        let pace = |(it, as_of): (&Spending, _)| {
+            Some(it.history(&owner.name, limit, &stored, as_of)?.pace())
+        };
+        let own = pace((&gateway.metrics.spending, now)).unwrap_or_default();
+        let recorded = self.recorded.as_ref().and_then(|(it, as_of)| pace((it, *as_of)));
+        let all = recorded.or_else(|| pace((&self.sampled, now))).unwrap_or(own);
+        // Only this node's own count knows the second in which the spending began.
+        Pace { highest: all.highest.max(own.highest), ..all }
+    }
+
+    /// The one that knows most about callers comes first.
+    fn sources<'a>(
+        &'a self,
+        gateway: &'a Gateway,
+    ) -> impl Iterator<Item = (&'a Spending, ClockReading)> {
+        let (recorded, now) =
+            (self.recorded.iter().map(|(it, as_of)| (it, *as_of)), gateway.clock.read());
+        recorded.chain([(&gateway.metrics.spending, now), (&*self.sampled, now)])
+    }
+
+    /// Every history, with the limit that it is of.
+    pub fn histories(&self, gateway: &Gateway, policy: &Policy) -> Vec<(Arc<Limit>, SpendHistory)> {
+        let all = self.budgets(gateway, policy).into_iter().filter_map(|(owner, limit, scope)| {
+            let limit = gateway.limit_for(owner, &limit, &scope)?;
+            Some((limit.clone(), self.history(gateway, (owner, &limit, &scope))?))
+        });
+        all.collect()
     }
 
     /// The budgets that have a history, with their scopes as people see them.
@@ -89,13 +128,8 @@ impl RecentSpend {
         gateway: &Gateway,
         policy: &'p Policy,
     ) -> Vec<(&'p Arc<Provider>, Name, Scope)> {
-        let now = gateway.clock.now();
-        let mut all: Vec<_> = self
-            .recorded
-            .iter()
-            .chain([&gateway.metrics.spending])
-            .flat_map(|it| it.budgets(now))
-            .collect();
+        let mut all: Vec<_> =
+            self.sources(gateway).flat_map(|(it, as_of)| it.budgets(as_of.time)).collect();
         all.sort_unstable();
         all.dedup();
         let shown = all.into_iter().filter_map(|(owner, limit, scope)| {
@@ -109,9 +143,11 @@ impl RecentSpend {
         gateway: &Gateway,
         policy: &Policy,
         history: &History,
-    ) -> anyhow::Result<RecentSpend> {
+    ) -> anyhow::Result<(Spending, ClockReading)> {
         let limits = recorded_limits(policy);
-        let (clock, system_now) = (gateway.clock.read(), history.now());
+        let clock = gateway.clock.read();
+        let mut system_now = clock.time;
+        system_now.shift(clock.system_ahead);
         let on_our_clock =
             |time: Time| ClockReading { time: clock.time - (system_now - time), ..clock };
         let longest = limits
@@ -169,8 +205,13 @@ impl RecentSpend {
             }
         }
 
-        Ok(RecentSpend { recorded: Some(spending) })
+        Ok((spending, clock))
     }
+}
+
+/// The names in the limit's scope, if the history of usage has what each of its budgets spends.
+pub fn recorded_by(policy: &Policy, owner: &Provider, limit: &Limit) -> Option<Vec<Name>> {
+    has_long_history(limit).then(|| owner.recorded_scope_names(&limit.name, &policy.providers))?
 }
 
 /// By their stored names.
@@ -178,8 +219,8 @@ fn recorded_limits(policy: &Policy) -> HashMap<(Partition, Name), Recorded<'_>> 
     let all = policy
         .limit_owners()
         .flat_map(|owner| owner.limits.iter().map(move |limit| (owner, limit)));
-    let recorded = all.filter(|(_, limit)| has_long_history(limit)).filter_map(|(owner, limit)| {
-        let by = owner.recorded_scope_names(&limit.name, &policy.providers)?;
+    let recorded = all.filter_map(|(owner, limit)| {
+        let by = recorded_by(policy, owner, limit)?;
         Some((
             (owner.partition.clone(), owner.stored_limit(&limit.name)),
             Recorded { owner, limit, by },

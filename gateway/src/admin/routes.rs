@@ -13,11 +13,14 @@ use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+use super::access::LOOK_UP_PATH;
 use super::api::{ProblemDetails, Status};
 use super::paging::ListQuery;
 use super::problem::{JsonBody, QueryParams, Result};
 use super::state::{Admin, off_thread};
-use super::{budgets, cache, calls, incidents, learned, pauses, queues, status, suggestion, usage};
+use super::{
+    accounts, budgets, cache, calls, incidents, learned, pauses, queues, status, suggestion, usage,
+};
 
 pub fn api() -> Router<Arc<Admin>> {
     let mut api = ApiBuilder::new();
@@ -51,6 +54,13 @@ pub fn api() -> Router<Arc<Admin>> {
         "Forget what has been learned of a scope's limits",
         |admin, from, request| {
             off_thread(admin, async move |admin| learned::forget(admin, from, request).await)
+        },
+    );
+    api.post(
+        LOOK_UP_PATH,
+        "Find the account of an API key; the read token may",
+        |admin, from, request| {
+            off_thread(admin, async move |admin| accounts::look_up(admin, from, request).await)
         },
     );
     api.list("/v1/incidents", "Throttles received", incidents::list);

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 /// Kept for each gauge's two lines of heading, and for the gauges of the node itself.
-const FIXED_LINES: usize = 80;
+const FIXED_LINES: usize = 82;
 
 /// A gauge's name without `outpace_`, and its help text.
 pub type Gauge = (&'static str, &'static str);

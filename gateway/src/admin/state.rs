@@ -47,6 +47,18 @@ impl Admin {
             threads,
         }
     }
+
+    /// While a shared store is down, a node has only its own part of a list. An empty part must not pass for an empty list.
+    pub(super) fn ensure_known(&self, is_empty: bool) -> Result<()> {
+        let is_shared = self.gateway.policy().server.store.is_some();
+        match self.gateway.admission.store().trouble().filter(|_| is_empty && is_shared) {
+            Some(trouble) => Err(Problem(
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("the store cannot be used: {trouble}"),
+            )),
+            None => Ok(()),
+        }
+    }
 }
 
 /// Runs `work` on a thread that relays no calls, since it may go through a million scopes.

@@ -1,22 +1,30 @@
 //! This node's status, for people and for health checks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use outpace_core::breaker::Probe;
+use outpace_usage::RowKey;
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::access::Rights;
 use super::api::{Outage, ProviderLoad, Status, Watched};
 use super::state::AdminState;
+use crate::deferred;
 
 const MAX_OUTAGES: usize = 100;
+const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>) -> Json<Status> {
     let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
+    // The status must come quickly even while the store hangs.
+    let stored =
+        timeout(STORE_TIMEOUT, admin.deferred.calls.totals(0)).await.ok().and_then(Result::ok);
     let providers = policy.providers.iter().map(|provider| {
         let load = gateway.admission.load(&provider.partition);
         ProviderLoad {
@@ -25,6 +33,12 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
             in_flight: load.in_flight,
             waiting: load.waiting,
             oldest_seconds: load.oldest.as_secs_f64(),
+            deferred_waiting: stored.as_ref().map(|all| {
+                all.iter()
+                    .filter(|it| it.provider == provider.partition.as_str())
+                    .map(|it| it.by_state[deferred::State::Waiting as usize])
+                    .sum()
+            }),
             mode: provider.mode,
             accounts_keep_changing: gateway.new_accounts.are_nearly_all_calls(&provider.name),
             watched: provider.is_watched().then(|| {
@@ -60,6 +74,12 @@ pub async fn show(State(admin): AdminState, Extension(rights): Extension<Rights>
         providers: providers.collect(),
         hosts_down: down.len(),
         outages: outages.collect(),
+        usage_names: policy.server.history.map_or(Vec::new(), |_| {
+            let shown = BTreeSet::from_iter(
+                policy.shown_value_names().filter(|it| !RowKey::NAMES.contains(it)),
+            );
+            RowKey::NAMES.into_iter().chain(shown).map(String::from).collect()
+        }),
     })
 }
 

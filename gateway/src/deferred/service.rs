@@ -170,7 +170,7 @@ impl Deferred {
         let whose = [needs.partition.as_str(), account, &needs.caller];
         let limits =
             needs.claims.iter().flat_map(|claim| [&claim.key.limit, claim.key.scope.as_str()]);
-        let pause_scopes = needs.pause_scopes.iter().map(|scope| scope.as_str());
+        let pause_scopes = needs.throttle_scopes().iter().map(|scope| scope.as_str());
         // Each host has its own backlog, so that one that is down does not hold up the others.
         let host = if url.by_base_url { "" } else { &url.root };
         let all = whose

@@ -21,31 +21,37 @@ use crate::telemetry::{CallRecord, Outcome, ids};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
-pub async fn open(entry: Arc<Entry>, mut connection: Box<Connection>, connect: Connect) {
+pub async fn open(entry: Arc<Entry>, connection: Box<Connection>, connect: Connect) {
+    // Boxed, so that an intercepted tunnel holds no memory for it.
+    if let Some(connection) = Box::pin(splice_if_blind(&entry, connection, &connect)).await {
+        intercept(&entry, connection, &connect).await;
+    }
+}
+
+/// Answers the CONNECT. Returns the connection if it is to be intercepted.
+async fn splice_if_blind(
+    entry: &Entry,
+    mut connection: Box<Connection>,
+    connect: &Connect,
+) -> Option<Box<Connection>> {
     connection.unread.advance(connect.length);
     let (arrived, host) = (entry.gateway.clock.now(), connect.origin.host.clone());
     let mut record = CallRecord { arrived, host, method: Method::CONNECT, ..CallRecord::default() };
-    let upstream =
-        match Box::pin(dial_if_blind(&entry, &connect, connection.peer, &mut record)).await {
-            Ok(upstream) => upstream,
-            Err(refusal) => return Box::pin(entry.refuse(connection, refusal, record)).await,
-        };
-    if connection.write_all(ESTABLISHED).await.is_err() || connection.flush().await.is_err() {
-        return;
-    }
-    match upstream {
-        Some(upstream) => {
-            let outcome = Outcome::Tunneled;
-            entry.gateway.call_ended(&CallRecord {
-                outcome,
-                status: Some(200),
-                request_id: ids::new_request_id(),
-                ..record
-            });
-            Box::pin(splice(connection, upstream)).await;
+    let upstream = match Box::pin(dial_if_blind(entry, connect, connection.peer, &mut record)).await
+    {
+        Ok(upstream) => upstream,
+        Err(refusal) => {
+            Box::pin(entry.refuse(connection, refusal, record)).await;
+            return None;
         }
-        None => drop(intercept(&entry, connection, connect).await),
-    }
+    };
+    connection.write_all(ESTABLISHED).await.ok()?;
+    connection.flush().await.ok()?;
+    let Some(upstream) = upstream else { return Some(connection) };
+    let (outcome, request_id) = (Outcome::Tunneled, ids::new_request_id());
+    entry.gateway.call_ended(&CallRecord { outcome, status: Some(200), request_id, ..record });
+    Box::pin(splice(connection, upstream)).await;
+    None
 }
 
 /// Decides what to do with a CONNECT. Returns the connection to the destination for a blind tunnel,
@@ -76,10 +82,15 @@ async fn dial_if_blind(
     }
 }
 
-async fn intercept(entry: &Entry, mut connection: Box<Connection>, connect: Connect) -> Option<()> {
+async fn intercept(
+    entry: &Entry,
+    mut connection: Box<Connection>,
+    connect: &Connect,
+) -> Option<()> {
     IdleTimer::new(entry).await_bytes(&mut connection).await?;
     let tls = connection.unread.first() == Some(&TLS_HANDSHAKE);
-    let tunnel = Tunnel { origin: Origin { tls, ..connect.origin }, login: connect.login };
+    let tunnel =
+        Tunnel { origin: Origin { tls, ..connect.origin.clone() }, login: connect.login.clone() };
     if tls {
         connection =
             Box::pin(terminate_tls(entry, connection, &tunnel.origin, connect.is_git)).await?;

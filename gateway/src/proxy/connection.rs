@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use bytes::{Buf, BytesMut};
 use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
-use pingora::protocols::l4::ext::set_tcp_keepalive;
+use pingora::protocols::l4::ext::{get_tcp_info, set_tcp_keepalive};
 use pingora::protocols::raw_connect::ProxyDigest;
 use pingora::protocols::{
     ALPN, GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl,
@@ -40,6 +40,7 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive {
     user_timeout: Duration::ZERO,
 };
 
+const TCP_ESTABLISHED: u8 = 1;
 const READ_SIZE: usize = 4096;
 /// Writes are buffered up to the size of one TLS record, so that a head and a short body leave in
 /// one packet.
@@ -63,7 +64,6 @@ pub struct Connection {
     pub speaks_h2: bool,
     pub peer: Peer,
     fd: i32,
-    socket: Arc<SocketDigest>,
 }
 
 /// Who has connected to the proxy's port, and how.
@@ -142,12 +142,7 @@ impl Connection {
         let _ = set_tcp_keepalive(&socket, &KEEPALIVE);
         let fd = socket.as_raw_fd();
         let io = Transport { stream: Box::new(socket), is_socket: true, write_timer: None };
-        Connection::over(
-            io,
-            Peer { address, has_tls: false },
-            fd,
-            Arc::new(SocketDigest::from_raw_fd(fd)),
-        )
+        Connection::over(io, Peer { address, has_tls: false }, fd)
     }
 
     /// A connection on which the process that this one took over from passes on a request.
@@ -158,13 +153,12 @@ impl Connection {
         speaks_h2: bool,
     ) -> Box<Connection> {
         let io = Transport { stream: Box::new(socket), is_socket: true, write_timer: None };
-        let mut connection =
-            Connection::over(io, peer, fd, Arc::new(SocketDigest::from_raw_fd(fd)));
+        let mut connection = Connection::over(io, peer, fd);
         (connection.speaks_h2, connection.buffers_writes) = (speaks_h2, !speaks_h2);
         connection
     }
 
-    fn over(io: Transport, peer: Peer, fd: i32, socket: Arc<SocketDigest>) -> Box<Connection> {
+    fn over(io: Transport, peer: Peer, fd: i32) -> Box<Connection> {
         Box::new(Connection {
             io,
             unread: BytesMut::new(),
@@ -174,17 +168,16 @@ impl Connection {
             speaks_h2: false,
             peer,
             fd,
-            socket,
         })
     }
 
     pub async fn accept_tls(mut self: Box<Self>, acceptor: TlsAcceptor) -> io::Result<Box<Self>> {
         self.buffers_writes = false;
-        let (peer, fd, socket) = (self.peer, self.fd, self.socket.clone());
+        let (peer, fd) = (self.peer, self.fd);
         let tls = acceptor.accept(self).await?;
         let speaks_h2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
         let io = Transport { stream: Box::new(tls), is_socket: false, write_timer: None };
-        let mut inner = Connection::over(io, peer, fd, socket);
+        let mut inner = Connection::over(io, peer, fd);
         (inner.speaks_h2, inner.buffers_writes) = (speaks_h2, !speaks_h2);
         Ok(inner)
     }
@@ -193,6 +186,12 @@ impl Connection {
     pub fn wrap<T: Io + 'static>(&mut self, layer: impl FnOnce(Box<dyn Io>) -> T) {
         let stream = std::mem::replace(&mut self.io.stream, Box::new(tokio::io::empty()));
         self.io.stream = Box::new(layer(stream));
+    }
+
+    /// Whether the kernel has seen the caller close, though bytes may still be unread.
+    pub fn is_disconnected(&self) -> bool {
+        cfg!(target_os = "linux")
+            && get_tcp_info(self.fd).is_ok_and(|info| info.tcpi_state != TCP_ESTABLISHED)
     }
 
     /// The session's next write must be the whole of the part that `edit` is for.
@@ -325,7 +324,7 @@ impl GetProxyDigest for Connection {
 
 impl GetSocketDigest for Connection {
     fn get_socket_digest(&self) -> Option<Arc<SocketDigest>> {
-        Some(self.socket.clone())
+        None
     }
 }
 

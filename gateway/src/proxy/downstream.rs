@@ -24,7 +24,6 @@ const WHOLE_BODY_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the rest of a refused request's body is read, so that the caller gets to the answer.
 pub const LINGER: Duration = Duration::from_secs(5);
 const SOCKET_CHECK_EVERY: Duration = Duration::from_secs(1);
-const TCP_ESTABLISHED: u8 = 1;
 
 pub struct Downstream {
     /// `None` for a call that nobody waits for. What is sent to it is dropped.
@@ -133,7 +132,7 @@ impl Downstream {
                     Ok(None) => {}
                     Err(_) => return,
                 }
-            } else if is_disconnected(session) {
+            } else if http1_connection(session).is_some_and(Connection::is_disconnected) {
                 return;
             } else {
                 tokio::time::sleep(SOCKET_CHECK_EVERY).await;
@@ -362,16 +361,6 @@ fn awaits_continue(session: &mut ServerSession) -> bool {
     session.response_written().is_none_or(is_only_a_hint)
         && !session.is_body_done()
         && heads::has_token(&session.req_header().headers, EXPECT, "100-continue")
-}
-
-fn is_disconnected(session: &ServerSession) -> bool {
-    let socket = session.digest().and_then(|digest| digest.socket_digest.as_ref());
-    #[cfg(target_os = "linux")]
-    return socket
-        .and_then(|socket| socket.tcp_info())
-        .is_some_and(|info| info.tcpi_state != TCP_ESTABLISHED);
-    #[cfg(not(target_os = "linux"))]
-    false
 }
 
 fn sent<T>(result: pingora::Result<T>) -> Result<(), Failure> {

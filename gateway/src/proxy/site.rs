@@ -23,7 +23,11 @@ pub fn refuse_other_sites(
     // An image or a script is fetched without `Origin`.
     let embedded = matches!(text("sec-fetch-site"), Some("cross-site" | "same-site"))
         && text("sec-fetch-dest") != Some("document");
-    if embedded || text(ORIGIN.as_str()).is_some_and(|origin| !same_origin(origin)) {
+    // A reverse proxy may have changed `Host`. No page can forge what the browser says here.
+    let is_own_page = text("sec-fetch-site") == Some("same-origin");
+    if embedded
+        || (!is_own_page && text(ORIGIN.as_str()).is_some_and(|origin| !same_origin(origin)))
+    {
         return Err(Refusal::new(Reason::Denied, "another site's page may not call the gateway"));
     }
     let ours = |host: Origin| {

@@ -16,7 +16,7 @@ use prometheus::{
 use super::cache::CacheMetrics;
 use super::registry::{GaugeGuard, register};
 use super::series::{Family, Room};
-use super::{CallRecord, LabelKind, Labels, Spending};
+use super::{CallRecord, LabelKind, Labels, Shortfalls, Spending};
 
 const SECONDS_BUCKETS: [f64; 13] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0];
@@ -30,6 +30,7 @@ pub struct Metrics {
     pub labels: Labels,
     pub cache: CacheMetrics,
     pub spending: Spending,
+    pub shortfalls: Shortfalls,
     pub dropped_spans: IntCounter,
     room: Arc<Room>,
     in_flight: Family<IntGauge, 2>,
@@ -135,6 +136,7 @@ impl Metrics {
             reload_failed: register(&registry, failed)?,
             labels: Labels::default(),
             spending: Spending::default(),
+            shortfalls: Shortfalls::default(),
             cache: CacheMetrics::new(&registry, &room)?,
             room,
             registry,

@@ -10,11 +10,11 @@ use foldhash::quality::RandomState;
 use outpace_core::model::{Amount, Claim, ClockReading, Kind, Limit, Name, Partition, Scope, Time};
 use parking_lot::Mutex;
 
+use super::pace::{Pace, Timing};
 use super::{CallRecord, OTHER};
 
-const STEPS: usize = 60;
-/// The pace is taken over this many of the latest steps.
-const PACE_STEPS: usize = 15;
+pub const STEPS: usize = 60;
+
 const SETS: usize = 1024;
 const BUDGETS_PER_SET: usize = 8;
 const CALLERS: usize = 8;
@@ -37,6 +37,9 @@ pub struct SpendHistory {
     /// Once more than [`CALLERS`] have spent, an extra last entry sums up those that were replaced.
     pub spenders: Vec<CallerHistory>,
     began: Time,
+    /// The latest time that it has been brought up to.
+    as_of: Time,
+    /// A multiple of `step` by the system's clock, as the minutes of the history of usage are.
     step_ends: Time,
     /// When a quota's present period ends. `None` for other limits.
     period_ends: Option<Time>,
@@ -58,15 +61,6 @@ pub struct CallerHistory {
     weight: f64,
 }
 
-/// How fast all of a budget's callers spend, in units a second.
-#[derive(Clone, Copy, Default)]
-pub struct Pace {
-    pub present: f64,
-    /// As `present`, but the time before the history began counts as idle. So it is lower for a new
-    /// history, and a first burst is not taken for a steady pace.
-    pub proven: f64,
-}
-
 impl Default for Spending {
     fn default() -> Spending {
         let sets = (0..SETS).map(|_| Mutex::default()).collect();
@@ -77,10 +71,8 @@ impl Default for Spending {
 impl Spending {
     /// Adds `amount` to the history of the budget of `claim`.
     pub fn record(&self, call: &CallRecord, claim: &Claim, amount: Amount, now: ClockReading) {
-        let owner = Name::const_new(Partition::SHARED_OWNER);
-        let provider =
-            if claim.key.partition == Partition::SHARED { &owner } else { &call.provider };
-        self.add((provider, &claim.limit, &claim.key.scope), &call.caller.text, amount, now);
+        let owner = owner_of(claim, &call.provider);
+        self.add((owner, &claim.limit, &claim.key.scope), &call.caller.text, amount, now);
     }
 
     /// The scope is as it is stored. Calls for one budget must come in order of time.
@@ -151,8 +143,8 @@ impl SpendHistory {
     }
 
     /// How much time the steps cover.
-    pub fn span(&self, now: Time) -> Duration {
-        self.span_of(STEPS, now)
+    pub fn span(&self) -> Duration {
+        self.timing().span_of(STEPS)
     }
 
     /// What one caller has spent: in a quota's present period, or else over all the steps.
@@ -163,26 +155,27 @@ impl SpendHistory {
         }
     }
 
-    /// Units a second.
-    pub fn pace_of(&self, spender: &CallerHistory, now: Time) -> f64 {
-        total(&spender.steps[STEPS - PACE_STEPS..]) / self.span_of(PACE_STEPS, now).as_secs_f64()
+    pub fn pace_of(&self, spender: &CallerHistory) -> Pace {
+        Pace::of(&spender.steps, self.timing())
     }
 
-    pub fn pace(&self, now: Time) -> Pace {
-        let present = self.spenders.iter().fold(0.0, |sum, one| sum + self.pace_of(one, now));
-        let known = self.span_of(PACE_STEPS, now).div_duration_f64(self.step);
-        Pace { present, proven: present * (known / (PACE_STEPS - 1) as f64).min(1.0) }
+    pub fn pace(&self) -> Pace {
+        self.spenders.iter().map(|one| self.pace_of(one)).sum()
     }
 
-    /// How much time the last `steps` steps cover. It is at least one step, so that a first call
-    /// does not look like a very high pace.
-    fn span_of(&self, steps: usize, now: Time) -> Duration {
-        let covered = (self.step * steps as u32).saturating_sub(self.step_ends - now);
-        covered.min(now - self.began).max(self.step)
+    fn timing(&self) -> Timing {
+        Timing {
+            step: self.step,
+            unfilled: self.step_ends - self.as_of,
+            age: self.as_of - self.began,
+        }
     }
 
     fn new(provider: &Name, limit: &Limit, scope: &Scope, now: ClockReading) -> SpendHistory {
-        let step = step_of(limit);
+        let (step, mut system_time) = (step_of(limit), now.time);
+        system_time.shift(now.system_ahead);
+        let filled =
+            Duration::from_micros((system_time.micros() as u128 % step.as_micros()) as u64);
         SpendHistory {
             provider: provider.clone(),
             limit: limit.name.clone(),
@@ -190,7 +183,8 @@ impl SpendHistory {
             step,
             spenders: Vec::with_capacity(1),
             began: now.time,
-            step_ends: now.time + step,
+            as_of: now.time,
+            step_ends: now.time + (step - filled),
             period_ends: period_end(limit, now),
             activity: 0,
         }
@@ -238,6 +232,7 @@ impl SpendHistory {
 
     fn advance(&mut self, limit: &Limit, clock: ClockReading) {
         let now = clock.time;
+        self.as_of = self.as_of.max(now);
         if self.period_ends.is_some_and(|end| now >= end) {
             self.period_ends = period_end(limit, clock);
             self.spenders.iter_mut().for_each(|spender| spender.in_period = Amount::ZERO);
@@ -268,6 +263,12 @@ impl CallerHistory {
         let (latest, in_period) = (Amount::ZERO, Amount::ZERO);
         CallerHistory { caller: caller.into(), steps: [0.0; STEPS], latest, in_period, weight }
     }
+}
+
+/// Whose limit a call to `provider` claims: the provider's own, or a top-level one.
+pub fn owner_of<'a>(claim: &Claim, provider: &'a Name) -> &'a Name {
+    static SHARED: Name = Name::const_new(Partition::SHARED_OWNER);
+    if claim.key.partition == Partition::SHARED { &SHARED } else { provider }
 }
 
 /// Whether the limit's steps are minutes, which the history of usage also keeps.
@@ -313,11 +314,28 @@ mod tests {
             let now = START + millis(seconds * 1000);
             let history = spending.history(&API, &limit, &account("a"), now.into()).unwrap();
             let first = history.spenders.first();
-            first.map(|spender| (history.pace_of(spender, now), history.spent_by(spender)))
+            first.map(|spender| (history.pace_of(spender).present, history.spent_by(spender)))
         };
         assert_eq!(after(600), Some((4.0, 4.0 * 295.0)));
         assert_eq!(after(700), Some((0.0, 4.0 * 195.0)));
         assert_eq!(after(900), None);
+    }
+
+    #[test]
+    fn callers_that_have_stopped_give_way_to_one_that_spends_now() {
+        let (spending, limit) = (Spending::default(), Arc::new(rate("day", 10_000, 86_400_000)));
+        for n in 0..1500 {
+            spend(&spending, &limit, ("a", ["one", "two", "three"][n % 3]), START);
+        }
+        let later = START + millis(317_000);
+        (0..240).for_each(|n| spend(&spending, &limit, ("a", "four"), later + millis(n * 500)));
+        let history = spending
+            .history(&API, &limit, &account("a"), (later + millis(120_000)).into())
+            .unwrap();
+        let paces: Vec<_> =
+            history.spenders.iter().map(|it| history.pace_of(it).proven.round()).collect();
+        assert_eq!(paces, [0.0, 0.0, 0.0, 2.0]);
+        assert!((history.pace().present - 2.0).abs() < 0.02);
     }
 
     #[test]

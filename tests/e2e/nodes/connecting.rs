@@ -114,23 +114,7 @@ async fn a_large_reply_is_not_read_on_a_subscribed_connection() {
 #[tokio::test]
 async fn nodes_follow_a_sentinels_failover_and_put_back_what_it_lost() {
     let mock = Mock::ok(Wire::Plain).await;
-    let mut primary = RedisServer::configured("repl-diskless-sync-delay 0", &[]).await;
-    let replica =
-        RedisServer::configured(&format!("replicaof 127.0.0.1 {}", primary.port), &[]).await;
-    let says = async |server: &RedisServer, words: &[&str], text: &str| {
-        eventually(text, async || {
-            server.attempt::<String>(words).await.is_ok_and(|said| said.contains(text))
-        })
-        .await;
-    };
-    says(&replica, &["INFO", "replication"], "master_link_status:up").await;
-    let config = format!(
-        "requirepass watchword\nsentinel monitor main 127.0.0.1 {} 1\n\
-         sentinel down-after-milliseconds main 3000\nsentinel failover-timeout main 5000",
-        primary.port
-    );
-    let sentinel = RedisServer::configured(&config, &[]).await;
-    eventually("the replica to be found", async || sentinel.log().contains("+slave")).await;
+    let Sentinel { mut primary, replica, sentinel } = Sentinel::start().await;
     let mut dead = RedisServer::start().await;
     dead.kill().await;
     let keys = format!(
@@ -151,7 +135,7 @@ async fn nodes_follow_a_sentinels_failover_and_put_back_what_it_lost() {
     join_all(nodes.iter().map(Gateway::has_lost_the_store)).await;
     spend(&nodes[0], 1).await;
 
-    says(&replica, &["INFO", "replication"], "role:master").await;
+    replica.replication_says("role:master").await;
     join_all(nodes.iter().map(|node| node.has_peers(2))).await;
     assert_eq!((spend_all([&nodes[1]]).await, mock.count()), (6, 12));
 }

@@ -234,12 +234,21 @@ impl Call {
             Way::Proxy | Way::TunnelH2 => url,
             Way::BaseUrl | Way::Tunnel => url.path_and_query().context("no path")?.clone().into(),
         };
-        let mut sender = client.sender().await?;
-        let response = match &mut sender {
-            Sender::H1(sender) => sender.send_request(request).await?,
-            Sender::H2(sender) => sender.send_request(request).await?,
-        };
-        Ok(Streamed::new(response, sender))
+        loop {
+            let mut sender = client.sender().await?;
+            let response = match &mut sender {
+                Sender::H1(sender) => sender.send_request(request).await?,
+                // hyper notices a GOAWAY only with the next request, and hands that back unsent.
+                Sender::H2(sender) => match sender.try_send_request(request).await {
+                    Ok(response) => response,
+                    Err(mut error) => {
+                        request = error.take_message().ok_or_else(|| error.into_error())?;
+                        continue;
+                    }
+                },
+            };
+            return Ok(Streamed::new(response, sender));
+        }
     }
 }
 

@@ -36,7 +36,7 @@ mod strict;
 pub mod tls;
 mod wait;
 
-pub use self::redis::RedisServer;
+pub use self::redis::{RedisServer, Sentinel};
 pub use body::{Body, Feed};
 pub use client::{Call, Client, Way};
 pub use faulty::{Faulty, Then};

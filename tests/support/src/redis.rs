@@ -25,6 +25,30 @@ pub struct RedisServer {
     config: String,
 }
 
+/// A primary named `main` with one replica, and a sentinel whose password is `watchword`.
+pub struct Sentinel {
+    pub primary: RedisServer,
+    pub replica: RedisServer,
+    pub sentinel: RedisServer,
+}
+
+impl Sentinel {
+    pub async fn start() -> Sentinel {
+        let primary = RedisServer::configured("repl-diskless-sync-delay 0", &[]).await;
+        let replica =
+            RedisServer::configured(&format!("replicaof 127.0.0.1 {}", primary.port), &[]).await;
+        replica.replication_says("master_link_status:up").await;
+        let config = format!(
+            "requirepass watchword\nsentinel monitor main 127.0.0.1 {} 1\n\
+             sentinel down-after-milliseconds main 3000\nsentinel failover-timeout main 5000",
+            primary.port
+        );
+        let sentinel = RedisServer::configured(&config, &[]).await;
+        eventually("the replica to be found", async || sentinel.log().contains("+slave")).await;
+        Sentinel { primary, replica, sentinel }
+    }
+}
+
 impl RedisServer {
     pub async fn start() -> RedisServer {
         RedisServer::configured("", &[]).await
@@ -124,6 +148,11 @@ impl RedisServer {
         let client = Client::open(self.url())?;
         let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
         redis::cmd(words[0]).arg(&words[1..]).query_async(&mut connection).await
+    }
+
+    pub async fn replication_says(&self, text: &str) {
+        let info = async || self.attempt::<String>(&["INFO", "replication"]).await;
+        eventually(text, async || info().await.is_ok_and(|said| said.contains(text))).await;
     }
 
     pub fn log(&self) -> String {

@@ -1,3 +1,4 @@
+use outpace_core::budget::Ends;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -153,13 +154,13 @@ fn an_operator_ends_a_hold_but_the_providers_wait_only_by_force() {
             .await;
         sleep(millis(3_600_000)).await;
         assert_eq!(fixture.refusal(&request([]), FOREVER).await, Reason::Paused);
-        fixture.update_pause(PauseUpdate::Resume { force: false }).await;
+        fixture.update_pause(PauseUpdate::Resume { force: false, ends: Ends::Both }).await;
         let probe = fixture.admit(&request([]), Duration::ZERO).await.unwrap();
 
         fixture.throttle(probe, Throttle { wait: millis(60_000), ..THROTTLE }).await;
-        fixture.update_pause(PauseUpdate::Resume { force: false }).await;
+        fixture.update_pause(PauseUpdate::Resume { force: false, ends: Ends::Both }).await;
         assert_eq!(fixture.refusal(&request([]), Duration::ZERO).await, Reason::Paused);
-        fixture.update_pause(PauseUpdate::Resume { force: true }).await;
+        fixture.update_pause(PauseUpdate::Resume { force: true, ends: Ends::Both }).await;
         fixture.call(&request([]), Duration::ZERO).await.unwrap();
     });
 }

@@ -21,7 +21,7 @@ pub use correction::Correction;
 pub use latency::LatencyFloor;
 pub use meter::{Meter, MeterReading};
 pub use micros::Micros;
-pub use pause::{PauseState, PauseUpdate, Recovery, Throttle};
+pub use pause::{Ends, PauseState, PauseUpdate, Recovery, Throttle};
 pub use provider_count::Observation;
 pub use queue::{BatchBlocks, Candidate, Queue, WaiterId};
 pub use take::{RequestBudgets, Taken, take_all};

@@ -93,9 +93,20 @@ pub enum PauseUpdate {
         span: Option<Duration>,
         reason: String,
     },
-    /// Ends an operator's pause and clears [`Pause::held`]. With `force`, it also ends the wait
-    /// that the provider asked for.
-    Resume { force: bool },
+    /// Ends the operator's pause, the provider's, or both. Without `force`, ending the provider's only
+    /// clears [`Pause::held`], and the wait that the provider asked for goes on.
+    Resume { force: bool, ends: Ends },
+}
+
+/// Which of a scope's two pauses a resume ends.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ends {
+    Both,
+    Operators,
+    Providers,
+    /// It only makes the calls that wait look again, on every node.
+    Neither,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -187,9 +198,11 @@ impl PauseState {
                 let until = span.map_or(Time::NEVER, |span| now + span);
                 self.operator = Some(OperatorPause { since: now, until, reason: reason.clone() });
             }
-            PauseUpdate::Resume { force } => {
-                self.operator = None;
-                if let Some(pause) = &mut self.pause {
+            PauseUpdate::Resume { force, ends } => {
+                if matches!(ends, Ends::Both | Ends::Operators) {
+                    self.operator = None;
+                }
+                if let (Some(pause), Ends::Both | Ends::Providers) = (&mut self.pause, ends) {
                     pause.held = false;
                     if force {
                         pause.until = pause.until.min(now);

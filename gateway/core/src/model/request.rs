@@ -25,6 +25,8 @@ pub struct BudgetRequest {
     pub claims: SmallVec<[Claim; 2]>,
     /// Every scope whose pause would stop this call.
     pub pause_scopes: SmallVec<[Scope; 4]>,
+    /// How many of the first `pause_scopes` only an operator can pause: the caller's and its group's.
+    pub operator_scopes: usize,
     /// The scope of the queue in which the call waits. Two calls that can need the same budget
     /// always have the same queue.
     pub queue: Scope,
@@ -82,6 +84,11 @@ impl BudgetRequest {
     /// How many of its first claims are on top-level limits.
     pub fn shared_claims(&self) -> usize {
         self.claims.iter().take_while(|claim| claim.key.partition != self.partition).count()
+    }
+
+    /// The pause scopes that a provider's throttle can have.
+    pub fn throttle_scopes(&self) -> &[Scope] {
+        self.pause_scopes.get(self.operator_scopes..).unwrap_or_default()
     }
 
     /// The pause scope that names the call's account and nothing else.

@@ -99,6 +99,9 @@ impl Call {
             claims.insert(at, claim);
             estimates.insert(at, (index, estimate));
         }
+        let mut pause_scopes: SmallVec<_> = provider.operator_scopes(caller).collect();
+        let operator_scopes = pause_scopes.len();
+        pause_scopes.extend(provider.pause_names.iter().map(|names| names.scope(&stored)));
         let budget_request = BudgetRequest {
             provider: provider.name.clone(),
             partition: provider.partition.clone(),
@@ -106,7 +109,8 @@ impl Call {
             timing: Timing::Live,
             priority,
             claims,
-            pause_scopes: provider.pause_names.iter().map(|names| names.scope(&stored)).collect(),
+            pause_scopes,
+            operator_scopes,
             queue: provider.queue.scope(&stored),
             counted_within: provider.connect_timeout + provider.margin,
             margin: provider.margin,

@@ -141,6 +141,16 @@ impl Policy {
         self.providers.iter().any(|provider| provider.credentials.is_some())
     }
 
+    /// The callers that it declares.
+    pub fn callers(&self) -> impl Iterator<Item = &Caller> {
+        self.callers.values().map(|(caller, _)| caller)
+    }
+
+    /// The group of a caller that it declares.
+    pub fn group_of(&self, caller: &str) -> Option<&Name> {
+        self.callers.get(caller)?.0.group.as_ref()
+    }
+
     pub fn has_callers(&self) -> bool {
         !self.callers.is_empty()
     }

@@ -1,18 +1,30 @@
 //! Turns the accounts and scopes that operators type into those that calls have, and lists the ones
 //! to show before any call is made.
 
+use std::collections::BTreeSet;
+
 use super::accounts::Accounts;
 use super::locations::{ApiKey, Location};
 use super::names::showable;
 use super::raw::Unlisted;
 use super::scopes::{Dimension, Reader};
-use super::{Policy, Provider};
+use super::{Caller, Policy, Provider};
 use crate::model::{Name, Origin, Scope, SecretKeys};
 
 /// Stands for any value that has spent nothing, in a scope that is only displayed.
 pub const ANY: &str = "*";
 
 impl Provider {
+    /// The scopes of `caller` and of its group. An operator can pause these under any policy. One that
+    /// a throttle can pause too is left out, since the call has that scope already.
+    pub(super) fn operator_scopes(&self, caller: &Caller) -> impl Iterator<Item = Scope> {
+        let both = [("caller", Some(&caller.name.text)), ("group", caller.group.as_ref())];
+        both.into_iter().filter_map(|(name, value)| {
+            let is_new = !self.pause_scopes.iter().any(|names| *names == [name]);
+            Some(Scope::new([(name, value.filter(|_| is_new)?.as_str())]))
+        })
+    }
+
     /// The scope of `limit` for `account`, with [`ANY`] for its other values.
     pub fn unspent_scope(&self, limit: &str, account: &str) -> Scope {
         let by = self.scoped_limit(limit).map(|scoped| &scoped.by);
@@ -53,12 +65,18 @@ impl Policy {
         pairs.sort();
         let fits = |names: &Vec<Name>| names.iter().eq(pairs.iter().map(|(name, _)| name));
         if !provider.pause_scopes.iter().any(fits) {
+            if let [(name, value)] = &pairs[..]
+                && let Some(scope) = self.operator_scope(name, value)
+            {
+                return scope;
+            }
             let forms = provider.pause_scopes.iter().filter(|names| !names.is_empty());
-            let forms: Vec<_> = forms.map(|names| names.join("=...,") + "=...").collect();
+            let mut forms: BTreeSet<_> = forms.map(|names| names.join("=...,") + "=...").collect();
+            forms.extend(["caller=...".into(), "group=...".into()]);
             return Err(format!(
                 "{} can be paused as a whole or by {}; other scopes need its `throttle.pause`",
                 provider.name,
-                forms.join(" or ")
+                Vec::from_iter(forms).join(" or ")
             ));
         }
         for dimension in &provider.dimensions {
@@ -67,6 +85,27 @@ impl Policy {
             }
         }
         Ok(Scope::new(pairs.iter().map(|(name, value)| (name.as_str(), value.as_str()))))
+    }
+
+    /// The scope of one caller or one group. `None` for any other name.
+    pub(super) fn operator_scope(&self, name: &str, value: &str) -> Option<Result<Scope, String>> {
+        let (found, known): (_, BTreeSet<_>) = match name {
+            "caller" => (
+                self.caller_named(value).filter(|_| !value.is_empty()).map(|it| it.name.text),
+                self.callers().map(|it| it.name.text.as_str()).collect(),
+            ),
+            "group" => {
+                let groups: BTreeSet<_> =
+                    self.callers().filter_map(|it| it.group.as_deref()).collect();
+                (groups.contains(value).then(|| value.into()), groups)
+            }
+            _ => return None,
+        };
+        Some(
+            found
+                .map(|value| Scope::new([(name, value.as_str())]))
+                .ok_or_else(|| no_such(name, known)),
+        )
     }
 
     /// `value` in the form that it has in a call's scope, or `None` if no call can have it.
@@ -88,13 +127,15 @@ impl Policy {
 }
 
 fn unknown(dimension: &Dimension) -> String {
-    let mut known: Vec<_> = dimension.listed.iter().map(Name::as_str).collect();
-    known.sort_unstable();
-    let more = if known.len() > 20 { ", ..." } else { "" };
-    known.truncate(20);
     let by_key =
         |all: &Accounts| all.unlisted == Unlisted::Separate && !all.locations.list.is_empty();
     let hashed = dimension.declared().is_some() || dimension.accounts().is_some_and(by_key);
     let others = if hashed { "; give any other as `outpace status` shows it" } else { "" };
-    format!("no such {}: the policy names {}{more}{others}", dimension.name, known.join(", "))
+    no_such(&dimension.name, dimension.listed.iter().map(Name::as_str).collect()) + others
+}
+
+fn no_such(name: &str, known: BTreeSet<&str>) -> String {
+    let more = if known.len() > 20 { ", ..." } else { "" };
+    let known = if known.is_empty() { vec!["none"] } else { known.into_iter().take(20).collect() };
+    format!("no such {name}: the policy names {}{more}", known.join(", "))
 }

@@ -14,7 +14,7 @@ use super::hosts::HostPattern;
 use super::limits::ScopedLimit;
 use super::path::Paths;
 use super::plans::RequestedPlans;
-use super::prices::Prices;
+use super::prices::{Prices, USD};
 use super::refusals::{self, RefusalAdditions, RefusalRule};
 use super::routes::{RoutePattern, RouteTree};
 use super::scopes::{Dimension, ScopeNames};
@@ -22,7 +22,8 @@ use super::usage::{Bill, UsageRules};
 use super::{BodySummary, Caller};
 use crate::breaker::BreakerRule;
 use crate::model::{
-    CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Refusal, Scope, Throttling, Time,
+    Amount, CacheRule, JsonPath, Limit, Mode, Name, Origin, Partition, Refusal, Scope, Throttling,
+    Time,
 };
 
 pub struct Provider {
@@ -39,7 +40,7 @@ pub struct Provider {
     /// Every limit as declared, before overrides, in order of name.
     pub limits: Vec<Arc<Limit>>,
     /// The sorted names of each scope that a pause can have: the whole provider, the account,
-    /// `throttle.pause` and every rule's `pause`. A `BudgetRequest` lists its pause scopes in this
+    /// `throttle.pause` and every rule's `pause`. A `BudgetRequest` lists its throttle scopes in this
     /// order, and may have more after them.
     pub pause_scopes: Vec<Vec<Name>>,
     pub max_wait: Duration,
@@ -201,6 +202,25 @@ impl Provider {
     /// The names of the top-level limits that cover it.
     pub fn shared_limits(&self) -> impl Iterator<Item = &Arc<Limit>> {
         self.scoped_limits[self.limits.len()..].iter().map(|it| &it.declared.limit)
+    }
+
+    /// The least that any call costs under one of its own limits. Zero if some call's cost is not fixed.
+    pub fn least_cost(&self, limit: &str) -> Amount {
+        let index = self.limits.binary_search_by(|it| it.name.as_str().cmp(limit)).ok();
+        let rules = self.patterns.iter().map(|it| &it.rules).chain([&self.unrouted]);
+        let costs = rules.filter_map(|rules| {
+            let at = rules.claimed.binary_search_by_key(&index?, |(limit, _)| *limit).ok()?;
+            match *rules.claimed[at].1 {
+                _ if rules.uses_prices && self.limits[index?].unit.name() == USD => {
+                    Some(Amount::ZERO)
+                }
+                // Such a call takes nothing from the limit, so it does not show that there is room.
+                Cost::Fixed(Amount::ZERO) => None,
+                Cost::Fixed(cost) => Some(cost),
+                Cost::Metered { .. } => Some(Amount::ZERO),
+            }
+        });
+        costs.min().unwrap_or_default()
     }
 
     /// What a call to `model` is billed by. See [`Bill::new`].

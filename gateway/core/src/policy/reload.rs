@@ -27,8 +27,14 @@ impl Policy {
                 provider.dimension(name).is_some_and(|known| self.value_of(known, &value).is_some())
                     && !outdated.contains(&(name, value.into()))
             };
-            provider.pause_scopes.iter().any(|known| known.iter().map(Name::as_str).eq(names()))
-                && scope.pairs().all(can_occur)
+            if provider.pause_scopes.iter().any(|known| known.iter().map(Name::as_str).eq(names()))
+            {
+                return scope.pairs().all(can_occur);
+            }
+            let is_known = |(name, value): (_, Cow<'_, str>)| {
+                self.operator_scope(name, &value).is_some_and(|it| it.is_ok())
+            };
+            names().count() == 1 && scope.pairs().all(is_known)
         }
     }
 
@@ -55,6 +61,10 @@ impl Policy {
             };
             let is_denied = |(name, value): (_, Cow<'_, str>)| match name {
                 "caller" => self.caller_named(&value).is_none(),
+                "group" => old.callers().all(|it| {
+                    it.group.as_deref() != Some(&value)
+                        || self.caller_named(&it.name.text).is_none()
+                }),
                 _ => both(name).is_some_and(|(new, old)| new.denies(old, &value, keys)),
             };
             applied(stored)

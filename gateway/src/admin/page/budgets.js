@@ -1,13 +1,10 @@
+import { actions, forgetButton, pauseButton } from "./actions.js";
 import { badge, make, stack } from "./dom.js";
-import { amount, duration, percent, scope } from "./format.js";
+import { amount, counted, duration, pairs, roughly } from "./format.js";
+import { callerLink, scopeLinks, subjectOfScope } from "./view.js";
 
 const URGENCY = { spent: 0, running_out: 1, at_limit: 2, ok: 2 };
-const TONES = /** @type {const} */ ({
-  spent: "bad",
-  running_out: "warning",
-  at_limit: "plain",
-  ok: "good",
-});
+
 /** @type {Record<number, string>} */
 const PERIODS = { 1: "second", 60: "minute", 3600: "hour", 86400: "day", 604800: "week" };
 const PLOT_HEIGHT = 40;
@@ -17,14 +14,47 @@ const CALLERS_SHOWN = 3;
 export const budgets = {
   name: "budgets",
   title: "Budgets",
-  empty: "The policy has no limits.",
+  empty: () => "No limit applies.",
   query: { order: "fullest", limit: "25" },
-  columns: ["Budget", "Left", "Recent spend", "Outlook", "Spent by"],
+  columns: ["Budget", "Left", "Recent spend", "Outlook", "Spent by", "Action#"],
   key,
   // The API sends the fullest budgets. Sort them coarsely, so that rows do not jump at each refresh.
-  order: (a, b) => urgency(a) - urgency(b) || key(a).localeCompare(key(b)),
-  cells: (budget) => [name(budget), left(budget), plot(budget), forecast(budget), callers(budget)],
+  order: (a, b, words) =>
+    misses(a, words) - misses(b, words) || urgency(a) - urgency(b) || key(a).localeCompare(key(b)),
+  cells(budget, status) {
+    const spenders = budget.recent?.callers.slice(0, CALLERS_SHOWN) ?? [];
+    const pause = pauseButton(
+      subjectOfScope(budget.provider, budget.scope),
+      spenders.map(({ caller }) => caller),
+    );
+    return [
+      name(budget),
+      left(budget),
+      plot(budget),
+      forecast(budget),
+      make("div.callers", spenders.map(spender)),
+      actions(status, [pause, forgetButton(budget)]),
+    ];
+  },
 };
+
+/** How many of the filter's words are not the whole of a name. @param {Budget} budget @param {string[]} words */
+function misses({ provider, scope, limit }, words) {
+  const names = [
+    provider,
+    limit,
+    ...pairs(scope).flatMap(([name, value]) => [value, `${name}=${value}`]),
+  ];
+  return words.filter((word) => !names.some((name) => name.toLowerCase() === word.toLowerCase()))
+    .length;
+}
+
+/** Green is only for a budget that is known to have room. @param {Budget} budget */
+function tone({ state, paused, too_early: isTooEarly, held_cost: held }) {
+  if (state === "spent") return "bad";
+  if (state === "running_out" || paused || held !== null) return "warning";
+  return state === "at_limit" || isTooEarly ? "plain" : "good";
+}
 
 /** @param {Budget} budget */
 function key({ provider, scope, limit }) {
@@ -43,13 +73,13 @@ function name(budget) {
   let allowance = `${amount(capacity)} at once`;
   if (window !== null) {
     const per = PERIODS[window] ?? (kind === "quota" ? "month" : duration(window));
-    allowance = `${amount(capacity)} ${unit} per ${per}`;
+    allowance = `${counted(capacity, unit)} per ${per}`;
     if (kind === "bucket")
-      allowance = `${amount(capacity)} ${unit}, refilled in ${duration(window)}`;
+      allowance = `${counted(capacity, unit)}, refilled in ${duration(window)}`;
   }
   if (budget.origin === "open") allowance = "no amount is known";
   return stack(
-    [make("strong", budget.provider), ` · ${scope(budget.scope)} · `, make("strong", budget.limit)],
+    [...scopeLinks(budget.provider, budget.scope), " · ", make("strong", budget.limit)],
     [
       `${allowance} · ${budget.own_budget ? "our own budget" : "provider's limit"} `,
       badge(budget.origin, "plain"),
@@ -60,7 +90,8 @@ function name(budget) {
 }
 
 /** Our count as a bar, and the provider's count as a mark on it. @param {Budget} budget */
-function left({ capacity, origin, remaining, observed_remaining: observed, state }) {
+function left(budget) {
+  const { capacity, origin, used, remaining, observed_remaining: observed } = budget;
   if (origin === "open") return make("span.quiet", "Not limited");
   const share = (/** @type {number} */ part) => `${Math.min(100, (100 * part) / (capacity || 1))}%`;
   const mark = observed !== null && { x1: share(observed), x2: share(observed), y1: 0, y2: 12 };
@@ -75,13 +106,14 @@ function left({ capacity, origin, remaining, observed_remaining: observed, state
       observed !== null &&
         make("span", [make("strong", amount(observed)), make("span.quiet", " by theirs")]),
     ]),
-    make(`svg.meter.${TONES[state]}`, bar, { "aria-hidden": "true" }),
+    make(`svg.meter.${tone(budget)}`, bar, { "aria-hidden": "true" }),
+    make("div.quiet", `${amount(used)} used`),
   ]);
 }
 
 /** Spend in each step, under a line at the pace that the limit can keep up. @param {Budget} budget */
 function plot(budget) {
-  const { recent, capacity, window_seconds: window, unit, state, pace_per_second: pace } = budget;
+  const { recent, capacity, window_seconds: window, unit, pace_per_second: pace } = budget;
   if (budget.origin === "open") return make("span.quiet", "");
   if (!recent || window === null) return make("span.quiet", window === null ? "" : "None recorded");
   const { steps, step_seconds: step } = recent;
@@ -94,14 +126,14 @@ function plot(budget) {
       : "",
   );
   const [per, seconds] = step < 60 ? ["s", 1] : ["min", 60];
-  const [now, even] = [pace, allowed / step].map((rate) => amount(rate * seconds));
+  const [now, even] = [pace, allowed / step].map((rate) => roughly(rate * seconds));
   const span = duration(step * steps.length);
   const drawing = [
     make("path", [], { d: bars.join("") }),
     make("line", [], { x1: 0, x2: steps.length, y1: y(allowed), y2: y(allowed) }),
   ];
   return stack(
-    make(`svg.plot.${TONES[state]}`, drawing, {
+    make(`svg.plot.${tone(budget)}`, drawing, {
       viewBox: `0 0 ${steps.length} ${PLOT_HEIGHT}`,
       preserveAspectRatio: "none",
       role: "img",
@@ -112,26 +144,35 @@ function plot(budget) {
 }
 
 /** @param {Budget} budget */
-function forecast({ state, kind, origin, runs_out_seconds: lasts, reset_seconds: reset }) {
-  if (origin === "open") return badge("Open", "plain");
-  const words = {
-    spent: "Spent",
-    at_limit: "At its limit",
-    running_out: `Runs out in ${duration(lasts ?? 0)}`,
-    ok: kind === "quota" && lasts !== null ? "Lasts until reset" : "Has room",
-  };
+function forecast(budget) {
+  const { kind, origin, paused, unit, held_cost: held, reset_seconds: reset } = budget;
+  if (origin === "open" && !paused) return badge("Open", "plain");
   const when = `${kind === "quota" ? "resets" : "all back"} in ${duration(reset)}`;
-  return stack(badge(words[state], TONES[state]), reset > 0 && when);
+  const isPausedToo = paused && budget.state !== "at_limit";
+  return stack(
+    [
+      badge(outlook(budget), tone(budget)),
+      isPausedToo && " ",
+      isPausedToo && badge("Paused", "warning"),
+    ],
+    [reset > 0 && when, held !== null && make("div", `holds back calls of ${counted(held, unit)}`)],
+  );
 }
 
 /** @param {Budget} budget */
-function callers({ recent }) {
-  const all = recent?.callers ?? [];
-  const total = all.reduce((sum, { spent }) => sum + spent, 0) || 1;
-  const lines = all
-    .slice(0, CALLERS_SHOWN)
-    .map(({ caller, spent }) =>
-      make("div.counts", [make("span", caller), make("span.quiet", percent(spent / total))]),
-    );
-  return make("div.callers", lines);
+function outlook({ state, kind, paused, too_early: isTooEarly, runs_out_seconds: lasts }) {
+  if (state === "spent") return "Spent";
+  if (state === "running_out") return `Runs out in ${duration(lasts ?? 0)}`;
+  if (paused) return "Paused";
+  if (state === "at_limit") return "At its limit";
+  if (isTooEarly) return "Too early to tell";
+  return kind === "quota" && lasts !== null ? "Lasts until reset" : "Has room";
+}
+
+/** @param {CallerSpend} spend */
+function spender({ caller, pace_per_second: pace }) {
+  return make("div.counts", [
+    make("span", callerLink(caller)),
+    make("span.quiet", pace > 0 ? `${roughly(pace * 60)}/min` : "idle"),
+  ]);
 }

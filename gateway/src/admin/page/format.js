@@ -1,10 +1,25 @@
-const exact = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
-const small = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const large = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+const tiny = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-/** @param {number} value */
+/** In full, as in `4,999,863` or `12.05`. @param {number} value */
 export function amount(value) {
-  return (value < 100 ? small : value < 1e6 ? exact : compact).format(value);
+  return (Math.abs(value) < 1 ? tiny : large).format(value);
+}
+
+/** To three digits, for a pace or an axis: `12.1K`. @param {number} value */
+export function roughly(value) {
+  return compact.format(value);
+}
+
+/** `2 requests`, `1 request`. @param {number} value @param {string} unit In the plural. */
+export function counted(value, unit) {
+  return `${amount(value)} ${value === 1 ? unit.replace(/s$/, "") : unit}`;
+}
+
+/** @param {number[]} values */
+export function sum(values) {
+  return values.reduce((total, value) => total + value, 0);
 }
 
 /** At most two units: `0.4s`, `4m 13s`, `3d 2h`. @param {number} seconds */
@@ -33,14 +48,27 @@ export function time(timestamp) {
   return date.toLocaleString([], { timeStyle: "medium", ...(!isToday && { dateStyle: "medium" }) });
 }
 
-/** `account=acme,route=search` as `acme, route search`. @param {string} text */
-export function scope(text) {
-  if (text === "") return "whole provider";
-  const parts = text.split(",").map((pair) => {
+/** The names and values in `account=acme,route=search`. @param {string} scope @returns {[string, string][]} */
+export function pairs(scope) {
+  return scope.split(",").flatMap((pair) => {
     const [name = "", value] = pair.split("=").map(decodeURIComponent);
-    if (value === undefined) return name;
-    if (value === "*") return `any ${name}`;
-    return name === "account" ? value : `${name} ${value}`;
+    return value === undefined ? [] : [/** @type {[string, string]} */ ([name, value])];
   });
-  return parts.join(", ");
+}
+
+/** @param {string} name @param {string} value */
+export function scopeValue(name, value) {
+  if (value === "*") return `any ${name}`;
+  return name === "account" ? value : `${name} ${value}`;
+}
+
+/** @param {string} provider */
+export function providerName(provider) {
+  return provider === "*" ? "All providers" : provider;
+}
+
+/** `crm · acme, route search`. @param {string} provider @param {string} scope */
+export function scopeName(provider, scope) {
+  const values = pairs(scope).map(([name, value]) => scopeValue(name, value));
+  return `${providerName(provider)} · ${values.join(", ") || scope || "whole provider"}`;
 }

@@ -1,18 +1,35 @@
-import { badge, make, stack } from "./dom.js";
-import { amount, duration, percent, scope, time } from "./format.js";
+import { actions, pauseButton } from "./actions.js";
+import { badge, make, stack, timeElement } from "./dom.js";
+import { amount, counted, duration, percent, roughly } from "./format.js";
+import { deferredWaiting } from "./summary.js";
+import { accountLink, callerLink, providerLink, scopeLinks, subjectOfScope } from "./view.js";
+
+/** What happened to the call that was throttled. @type {Record<string, string>} */
+const DECISIONS = {
+  retry: "Call sent again",
+  defer: "Call not sent again",
+  review: "Call not sent again",
+  stop: "Allowance used up",
+};
 
 /** @type {List<Spender>} */
 export const spenders = {
   name: "spenders",
   title: "Top spenders",
-  empty: "Nothing has been spent lately.",
+  empty: () => "Nothing has been spent lately.",
   query: { limit: "5" },
-  columns: ["Caller", "Spent#", "Of the limit#"],
+  columns: ["Caller", "Pace#", "Spent#", "Action#"],
   key: ({ provider, scope, limit, caller }) => `${provider} ${scope} ${limit} ${caller}`,
-  cells: (row) => [
-    stack(make("strong", row.caller), `${row.provider} · ${scope(row.scope)} · ${row.limit}`),
-    stack(`${amount(row.spent)} ${row.unit}`, `${amount(row.pace_per_second * 60)}/min`),
-    make("strong", percent(row.share)),
+  cells: (row, status) => [
+    stack(make("strong", callerLink(row.caller)), [
+      ...scopeLinks(row.provider, row.scope),
+      ` · ${row.limit}`,
+    ]),
+    make("strong", row.pace_per_second > 0 ? `${roughly(row.pace_per_second * 60)}/min` : "idle"),
+    stack(counted(row.spent, row.unit), `${percent(row.share)} of the limit`),
+    actions(status, [
+      pauseButton({ ...subjectOfScope(row.provider, row.scope), caller: row.caller }),
+    ]),
   ],
 };
 
@@ -20,15 +37,22 @@ export const spenders = {
 export const queues = {
   name: "queues",
   title: "Queues",
-  empty: "No call is waiting.",
+  empty: (status) =>
+    deferredWaiting(status.providers) === 0
+      ? "No call is waiting."
+      : "No live call is waiting. Deferred calls are listed below.",
   query: { limit: "5" },
-  columns: ["Caller", "Waits for", "Calls#", "Oldest#"],
+  columns: ["Caller", "Waits for", "Calls#", "Action#"],
   key: ({ provider, account, caller }) => JSON.stringify([provider, account, caller]),
-  cells: (row) => [
-    stack(make("strong", row.caller), `${row.provider} · ${row.account}`),
+  cells: (row, status) => [
+    stack(make("strong", callerLink(row.caller)), [
+      providerLink(row.provider),
+      " · ",
+      accountLink(row.provider, row.account),
+    ]),
     [...(row.paused ? ["a pause"] : []), ...row.limits].join(", ") || "its turn",
-    make("strong", amount(row.size)),
-    duration(row.oldest_seconds),
+    stack(make("strong", amount(row.size)), `oldest ${duration(row.oldest_seconds)}`),
+    actions(status, [pauseButton(row)]),
   ],
 };
 
@@ -36,25 +60,29 @@ export const queues = {
 export const incidents = {
   name: "incidents",
   title: "Incidents",
-  empty: "No provider has throttled a call.",
+  empty: () => "No provider has throttled a call.",
   query: { limit: "10" },
-  columns: ["Scope", "Received", "Call", "The provider said", "Decision"],
+  columns: ["Scope", "Received", "Call", "The provider said", "Decision", "Action#"],
   key: ({ id }) => id,
-  cells({ received_at: received, provider, caller, method, route, observed, decided }) {
+  cells(incident, status) {
+    const { received_at: received, provider, caller, method, route, observed, decided } = incident;
     const hint = observed.retry_after.map((line) => `, Retry-After: ${line}`).join("");
     const paused = decided.resume_at && Date.parse(decided.resume_at) - Date.parse(received);
     return [
-      make("span", [make("strong", provider), ` · ${scope(decided.scope)}`]),
-      time(received),
-      stack(route ?? method, caller),
+      make("span", scopeLinks(provider, decided.scope)),
+      timeElement(received),
+      stack(route ?? method, callerLink(caller)),
       stack(`${observed.status}${hint}`, `read as ${observed.read_as.replaceAll("_", " ")}`),
       stack(
         [
-          decided.decision !== "review" && `${decided.decision} `,
+          typeof paused === "number"
+            ? `Paused for ${duration(paused / 1000)} `
+            : "Held until resumed ",
           decided.review && badge("needs review", "warning"),
         ],
-        typeof paused === "number" ? `paused for ${duration(paused / 1000)}` : "held",
+        DECISIONS[decided.decision] ?? decided.decision,
       ),
+      actions(status, [pauseButton(incident)]),
     ];
   },
 };

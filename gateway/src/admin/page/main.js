@@ -1,160 +1,133 @@
-import { ApiError, callApi, errorText, hasToken, useToken } from "./api.js";
+import { ApiError, callApi, errorText } from "./api.js";
 import { budgets } from "./budgets.js";
-import { backlogs, callsForReview } from "./calls.js";
-import { find, make, update } from "./dom.js";
-import { amount, duration } from "./format.js";
+import { backlogs, callsForReview, waitingCalls } from "./calls.js";
+import { find, ignoreDoubleClicks } from "./dom.js";
+import { time } from "./format.js";
 import { incidents, queues, spenders } from "./lists.js";
-import { pauses, startPauses } from "./pauses.js";
+import { pauses, startCountdowns } from "./pauses.js";
+import { providers } from "./providers.js";
+import { startSearch } from "./search.js";
 import { Section } from "./section.js";
+import { askForToken, showSignedIn, startSession } from "./session.js";
+import { Suggestion } from "./suggestion.js";
+import { Summary, showAlarms, showNode } from "./summary.js";
+import { UsagePanel } from "./usage.js";
+import { currentView, subjectOf } from "./view.js";
 
 const REFRESH_MS = 2000;
-const FILTER_DELAY_MS = 150;
-const MAX_OUTAGES = 5;
-const MAX_WATCHED = 5;
+/** With `REFRESH_MS`, this shows a gateway that hangs within five seconds. */
+const STALE_MS = 2500;
 
 const main = find("main", HTMLElement);
-const filter = find("filter", HTMLInputElement);
 const live = find("live", HTMLInputElement);
-const login = find("login", HTMLFormElement);
-const token = find("token", HTMLInputElement);
+const liveLabel = find("live-label", HTMLElement);
 
-const sections = [
-  new Section(pauses, refresh),
-  new Section(budgets, refresh),
-  new Section(spenders, refresh),
-  new Section(queues, refresh),
-  new Section(backlogs, refresh),
-  new Section(callsForReview(refresh), refresh),
-  new Section(incidents, refresh),
+/** @template Row @param {List<Row>} list */
+const section = (list) => new Section(list, refreshNow);
+const lists = [
+  new Summary(),
+  section(pauses),
+  section(budgets),
+  section(spenders),
+  section(queues),
+  section(backlogs),
+  section(callsForReview),
+  section(waitingCalls),
+  section(incidents),
 ];
+const [providerList, usage, suggestion] = [section(providers), new UsagePanel(), new Suggestion()];
 
 let timer = 0;
+/** Counts refreshes, so that one that is late changes nothing. */
+let latest = 0;
+let updated = "";
+/** @type {Panel[]} */
+let shown = [];
 
-async function refresh() {
+function refreshNow() {
+  refresh(true);
+}
+
+/** @param {boolean} isUrgent The user has asked for something new. */
+async function refresh(isUrgent) {
   clearTimeout(timer);
+  const own = ++latest;
+  const slow = setTimeout(
+    () => own === latest && showStale("the gateway does not answer"),
+    STALE_MS,
+  );
   try {
     /** @type {Status} */
     const status = await callApi("status");
-    await Promise.all(sections.map((section) => section.load(filter.value.trim(), status)));
-    showStatus(status);
+    if (own === latest) show(status, isUrgent);
   } catch (error) {
-    if (error instanceof ApiError && error.status === 401) return askForToken();
-    main.classList.add("stale");
-    showAlarms([`Not up to date: ${errorText(error)}.`]);
+    if (own !== latest) return;
+    if (error instanceof ApiError && error.status === 401) {
+      showAlarms([]);
+      return askForToken();
+    }
+    showStale(errorText(error));
+  } finally {
+    clearTimeout(slow);
   }
-  if (live.checked && !document.hidden) refreshIn(REFRESH_MS);
+  if (own === latest && live.checked && !document.hidden)
+    timer = setTimeout(() => refresh(false), REFRESH_MS);
 }
 
-/** @param {number} milliseconds */
-function refreshIn(milliseconds) {
-  clearTimeout(timer);
-  timer = setTimeout(refresh, milliseconds);
-}
-
-/** @param {Status} status */
-function showStatus(status) {
-  showMain(true);
+/** @param {Status} status @param {boolean} isUrgent */
+function show(status, isUrgent) {
+  const view = currentView();
+  const [subject, words] = [subjectOf(view), view.filter?.split(/\s+/).filter(Boolean) ?? []];
+  updated = new Date().toISOString();
+  showSignedIn();
+  showNode(status);
   main.classList.remove("stale");
-  const rights = status.read_only ? " · read only" : "";
-  find("node", HTMLElement).textContent =
-    `${status.version} · policy ${status.policy_revision}${rights}`;
+  liveLabel.textContent = "Live";
+  for (const tab of find("views", HTMLElement).children) {
+    tab.ariaCurrent = tab.getAttribute("data-view") === (view.view ?? "") ? "page" : null;
+  }
+  const panels = panelsOf(view.view, subject, status);
+  if (panels.length !== shown.length || panels.some((panel, index) => panel !== shown[index])) {
+    main.replaceChildren(...panels.map((panel) => panel.element));
+    shown = panels;
+  }
+  for (const panel of panels) panel.load({ status, view, subject, words, isUrgent });
+}
+
+/** @param {string | undefined} name @param {Subject} subject @param {Status} status @returns {Panel[]} */
+function panelsOf(name, subject, status) {
+  if (name === "usage") return [usage];
+  if (name === "suggestion") return [suggestion];
+  const names = Object.keys(subject);
+  return [
+    ...lists,
+    ...(subject.provider || names.length === 0 ? [providerList] : []),
+    ...(names.length > 0 && status.usage_names.length > 0 ? [usage] : []),
+  ];
+}
+
+/** @param {string} cause */
+function showStale(cause) {
+  main.classList.add("stale");
+  liveLabel.textContent = "Stale";
   showAlarms([
-    status.store_trouble && `The store cannot be used: ${status.store_trouble}`,
-    status.store_warning,
-    status.reload_failed &&
-      "The policy on disk is invalid, so an older one is in force. See the log.",
-    status.draining && "This node is draining.",
-    ...status.providers.map(
-      ({ name, accounts_keep_changing }) =>
-        accounts_keep_changing &&
-        `Nearly every call to ${name} makes a new account, so limits by account stop nothing.`,
-    ),
-    ...status.outages.slice(0, MAX_OUTAGES).map(outageText),
-    status.hosts_down > MAX_OUTAGES && `${amount(status.hosts_down)} hosts are down in all.`,
-  ]);
-  const each = (/** @type {keyof Load} */ member) => status.providers.map((load) => load[member]);
-  const sum = (/** @type {number[]} */ values) => amount(values.reduce((a, b) => a + b, 0));
-  const figures = Object.entries({
-    "Calls a second": sum(each("calls_per_second")),
-    "In flight": sum(each("in_flight")),
-    Waiting: sum(each("waiting")),
-    "Longest wait": duration(Math.max(0, ...each("oldest_seconds"))),
-  });
-  const tiles = figures.map(([name, value]) =>
-    make("div.card", [make("dt", name), make("dd", value)]),
-  );
-  update(find("tiles", HTMLElement), tiles);
-  const watched = status.providers.flatMap(({ name, watched }) =>
-    watched ? [watchedLine(name, watched)] : [],
-  );
-  if (watched.length > MAX_WATCHED) {
-    const all = `${amount(watched.length)} providers are only watched in all.`;
-    watched.splice(MAX_WATCHED, watched.length, make("p.watched", all));
-  }
-  update(find("watched", HTMLElement), watched);
-}
-
-/** @param {string} name @param {Watched} watched */
-function watchedLine(name, watched) {
-  const sum = (/** @type {Record<string, number>} */ byReason) =>
-    amount(Object.values(byReason).reduce((a, b) => a + b, 0));
-  return make("p.watched", [
-    make("strong", `${name} is only watched: no call is held back.`),
-    ` Of ${amount(watched.calls)} calls, ${sum(watched.would_have_waited)} would have waited`,
-    ` and ${sum(watched.would_have_refused)} would have been refused.`,
+    `Not up to date: ${cause}.${updated && ` The last update was at ${time(updated)}.`}`,
   ]);
 }
 
-/** @param {Status["outages"][0]} outage */
-function outageText({ provider, host, seconds, last_failure: failure }) {
-  return `Outage: ${provider} at ${host} has been down for ${duration(seconds)} (${failure}).`;
-}
-
-/** @param {(string | false | null)[]} alarms */
-function showAlarms(alarms) {
-  const lines = alarms.filter(Boolean).map((alarm) => make("p.alarm", alarm));
-  update(find("alarms", HTMLElement), lines);
-}
-
-/** @param {boolean} isShown */
-function showMain(isShown) {
-  main.hidden = !isShown;
-  find("controls", HTMLElement).hidden = !isShown;
-  login.hidden = isShown;
-  // A hidden field keeps the focus until the next frame, and would swallow keys.
-  if (isShown) token.blur();
-}
-
-function askForToken() {
-  showMain(false);
-  showAlarms([]);
-  find("login-error", HTMLElement).textContent = hasToken() ? "That token was refused." : "";
-  token.focus();
-}
-
-login.addEventListener("submit", (event) => {
-  event.preventDefault();
-  useToken(token.value.trim());
-  login.reset();
-  refresh();
-});
-filter.addEventListener("input", () => {
-  // Keep the filter in the address, so that a link to the page shows the same view.
-  history.replaceState(null, "", `#${new URLSearchParams({ filter: filter.value })}`);
-  refreshIn(FILTER_DELAY_MS);
-});
-live.addEventListener("change", refresh);
+live.addEventListener("change", refreshNow);
+document.addEventListener("outpace:change", refreshNow);
 document.addEventListener("visibilitychange", () => {
-  if (!document.hidden && live.checked) refresh();
+  if (!document.hidden && live.checked) refresh(false);
 });
-document.addEventListener("keydown", (event) => {
-  if (event.key === "/" && !(event.target instanceof HTMLInputElement)) {
-    event.preventDefault();
-    filter.focus();
-  }
+addEventListener("hashchange", ({ oldURL }) => {
+  const before = Object.fromEntries(new URLSearchParams(new URL(oldURL).hash.slice(1)));
+  if (JSON.stringify(subjectOf(before)) !== JSON.stringify(subjectOf(currentView())))
+    scrollTo(0, 0);
+  refreshNow();
 });
-
-filter.value = new URLSearchParams(location.hash.slice(1)).get("filter") ?? "";
-main.append(...sections.map((section) => section.element));
-startPauses(refresh);
-refresh();
+ignoreDoubleClicks();
+startSession(refreshNow);
+startSearch(refreshNow);
+startCountdowns();
+refreshNow();

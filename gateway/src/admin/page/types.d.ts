@@ -1,124 +1,28 @@
-// The members of the API's replies that the page reads. /v1/openapi.json describes them.
+// The types that the page's own files share.
 
-interface Status {
-  version: string;
-  policy_revision: string;
-  reload_failed: boolean;
-  store_trouble: string | null;
-  store_warning: string | null;
-  draining: boolean;
-  read_only: boolean;
-  providers: (Load & { name: string; watched: Watched | null; accounts_keep_changing: boolean })[];
-  hosts_down: number;
-  outages: { provider: string; host: string; last_failure: string; seconds: number }[];
+type Child = Node | string | false | null;
+
+/** The parameters in the page's address. */
+type View = Record<string, string>;
+
+/** The one thing that a view or a row is about. */
+type Subject = { provider?: string; account?: string; caller?: string; group?: string };
+
+/** What a refresh gives each panel. */
+interface Context {
+  status: Status;
+  view: View;
+  subject: Subject;
+  /** The words in the filter. */
+  words: string[];
+  /** The user has just asked for something, so a reply that is on its way may be out of date. */
+  isUrgent: boolean;
 }
 
-interface Load {
-  calls_per_second: number;
-  in_flight: number;
-  waiting: number;
-  oldest_seconds: number;
-}
-
-interface Watched {
-  calls: number;
-  would_have_waited: Record<string, number>;
-  would_have_refused: Record<string, number>;
-}
-
-interface CallerSpend {
-  caller: string;
-  spent: number;
-  pace_per_second: number;
-}
-
-interface Recent {
-  step_seconds: number;
-  steps: number[];
-  callers: CallerSpend[];
-}
-
-interface Budget {
-  provider: string;
-  limit: string;
-  scope: string;
-  kind: "rate" | "bucket" | "quota" | "concurrency";
-  unit: string;
-  capacity: number;
-  origin: "typed" | "assumed" | "stated" | "inferred" | "open";
-  window_seconds: number | null;
-  own_budget: boolean;
-  enforce: boolean;
-  used: number;
-  remaining: number;
-  observed_remaining: number | null;
-  reset_seconds: number;
-  pace_per_second: number;
-  runs_out_seconds: number | null;
-  state: "ok" | "at_limit" | "running_out" | "spent";
-  recent: Recent | null;
-}
-
-interface Spender extends CallerSpend {
-  provider: string;
-  limit: string;
-  scope: string;
-  unit: string;
-  share: number;
-}
-
-interface Queue {
-  provider: string;
-  account: string;
-  caller: string;
-  size: number;
-  oldest_seconds: number;
-  limits: string[];
-  paused: boolean;
-}
-
-interface Pause {
-  provider: string;
-  scope: string;
-  cause: "operator" | "held" | "exhausted" | "throttled" | "recovering";
-  reason: string | null;
-  since: string | null;
-  remaining_seconds: number | null;
-  watched: boolean;
-}
-
-interface Incident {
-  id: string;
-  received_at: string;
-  provider: string;
-  caller: string;
-  method: string;
-  route: string | null;
-  observed: { status: number; retry_after: string[]; read_as: string };
-  decided: { scope: string; decision: string; review: boolean; resume_at: string | null };
-}
-
-interface Backlog {
-  provider: string;
-  waiting: number;
-  running: number;
-  done: number;
-  expired: number;
-  review: number;
-  oldest_seconds: number;
-  drain_seconds: number | null;
-}
-
-interface DeferredCall {
-  reference: string;
-  provider: string;
-  account: string;
-  caller: string;
-  method: string;
-  route: string | null;
-  state: string;
-  detail: string;
-  submitted_at: string;
+/** A part of the page that loads its own data. */
+interface Panel {
+  element: Element;
+  load(context: Context): Promise<void>;
 }
 
 /** A section of the page: one of the API's lists, as a table. */
@@ -127,16 +31,52 @@ interface List<Row> {
   name: string;
   /** The path, if it differs from `name`. */
   path?: string;
+  /** The section's id, if it differs from `name`. */
+  id?: string;
   title: string;
   /** Shown when there are no rows. Without it, an empty section is hidden. */
-  empty?: string;
+  empty?(status: Status): string;
   /** All rows come in one reply, whose `next` belongs to another list. */
   isUnpaged?: boolean;
   query: Record<string, string>;
+  /** Gives the rows of a list that needs no request of its own. */
+  page?(context: Context, cursor: string | undefined): Page<Row>;
   /** A heading that ends in `#` marks a column of numbers. */
   columns: string[];
   /** Identifies a row, so that it keeps its elements and the focus across refreshes. */
   key(row: Row): string;
-  cells(row: Row, status: Status): (Node | string)[];
-  order?(a: Row, b: Row): number;
+  cells(row: Row, status: Status): Child[];
+  order?(a: Row, b: Row, words: string[]): number;
+}
+
+interface Page<Row> {
+  rows: Row[];
+  next: string | null;
+  total?: number;
+}
+
+/** What a dialog asks. */
+interface Question {
+  title: string;
+  note: string;
+  fields?: Child[];
+  /** The text of the button that confirms. */
+  verb: string;
+  act(): Promise<unknown>;
+}
+
+/** All that the usage panel shows. */
+interface Report {
+  table: Usage;
+  /** `calls`, and each unit that was used. */
+  units: string[];
+  /** The one that is plotted. */
+  unit: string;
+  series: Series[];
+  times: string[];
+}
+
+interface Series {
+  name: string;
+  values: number[];
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use outpace_core::model::{Incident, Time};
+use outpace_core::model::{Decision, Incident, Time};
 
 use super::client::{FilterArgs, GatewayArgs};
 use super::common::{FormatArgs, parse_span, scope_or_all};
@@ -108,7 +108,11 @@ fn table(incidents: &[Incident]) -> String {
             Some(end) => seconds(end.duration_since(it.received_at).as_secs_f64().max(0.0)),
             None => "held".into(),
         })
-        .text("DECISION", |it| json_name(it.decided.decision))
+        .text("THE CALL", |it| match it.decided.decision {
+            Decision::Retry => "sent again",
+            Decision::Defer | Decision::Review => "not sent again",
+            Decision::Stop => "stopped",
+        })
         .render()
 }
 

@@ -22,7 +22,7 @@ pub enum Command {
     Status(status::Args),
     /// Report calls and what they used, by team, customer, model or time
     Usage(usage::Args),
-    /// Stop the calls to a provider, or to one account or scope of it
+    /// Stop the calls to a provider, or those of one account, caller or group
     Pause(pauses::PauseArgs),
     /// End a pause, or clear a provider's count that holds calls back
     Resume(pauses::ResumeArgs),

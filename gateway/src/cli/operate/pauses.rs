@@ -8,7 +8,7 @@ use super::client::GatewayArgs;
 use super::common::{NeedsAttention, parse_span, scope_or_all};
 use super::scope_args::ScopeArgs;
 use crate::admin::api::{
-    LimitAndScopes, Pause, PauseRequest, ResumeRequest, ScopePauses, json_name,
+    LimitAndScopes, Pause, PauseRequest, PausedBy, ResumeRequest, ScopePauses, json_name,
 };
 use crate::cli::output::{Cell, GOOD, Table, WARNING, escape_controls, print, print_json, seconds};
 
@@ -37,6 +37,9 @@ pub struct ResumeArgs {
     /// Also end the wait that the provider asked for, and clear its counts that are not used up
     #[arg(long)]
     force: bool,
+    /// End only this one of the scope's two pauses [default: both]
+    #[arg(long, value_name = "WHOSE", ignore_case = true)]
+    only: Option<PausedBy>,
     #[command(flatten)]
     gateway: GatewayArgs,
 }
@@ -61,6 +64,7 @@ pub async fn resume(args: ResumeArgs) -> anyhow::Result<()> {
         key: scope_args.key()?,
         reason: args.reason,
         force: args.force,
+        only: args.only,
     };
     let reply: ScopePauses = client.post("/v1/pauses/resume", &request).await?;
     show(&scope_args, "Resumed", &reply)?;

@@ -9,8 +9,9 @@ const MAX_KEY_BYTES: u64 = 32 << 10;
 
 #[derive(clap::Args)]
 pub struct ScopeArgs {
+    /// Its name in the policy; to pause or resume, '*' stands for all
     pub provider: String,
-    /// As `outpace status` shows it, such as account=acme [default: the whole provider]
+    /// Such as account=acme, caller=export or group=search [default: the whole provider]
     scope: Option<String>,
     /// An account: its name in the policy, or the hash or host that `outpace status` shows
     #[arg(long, value_name = "NAME")]

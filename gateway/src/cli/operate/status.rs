@@ -16,7 +16,7 @@ use crate::admin::api::{
     Budget, BudgetState, Budgets, Outage, Pause, Pauses, Queue, Queues, Spender, Spenders, Status,
     Watched,
 };
-use crate::cli::output::{self, BAD, Cell, GOOD, Table, WARNING, amount, print, seconds};
+use crate::cli::output::{self, BAD, Cell, GOOD, Table, WARNING, amount, counted, print, seconds};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const TOP_SPENDERS: usize = 10;
@@ -109,7 +109,11 @@ impl StatusReport {
         let query = args.filter.query(limit, &[("order", Some("fullest"))]);
         let Queues { queues, page_info: queued } = client.get("/v1/queues", &query).await?;
         let top = args.filter.query(limit.min(TOP_SPENDERS), &[]);
-        let Spenders { spenders, .. } = client.get("/v1/spenders", &top).await?;
+        let spenders = match client.get("/v1/spenders", &top).await {
+            Ok(Spenders { spenders, .. }) => spenders,
+            Err(_) if status.store_trouble.is_some() => Vec::new(),
+            Err(error) => return Err(error),
+        };
         let (budgets, all_budgets) = match client.get("/v1/budgets", &query).await {
             Ok(Budgets { budgets, page_info }) => (budgets, page_info.total),
             // Without the store, the report still shows what this node knows, and says why the rest
@@ -147,7 +151,14 @@ impl Display for StatusReport {
         let waiting: usize = status.providers.iter().map(|load| load.waiting).sum();
         let node = format!("{}, policy {}", status.version, status.policy_revision);
         let node = output::escape_controls(&node);
-        writeln!(f, "Outpace {node}: {in_flight} in flight, {waiting} waiting")?;
+        let deferred: u64 = status.providers.iter().filter_map(|load| load.deferred_waiting).sum();
+        let deferred = (deferred > 0)
+            .then(|| format!(", {} waiting", counted(deferred as f64, "deferred calls")));
+        writeln!(
+            f,
+            "Outpace {node}: {in_flight} in flight, {waiting} waiting{}",
+            deferred.unwrap_or_default()
+        )?;
         let alarms = [
             status.store_trouble.as_ref().map(|why| format!("The store cannot be used: {why}")),
             status.store_warning.clone(),
@@ -178,8 +189,7 @@ impl Display for StatusReport {
             ("Top spenders", spender_table(spenders), spenders.len(), spenders.len()),
             ("Queues", queue_table(queues), queues.len(), totals.queues),
         ] {
-            let is_unknown =
-                status.store_trouble.is_some() && matches!(title, "Pauses" | "Budgets");
+            let is_unknown = status.store_trouble.is_some() && title != "Queues";
             match shown {
                 0 if is_unknown => writeln!(f, "\n{title}: not known without the store")?,
                 0 => writeln!(f, "\n{title}: none")?,
@@ -210,8 +220,8 @@ fn watched_line(provider: &str, watched: &Watched) -> String {
         format!("{total} would have {what}{}", each.unwrap_or_default())
     };
     format!(
-        "{provider} is only watched: no call is held back. Of {} calls, {} and {}.",
-        amount(watched.calls as f64),
+        "{provider} is only watched: no call is held back. Of {}, {} and {}.",
+        counted(watched.calls as f64, "calls"),
         count(&watched.would_have_waited, "waited"),
         count(&watched.would_have_refused, "been refused"),
     )
@@ -249,17 +259,21 @@ fn forecast_cell(budget: &Budget) -> Cell {
     let most_by = top.map(|top| format!(" (most by {})", top.caller)).unwrap_or_default();
     let by_their_count = budget.observed_remaining.is_some_and(|left| left < budget.remaining);
     match (budget.state, budget.runs_out_seconds) {
-        _ if budget.origin == AmountOrigin::Open => Cell::new("open: no amount is known"),
+        _ if budget.origin == AmountOrigin::Open && !budget.paused => {
+            Cell::new("open: no amount is known")
+        }
         (BudgetState::Spent, _) if by_their_count => {
             let probe = budget.probe_seconds.map(|wait| format!(", probe in {}", seconds(wait)));
             let probe = probe.unwrap_or_default();
             Cell::new(format!("spent by the provider's count{probe}{most_by}")).style(BAD)
         }
         (BudgetState::Spent, _) => Cell::new(format!("spent{most_by}")).style(BAD),
+        _ if budget.paused => Cell::new("paused").style(WARNING),
         (BudgetState::AtLimit, _) => Cell::new("at its limit"),
         (BudgetState::RunningOut, Some(lasts)) => {
             Cell::new(format!("runs out in {}{most_by}", seconds(lasts))).style(WARNING)
         }
+        _ if budget.too_early => Cell::new("too early to tell"),
         _ => Cell::new("ok").style(GOOD),
     }
 }

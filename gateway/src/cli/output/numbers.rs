@@ -47,6 +47,12 @@ pub fn amount(value: f64) -> String {
     }
 }
 
+/// An amount with its unit, which is given in the plural: `2 requests`, `1 request`.
+pub fn counted(value: f64, unit: &str) -> String {
+    let singular = unit.strip_suffix('s').filter(|_| value == 1.0);
+    format!("{} {}", amount(value), singular.unwrap_or(unit))
+}
+
 /// Shows a share, where 1 is the whole. Rounding never gives `0%` or `100%`: 0.001 is `<1%`, 0.999
 /// is `99%` and 1.001 is `101%`.
 pub fn percent(share: f64) -> String {

@@ -68,10 +68,15 @@ pub async fn admit<'p>(
                 .unless_left_reading(MAX_BUFFERED, planned.unless_down(admission, wait.record))
                 .await?
         };
-        if let Err(Failure::Refused(refused)) = &admitted
-            && wait.held_by.is_none()
-        {
-            wait.held_by = refused.availability.block(request).map(|block| block.resource);
+        if let Err(Failure::Refused(refused)) = &admitted {
+            gateway.metrics.shortfalls.note_refused(
+                request,
+                &refused.availability,
+                gateway.clock.now(),
+            );
+            if wait.held_by.is_none() {
+                wait.held_by = refused.availability.block(request).map(|block| block.resource);
+            }
         }
         admitted?
     };

@@ -1,5 +1,6 @@
 //! The same random operations get the same outcomes from both stores, which holds the Lua to the Rust.
 
+use outpace_core::budget::Ends;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -96,7 +97,11 @@ fn operation() -> impl Strategy<Value = Operation> {
         });
     let update = prop_oneof![
         Just(PauseUpdate::Retract),
-        any::<bool>().prop_map(|force| PauseUpdate::Resume { force }),
+        (
+            any::<bool>(),
+            prop::sample::select(&[Ends::Both, Ends::Operators, Ends::Providers, Ends::Neither])
+        )
+            .prop_map(|(force, ends)| PauseUpdate::Resume { force, ends }),
         (1..900u64)
             .prop_map(|span| PauseUpdate::Pause { span: Some(millis(span)), reason: "why".into() }),
     ];

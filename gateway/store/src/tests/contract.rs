@@ -1,5 +1,6 @@
 //! What every store must do.
 
+use outpace_core::budget::Ends;
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
@@ -328,7 +329,7 @@ fn an_operators_pause_lasts_until_it_is_resumed() {
         assert_eq!(reason(rig, &request([])), Some(PauseReason::Operator));
         let pauses = rig.runtime.block_on(rig.nodes[0].pauses()).unwrap();
         assert_eq!(pauses[0].1.operator.as_ref().unwrap().reason, "migration");
-        rig.update_pause(PauseUpdate::Resume { force: false });
+        rig.update_pause(PauseUpdate::Resume { force: false, ends: Ends::Both });
         assert_eq!(reason(rig, &request([])), None);
     });
 }

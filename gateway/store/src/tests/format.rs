@@ -1,6 +1,7 @@
 //! What is stored under a format's version never changes: another layout takes another version, another
 //! file here, and a way to get from the old one to the new.
 
+use outpace_core::budget::Ends;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -56,7 +57,7 @@ fn format_1_opens_whole_and_its_nodes_are_shut_out() {
     assert_eq!(server.query::<String>(&["TYPE", "outpace:1:{*}:nodes"]), "string");
 
     // A node that starts later copies nothing again.
-    upgraded.update_pause(PauseUpdate::Resume { force: true });
+    upgraded.update_pause(PauseUpdate::Resume { force: true, ends: Ends::Both });
     assert!(pauses(&server.rig("outpace")).iter().all(|(_, pause)| pause.operator.is_none()));
 }
 

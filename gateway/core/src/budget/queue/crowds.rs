@@ -11,7 +11,7 @@ use crate::model::{BudgetRequest, Priority, Scope};
 /// A group's priority, its number of calls and its newest call. The greatest is refused first.
 type ToShed = (Reverse<Priority>, usize, WaiterId);
 
-/// A crowd is the live calls that have the same pause scopes: in most policies, one account's.
+/// A crowd is the live calls that have the same throttle scopes: in most policies, one account's.
 #[derive(Default)]
 pub struct Crowds {
     by_scopes: HashMap<SmallVec<[Scope; 4]>, Crowd>,
@@ -35,7 +35,7 @@ impl Crowds {
         if request.is_deferred() {
             return;
         }
-        let crowd = self.by_scopes.entry(request.pause_scopes.clone()).or_default();
+        let crowd = self.by_scopes.entry(request.throttle_scopes().into()).or_default();
         if let Some(listed) = crowd.listing() {
             self.by_size.remove(&listed);
         }
@@ -49,7 +49,7 @@ impl Crowds {
         }
         match crowd.listing() {
             Some(listing) => drop(self.by_size.insert(listing)),
-            None => drop(self.by_scopes.remove(&request.pause_scopes)),
+            None => drop(self.by_scopes.remove(request.throttle_scopes())),
         }
     }
 

@@ -130,14 +130,14 @@ throttle:
     );
     let made = call(&policy(&text), "GET /r").unwrap();
     let pause_scopes: Vec<_> =
-        made.budget_request.pause_scopes.iter().map(|scope| scope.as_str()).collect();
+        made.budget_request.throttle_scopes().iter().map(|scope| scope.as_str()).collect();
     assert_eq!(
         pause_scopes,
         ["", "account=default", "account=default,route=r", "host=api.example"]
     );
     let scopes = made.provider.pause_scopes.iter().map(|names| made.scope(names));
-    assert!(scopes.eq(made.budget_request.pause_scopes.iter().cloned()));
-    assert!(made.budget_request.pause_scopes.iter().all(|scope| made.provider.lists(scope)));
+    assert!(scopes.eq(made.budget_request.throttle_scopes().iter().cloned()));
+    assert!(made.budget_request.throttle_scopes().iter().all(|scope| made.provider.lists(scope)));
     assert_eq!(made.budget_request.queue.as_str(), "host=api.example");
     check(
         &with_provider(""),

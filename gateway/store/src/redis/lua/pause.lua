@@ -152,9 +152,11 @@ function updates.pause(state, update)
 end
 
 function updates.resume(state, update)
-    state.operator = nil
+    if update.ends == "both" or update.ends == "operators" then
+        state.operator = nil
+    end
     local pause = state.pause
-    if pause then
+    if pause and (update.ends == "both" or update.ends == "providers") then
         pause.held = false
         if update.force then
             pause["until"], pause.exhausted = math.min(pause["until"], now), false
