@@ -1,4 +1,4 @@
-//! The benchmarks, which `bench/run` starts. `docs/benchmarks.md` gives each one's method.
+//! The benchmarks, which `bench/run` starts. `docs/development/benchmarks.md` gives each one's method.
 
 mod adaptive;
 mod allowance;
@@ -103,7 +103,7 @@ struct Args {
     /// Name the benchmarks
     #[arg(long)]
     list: bool,
-    /// Also write the tables and plots into docs/benchmarks.md
+    /// Also write the tables and plots into docs/development/benchmarks.md
     #[arg(long)]
     publish: bool,
     /// Given by `cargo bench`, and not by `cargo test --all-targets`.

@@ -1,4 +1,4 @@
-//! A report as a Markdown table and a plot, and their place in `docs/benchmarks.md`.
+//! A report as a Markdown table and a plot, and their place in `docs/development/benchmarks.md`.
 
 use std::fmt::Write;
 
@@ -13,7 +13,7 @@ const MAX_COLUMNS: usize = 6;
 
 /// Replaces the report's figures in its section, whose heading ends in its name.
 pub fn publish(report: &Report) -> anyhow::Result<()> {
-    let (path, name) = (project_path("docs/benchmarks.md"), report.benchmark);
+    let (path, name) = (project_path("docs/development/benchmarks.md"), report.benchmark);
     let mut page = std::fs::read_to_string(&path)?;
     let heading =
         page.find(&format!("(`{name}`)\n")).with_context(|| format!("no section for {name}"))?;
@@ -24,7 +24,7 @@ pub fn publish(report: &Report) -> anyhow::Result<()> {
     if let Some((title, svg)) = plot(report) {
         std::fs::create_dir_all(project_path("docs/images"))?;
         std::fs::write(project_path(&format!("docs/images/{name}.svg")), svg)?;
-        writeln!(figures, "![{title}](images/{name}.svg)\n")?;
+        writeln!(figures, "![{title}](../images/{name}.svg)\n")?;
     }
     page.replace_range(from..end, &(figures + END));
     Ok(std::fs::write(path, page)?)

@@ -1,4 +1,4 @@
-# An Outpace policy. docs/policy.md explains every key.
+# An Outpace policy. docs/reference explains every setting.
 # Check it with `outpace check FILE`. A running gateway reloads it when it changes.
 version: 1
 

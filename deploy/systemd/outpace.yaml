@@ -1,5 +1,5 @@
 # The policy of outpace.service, which reloads it when it changes.
-# Check it with `outpace check FILE`. The manual's docs/policy.md explains every key.
+# Check it with `outpace check FILE`. The manual's docs/reference explains every setting.
 version: 1
 
 server:

@@ -45,7 +45,12 @@ pub async fn answer(
     let wanted = Calls { request, count: count as f64 };
     let outlook = gateway.admission.outlook(&wanted, (&waiting, false), Duration::ZERO).await;
     let unavailable = |error| {
-        Refusal::new(Reason::StoreUnavailable, format!("the gateway cannot keep count: {error}"))
+        Refusal::new(
+            Reason::StoreUnavailable,
+            format!(
+                "the gateway cannot keep count of its limits, because its store failed: {error}"
+            ),
+        )
     };
     let body = describe(call, count, &outlook.map_err(unavailable)?);
     send_json(downstream, StatusCode::OK, None, &body).await

@@ -1,5 +1,5 @@
 //! Outpace: an egress gateway that keeps calls to third-party APIs inside their limits.
-//! `docs/architecture.md` maps the modules.
+//! `docs/development/architecture.md` maps the modules.
 
 mod admin;
 mod budget;

@@ -21,6 +21,7 @@ def crowd(page: Page) -> None:
 def related(page: Page) -> None:
     """The whole provider is paused, and the account umbrella has deferred calls."""
     page.get_by_label("Filter").fill("acme")
+    expect(rows(page, "pauses")).to_have_count(1)
     shows(rows(page, "pauses"), "whole provider", "audit")
     page.evaluate("location.hash = 'filter=export'")
     expect(page.get_by_label("Filter")).to_have_value("export")

@@ -39,7 +39,12 @@ def main(browser: str, url: str, token: str, visit: str, *arguments: str) -> Non
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         page = launch(playwright, browser).new_page(
-            viewport={"width": 1280, "height": 900}
+            viewport={"width": 1280, "height": 900},
+            # Firefox cannot be told to emulate these.
+            color_scheme="null",
+            reduced_motion="null",
+            forced_colors="null",
+            contrast="null",
         )
         page.set_default_timeout(TIMEOUT_MS)
         requests: list[str] = []

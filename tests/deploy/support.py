@@ -80,7 +80,7 @@ class Case(unittest.TestCase):
 
     def serve(self, *command: str | Path, is_up: Callable[[str], object]) -> str:
         """Starts a server for the rest of the test, and returns its log once that is up."""
-        log = self.folder / f"{Path(command[0]).name}.log"
+        log = Path(tempfile.mkdtemp(dir=self.folder)) / "log"
         with log.open("w") as file:
             server = subprocess.Popen(
                 command, cwd=self.folder, env=self.env, stdout=file, stderr=file

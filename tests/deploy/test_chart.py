@@ -1,6 +1,8 @@
 """The Helm chart: what it renders is run here, and installed into a real API server."""
 
+import base64
 import json
+import re
 import ssl
 import urllib.request
 from pathlib import Path
@@ -22,7 +24,7 @@ class Chart(Case):
         return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
 
     def policy(self, objects: dict[str, Any]) -> str:
-        """As the pod would read it, with the Secrets that docs/deploying.md makes."""
+        """As the pod would read it, with the Secrets that docs/guides/kubernetes.md makes."""
         secret, ca = self.folder / "secret", self.folder / "ca"
         if not secret.exists():
             secret.mkdir()
@@ -107,12 +109,10 @@ class Chart(Case):
 
     def test_several_nodes_use_the_store_and_the_given_ca(self) -> None:
         objects = self.render(*SEVERAL, "--set", "serviceMonitor.enabled=true")
-        policy, port = self.policy(objects), free_port()
-        password = (self.folder / "secret/redis-password").read_text()
-        redis = ["--bind", "127.0.0.1", "--port", str(port), "--requirepass", password]
-        self.serve("redis-server", *redis, is_up=lambda log: "Ready to accept" in log)
+        policy = self.policy(objects)
+        redis = self.start_redis((self.folder / "secret/redis-password").read_text())
 
-        admin = self.run_pod(objects, policy.replace("redis:6379", f"127.0.0.1:{port}"))
+        admin = self.run_pod(objects, policy.replace("redis:6379", redis))
 
         self.assertEqual(
             fetch(f"{admin}/ca.pem"), (self.folder / "ca/tls.crt").read_text()
@@ -201,6 +201,46 @@ class Chart(Case):
         del pod["spec"]["securityContext"]
         with self.assertRaisesRegex(OSError, "403"):
             fetch(pods, TOKEN, pod, tls)
+
+    def test_the_guide_leads_to_three_nodes_that_share_a_store(self) -> None:
+        guide = (PROJECT / "docs/guides/kubernetes.md").read_text()
+        (self.folder / "deploy").symlink_to(DEPLOY)
+        self.env["REDIS_PASSWORD"] = password = "the-password-of-redis"
+        api, certificate = self.start_api_server()
+        for setting in [
+            f"set-cluster test --server={api} --certificate-authority={certificate}",
+            f"set-credentials test --token={TOKEN}",
+            "set-context test --cluster=test --user=test",
+            "use-context test",
+        ]:
+            self.output("kubectl", "config", *setting.split())
+
+        for kind, text in re.findall(r"```(yaml|sh)\n(.*?)```", guide, re.DOTALL):
+            if kind == "sh":
+                self.output("bash", "-ec", text)
+            else:
+                (self.folder / text.split()[1]).write_text(text)
+
+        # The cluster has no node, so its pods are run here, from what it has stored.
+        def stored(name: str) -> Any:
+            return json.loads(self.output("kubectl", "get", name, "--output=json"))
+
+        for name, folder in [("outpace", "secret"), ("outpace-ca", "ca")]:
+            (self.folder / folder).mkdir(exist_ok=True)
+            for file, data in stored(f"secret/{name}")["data"].items():
+                (self.folder / folder / file).write_bytes(base64.b64decode(data))
+        objects = {it: stored(f"{it}/outpace") for it in ("Deployment", "ConfigMap")}
+        policy = self.policy(objects).replace("redis:6379", self.start_redis(password))
+        replicas = objects["Deployment"]["spec"]["replicas"]
+        admins = [self.run_pod(objects, policy) for _ in range(replicas)]
+        [shown] = re.findall(r"8081/readyz\n(.*)\n", guide)
+        self.assertEqual(fetch(f"{admins[-1]}/readyz"), shown)
+
+    def start_redis(self, password: str) -> str:
+        port = free_port()
+        flags = ["--bind", "127.0.0.1", "--port", str(port), "--requirepass", password]
+        self.serve("redis-server", *flags, is_up=lambda log: "Ready to accept" in log)
+        return f"127.0.0.1:{port}"
 
     def start_api_server(self) -> tuple[str, Path]:
         """With no node and no controller, so that nothing is ever run."""

@@ -219,7 +219,7 @@ async fn a_bad_order_says_what_is_wrong_and_pauses_nothing() {
         (json!({ "provider": "api" }), 400, "`reason` (string, required)"),
         (json!({ "provider": "api", "reason": " " }), 400, "needs a reason"),
         (json!({ "provider": "api", "reason": "r", "scopes": "a" }), 400, "`scope` (string)"),
-        (json!({ "provider": "api", "reason": "r", "seconds": -1 }), 400, "more than no time"),
+        (json!({ "provider": "api", "reason": "r", "seconds": -1 }), 400, "more than 0 seconds"),
         (json!({ "provider": "api", "reason": "r", "seconds": 1e300 }), 400, "ten years"),
         (json!({ "provider": "api", "reason": "r", "scope": "acme" }), 400, "account=acme"),
         (json!({ "provider": "api", "reason": "r", "scope": "account=acne" }), 400, "names acme"),

@@ -97,8 +97,8 @@ async fn what_is_not_one_key_pauses_nothing() {
 #[tokio::test]
 async fn the_manuals_brake_slows_one_caller_and_no_other() {
     let scene = Scene::start().await;
-    let manual = fs::read_to_string(project_path("docs/operating.md")).unwrap();
-    let brake = manual.lines().find(|line| line.starts_with("brake:")).unwrap();
+    let manual = fs::read_to_string(project_path("docs/guides/on-call.md")).unwrap();
+    let brake = manual.lines().map(str::trim).find(|line| line.starts_with("brake:")).unwrap();
 
     let limits = format!("providers: {{ api: {{ limits: {{ {brake} }} }} }}");
     scene.gateway.rewrite(&scene.policy.clone().with(&limits));

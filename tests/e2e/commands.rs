@@ -90,6 +90,14 @@ async fn the_demo_shows_what_the_mock_counted_and_leaves_nothing_behind() {
 }
 
 #[tokio::test]
+async fn the_demo_sends_load_only_to_this_machine() {
+    let load = |url| Program::outpace().args(["demo", "load", url]).run();
+
+    load("http://api.example/").await.assert_failed(&["only to this machine"]);
+    load("https://127.0.0.1/").await.assert_failed(&["must start with http://"]);
+}
+
+#[tokio::test]
 async fn commands_that_talk_to_a_gateway_need_none_of_its_other_secrets() {
     let gateway = Gateway::start(&Policy::new("server: { admin_token: a-token }")).await;
     let (listen, admin, ca) = (gateway.address, gateway.admin_address, gateway.ca_path());

@@ -82,7 +82,7 @@ async fn bash_completes_a_command() {
 /// A block that starts with `# NAME` is that file, and one that starts with `$` is run.
 #[tokio::test]
 async fn the_planning_page_shows_what_its_commands_print() {
-    let page = fs::read_to_string(project_path("docs/planning.md")).unwrap();
+    let page = fs::read_to_string(project_path("docs/reference/planning.md")).unwrap();
     let (dir, mut commands) = (tempfile::tempdir().unwrap(), 0);
     for block in page.split("```").skip(1).step_by(2) {
         let [_, first, rest] = block.splitn(3, '\n').collect::<Vec<_>>()[..] else { continue };

@@ -25,8 +25,8 @@ mod deferred;
 mod durability;
 mod examples;
 mod explaining;
-mod faults;
 #[cfg(target_os = "linux")]
+mod faults;
 mod finding;
 mod forecasts;
 mod guards;

@@ -145,11 +145,11 @@ async fn every_dashboard_query_returns_data_and_real_trouble_raises_its_alert() 
     fs::write(scene.gateway.path("metrics"), &metrics).unwrap();
     let lint = Program::new("sh").args(["-c", "promtool check metrics <metrics"]);
     lint.dir(scene.gateway.path("")).run().await.assert_ok();
-    let manual = fs::read_to_string(project_path("docs/operating.md")).unwrap();
+    let manual = fs::read_to_string(project_path("docs/reference/metrics.md")).unwrap();
     for line in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE outpace_")) {
         let name = line.split(' ').next().unwrap();
         let is_listed = name.starts_with("cache_") || manual.contains(&format!("`{name}`"));
-        assert!(is_listed, "docs/operating.md lacks `{name}`");
+        assert!(is_listed, "docs/reference/metrics.md lacks `{name}`");
     }
 }
 
@@ -182,7 +182,7 @@ async fn each_alert_passes_its_unit_tests_and_names_its_action() {
 
     let rules = shipped("deploy/prometheus/alerts.yaml");
     let tests = shipped("deploy/prometheus/alerts.test.yaml").to_string();
-    let manual = fs::read_to_string(project_path("docs/operating.md")).unwrap();
+    let manual = fs::read_to_string(project_path("docs/reference/metrics.md")).unwrap();
     let alerts = texts(&rules, "alert");
     assert_eq!(texts(&rules, "action").len(), alerts.len());
     for alert in alerts {

@@ -39,7 +39,7 @@ async fn a_new_amount_or_window_keeps_the_spend_and_a_new_name_does_not() {
     }
     assert_eq!(
         gateway
-            .events("a limit with a new name starts afresh; `was` keeps the spend of an old name")
+            .events("a new limit starts at zero; if it was only renamed, give it `was: OLD_NAME`")
             .len(),
         1
     );
@@ -216,7 +216,8 @@ async fn a_policy_that_would_lift_a_pause_waits_until_it_is_resumed() {
         gateway.admin().call("POST", "/v1/pauses/resume").json(order).await.assert_ok();
         reloaded(&gateway, 1).await;
         call().await.assert_ok();
-        let warnings = gateway.events("an account or a value that is named anew starts afresh");
+        let warnings =
+            gateway.events("an account or a value has a new name, so its spend starts at zero");
         assert_eq!(warnings.len(), usize::from(!change.starts_with("throttle")), "{change}");
     }
 }

@@ -219,8 +219,8 @@ fn assert_none_is_shown(shown: &[(String, String)]) {
 }
 
 fn state_files(gateway: &Gateway) -> Vec<(String, String)> {
-    let files = fs::read_dir(gateway.path(".outpace")).unwrap().map(|file| {
-        let file = file.unwrap();
+    let all = fs::read_dir(gateway.path(".outpace")).unwrap().map(Result::unwrap);
+    let files = all.filter(|it| it.path().is_file()).map(|file| {
         let text = String::from_utf8_lossy(&fs::read(file.path()).unwrap()).into_owned();
         (format!("state file {}", file.file_name().display()), text)
     });

@@ -280,6 +280,9 @@ async fn a_replay_enforces_watched_limits_and_warns_of_those_that_it_cannot_try(
     let same = replay(&policy, &["--json"]).await.json();
     assert_eq!((&same["refused"], &same["warnings"]), (&json!(3), &json!([])));
 
+    let also_learning = policy.clone().provider("api", &mock, "learn: true");
+    assert_eq!(replay(&also_learning, &["--json"]).await.json()["warnings"], json!([]));
+
     let newer = "{ routes: { search: { match: /search } }, limits: { few: { rate: 1, per: 1h, routes: [search] } } }";
     let unknown =
         "{ learn: true, limits: { told: { rate: auto, per: 1s, observe: { limit: X-Limit } } } }";

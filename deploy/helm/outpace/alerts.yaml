@@ -20,10 +20,20 @@ groups:
             * ignoring (source, kind) group_left () outpace:limit_horizon:seconds
           )
 
+      # The gateway's own forecast. It follows a change sooner, and knows what a call costs.
+      - record: outpace:quota_runs_out:seconds
+        expr: |
+          min by (job, provider, account, scope, limit) (
+            outpace_limit_runs_out_seconds
+            and ignoring (kind) outpace:limit_horizon:seconds{kind="quota"}
+            and outpace_limit_capacity > 0
+          )
+
       - alert: OutpaceBudgetRunningOut
         expr: |
-          outpace:limit_remaining:forecast < 0
+          (outpace:limit_remaining:forecast < 0 or outpace:quota_runs_out:seconds > 0)
           and min by (job, provider, account, scope, limit) (outpace_limit_remaining) > 0
+          unless outpace:quota_runs_out:seconds == 0
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -37,6 +47,7 @@ groups:
             and ignoring (source) outpace_limit_capacity >= 1
             and ignoring (source, kind) outpace:limit_horizon:seconds{kind="quota"}
           )
+          or outpace:quota_runs_out:seconds == 0
         for: 1m
         labels: { severity: critical }
         annotations:

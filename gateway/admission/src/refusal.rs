@@ -50,21 +50,39 @@ impl DetailedRefusal {
             spent_budget(&request.claims[index], &availability.limits[index], now)
         });
         let detail = match reason {
-            Reason::Exhausted => format!("{provider} says that this allowance is exhausted"),
+            Reason::Exhausted => format!(
+                "{provider} says that the quota or credit is exhausted; an operator can top it \
+                 up, and then resume it"
+            ),
             Reason::Paused if by_operator => {
-                format!("calls to {provider} are paused, and an operator can resume them")
+                format!(
+                    "calls to {provider} are paused until an operator resumes them; `outpace \
+                     status` shows why"
+                )
             }
-            Reason::Paused => format!("calls to {provider} are paused, since it asked for that"),
-            Reason::QueueFull => format!("too many calls are waiting for {provider}"),
-            Reason::Deadline => format!("the call to {provider} waited as long as it may"),
+            Reason::Paused => {
+                format!("calls to {provider} are paused, because it asked the gateway to wait")
+            }
+            Reason::QueueFull => {
+                format!("too many calls are waiting for {provider}, so its queue is full")
+            }
+            Reason::Deadline => format!(
+                "the call to {provider} waited as long as it may, and its turn did not come"
+            ),
             _ if let Some(budget) = budget => budget,
-            _ if violated.is_empty() => format!("earlier calls are waiting for {provider}"),
+            _ if violated.is_empty() => format!(
+                "earlier calls are waiting for {provider}, and this call may not wait that long"
+            ),
             _ => match observed {
                 Some(limit) => format!(
                     "by its own count, {provider} has no room under its limit {limit}; if that \
                      count is out of date, `outpace resume --force` clears it"
                 ),
-                None => format!("{provider} has no room under its limit {}", violated.join(", ")),
+                None => format!(
+                    "the limit {} of {provider} has no room for this call within the time that it \
+                     may wait",
+                    violated.join(", ")
+                ),
             },
         };
         let retry_after = Some(wait.max(Duration::from_secs(1)));
@@ -106,7 +124,9 @@ impl From<DetailedRefusal> for AdmitError {
 
 impl From<StoreError> for AdmitError {
     fn from(error: StoreError) -> AdmitError {
-        let detail = format!("the gateway cannot keep count: {error}");
+        let detail = format!(
+            "the gateway cannot keep count of its limits, because its store failed: {error}"
+        );
         DetailedRefusal::from(Refusal::new(Reason::StoreUnavailable, detail)).into()
     }
 }

@@ -2,10 +2,10 @@
 //! reply and the others wait for it. Of 200 equal calls, the provider then receives one. The docs
 //! and the metrics call the waiters followers.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use outpace_core::model::{Priority, Time};
+use outpace_core::model::{BudgetRequest, Priority, Time};
 use tokio::sync::SetOnce;
 
 use self::SharedResult::{Abandoned, Reply, Unshared};
@@ -44,6 +44,7 @@ pub(crate) struct SharedFetch {
     /// The shard's count of writes at the leader's lookup.
     pub writes: u64,
     admitted: AtomicBool,
+    needs: OnceLock<Arc<BudgetRequest>>,
     result: SetOnce<SharedResult>,
 }
 
@@ -63,6 +64,11 @@ impl FetchWaiter {
     /// Whether the leader is past the queue, so that the provider is working on its reply.
     pub fn is_leader_admitted(&self) -> bool {
         self.fetch.admitted.load(Ordering::Relaxed)
+    }
+
+    /// What the leader asks of its limits, unless it is past the queue.
+    pub fn leader_waiting_for(&self) -> Option<&BudgetRequest> {
+        self.fetch.needs.get().filter(|_| !self.is_leader_admitted()).map(Arc::as_ref)
     }
 
     /// What the call is to do, once the leader has finished or the time for waiting is over.
@@ -89,6 +95,10 @@ impl FetchWaiter {
 }
 
 impl AdmittedFlag {
+    pub fn set_needs(&self, needs: &Arc<BudgetRequest>) {
+        self.0.needs.get_or_init(|| needs.clone());
+    }
+
     /// Set this to `false` again when the leader goes back into the queue for another attempt.
     pub fn set(&self, admitted: bool) {
         self.0.admitted.store(admitted, Ordering::Relaxed);
@@ -97,7 +107,8 @@ impl AdmittedFlag {
 
 impl SharedFetch {
     pub fn new(priority: Priority, writes: u64) -> SharedFetch {
-        SharedFetch { priority, writes, admitted: AtomicBool::new(false), result: SetOnce::new() }
+        let (admitted, needs, result) = Default::default();
+        SharedFetch { priority, writes, admitted, needs, result }
     }
 
     /// Whether an equal call of `priority` should take over as the leader, and not wait.

@@ -48,7 +48,11 @@ pub async fn check_token(State(admin): AdminState, mut request: Request, next: N
         request.extensions_mut().insert(if is_reader { Rights::Read } else { Rights::Full });
         ([(CACHE_CONTROL, "no-store")], next.run(request).await).into_response()
     } else if is_reader {
-        Problem(StatusCode::FORBIDDEN, "this token may only read".into()).into_response()
+        Problem(
+            StatusCode::FORBIDDEN,
+            "this token may only read; use the admin token to change anything".into(),
+        )
+        .into_response()
     } else {
         let problem =
             Problem(StatusCode::UNAUTHORIZED, "send the admin token as a Bearer token".into());

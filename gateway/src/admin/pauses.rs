@@ -54,7 +54,9 @@ pub async fn pause(admin: &Admin, from: IpAddr, request: PauseRequest) -> Result
     let span = seconds.map(|seconds| {
         let span = Duration::try_from_secs_f64(seconds).ok();
         let span = span.filter(|span| !span.is_zero() && *span <= MAX_PAUSE);
-        span.ok_or_else(|| Problem::bad("a pause lasts more than no time, and at most ten years"))
+        span.ok_or_else(|| {
+            Problem::bad("a pause must last more than 0 seconds, and at most ten years")
+        })
     });
     let update = PauseUpdate::Pause { span: span.transpose()?, reason: reason.clone() };
     for (provider, scope) in &scopes {

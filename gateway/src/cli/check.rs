@@ -22,10 +22,10 @@ pub struct Args {
     /// Print the policy with its presets merged in; variables stay as written
     #[arg(long)]
     merged: bool,
-    /// Accept passwords, keys and tokens whose variables are not set here, and read no certificates
+    /// Check on a machine without the secrets: accept their unset variables, and read no certificates
     #[arg(long)]
     without_secrets: bool,
-    /// Print the limits sheet, or the mistake, as JSON
+    /// Print the table of limits, or the mistake, as JSON
     #[arg(long, conflicts_with = "merged")]
     json: bool,
 }
@@ -109,23 +109,21 @@ fn sheet_text(policy: &Policy, today: Date) -> String {
         } else {
             format!("also under: {}\n", shared.join(", "))
         };
-        let source = provider.docs.url.as_deref().unwrap_or("no source");
-        let reviewed = match provider.docs.reviewed {
-            Some(date) => Cell::new(format!("reviewed {date}")),
-            None => Cell::new("no review date"),
-        };
-        let reviewed = reviewed.style_if(is_stale(provider, today), WARNING);
+        let source = provider.docs.url.as_deref().map(|url| Cell::new(url).to_string());
+        let reviewed = provider.docs.reviewed.map(|date| {
+            Cell::new(format!("reviewed {date}"))
+                .style_if(is_stale(provider, today), WARNING)
+                .to_string()
+        });
+        let docs = [source, reviewed].into_iter().flatten().collect::<Vec<_>>().join(", ");
+        let docs = if docs.is_empty() { docs } else { format!(" ({docs})") };
         let name = Cell::new(&provider.name).style(STRONG);
         let breaker = provider.breaker.as_ref().map(output::breaker_text);
         let breaker = breaker.map(|text| format!("breaker: {text}\n")).unwrap_or_default();
         let mode =
             provider.is_watched().then(|| Cell::new(output::ONLY_WATCHED).style(WARNING).line());
         let mode = mode.unwrap_or_default();
-        format!(
-            "{name} ({}, {reviewed})\n{mode}{}{shared}{breaker}\n",
-            Cell::new(source),
-            limit_table(provider)
-        )
+        format!("{name}{docs}\n{mode}{}{shared}{breaker}\n", limit_table(provider))
     });
     sheets.collect()
 }

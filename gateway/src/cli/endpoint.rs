@@ -49,7 +49,10 @@ impl Endpoint {
 
     /// Where to reach a gateway on this machine that listens on `listen`.
     pub fn local(listen: SocketAddr) -> anyhow::Result<Endpoint> {
-        ensure!(listen.port() != 0, "the policy leaves the port open");
+        ensure!(
+            listen.port() != 0,
+            "the policy gives the port as 0, so it does not say which port the gateway has"
+        );
         let host = match listen {
             SocketAddr::V4(v4) if v4.ip().is_unspecified() => Ipv4Addr::LOCALHOST.to_string(),
             SocketAddr::V6(v6) if v6.ip().is_unspecified() => format!("[{}]", Ipv6Addr::LOCALHOST),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use http::{HeaderMap, Method, Uri};
 use outpace_core::model::{CacheRule, Credential, Origin, Place, Reason, Refusal, SecretKeys};
 use outpace_core::policy::{self, Call, Caller, Policy, Request};
 use serde_json::{Value, json};
@@ -125,7 +125,8 @@ impl Args {
         anyhow::ensure!(is_http, "the URL must start with http://, https:// or /");
         let mut headers = HeaderMap::new();
         for (number, line) in (1..).zip(&self.header) {
-            let (name, value) = parse_header(line)
+            let (name, value) = super::fetch::parse_header(line)
+                .ok()
                 .with_context(|| format!("header {number} is not `Name: value`"))?;
             headers.append(name, value);
         }
@@ -248,11 +249,6 @@ impl MatchedCall {
             .text("SCOPE", |claim| output::scope_name(&claim.key.scope));
         format!("{facts}\n{}", limits.render())
     }
-}
-
-fn parse_header(line: &str) -> Option<(HeaderName, HeaderValue)> {
-    let (name, value) = line.split_once(':')?;
-    Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
 }
 
 fn credential_text(credential: &Credential) -> String {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderName, HeaderValue, Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use rustls::client::WebPkiServerVerifier;
@@ -51,6 +51,12 @@ pub async fn fetch(
     };
     let reply = tokio::time::timeout(TIMEOUT, whole).await;
     reply.with_context(|| format!("no answer within {TIMEOUT:?}"))?
+}
+
+/// Reads the value of a `-H` flag.
+pub fn parse_header(line: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
+    let (name, value) = line.split_once(':').context("write it as `Name: value`")?;
+    Ok((name.trim().parse()?, value.trim().parse()?))
 }
 
 async fn exchange(

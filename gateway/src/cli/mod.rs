@@ -45,13 +45,13 @@ enum Command {
     Plan(plan::Args),
     /// Print the JSON Schema of a policy, for editors
     Schema,
-    /// Write a commented starter policy, with any presets that are named
+    /// Write a starter policy with comments, for the presets that you name
     Init(init::Args),
     /// Print the variables that send a shell's HTTP clients through the gateway
     Env(env::Args),
-    /// Overload a mock API on this machine, directly and through the gateway, which finds its limit
+    /// Try the gateway: overload a mock API on this machine, without the gateway and with it
     Demo(demo::Args),
-    /// Make a CA for nodes that share a store
+    /// Make a CA, for several nodes to share or to replace the present one
     Ca(ca::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },

@@ -6,7 +6,7 @@ const DEFAULT_POLICIES: [&str; 2] = ["outpace.yaml", "config/outpace.yaml"];
 
 #[derive(clap::Args)]
 pub struct PolicyFile {
-    /// The policy [default: outpace.yaml, else config/outpace.yaml]
+    /// The policy file [default: outpace.yaml, else config/outpace.yaml]
     #[arg(long, short, env = "OUTPACE_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
 }

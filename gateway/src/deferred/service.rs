@@ -102,7 +102,10 @@ impl Deferred {
         let (now, provider) = (self.now(), &submission.needs.provider);
         let new = self.seal_call(&submission, &id, &fingerprint, now).map_err(unavailable)?;
         let full = |cap| {
-            let detail = format!("the calls stored for {provider} have reached defer.{cap}");
+            let detail = format!(
+                "the calls stored for {provider} have reached defer.{cap}; submit this one \
+                 when some have been sent"
+            );
             Err(Refusal { retry_after: Some(FULL_WAIT), ..Refusal::new(Reason::QueueFull, detail) })
         };
         match self.calls.submit(new, now).await.map_err(unavailable)? {
@@ -115,7 +118,8 @@ impl Deferred {
             Submitted::Known(call) => {
                 let [id, known] = self.open_id(&call)?;
                 if known != fingerprint {
-                    let detail = "an earlier call had this Idempotency-Key and a different request";
+                    let detail = "an earlier call had this Idempotency-Key and a different request; give each \
+                         request its own";
                     return Err(Refusal::new(Reason::KeyReused, detail));
                 }
                 // The answer to the first submission may have been lost, and then nothing was scheduled.
@@ -381,7 +385,10 @@ impl Deferred {
 }
 
 pub fn unavailable(error: StoreError) -> Refusal {
-    Refusal::new(Reason::StoreUnavailable, format!("deferred calls are out of reach: {error}"))
+    Refusal::new(
+        Reason::StoreUnavailable,
+        format!("the store of deferred calls cannot be used: {error}"),
+    )
 }
 
 fn locked() -> Refusal {

@@ -54,7 +54,10 @@ fn parse(bytes: &[u8]) -> Result<(HeadKind, Option<String>), Refusal> {
     let bad = |detail: &str| Refusal::new(Reason::BadRequest, detail);
     let too_large = || {
         let kib = MAX_HEAD_BYTES >> 10;
-        let detail = format!("a request's head may have {kib} KiB and {MAX_HEADERS} headers");
+        let detail = format!(
+            "the request's headers are too large: it may have {kib} KiB and {MAX_HEADERS} \
+             headers"
+        );
         Refusal::new(Reason::HeadTooLarge, detail)
     };
     let mut space = [const { MaybeUninit::uninit() }; MAX_HEADERS];

@@ -63,7 +63,7 @@ async fn next_head(
                 Ok(Ok(1..)) => {}
                 Ok(_) => return None,
                 Err(_) => {
-                    let detail = "the request's head came too slowly";
+                    let detail = "the request's headers came too slowly";
                     return Some(Err(Refusal::new(Reason::CallerTimeout, detail)));
                 }
             }

@@ -98,17 +98,20 @@ impl Entry {
             let detail = format!("the gateway has {max} connections, all that {bound} allows");
             Refusal::new(Reason::Overloaded, detail)
         } else if !server.admits(peer.ip()) {
-            Refusal::new(Reason::Denied, format!("{} is not in server.allow_from", peer.ip()))
+            Refusal::new(
+                Reason::Denied,
+                format!("{} is not in server.allow_from, so it may not use the gateway", peer.ip()),
+            )
         } else {
-            connections.spawn(serve_connection(self.clone(), connection));
+            self.tasks.spawn(connections.track_future(serve_connection(self.clone(), connection)));
             return;
         };
         let (entry, record) = (self.clone(), CallRecord::default());
-        connections.spawn(async move {
+        self.tasks.spawn(connections.track_future(async move {
             if let Some(connection) = secure(&entry, connection).await {
                 entry.refuse(connection, refusal, record).await;
             }
-        });
+        }));
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Entry {
     /// Turns true when the gateway starts to drain.
     pub stopping: watch::Receiver<bool>,
     /// A stop waits for these.
+    pub tasks: TaskTracker,
+    /// The tasks that count against `server.max_connections`.
     pub connections: TaskTracker,
 }
 

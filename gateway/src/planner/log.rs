@@ -154,9 +154,14 @@ impl ImportedLog {
             return Ok(*index);
         }
         let (mut call, caller) = policy.describe(&described)?;
+        let has_amount = call.budget_request.claims.iter().any(|it| !it.limit.is_open());
         // No reply comes to give an open limit its amount, so its slow start would never end.
         Arc::make_mut(&mut call.budget_request).claims.retain(|claim| {
             let noted = match claim.limit.origin {
+                // Beside a limit that has an amount, `learn` only stands by in case that is too high.
+                AmountOrigin::Open if has_amount && claim.limit.is_added_and_open() => {
+                    return false;
+                }
                 AmountOrigin::Open => &mut self.open_limits,
                 AmountOrigin::Assumed => &mut self.assumed_limits,
                 _ => return true,

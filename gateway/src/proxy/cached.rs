@@ -8,6 +8,7 @@ use outpace_cache::{
     ForwardReason, Lookup, ReceivedHead, ReplyAction, SharedOutcome, Sharing, UrlHash,
 };
 use outpace_clock::Clock;
+use outpace_core::budget::Resource;
 use outpace_core::model::{Reason, Refusal};
 use outpace_core::policy::Call;
 use outpace_usage::Measure;
@@ -57,7 +58,11 @@ pub async fn serve(
                 break None;
             }
             Lookup::NotCached => {
-                return Err(Failure::refused(Reason::NotCached, "no stored reply fits this call"));
+                return Err(Failure::refused(
+                    Reason::NotCached,
+                    "the call asked for a cached reply only, and no stored reply fits it; send it \
+                     without only-if-cached",
+                ));
             }
             Lookup::Hit(stored) => (CacheResult::Hit, stored),
             Lookup::Shared(stored) => (CacheResult::Shared, stored),
@@ -143,6 +148,9 @@ async fn wait_for_equal_call(
     record: &mut CallRecord,
 ) -> Result<SharedOutcome, Failure> {
     let (gateway, max_wait) = (&planned.routed.gateway, planned.max_wait(record));
+    if Box::pin(is_leader_held_alone(&waiter, planned)).await {
+        return Ok(SharedOutcome::LookUpAgain(Sharing::Alone));
+    }
     // The reply to a POST may take minutes and cost money. Once the provider is working on it, a second
     // call would pay again and be no sooner.
     let is_worth_more = || planned.body_digest.is_some() && waiter.is_leader_admitted();
@@ -169,9 +177,26 @@ async fn wait_for_equal_call(
     Ok(outcome.unwrap_or(SharedOutcome::LookUpAgain(Sharing::Alone)))
 }
 
+/// Whether the equal call is held by a pause or a limit that does not apply to this one, such as its caller's own.
+async fn is_leader_held_alone(waiter: &FetchWaiter, planned: &Planned) -> bool {
+    let both = waiter.leader_waiting_for().zip(planned.call().map(|call| &call.budget_request));
+    let Some((leader, own)) = both.filter(|(leader, own)| leader.caller != own.caller) else {
+        return false;
+    };
+    let availability = planned.routed.gateway.admission.peek(leader).await.unwrap_or_default();
+    let limits =
+        availability.violated(leader).map(|(index, _)| Resource::limit(&leader.claims[index]));
+    let mut holding = limits.chain(availability.pause_blocks(leader).map(|block| block.resource));
+    holding.any(|resource| Resource::all_of(own).all(|needed| needed != resource))
+}
+
 fn hooks(miss: &Fetch<'_>, planned: &Planned, record: &CallRecord) -> CacheHooks {
     let condition = request(planned, record).and_then(|request| miss.condition(&request));
-    CacheHooks { condition, admitted_flag: miss.admitted_flag() }
+    let admitted_flag = miss.admitted_flag();
+    if let Some((flag, call)) = admitted_flag.as_ref().zip(planned.call()) {
+        flag.set_needs(&call.budget_request);
+    }
+    CacheHooks { condition, admitted_flag }
 }
 
 /// Tells the cache how the fetch for a miss ended, and learns what to give the caller.

@@ -144,8 +144,10 @@ impl Downstream {
     /// Reads all of the body into [`Downstream::body`].
     pub async fn read_whole_body(&mut self) -> Result<(), Failure> {
         let too_large = || {
-            let detail =
-                format!("a body that the gateway must read may have {} MiB", MAX_BUFFERED >> 20);
+            let detail = format!(
+                "the body is too large: one that the gateway must read may have {} MiB",
+                MAX_BUFFERED >> 20
+            );
             Failure::refused(Reason::BodyTooLarge, detail)
         };
         self.read_body_up_to(MAX_BUFFERED, too_large).await
@@ -172,7 +174,7 @@ impl Downstream {
                 return Err(too_large());
             }
             if !self.body.pool_has_room() {
-                let detail = "the gateway holds as many request bodies as it can";
+                let detail = "the gateway holds as many request bodies as it can, and has no room for this one";
                 return Err(Failure::refused(Reason::Overloaded, detail));
             }
         }

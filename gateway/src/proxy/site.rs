@@ -28,7 +28,10 @@ pub fn refuse_other_sites(
     if embedded
         || (!is_own_page && text(ORIGIN.as_str()).is_some_and(|origin| !same_origin(origin)))
     {
-        return Err(Refusal::new(Reason::Denied, "another site's page may not call the gateway"));
+        return Err(Refusal::new(
+            Reason::Denied,
+            "another site's page may not call the gateway; make the call from a server",
+        ));
     }
     let ours = |host: Origin| {
         host.ip().is_some() || !host.host.contains('.') || server.names.contains(&host.host)

@@ -77,13 +77,18 @@ pub fn provider_of(
         Some(found) => Ok((Some(found.provider.clone()), found.exact)),
         None if caller.has_allow => {
             let detail = format!(
-                "{} is no provider's, and a caller with `allow` may call only those",
+                "{} belongs to no provider, and a caller with `allow` may call only providers; \
+                     add one for that host",
                 origin.host_and_port()
             );
             Err(Refusal::new(Reason::Denied, detail))
         }
         None if policy.deny_unmatched => {
-            let detail = format!("the policy has no provider for {}", origin.host_and_port());
+            let detail = format!(
+                "the policy has no provider for {}, and `unmatched: deny` refuses other hosts; \
+                 add one for that host",
+                origin.host_and_port()
+            );
             Err(Refusal::new(Reason::Denied, detail))
         }
         None => Ok((None, false)),
@@ -227,11 +232,12 @@ pub fn base_url_of<'a>(
     let provider = policy.provider_once_named(name).filter(|provider| provider.serves(caller));
     let Some((provider, base)) = provider.and_then(|found| Some((found, found.base_url.as_ref()?)))
     else {
-        let detail = "the path does not start with the name of a provider that has a base_url";
+        let detail = "the path does not start with the name of a provider that has a base_url; call \
+             /PROVIDER/PATH, or use the gateway as a proxy";
         return Err(Refusal::new(Reason::NotFound, detail));
     };
     if escapes_root(rest.split('?').next().unwrap_or_default()) {
-        return Err(bad("the path leaves the provider's base_url"));
+        return Err(bad("the path leaves the provider's base_url; remove its .. segments"));
     }
     Ok((provider, base, rest))
 }

@@ -146,9 +146,12 @@ async fn with_room_every_named_account_is_shown_and_paged_once() {
     let series = |name| metrics.0.lines().filter(|line| line.starts_with(name)).count();
     assert_eq!((series("outpace_limit_capacity"), series("outpace_queue_size")), (13 * 3 + 1, 14));
     assert_eq!(metrics.sum("outpace_metrics_left_out", &[]), 0.0);
-    for (query, total) in
-        [("order=name", 40), ("order=fullest", 40), ("q=account=a1", 9), ("q=account=a1+OWN", 3)]
-    {
+    for (query, total) in [
+        ("order=name", 40),
+        ("order=fullest", 40),
+        ("q=account=a1", 9 + 1),
+        ("q=account=a1+OWN", 3),
+    ] {
         let names = |page: &Value| -> Vec<_> {
             let rows = page["budgets"].as_array().unwrap().iter();
             rows.map(|row| format!("{} {}", row["scope"], row["limit"])).collect()

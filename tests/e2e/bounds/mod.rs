@@ -1,4 +1,4 @@
-//! The bounds in `docs/bounds.md`: what users bring gets through, and what is past them is refused.
+//! The bounds in `docs/reference/bounds.md`: what users bring gets through, and what is past them is refused.
 
 mod bodies;
 mod counts;

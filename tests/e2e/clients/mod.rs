@@ -1,4 +1,4 @@
-//! Real clients, set up by nothing but `outpace env` and what docs/clients.md says.
+//! Real clients, set up by nothing but `outpace env` and what docs/reference/clients.md says.
 
 mod credentials;
 mod env;

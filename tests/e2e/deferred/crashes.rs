@@ -154,8 +154,11 @@ async fn the_file_shows_nothing_of_a_call_and_another_secret_deletes_nothing() {
     let waiting = defer(call(&gateway, 2)).await;
     gateway.kill().await;
 
-    let files = fs::read_dir(gateway.path(".outpace")).unwrap();
-    let stored = files.flat_map(|file| fs::read(file.unwrap().path()).unwrap()).collect::<Vec<_>>();
+    let files = fs::read_dir(gateway.path(".outpace")).unwrap().map(|it| it.unwrap().path());
+    let stored = files
+        .filter(|it| it.is_file())
+        .flat_map(|file| fs::read(file).unwrap())
+        .collect::<Vec<_>>();
     let stored = gateway.log() + &String::from_utf8_lossy(&stored);
     let id = waiting.rsplit('/').next().unwrap();
     assert!(stored.contains(&id[..16]) && !stored.contains(id) && !stored.contains("private"));

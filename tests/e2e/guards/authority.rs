@@ -19,7 +19,7 @@ async fn a_certificate_is_for_the_tunnels_host_whatever_name_the_caller_asks_for
 
 #[tokio::test]
 async fn a_ca_made_as_the_manual_says_vouches_for_its_names_alone() {
-    let manual = fs::read_to_string(project_path("docs/security.md")).unwrap();
+    let manual = fs::read_to_string(project_path("docs/reference/security.md")).unwrap();
     let recipe = manual.split("```").find_map(|block| block.strip_prefix("sh\nopenssl")).unwrap();
     let recipe = format!("openssl{}", recipe.replace("api.crm.example", "localhost"));
     let mock = Mock::ok(Wire::Tls).await;

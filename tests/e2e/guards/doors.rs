@@ -139,7 +139,8 @@ async fn the_admin_port_needs_a_token_and_the_second_only_reads() {
             call().await.assert_status(401);
             call().key("the-full-toke").await.assert_status(401);
             let reader = call().key("the-read-token").await.status;
-            assert_eq!(reader == 403, method != "get", "{method} {path}: {reader}");
+            let only_reads = method == "get" || path == "/v1/accounts/look-up";
+            assert_eq!(reader == 403, !only_reads, "{method} {path}: {reader}");
             let full = call().key("the-full-token").await.status;
             assert!(![401, 403].contains(&full), "{method} {path}: {full}");
         }

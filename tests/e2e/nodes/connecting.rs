@@ -55,7 +55,7 @@ async fn tls_is_verified() {
 
 #[tokio::test]
 async fn each_topology_works_with_a_client_certificate_and_the_documented_acl() {
-    let manual = std::fs::read_to_string(project_path("docs/several-nodes.md")).unwrap();
+    let manual = std::fs::read_to_string(project_path("docs/reference/several-nodes.md")).unwrap();
     let acl = manual.split_once("An ACL user needs `").unwrap().1.split('`').next().unwrap();
     let (leaf, key) = MOCK_CA.leaf(LOOPBACK_NAMES);
     let files = [

@@ -25,8 +25,10 @@ async fn say(link: &mut BufReader<UnixStream>, line: &str) -> String {
     answer
 }
 
+/// It reads a byte at a time. The byte that carries the ports ends a read early, and after a short
+/// read Tokio waits for new bytes, even if some have already come.
 async fn connect(gateway: &Gateway) -> BufReader<UnixStream> {
-    BufReader::new(UnixStream::connect(gateway.path(SOCKET)).await.unwrap())
+    BufReader::with_capacity(1, UnixStream::connect(gateway.path(SOCKET)).await.unwrap())
 }
 
 #[tokio::test]

@@ -88,7 +88,9 @@ impl Watched {
             // The calls that filled a long window came before its first throttle.
             let run = episode.at - episode.began;
             let recent = episode.accepted * (FAR.as_secs_f64() / run.as_secs_f64()).min(1.0);
-            self.all.add(recent.max(episode.in_last_second), run.min(FAR));
+            // However fast they came, they used up a window, and few windows are shorter than a second.
+            self.all
+                .add(recent.max(episode.in_last_second), run.clamp(Duration::from_secs(1), FAR));
         }
         self.best_second = self.best_second.max(episode.in_last_second);
         self.in_flight.add(if episode.rules_out_cap { 0.0 } else { episode.in_flight });
@@ -178,5 +180,21 @@ impl Sum {
 
     fn rate(&self) -> f64 {
         self.calls / self.seconds.max(1.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_burst_that_fills_the_first_window_does_not_raise_the_rate() {
+        let (mut watched, second) = (Watched::default(), Duration::from_secs(1));
+        let full = Episode { accepted: 40.0, in_last_second: 40.0, ..Episode::default() };
+
+        watched.note(&Episode { at: full.began + second / 10, ..full }, FAR * 2);
+        (0..3).for_each(|_| watched.note(&full, second));
+
+        assert_eq!(watched.rate(), 40.0);
     }
 }

@@ -122,7 +122,8 @@ impl Accounts {
             (Unlisted::Deny, _) => {
                 return Err(Refusal::new(
                     Reason::Denied,
-                    "The policy does not list this call's account.",
+                    "the policy does not list this call's account; add it to the provider's \
+                         `accounts`, or change `unlisted`",
                 ));
             }
         };

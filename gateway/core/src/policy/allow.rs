@@ -51,14 +51,20 @@ pub(super) fn check(
 ) -> Result<(), Refusal> {
     let (request, caller) = (parts.request, &parts.request.caller.name.text);
     let denied = |rule: &str, why: &str| {
-        Refusal::new(Reason::Denied, format!("callers.{caller}.allow.{provider}{rule} {why}"))
+        Refusal::new(
+            Reason::Denied,
+            format!(
+                "the caller {caller} may not make this call: \
+             callers.{caller}.allow.{provider}{rule} {why}"
+            ),
+        )
     };
     let allowed = allowed.ok_or_else(|| denied("", "is not in the policy"))?;
     if allowed.patterns.is_none() && allowed.values.is_empty() {
         return Ok(());
     }
-    let paths =
-        readings(request.path).ok_or_else(|| denied("", "takes no path with a dot segment"))?;
+    let paths = readings(request.path)
+        .ok_or_else(|| denied("", "allows no path that has . or .. as a segment"))?;
     if let Some(tree) = &allowed.patterns {
         let fits = |method: &Method| paths.iter().all(|path| tree.find(method, path).is_some());
         let in_body = method_fields(if may_override_in_body(&request) { body } else { b"" });
@@ -72,10 +78,13 @@ pub(super) fn check(
         let rule = format!(".{}", dimension.name);
         let names = names_of(dimension, parts, body);
         let names = names.ok_or_else(|| {
-            denied(&rule, "needs a value, and it is missing, repeated or unreadable")
+            denied(
+                &rule,
+                "needs a value from the call, and that is missing, repeated or unreadable",
+            )
         })?;
         if !names.iter().any(|name| patterns.iter().any(|it| it.fits_with_case(name))) {
-            return Err(denied(&rule, "does not have this call's value"));
+            return Err(denied(&rule, "does not list what the call asks for"));
         }
     }
     Ok(())

@@ -51,10 +51,18 @@ fn claim_fits(claim: &Claim) -> Result<(), Refusal> {
     }
     let (name, unit) = (&limit.name, limit.unit.name());
     let refusal = if ceiling == Amount::ZERO {
-        Refusal::new(Reason::Denied, format!("The limit {name} allows this call nothing."))
+        Refusal::new(
+            Reason::Denied,
+            format!(
+                "the limit {name} has an amount of 0 for this call, so it can never go; an \
+             operator must raise that"
+            ),
+        )
     } else {
-        let detail =
-            format!("The call costs {cost} {unit}; the limit {name} allows it at most {ceiling}.");
+        let detail = format!(
+            "the call costs {cost} {unit}, but the limit {name} allows it at most \
+                 {ceiling}; send a smaller call"
+        );
         Refusal::new(Reason::CostTooHigh, detail)
     };
     Err(Refusal { violated: vec![name.clone()], ..refusal })

@@ -127,9 +127,10 @@ impl Credentials {
 /// The name for which the token service is asked.
 fn token_account(account: &Account<'_>) -> Result<Name, Refusal> {
     let bad = |detail: &str| Refusal::new(Reason::BadRequest, detail);
-    let name = account
-        .full_name()
-        .ok_or_else(|| bad("the call's account has no name to fetch a token for"))?;
+    let name = account.full_name().ok_or_else(|| {
+        bad("the gateway fetches a token by the account's name, and this call's account \
+             has none; name the account in the call")
+    })?;
     if name.len() > MAX_ACCOUNT_BYTES {
         return Err(bad(&format!("an account's name may have {MAX_ACCOUNT_BYTES} bytes")));
     }
@@ -137,5 +138,5 @@ fn token_account(account: &Account<'_>) -> Result<Name, Refusal> {
     let path = format!("/{}", utf8_percent_encode(name, NON_ALPHANUMERIC));
     readings(&path)
         .map(|_| name.into())
-        .ok_or_else(|| bad("an account's name may not have a dot segment"))
+        .ok_or_else(|| bad("an account's name may not have . or .. between its slashes"))
 }

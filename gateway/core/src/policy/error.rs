@@ -57,7 +57,7 @@ impl Mistake {
         known.sort_unstable();
         known.dedup();
         let hint = match known.iter().min_by_key(|known| distance(known)) {
-            None => "there is none".to_owned(),
+            None => "the policy has none".to_owned(),
             Some(nearest) if distance(nearest) <= 2 || known.len() > MAX_LISTED => {
                 format!("did you mean `{nearest}`?")
             }
@@ -86,7 +86,7 @@ impl serde::de::Error for Mistake {
     }
 
     fn unknown_field(key: &str, known: &'static [&'static str]) -> Mistake {
-        Mistake::unknown("key", key, known.iter().copied())
+        Mistake::unknown("setting", key, known.iter().copied())
     }
 
     fn unknown_variant(word: &str, known: &'static [&'static str]) -> Mistake {

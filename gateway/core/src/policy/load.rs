@@ -74,7 +74,10 @@ pub(super) fn from_text(
         root = read::parse(&text)?;
         // An empty file is most likely one that is being rewritten. Loading it would lift every
         // limit.
-        ensure(!root.is_null(), "the policy is empty; the least is `providers: {}`")?;
+        ensure(
+            !root.is_null(),
+            "the policy is empty; write at least `providers: {}`, or run `outpace init`",
+        )?;
         read::add_aws_variables(&mut root, environment);
         if let Some(unset) = &mut unset {
             **unset = read::replace_missing_secrets(&mut root, &mut variables);

@@ -39,7 +39,9 @@ impl Provider {
         if accounts.show
             || accounts.locations.list.iter().all(|location| *location == Location::Host)
         {
-            return Err("this provider's accounts do not go by a key".into());
+            return Err(
+                "this provider's accounts do not go by an API key; name the account instead".into(),
+            );
         }
         let key = ApiKey::parse(key.trim());
         let claims = accounts.locations.claims_of(key.key());
@@ -49,7 +51,7 @@ impl Provider {
             (None, Unlisted::Separate) => {
                 Ok(keys.keyed_hash(claims.as_deref().unwrap_or(key.key()).as_bytes()))
             }
-            (None, _) => Err("this key is unlisted, and has no account of its own".into()),
+            (None, _) => Err("this API key is unlisted, and has no account of its own".into()),
         }
     }
 }

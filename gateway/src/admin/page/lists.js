@@ -56,11 +56,24 @@ export const queues = {
   ],
 };
 
+/**
+ * What a throttle said about how long to wait.
+ * @type {Record<string, string>}
+ */
+const WAITS = {
+  seconds: "a wait in seconds",
+  date: "a time to come back",
+  nonstandard: "a wait in an unusual form",
+  absent: "with no wait",
+  malformed: "a wait that cannot be read",
+  out_of_range: "a wait that is out of range",
+};
+
 /** @type {List<Incident>} */
 export const incidents = {
   name: "incidents",
   title: "Incidents",
-  empty: () => "No provider has throttled a call.",
+  empty: () => "No throttle is on record.",
   query: { limit: "10" },
   columns: ["Scope", "Received", "Call", "The provider said", "Decision", "Action#"],
   key: ({ id }) => id,
@@ -72,7 +85,7 @@ export const incidents = {
       make("span", scopeLinks(provider, decided.scope)),
       timeElement(received),
       stack(route ?? method, callerLink(caller)),
-      stack(`${observed.status}${hint}`, `read as ${observed.read_as.replaceAll("_", " ")}`),
+      stack(`${observed.status}${hint}`, WAITS[observed.read_as] ?? ""),
       stack(
         [
           typeof paused === "number"

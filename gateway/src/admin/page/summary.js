@@ -25,7 +25,7 @@ export function showNode(status) {
     status.store_warning,
     status.reload_failed &&
       "The policy on disk is invalid, so an older one is in force. See the log.",
-    status.draining && "This node is draining.",
+    status.draining && "This node is draining: it is finishing its calls, and will then stop.",
     ...status.providers.map(
       ({ name, accounts_keep_changing }) =>
         accounts_keep_changing &&

@@ -45,10 +45,10 @@ const CA_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Args {
     #[command(flatten)]
     policy: PolicyFile,
-    /// A gateway elsewhere; no policy is read then
+    /// The address of a gateway on another machine. With this, no policy is read
     #[arg(long, value_name = "[https://]HOST[:PORT]")]
     gateway: Option<String>,
-    /// Its admin port, from which its CA is fetched [default: port 8081 of its host]
+    /// That gateway's admin port, from which its CA is fetched [default: port 8081 of its host]
     #[arg(long, value_name = "[https://]HOST[:PORT]", requires = "gateway", conflicts_with = "ca")]
     admin: Option<String>,
     /// The gateway's CA certificate, if you have it as a file
@@ -57,7 +57,7 @@ pub struct Args {
     /// The name under which calls are made
     #[arg(long, value_name = "NAME")]
     caller: Option<String>,
-    /// The caller's password; the variable keeps it out of the list of processes
+    /// The caller's password. Prefer the variable, since other users can see a flag
     #[arg(long, env = "OUTPACE_PASSWORD", hide_env_values = true)]
     password: Option<String>,
     /// Hosts to call directly [default: the present NO_PROXY, this machine, the gateway and cloud

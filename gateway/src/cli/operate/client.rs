@@ -17,10 +17,10 @@ use crate::cli::policy_file::PolicyFile;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which gateway")]
 pub struct GatewayArgs {
-    /// Its admin port; no policy is read then [default: the policy's, else 127.0.0.1:8081]
+    /// The gateway's admin port. With this, no policy is read [default: the policy's, else 127.0.0.1:8081]
     #[arg(long, env = "OUTPACE_ADMIN", value_name = "[https://]HOST[:PORT]")]
     admin: Option<String>,
-    /// Its admin token; the variable keeps it out of the list of processes [default: the policy's]
+    /// The gateway's admin token. Prefer the variable, since other users can see a flag [default: the policy's]
     #[arg(long, env = "OUTPACE_ADMIN_TOKEN", hide_env_values = true)]
     token: Option<String>,
     #[command(flatten)]
@@ -32,7 +32,7 @@ pub struct FilterArgs {
     /// Only rows whose provider, limit, scope or caller has each of these in its name
     #[arg(value_name = "WORD")]
     words: Vec<String>,
-    /// Only this provider's
+    /// Only the rows of this provider
     #[arg(long, value_name = "NAME")]
     pub provider: Option<String>,
 }
@@ -51,7 +51,8 @@ impl GatewayArgs {
         let has_policy = self.policy.config.is_some() || self.policy.path().exists();
         let (endpoint, token) = match &self.admin {
             None if has_policy => {
-                let hint = "cannot find the admin port in the policy; give it with --admin";
+                let hint = "cannot read the admin port from the policy. A running gateway keeps its last \
+                     good policy; reach it with --admin HOST:PORT. The cause";
                 let (policy, unset) = load_without_secrets(self.policy.path()).context(hint)?;
                 let has_token = !unset.iter().any(|key| key == "server.admin_token");
                 let token = policy.server.admin_token.clone().filter(|_| has_token);
@@ -97,8 +98,9 @@ impl AdminClient {
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
-        let request =
-            request.body(body.into()).context("the token or the filter cannot be sent")?;
+        let request = request
+            .body(body.into())
+            .context("the token or the filter has a character that cannot be sent")?;
         let reply = fetch(&self.endpoint, request).await;
         let reply = reply.with_context(|| format!("cannot reach the admin port at {peer}"))?;
         let not_outpace = || format!("{peer} does not answer as Outpace's admin port does");

@@ -7,7 +7,7 @@ pub struct FormatArgs {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
-    /// Print CSV in which no cell can be taken for a formula
+    /// Print CSV that is safe to open in a spreadsheet
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,
 }

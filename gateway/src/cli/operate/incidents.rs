@@ -49,13 +49,13 @@ const CSV_COLUMNS: [Column; 27] = [
 pub struct Args {
     #[command(flatten)]
     filter: FilterArgs,
-    /// Only those that are flagged for review
+    /// Only the incidents that are flagged for review
     #[arg(long)]
     review: bool,
-    /// Only those of the last DURATION, such as 24h
+    /// Only the incidents of the last DURATION, such as 24h
     #[arg(long, value_name = "DURATION", value_parser = parse_span)]
     since: Option<Duration>,
-    /// At most this many [default: 30 in a table, otherwise all]
+    /// List at most this many incidents [default: 30 in a table, otherwise all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     #[command(flatten)]

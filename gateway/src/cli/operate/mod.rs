@@ -13,7 +13,7 @@ mod suggest;
 mod usage;
 
 pub use self::client::GatewayArgs;
-pub use self::common::NeedsAttention;
+pub use self::common::{NeedsAttention, parse_span};
 pub use self::live::live_state;
 
 #[derive(clap::Subcommand)]
@@ -24,15 +24,15 @@ pub enum Command {
     Usage(usage::Args),
     /// Stop the calls to a provider, or those of one account, caller or group
     Pause(pauses::PauseArgs),
-    /// End a pause, or clear a provider's count that holds calls back
+    /// End a pause, or forget that a provider said nothing is left
     Resume(pauses::ResumeArgs),
-    /// Forget the amounts that were stated or inferred for a provider, or for one scope of it
+    /// Forget the limits that were learned for a provider, or for one scope of it
     Forget(forget::Args),
     /// List the throttles that providers sent, newest first
     Incidents(incidents::Args),
     /// Show the backlog of deferred calls, and the calls that need a person
     Calls(calls::Args),
-    /// Print a policy with the limits that a running gateway has found, and its hosts of no provider
+    /// Print a policy with the limits that a running gateway has found, and other hosts to add
     Suggest(suggest::Args),
 }
 

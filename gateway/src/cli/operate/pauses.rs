@@ -16,10 +16,10 @@ use crate::cli::output::{Cell, GOOD, Table, WARNING, escape_controls, print, pri
 pub struct PauseArgs {
     #[command(flatten)]
     scope_args: ScopeArgs,
-    /// Why, for the log and for whoever finds the pause
+    /// The reason, which is logged and shown to whoever finds the pause
     #[arg(long, short)]
     reason: String,
-    /// How long, such as 30m [default: until it is resumed]
+    /// How long the pause lasts, such as 30m [default: until it is resumed]
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_span)]
     span: Option<Duration>,
     #[command(flatten)]
@@ -31,13 +31,13 @@ pub struct PauseArgs {
 pub struct ResumeArgs {
     #[command(flatten)]
     scope_args: ScopeArgs,
-    /// Why, for the log
+    /// The reason, which is logged
     #[arg(long, short)]
     reason: Option<String>,
-    /// Also end the wait that the provider asked for, and clear its counts that are not used up
+    /// Also end a wait that the provider asked for, and forget what it last said was left
     #[arg(long)]
     force: bool,
-    /// End only this one of the scope's two pauses [default: both]
+    /// If both an operator and the provider have paused the scope, end only this one's pause [default: both]
     #[arg(long, value_name = "WHOSE", ignore_case = true)]
     only: Option<PausedBy>,
     #[command(flatten)]

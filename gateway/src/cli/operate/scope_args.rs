@@ -9,14 +9,14 @@ const MAX_KEY_BYTES: u64 = 32 << 10;
 
 #[derive(clap::Args)]
 pub struct ScopeArgs {
-    /// Its name in the policy; to pause or resume, '*' stands for all
+    /// The provider's name in the policy. To pause or resume, '*' stands for every provider
     pub provider: String,
-    /// Such as account=acme, caller=export or group=search [default: the whole provider]
+    /// Which of its calls, such as account=acme, caller=export or group=search [default: the whole provider]
     scope: Option<String>,
     /// An account: its name in the policy, or the hash or host that `outpace status` shows
     #[arg(long, value_name = "NAME")]
     account: Option<String>,
-    /// The account of the API key on standard input
+    /// Read an API key from standard input, and use the account that it belongs to
     #[arg(long, conflicts_with = "account")]
     key_stdin: bool,
     /// Print JSON
@@ -47,10 +47,10 @@ impl ScopeArgs {
             true => input.read_line(&mut text),
             false => input.read_to_string(&mut text),
         };
-        read.context("cannot read a key from standard input")?;
+        read.context("cannot read an API key from standard input")?;
         let key = text.trim_start_matches('\u{feff}').trim();
         let is_one_line = !key.contains(['\n', '\r']);
-        ensure!(is_one_line, "standard input has several lines; give one key at a time");
+        ensure!(is_one_line, "standard input has several lines; give one API key at a time");
         ensure!(!key.contains(": "), "give the key alone, without the name of its header");
         if key.contains(':') {
             eprintln!(

@@ -1,5 +1,6 @@
 //! `outpace status`: a running gateway's outages, pauses, budgets, top spenders and queues.
 
+use crate::admin::api::LimitKind;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io::{IsTerminal, Write, stdout};
@@ -27,13 +28,13 @@ const CHECKED_BUDGETS: usize = 1000;
 pub struct Args {
     #[command(flatten)]
     filter: FilterArgs,
-    /// Rows to a table, the fullest budgets first
+    /// Show at most this many rows in each table. The fullest budgets come first
     #[arg(long, default_value = "30", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]
     limit: u16,
-    /// Show it again and again, until interrupted
+    /// Keep showing the status, until you press Ctrl-C
     #[arg(long, short)]
     watch: bool,
-    /// How often, with --watch
+    /// How often --watch shows it
     #[arg(long, default_value = "2s", value_name = "DURATION", value_parser = parse_span, requires = "watch")]
     every: Duration,
     /// Exit with 3 if a budget is spent or running out, a scope is paused, a provider is down, a
@@ -162,8 +163,14 @@ impl Display for StatusReport {
         let alarms = [
             status.store_trouble.as_ref().map(|why| format!("The store cannot be used: {why}")),
             status.store_warning.clone(),
-            status.reload_failed.then(|| "The policy on disk is not in force; see the log.".into()),
-            status.draining.then(|| "This node is draining.".into()),
+            status.reload_failed.then(|| {
+                "The policy on disk is not in force, so the last good one still applies. \
+                 The gateway's log says why."
+                    .into()
+            }),
+            status.draining.then(|| {
+                "This node is draining: it is finishing its calls, and will then stop.".into()
+            }),
         ];
         let more = (1..status.hosts_down).contains(&status.outages.len());
         let more = more.then(|| format!("{} hosts are down in all.", status.hosts_down));
@@ -239,6 +246,10 @@ fn budget_table(budgets: &[Budget]) -> String {
         .number("USED", |it| amount(it.used))
         .number("OF", |it| if_known(it, it.capacity))
         .text("UNIT", |it| match it.window_seconds {
+            // Months differ in length, and `30d` would read as a sliding window.
+            Some(window) if matches!(it.kind, LimitKind::Quota) && window > 27.0 * 86_400.0 => {
+                format!("{}/month", it.unit)
+            }
             Some(window) => format!("{}/{}", it.unit, seconds(window)),
             None => "at once".into(),
         })

@@ -7,7 +7,7 @@ use crate::cli::output::{escape_controls, print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print JSON: the policy, the limits that were found, and the hosts of no provider
+    /// Print JSON: the policy, the limits that were found, and the hosts that it does not list
     #[arg(long)]
     json: bool,
     #[command(flatten)]

@@ -13,25 +13,25 @@ pub struct Args {
     /// Only calls with this value, such as group=search; give a name twice for either of two values
     #[arg(value_name = "NAME=VALUE")]
     filters: Vec<String>,
-    /// From when: a duration such as 7d, a month such as 2026-11, a date or a time [default: 30d]
+    /// Where the report starts: a duration such as 7d, a month such as 2026-11, a date or a time [default: 30d]
     #[arg(long, value_name = "WHEN")]
     since: Option<String>,
-    /// The first moment that is left out [default: now]
+    /// Where the report ends, in the same forms. That moment itself is left out [default: now]
     #[arg(long, value_name = "WHEN")]
     until: Option<String>,
-    /// provider, account, caller, group, route, any shown value, and one of hour, day and month [default: provider]
+    /// What to group the rows by: provider, account, caller, group, route, any shown value, and one of hour, day and month [default: provider]
     #[arg(long, value_name = "NAME,...")]
     by: Vec<String>,
-    /// For hours, days, months and dates, such as Europe/Madrid [default: UTC]
+    /// The time zone of hours, days, months and dates, such as Europe/Madrid [default: UTC]
     #[arg(long, value_name = "ZONE")]
     timezone: Option<String>,
-    /// A name in --by; or calls, wait_seconds or a unit, the greatest first. A minus before it turns that round
+    /// What to sort by: a name in --by, or else calls, wait_seconds or a unit, greatest first. Put a minus first to reverse the order
     #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     order: Option<String>,
     /// At most this many rows
     #[arg(long, value_name = "N")]
     limit: Option<String>,
-    /// Only this provider's
+    /// Only the rows of this provider
     #[arg(long, value_name = "NAME")]
     provider: Option<String>,
     #[command(flatten)]
@@ -84,6 +84,7 @@ fn table(usage: &Usage) -> String {
     table = table.number("CALLS", |(_, it)| amount(it.calls as f64));
     // Money needs its cents however large it is, and its fractions of a cent while it is small.
     let text = |unit: &str, total: f64, figure: Option<&f64>| match (unit, figure.unwrap_or(&0.0)) {
+        ("usd", figure) if total < 0.1 => format!("{figure:.5}"),
         ("usd", figure) if total < 100.0 => format!("{figure:.4}"),
         ("usd", figure) => format!("{figure:.2}"),
         (_, figure) => amount(*figure),

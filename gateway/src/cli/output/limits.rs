@@ -5,7 +5,7 @@ use outpace_core::model::Partition;
 use outpace_core::model::{BudgetKey, Kind, Limit, Period, Scope};
 use serde_json::{Value, json};
 
-use super::numbers::{amount, duration};
+use super::numbers::{amount, counted, duration};
 use crate::admin::api::LimitKind;
 
 /// What `check` and `explain` say of a provider under `mode: watch`.
@@ -31,7 +31,7 @@ pub fn allowance(limit: &Limit) -> String {
     if limit.is_open() {
         return format!("{}, amount not yet known", limit.unit.name());
     }
-    format!("{} {} {}", amount(limit.capacity.as_f64()), limit.unit.name(), window_text(limit))
+    format!("{} {}", counted(limit.capacity.as_f64(), limit.unit.name()), window_text(limit))
 }
 
 /// A figure that follows from the limit's amount, or a dash if that is not known.

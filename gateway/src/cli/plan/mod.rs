@@ -28,7 +28,7 @@ pub struct Args {
     /// Replay this access log in place of a demand; - is standard input
     #[arg(long, value_name = "LOG", conflicts_with_all = ["demand", "start", "max_calls"])]
     replay: Option<PathBuf>,
-    /// Start now, from a running gateway's spend, learned amounts and pauses
+    /// Plan from now, with a running gateway's spend, learned amounts and pauses
     #[arg(long, conflicts_with_all = ["replay", "start"])]
     live: bool,
     /// When the planned day begins, as in 2027-01-04T08:00Z [default: the next midnight in UTC]

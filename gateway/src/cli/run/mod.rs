@@ -45,7 +45,7 @@ pub struct Args {
     /// How to write the log, which goes to standard error
     #[arg(long, value_enum, default_value = "text", env = "OUTPACE_LOG_FORMAT")]
     log_format: LogFormat,
-    /// error, warn, info or debug
+    /// How much to log: error, warn, info or debug
     #[arg(long, default_value = "info", env = "OUTPACE_LOG_LEVEL", value_name = "LEVEL")]
     log_level: LevelFilter,
     /// Append a line of JSON for each call to this file, or with - to standard output

@@ -187,10 +187,10 @@ async fn apply(gateway: &Gateway, policy: Policy) {
         // The limits that learning adds have no spend to lose.
         let declared = provider.limits.iter().filter(|limit| !limit.is_added_and_open());
         for limit in declared.filter(|limit| is_new(limit.name.as_str())) {
-            tracing::warn!(provider = %provider.name, limit = %limit.name, "a limit with a new name starts afresh; `was` keeps the spend of an old name");
+            tracing::warn!(provider = %provider.name, limit = %limit.name, "a new limit starts at zero; if it was only renamed, give it `was: OLD_NAME`");
         }
         for scope in before.into_iter().flat_map(|before| provider.renamed_since(before)) {
-            tracing::warn!(provider = %provider.name, %scope, "an account or a value that is named anew starts afresh");
+            tracing::warn!(provider = %provider.name, %scope, "an account or a value has a new name, so its spend starts at zero");
         }
     }
     let revision = policy.revision.clone();

@@ -134,7 +134,8 @@ impl Running {
             authority,
             acceptor: process.acceptor.clone(),
             stopping: stopping.subscribe(),
-            connections: connections.clone(),
+            tasks: connections.clone(),
+            connections: TaskTracker::new(),
         });
         connections.spawn(entry.clone().serve(port, port_closed.clone()));
         let (found, successors) = mpsc::unbounded_channel();

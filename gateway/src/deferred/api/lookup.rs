@@ -88,7 +88,7 @@ async fn send_reply(
     };
     let memory = gateway.buffers.try_take(call.size as usize);
     if memory.is_none() && !call.is_small() {
-        let detail = "the gateway holds as many bodies as it can";
+        let detail = "the gateway holds as many bodies as it can, and has no room for this one";
         return Err(Failure::refused(Reason::Overloaded, detail));
     }
     let reply = deferred.reply(call).await?.ok_or_else(no_such_call)?;

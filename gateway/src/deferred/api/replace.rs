@@ -22,7 +22,8 @@ pub async fn replace(
     caller: Option<&str>,
     downstream: &mut Downstream,
 ) -> Result<(), Failure> {
-    let too_large = || Failure::refused(Reason::BodyTooLarge, "this body may have 64 KiB");
+    let too_large =
+        || Failure::refused(Reason::BodyTooLarge, "the body is too large: it may have 64 KiB");
     downstream.read_body_up_to(MAX_BODY, too_large).await?;
     let new = Replacement::parse(&downstream.body.pieces().flatten().copied().collect::<Vec<_>>())?;
     let keys = deferred.keys_of(downstream.request().ok_or(Failure::CallerLeft)?, caller);

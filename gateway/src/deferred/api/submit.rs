@@ -122,7 +122,7 @@ fn validity(headers: &HeaderMap, provider: &Provider) -> Result<Duration, Refusa
         return Err(bad(format!("Egress-Defer needs `defer: true` in the policy for {name}")));
     }
     if headers.contains_key(UPGRADE) {
-        return Err(bad("a WebSocket cannot be deferred"));
+        return Err(bad("a WebSocket cannot be deferred; send it without Egress-Defer"));
     }
     let text = str::from_utf8(given).ok().filter(|text| !text.contains(','));
     let seconds = text.and_then(Source::parse_number).filter(|seconds| *seconds > 0.0);
@@ -155,7 +155,10 @@ fn no_provider() -> Refusal {
 }
 
 fn too_large(rules: &Deferral) -> Refusal {
-    let detail = format!("a deferred body may have {} bytes (defer.max_body)", rules.max_body);
+    let detail = format!(
+        "the body is too large: a deferred body may have {} bytes (defer.max_body)",
+        rules.max_body
+    );
     Refusal::new(Reason::BodyTooLarge, detail)
 }
 

@@ -25,7 +25,7 @@ pub async fn caller_of(
     match identify(gateway, policy, login.as_ref(), peer).await {
         Err(refusal) if refusal.reason == Reason::Unauthenticated => Err(Refusal::new(
             Reason::WrongApiKey,
-            format!("{}; the API key is NAME:PASSWORD", refusal.detail),
+            "the API key is not a caller's name and password; set it to NAME:PASSWORD",
         )),
         result => Ok((result?, login)),
     }
@@ -52,7 +52,10 @@ pub async fn identify(
     caller.ok_or_else(|| {
         let detail = match pair {
             Some(_) => "the caller's name or password is wrong",
-            None => "the gateway needs a caller's name and password",
+            None => {
+                "the gateway needs a caller's name and password; put them in the proxy's URL, \
+                 or in Egress-Caller, as NAME:PASSWORD"
+            }
         };
         Refusal::new(Reason::Unauthenticated, detail)
     })

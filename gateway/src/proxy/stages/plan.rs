@@ -222,8 +222,8 @@ pub fn summarize_body<'a>(
         return Ok(BodySummary { size, ..BodySummary::default() });
     }
     let unreadable = || {
-        let detail =
-            "the policy reads the body, but it cannot be decompressed or is too large then";
+        let detail = "the policy reads this call's body, but that cannot be decompressed or is too \
+                 large when it is; send it uncompressed";
         Refusal::new(Reason::BadRequest, detail)
     };
     let mut scanner = Scanner::new(paths, headers).ok_or_else(unreadable)?;

@@ -2,7 +2,7 @@
 //! what curl gets, must be the same.
 //!
 //! The provider is a scripted server, reached by itself or behind nginx. All that may differ is listed
-//! here, and in "What the gateway changes" in docs/clients.md.
+//! here, and in "What the gateway changes" in docs/reference/clients.md.
 
 mod cases;
 mod curl;

@@ -30,7 +30,7 @@ pub fn dimension(
     let show = raw.account.as_ref().is_some_and(|account| Flag::or(&account.show, false));
     let is_secret =
         show && locations.jwt_claims.is_empty() && locations.list.iter().any(holds_credential);
-    ensure(!is_secret, "a source that holds a credential cannot be shown")
+    ensure(!is_secret, "this source holds a credential, which cannot be shown; remove `show`")
         .at("show")
         .at("account")?;
     let reads_keys = reads_credential && locations.list.iter().all(holds_credential);
@@ -47,7 +47,8 @@ pub fn dimension(
     each_named(&raw.accounts, |name, account| {
         let has_credential = account.credential.is_some() || raw.credential.is_some();
         if reads_keys && has_credential && !account.keys.is_empty() {
-            let cause = "the credential replaces a caller's key, so no call has these; choose the account by `callers`";
+            let cause = "the credential replaces a caller's API key, so no call has these; choose the \
+                 account by `callers`";
             ensure(account.keys.iter().any(is_own_key), cause).at("keys")?;
             accounts.by_key.extend(own_key.clone().map(|key| (key, name.into())));
         } else {
@@ -82,7 +83,7 @@ pub fn names(raw: &raw::Provider, accounts: &Accounts) -> Checked<AccountNames> 
 /// a key comes without `Bearer`.
 fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
     let locations = &accounts.locations.list;
-    ensure(!locations.is_empty(), "keys need `account`, to say where a call has its key")?;
+    ensure(!locations.is_empty(), "`keys` need `account`, to say where a call has its API key")?;
     locations.iter().try_for_each(|location| {
         let form = match location {
             Location::Header(_) if !accounts.show => ApiKey::parse(key).key().to_owned(),
@@ -95,5 +96,8 @@ fn add_key(accounts: &mut Accounts, key: &str, account: &str) -> Checked<()> {
 
 fn assign<K: Eq + Hash>(owners: &mut HashMap<K, Name>, member: K, account: &str) -> Checked<()> {
     let owner = owners.entry(member).or_insert_with(|| account.into());
-    ensure(*owner == account, &format!("the account `{owner}` has this one too"))
+    ensure(
+        *owner == account,
+        &format!("the account `{owner}` has this one too; list it under one account only"),
+    )
 }

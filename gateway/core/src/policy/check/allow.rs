@@ -64,8 +64,9 @@ fn add_rule(
     each(texts, |raw::Text(text)| {
         let pattern =
             RoutePattern::parse(text).map_err(|why| Mistake::new(format!("`{text}`: {why}")))?;
-        tree.insert(&pattern, 0)
-            .map_err(|_| Mistake::new("an earlier pattern has the same path and method"))
+        tree.insert(&pattern, 0).map_err(|_| {
+            Mistake::new("an earlier pattern has the same path and method; remove one of them")
+        })
     })
     .map(drop)
 }

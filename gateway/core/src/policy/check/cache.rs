@@ -22,7 +22,8 @@ pub fn of_route(
 ) -> Checked<Option<CacheRule>> {
     let rule = rule(provider, &route.cache, dimensions)?;
     let is_repeatable = raw::Flag::or(&route.idempotent, true);
-    let cause = "a POST that is cached is a read, but this route has `idempotent: false`";
+    let cause = "a POST that is cached is a read, but this route has `idempotent: false`; \
+         remove one of the two";
     ensure(is_repeatable || !rule.as_ref().is_some_and(|it| it.posts), cause).at("methods")?;
     Ok(rule.filter(|_| is_repeatable))
 }
@@ -58,7 +59,8 @@ fn rule(
     let neutral = |raw::Header(name): &raw::Header| {
         let selects =
             account.is_some_and(|from| from.list.contains(&Location::Header(name.clone())));
-        let cause = "this header says whose data a reply holds, so it stays in the cache's key";
+        let cause = "this header says whose data a reply holds, so the cache must not ignore it; \
+             take it off the list";
         ensure(!selects && !CacheRule::is_credential(name), cause).map(|()| name.clone())
     };
     let ignored = raw.ignore_headers.as_ref().map(|headers| each(headers, neutral));

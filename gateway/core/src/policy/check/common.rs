@@ -57,7 +57,7 @@ pub fn each_named<'a, T, U>(
 /// because it could mean all or none.
 pub fn non_empty<T>(list: &Option<raw::List<T>>) -> Checked<Option<&[T]>> {
     let empty = list.as_ref().is_some_and(|list| list.is_empty());
-    ensure(!empty, "the list is empty; leave the key out to mean all")?;
+    ensure(!empty, "the list is empty; leave the setting out to mean all")?;
     Ok(list.as_deref())
 }
 
@@ -88,8 +88,14 @@ pub fn renames<T>(
     for (name, old) in items.iter().filter_map(|(name, item)| Some((name, &was(item).as_ref()?.0)))
     {
         let cause = match owners.insert(old.clone(), Name::from(name)) {
-            Some(other) => format!("`{other}` has the same `was`, and spend cannot be divided"),
-            None if items.contains_key(old.as_str()) => format!("`{old}` is still in the policy"),
+            Some(other) => format!(
+                "`{other}` has the same `was`, and the old name's spend cannot be divided; \
+                 keep `was` on one of them"
+            ),
+            None if items.contains_key(old.as_str()) => format!(
+                "`{old}` is still in the policy, but `was` is for a name that has gone; remove \
+                 one of the two"
+            ),
             None => continue,
         };
         return Err(Mistake::new(cause).at("was").at(name));

@@ -37,7 +37,8 @@ pub fn costs(
             return Err(Mistake::unknown("unit of a limit", name, priced));
         }
         let cost = cost(written, scopes)?;
-        let timed = "seconds are settled from the time spent upstream";
+        let timed = "seconds are settled from the time spent upstream, which the gateway measures \
+             itself; remove this";
         ensure(unit != Unit::Seconds || cost.terms().1.is_empty(), timed).at("settle")?;
         Ok((unit.name().into(), Arc::new(cost)))
     });
@@ -82,7 +83,8 @@ fn request_term(raw: &raw::RequestTerm, scopes: &mut ScopeBuilder<'_>) -> Checke
     let parts = each(&raw.max, |terms| sum(terms, |term| request_term(term, scopes))).at("max")?;
     let largest = (!parts.is_empty()).then_some(Quantity::Largest(parts));
     let has_default = largest.is_some() && raw.default.is_some();
-    ensure(!has_default, "give it to the terms inside `max`").at("default")?;
+    ensure(!has_default, "this does not apply to `max` itself; give it to the terms inside `max`")
+        .at("default")?;
     let mut fields = fields(&raw.json, &raw.form);
     let headers = raw.header.iter().map(|name| Location::Header(name.0.clone()));
     let mut list: Vec<_> =
@@ -150,8 +152,11 @@ fn quantity(
         quantity,
         Quantity::Number(..) | Quantity::RequestHead(_) | Quantity::ReplyHead(_)
     );
-    ensure(reads_text || pattern.is_none(), "it goes with `json`, `form`, `header` or `query`")
-        .at("pattern")?;
+    ensure(
+        reads_text || pattern.is_none(),
+        "it goes with `json`, `form`, `header` or `query`; add one of those, or remove it",
+    )
+    .at("pattern")?;
     Ok(quantity)
 }
 

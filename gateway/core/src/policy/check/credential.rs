@@ -161,7 +161,7 @@ fn place(raw: &raw::Place) -> Checked<Option<Place>> {
             Err(Mistake::new("it goes in a `header` or in the `query`, not both"))
         }
         (None, Some(_)) if scheme.is_some() => {
-            Err(Mistake::new("it goes with `header`").at("scheme"))
+            Err(Mistake::new("it goes with `header`; add that, or remove it").at("scheme"))
         }
         (None, Some(name)) => Ok(Some(Place::Query(name.0.clone()))),
         (None, None) => Ok(scheme.map(|scheme| Place::Header(AUTHORIZATION, Some(scheme)))),
@@ -171,8 +171,11 @@ fn place(raw: &raw::Place) -> Checked<Option<Place>> {
                     .contains(&name.as_str());
             let is_ours =
                 name.as_str().starts_with("egress-") || name.as_str().starts_with("proxy-");
-            ensure(!is_for_hop && !is_ours, "this header cannot carry a credential")
-                .at("header")?;
+            ensure(
+                !is_for_hop && !is_ours,
+                "this header cannot carry a credential; use another, such as Authorization",
+            )
+            .at("header")?;
             Ok(Some(Place::Header(name.clone(), scheme)))
         }
     }
@@ -191,7 +194,11 @@ fn credential(written: &Written, defaults: &[Place; 2]) -> Checked<Arc<Credentia
         scheme: raw.scheme.clone(),
         query: raw.query.clone(),
     })?;
-    ensure(raw.headers.is_empty() || raw.url.is_some(), "they go with `url`").at("headers")?;
+    ensure(
+        raw.headers.is_empty() || raw.url.is_some(),
+        "they go with `url`; add that, or remove them",
+    )
+    .at("headers")?;
     let token_place = match own.clone() {
         Some(Place::Header(name, None)) if name == AUTHORIZATION => bearer(),
         own => own.unwrap_or(defaults[1].clone()),
@@ -206,7 +213,7 @@ fn credential(written: &Written, defaults: &[Place; 2]) -> Checked<Arc<Credentia
             (token_place, CredentialForm::Token(oauth2(client).at("oauth2")?))
         }
         (None, None, Some(keys), None) => {
-            ensure(own.is_none(), "a signature always goes in `Authorization`")?;
+            ensure(own.is_none(), "a signature always goes in `Authorization`, so remove this")?;
             (
                 Place::Header(AUTHORIZATION, None),
                 CredentialForm::AwsSigV4(aws_keys(keys).at("aws_sigv4")?),

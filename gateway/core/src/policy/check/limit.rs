@@ -74,7 +74,12 @@ fn planned_limit(limits: &[ScopedLimit], name: &str) -> Checked<(usize, (Name, u
     let by_account = limits[index].by.0.iter().find(|(name, _)| name == "account").cloned();
     Ok((
         index,
-        by_account.ok_or_else(|| Mistake::new("this limit's `by` does not have `account`"))?,
+        by_account.ok_or_else(|| {
+            Mistake::new(
+                "this limit's `by` does not have `account`, so it cannot differ from one \
+             account to another",
+            )
+        })?,
     ))
 }
 
@@ -89,7 +94,8 @@ pub fn unit(name: &str) -> Checked<Unit> {
 fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checked<ScopedLimit> {
     ensure(
         scopes.is_shared || raw.providers.is_none(),
-        "it goes with a limit at the top of the policy",
+        "it goes with a limit at the top of the policy, and not with a provider's; \
+             move the limit, or remove this",
     )
     .at("providers")?;
     let route = |name: &raw::Text| {
@@ -135,10 +141,18 @@ fn scoped(name: &str, raw: &raw::Limit, scopes: &mut ScopeBuilder<'_>) -> Checke
     };
     let is_ambiguous =
         limit.declared.limit.learns_pools() && limit.by.0.iter().any(|(name, _)| name == POOL);
-    ensure(!is_ambiguous, "`pool` is the name of the provider's pools in this limit's scopes")
-        .at("by")?;
+    ensure(
+        !is_ambiguous,
+        "`pool` is the name of the provider's pools in this limit's scopes; choose \
+         another name",
+    )
+    .at("by")?;
     let is_auto = raw.settings(&LimitSettings::default()).amounts().any(|(_, it)| it.0.is_none());
-    ensure(is_auto || raw.start.is_none(), "it goes with an amount of `auto`").at("start")?;
+    ensure(
+        is_auto || raw.start.is_none(),
+        "it goes with an amount of `auto`; remove it, or write `auto` as the amount",
+    )
+    .at("start")?;
     for (key, plan) in &raw.overrides {
         let selector = selector(key, &limit.by, scopes).at(key).at("overrides")?;
         add_variant(&mut limit, raw, selector, plan, scopes).at(key).at("overrides")?;
@@ -192,7 +206,11 @@ fn add_variant(
         limit.variants.len() - 1
     });
     let earlier = limit.variants[index].1.insert(scope, variant);
-    ensure(earlier.is_none(), "the limit's `overrides` give this scope an amount already")
+    ensure(
+        earlier.is_none(),
+        "the limit's `overrides` give this scope an amount already; keep only one of \
+         the two",
+    )
 }
 
 /// The settings of `limit` for a scope that has `plan`.
@@ -209,7 +227,8 @@ fn changed(limit: &raw::Limit, plan: &raw::Plan) -> Checked<LimitSettings> {
         Either::Long(changes) => {
             for (kind, _) in changes.amounts() {
                 let same = base.amounts().any(|(declared, _)| declared == kind);
-                ensure(same, "the limit is of another kind").at(kind)?;
+                ensure(same, "the limit is of another kind, so this setting does not apply to it")
+                    .at(kind)?;
             }
             let mut settings = limit.settings(changes);
             // What replies state is not for this pace, so `start` is taken as typed.
@@ -240,7 +259,7 @@ fn variant(
     let mut limit = Limit::new(name, kind(key, settings, typed.is_none())?, capacity);
     let refunds = raw.refund.as_deref().unwrap_or_default();
     if limit.kind == Kind::Concurrency {
-        let unfit = "concurrency counts calls in flight, so this does not apply";
+        let unfit = "concurrency counts calls in flight, so this does not apply; remove it";
         ensure(raw.unit.is_none(), unfit).at("unit")?;
         ensure(refunds.is_empty(), unfit).at("refund")?;
     }
@@ -279,14 +298,20 @@ fn variant(
     }
     limit.reserves = parts.reserves(limit.capacity);
     let shared = limit.shared();
-    ensure(shared >= Amount::ZERO, "the reserves come to more than the limit").at("reserve")?;
+    ensure(shared >= Amount::ZERO, "the reserves come to more than the limit; lower them")
+        .at("reserve")?;
 
     if let Some(all) = &settings.headroom {
         parts.headroom = [&all.low, &all.normal, &all.high].map(|own| Some(own.as_ref()?.0));
     }
     let headroom = parts.headroom(shared);
     let fits = headroom[0] <= shared || limit.capacity == Amount::ZERO;
-    ensure(fits, "it is more than the limit's shared amount").at("headroom")?;
+    ensure(
+        fits,
+        "it is more than the limit's shared amount, which is what the reserves leave; \
+         lower it",
+    )
+    .at("headroom")?;
 
     if let Some(method) = method(key, raw, settings, &limit)? {
         let (ceiling, start) = (typed.map(Amount::from_f64), start.map(Amount::from_f64));
@@ -348,7 +373,8 @@ fn kind(key: &str, settings: &LimitSettings, is_auto: bool) -> Checked<Kind> {
         ("timezone", settings.timezone.is_some(), key == "quota"),
         ("start_day", settings.start_day.is_some(), key == "quota"),
     ] {
-        ensure(!given || applies, &format!("it does not go with `{key}`")).at(other)?;
+        ensure(!given || applies, &format!("it does not go with `{key}`; remove one of the two"))
+            .at(other)?;
     }
     let needs = |other: &str| Mistake::new(format!("`{key}` needs `{other}`"));
     let per = || settings.per.as_ref().map(|per| per.0.as_str()).ok_or_else(|| needs("per"));
@@ -388,7 +414,7 @@ fn period(per: &str, start_day: Option<&str>) -> Checked<Period> {
             let number = day.parse().ok().filter(|day| (1..=31).contains(day));
             number.map(Month).ok_or_else(|| Mistake::new("it must be from 1 to 31"))
         }
-        _ => Err(Mistake::new("only a week or a month has a start day")),
+        _ => Err(Mistake::new("only a week or a month has a start day; remove this")),
     };
     started.at("start_day")
 }

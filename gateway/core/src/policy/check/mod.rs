@@ -84,7 +84,11 @@ pub(super) fn policy(mut raw: raw::Policy, folder: &Path) -> Checked<(Policy, Ve
         for (key, pattern) in &patterns {
             hosts.insert(pattern, provider.callers.as_ref(), index).map_err(|other| {
                 let other = raw.providers.keys().nth(other).map_or("", String::as_str);
-                Mistake::new(format!("the provider `{other}` has the same host and port")).at(key)
+                Mistake::new(format!(
+                    "the provider `{other}` has the same host and port; remove the host from one, \
+                     or give each its own `callers`"
+                ))
+                .at(key)
             })?;
         }
         index += 1;

@@ -20,7 +20,7 @@ pub fn count(raw: &raw::Observe, kind: &Kind) -> Checked<Option<Observe>> {
     };
     ensure(
         *kind != Kind::Concurrency,
-        "concurrency counts calls in flight, so this does not apply",
+        "concurrency counts calls in flight, so this does not apply; remove it",
     )?;
     ensure(raw.reset.is_some() || raw.format.is_none(), "it needs `reset`").at("format")?;
     // With `pool`, the count of every pool is followed.
@@ -41,8 +41,13 @@ pub fn states_amounts(raw: &raw::Observe) -> bool {
 pub fn amounts(raw: &raw::Observe, kind: &Kind) -> Checked<AmountSources> {
     let is_bucket = matches!(kind, Kind::Bucket { .. });
     let has_window = is_bucket || matches!(kind, Kind::Rate { .. });
-    ensure(has_window || raw.window.is_none(), "only a rate or a bucket has one").at("window")?;
-    ensure(is_bucket || raw.refill.is_none(), "only a bucket has one").at("refill")?;
+    ensure(
+        has_window || raw.window.is_none(),
+        "only a rate or a bucket has one; remove this setting",
+    )
+    .at("window")?;
+    ensure(is_bucket || raw.refill.is_none(), "only a bucket has one; remove this setting")
+        .at("refill")?;
     let window = raw.window.as_ref().map(|written| match written {
         Either::Short(header) => Ok((Source::Header(header.0.clone()), TimeFormat::Seconds)),
         Either::Long(written) => {

@@ -14,7 +14,7 @@ const OWN_HEADERS: &str = "cache-control connection content-encoding content-len
 const OWN_MEMBERS: &str =
     "type title status detail reason provider account violated-policies sent message";
 const OWN_ERROR_MEMBERS: &str = "type code message";
-const IS_OWN: &str = "the gateway sets this itself, and a policy can only add others";
+const IS_OWN: &str = "the gateway sets this itself, and a policy can only add others; remove it";
 
 pub fn rule(raw: &raw::RefusalRule) -> Checked<RefusalRule> {
     ensure(raw.headers.len() + raw.json.len() > 0, "it needs `headers` or `json`")?;
@@ -35,7 +35,8 @@ pub fn rule(raw: &raw::RefusalRule) -> Checked<RefusalRule> {
 }
 
 fn header(name: &str, text: &str) -> Checked<(HeaderName, String)> {
-    let name: HeaderName = name.parse().map_err(|_| Mistake::new("it is no header's name"))?;
+    let name: HeaderName =
+        name.parse().map_err(|_| Mistake::new("it is not a valid name for a header"))?;
     ensure(!OWN_HEADERS.split(' ').any(|own| name == own), IS_OWN)?;
     ensure(HeaderValue::from_str(text).is_ok(), "a header cannot have a control character")?;
     Ok((name, text.into()))

@@ -40,7 +40,10 @@ pub fn matchers(
         for (raw::Text(text), pattern) in route.patterns.iter().zip(patterns) {
             tree.insert(&pattern, matchers.len()).map_err(|other| {
                 let other = matchers.get(other).map_or(name.as_str(), |other| &other.route.name);
-                let cause = format!("`{text}` ties with a pattern of the route `{other}`");
+                let cause = format!(
+                    "`{text}` ties with a pattern of the route `{other}`, so some calls would fit \
+                     both; make one more exact"
+                );
                 Mistake::new(cause).at("match").at(name)
             })?;
             let route = Arc::new(Route { name: name.into(), template: text.to_string() });
@@ -67,7 +70,8 @@ pub fn outside_base_url(provider: &Provider) -> impl Iterator<Item = Mistake> {
     let routes = provider.patterns.chunk_by(|one, next| one.route.name == next.route.name);
     let outside = routes.filter(|all| !all.iter().any(|one| one.pattern.reaches_below(root)));
     outside.filter_map(<[Matcher]>::first).map(|matcher| {
-        let cause = "no call through `base_url` can match: a pattern has the provider's whole path";
+        let cause = "no call through `base_url` can match: a pattern has the provider's whole \
+             path, so begin it with the path of `base_url`";
         Mistake::new(cause).at(&matcher.route.name).at("routes")
     })
 }

@@ -172,9 +172,9 @@ impl<'a> ScopeBuilder<'a> {
         match is_usable {
             None => Ok(Wanted { text: self.list(dimension, value)?, pattern: None }),
             Some(true) => Ok(Wanted { text: value.into(), pattern: Some(pattern) }),
-            Some(false) => {
-                Err(Mistake::new(format!("`{value}` fits no {name} that the policy names")))
-            }
+            Some(false) => Err(Mistake::new(format!(
+                "`{value}` fits no {name} that the policy names; check its spelling"
+            ))),
         }
     }
 
@@ -198,7 +198,8 @@ impl<'a> ScopeBuilder<'a> {
             Reader::Value(_) | Reader::Model => Some(value.into()),
             Reader::Group | Reader::Route | Reader::Constant(_) => None,
         };
-        let unknown = || Mistake::unknown(name, value, listed.iter().map(Name::as_str));
+        let named = || listed.iter().map(Name::as_str).filter(|it| *it != NONE);
+        let unknown = || Mistake::unknown(name, value, named());
         let value: Name = found.ok_or_else(unknown)?;
         listed.insert(value.clone());
         Ok(value)
@@ -233,12 +234,19 @@ impl<'a> ScopeBuilder<'a> {
     }
 
     fn declared(&self, name: &str, raw: &raw::Value) -> Checked<Dimension> {
-        ensure(!SCOPE_NAMES.contains(&name.to_lowercase().as_str()), "this name is built in")?;
+        ensure(
+            !SCOPE_NAMES.contains(&name.to_lowercase().as_str()),
+            "this name is built in; choose another",
+        )?;
         let locations = self.checked_locations(raw.locations())?;
         let show = Flag::or(&raw.show, false);
         let credential = |location: &Location| matches!(location, Location::Header(name) if CacheRule::is_credential(name));
         let secret = locations.jwt_claims.is_empty() && locations.list.iter().any(credential);
-        ensure(!(show && secret), "a header that holds a credential cannot be shown").at("show")?;
+        ensure(
+            !(show && secret),
+            "this header holds a credential, which cannot be shown; remove `show`",
+        )
+        .at("show")?;
 
         let mut patterns = Vec::new();
         for (alias, texts) in &raw.aliases {

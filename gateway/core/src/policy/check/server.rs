@@ -87,8 +87,8 @@ fn history(raw: &Option<Either<raw::Flag, raw::History>>) -> Checked<Option<Hist
 
 pub fn weak_secret(server: &Server) -> Option<Mistake> {
     let warning = format!(
-        "one of under {MIN_SECRET_LENGTH} characters can be guessed, and it keys the hashes of API keys \
-         and the encryption; `openssl rand -hex 24` makes a sound one"
+        "a secret of under {MIN_SECRET_LENGTH} characters can be guessed, and it protects API \
+         keys and stored calls; `openssl rand -hex 24` makes a sound one"
     );
     let weak = server.secret.first().is_some_and(|secret| secret.len() < MIN_SECRET_LENGTH);
     weak.then(|| Mistake::new(warning).at("secret"))
@@ -104,10 +104,12 @@ fn check_listeners(server: &Server, has_callers: bool) -> Checked<()> {
     let guarded = local(server.admin) || server.admin_token.is_some();
     ensure(guarded, "an address other than loopback needs `server.admin_token`").at("admin")?;
     let apart = server.listen != server.admin || server.listen.port() == 0;
-    ensure(apart, "`listen` and `admin` cannot be the same address").at("admin")?;
+    ensure(apart, "`listen` and `admin` cannot be the same address; give them different ports")
+        .at("admin")?;
     let (full, read) = (&server.admin_token, &server.admin_read_token);
     let valid = read.is_none() || (full.is_some() && full != read);
-    ensure(valid, "it needs an `admin_token`, and one that differs").at("admin_read_token")
+    ensure(valid, "it needs an `admin_token`, and the two tokens must differ")
+        .at("admin_read_token")
 }
 
 fn networks(list: &[raw::Network]) -> Vec<IpNet> {

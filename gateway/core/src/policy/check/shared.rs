@@ -29,7 +29,8 @@ pub fn take(raw: &mut raw::Policy) -> Checked<raw::Provider> {
 }
 
 fn covered(limit: &raw::Limit, raw: &raw::Policy) -> Checked<Vec<raw::Text>> {
-    let stated = "no provider states a limit that is ours, so type its amount";
+    let stated =
+        "this limit is your own, so no provider states it; type its amount, with no `observe`";
     ensure(limit.observe.is_none(), stated).at("observe")?;
     let unit =
         limit.unit.as_ref().map_or(Ok(Unit::Requests), |it| limit::unit(&it.0)).at("unit")?;

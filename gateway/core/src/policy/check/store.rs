@@ -43,8 +43,11 @@ pub fn store(raw: &raw::Store, folder: &Path) -> Checked<SharedStore> {
     ensure(raw.cert.is_some() == raw.key.is_some(), "`cert` and `key` go together")?;
     let on_failure = raw.on_failure.unwrap_or(OnFailure::Share);
     let shares = on_failure != OnFailure::Refuse;
-    ensure(shares || raw.share_for.is_none(), "under `on_failure: refuse` no node has a share")
-        .at("share_for")?;
+    ensure(
+        shares || raw.share_for.is_none(),
+        "under `on_failure: refuse` no node has a share, so remove this",
+    )
+    .at("share_for")?;
     let share_for = raw::Span::or(&raw.share_for, Duration::from_secs(60));
     ensure(share_for >= SHORTEST_SHARE, "it must be at least 5s").at("share_for")?;
 

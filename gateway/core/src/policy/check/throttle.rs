@@ -56,7 +56,7 @@ pub fn condition(raw: &raw::Condition) -> Checked<Condition> {
 fn backoff(raw: &raw::Backoff) -> Checked<Backoff> {
     let first = Span::or(&raw.first, Span::or(&raw.max, Duration::MAX).min(Duration::from_secs(1)));
     let max = Span::or(&raw.max, first.max(Duration::from_secs(60)));
-    ensure(first <= max, "it is less than `first`").at("max")?;
+    ensure(first <= max, "it is less than `first`; raise it, or lower `first`").at("max")?;
     Ok(Backoff { max: at_least_1ms(max).at("max")?, first: at_least_1ms(first).at("first")? })
 }
 
@@ -72,7 +72,7 @@ fn rule(raw: &raw::Rule, number: usize, provider: &raw::Provider) -> Checked<Rul
     let probes = matches!(outcome, Outcome::Exhausted { .. });
     ensure(probes || raw.probe.is_none(), "it needs `outcome: exhausted`").at("probe")?;
     if outcome == Outcome::Ignore {
-        let idle = "a rule that ignores a reply pauses nothing";
+        let idle = "a rule that ignores a reply pauses nothing; remove this";
         ensure(raw.pause.is_none(), idle).at("pause")?;
         ensure(raw.wait.is_empty(), idle).at("wait")?;
         ensure(raw.max_pause.is_none(), idle).at("max_pause")?;
@@ -110,7 +110,7 @@ fn wait(raw: &Either<Span, raw::Wait>, provider: &raw::Provider) -> Checked<Wait
             each_second: source(refill.location()).at("refill")?,
         });
     }
-    ensure(raw.left.is_none(), "it goes with `refill`").at("left")?;
+    ensure(raw.left.is_none(), "it goes with `refill`; add that, or remove it").at("left")?;
     let Some(raw::Text(limit)) = &raw.reset else {
         return Ok(WaitSource::Reply(source(raw.location())?, raw.format.unwrap_or_default()));
     };
@@ -125,9 +125,9 @@ fn wait(raw: &Either<Span, raw::Wait>, provider: &raw::Provider) -> Checked<Wait
             pattern: None
         }
     ) && raw.format.is_none();
-    ensure(alone, "`reset` stands alone; list the other sources apart")?;
+    ensure(alone, "`reset` stands alone; make each other source its own item of the list")?;
     let resets =
         provider.limits.get(limit.as_str()).is_none_or(|limit| limit.concurrency.is_none());
-    ensure(resets, "a limit on concurrency never resets").at("reset")?;
+    ensure(resets, "a limit on concurrency never resets; name another limit").at("reset")?;
     known("limit", limit, &provider.limits).map(WaitSource::Reset).at("reset")
 }

@@ -24,7 +24,9 @@ pub fn rules(raw: &raw::Usage, scopes: &mut ScopeBuilder<'_>) -> Checked<UsageRu
     let patterns = patterns.at("match")?;
     for (index, pattern) in patterns.iter().enumerate() {
         tree.insert(pattern, index)
-            .map_err(|_| Mistake::new("an earlier pattern has the same path and method"))
+            .map_err(|_| {
+                Mistake::new("an earlier pattern has the same path and method; remove one of them")
+            })
             .at(index)
             .at("match")?;
     }
@@ -94,7 +96,7 @@ pub fn prices(raw: &raw::Named<Either<raw::Text, raw::Price>>, folder: &Path) ->
             Either::Long(given) => patterns.push((model, price(given))),
         }
     }
-    ensure(!raw.is_empty(), "it has no price")?;
+    ensure(!raw.is_empty(), "it has no price; list a model, or remove it")?;
     patterns.sort_by_key(|(model, _)| (model.contains('*'), Reverse(model.len())));
     prices.patterns =
         patterns.into_iter().map(|(model, price)| (Pattern::new(model), price)).collect();

@@ -47,7 +47,7 @@ impl<'de> Deserializer<'de> for &Node {
                 visitor.visit_map(Entries { rest: self.entries(), keys })
             }
             _ if keys.is_empty() => Err(self.expected("a map")),
-            _ => Err(self.expected(&format!("a map with keys from {}", keys.join(", ")))),
+            _ => Err(self.expected(&format!("a map with settings from {}", keys.join(", ")))),
         }
     }
 

@@ -14,6 +14,7 @@ pub fn text_of(file: &Path) -> io::Result<String> {
     if bytes.len() as u64 > most {
         return Err(io::Error::other(format!("it is larger than {MAX_FILE_MIB} MiB")));
     }
-    let text = String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))?;
+    let text = String::from_utf8(bytes)
+        .map_err(|_| io::Error::other("it is not UTF-8 text; save it as UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -9,6 +9,7 @@ mod preset_limits;
 mod presets;
 mod print;
 mod secrets;
+mod spaces;
 mod variables;
 mod yaml;
 

@@ -101,7 +101,12 @@ impl<'a> Variables<'a> {
         {
             return Err(Mistake::new("a variable is written ${NAME} or ${file:PATH}"));
         }
-        let unset = || Mistake::new(format!("the environment variable {name} is not set"));
+        let unset = || {
+            Mistake::new(format!(
+                "the environment variable {name} is not set; a running gateway sees a new \
+                     variable only after a restart"
+            ))
+        };
         (self.environment)(name).ok_or_else(unset)
     }
 }

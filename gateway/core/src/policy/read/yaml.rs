@@ -7,9 +7,10 @@
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
+use saphyr_parser::{Event, Parser, ScalarStyle, Span, StrInput};
 
 use super::node::{Content, Node};
+use super::spaces;
 use crate::policy::error::{Checked, Mistake};
 
 const MAX_DEPTH: usize = 32;
@@ -18,7 +19,7 @@ const MAX_TEXT_BYTES: usize = 16 << 20;
 
 pub fn parse(text: &str) -> Checked<Node> {
     let parser = Parser::new_from_str(text);
-    let mut builder = TreeBuilder { text, parser, anchors: HashMap::new() };
+    let mut builder = TreeBuilder { text, parser, anchors: HashMap::new(), line: 1 };
     let (document, second) = (builder.value(0)?, builder.value(0)?);
     // The parser lets some control characters through, and nobody can see one that is inside a password.
     if let Some(index) = text.split('\n').position(|line| line.contains(is_forbidden)) {
@@ -26,7 +27,10 @@ pub fn parse(text: &str) -> Checked<Node> {
     }
     match (document, second) {
         (_, Some(second)) if !matches!(second.kind, Syntax::Scalar { is_null: true, .. }) => {
-            Err(Mistake::on_line(second.line, "a policy is one YAML document, and this is another"))
+            Err(Mistake::on_line(
+                second.line,
+                "a policy is one YAML document, and another begins here; remove the `---`",
+            ))
         }
         (Some(document), _) => builder.expand(&document, document.line),
         (None, _) => Ok(Node::default()),
@@ -63,6 +67,8 @@ struct TreeBuilder<'a> {
     text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Rc<Unexpanded>>,
+    /// Where the last event began. The parser may notice a mistake some lines after that.
+    line: usize,
 }
 
 impl TreeBuilder<'_> {
@@ -72,6 +78,7 @@ impl TreeBuilder<'_> {
             let (event, span) =
                 next.map_err(|bad| self.invalid(bad.marker().line(), bad.info()))?;
             let line = span.start.line();
+            self.line = line;
             let (anchor, value) = match event {
                 Event::Scalar(.., Some(_))
                 | Event::SequenceStart(_, Some(_))
@@ -79,6 +86,9 @@ impl TreeBuilder<'_> {
                     return Err(Mistake::on_line(line, "a value that begins with ! needs quotes"));
                 }
                 Event::Scalar(text, style, anchor, _) => {
+                    if style == ScalarStyle::Plain && text.contains(spaces::is_unusual) {
+                        self.check_spaces(span)?;
+                    }
                     let is_null = style == ScalarStyle::Plain
                         && matches!(&*text, "" | "~" | "null" | "Null" | "NULL");
                     let bytes = if is_null { 0 } else { text.len() };
@@ -88,7 +98,12 @@ impl TreeBuilder<'_> {
                 Event::SequenceStart(anchor, _) => (anchor, self.nest(line, depth, Syntax::List)?),
                 Event::MappingStart(anchor, _) => (anchor, self.nest(line, depth, Syntax::Map)?),
                 Event::Alias(anchor) => {
-                    let circular = || Mistake::on_line(line, "an alias refers to what holds it");
+                    let circular = || {
+                        Mistake::on_line(
+                            line,
+                            "an alias refers to what holds it, so it would never end; remove it",
+                        )
+                    };
                     return self.anchors.get(&anchor).cloned().map(Some).ok_or_else(circular);
                 }
                 Event::SequenceEnd | Event::MappingEnd | Event::StreamEnd => break,
@@ -149,11 +164,13 @@ impl TreeBuilder<'_> {
         let (mut entries, mut seen, mut merged) = (Vec::new(), HashSet::new(), Node::default());
         for [key, value] in children.as_chunks().0 {
             let Syntax::Scalar { text: name, .. } = &key.kind else {
-                return Err(self.invalid(key.line, "a key cannot be a list or a map"));
+                return Err(
+                    self.invalid(key.line, "the name of a setting cannot be a list or a map")
+                );
             };
             let mistake = |cause: &str| Err(Mistake::on_line(key.line, cause));
             if !seen.insert(name.as_str()) {
-                return mistake(&format!("the key `{name}` is there twice"));
+                return mistake(&format!("`{name}` is there twice; remove one of them"));
             }
             let node = self.expand(value, key.line)?;
             // YAML reads `{ rate: 12,000 }` as `rate: 12` and a key `000` with no value.
@@ -173,8 +190,27 @@ impl TreeBuilder<'_> {
         Ok(entries)
     }
 
+    /// With the wrong kind of space, YAML takes a name, its colon and its value for one piece of text.
+    fn check_spaces(&self, span: Span) -> Checked<()> {
+        let first = span.start.line();
+        let mut mistakes = self.lines(first, span.end.line()).filter_map(|(number, line)| {
+            let before: String = line.chars().take(span.start.col()).collect();
+            let starts_as_value = number == first && before.trim_end().ends_with(':');
+            spaces::misplaced(number, line).filter(|_| !starts_as_value)
+        });
+        mistakes.next().map_or(Ok(()), Err)
+    }
+
+    fn lines(&self, first: usize, last: usize) -> impl Iterator<Item = (usize, &str)> {
+        (1..).zip(self.text.lines()).take(last).skip(first.saturating_sub(1))
+    }
+
     fn invalid(&self, line: usize, cause: &str) -> Mistake {
         let written = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        let mut unread = self.lines(self.line.min(line), line);
+        if let Some(mistake) = unread.find_map(|(number, line)| spaces::misplaced(number, line)) {
+            return mistake;
+        }
         let hint = match written.contains(['{', '*']) {
             true => " (a value needs quotes if it begins with *, or has braces inside { } or [ ])",
             false => "",

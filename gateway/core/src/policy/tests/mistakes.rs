@@ -27,7 +27,7 @@ fn an_error_has_file_line_path_and_the_nearest_key() {
     let text = with_provider("limits:\n  second:\n    per: 1s\n    rte: 10");
     assert_eq!(
         try_policy(&text).err().unwrap().to_string(),
-        "p.yaml:7: providers.p.limits.second.rte: unknown key `rte`; did you mean `rate`?"
+        "p.yaml:7: providers.p.limits.second.rte: unknown setting `rte`; did you mean `rate`?"
     );
     assert!(try_policy("# nothing\n").err().unwrap().cause.contains("is empty"));
 }
@@ -50,6 +50,15 @@ fn in_the_yaml() {
         ("version: 1\n\0\nunmatched: deny", 2, "unprintable character"),
         ("version: 1\n# \x07", 2, "control characters"),
         ("server:\n  secret: {{ secret }}", 2, "needs quotes"),
+        ("unmatched:\u{a0}deny", 1, "the colon after `unmatched` is followed by a no-break space (U+00A0)"),
+        ("server:\n  threads:\u{a0}1\n  drain: 1s", 2, "the colon after `threads` is followed by a no-break"),
+        ("server:\n  drain: 1s\n  threads:\u{a0}1", 3, "the colon after `threads` is followed by a no-break"),
+        ("server:\u{a0}\n  threads: 1", 1, "the colon after `server` is followed by a no-break"),
+        ("server: { drain: 1s, threads:\u{202f}1 }", 1, "`threads` is followed by a no-break space (U+202F)"),
+        ("server: { drain: 1s,\u{a0}threads: 1 }", 1, "a name on this line begins with a no-break"),
+        ("server:\n  threads\u{a0}: 1", 2, "`threads` is followed by a no-break space (U+00A0); delete"),
+        ("providers:\n  crm\u{200b}: {}", 2, "`crm` is followed by an invisible character (U+200B)"),
+        ("server:\n\u{a0}\u{a0}threads: 1", 2, "indented with a no-break space"),
         ("- a", 1, "but found a list"),
         (&"- ".repeat(100_000), 1, "nested more than 32"),
         (&format!("a0: &a0 x\n{chain}"), 33, "nested more than 32"),
@@ -123,11 +132,11 @@ fn in_a_provider() {
         ("breaker: { on: [conect] }", "`conect` is not connect, timeout"),
         ("breaker: { on: [429] }", "a server's error such as 5xx"),
         ("latency_credit: maybe", "not true or false"),
-        ("account: Authorization", "expected a map with keys from header"),
+        ("account: Authorization", "expected a map with settings from header"),
         ("account: {}", "it needs `header`"),
         ("account: { path: shop }", "unknown capture `shop`"),
         ("accounts: { a: {} }", "needs `keys` or `callers`"),
-        ("accounts: { a: { keys: k } }", "keys need `account`"),
+        ("accounts: { a: { keys: k } }", "need `account`"),
         ("accounts: { a: { keys: '${SECRET}' }, b: { keys: '${SECRET}' } }\naccount: { header: K }", "`a` has this one too"),
         ("accounts: { a: { callers: c }, b: { callers: c } }", "`a` has this one too"),
         ("accounts: { default: { limits: { k: 1 } } }\nlimits: { l: { concurrency: 1 } }", "did you mean `l`?"),
@@ -135,8 +144,8 @@ fn in_a_provider() {
         ("values: { host: { json: a } }", "built in"),
         ("values: { v: { header: X-Api-Key, show: true } }", "cannot be shown"),
         ("values: { v: { json: 'a..b' } }", "not a JSON path"),
-        ("cache: { ignore_headers: [Cookie] }", "stays in the cache's key"),
-        ("cache: { ignore_headers: [X-Org] }\naccount: { header: x-org }", "stays in the cache's key"),
+        ("cache: { ignore_headers: [Cookie] }", "must not ignore it"),
+        ("cache: { ignore_headers: [X-Org] }\naccount: { header: x-org }", "must not ignore it"),
         ("routes: { a: { match: '/{x}' }, b: { match: '/*/' } }", "ties with a pattern of the route `a`"),
         ("routes: { a: {} }", "needs `match`"),
         ("throttle: { pause: group }\nroutes: { a: { match: '/{group}' } }", "rename the capture"),
@@ -208,7 +217,7 @@ fn in_a_cost_or_a_rule() {
         ("points: {}", "needs `estimate` or `settle`"),
         
         ("points: { estimate: { json: a, size: true } }", "a term has one of"),
-        ("points: { settle: { size: true } }", "unknown key `size`"),
+        ("points: { settle: { size: true } }", "unknown setting `size`"),
         ("points: { settle: { json: a, weight: { by: model, values: {}, default: 1 } } }", "unknown scope name"),
         ("points: { settle: { json: a, weight: { by: route, values: {} } } }", "`default` is required"),
         ("seconds: { settle: { json: a } }", "time spent upstream"),

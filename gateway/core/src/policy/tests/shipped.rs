@@ -37,19 +37,27 @@ fn every_preset_loads_and_has_no_variables() {
     assert!(preset_text("no-such").unwrap_err().starts_with("unknown preset `no-such`"));
 }
 
+fn reference() -> String {
+    let pages = fs::read_dir(in_repository("docs/reference")).unwrap();
+    let pages = pages.map(|page| page.unwrap().path()).chain([in_repository("docs/concepts.md")]);
+    pages.map(|page| fs::read_to_string(page).unwrap()).collect()
+}
+
 #[test]
 fn every_example_in_the_reference_loads() {
-    let page = fs::read_to_string(in_repository("docs/policy.md")).unwrap();
-    let blocks: Vec<_> = page.split("```yaml\n").skip(1).collect();
-    assert!(blocks.len() > 10);
-    for block in blocks {
-        check_loads(block.split("```").next().unwrap(), &environment);
+    let reference = reference();
+    let blocks = reference.split("```yaml\n").skip(1).map(|it| it.split("```").next().unwrap());
+    // The planner's demand files are tested with its commands.
+    let policies: Vec<_> = blocks.filter(|block| !block.contains("tasks:\n")).collect();
+    assert!(policies.len() > 10);
+    for policy in policies {
+        check_loads(policy, &environment);
     }
 }
 
 #[test]
-fn the_reference_mentions_every_key() {
-    let page = fs::read_to_string(in_repository("docs/policy.md")).unwrap();
+fn the_reference_mentions_every_setting() {
+    let page = reference();
     let schema: serde_json::Value = serde_json::from_str(&schema()).unwrap();
     let types = schema["definitions"].as_object().unwrap().values().chain([&schema]);
     for key in types.filter_map(|one| one["properties"].as_object()).flat_map(|all| all.keys()) {
