@@ -46,6 +46,6 @@ pub async fn run(report: &mut Report) {
     report.check("Calls sent twice", doubled as f64, "", Target::Exactly(0.0));
     report.check("429s from the provider", provider.rejected() as f64, "", Target::Exactly(0.0));
     report.check("Allowance used", used, "%", Target::AtLeast(90.0));
-    report.rounds("From the new process's start until it serves", &took, "ms", None);
+    report.rounds("Until the new process serves", &took, "ms", None);
     gateway.stop().await;
 }

@@ -95,18 +95,19 @@ async fn answer(
     result
 }
 
-/// `None` if the request was for one of the gateway's own paths, and has been answered.
+/// `None` if the request was for one of the gateway's own paths, and has been answered. The plan is
+/// boxed because the allocator rounds one large future up by more than two smaller pieces.
 async fn plan_or_answer(
     gateway: &Arc<Gateway>,
     deferred: &Deferred,
     way_in: WayIn<'_>,
     downstream: &mut Downstream,
     record: &mut CallRecord,
-) -> Result<Option<Planned>, Failure> {
+) -> Result<Option<Box<Planned>>, Failure> {
     let request = downstream.request().ok_or(Failure::CallerLeft)?;
     match stages::route(gateway, request, way_in, record).await? {
         Routing::Upstream(routed) => {
-            return stages::plan(routed, downstream, record).await.map(Some);
+            return stages::plan(routed, downstream, record).await.map(Box::new).map(Some);
         }
         Routing::Own(request) if request.path == "budget" => {
             Box::pin(budget::answer((gateway, deferred), way_in, downstream, record)).await?

@@ -141,5 +141,5 @@ async fn serve_connection(entry: Arc<Entry>, connection: Box<Connection>) {
     let Some((connection, connect)) = http1::serve(&entry, connection, None, None).await else {
         return;
     };
-    Box::pin(tunnel::open(entry, connection, connect)).await;
+    Box::pin(tunnel::open(&entry, connection, &connect)).await;
 }

@@ -21,10 +21,10 @@ use crate::telemetry::{CallRecord, Outcome, ids};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
-pub async fn open(entry: Arc<Entry>, connection: Box<Connection>, connect: Connect) {
+pub async fn open(entry: &Entry, connection: Box<Connection>, connect: &Connect) {
     // Boxed, so that an intercepted tunnel holds no memory for it.
-    if let Some(connection) = Box::pin(splice_if_blind(&entry, connection, &connect)).await {
-        intercept(&entry, connection, &connect).await;
+    if let Some(connection) = Box::pin(splice_if_blind(entry, connection, connect)).await {
+        intercept(entry, connection, connect).await;
     }
 }
 
