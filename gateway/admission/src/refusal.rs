@@ -56,8 +56,8 @@ impl DetailedRefusal {
             ),
             Reason::Paused if by_operator => {
                 format!(
-                    "calls to {provider} are paused until an operator resumes them; `outpace \
-                     status` shows why"
+                    "calls to {provider} are paused, and an operator can resume them; \
+                     `outpace status` shows why"
                 )
             }
             Reason::Paused => {

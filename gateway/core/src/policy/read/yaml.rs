@@ -19,7 +19,8 @@ const MAX_TEXT_BYTES: usize = 16 << 20;
 
 pub fn parse(text: &str) -> Checked<Node> {
     let parser = Parser::new_from_str(text);
-    let mut builder = TreeBuilder { text, parser, anchors: HashMap::new(), line: 1 };
+    let mut builder =
+        TreeBuilder { lines: text.lines().collect(), parser, anchors: HashMap::new(), line: 1 };
     let (document, second) = (builder.value(0)?, builder.value(0)?);
     // The parser lets some control characters through, and nobody can see one that is inside a password.
     if let Some(index) = text.split('\n').position(|line| line.contains(is_forbidden)) {
@@ -64,7 +65,7 @@ enum Syntax {
 }
 
 struct TreeBuilder<'a> {
-    text: &'a str,
+    lines: Vec<&'a str>,
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Rc<Unexpanded>>,
     /// Where the last event began. The parser may notice a mistake some lines after that.
@@ -202,11 +203,11 @@ impl TreeBuilder<'_> {
     }
 
     fn lines(&self, first: usize, last: usize) -> impl Iterator<Item = (usize, &str)> {
-        (1..).zip(self.text.lines()).take(last).skip(first.saturating_sub(1))
+        (first..=last).filter_map(|number| Some((number, *self.lines.get(number.checked_sub(1)?)?)))
     }
 
     fn invalid(&self, line: usize, cause: &str) -> Mistake {
-        let written = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        let written = self.lines.get(line.saturating_sub(1)).unwrap_or(&"");
         let mut unread = self.lines(self.line.min(line), line);
         if let Some(mistake) = unread.find_map(|(number, line)| spaces::misplaced(number, line)) {
             return mistake;
