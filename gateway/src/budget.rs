@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
-use outpace_admission::{Calls, Outlook};
+use outpace_admission::{AdmitError, Calls, Outlook};
 use outpace_core::model::{Kind, Reason, Refusal};
 use outpace_core::policy::Call;
 use pingora::http::RequestHeader;
@@ -44,15 +44,7 @@ pub async fn answer(
     };
     let wanted = Calls { request, count: count as f64 };
     let outlook = gateway.admission.outlook(&wanted, (&waiting, false), Duration::ZERO).await;
-    let unavailable = |error| {
-        Refusal::new(
-            Reason::StoreUnavailable,
-            format!(
-                "the gateway cannot keep count of its limits, because its store failed: {error}"
-            ),
-        )
-    };
-    let body = describe(call, count, &outlook.map_err(unavailable)?);
+    let body = describe(call, count, &outlook.map_err(AdmitError::from)?);
     send_json(downstream, StatusCode::OK, None, &body).await
 }
 

@@ -17,7 +17,7 @@ pub async fn forget(admin: &Admin, from: IpAddr, request: ForgetRequest) -> Resu
         return forget_counts(admin, from, request).await;
     }
     let (gateway, policy) = (&admin.gateway, admin.gateway.policy());
-    let (provider, store) = (find_provider(&policy, &request.provider)?, gateway.admission.store());
+    let provider = find_provider(&policy, &request.provider)?;
     let limits = provider.limits.iter().filter(|limit| limit.auto.is_some()).map(|it| &it.name);
     let limits: Vec<_> =
         limits.filter(|name| request.limit.as_ref().is_none_or(|it| it == *name)).collect();
@@ -40,12 +40,7 @@ pub async fn forget(admin: &Admin, from: IpAddr, request: ForgetRequest) -> Resu
             request.key.as_deref(),
         )?,
     };
-    if let Some(trouble) = store.trouble() {
-        return Err(Problem(
-            StatusCode::SERVICE_UNAVAILABLE,
-            format!("the store cannot be used: {trouble}"),
-        ));
-    }
+    admin.ensure_store_usable()?;
     let forgotten = limits.into_iter().filter_map(|limit| {
         let key = provider.budget_key(limit, &scope);
         let scopes =

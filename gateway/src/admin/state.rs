@@ -51,7 +51,11 @@ impl Admin {
     /// While a shared store is down, a node has only its own part of a list. An empty part must not pass for an empty list.
     pub(super) fn ensure_known(&self, is_empty: bool) -> Result<()> {
         let is_shared = self.gateway.policy().server.store.is_some();
-        match self.gateway.admission.store().trouble().filter(|_| is_empty && is_shared) {
+        if is_empty && is_shared { self.ensure_store_usable() } else { Ok(()) }
+    }
+
+    pub(super) fn ensure_store_usable(&self) -> Result<()> {
+        match self.gateway.admission.store().trouble() {
             Some(trouble) => Err(Problem(
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("the store cannot be used: {trouble}"),

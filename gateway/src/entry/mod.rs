@@ -83,14 +83,14 @@ impl Entry {
     }
 
     fn accept(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr) {
-        let (server, connections) = (&self.gateway.policy().server, &self.connections);
+        let (server, accepted) = (&self.gateway.policy().server, &self.accepted);
         let connection = Connection::accepted(socket, peer.ip());
         // A quarter of the descriptors is kept for reaching providers, or no call could leave.
         let files = rlimit::Resource::NOFILE.get_soft().map_or(usize::MAX, |files| files as usize);
         let max = server.max_connections.min(files - files / 4);
-        let refusal = if connections.len() >= max + MAX_BEING_REFUSED.min(files / 16) {
+        let refusal = if accepted.len() >= max + MAX_BEING_REFUSED.min(files / 16) {
             return;
-        } else if connections.len() >= max {
+        } else if accepted.len() >= max {
             let bound = match max == server.max_connections {
                 true => "server.max_connections",
                 false => "its limit on open files (ulimit -n)",
@@ -103,11 +103,12 @@ impl Entry {
                 format!("{} is not in server.allow_from, so it may not use the gateway", peer.ip()),
             )
         } else {
-            self.tasks.spawn(connections.track_future(serve_connection(self.clone(), connection)));
+            self.connections
+                .spawn(accepted.track_future(serve_connection(self.clone(), connection)));
             return;
         };
         let (entry, record) = (self.clone(), CallRecord::default());
-        self.tasks.spawn(connections.track_future(async move {
+        self.connections.spawn(accepted.track_future(async move {
             if let Some(connection) = secure(&entry, connection).await {
                 entry.refuse(connection, refusal, record).await;
             }

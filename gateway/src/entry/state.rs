@@ -22,9 +22,9 @@ pub struct Entry {
     /// Turns true when the gateway starts to drain.
     pub stopping: watch::Receiver<bool>,
     /// A stop waits for these.
-    pub tasks: TaskTracker,
-    /// The tasks that count against `server.max_connections`.
     pub connections: TaskTracker,
+    /// Those that came in on the proxy's port, and so count against `server.max_connections`.
+    pub accepted: TaskTracker,
 }
 
 impl Entry {

@@ -134,8 +134,8 @@ impl Running {
             authority,
             acceptor: process.acceptor.clone(),
             stopping: stopping.subscribe(),
-            tasks: connections.clone(),
-            connections: TaskTracker::new(),
+            connections: connections.clone(),
+            accepted: TaskTracker::new(),
         });
         connections.spawn(entry.clone().serve(port, port_closed.clone()));
         let (found, successors) = mpsc::unbounded_channel();

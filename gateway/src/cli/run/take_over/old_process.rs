@@ -37,7 +37,7 @@ pub async fn accept(
             continue;
         }
         let (own_entry, successors) = (entry.clone(), successors.clone());
-        entry.tasks.spawn(async move {
+        entry.connections.spawn(async move {
             let mut link = Link::with_capacity(BUFFER_BYTES, socket);
             match timeout(GREETING_TIMEOUT, link::receive(&mut link)).await {
                 Ok(Ok(Greeting::TakeOver { version })) => drop(successors.send((link, version))),
