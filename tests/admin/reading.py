@@ -1,6 +1,7 @@
 """Visits that read the page."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -8,6 +9,18 @@ from common import MARKUP, rows, shows, updates
 from playwright.sync_api import Page, expect
 
 AXE = Path(__file__).parents[2] / "target/tools/npm/node_modules/axe-core/axe.min.js"
+
+
+def fits_every_width(page: Page) -> None:
+    """The page does not scroll sideways, and no cell runs into its neighbour."""
+    for width in (320, 360, 390, 768, 900, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        too_wide = page.locator("td").evaluate_all(
+            "(all) => all.filter((it) => it.scrollWidth > it.clientWidth)"
+            ".map((it) => it.innerText)"
+        )
+        assert not too_wide, (width, too_wide)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, width
 
 
 def looks(page: Page) -> None:
@@ -31,8 +44,8 @@ def looks(page: Page) -> None:
     shows(
         rows(page, "incidents").first, "globex", "429, Retry-After: 2h", "needs review"
     )
-    since = rows(page, "pauses").filter(has_text="a long reason").locator("time")
-    assert since.evaluate("(time) => time.getClientRects().length") == 1
+    since = rows(page, "pauses").filter(has_text="a long reason").locator("time > *")
+    assert since.last.evaluate("(time) => time.offsetHeight") < 30, "more than one line"
 
     # With the updates off, only the countdown itself can move.
     page.get_by_label("Live").uncheck()
@@ -43,9 +56,11 @@ def looks(page: Page) -> None:
     expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(13, 16, 20)")
-    for width in (320, 390, 768, 900):
-        page.set_viewport_size({"width": width, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, width
+    fits_every_width(page)
+    # A forecast's length depends on the pace, so try the longest too.
+    badge = first.locator(".badge", has_text="Runs out in")
+    badge.evaluate("(badge) => { badge.textContent = 'Runs out in 23h 59m' }")
+    fits_every_width(page)
 
 
 def markup(page: Page) -> None:
@@ -133,6 +148,9 @@ def accessible(page: Page) -> None:
         nodes = [(it["id"], it["nodes"][0]["html"]) for it in found]
         assert not nodes, (what, nodes)
 
+    # No time is today's, so each is shown at its longest: with its date.
+    page.clock.set_fixed_time("2020-01-01T00:00:00Z")
+    expect(page.locator("#incidents time").first).to_contain_text(re.compile(r"\d{4}"))
     page.get_by_role("checkbox").uncheck()
     for place, sign in [
         ("view=", "#waiting tbody tr"),
@@ -148,11 +166,11 @@ def accessible(page: Page) -> None:
         page.emulate_media(color_scheme="light")
         page.set_viewport_size({"width": 360, "height": 800})
         check(f"{place}, on a phone")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, place
         heights = page.locator("button:visible").evaluate_all(
             "(all) => all.map((button) => button.offsetHeight)"
         )
         assert min(heights) >= 44, (place, heights)
+        fits_every_width(page)
     page.get_by_role("link", name="Status").click()
     page.get_by_role("button", name="Pause").first.click()
     check("a dialog")

@@ -1,6 +1,6 @@
 // Text only ever enters the page as text nodes and attribute values, never as markup.
 
-import { time } from "./format.js";
+import { timeParts } from "./format.js";
 
 /** Clicks on one spot within this time are a double click. */
 const DOUBLE_CLICK_MS = 500;
@@ -70,9 +70,10 @@ export function badge(text, tone) {
   return make(`span.badge.${tone}`, text);
 }
 
-/** A time on one line. @param {string} timestamp */
+/** In a narrow cell the line may break after the date, and nowhere else. @param {string} timestamp */
 export function timeElement(timestamp) {
-  return make("time", time(timestamp), { datetime: timestamp });
+  const parts = timeParts(timestamp).map((part) => make("span", `${part} `));
+  return make("time", parts, { datetime: timestamp });
 }
 
 /**

@@ -41,11 +41,12 @@ export function percent(share) {
   return share > 0 && share < 0.01 ? "<1%" : `${Math.round(share * 100)}%`;
 }
 
-/** In the reader's time zone, with the date unless it is today's. @param {string} timestamp */
-export function time(timestamp) {
+/** The date, unless it is today's, and the time of day, in the reader's time zone. @param {string} timestamp */
+export function timeParts(timestamp) {
   const date = new Date(timestamp);
   const isToday = date.toDateString() === new Date().toDateString();
-  return date.toLocaleString([], { timeStyle: "medium", ...(!isToday && { dateStyle: "medium" }) });
+  const time = date.toLocaleTimeString([], { timeStyle: "medium" });
+  return isToday ? [time] : [`${date.toLocaleDateString([], { dateStyle: "medium" })},`, time];
 }
 
 /** The names and values in `account=acme,route=search`. @param {string} scope @returns {[string, string][]} */

@@ -2,7 +2,7 @@ import { ApiError, callApi, errorText } from "./api.js";
 import { budgets } from "./budgets.js";
 import { backlogs, callsForReview, waitingCalls } from "./calls.js";
 import { find, ignoreDoubleClicks } from "./dom.js";
-import { time } from "./format.js";
+import { timeParts } from "./format.js";
 import { incidents, queues, spenders } from "./lists.js";
 import { pauses, startCountdowns } from "./pauses.js";
 import { providers } from "./providers.js";
@@ -111,7 +111,7 @@ function showStale(cause) {
   main.classList.add("stale");
   liveLabel.textContent = "Stale";
   showAlarms([
-    `Not up to date: ${cause}.${updated && ` The last update was at ${time(updated)}.`}`,
+    `Not up to date: ${cause}.${updated && ` The last update was at ${timeParts(updated).join(" ")}.`}`,
   ]);
 }
 
