@@ -199,8 +199,15 @@ limits: {{ hourly: {{ rate: {points}, per: 1h, unit: points, by: [account, repo]
         let orders = &ran.json()["callers"][0];
         assert_eq!(orders["logged"]["refused"], 1);
         assert_eq!(orders["replayed"]["refused"], refused, "{points}: {ran:#?}");
+        assert_eq!(orders["limits"]["hourly"].as_i64().unwrap_or(0), i64::from(refused));
         assert_eq!(ran.code, Some(refused.min(1)));
     }
+    let text =
+        Setup::new(&policy(11)).file("log", &log).command(&["plan", "--replay", "log"]).run().await;
+    assert!(
+        text.stdout.lines().any(|line| line.contains("orders") && line.ends_with("hourly")),
+        "{text:#?}"
+    );
     assert_eq!(replay(30, &log[..log.len() - 20]).await.assert_ok().json()["calls"], 4);
     replay(30, &log.replace("\"version\":1", "\"version\":2"))
         .await

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outpace_core::model::{Amount, BudgetRequest, Name, Reason};
+use outpace_core::model::{Amount, BudgetRequest, Name, Refusal};
 use outpace_core::policy::Call;
 use tokio::task::JoinSet;
 
@@ -38,6 +38,8 @@ pub struct CallerReplay {
     pub replayed: Outcomes,
     /// The refusals in the replay, by reason.
     pub reasons: BTreeMap<&'static str, u64>,
+    /// The refusals in the replay, by each limit that had no room.
+    pub limits: BTreeMap<Name, u64>,
 }
 
 #[derive(Default, serde::Serialize)]
@@ -87,7 +89,7 @@ async fn replay_call(
     simulator: &Simulator,
     call: &Call,
     logged: &ImportedCall,
-) -> (Duration, Option<Reason>) {
+) -> (Duration, Option<Refusal>) {
     let mut request = BudgetRequest::clone(&call.budget_request);
     for (index, (claim, cost)) in request.claims.iter_mut().zip(&logged.costs).enumerate() {
         match call.is_metered(index) {
@@ -107,19 +109,22 @@ async fn replay_call(
             Ok(permit) => {
                 simulator.send(permit, provider, &request, logged.duration, &settled).await
             }
-            Err(reason) => return (waited, Some(reason)),
+            Err(refusal) => return (waited, Some(refusal)),
         }
     }
     (waited, None)
 }
 
 impl CallerReplay {
-    fn add(&mut self, logged: &ImportedCall, waited: Duration, refusal: Option<Reason>) {
+    fn add(&mut self, logged: &ImportedCall, waited: Duration, refusal: Option<Refusal>) {
         self.calls += 1;
         self.logged.add(logged.waited, logged.refused);
         self.replayed.add(waited, refusal.is_some());
-        if let Some(reason) = refusal {
+        if let Some(Refusal { reason, violated, .. }) = refusal {
             *self.reasons.entry(reason.name()).or_default() += 1;
+            for limit in violated {
+                *self.limits.entry(limit).or_default() += 1;
+            }
         }
     }
 }

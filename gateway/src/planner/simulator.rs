@@ -9,7 +9,7 @@ use std::time::Duration;
 use outpace_admission::{Admission, AdmitError, Permit, WaitOptions};
 use outpace_clock::Clock;
 use outpace_core::learn::Statement;
-use outpace_core::model::{Amount, BudgetRequest, Reason, Time};
+use outpace_core::model::{Amount, BudgetRequest, Reason, Refusal, Time};
 use outpace_core::policy::{self, Provider};
 use outpace_store::{Embedded, Store};
 use tokio::task::LocalSet;
@@ -62,13 +62,13 @@ impl Simulator {
         request: &Arc<BudgetRequest>,
         max_wait: Duration,
         max_queue: usize,
-    ) -> Result<Box<Permit>, Reason> {
-        policy::fits(request).map_err(|refusal| refusal.reason)?;
+    ) -> Result<Box<Permit>, Refusal> {
+        policy::fits(request)?;
         let (arrived, generation) = (self.clock.now(), self.admission.generation());
         let options = WaitOptions { arrived, max_wait, max_queue, generation };
         self.admission.admit(request, options).await.map_err(|error| match error {
-            AdmitError::Refused(refused) => refused.refusal.reason,
-            AdmitError::Replan => Reason::Overloaded,
+            AdmitError::Refused(refused) => refused.refusal,
+            AdmitError::Replan => Refusal::new(Reason::Overloaded, "the policy changed"),
         })
     }
 

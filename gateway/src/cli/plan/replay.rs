@@ -19,7 +19,8 @@ pub fn text(log: &ImportedLog, Replay { callers, waited, refused, .. }: &Replay)
         .number("CALLS", |row| amount(row.calls as f64))
         .number("WAITED", change(|it| amount(it.waited as f64)))
         .number("LONGEST WAIT", change(|it| seconds(it.longest_wait_seconds)))
-        .number("REFUSED", change(|it| amount(it.refused as f64)));
+        .number("REFUSED", change(|it| amount(it.refused as f64)))
+        .text("REFUSED BY", refused_by);
     let mut table = format!("As logged → under this policy\n{}", table.render());
     if callers.len() > MAX_ROWS {
         table += &format!("and {} more, which --json lists\n", callers.len() - MAX_ROWS);
@@ -42,6 +43,15 @@ pub fn text(log: &ImportedLog, Replay { callers, waited, refused, .. }: &Replay)
         [log.calls.len() as u64, *waited, *refused].map(|n| amount(n as f64));
     let totals = format!("Of {all} calls, {waited} would wait and {refused} would be refused.");
     [table, left_out + doubt + &Cell::new(totals).style(style).line()]
+}
+
+/// The limits that had no room or, if a refusal named none, the reasons.
+fn refused_by(row: &CallerReplay) -> String {
+    let causes: Vec<&str> = match row.limits.is_empty() {
+        true => row.reasons.keys().copied().collect(),
+        false => row.limits.keys().map(AsRef::as_ref).collect(),
+    };
+    causes.join(", ")
 }
 
 pub fn json(log: &ImportedLog, replay: &Replay) -> Value {
