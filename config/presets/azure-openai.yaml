@@ -79,6 +79,13 @@ limits:
       window: x-ratelimit-renewalperiod-requests
       remaining: x-ratelimit-remaining-requests
       reset: x-ratelimit-reset-requests
+  # Even spacing is not enough: one late call would put 11 into a second that allows 10.
+  second:
+    rate: auto
+    per: 1s
+    by: [account, deployment]
+    routes: [generate]
+    observe: { limit: x-ratelimit-limit-requests, window: x-ratelimit-renewalperiod-requests, part_of: 1m }
   tokens:
     rate: auto
     per: 1m

@@ -1,8 +1,8 @@
 hosts: [acme.openai.azure.com, acme.cognitiveservices.azure.com, acme.services.ai.azure.com]
 limits:
-  # 600 requests a minute, checked each second.
+  # 600 requests a minute, checked each second. Sliding, since a second may begin at any moment.
   - calls: '/deployments/(\w+)'
-    fixed: 10
+    sliding: 10
     seconds: 1
   - calls: '/deployments/(\w+)'
     fixed: 600

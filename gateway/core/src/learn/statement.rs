@@ -74,6 +74,11 @@ impl Statement {
             self.window =
                 self.checked(first(source), |text| window_in(source.numeral(&text), *format));
         }
+        if let (Some(period), Some(own)) = (sources.part_of, limit.window()) {
+            let period = self.window.take().unwrap_or(period);
+            let part = |whole: Amount| whole.as_f64() * own.as_secs_f64() / period.as_secs_f64();
+            self.amount = self.amount.and_then(|whole| positive(part(whole).ceil()));
+        }
         if let Some((source, factor)) = &sources.refill {
             self.refill = self.checked(first(source), |text| {
                 positive(Source::parse_number(sole_numeral(source, &text))? * factor)

@@ -42,6 +42,21 @@ fn shown(statement: &Statement) -> String {
 }
 
 #[test]
+fn a_part_of_a_longer_period_is_rounded_up_and_keeps_its_own_window() {
+    for (head, expected) in [
+        ("L: 6000", "100/- -"),
+        ("L: 100", "2/- -"),
+        ("L: 1", "1/- -"),
+        ("L: 100 | W: 600", "10/- -"),
+        ("L: 6000 | W: soon", "100/- -!"),
+        ("W: 600", "-/- -"),
+    ] {
+        let statement = observed("rate", "limit: L, window: W, part_of: 1h", head);
+        assert_eq!(shown(&statement), expected, "{head}");
+    }
+}
+
+#[test]
 fn several_numbers_in_one_header_are_told_apart() {
     let ietf = "limit: { header: P, item: day, member: q }, window: { header: P, item: day, member: w }, \
                 remaining: { header: S, item: day, member: [r, a] }";

@@ -1,5 +1,7 @@
 //! What a limit needs in order to get its amount from the provider.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +50,8 @@ pub enum Method {
 pub struct AmountSources {
     pub amount: Option<Source>,
     pub window: Option<(Source, TimeFormat)>,
+    /// The longer period that `amount` is stated for, unless `window` states another.
+    pub part_of: Option<Duration>,
     /// With a factor.
     pub refill: Option<(Source, f64)>,
     /// The provider's name for the budget that a call fell in.

@@ -1,11 +1,13 @@
 //! Checks a limit's `observe`: where replies state its count, and where they state its amount.
 
+use std::time::Duration;
+
 use super::common::each;
 use super::source::source;
 use super::throttle::condition;
 use crate::model::{AmountSources, Kind, Observe, Source, TimeFormat};
 use crate::policy::error::{At, Checked, Mistake, ensure};
-use crate::policy::raw::{self, Either, Number};
+use crate::policy::raw::{self, Either, Number, Span};
 
 /// `None` if replies state no count.
 pub fn count(raw: &raw::Observe, kind: &Kind) -> Checked<Option<Observe>> {
@@ -35,7 +37,11 @@ pub fn count(raw: &raw::Observe, kind: &Kind) -> Checked<Option<Observe>> {
 }
 
 pub fn states_amounts(raw: &raw::Observe) -> bool {
-    raw.limit.is_some() || raw.window.is_some() || raw.refill.is_some() || raw.pool.is_some()
+    raw.part_of.is_some()
+        || raw.limit.is_some()
+        || raw.window.is_some()
+        || raw.refill.is_some()
+        || raw.pool.is_some()
 }
 
 pub fn amounts(raw: &raw::Observe, kind: &Kind) -> Checked<AmountSources> {
@@ -70,10 +76,25 @@ pub fn amounts(raw: &raw::Observe, kind: &Kind) -> Checked<AmountSources> {
     Ok(AmountSources {
         amount: raw.limit.as_ref().map(plain).transpose().at("limit")?,
         window: window.transpose().at("window")?,
+        part_of: part_of(raw, kind).at("part_of")?,
         refill: refill.transpose().at("refill")?,
         pool: raw.pool.as_ref().map(plain).transpose().at("pool")?,
         when: each(&raw.when, condition).at("when")?,
     })
+}
+
+fn part_of(raw: &raw::Observe, kind: &Kind) -> Checked<Option<Duration>> {
+    let Some(Span(period)) = raw.part_of else { return Ok(None) };
+    let Kind::Rate { window, .. } = kind else {
+        return Err(Mistake::new("only a rate can be a part of a longer one; remove this setting"));
+    };
+    ensure(period > *window, "it must be longer than `per`")?;
+    ensure(raw.limit.is_some(), "it needs `limit`")?;
+    ensure(
+        raw.remaining.is_none() && raw.used.is_none() && raw.pool.is_none(),
+        "a count or a pool is about the longer period; observe it in a limit with that `per`",
+    )?;
+    Ok(Some(period))
 }
 
 fn plain(written: &Either<raw::Header, raw::Source>) -> Checked<Source> {

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{
     Allowance, Condition, Either, Field, Flag, Header, Item, List, Named, Number, Part,
-    RefillSource, Refund, Regex, Source, Text, WindowSource, Zone,
+    RefillSource, Refund, Regex, Source, Span, Text, WindowSource, Zone,
 };
 use crate::model::{Name, TimeFormat};
 
@@ -144,6 +144,8 @@ pub struct Observe {
     pub limit: Option<Either<Header, Source>>,
     /// The window of a rate, or the time in which a bucket gains its refill.
     pub window: Option<Either<Header, WindowSource>>,
+    /// The amount is stated for this longer period, or for window. The rate gets its part, rounded up.
+    pub part_of: Option<Span>,
     /// What a bucket gains every per.
     pub refill: Option<Either<Header, RefillSource>>,
     /// The provider's name for the budget that a call fell in. Each is counted apart.

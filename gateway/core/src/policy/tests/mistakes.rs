@@ -200,7 +200,11 @@ fn in_a_limit() {
         ("concurrency: 1, by: [], overrides: { a: 2 }", "no value to override"),
         ("concurrency: 1, by: [host, route], overrides: { a: 2 }", "as in host=a"),
         ("concurrency: 1, by: route, overrides: { rout=a: 2 }", "did you mean `route`?"),
-        ("rate: 1, per: 1s, observe: { reset: R }", "`remaining` or `used`"),
+        ("rate: auto, per: 1m, observe: { limit: L, part_of: 1m }", "longer than `per`"),
+("rate: 1, per: 1s, observe: { part_of: 1m }", "needs `limit`"),
+("rate: auto, per: 1s, observe: { limit: L, used: U, part_of: 1m }", "about the longer period"),
+("bucket: auto, per: 1s, observe: { limit: L, part_of: 1m }", "only a rate"),
+("rate: 1, per: 1s, observe: { reset: R }", "`remaining` or `used`"),
         ("rate: 1, per: 1s, observe: { used: U, format: epoch }", "needs `reset`"),
         ("rate: 1, per: 1s, observe: { used: { member: m } }", "needs `header`"),
     ]);
