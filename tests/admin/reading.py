@@ -9,10 +9,20 @@ from common import MARKUP, rows, shows, updates
 from playwright.sync_api import Page, expect
 
 AXE = Path(__file__).parents[2] / "target/tools/npm/node_modules/axe-core/axe.min.js"
+# How long a figure is depends on the moment of the visit, so each gets more digits than it can have.
+LENGTHEN_FIGURES = """(cells) => {
+    for (const cell of cells) {
+        const texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT);
+        for (let text; (text = texts.nextNode()); )
+            if (!text.parentElement.closest("time"))
+                text.data = text.data.replace(/\\b\\d[\\d.,]*/g, "88,888");
+    }
+}"""
 
 
 def fits_every_width(page: Page) -> None:
     """The page does not scroll sideways, and no cell runs into its neighbour."""
+    page.locator("td").evaluate_all(LENGTHEN_FIGURES)
     for width in (320, 360, 390, 768, 900, 1280):
         page.set_viewport_size({"width": width, "height": 800})
         too_wide = page.locator("td").evaluate_all(
@@ -56,10 +66,6 @@ def looks(page: Page) -> None:
     expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(13, 16, 20)")
-    fits_every_width(page)
-    # A forecast's length depends on the pace, so try the longest too.
-    badge = first.locator(".badge", has_text="Runs out in")
-    badge.evaluate("(badge) => { badge.textContent = 'Runs out in 23h 59m' }")
     fits_every_width(page)
 
 
