@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::Context;
 use bytes::Bytes;
 use http::{HeaderMap, Method, Uri};
-use outpace_core::model::{CacheRule, Credential, Origin, Place, Reason, Refusal, SecretKeys};
+use outpace_core::model::{CacheRule, Credential, Origin, Place, Reason, Refusal, SecretKeys, hex};
 use outpace_core::policy::{self, Call, Caller, Policy, Request};
 use serde_json::{Value, json};
 
 use super::output::{self, BAD, Cell, STRONG, Table, allowance, amount, enforcement_note};
 use super::policy_file::PolicyFile;
 use super::run::restore_from_state_dir;
+use crate::cipher;
 use crate::proxy::{self, CallOptions};
 
 #[derive(clap::Args)]
@@ -65,7 +66,7 @@ pub fn run(args: Args) -> anyhow::Result<bool> {
     let others = policy.server.secret.get(1..).filter(|_| secret.is_some()).unwrap_or_default();
     // Without the gateway's secret, use a random one. With a fixed one, anyone could test guessed
     // API keys against the hashes that are printed.
-    let random = fastrand::u128(..).to_string();
+    let random = hex(&cipher::random::<16>()?);
     let keys = SecretKeys::of_list(secret.as_deref().unwrap_or(&random).trim().as_bytes(), others);
     restore_from_state_dir(&policy.server, &keys);
 

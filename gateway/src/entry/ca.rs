@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow};
 use lru::LruCache;
-use outpace_core::model::Name;
+use outpace_core::model::{Name, random_id};
 use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -47,7 +47,7 @@ impl Authority {
     pub fn generate() -> anyhow::Result<(String, String)> {
         let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         // Two CAs of one name in a trust store confuse some clients.
-        let name = format!("Outpace CA {:08x}", fastrand::u32(..));
+        let name = format!("Outpace CA {:08x}", random_id() as u32);
         let mut params = params(Vec::new(), &name, CA_DAYS)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -118,6 +118,6 @@ fn params(hosts: Vec<String>, common_name: &str, days: u32) -> anyhow::Result<Ce
     // From yesterday, for callers whose clock is behind.
     params.not_before = (SystemTime::now() - DAY).into();
     params.not_after = (SystemTime::now() + DAY * days).into();
-    params.serial_number = Some(fastrand::u64(1..).into());
+    params.serial_number = Some(random_id().max(1).into());
     Ok(params)
 }

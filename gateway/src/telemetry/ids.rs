@@ -5,7 +5,7 @@ use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanContext, TraceContextExt};
 use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use outpace_core::model::{Name, hex};
+use outpace_core::model::{Name, hex, long_random_id};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("egress-request-id");
 const X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -20,7 +20,7 @@ pub fn request_id(headers: &HeaderMap) -> Name {
 }
 
 pub fn new_request_id() -> Name {
-    hex(&fastrand::u128(..).to_le_bytes()[..12])
+    hex(&long_random_id().to_le_bytes()[..12])
 }
 
 /// The first of these headers that has an id. Only its printable ASCII is kept.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use opentelemetry::trace::{Link, SpanContext, SpanId, SpanKind, Status};
 use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
-use outpace_core::model::{ClockReading, Time};
+use outpace_core::model::{ClockReading, Time, random_id};
 use outpace_usage::Measure;
 
 use super::record::{CallRecord, Outcome, Stage, Trace};
@@ -51,7 +51,7 @@ pub fn of(call: &CallRecord, ended: ClockReading) -> Vec<SpanData> {
     let mut resends = 0;
     for (index, (began, stage)) in trace.stages.iter().enumerate() {
         let next = trace.stages.get(index + 1).map_or(ended.time, |(began, _)| *began);
-        let (context, id) = (&trace.context, SpanId::from(fastrand::u64(1..)));
+        let (context, id) = (&trace.context, SpanId::from(random_id().max(1)));
         let state = context.trace_state().clone();
         let child = SpanData {
             span_context: SpanContext::new(

@@ -11,7 +11,7 @@ use opentelemetry_otlp::tonic_types::transport::{Certificate, ClientTlsConfig};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig, WithTonicConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{Config, SamplingDecision, ShouldSample, SpanExporter as _};
-use outpace_core::model::ClockReading;
+use outpace_core::model::{ClockReading, long_random_id, random_id};
 use prometheus::IntCounter;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -76,11 +76,12 @@ impl Tracer {
     /// call, and the call gets a trace of its own that links to it. Otherwise `from` is its parent.
     pub fn sample(&self, from: Option<SpanContext>, is_deferred: bool) -> Option<Box<Trace>> {
         let parent = from.as_ref().filter(|_| !is_deferred);
-        let id = parent.map_or_else(|| TraceId::from(fastrand::u128(1..)), SpanContext::trace_id);
+        let id =
+            parent.map_or_else(|| TraceId::from(long_random_id().max(1)), SpanContext::trace_id);
         let context = from.clone().map(|it| Context::new().with_remote_span_context(it));
         let result =
             self.sampler.should_sample(context.as_ref(), id, "", &SpanKind::Server, &[], &[]);
-        let span = SpanId::from(fastrand::u64(1..));
+        let span = SpanId::from(random_id().max(1));
         (result.decision == SamplingDecision::RecordAndSample).then(|| {
             Box::new(Trace {
                 context: SpanContext::new(id, span, TraceFlags::SAMPLED, false, result.trace_state),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use outpace_clock::Clock;
-use outpace_core::model::Time;
+use outpace_core::model::{Time, random_id};
 use outpace_core::policy::HistorySettings;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
@@ -61,7 +61,7 @@ impl History {
             clock: clock.clone(),
             pending: pending.clone(),
             backend: None,
-            node: format!("{:016x}", fastrand::u64(..)),
+            node: format!("{:016x}", random_id()),
             stored: 0,
             unsure: None,
             waiting: BTreeMap::new(),

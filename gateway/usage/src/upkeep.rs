@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outpace_core::model::Time;
+use outpace_core::model::{Time, random_id};
 use outpace_core::policy::HistorySettings;
 
 use crate::backend::{Backend, NewSegment};
@@ -102,5 +102,5 @@ fn finish(
 ) -> anyhow::Result<NewSegment> {
     let bytes = builder.build(resolution, settings.max_rows).encode()?;
     let expires = Day(Day::of(day.at(0) + settings.keep).0.0 + 2);
-    Ok(NewSegment { day, id: format!("{state}{:016x}", fastrand::u64(..)), bytes, expires })
+    Ok(NewSegment { day, id: format!("{state}{:016x}", random_id()), bytes, expires })
 }

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
-use super::Time;
+use super::{Time, random_id};
 
 /// The record of one throttle. It is stored and served as it stands here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -98,7 +98,7 @@ impl Incident {
     pub const MAX_AGE: std::time::Duration = std::time::Duration::from_secs(30 * 86_400);
 
     pub fn new_id(received: Time) -> String {
-        format!("{}{:06x}", Incident::first_id_at(received), fastrand::u32(..1 << 24))
+        format!("{}{:06x}", Incident::first_id_at(received), random_id() % (1 << 24))
     }
 
     /// Sorts before the id of every incident from `time` on.

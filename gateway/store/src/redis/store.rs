@@ -13,7 +13,7 @@ use outpace_core::budget::{Availability, Meter, PauseState, PauseUpdate};
 use outpace_core::learn::Learned;
 use outpace_core::model::{
     BudgetKey, BudgetRequest, Incident, Limit, Name, Partition, PauseKey, PolicySummary, Scope,
-    SharedStore, Time,
+    SharedStore, Time, random_id,
 };
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
@@ -84,7 +84,7 @@ impl Redis {
         clock: Clock,
     ) -> anyhow::Result<Arc<Redis>> {
         let address = Address::new(settings)?;
-        let name = compact_str::format_compact!("{:016x}", fastrand::u64(..));
+        let name = compact_str::format_compact!("{:016x}", random_id());
         let node = Arc::new(Node { name, ..Node::default() });
         let keys = ShardKeys::all(settings, address.database());
         let max_unserved = MAX_UNSERVED / keys.len();

@@ -2,16 +2,31 @@
 
 use std::sync::Arc;
 
+use outpace_clock::Clock;
 use outpace_core::budget::Resource;
-use outpace_core::model::{Amount, AmountOrigin, Kind, Limit};
-use outpace_core::testing::{claim, millis, rate, request};
+use outpace_core::model::{Amount, AmountOrigin, Kind, Limit, PolicySummary};
+use outpace_core::testing::{START, claim, millis, rate, request, shared_store};
 use tokio::sync::mpsc;
 
 use super::Server;
-use crate::StoreEvent;
 use crate::redis::{Redis, Script, Signal};
+use crate::{Store, StoreEvent};
 
 const MAX_WAIT: Option<std::time::Duration> = Some(std::time::Duration::from_secs(60));
+
+#[test]
+fn nodes_that_start_in_the_same_instant_count_as_two() {
+    let server = Server::start();
+    let settings = shared_store(server.redis.url());
+    let open = |_| {
+        // What seeding from the clock comes to.
+        fastrand::seed(1);
+        let (policy, clock) = (PolicySummary::default(), Clock::stopped_at(START));
+        server.runtime.block_on(Redis::open(&settings, policy, "secret".into(), clock)).unwrap()
+    };
+    let [_first, second] = [1, 2].map(open);
+    assert_eq!(second.peers().unwrap().nodes, 2);
+}
 
 #[test]
 fn a_node_that_waits_is_told_when_another_frees_a_slot() {
